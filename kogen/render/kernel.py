@@ -90,6 +90,7 @@ def render_kernel(schedule: Schedule, prelude: Prelude, command: str, profile: b
         first_segments=[0, *accumulate(map(len, streamed))],
         regions=[places[region] for region in sorted(places)],
         has_attention=any(isinstance(task, Attention) for task in tasks),
+        shares_pages=schedule.shares_pages,
         routines=routines,
         models=models,
     )

@@ -91,7 +91,9 @@ def stores(value: Value) -> list[str]:
     return [*lines, f"trace(b, {value.trace}, {value.width}, row, column, result);"]
 
 
-def statements(formula: Formula, leaf: Callable[[Term, list[str]], str]) -> tuple[list[str], list[str]]:
+def statements(
+    formula: Formula, leaf: Callable[[Term, list[str]], str], prefix: str = ""
+) -> tuple[list[str], list[str]]:
     """Declarations of the shared terms, and an expression for each result. `leaf` spells what depends on the place."""
 
     def spell(term: Term, arguments: list[str]) -> str:
@@ -99,5 +101,5 @@ def statements(formula: Formula, leaf: Callable[[Term, list[str]], str]) -> tupl
             return literal(term.attribute)
         return f"op::{term.op}({', '.join(arguments)})" if term.op in FUNCTIONS else leaf(term, arguments)
 
-    named, results = formula.spell(spell)
+    named, results = formula.spell(spell, prefix)
     return [f"const auto {name} = {text};" for name, text in named], results

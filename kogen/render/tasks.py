@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from itertools import chain
 from typing import Any
 
 from kogen.render.spelling import (
@@ -116,6 +117,7 @@ def window_view(task: Attention) -> View:
 
 def attention_view(task: Attention, name: str) -> View:
     sizes = ("heads", "kv_heads", "head_dim", "units", "units_per_l2", "unit_heads", "splits", "slices", "run_tokens")
+    query, key, value = task.formulas
     return {
         "kind": "attention",
         "name": name,
@@ -124,33 +126,42 @@ def attention_view(task: Attention, name: str) -> View:
         "cache_offset": task.cache_offset,
         **window_view(task),
         "scale": literal(task.scale),
-        "sources": list(map(_head_view, ("query", "key", "value"), task.formulas)),
+        "makers": [_maker_view({"query": query}), _maker_view({"key": key, "value": value})],
         "store": stores(task.value),
         "partials": f"wide_channel(b, {exchange_constant(task.partials)}, b.uses)" if task.partials else "{}",
     }
 
 
-def _head_view(name: str, formula: Formula) -> View:
+def _maker_view(heads: dict[str, Formula]) -> View:
+    """One warp makes these heads, after one wait for all that they need."""
+    loads, ends = zip(*(_head_statements(name, formula) for name, formula in heads.items()), strict=True)
+    awaited = (f"{name}_x_{value.name}" for name, formula in heads.items() for value in formula.attributes("received"))
+    body = [*chain(*loads), f"await_heads(b, {', '.join(awaited)});", *chain(*ends)]
+    return {"name": "_and_".join(heads), "heads": list(heads), "body": body}
+
+
+def _head_statements(name: str, formula: Formula) -> tuple[list[str], list[str]]:
+    """Those before the wait, and those after it."""
     tables = formula.attributes("rope")
-    body = [f"const auto w_{v.name} = head.load({address(v, 'float')});" for v in formula.attributes("vector")]
-    body += [f"const auto angles{number} = head.angles({table.offset}, row);" for number, table in enumerate(tables)]
+    halves = any(table.rope.pairs == "halves" for table in tables)
+    loads = [f"const Head<kDim, {str(halves).lower()}> {name}{{b}};"]
+    for vector in formula.attributes("vector"):
+        loads.append(f"const auto {name}_w_{vector.name} = {name}.load({address(vector, 'float')});")
+    loads += (f"const auto {name}_angles{n} = {name}.angles({table.offset}, row);" for n, table in enumerate(tables))
     for value in formula.attributes("received"):
-        body.append(f"const auto x_{value.name} = head.receive({channel(value)}, {row_start(value)} + index * kDim);")
+        loads.append(
+            f"auto {name}_x_{value.name} = {name}.expect({channel(value)}, {row_start(value)} + index * kDim);"
+        )
 
     def leaf(term: Term, arguments: list[str]) -> str:
         match term.op:
             case "received":
-                return f"x_{term.attribute.name}"
+                return f"{name}_x_{term.attribute.name}.values()"
             case "vector":
-                return f"w_{term.attribute.name}"
+                return f"{name}_w_{term.attribute.name}"
             case "rope":
-                return f"head.rope({arguments[0]}, angles{tables.index(term.attribute)})"
-        return f"head.reduce<{camel(term.op)}>({arguments[0]})"
+                return f"{name}.rope({arguments[0]}, {name}_angles{tables.index(term.attribute)})"
+        return f"{name}.reduce<{camel(term.op)}>({arguments[0]})"
 
-    shared, (result,) = statements(formula, leaf)
-    halves = any(table.rope.pairs == "halves" for table in tables)
-    return {
-        "name": name,
-        "halves": str(halves).lower(),
-        "body": [*body, *shared, f"head.store<{str(name == 'query').lower()}>(to, {result});"],
-    }
+    shared, (result,) = statements(formula, leaf, f"{name}_")
+    return loads, [*shared, f"{name}.store_{name}({name}_to, {result});"]

@@ -34,7 +34,9 @@ class Formula:
     def attributes(self, op: str) -> list[Any]:
         return list(dict.fromkeys(term.attribute for term in self.terms if term.op == op))
 
-    def spell(self, spell_term: Callable[[Term, list[str]], str]) -> tuple[list[tuple[str, str]], list[str]]:
+    def spell(
+        self, spell_term: Callable[[Term, list[str]], str], prefix: str = ""
+    ) -> tuple[list[tuple[str, str]], list[str]]:
         """Named intermediate results, and the results. Arithmetic is infix; `spell_term` writes everything else."""
         uses = Counter([*self.results, *(argument for term in self.terms for argument in term.arguments)])
         named: list[tuple[str, str]] = []
@@ -48,7 +50,7 @@ class Formula:
             else:
                 text, rank = spell_term(term, [spelt[argument][0] for argument in term.arguments]), _ATOM
             if uses[index] > 1 and not text.isidentifier() and term.op != "constant":
-                named.append((f"t{len(named)}", text))
+                named.append((f"{prefix}t{len(named)}", text))
                 text, rank = named[-1][0], _ATOM
             spelt.append((text, rank))
         return named, [spelt[result][0] for result in self.results]

@@ -128,7 +128,7 @@ def _task(task: Task, routine: Routine, schedule: Schedule, exposed: dict[tuple[
             f"held_fragments={grid.held_fragments} every={span}_positions{merge}"
         )
         yield (
-            f"  state kv append bf16 owner=warp_of_page rollback=truncate "
+            f"  state kv append bf16 owner={'unit' if schedule.shares_pages else 'block_of_span'} rollback=truncate "
             f"bytes_per_position={len(routine.regions) * task.units * task.page_bytes // grid.lanes}"
         )
     else:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from kogen.errors import ScheduleError
-from kogen.schedule.geometry import ALIGNMENT, ELEMENT_BYTES, TILE_ROWS, ceil_div, round_up
+from kogen.schedule.geometry import ALIGNMENT, ELEMENT_BYTES, MAX_ROWS, TILE_ROWS, ceil_div, round_up
 from kogen.schedule.program import Grid, Placement
 from kogen.target.schema import Target
 
@@ -37,7 +37,7 @@ def split_attention(units: int, grid: Grid, placement: Placement, wanted: int | 
 def slice_values(head_dim: int, splits: int, window: int | None, grid: Grid, wanted: int | None) -> int:
     """A block can only help with a span whose keys it has written itself, which rules out a window that moves.
 
-    With several rows, spare blocks go to other requests, and a key that is rolled back must have had one writer.
+    With several rows, spare blocks go to other rows, and a key that is rolled back must have had one writer.
     """
     cramped = head_dim > _KEYS_OVER_HELD * grid.held_fragments * TILE_ROWS  # Slices take a few more registers.
     counts = range(1, min(wanted or (1 if cramped else _VALUE_SLICES), splits) + 1)
@@ -45,13 +45,13 @@ def slice_values(head_dim: int, splits: int, window: int | None, grid: Grid, wan
 
 
 def attention_bytes(head_dim: int, unit_heads: int, tokens: int, grid: Grid) -> int:
-    """In shared memory: each token's queries, key and value, and each warp's sums."""
+    """In shared memory: each token's queries, the step's keys and values, and each warp's sums."""
     padded = round_up(head_dim, grid.lanes)
-    heads = (unit_heads + 2) * (padded + grid.lanes) * ELEMENT_BYTES
-    return tokens * (heads + grid.warps * unit_heads * (padded + TILE_ROWS + 2) * 4)
+    heads = ((tokens * unit_heads + grid.rows) * (padded + grid.lanes) + MAX_ROWS * padded) * ELEMENT_BYTES
+    return heads + tokens * grid.warps * unit_heads * (padded + TILE_ROWS + 2) * 4
 
 
 def run_tokens(head_dim: int, unit_heads: int, grid: Grid, operand_stages: int) -> int:
     """A matrix instruction has rows for the query heads of several tokens. They get the room that an operand may."""
-    room = operand_stages * grid.operand_stage_bytes // attention_bytes(head_dim, unit_heads, 1, grid)
-    return max(1, min(grid.rows, TILE_ROWS // unit_heads, room))
+    counts, room = range(1, min(grid.rows, TILE_ROWS // unit_heads) + 1), operand_stages * grid.operand_stage_bytes
+    return max(n for n in counts if n == 1 or attention_bytes(head_dim, unit_heads, n, grid) <= room)

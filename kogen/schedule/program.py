@@ -196,8 +196,8 @@ class Projection:
 class Attention:
     """A unit is a KV head with up to `TILE_ROWS` of its query heads. `splits` blocks share a unit's positions.
 
-    All of a unit's blocks are behind one L2. Its state is an appended KV cache. A page has one owner, the warp that
-    reads it. `cache_offset` counts the bytes that earlier tasks take for each page of context.
+    All of a unit's blocks are behind one L2. Its state is an appended KV cache. With one row, a page's only reader
+    is its writer. `cache_offset` counts the bytes that earlier tasks take for each page of context.
     """
 
     name: str
@@ -379,6 +379,11 @@ class Schedule:
     @property
     def seats(self) -> int:
         return self.batch.seats if self.batch else 1
+
+    @property
+    def shares_pages(self) -> bool:
+        """Whether a block reads KV pages that another wrote in the same launch, which takes two fences a step."""
+        return self.grid.rows > 1 and self.cache_bytes_per_page > 0
 
     @property
     def link_kind(self) -> str:

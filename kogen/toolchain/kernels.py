@@ -28,16 +28,16 @@ def compile_source(source: str, architecture: str) -> Binary:
 
 def compile_kernel(source: str, schedule: Schedule) -> Compiled:
     """Raises ToolchainError, with every fault, unless the binary passes the check."""
-    target = schedule.target
+    target, fenced_steps = schedule.target, len(schedule.models) * schedule.shares_pages
     binary = compile_source(source, target.architecture)
     if target.vendor == "amd":
         described = code_object.metadata(binary.code)
         usage, listing = described.usage, code_object.disassemble(binary.code, target.architecture)
         faults = list(gcn.metadata_faults(described, target))
-        faults += gcn.faults(source, listing, schedule.stream.stage_loads, bool(schedule.links))
+        faults += gcn.faults(source, listing, schedule.stream.stage_loads, bool(schedule.links), fenced_steps)
     else:
         usage, listing = nvrtc.usage(binary), nvdisasm.disassemble(binary.code)
-        faults = list(sass.faults(listing, source))
+        faults = list(sass.faults(listing, source, fenced_steps))
     if faults := [*limits.faults(usage, schedule), *faults]:
         error = SpillError if usage.spill_bytes else ToolchainError
         raise error("\n  - ".join([f"the kernel for {target.name} fails the binary check:", *faults]))

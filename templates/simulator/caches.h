@@ -1,5 +1,5 @@
 // A block's L1 writes through, and an L2 writes back. Neither hears of a store made elsewhere, and neither lets go of
-// a line before the launch ends. So whatever may be stale on the card is stale here.
+// a line before a fence or the launch's end. So whatever may be stale on the card is stale here.
 
 class Cache {
  public:
@@ -24,9 +24,18 @@ class Cache {
     for (unsigned i = 0; entry != lines_.end() && i < bytes; ++i)
       if (entry->second.dirty[address % kLineBytes + i]) to[i] = entry->second.bytes[address % kLineBytes + i];
   }
-  void write_back() const {
-    for (const auto& [number, line] : lines_)
-      if (line.dirty.any()) overlay((char*)(number * kLineBytes), number * kLineBytes, kLineBytes);
+  void write_back() {
+    for (auto& [number, line] : lines_)
+      if (line.dirty.any()) overlay((char*)(number * kLineBytes), number * kLineBytes, kLineBytes), line.dirty.reset();
+  }
+  // Forgets all but the bytes that memory has yet to see.
+  void invalidate() {
+    for (auto entry = lines_.begin(); entry != lines_.end();) {
+      auto& [number, line] = *entry;
+      for (unsigned i = 0; line.dirty.any() && i < kLineBytes; ++i)
+        if (!line.dirty[i]) line.bytes[i] = ((char*)(number * kLineBytes))[i];
+      entry = line.dirty.any() ? std::next(entry) : lines_.erase(entry);
+    }
   }
 
  private:

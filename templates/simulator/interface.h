@@ -16,6 +16,8 @@ unsigned now_cycles();
 enum class Scope { block, device, system };
 void load(void* to, const void* from, unsigned bytes, Scope scope);
 void store(void* to, const void* from, unsigned bytes, Scope scope);
+void release();
+void acquire();
 unsigned add(unsigned* to, unsigned amount);
 
 void signal_init(void* signal, int arrivals);

@@ -155,6 +155,17 @@ def test_a_kv_cache_that_changes_hands_reads_stale_without_scope(tiny, plant, ta
     np.testing.assert_array_equal(logits_of(folder, ids, target=target), expected)
 
 
+@pytest.mark.parametrize("fence", ["release", "acquire"])
+def test_rows_that_share_pages_need_both_fences(tiny, plant, fence):
+    folder, options = tiny("llama"), {"rows": 2, "blocks": 16, "simulation": Simulation(**AWKWARD | {"xcd_rotation": 2})}
+    ids = random_ids(folder, 8)
+    expected = logits_of(folder, ids)
+    np.testing.assert_array_equal(logits_of(folder, ids, **options), expected)
+    plant(rf"if \(b.warp == 0\) fence_{fence}\(\);", "")
+    with load(folder, **options) as engine:
+        assert engine._runner.logits(ids).tobytes() != expected.tobytes()
+
+
 @pytest.mark.parametrize("settings", [{"seed": -1}, {"xcd_rotation": 1.5}, {"iod_phase": True}], ids=str)
 def test_a_bad_simulation_is_named(settings):
     with pytest.raises(kogen.RequestError, match=next(iter(settings))):

@@ -177,7 +177,7 @@ def test_a_nan_in_a_draft_or_in_an_earlier_request_fails_no_sound_one(counter, m
     folder = edit_tensors(copy_with(counter, tmp_path / "model"), poison)
     draft = copy_with(counter, tmp_path / "draft")  # It will follow 10 with 50.
     edit_tensors(draft, lambda tensors: tensors.update({"lm_head.weight": tensors["lm_head.weight"].roll(39, 0)}))
-    with drafting(folder, draft, machine) as engine:
+    with drafting(folder, draft, machine, knobs={"attention_splits": 1}) as engine:  # So tokens share a run.
         before = engine._runner.memory.launches
         assert engine.generate([10], 4).token_ids == span(11, 14)
         assert engine._runner.memory.launches == before + 2

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 
 from kogen.target.schema import Target
 from kogen.toolchain.check.accessors import find_accessors
-from kogen.toolchain.check.instructions import Instruction, forbid
+from kogen.toolchain.check.instructions import Instruction, count_fences, forbid
 from kogen.toolchain.check.waits import unawaited_uses
 from kogen.toolchain.code_object import Metadata
 
@@ -46,9 +46,9 @@ def metadata_faults(metadata: Metadata, target: Target) -> Iterator[str]:
         yield "its stack has no bound; remove recursion and calls through pointers"
 
 
-def faults(source: str, listing: str, stage_loads: int, linked: bool = False) -> Iterator[str]:
+def faults(source: str, listing: str, stage_loads: int, linked: bool = False, fenced_steps: int = 0) -> Iterator[str]:
     code = parse(listing)
-    yield from code_faults(code)
+    yield from code_faults(code, fenced_steps)
     if linked:
         way_out = "read the kernel's argument through argument_item"
         yield from forbid(_named(code, "flat_"), "flat accesses, which wait for LDS and memory alike", way_out)
@@ -67,13 +67,13 @@ def faults(source: str, listing: str, stage_loads: int, linked: bool = False) ->
         yield "it has no DPP instruction; move values between lanes through the prelude's shuffles"
 
 
-def code_faults(code: Sequence[Instruction]) -> Iterator[str]:
+def code_faults(code: Sequence[Instruction], fenced_steps: int = 0) -> Iterator[str]:
     """The rules for any kernel, whether or not its blocks exchange values."""
     # A long branch is an `s_setpc` too, but the listing gives it a label.
     calls = [one for one in _named(code, "s_swappc", "s_call", "s_setpc") if ".L" not in one.operands]
     yield from forbid(calls, "calls", "inline the function, or avoid the operation that needs it")
-    fences = _named(code, "buffer_wb", "buffer_inv")
-    yield from forbid(fences, "fences, which write back or drop a whole cache", "let the data carry its own tag")
+    for fence, does in (("buffer_wb", "write back"), ("buffer_inv", "drop")):
+        yield from count_fences(_named(code, fence), fenced_steps, f"fences that {does} a whole cache")
     atomics = [one for one in code if "_atomic_" in one.opcode and one.opcode != "global_atomic_add"]
     yield from forbid(atomics, "atomics other than the ticket's global_atomic_add", "use an exchange")
     if early := unawaited_uses(code):

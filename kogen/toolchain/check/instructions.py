@@ -21,3 +21,11 @@ class Instruction:
 def forbid(found: Sequence[Instruction], what: str, way_out: str) -> Iterator[str]:
     if found:
         yield f"{what}: {len(found)} found and none is allowed, the first being {found[0]}; {way_out}"
+
+
+def count_fences(found: Sequence[Instruction], wanted: int, what: str) -> Iterator[str]:
+    """A compiler may copy the code around a fence, but none may be missing and the layers have none."""
+    if not wanted:
+        yield from forbid(found, what, "let the data carry its own tag, with relaxed accesses")
+    elif not wanted <= len(found) <= 2 * wanted:
+        yield f"it has {len(found)} {what}, but sharing the KV cache takes {wanted}; fence once before and after a vote"

@@ -6,14 +6,14 @@ import re
 from collections.abc import Iterator, Sequence
 
 from kogen.toolchain.check.accessors import Accessor, find_accessors
-from kogen.toolchain.check.instructions import Instruction, forbid
+from kogen.toolchain.check.instructions import Instruction, count_fences, forbid
 
 _LINE = re.compile(
     r"^\s*(?:// line (?P<lines>.*)|/\*(?P<offset>\w+)\*/\s+(?:@\S+ +)?(?P<opcode>[\w.]+) *(?P<operands>.*?) *;)", re.M
 )
 _GLOBAL_ACCESS = re.compile(r"(LDG?|STG?)(\.|$)")
 # An acquire at device scope shows as an invalidation of L1, a release as a barrier.
-_FENCE = re.compile(r"MEMBAR(?!.*\.CTA)|CCTL.*\.IVALL")
+_FENCES = {r"MEMBAR(?!.*\.CTA)": "fences wider than a block", r"CCTL.*\.IVALL": "invalidations of L1"}
 # The assembler spells some long jumps as calls to a label, and re-joins a diverged warp in routines of its own.
 _NO_REAL_CALL = re.compile(r"`\(\.L_|__cuda_sm\d+_(shflsync|warpsync|votesync|matchsync|barrier)")
 # Each asynchronous copy, and what waits for it.
@@ -31,18 +31,18 @@ def parse(listing: str) -> list[Instruction]:
     return instructions
 
 
-def faults(listing: str, source: str) -> Iterator[str]:
+def faults(listing: str, source: str, fenced_steps: int = 0) -> Iterator[str]:
     code = parse(listing)
-    yield from code_faults(code)
+    yield from code_faults(code, fenced_steps)
     yield from _scope_faults([one for one in code if _GLOBAL_ACCESS.match(one.opcode)], find_accessors(source))
 
 
-def code_faults(code: Sequence[Instruction]) -> Iterator[str]:
+def code_faults(code: Sequence[Instruction], fenced_steps: int = 0) -> Iterator[str]:
     """The rules for any kernel, whether or not its blocks exchange values."""
     calls = [one for one in code if one.opcode.startswith("CALL") and not _NO_REAL_CALL.search(one.operands)]
     yield from forbid(calls, "calls", "inline the function, or avoid the operation that needs it")
-    fences = [one for one in code if _FENCE.match(one.opcode)]
-    yield from forbid(fences, "fences wider than a block", "let the data carry its own tag, with relaxed accesses")
+    for fence, what in _FENCES.items():  # The one fence that serves to release and to acquire has both parts.
+        yield from count_fences([one for one in code if re.match(fence, one.opcode)], 2 * fenced_steps, what)
     opcodes = {one.opcode for one in code}
     for copy, wait in _COPIES.items():
         if not any(re.match(wait, opcode) for opcode in opcodes):

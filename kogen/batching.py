@@ -10,7 +10,7 @@ from kogen.models.source import Architecture, Model, ModelName, open_model
 from kogen.schedule.geometry import MAX_ROWS
 from kogen.schedule.program import Batch, Drafter
 
-DEFAULT_DRAFT_TOKENS = 3
+DEFAULT_DRAFT_TOKENS = {"lookup": MAX_ROWS - 1, "model": 3}  # Each of a model's drafts costs a pass of it.
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ class Batching:
     speculate: str | None = None
     draft: ModelName | None = None
     draft_tokens: int | None = None
-    prefill: bool | None = None  # None leaves it to kogen, which does without.
+    prefill: bool | None = None  # None leaves it to kogen, which prefills on a GPU.
 
     def __post_init__(self) -> None:
         _count(self.batch, "batch", MAX_ROWS)
@@ -44,7 +44,7 @@ class Batching:
     def plan(self) -> Batch | None:
         """None if the kernel for one request is all that they need."""
         if self._drafter:
-            return Batch(int(self.batch), self._drafter, int(self.draft_tokens or DEFAULT_DRAFT_TOKENS))
+            return Batch(int(self.batch), self._drafter, int(self.draft_tokens or DEFAULT_DRAFT_TOKENS[self._drafter]))
         return Batch(int(self.batch)) if self.batch > 1 else None
 
     @property

@@ -45,14 +45,14 @@ latency:
   counter_barrier_ns: 1370        # [measured] the same values behind a counter
 
 costs:
-  loaded_read_ns: 1050            # [fitted] a weight's load, while memory is busy
-  exchange_cycles: 700            # [fitted] beyond exchange_ns, while weights stream
+  loaded_read_ns: 1150            # [fitted] a weight's load, while memory is busy
+  exchange_cycles: 680            # [fitted] beyond exchange_ns, while memory is busy
   poll_cycles: 260                # [fitted] each 16 bytes that a thread polls
-  task_cycles: 520                # [fitted] making an operand, and finishing a group of tiles
-  stage_cycles: 320               # [fitted] taking a stage that has landed, and multiplying it
-  hold_cycles: 300                # [fitted] only taking it
+  task_cycles: 440                # [fitted] making an operand, and finishing a group of tiles
+  stage_cycles: 420               # [fitted] taking a stage that has landed, and multiplying it
+  hold_cycles: 450                # [fitted] only taking it
   product_cycles: 70              # [fitted] only multiplying it
   feeder_cycles: 2400             # [fitted] a direct feeder's work between two stages
-  attention_cycles: 2100          # [fitted] making the heads, and joining the warps' sums
-  fragment_cycles: 110            # [fitted] one fragment of a KV page
-  sampling_cycles: 16000          # [fitted] waiting for the slowest block's logits, and choosing
+  attention_cycles: 1550          # [fitted] making the heads, and joining the warps' sums
+  fragment_cycles: 140            # [fitted] one fragment of a KV page
+  sampling_cycles: 18000          # [fitted] waiting for the slowest block's logits, and choosing

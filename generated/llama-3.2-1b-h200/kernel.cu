@@ -120,6 +120,9 @@ DEVICE void publish_wide(u32* to, int at, Words w) {
 DEVICE void publish_host(u32* to, u32 word) {
   asm volatile("st.relaxed.sys.global.u32 [%0], %1;" ::"l"(to), "r"(word) : "memory");
 }
+// Between a fence and a later publish, and a poll that finds it and a later fence, all other accesses are in order.
+DEVICE void fence_release() { asm volatile("fence.acq_rel.gpu;" ::: "memory"); }
+DEVICE void fence_acquire() { asm volatile("fence.acq_rel.gpu;" ::: "memory"); }
 DEVICE u32 count_up(u32* count) { return atomicAdd(count, 1); }
 DEVICE u32 count_up_shared(u32& count) { return atomicAdd_block(&count, 1); }
 
@@ -226,7 +229,7 @@ constexpr int kBlocks = 128, kWarps = 8, kConsumers = 256, kThreads = 384, kRows
 constexpr int kXcds = 1, kL2s = 1, kCopies = 1;
 constexpr int kLaunchRegisters = 168, kFeederRegisters = 56, kRegisters = 224;
 constexpr int kStageColumns = 1024, kStageBytes = 16384, kBatchLoads = 16, kHeldFragments = 16;
-constexpr int kRingStages = 12, kCopiesInFlight = 3, kPollDelayCycles = 0;
+constexpr int kRingStages = 12, kCopiesInFlight = 3, kTakenTogether = 1, kPollDelayCycles = 0;
 constexpr int kPrefetchStages = 0, kPrefetchGapCycles = 722;
 constexpr int kSharedBytes = 221888, kWorkspaceBytes = 16384;
 constexpr int kDotTiles = 16, kReductions = 1, kKeptFloats = 32;
@@ -692,8 +695,17 @@ DEVICE void open_ring(Shared& shared) {
   show_signals_to_copies();
 }
 
-DEVICE void await_landing(Block& b, RingSlot slot) {
-  for (Patience patience; !signal_try(b.shared.landed[slot.stage], slot.pass % 2) && !patience.spent(b, kRingWait);) {}
+DEVICE bool has_landed(Block& b, RingSlot slot) { return signal_try(b.shared.landed[slot.stage], slot.pass % 2); }
+
+template <int kCount> DEVICE void await_landings(Block& b, RingSlot first) {
+  bool landed;
+  Patience patience;
+  do {
+    RingSlot slot = first;
+    landed = true;
+#pragma unroll
+    for (int n = 0; n < kCount; ++n, slot.advance()) landed &= has_landed(b, slot);
+  } while (!landed && !patience.spent(b, kRingWait));
 }
 
 DEVICE void feed_ring(Block& b) {
@@ -706,7 +718,7 @@ DEVICE void feed_ring(Block& b) {
   int in_flight = 0, prefetched = 0, asked_at = -1;
   while (!b.shared.leaving) {
     // Polls queue behind copies in the memory system, so few copies fly at once, however much of the ring is free.
-    if (in_flight == kCopiesInFlight) await_landing(b, oldest), oldest.advance(), --in_flight;
+    if (in_flight == kCopiesInFlight) await_landings<1>(b, oldest), oldest.advance(), --in_flight;
 
     // While the ring is full, keep HBM busy by filling L2, at about the pace at which it can serve.
     Signal& freed = b.shared.freed[slot.stage];
@@ -727,7 +739,7 @@ DEVICE void feed_ring(Block& b) {
     ask_host(b, next, asked_at);
   }
   // Shared memory must outlive the copies that are bound for it.
-  for (; in_flight; --in_flight) await_landing(b, oldest), oldest.advance();
+  for (; in_flight; --in_flight) await_landings<1>(b, oldest), oldest.advance();
 }
 
 // ---- Projections ----
@@ -750,20 +762,24 @@ template <int kColumns> DEVICE float look_up(const u16* table, int row, int colu
   return widen<kWeightType>(table[(fragment * kLanes + lane) * 8 + column % 8]);
 }
 
-// A warp's part of the next stage, after which that stage's place in the ring is free for this warp.
+// A warp's part of the next stages, after which their places in the ring are free for this warp.
 struct StagePart { Words at[kWarpFragments]; };
-DEVICE StagePart take_stage(Block& b) {
+template <int kCount> DEVICE void take_stages(Block& b, StagePart* to) {
   begin_starving(b);
-  await_landing(b, b.next_stage);
+  await_landings<kCount>(b, b.next_stage);
   end_starving(b);
-  StagePart w;
+  const int own = b.next_stage.stage + (kCount == 1 ? 0 : b.lane);
 #pragma unroll
-  for (int i = 0; i < kWarpFragments; ++i)
-    w.at[i] = b.shared.ring[b.next_stage.stage][(b.warp * kWarpFragments + i) * kLanes + b.lane];
-  sync_warp();  // Every lane has read the stage.
-  if (b.lane == 0) signal_arrive(b.shared.freed[b.next_stage.stage]);
-  b.next_stage.advance();
-  return w;
+  for (int n = 0; n < kCount; ++n, b.next_stage.advance())
+#pragma unroll
+    for (int i = 0; i < kWarpFragments; ++i)
+      to[n].at[i] = b.shared.ring[b.next_stage.stage][(b.warp * kWarpFragments + i) * kLanes + b.lane];
+  sync_warp();  // Every lane has read the stages.
+  if (b.lane < kCount) signal_arrive(b.shared.freed[kCount == 1 || own < kRingStages ? own : own - kRingStages]);
+}
+DEVICE StagePart take_stage(Block& b) {
+  StagePart w;
+  return take_stages<1>(b, &w), w;
 }
 
 // A task's first stages, which move to registers while its input is on its way.
@@ -772,7 +788,8 @@ template <int kCount> struct HeldStages {
 
   DEVICE HeldStages(Block& b) {
 #pragma unroll
-    for (int n = 0; n < kCount; ++n) at[n] = take_stage(b);
+    for (int n = 0; n + kTakenTogether <= kCount; n += kTakenTogether) take_stages<kTakenTogether>(b, at + n);
+    if constexpr (kCount % kTakenTogether > 0) take_stages<kCount % kTakenTogether>(b, at + kCount / kTakenTogether * kTakenTogether);
     if (kCount) mark_products(b);
   }
 };
@@ -977,7 +994,22 @@ DEVICE float receive_one(Block& b, Channel from, int index) {
   return payload(word);
 }
 
+// A page of the KV cache has the keys of kPagePositions positions, and then their values, all as fragments. Key
+// fragment kParts c + j has the dimensions from kFragmentColumns c on, and its rows are in the order that makes each
+// lane's scores 8 consecutive positions. Row g of value fragment n is dimension 8n + g. Places count Words.
+constexpr int kPagePositions = kLanes;
+DEVICE constexpr int key_position(int j, int row) { return row / kLaneDots * 8 + j * kLaneDots + row % kLaneDots; }
+DEVICE constexpr int key_place(int position, int dimension) {
+  const int fragment = dimension / kFragmentColumns * kParts + position % 8 / kLaneDots;
+  return fragment * kLanes + lane_of(position / 8 * kLaneDots + position % kLaneDots, dimension % kFragmentColumns / 8);
+}
+DEVICE constexpr int value_place(int position, int dimension) {
+  return dimension / kTileRows * kLanes + lane_of(dimension % kTileRows, position / 8);
+}
+
 // ---- Work on one head, by one warp ----
+
+constexpr int kFreshPlaces = kRows == 1 ? 1 : 8;  // For each dimension of the values that a step makes.
 
 // Each lane holds whole pairs, so RoPE needs no shuffle. `kHalves` pairs i with i + kDim / 2, else 2i with 2i + 1.
 template <int kDim, bool kHalves> struct Head {
@@ -1005,22 +1037,32 @@ template <int kDim, bool kHalves> struct Head {
     for (int i = 0; i < kCount; ++i) x.at[i] = from[2 * lesser(pair(i), kPairs - 1) + i % 2];
     return x;
   }
-  DEVICE Values receive(Channel from, int first) const {
-    Values x;
-    bool ready;
-    Patience patience;
-    do {
-      u32 words[kCount];
-      ready = true;
+
+  // A head on its way through an exchange.
+  struct Expected {
+    const Head& head;
+    Channel from;
+    int first;
+    u32 words[kCount];
+
+    DEVICE void ask() {
 #pragma unroll
-      for (int i = 0; i < kCount; ++i) words[i] = poll_word(from, first + clamped(i));
+      for (int i = 0; i < kCount; ++i) words[i] = poll_word(from, first + head.clamped(i));
+    }
+    DEVICE bool late() const {
+      u32 stale = 0;
 #pragma unroll
-      for (int i = 0; i < kCount; ++i) ready &= tagged(words[i], from), x.at[i] = payload(words[i]);
-    } while (!ready && !patience.spent(b, from.id));
-    sync_warp();
-    mark(b, Phase::wait);
-    return x;
-  }
+      for (int i = 0; i < kCount; ++i) stale |= words[i] ^ from.tag;
+      return !tagged(stale ^ from.tag, from);
+    }
+    DEVICE Values values() const {
+      Values x;
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) x.at[i] = payload(words[i]);
+      return x;
+    }
+  };
+  DEVICE Expected expect(Channel from, int first) const { return {*this, from, first}; }
 
   template <class Rule> DEVICE float reduce(Values x) const {
     float total = Rule::neutral();
@@ -1038,30 +1080,46 @@ template <int kDim, bool kHalves> struct Head {
     return turned;
   }
 
-  // As bf16, with zeros up to a whole fragment. A query is the operand of an inner product, and takes its order.
-  template <bool kOperand> DEVICE void store(u16* to, Values x) const {
-    const auto place = [](u32 i) { return kOperand ? i / 8 * 8 + 2 * operand_word(i % 8 / 2) + i % 2 : i; };
+  // As bf16, with zeros up to a whole fragment. `place` says where a dimension goes.
+  template <class Place> DEVICE void store(u16* to, Values x, Place place) const {
 #pragma unroll
     for (int i = 0; i < kCount; ++i)
       if (inside(i)) to[place(index(i))] = u16(narrow<Narrow::bf16>(x.at[i], 0.0f));
     if (kDim % kFragmentColumns && kDim % kFragmentColumns + b.lane < kFragmentColumns) to[place(kDim + b.lane)] = 0;
   }
+  // A query is the operand of an inner product, and takes its order.
+  DEVICE void store_query(u16* to, Values x) const { store(to, x, [](u32 i) { return i / 8 * 8 + 2 * operand_word(i % 8 / 2) + i % 2; }); }
+  DEVICE void store_key(u16* to, Values x) const { store(to, x, [](u32 i) { return i; }); }
+  DEVICE void store_value(u16* to, Values x) const { store(to, x, [](u32 i) { return kFreshPlaces * i; }); }
 };
+
+// All loads go out together, and then all tags are tested.
+template <class... Expected> DEVICE void await_heads(Block& b, Expected&... heads) {
+  int late;
+  Patience patience;
+  do {
+    (heads.ask(), ...);
+    late = -1;
+    ((late = late < 0 && heads.late() ? heads.from.id : late), ...);
+  } while (late >= 0 && !patience.spent(b, late));
+  sync_warp();
+  mark(b, Phase::wait);
+}
 
 // ---- Attention ----
 //
 // A unit is a KV head with up to 8 query heads. Its positions are cut into spans at fixed places; span n belongs to
-// the unit's block n mod kSplits, and each warp of that block has one page of it. Pages are stored as fragments, and a
-// lane only ever loads and stores the same 16 bytes of each, so the KV cache needs no fence and no scope.
+// the unit's block n mod kSplits, and each warp of that block has one page of it. The keys and values that a step
+// makes are fresh: they are laid over the page from shared memory, and stored when the result is on its way. With one
+// row a step, a block so loads only what it stored itself, and the KV cache needs no fence and no scope.
 //
 // Early in the context most of a unit's blocks have no span. Until they do, kSlices of them share each span: all find
-// its scores, and each weighs one slice of the values' dimensions. Each writes the whole key and its own slice of the
-// value, so each still reads only what it wrote itself.
+// its scores, and each weighs one slice of the values' dimensions. Each stores the fresh key and value for itself.
 //
 // A run is up to kRunTokens consecutive tokens of a request that see the same pages. Each query head of each of them
 // is a line, and one pass over the pages serves all lines.
 
-constexpr int kPagePositions = kLanes, kSpanPositions = kWarps * kPagePositions;
+constexpr int kSpanPositions = kWarps * kPagePositions;
 
 // All blocks of a unit are behind one L2, which so keeps that unit's pages.
 DEVICE int l2_of(const Block& b) { return kL2s == 1 ? 0 : b.index * kL2s / kBlocks; }
@@ -1079,7 +1137,9 @@ template <class Task, int kSlices> struct AttentionJob {
 
   // The extra columns keep neighbouring heads in different banks.
   struct Workspace {
-    u16 heads[kLines + 2 * kRunTokens][kPadded + kFragmentColumns];  // The queries, then each new key and value.
+    u16 queries[kLines][kPadded + kFragmentColumns];
+    u16 keys[kRows][kPadded + kFragmentColumns];  // The fresh ones, newest first.
+    u16 values[kPadded][kFreshPlaces];            // The fresh ones, by position, as in a fragment.
     float sums[kWarps][kLines][kPadded + kTileRows];
     Pair softmax[kWarps][kLines];  // The highest score, and the mass relative to it.
   };
@@ -1087,18 +1147,18 @@ template <class Task, int kSlices> struct AttentionJob {
 
   Block& b;
   int row, tokens, unit, split, slice, first_head, heads;
-  int newest, oldest;        // The positions that the run sees.
+  int newest, oldest, fresh;  // The positions that the run sees. The last `fresh` of them are of this step.
   int first_span, last_span;  // `first_span` is this block's first.
   int rank, sharers;          // `sharers` blocks hold a part of them, and this is number `rank` if rank < sharers.
 
   DEVICE AttentionJob(Block& block, int job, int first_row, int count = 1)
       : b(block), row(first_row), tokens(kRunTokens == 1 ? 1 : count) {
     unit = l2_of(b) * Task::kUnitsPerL2 + job % Task::kUnitsPerL2, split = job / Task::kUnitsPerL2;
-    // Each seat starts at another block, so that short requests are attended side by side.
-    if (kSeats > 1) split = (split + b.seat(row) * larger(1, kSplits / kSeats)) % kSplits;
+    // Each row starts at another block, so that rows are attended side by side while spans are few.
+    if (kRows > 1) split = (split + row * larger(1, kSplits / kRows)) % kSplits;
     first_head = unit / kUnitsPerGroup * kGroup + unit % kUnitsPerGroup * kUnitHeads;
     heads = lesser(kUnitHeads, kGroup - unit % kUnitsPerGroup * kUnitHeads);
-    newest = b.position_of(row) + tokens - 1;
+    newest = b.position_of(row) + tokens - 1, fresh = kRows == 1 ? 1 : b.place(row) + tokens;
     oldest = Task::kWindow ? larger(0, newest - (tokens - 1) - Task::window(b) + 1) : 0;
     const int oldest_span = oldest / kSpanPositions;
     last_span = newest / kSpanPositions;
@@ -1113,14 +1173,16 @@ template <class Task, int kSlices> struct AttentionJob {
   DEVICE bool exists() const { return Task::kUnits == kL2s * Task::kUnitsPerL2 || unit < Task::kUnits; }
   DEVICE int lines() const { return kRunTokens == 1 ? heads : tokens * heads; }
   DEVICE int token_of(int line) const { return kRunTokens == 1 ? 0 : line / kUnitHeads; }
-  DEVICE bool holds_newest() const { return kSlices > 1 ? last_span == rank : last_span % kSplits == split; }
+  DEVICE bool holds(int span) const { return kSlices > 1 ? span == rank : span % kSplits == split; }
+  DEVICE bool holds_fresh() const { return holds(last_span) || (kRows > 1 && holds((newest + 1 - fresh) / kSpanPositions)); }
   DEVICE int page_start(int span) const { return span * kSpanPositions + b.warp * kPagePositions; }
   DEVICE bool sees(int span) const { return page_start(span) <= newest && page_start(span) + kPagePositions > oldest; }
-  DEVICE Words* page(int span) const {
+  DEVICE Words* page_at(u32 position) const {
     const u64 pages = ceil_div(b.launch.context, kPagePositions);
     const u64 before = Task::kCacheOffset + u64(b.member * Task::kUnits + unit) * kPageBytes;
-    return (Words*)(b.cache(row) + pages * before + u64(span * kWarps + b.warp) * kPageBytes);
+    return (Words*)(b.cache(row) + pages * before + u64(position / kPagePositions) * kPageBytes);
   }
+  DEVICE Words* page(int span) const { return page_at(page_start(span)); }
   DEVICE void prefetch(int span) const {
     if (sees(span)) prefetch_page<kPageBytes>(page(span), b.lane);
   }
@@ -1143,53 +1205,32 @@ template <class Task, int kSlices> struct AttentionJob {
     return fragment;
   }
 
-  DEVICE u16 new_value(int token, int n) const { return workspace().heads[kLines + 2 * token + 1][n * kTileRows + row_of(b.lane)]; }
-
-  // The span's owner will need the other slices of the new value once it works alone.
-  DEVICE void append_other_slices() const {
-    const int offset = newest - page_start(last_span);
-    if (slice != 0 || !holds_newest() || offset < 0 || offset / 8 != part_of(b.lane)) return;
-#pragma unroll
-    for (int n = kValueFragments; n < kSlices * kValueFragments; ++n)
-      store_own((u16*)(page(last_span) + (kKeyFragments + n) * kLanes + b.lane) + offset % 8, new_value(0, n));
+  // Makes the queries, and the fresh keys and values if they fall in this block's pages.
+  DEVICE void make_heads() const {
+#pragma unroll 1
+    for (int line = b.warp; line < lines() + (holds_fresh() ? fresh : 0); line += kWarps) {
+      const int token = token_of(line), age = kRows == 1 ? 0 : line - lines();
+      if (line < lines()) Task::query(b, row + token, first_head + line - token * heads, workspace().queries[line]);
+      else Task::key_and_value(b, row + tokens - 1 - age, unit / kUnitsPerGroup, workspace().keys[age], workspace().values[0] + u32(newest - age) % kFreshPlaces);
+    }
   }
 
-  // Writes a token's own key and value into the page, and into the fragments that were loaded before they existed.
-  //
-  // A lane has part t of row g of each fragment. Key fragment kParts c + j has dimensions kFragmentColumns c on. With
-  // d = kLaneDots, its row g is position 8 (g / d) + d j + g % d: in that order, each lane's scores come out as 8
-  // consecutive positions. Row g of value fragment n is dimension 8n + g, over the page's positions.
-  DEVICE void append(Held& held, Words* lanes_page, int token, u32 offset) const {
-    const u32 g = row_of(b.lane), t = part_of(b.lane);
-    if (g == offset / 8 * kLaneDots + offset % kLaneDots) {
-#pragma unroll
-      for (int c = 0; c < kKeyFragments / kParts; ++c) {
-        const Words key = ((const Words*)workspace().heads[kLines + 2 * token])[kParts * c + t];
-        store_own(lanes_page + (kParts * c + offset % 8 / kLaneDots) * kLanes, key);
-#pragma unroll
-        for (int j = 0; j < kParts; ++j)
-          if (kParts * c + j < kHeld && j == offset % 8 / kLaneDots) held.at[kParts * c + j] = key;
-      }
+  // Stores the run's own keys and values. The last threads go first, since they have the least to finish.
+  DEVICE void append() const {
+    Words* keys = page_at(newest);
+#pragma unroll 1
+    for (u32 own = kConsumers - 1 - b.thread; own < tokens * kPadded; own += kConsumers) {
+      const u32 age = own / kPadded, dimension = own % kPadded, offset = u32(newest - age) % kPagePositions;
+      if (dimension % 8 == 0) store_own(keys + key_place(offset, dimension), *(const Words*)(workspace().keys[age] + dimension));
+      u16* value = (u16*)(keys + kKeyFragments * kLanes + value_place(offset, dimension)) + offset % 8;
+      if (dimension < ceil_div(kDim, kTileRows) * kTileRows) store_own(value, workspace().values[dimension][offset % kFreshPlaces]);
     }
-    if (t == offset / 8) {
-#pragma unroll
-      for (int i = kKeyFragments; i < kFragments; ++i) {
-        const u16 value = new_value(token, place(i) / kLanes - kKeyFragments);
-        store_own((u16*)(lanes_page + place(i)) + offset % 8, value);
-#pragma unroll
-        for (int j = 0; j < 4 && i < kHeld; ++j) {
-          const u32 mask = j == offset % 8 / 2 ? 0xffffu << offset % 2 * 16 : 0;
-          held.at[i].at[j] = (held.at[i].at[j] & ~mask) | (value * 0x10001u & mask);
-        }
-      }
-    }
-    sync_warp();
   }
 
   // The lane with part t of row g gets the scores of line g at the page's positions 8t to 8t + 7.
   DEVICE Pack<8> score(Held& held, const Words* lanes_page, int start) const {
     const int g = row_of(b.lane), t = part_of(b.lane);
-    const Words* query = (const Words*)workspace().heads[lesser(g, lines() - 1)] + t;
+    const Words* query = (const Words*)workspace().queries[lesser(g, lines() - 1)] + t;
     const int last = newest - (tokens - 1) + token_of(lesser(g, lines() - 1));
     const int first = kRunTokens == 1 ? oldest : last - Task::window(b) + 1;
     Dots dots[kParts] = {};
@@ -1197,7 +1238,11 @@ template <class Task, int kSlices> struct AttentionJob {
     for (int c = 0; c < kKeyFragments / kParts; ++c) {
       const Words x = query[kParts * c];
 #pragma unroll
-      for (int j = 0; j < kParts; ++j) inner_product<Narrow::bf16>(dots[j], x, take(held, lanes_page, kParts * c + j));
+      for (int j = 0; j < kParts; ++j) {
+        Words key = take(held, lanes_page, kParts * c + j);
+        if (const u32 age = newest - start - key_position(j, g); age < fresh) key = ((const Words*)workspace().keys[kRows == 1 ? 0 : age])[kParts * c + t];
+        inner_product<Narrow::bf16>(dots[j], x, key);
+      }
     }
     Pack<8> scores;
 #pragma unroll
@@ -1212,16 +1257,13 @@ template <class Task, int kSlices> struct AttentionJob {
   // Folds a page into the warp's running softmax.
   DEVICE void fold_page(Held& held, int span, Pair& softmax) const {
     const int g = row_of(b.lane), t = part_of(b.lane), start = page_start(span);
-    Words* lanes_page = page(span) + b.lane;
-    if (newest < start + kPagePositions) append(held, lanes_page, tokens - 1, newest - start);
-#pragma unroll 1
-    for (int age = 1; age < tokens && newest < start + kPagePositions; ++age) append(held, lanes_page, tokens - 1 - age, newest - age - start);
+    const Words* lanes_page = page(span) + b.lane;
     const Pack<8> scores = score(held, lanes_page, start);
     float peak = softmax.at[0], mass = 0.0f;
 #pragma unroll
     for (int i = 0; i < 8; ++i) peak = fmaxf(peak, scores.at[i]);
     peak = reduce_parts<Max>(peak);
-    Words weights, written;
+    Words weights, stored, made;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const float low = fast_exp2(scores.at[2 * i] - peak), high = fast_exp2(scores.at[2 * i + 1] - peak);
@@ -1229,7 +1271,8 @@ template <class Task, int kSlices> struct AttentionJob {
       mass += low + high;
       // Past the newest position lies anything, NaN included, which a weight of zero would not hide.
       const int age = newest - (start + 8 * t + 2 * i);
-      written.at[i] = age > 0 ? ~0u : age == 0 ? 0xffffu : 0;
+      stored.at[i] = age > fresh ? ~0u : age == fresh ? 0xffffu : 0;
+      made.at[i] = (age > 0 ? ~0u : age == 0 ? 0xffffu : 0) & ~stored.at[i];
     }
     const bool first = softmax.at[1] == 0.0f;
     const float shrink = fast_exp2(softmax.at[0] - peak);
@@ -1243,8 +1286,11 @@ template <class Task, int kSlices> struct AttentionJob {
         const int n = turn * kHeld + i;
         if (kValueFragments % kHeld && n >= kValueFragments) continue;
         Words values = take(held, lanes_page, kKeyFragments + i, turn);
+        const u16* places = workspace().values[(slice * kValueFragments + n) * kTileRows + g];
+        const u32 only = places[0] * 0x10001u;
+        const Words newer = kFreshPlaces == 1 ? Words{only, only, only, only} : *(const Words*)places;
 #pragma unroll
-        for (int j = 0; j < 4; ++j) values.at[j] &= written.at[j];
+        for (int j = 0; j < 4; ++j) values.at[j] = (values.at[j] & stored.at[j]) | (newer.at[j] & made.at[j]);
         Dots dots{};
         inner_product<Narrow::bf16>(dots, weights, values);
         const Products before = first || g >= lines() ? Products{} : kept[kParts * n];
@@ -1262,14 +1308,7 @@ template <class Task, int kSlices> struct AttentionJob {
     Held held{};
     begin_page(held, first_span);
     mark(b, Phase::attend);
-#pragma unroll 1
-    for (int line = b.warp; line < lines() + 2 * tokens * holds_newest(); line += kWarps) {
-      const int token = kRunTokens == 1 ? 0 : line < lines() ? token_of(line) : (line - lines()) / 2;
-      u16(*fresh)[kPadded + kFragmentColumns] = workspace().heads + kLines + 2 * token;
-      if (line < lines()) Task::query(b, row + token, first_head + line - token * heads, workspace().heads[line]);
-      else if (line == lines() + 2 * token) Task::key(b, row + token, unit / kUnitsPerGroup, fresh[0]);
-      else Task::value(b, row + token, unit / kUnitsPerGroup, fresh[1]);
-    }
+    make_heads();
     mark(b, Phase::prepare);
     sync_consumers();
     mark(b, Phase::barrier);
@@ -1302,16 +1341,16 @@ template <class Task, int kSlices> struct AttentionJob {
       if (sharers == 1) Task::store(b, row + token, first_head * kDim + element, sum / mass);
       else publish_two(Task::partials(b), partial_index(token, rank, element), as_bits(sum / mass), as_bits(peak + log2f(mass)));
       // Every word is written at every use, also in the rows that a short step leaves idle.
-      if (row + token == 0 && holds_newest())
+      if (row + token == 0 && holds(last_span))
         for (int idle = b.rows; idle < kRows; ++idle) Task::store(b, idle, first_head * kDim + element, 0.0f);
     }
-    if (kSlices > 1) append_other_slices();
+    if (holds(last_span)) append();
     sync_consumers();  // The workspace is free again.
     mark(b, Phase::finish);
   }
 
-  // The unit's blocks each merge a part of a token's elements, and each token of a request starts at another block.
-  DEVICE int first_to_merge() const { return (kRows == 1 ? split : (split + b.place(row)) % kSplits) * kConsumers; }
+  // The unit's blocks each merge a part of a token's elements.
+  DEVICE int first_to_merge() const { return split * kConsumers; }
 
   // Joins the sharers' results for one token, oldest first.
   DEVICE void merge() const {
@@ -1352,16 +1391,6 @@ template <class Task, int kSlices> struct AttentionJob {
   }
 };
 
-// At the start of a layer, so that the first page is in L2 by the time it is wanted.
-template <class Task> DEVICE void prefetch_pages(Block& b) {
-  const int index = b.index - roles_of(l2_of(b), kL2s).begin;
-#pragma unroll 1
-  for (int row = 0; row < (kSeats == 1 ? 1 : b.rows); ++row) {
-    const AttentionJob<Task, 1> job(b, index, row);
-    if (index < Task::kUnitsPerL2 * Task::kSplits && job.exists() && b.place(row) == 0) job.prefetch(job.first_span);
-  }
-}
-
 template <class Task> DEVICE bool is_sliced(int position) {
   return Task::kSlices > 1 && position < Task::kSplits / Task::kSlices * kSpanPositions;
 }
@@ -1376,6 +1405,15 @@ template <class Task> DEVICE void attend_rows(Block& b, int index) {
     job.attend();
   }
   if (job.sharers > 1) job.merge();
+}
+
+template <class Task> DEVICE void prefetch_rows(Block& b, int index) {
+  if (const AttentionJob<Task, 1> job(b, index, 0); job.exists()) job.prefetch(job.first_span);
+}
+
+// At the start of a layer, so that the first page is in L2 by the time it is wanted.
+template <class Task> DEVICE void prefetch_pages(Block& b) {
+  if (const int index = b.index - roles_of(l2_of(b), kL2s).begin; index < Task::kUnitsPerL2 * Task::kSplits) prefetch_rows<Task>(b, index);
 }
 
 template <class Task> DEVICE void attention(Block& b) {
@@ -1486,15 +1524,33 @@ struct Sampler {
     return -logf(-log1pf(-lesser(uniform, 0x1.fffffep-1f)));
   }
 
+  // A load takes far longer than its comparison, so many travel together. Those past the end repeat the last.
+  template <int kStep> DEVICE Ballot nominate_greedily(int first) const {
+    constexpr int kBatch = kStep == kLanes ? 16 : 6;
+    Ballot best = Election::neutral();
+#pragma unroll 1
+    for (int id = mine.begin + first; id < mine.end; id += kBatch * kStep) {
+      Pack<kBatch> x;
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) x.at[i] = load_own(logits + lesser(id + i * kStep, mine.end - 1));
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) {
+        if (!(fabsf(x.at[i]) < INFINITE)) best.flags |= kNotFinite;
+        if (x.at[i] > best.score) best.score = best.amount = x.at[i], best.id = lesser(id + i * kStep, mine.end - 1);
+      }
+    }
+    return best;
+  }
+
   // The best of the block's tokens of rank `floor` or more, among every `kStep`th from its `first`.
   template <int kStep> DEVICE Ballot nominate(int first, float temperature, u32 floor) const {
+    if (temperature == 0.0f) return nominate_greedily<kStep>(first);
     Ballot best = Election::neutral();
 #pragma unroll 4
     for (int id = mine.begin + first; id < mine.end; id += kStep) {
       const float logit = load_own(logits + id);
       if (!(fabsf(logit) < INFINITE)) best.flags |= kNotFinite;
-      if (rank_of(logit) >= floor)
-        best = Election::join(best, {temperature > 0.0f ? logit + temperature * gumbel(id) : logit, id, logit, 0});
+      if (rank_of(logit) >= floor) best = Election::join(best, {logit + temperature * gumbel(id), id, logit, 0});
     }
     return best;
   }
@@ -1734,22 +1790,22 @@ struct LayerAttention {
   static constexpr u64 kCacheOffset = 0;
   static DEVICE int window(const Block& b) { return kWindow; }
 
-  static DEVICE void query(Block& b, int row, int index, u16* to) {
-    const Head<kDim, true> head{b};
-    const auto angles0 = head.angles(0, row);
-    const auto x_q = head.receive(channel(b, Q_EXCHANGE, b.uses), row * 2048 + index * kDim);
-    head.store<true>(to, head.rope(x_q, angles0));
+  static DEVICE void query(Block& b, int row, int index, u16* query_to) {
+    const Head<kDim, true> query{b};
+    const auto query_angles0 = query.angles(0, row);
+    auto query_x_q = query.expect(channel(b, Q_EXCHANGE, b.uses), row * 2048 + index * kDim);
+    await_heads(b, query_x_q);
+    query.store_query(query_to, query.rope(query_x_q.values(), query_angles0));
   }
-  static DEVICE void key(Block& b, int row, int index, u16* to) {
-    const Head<kDim, true> head{b};
-    const auto angles0 = head.angles(0, row);
-    const auto x_k = head.receive(channel(b, K_EXCHANGE, b.uses), row * 512 + index * kDim);
-    head.store<false>(to, head.rope(x_k, angles0));
-  }
-  static DEVICE void value(Block& b, int row, int index, u16* to) {
-    const Head<kDim, false> head{b};
-    const auto x_v = head.receive(channel(b, V_EXCHANGE, b.uses), row * 512 + index * kDim);
-    head.store<false>(to, x_v);
+  static DEVICE void key_and_value(Block& b, int row, int index, u16* key_to, u16* value_to) {
+    const Head<kDim, true> key{b};
+    const auto key_angles0 = key.angles(0, row);
+    auto key_x_k = key.expect(channel(b, K_EXCHANGE, b.uses), row * 512 + index * kDim);
+    const Head<kDim, false> value{b};
+    auto value_x_v = value.expect(channel(b, V_EXCHANGE, b.uses), row * 512 + index * kDim);
+    await_heads(b, key_x_k, value_x_v);
+    key.store_key(key_to, key.rope(key_x_k.values(), key_angles0));
+    value.store_value(value_to, value_x_v.values());
   }
   static DEVICE void store(Block& b, int row, int column, float result) {
     publish(channel(b, ATTENDED_EXCHANGE, b.uses), row * 2048 + column, result);

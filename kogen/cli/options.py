@@ -94,14 +94,15 @@ def loading(command: Command) -> Command:
 
 def batching(command: Command) -> Command:
     """Adds the options for several tokens a pass, and passes them to the command as `batching`."""
+    drafts = ", ".join(f"{drafter}: {count}" for drafter, count in DEFAULT_DRAFT_TOKENS.items())
 
     @click.option("--batch", type=int, default=1, metavar="N", help=f"Requests that run together, up to {MAX_ROWS}.")
     @click.option(
         "--speculate", type=click.Choice(["lookup"], case_sensitive=False), help="Check drafts found in the context."
     )
     @click.option("--draft", metavar="MODEL", help="Check drafts from this smaller model.")
-    @click.option("--draft-tokens", type=int, metavar="N", help=f"The most drafts a step. [{DEFAULT_DRAFT_TOKENS}]")
-    @click.option("--prefill/--no-prefill", default=None, help="Read prompts in wide chunks. [no]")
+    @click.option("--draft-tokens", type=int, metavar="N", help=f"The most drafts a step. [{drafts}]")
+    @click.option("--prefill/--no-prefill", default=None, help="Read prompts in wide chunks. [run, chat: on a GPU]")
     @functools.wraps(command)
     def wrapped(**given: Any) -> None:
         command(batching=Batching(**{field.name: given.pop(field.name) for field in fields(Batching)}), **given)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import rich.console
@@ -11,10 +12,10 @@ import rich.progress
 
 from kogen.batching import Batching
 from kogen.checkpoint.tokenizer import Tokenizer
-from kogen.engine import options
+from kogen.engine import options, prefills
 from kogen.engine.drafting import plan_drafting
 from kogen.engine.engine import Engine
-from kogen.engine.launches import Kernels
+from kogen.engine.launches import SHORTEST_PREFILL, Kernels
 from kogen.engine.runner import Runner
 from kogen.errors import CheckpointError, RequestError
 from kogen.models.source import Architecture, Model, ModelName, open_model
@@ -22,7 +23,6 @@ from kogen.parallel import Parallelism
 from kogen.planned import Planned, plan_batch, plan_model
 from kogen.render.abi import MAX_END_TOKENS
 from kogen.render.kernel import render_kernel
-from kogen.render.prefill import render_prefill
 from kogen.runtime.batch import ResidentBatch
 from kogen.runtime.cards import choose_card
 from kogen.runtime.device import Device, Kernel
@@ -35,13 +35,11 @@ from kogen.runtime.prefill import Prefiller
 from kogen.runtime.resident import Resident
 from kogen.runtime.simulator import SCALED_DOWN_SMS, Simulation, simulate_gpus
 from kogen.schedule.knobs import Knobs, read_knobs
-from kogen.schedule.phases import Prefill
-from kogen.schedule.prefill import DEFAULT_CHUNK, plan_prefill
 from kogen.schedule.program import Schedule
 from kogen.target.card import target_on
 from kogen.target.loading import DEFAULT_TARGET, TargetName, load_target
 from kogen.target.schema import Target
-from kogen.toolchain.kernels import compile_kernel, compile_prefill
+from kogen.toolchain.kernels import compile_kernel
 
 DEFAULT_CONTEXT = 8192
 MAX_CONTEXT = 1 << 24  # Angles are products with the position in fp32.
@@ -74,11 +72,12 @@ def load(
     `kogen tune` found for the model. `tp` deals it to that many GPUs; with `shared_gpu`, they are all played by one.
 
     Up to `batch` requests share each pass over the weights. With `speculate="lookup"` or a `draft` model, a pass also
-    checks up to `draft_tokens` guesses. Neither changes a reply. `prefill=True` reads prompts in wide chunks.
+    checks up to `draft_tokens` guesses. Neither changes a reply. `prefill` reads prompts in wide chunks; by default a
+    GPU does that if the model and its memory allow.
     """
     given = (model, target, device, tp, context, arch, knobs, simulation, progress, tuned)
     batching = Batching(batch, speculate, draft, draft_tokens, prefill)
-    return Engine(*open_runner(*given, batching=batching, shared_gpu=shared_gpu))
+    return Engine(*open_runner(*given, batching=batching, shared_gpu=shared_gpu, reads_prompts=True))
 
 
 def open_runner(
@@ -96,8 +95,12 @@ def open_runner(
     batching: Batching | None = None,
     shared_gpu: bool = False,
     emulated_link_us: float | None = None,
+    reads_prompts: bool = False,
 ) -> tuple[Model, Runner, Tokenizer | None]:
-    """Everything that can be wrong with the input is found before any device memory is taken."""
+    """Everything that can be wrong with the input is found before any device memory is taken.
+
+    Only a runner that `reads_prompts` gets prefill unasked.
+    """
     parallel, batching = Parallelism(tp, shared_gpu, emulated_link_us), batching or Batching()
     if emulated_link_us is not None and batching.prefill:
         raise RequestError("prefill reads its peers' memory, which an emulated link lacks; leave out --prefill")
@@ -129,30 +132,31 @@ def open_runner(
     first = plan_model(model, opened, chosen, arch, knobs, tuned, parallel=parallel)
     first_wide = plan_wide(first)
     schedules = [planned.schedule for planned in (first, *first_wide)]
-    prefills = [plan_prefill(one, min(DEFAULT_CHUNK, length)) for one in schedules[-1].models if batching.prefill]
-    need = footprint(schedules, length, sum(prefill.scratch_bytes for prefill in prefills))
+    unasked = batching.prefill is None and reads_prompts and length > SHORTEST_PREFILL and prefills.pays_on(card)
+    readers = prefills.plan_all(schedules[-1], length, unasked) if batching.prefill or unasked else []
+    need = footprint(schedules, length, sum(prefill.scratch_bytes for prefill in readers))
     machines: Sequence[Device] = open_devices(cards) if card else simulate_gpus(chosen, simulation, parallel.gpus)
     try:
+        lacks_room = unasked and any(need.needed_bytes > machine.free_bytes() for machine in machines)
         for machine in machines:
-            require_room(machine, need)
-        single, kernel = first.attempt(load_kernel)
-        wide = [planned.attempt(load_kernel) for planned in (first_wide if single is first else plan_wide(single))]
+            require_room(machine, footprint(schedules, length) if lacks_room else need)
+        if lacks_room:
+            readers = prefills.do_without("its buffers do not fit in memory")
+        with ThreadPoolExecutor(1) as beside:
+            compiling = beside.submit(prefills.compile_all, machines[0], readers, unasked)
+            single, kernel = first.attempt(load_kernel)
+            plans = first_wide if single is first else plan_wide(single)
+            wide = [planned.attempt(load_kernel) for planned in plans]
         widest = wide[0][0].schedule if wide else single.schedule
-        codes = [_compile_prefill(machines[0], prefill) for prefill in prefills]
         memory = ModelMemory(machines, widest, length)
         batch = ResidentBatch(memory, widest, wide[0][1]) if wide else None
-        prefillers = [Prefiller(memory, *compiled) for compiled in zip(prefills, codes, strict=True)]
+        prefillers = [Prefiller(memory, *compiled) for compiled in compiling.result()]
         kernels = Kernels(Resident(memory, single.schedule, kernel), batch, prefillers)
         _load_weights(memory, widest, [opened, draft] if draft else [opened], progress)
     except BaseException:
         close_devices(machines)
         raise
     return opened, Runner(kernels, plan_drafting(single.schedule, widest)), tokenizer
-
-
-def _compile_prefill(machine: Device, prefill: Prefill) -> bytes:
-    source, architecture = render_prefill(prefill, machine.prelude, "kogen.load"), prefill.schedule.target.architecture
-    return machine.compile(source, architecture) if machine.prelude == "sim" else compile_prefill(source, prefill).code
 
 
 def _tokenizer(model: Model) -> Tokenizer | None:

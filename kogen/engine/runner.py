@@ -6,7 +6,7 @@ import math
 import threading
 import time
 import weakref
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 import numpy as np
@@ -53,17 +53,6 @@ class Runner:
         with self._turn:
             self._release()
             self._turn.notify_all()
-
-    def run(self, job: Job) -> Generator[int, None, None]:
-        """The reply's tokens as they come. Closing the iterator cancels the job, and may leave `job.error` set."""
-        try:
-            while job.live or job.taken < len(job.made):
-                self.wait([job])
-                yield from (made.token for made in job.take())
-        finally:
-            self.dismiss([job])
-        if job.error:
-            raise job.error
 
     def wait(self, jobs: Sequence[Job]) -> None:
         """Until one of `jobs` has news."""

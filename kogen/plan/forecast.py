@@ -50,6 +50,10 @@ class Forecast:
         return self.schedule.target.costs is not None
 
     @property
+    def has_real_link(self) -> bool:
+        return self.schedule.ranks.gpus > 1 and not self.schedule.ranks.emulated
+
+    @property
     def bottleneck(self) -> str | None:
         if self.link and self.link.dominates and self.schedule.ranks.gpus > 1:
             return "link"

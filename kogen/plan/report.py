@@ -85,8 +85,8 @@ def link_words(schedule: Schedule) -> str:
 
 def caveats(plan: Forecast) -> list[str]:
     other = f"the cost model was calibrated on another card ({CALIBRATED_ON}); these costs are assumed"
-    ranks = "the cost model is not calibrated for several ranks"
-    return [other] * (not plan.calibrated) + [ranks] * (plan.schedule.ranks.count > 1)
+    link = "the costs of sums over ranks were fitted to an emulated link; no real one was measured"
+    return [other] * (not plan.calibrated) + [link] * plan.has_real_link
 
 
 def headlines(plan: Forecast) -> list[str]:
@@ -166,8 +166,11 @@ def link_figures(schedule: Schedule) -> dict[str, Any] | None:
 
 
 def calibration_figures(plan: Forecast) -> dict[str, Any]:
-    several = plan.schedule.ranks.count > 1
-    return {"calibrated_on": CALIBRATED_ON, "costs_assumed": not plan.calibrated, "ranks_uncalibrated": several}
+    return {
+        "calibrated_on": CALIBRATED_ON,
+        "costs_assumed": not plan.calibrated,
+        "link_uncalibrated": plan.has_real_link,
+    }
 
 
 def as_figures(plan: Forecast, chip: Chip) -> dict[str, Any]:

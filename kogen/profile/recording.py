@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from kogen.bench.together import run_together
 from kogen.engine.jobs import Job
 from kogen.engine.runner import Runner
 from kogen.errors import DeviceError
@@ -65,7 +66,7 @@ def record(runner: Runner, position: int, tokens: int, sampling: Sampling) -> Ti
     prompt = np.random.default_rng(0).integers(schedule.vocabulary, size=first + 1).tolist()
     limit = len(prompt) + tokens + 1
     marks = np.empty(((tokens + 1) * _most_marks(schedule) + 1, schedule.grid.blocks, 2), np.uint32)
-    list(runner.run(Job(list(prompt), limit, sampling, end_tokens=())))  # Fills the KV cache and warms the card.
+    run_together(runner, [Job(list(prompt), limit, sampling, end_tokens=())])  # Fills the KV cache and warms the card.
     with runner.alone():
         address = device.allocate(marks.nbytes)
         try:

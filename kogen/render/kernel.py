@@ -150,7 +150,10 @@ def _constants(schedule: Schedule) -> list[str]:
         {"xcds": placement.xcds, "l2s": placement.l2s, "copies": placement.copies, **(copies if pages else {})},
         {name: getattr(grid, name) for name in ("launch_registers", "feeder_registers", "registers")},
         {name: getattr(grid, name) for name in ("stage_columns", "stage_bytes", "batch_loads", "held_fragments")},
-        {name: getattr(stream, name) for name in ("ring_stages", "copies_in_flight", "poll_delay_cycles")},
+        {
+            name: getattr(stream, name)
+            for name in ("ring_stages", "copies_in_flight", "taken_together", "poll_delay_cycles")
+        },
         {name: getattr(stream, name) for name in ahead},
         {"shared_bytes": shared.total_bytes, "workspace_bytes": shared.workspace_bytes},
         {name: getattr(shared, name) for name in ("dot_tiles", "reductions", "kept_floats")},

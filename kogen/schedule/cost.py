@@ -89,6 +89,7 @@ class _Block:
         self._delay_cycles = stream.poll_delay_cycles
         self.cycle = 1e3 / self.target.compute.clock_mhz
         self.now = self._served = 0.0
+        self.load = 1.0  # The part of the time in which memory is busy, and so delays polls.
         self.spent: dict[Kind, float] = defaultdict(float)
         ahead = stream.prefetch_stages if stream.strategy == "bulk" else stream.copies_in_flight
         self._freed = deque([0.0] * (stream.ring_stages + ahead))
@@ -111,7 +112,8 @@ class _Block:
 
     def arrival(self, polls: int) -> float:
         """When an exchange that is written now will have been read, with `polls` loads a thread."""
-        return self.now + self._exchange + (self.costs.exchange_cycles + polls * self.costs.poll_cycles) * self.cycle
+        cycles = self.load * self.costs.exchange_cycles + polls * self.costs.poll_cycles
+        return self.now + self._exchange + cycles * self.cycle
 
     def take_stages(self, count: int, interval: float, cycles: float) -> None:
         for _ in range(count):
@@ -138,16 +140,16 @@ class _Block:
             how = self._sums if region <= self._schedule.layers else "as written"
             sent = self.now if how == "awaited" else self._sent[one.link, region - one.delay]
             landed = 0.0 if how == "delayed" else sent + message_ns(self.rows * one.width, self._schedule)
-            self.until("waiting", max(landed, self.now + self.target.latency.store_to_load_ns))
-        if task.sweeps or not sums:  # A bare sum is little more than its wait.
-            passes = ceil_div(tiles, task.group_tiles) + max(0, len(task.sweeps) - 1)
-            self.work("arithmetic", costs.task_cycles * passes)
+            self.until("waiting", max(landed + self.target.latency.store_to_load_ns, self.arrival(1)))
+        passes = ceil_div(tiles, task.group_tiles) + max(0, len(task.sweeps) - 1)
+        self.work("arithmetic", costs.task_cycles * passes)
         self._sent |= {(value.link, region): self.now for value in task.values if value.link}
 
     def attention(self, task: Attention, seen: int, l2s: int) -> None:
         spans = ceil_div(seen, self.grid.consumers)
         jobs, pages = ceil_div(task.units_per_l2 * task.splits, self.grid.blocks // l2s), ceil_div(spans, task.splits)
-        jobs *= ceil_div(self.rows, task.run_tokens)
+        if spans * self.grid.rows > task.splits:  # Else each row has blocks to itself.
+            jobs *= ceil_div(ceil_div(self.rows, task.run_tokens) * min(spans, task.splits), task.splits)
         slices = task.slices if spans <= task.splits // task.slices else 1
         fragments = task.page_bytes / (self.grid.lanes * LANE_BYTES) * (1 + 1 / slices) / 2
         page_ns = fragments * self.costs.fragment_cycles * self.cycle
@@ -162,10 +164,12 @@ class _Block:
 
 
 def predict(schedule: Schedule, position: int, rows: int = 1, sums: Sums = "as written") -> Prediction:
-    """A greedy step of one request, with `rows` tokens up to `position`. The costs were fitted to one row."""
+    """A greedy step of one request, with `rows` tokens up to `position`."""
     block = _Block(schedule, rows, sums)
     order = sorted((region, number) for number, routine in enumerate(schedule.routines) for region in routine.regions)
-    for _ in range(2):  # The first token fills the ring.
+    size = schedule.bytes_per_token(position)
+    memory_ns = size / schedule.target.memory.read_bytes_per_s * 1e9
+    for _ in range(2):  # The first token fills the ring, and shows how busy memory is.
         spent: dict[tuple[int, str], dict[Kind, float]] = defaultdict(lambda: defaultdict(float))
         for region, number in order:
             for task in schedule.routines[number].tasks:
@@ -179,10 +183,10 @@ def predict(schedule: Schedule, position: int, rows: int = 1, sums: Sums = "as w
         block.until("sampling", block.arrival(2 * ceil_div(schedule.grid.blocks, schedule.grid.lanes)))
         block.until("sampling", block.now + schedule.ranks.link_ns)
         block.work("sampling", block.costs.sampling_cycles)
+        block.load = min(1.0, memory_ns / block.now)
     tasks = tuple(
         TaskTime(routine.name, name, len(routine.regions), {kind: times[kind] / 1e3 for kind in KINDS})
         for (number, name), times in sorted(spent.items(), key=lambda item: item[0][0])
         for routine in [schedule.routines[number]]
     )
-    size = schedule.bytes_per_token(position)
-    return Prediction(tasks, size, size / schedule.target.memory.read_bytes_per_s * 1e6)
+    return Prediction(tasks, size, memory_ns / 1e3)

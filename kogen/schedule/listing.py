@@ -76,7 +76,7 @@ def _stream(schedule: Schedule) -> Iterator[str]:
     stream, l2 = schedule.stream, schedule.target.l2
     yield (
         f"ring strategy={stream.strategy} stages={stream.ring_stages} stage_bytes={schedule.grid.stage_bytes} "
-        f"copies_in_flight={stream.copies_in_flight}"
+        f"copies_in_flight={stream.copies_in_flight} taken_together={stream.taken_together}"
     )
     if stream.strategy == "bulk":
         ahead = f"into=l2 stages={stream.prefetch_stages} gap_cycles={stream.prefetch_gap_cycles}"

@@ -47,7 +47,8 @@ def slice_values(head_dim: int, splits: int, window: int | None, grid: Grid, wan
 def attention_bytes(head_dim: int, unit_heads: int, tokens: int, grid: Grid) -> int:
     """In shared memory: each token's queries, the step's keys and values, and each warp's sums."""
     padded = round_up(head_dim, grid.lanes)
-    heads = ((tokens * unit_heads + grid.rows) * (padded + grid.lanes) + MAX_ROWS * padded) * ELEMENT_BYTES
+    values = padded * (1 if grid.rows == 1 else MAX_ROWS)
+    heads = ((tokens * unit_heads + grid.rows) * (padded + grid.lanes) + values) * ELEMENT_BYTES
     return heads + tokens * grid.warps * unit_heads * (padded + TILE_ROWS + 2) * 4
 
 

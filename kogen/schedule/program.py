@@ -299,6 +299,7 @@ class Stream:
     poll_delay_cycles: int
     stage_warps: int
     stage_loads: int
+    taken_together: int = 1  # Of the stages that a task holds.
 
 
 @dataclass(frozen=True)

@@ -86,7 +86,9 @@ def _bulk(fixed: int, delay: int, layer_bytes: int, grid: Grid, target: Target, 
     prefetch = prefetch if knobs.prefetch_stages is None else knobs.prefetch_stages
     # Prefetches leave a little faster than memory can serve them, so that no queue builds up before the exchanges.
     gap = 0.8 * grid.blocks * grid.stage_bytes / target.memory.read_bytes_per_s * target.compute.clock_mhz * 1e6
-    return Stream("bulk", ring, in_flight, prefetch, knobs.prefetch_gap_cycles or round(gap), delay, 0, 0)
+    # Where the ring is mostly full, stages are taken a few at a time: a turn has the same latency for one as for three.
+    together = max(1, ring // 4) if layer_bytes <= target.l2.bytes else 1
+    return Stream("bulk", ring, in_flight, prefetch, knobs.prefetch_gap_cycles or round(gap), delay, 0, 0, together)
 
 
 def _direct(fixed: int, delay: int, grid: Grid, target: Target, knobs: Knobs) -> Stream:

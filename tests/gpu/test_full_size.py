@@ -108,7 +108,7 @@ def test_the_card_holds_one_copy_of_the_weights_and_the_host_a_few_tensors(tmp_p
         model, device, knobs = json.loads(sys.argv[1])
         kogen.build(model, knobs=knobs)
         host, card = peak(), probe.free_bytes()
-        with kogen.load(model, device=device, context=256, knobs=knobs) as engine:
+        with kogen.load(model, device=device, context=256, knobs=knobs, prefill=False) as engine:
             engine.generate([1], max_tokens=2)
             print(json.dumps({"host": peak() - host, "card": card - probe.free_bytes()}))
     """

@@ -2,7 +2,7 @@ import re
 
 import pytest
 
-from kogen.engine import loading
+from kogen.engine import loading, prefills
 
 
 @pytest.fixture
@@ -22,3 +22,12 @@ def plant(monkeypatch):
         monkeypatch.setattr(loading, "render_kernel", faulty)
 
     return replace
+
+
+@pytest.fixture(scope="module", autouse=True)
+def prefill_only_when_asked(request):
+    """So that a test runs the same kernels on a GPU as in the simulator. Real models get what users get."""
+    with pytest.MonkeyPatch.context() as patch:
+        if not request.node.get_closest_marker("hub"):
+            patch.setattr(prefills, "pays_on", lambda card: False)
+        yield

@@ -190,3 +190,12 @@ def test_the_binary_does_not_depend_on_the_working_folder(tmp_path, monkeypatch)
         monkeypatch.setenv("KOGEN_CACHE", "cache")
         codes.append(compile_source(SMALL, "sm_90a").code)
     assert codes[0] == codes[1]
+
+
+def test_a_kernel_whose_rows_share_pages_must_fence(built):
+    several = replace(built.schedule, grid=replace(built.schedule.grid, rows=2))
+    with pytest.raises(ToolchainError, match="0 fences wider than a block, but sharing the KV cache takes 4"):
+        compile_kernel(SMALL, several)
+    compile_kernel(
+        planted('for (int i = 0; i < 2; ++i) { asm volatile("fence.acq_rel.gpu;"); data[x + i] = i; }'), several
+    )

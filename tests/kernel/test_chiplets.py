@@ -157,7 +157,10 @@ def test_a_kv_cache_that_changes_hands_reads_stale_without_scope(tiny, plant, ta
 
 @pytest.mark.parametrize("fence", ["release", "acquire"])
 def test_rows_that_share_pages_need_both_fences(tiny, plant, fence):
-    folder, options = tiny("llama"), {"rows": 2, "blocks": 16, "simulation": Simulation(**AWKWARD | {"xcd_rotation": 2})}
+    folder, options = (
+        tiny("llama"),
+        {"rows": 2, "blocks": 16, "simulation": Simulation(**AWKWARD | {"xcd_rotation": 2})},
+    )
     ids = random_ids(folder, 8)
     expected = logits_of(folder, ids)
     np.testing.assert_array_equal(logits_of(folder, ids, **options), expected)

@@ -75,9 +75,9 @@ def test_the_simulator_reports(tiny, plant, pattern, replacement, message):
 @pytest.mark.parametrize(
     ("pattern", "replacement"),
     [
-        (r"await_landing\(b, b.next_stage\);", "if (b.lane < 31) await_landing(b, b.next_stage);"),
-        (r"stale \|= ", "if (i == 0) stale |= "),
-        (r"values.at\[j\] &= written.at\[j\];", ";"),
+        (r"await_landings<kCount>\(b, b.next_stage\);", r"if (b.lane < 31) \g<0>"),
+        (r"stale \|= x.words", r"if (i == 0) \g<0>"),
+        (r" & stored.at\[j\]\)", " & ~made.at[j])"),
     ],
     ids=["stage read before it lands", "one tag of four tested", "unwritten cache read"],
 )

@@ -12,6 +12,7 @@ from torch.nn import functional
 import kogen
 import kogen.dsl as kg
 from kogen.bench.accuracy import judge
+from kogen.bench.together import run_together
 from kogen.bench.verify import verify
 from kogen.engine.jobs import Job
 from kogen.engine.loading import open_runner
@@ -111,7 +112,8 @@ def test_every_element_wise_operator(tmp_path, device, knobs):
         for weight in sorted(model.graph.weights, key=lambda weight: weight.start):
             part = torch.from_numpy(runner.memory.read_weight(weight).astype(np.float32))
             weights[weight.names[0]] = torch.cat([weights[weight.names[0]], part]) if weight.start else part
-        assert list(runner.run(Job(ids[:5], 6, Sampling(), ()))) == [logits[4].argmax()]
+        run_together(runner, [job := Job(ids[:5], 6, Sampling(), ())])
+        assert job.tokens[5:] == [logits[4].argmax()]
         assert verify(model, runner, 19).first_difference is None
     narrow = {name: weight.bfloat16() for name, weight in weights.items()}
     assert judge(logits, everything_in_torch(ids, weights), everything_in_torch(ids, narrow)).passed

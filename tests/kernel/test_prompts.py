@@ -1,12 +1,15 @@
 """Prefill behind the engine: chunk edges, reused prefixes, seats and draft models."""
 
+from dataclasses import replace
+
 import pytest
 from caches import assert_same_cache, cached_bits
 from checkpoints import assert_greedy, random_ids
 
 import kogen
-from kogen.engine import loading
+from kogen.engine import prefills
 from kogen.engine.launches import SHORTEST_PREFILL
+from kogen.errors import ScheduleError, SpillError
 from kogen.runtime.prefill import Prefiller
 from kogen.runtime.simulator import SimulatedDevice
 
@@ -16,7 +19,7 @@ MODEL, CHUNK, CONTEXT = "qwen2-two-classes", 24, 96
 @pytest.fixture(scope="module")
 def engine(tiny, machine):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(loading, "DEFAULT_CHUNK", CHUNK)
+        patch.setattr(prefills, "DEFAULT_CHUNK", CHUNK)
         loaded = kogen.load(tiny(MODEL), context=CONTEXT, prefill=True, **machine)
     with loaded:
         yield loaded
@@ -84,3 +87,30 @@ def test_its_buffers_count_before_allocation(monkeypatch):
     monkeypatch.setattr(SimulatedDevice, "allocate", lambda *_: pytest.fail("it allocated"))
     with pytest.raises(kogen.DeviceError, match=r"needs 2\.95 GB \(2\.47 of weights and 0\.27 of KV"):
         kogen.load("llama-3.2-1b", device="sim", prefill=True)
+
+
+@pytest.mark.parametrize(("asked", "expected"), [(None, [(0, 19)]), (False, [])])
+def test_a_card_prefills_unless_told_not_to(tiny, passes, monkeypatch, asked, expected):
+    monkeypatch.setattr(prefills, "pays_on", lambda card: True)
+    with kogen.load(tiny(MODEL), device="sim", context=CONTEXT, prefill=asked) as engine:
+        engine.generate(random_ids(tiny(MODEL), 20), 1)
+    assert passes == expected
+
+
+@pytest.mark.parametrize("obstacle", ["plan", "spill", "memory"])
+def test_only_prefill_that_was_asked_for_fails_a_load(tiny, passes, monkeypatch, caplog, obstacle):
+    def refuse(*_):
+        raise (ScheduleError if obstacle == "plan" else SpillError)("too large")
+
+    monkeypatch.setattr(prefills, "pays_on", lambda card: True)
+    if obstacle == "memory":
+        plan = prefills.plan_prefill
+        monkeypatch.setattr(prefills, "plan_prefill", lambda *given: replace(plan(*given), scratch_bytes=1 << 50))
+    else:
+        monkeypatch.setattr(prefills, "plan_prefill" if obstacle == "plan" else "render_prefill", refuse)
+    prompt = random_ids(tiny(MODEL), 18)
+    with kogen.load(tiny(MODEL), device="sim", context=CONTEXT) as engine:
+        assert_greedy(tiny(MODEL), prompt, engine.generate(prompt, 1).token_ids)
+    assert not passes and "going on without prefill" in caplog.text
+    with pytest.raises(kogen.KogenError, match=r"too large|GB free"):
+        kogen.load(tiny(MODEL), device="sim", context=CONTEXT, prefill=True)

@@ -12,6 +12,7 @@ from test_language import cohere, olmo2
 
 import kogen
 from kogen.bench.accuracy import relative_error
+from kogen.bench.together import run_together
 from kogen.engine.jobs import Job
 from kogen.engine.loading import open_runner
 from kogen.profile.recording import record
@@ -157,7 +158,8 @@ def test_an_emulated_rank_runs_alone(tiny, machine):
     with closing(runner):
         assert len(runner.memory.ranks) == 1
         for sampling in (Sampling(), Sampling(1.0, top_k=5)):
-            tokens = list(runner.run(Job([1], 5, sampling, end_tokens=())))
+            run_together(runner, [job := Job([1], 5, sampling, end_tokens=())])
+            tokens = job.tokens[1:]
             assert len(tokens) == 4 and max(tokens) < runner.resident.schedule.own_logits
 
 

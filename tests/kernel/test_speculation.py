@@ -69,7 +69,7 @@ def counter(tiny, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def lookup(counter, machine):
-    with kogen.load(counter, speculate="lookup", context=256, **machine) as engine:
+    with kogen.load(counter, speculate="lookup", draft_tokens=3, context=256, **machine) as engine:
         yield engine
 
 

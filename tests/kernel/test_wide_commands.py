@@ -9,12 +9,12 @@ from builds import invoke
 import kogen
 from kogen.bench import speed
 from kogen.cli import measuring
-from kogen.engine import loading
+from kogen.engine import loading, prefills
 from kogen.runtime.batch import ResidentBatch
 from kogen.runtime.simulator import SimulatedDevice
 
 MODEL = "qwen2-two-classes"
-ALL = ["--batch", 2, "--speculate", "lookup", "--prefill", "--context", 96]
+ALL = ["--batch", 2, "--speculate", "lookup", "--draft-tokens", 3, "--prefill", "--context", 96]
 
 
 def test_run_reports_acceptance_and_the_same_tokens(tiny, device):
@@ -41,8 +41,8 @@ def test_verify_checks_drafts_even_with_a_full_batch(tiny, plant):
 @pytest.mark.full
 def test_verify_fails_on_a_fault_in_either(tiny, plant, monkeypatch):
     plant(r"b.position_of\(row\) \+ 1", r"\g<0> + 1", batch=True)
-    render = loading.render_prefill
-    monkeypatch.setattr(loading, "render_prefill", lambda *given: render(*given).replace("i <= own", "i <= own + 1"))
+    render = prefills.render_prefill
+    monkeypatch.setattr(prefills, "render_prefill", lambda *given: render(*given).replace("i <= own", "i <= own + 1"))
     result = invoke("verify", tiny(MODEL), *ALL, "--device", "sim", "--json")
     figures = json.loads(result.stdout)
     assert result.exit_code == 1 and figures["same_replies"] is False and figures["first_difference"] is None

@@ -58,7 +58,7 @@ def test_sizes_are_per_gpu_and_the_link_is_named(config):
     assert four["link"]["latency_us"] == load_target("h200").link.latency_ns / 1e3
     text = plan(config(), "--tp", 4).stdout
     assert "on 4 x h200" in text and "MB per GPU" in text and "GB per GPU (weights" in text
-    assert "assumed latency" in text and "not calibrated for several ranks" in text
+    assert "assumed latency" in text and "fitted to an emulated link" in text
     assert f"{four['predicted']['link_exposed_us']:,.1f} us a token exposed" in text
     assert not any(words in plan(config()).stdout for words in ("per GPU", "link", "ranks"))
 

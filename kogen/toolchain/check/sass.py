@@ -13,7 +13,7 @@ _LINE = re.compile(
 )
 _GLOBAL_ACCESS = re.compile(r"(LDG?|STG?)(\.|$)")
 # An acquire at device scope shows as an invalidation of L1, a release as a barrier.
-_FENCES = {r"MEMBAR(?!.*\.CTA)": "fences wider than a block", r"CCTL.*\.IVALL": "invalidations of L1"}
+_FENCE = re.compile(r"MEMBAR(?!.*\.CTA)|CCTL.*\.IVALL")
 # The assembler spells some long jumps as calls to a label, and re-joins a diverged warp in routines of its own.
 _NO_REAL_CALL = re.compile(r"`\(\.L_|__cuda_sm\d+_(shflsync|warpsync|votesync|matchsync|barrier)")
 # Each asynchronous copy, and what waits for it.
@@ -41,8 +41,8 @@ def code_faults(code: Sequence[Instruction], fenced_steps: int = 0) -> Iterator[
     """The rules for any kernel, whether or not its blocks exchange values."""
     calls = [one for one in code if one.opcode.startswith("CALL") and not _NO_REAL_CALL.search(one.operands)]
     yield from forbid(calls, "calls", "inline the function, or avoid the operation that needs it")
-    for fence, what in _FENCES.items():  # The one fence that serves to release and to acquire has both parts.
-        yield from count_fences([one for one in code if re.match(fence, one.opcode)], 2 * fenced_steps, what)
+    fences = [one for one in code if _FENCE.match(one.opcode)]  # A step has two fences, and each has both parts.
+    yield from count_fences(fences, 4 * fenced_steps, "fences wider than a block")
     opcodes = {one.opcode for one in code}
     for copy, wait in _COPIES.items():
         if not any(re.match(wait, opcode) for opcode in opcodes):

@@ -14,6 +14,7 @@ from kogen.cli import options
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPTS = Path(__file__).parent / "prompts"
+OPEN_TOKENS = 256  # A small model's open-ended reply goes on to repeat itself, which would flatter lookup.
 
 
 def timed_reply(engine: kogen.Engine, text: str, tokens: int) -> tuple[kogen.Reply, float]:
@@ -60,7 +61,8 @@ def main(model: str, tokens: int, repeats: int, draft_tokens: int | None, device
             kogen.load(model, device=device, speculate="lookup", draft_tokens=draft_tokens) as lookup,
         ):
             texts = {path.stem: path.read_text().strip() for path in sorted(PROMPTS.glob("*.txt"))}
-            figures = {name: compare(plain, lookup, text, tokens, repeats) for name, text in texts.items()}
+            limits = {name: min(tokens, OPEN_TOKENS) if name == "open" else tokens for name in texts}
+            figures = {name: compare(plain, lookup, text, limits[name], repeats) for name, text in texts.items()}
             options.print_json({"model": model, "device": plain.device, **figures})
     except kogen.KogenError as error:
         raise click.ClickException(str(error)) from None

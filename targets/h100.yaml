@@ -1,5 +1,5 @@
 # NVIDIA H100 SXM. Sources: [driver] read from the card, [datasheet] NVIDIA's, [measured] on the card, idle,
-# [assumed] without a source.
+# [fitted] on the H200, whose SMs are the same, and checked on this card, [assumed] without a source.
 format: 1
 name: h100
 vendor: nvidia
@@ -32,6 +32,7 @@ memory:
   peak_bytes_per_s: 3.35e12       # [datasheet]
   read_bytes_per_s: 3.09e12       # [measured] plain 16-byte loads
   bytes_in_flight_per_sm: 49152   # [measured] fills HBM without queueing exchanges behind weights
+  bytes_in_flight_beside_prefetch: 32768  # [measured] the same, for layers that are prefetched into L2
 
 link:
   kind: nvlink
@@ -43,3 +44,16 @@ latency:
   store_to_load_ns: 300           # [measured] one word between two SMs
   exchange_ns: 770                # [measured] 2,048 tagged values among 128 blocks
   counter_barrier_ns: 1420        # [measured] the same values behind a counter
+
+costs:
+  loaded_read_ns: 1150            # [fitted] a weight's load, while memory is busy
+  exchange_cycles: 680            # [fitted] beyond exchange_ns, while memory is busy
+  poll_cycles: 260                # [fitted] each 16 bytes that a thread polls
+  task_cycles: 440                # [fitted] making an operand, and finishing a group of tiles
+  stage_cycles: 420               # [fitted] taking a stage that has landed, and multiplying it
+  hold_cycles: 450                # [fitted] only taking it
+  product_cycles: 70              # [fitted] only multiplying it
+  feeder_cycles: 2400             # [fitted] a direct feeder's work between two stages
+  attention_cycles: 1550          # [fitted] making the heads, and joining the warps' sums
+  fragment_cycles: 140            # [fitted] one fragment of a KV page
+  sampling_cycles: 18000          # [fitted] waiting for the slowest block's logits, and choosing

@@ -31,7 +31,6 @@ from kogen.runtime.launcher import load_monokernel
 from kogen.runtime.memory import ModelMemory
 from kogen.runtime.packing import DeviceWeights, placements
 from kogen.runtime.peers import choose_cards, close_devices, open_devices
-from kogen.runtime.prefill import Prefiller
 from kogen.runtime.resident import Resident
 from kogen.runtime.simulator import SCALED_DOWN_SMS, Simulation, simulate_gpus
 from kogen.schedule.knobs import Knobs, read_knobs
@@ -150,8 +149,8 @@ def open_runner(
         widest = wide[0][0].schedule if wide else single.schedule
         memory = ModelMemory(machines, widest, length)
         batch = ResidentBatch(memory, widest, wide[0][1]) if wide else None
-        prefillers = [Prefiller(memory, *compiled) for compiled in compiling.result()]
-        kernels = Kernels(Resident(memory, single.schedule, kernel), batch, prefillers)
+        resident = Resident(memory, single.schedule, kernel)
+        kernels = Kernels(resident, batch, prefills.load_all(memory, compiling.result(), unasked))
         _load_weights(memory, widest, [opened, draft] if draft else [opened], progress)
     except BaseException:
         close_devices(machines)

@@ -6,9 +6,11 @@ import logging
 from collections.abc import Sequence
 from typing import Any
 
-from kogen.errors import ScheduleError, SpillError
+from kogen.errors import DeviceError, ScheduleError, ToolchainError
 from kogen.render.prefill import render_prefill
 from kogen.runtime.device import Device
+from kogen.runtime.memory import ModelMemory
+from kogen.runtime.prefill import Prefiller
 from kogen.schedule.phases import Prefill
 from kogen.schedule.prefill import DEFAULT_CHUNK, plan_prefill
 from kogen.schedule.program import Schedule
@@ -35,7 +37,16 @@ def plan_all(widest: Schedule, context: int, optional: bool) -> list[Prefill]:
 def compile_all(machine: Device, prefills: Sequence[Prefill], optional: bool) -> list[tuple[Prefill, bytes]]:
     try:
         return [(prefill, _compile(machine, prefill)) for prefill in prefills]
-    except SpillError as error:
+    except ToolchainError as error:
+        if not optional:
+            raise
+        return do_without(error)
+
+
+def load_all(memory: ModelMemory, compiled: Sequence[tuple[Prefill, bytes]], optional: bool) -> list[Prefiller]:
+    try:
+        return [Prefiller(memory, prefill, binary) for prefill, binary in compiled]
+    except DeviceError as error:
         if not optional:
             raise
         return do_without(error)

@@ -88,7 +88,7 @@ class _Block:
         self.costs = costs
         self._delay_cycles = stream.poll_delay_cycles
         self.cycle = 1e3 / self.target.compute.clock_mhz
-        self.now = self._served = 0.0
+        self.now = self._served = self.on_link = 0.0
         self.load = 1.0  # The part of the time in which memory is busy, and so delays polls.
         self.spent: dict[Kind, float] = defaultdict(float)
         ahead = stream.prefetch_stages if stream.strategy == "bulk" else stream.copies_in_flight
@@ -106,6 +106,10 @@ class _Block:
     def until(self, kind: Kind, time: float) -> None:
         self.spent[kind] += max(0.0, time - self.now)
         self.now = max(self.now, time)
+
+    def await_link(self, kind: Kind, time: float) -> None:
+        self.on_link += max(0.0, time - self.now)
+        self.until(kind, time)
 
     def read(self, size: float) -> float:
         return self._schedule.ranks.hosted * size / self.target.memory.read_bytes_per_s * 1e9
@@ -140,7 +144,8 @@ class _Block:
             how = self._sums if region <= self._schedule.layers else "as written"
             sent = self.now if how == "awaited" else self._sent[one.link, region - one.delay]
             landed = 0.0 if how == "delayed" else sent + message_ns(self.rows * one.width, self._schedule)
-            self.until("waiting", max(landed + self.target.latency.store_to_load_ns, self.arrival(1)))
+            self.until("waiting", self.arrival(1))
+            self.await_link("waiting", landed + self.target.latency.store_to_load_ns)
         passes = ceil_div(tiles, task.group_tiles) + max(0, len(task.sweeps) - 1)
         self.work("arithmetic", costs.task_cycles * passes)
         self._sent |= {(value.link, region): self.now for value in task.values if value.link}
@@ -181,9 +186,9 @@ def predict(schedule: Schedule, position: int, rows: int = 1, sums: Sums = "as w
                     block.projection(task, region)
         block.spent = spent[len(schedule.routines) - 1, "sample"]
         block.until("sampling", block.arrival(2 * ceil_div(schedule.grid.blocks, schedule.grid.lanes)))
-        block.until("sampling", block.now + schedule.ranks.link_ns)
+        block.await_link("sampling", block.now + schedule.ranks.link_ns)
         block.work("sampling", block.costs.sampling_cycles)
-        block.load = min(1.0, memory_ns / block.now)
+        block.load = min(1.0, memory_ns / (block.now - block.on_link))
     tasks = tuple(
         TaskTime(routine.name, name, len(routine.regions), {kind: times[kind] / 1e3 for kind in KINDS})
         for (number, name), times in sorted(spent.items(), key=lambda item: item[0][0])

@@ -65,9 +65,10 @@ def _ring_stages(fixed: int, room: int, grid: Grid, target: Target, knobs: Knobs
     return ring
 
 
-def _stages_that_fill_memory(grid: Grid, target: Target) -> int:
+def _stages_that_fill_memory(grid: Grid, target: Target, prefetched: bool = False) -> int:
     """Fewer blocks than SMs must each keep more in flight."""
-    return max(1, round(target.memory.bytes_in_flight_per_sm * target.compute.sms / grid.blocks / grid.stage_bytes))
+    size = (prefetched and target.memory.bytes_in_flight_beside_prefetch) or target.memory.bytes_in_flight_per_sm
+    return max(1, round(size * target.compute.sms / grid.blocks / grid.stage_bytes))
 
 
 def _stages_in_l2(grid: Grid, target: Target) -> int:
@@ -78,7 +79,9 @@ def _stages_in_l2(grid: Grid, target: Target) -> int:
 
 def _bulk(fixed: int, delay: int, layer_bytes: int, grid: Grid, target: Target, knobs: Knobs) -> Stream:
     ring = _ring_stages(fixed, target.compute.shared_bytes_per_block, grid, target, knobs)
-    in_flight = knobs.copies_in_flight or min(ring, _stages_that_fill_memory(grid, target))
+    in_flight = knobs.copies_in_flight or min(
+        ring, _stages_that_fill_memory(grid, target, layer_bytes <= target.l2.bytes)
+    )
     if in_flight > ring:
         raise ScheduleError(f"copies_in_flight is {in_flight}, but the ring has {ring} stages; lower copies_in_flight")
     # Layers that are larger than the L2 seldom leave the ring full, and lose more by prefetches than they gain.

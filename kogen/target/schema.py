@@ -142,6 +142,7 @@ class Memory(Section):
     bytes: Count
     peak_bytes_per_s: Amount
     read_bytes_per_s: Annotated[Amount, Field(ge=1e9)]
+    bytes_in_flight_beside_prefetch: Count | None = None
     bytes_in_flight_per_sm: Count
 
     @model_validator(mode="after")

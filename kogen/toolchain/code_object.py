@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import hashlib
 import re
+import threading
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -16,6 +17,7 @@ from kogen.toolchain.usage import Usage
 
 _LISTING_FORMAT = "gcn listing 2"
 _REGISTER_BYTES = 4
+_PARSING = threading.Lock()  # The bindings read all strings of one length into one buffer.
 _LONG_BRANCH = re.compile(r"s_getpc_b64 .*\ns_add_u32 .*, (-?0x\w+|-?\d+)\ns_addc_u32 .*\ns_setpc_b64 .*")
 _LONG_BRANCH_LENGTH = 4
 _Decoded = tuple[int, str, int | None]  # An instruction's offset, text and branch target.
@@ -36,7 +38,8 @@ def kernels(code: bytes) -> dict[str, Metadata]:
     compiler = hiprtc.version()
     from rocm.comgr import comgr
 
-    described = comgr.parse_code_obj_metadata(code, len(code))["amdhsa.kernels"]
+    with _PARSING:
+        described = comgr.parse_code_obj_metadata(code, len(code))["amdhsa.kernels"]
     return {kernel[".name"]: _metadata(kernel, compiler) for kernel in described}
 
 
@@ -71,7 +74,8 @@ def _listing(code: bytes, architecture: str, name: str) -> str:
     from rocm.comgr import comgr
 
     name = name or metadata(code).kernel
-    symbol = comgr.parse_code_symbols(code, len(code))[name]
+    with _PARSING:
+        symbol = comgr.parse_code_symbols(code, len(code))[name]
     start = symbol["code_object_offset"]
     decoded = list(_decode(code[start : start + symbol["size"]], architecture))
     offsets = {offset for offset, _, _ in decoded}

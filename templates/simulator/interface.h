@@ -21,6 +21,7 @@ void acquire();
 unsigned add(unsigned* to, unsigned amount);
 
 void signal_init(void* signal, int arrivals);
+void fence_copies();
 void signal_arrive(void* signal);
 bool signal_test(const void* signal, unsigned parity);
 void copy(void* to, const void* from, unsigned bytes, void* signal);

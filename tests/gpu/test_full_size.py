@@ -85,6 +85,12 @@ def test_a_hundred_replies_give_the_same_bits(gpu):
     assert len(replies) == len(digests) == 1
 
 
+def test_a_wide_model_gives_the_same_bits(gpu):
+    """Its polls outlast L1, which holds up the reads of stages. Without their fence, one run in ten differed."""
+    with kogen.load("llama-3.1-8b", device=gpu, context=32, prefill=False) as engine:
+        assert len({engine.logits(list(range(100, 124)))[-1].tobytes() for _ in range(60)}) == 1
+
+
 def test_a_full_batch_and_drafts_change_no_reply(gpu):
     requests = [
         kogen.Request(list(range(n, 40 * n)) * 2, 300, n % 2, top_k=50 * (n % 3) or None, seed=n) for n in range(1, 11)

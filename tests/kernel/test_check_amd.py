@@ -1,6 +1,7 @@
 """The binary check on gfx942. Each fault is planted in source, a small kernel's or a real one's, and compiled."""
 
 import re
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import cache
 
@@ -8,6 +9,7 @@ import pytest
 
 import kogen
 from kogen import ToolchainError
+from kogen.toolchain import code_object
 from kogen.toolchain.kernels import compile_kernel
 
 SOURCE = """
@@ -278,3 +280,10 @@ def test_a_fault_in_any_one_function_of_a_real_kernel_fails(function, body, faul
 def test_an_exchange_that_goes_round_the_prelude_fails(old, new):
     with pytest.raises(ToolchainError, match="makes no access with a scope"):
         compile_kernel(edited(old, new, real().source), real().schedule)
+
+
+def test_two_threads_read_the_same_metadata():
+    code = kogen.build("qwen3-0.6b", "mi300x").binary
+    expected = code_object.kernels(code)
+    with ThreadPoolExecutor(2) as pool:
+        assert list(pool.map(code_object.kernels, [code] * 200)) == [expected] * 200

@@ -57,10 +57,17 @@ def test_one_block_more_than_the_card_holds_is_refused_before_launch(tiny, gpu):
     [
         (r"sync_consumers\(\);  // The block's logits", r"if (b.warp) \g<0>", "deadlock: .* wait at barriers"),
         (r"sync_warp\(\);  // Every lane has read", r"if (b.lane) \g<0>", "different warp-wide|deadlock"),
+        (r"  end_reads_of_stages\(\);", "", "no fence between its reads"),
         (r"for \(; in_flight; --in_flight\)", "for (; false;)", "copy still in flight"),
         (r"if \(thread == 0\) b.shared.leaving", r"launch.logits[-1] = 0; \g<0>", "write beside an allocation"),
     ],
-    ids=["barrier left short", "warp diverges", "copies not drained", "write out of bounds"],
+    ids=[
+        "barrier left short",
+        "warp diverges",
+        "stage freed without a fence",
+        "copies not drained",
+        "write out of bounds",
+    ],
 )
 def test_the_simulator_reports(tiny, plant, pattern, replacement, message):
     plant(pattern, replacement)
@@ -83,7 +90,12 @@ def test_the_simulator_reports(tiny, plant, pattern, replacement, message):
 )
 def test_shuffling_and_poison_expose_races(tiny, plant, pattern, replacement):
     def logits(seed):
-        with kogen.load(tiny("llama"), device="sim", simulation=kogen.Simulation(seed=seed)) as engine:
+        with kogen.load(
+            tiny("llama"),
+            device="sim",
+            knobs={"held_stages": 0, "poll_delay_cycles": 0},
+            simulation=kogen.Simulation(seed=seed),
+        ) as engine:
             return engine._runner.logits(list(range(24))).tobytes()
 
     sound = logits(1)

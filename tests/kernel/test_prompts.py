@@ -9,7 +9,7 @@ from checkpoints import assert_greedy, random_ids
 import kogen
 from kogen.engine import prefills
 from kogen.engine.launches import SHORTEST_PREFILL
-from kogen.errors import ScheduleError, SpillError
+from kogen.errors import DeviceError, ScheduleError, ToolchainError
 from kogen.runtime.prefill import Prefiller
 from kogen.runtime.simulator import SimulatedDevice
 
@@ -97,17 +97,19 @@ def test_a_card_prefills_unless_told_not_to(tiny, passes, monkeypatch, asked, ex
     assert passes == expected
 
 
-@pytest.mark.parametrize("obstacle", ["plan", "spill", "memory"])
+@pytest.mark.parametrize("obstacle", ["plan_prefill", "render_prefill", "Prefiller", "memory"])
 def test_only_prefill_that_was_asked_for_fails_a_load(tiny, passes, monkeypatch, caplog, obstacle):
     def refuse(*_):
-        raise (ScheduleError if obstacle == "plan" else SpillError)("too large")
+        raise {"plan_prefill": ScheduleError, "render_prefill": ToolchainError, "Prefiller": DeviceError}[obstacle](
+            "too large"
+        )
 
     monkeypatch.setattr(prefills, "pays_on", lambda card: True)
     if obstacle == "memory":
         plan = prefills.plan_prefill
         monkeypatch.setattr(prefills, "plan_prefill", lambda *given: replace(plan(*given), scratch_bytes=1 << 50))
     else:
-        monkeypatch.setattr(prefills, "plan_prefill" if obstacle == "plan" else "render_prefill", refuse)
+        monkeypatch.setattr(prefills, obstacle, refuse)
     prompt = random_ids(tiny(MODEL), 18)
     with kogen.load(tiny(MODEL), device="sim", context=CONTEXT) as engine:
         assert_greedy(tiny(MODEL), prompt, engine.generate(prompt, 1).token_ids)

@@ -54,7 +54,7 @@ def test_predictions_are_labelled_and_the_picture_has_every_sm(config, tmp_path,
     text = plan(config("<a&b>.json"), "--target", target.name, "-o", picture).stdout
     found = figures(config(), "--target", target.name)
     root = ElementTree.parse(picture).getroot()
-    assumed = target.name != "h200"
+    assumed = target.name not in ("h100", "h200")
     for words in (text, "\n".join(root.itertext())):
         assert f"predicted: {found['predicted']['us_per_token']:,.1f} us a token" in words and "<a&b>.json" in words
         assert ("calibrated on another card" in words) == assumed == found["predicted"]["costs_assumed"]

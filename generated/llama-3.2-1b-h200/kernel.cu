@@ -159,7 +159,8 @@ struct alignas(8) Signal { u64 state; };
 DEVICE void signal_init(Signal& signal, int arrivals) {
   asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(&signal)), "r"(arrivals) : "memory");
 }
-DEVICE void show_signals_to_copies() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+// Orders the thread's accesses to shared memory before any later bulk copy.
+DEVICE void fence_copies() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 DEVICE void signal_arrive(Signal& signal) {
   asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(&signal)) : "memory");
 }
@@ -692,9 +693,12 @@ DEVICE void ask_host(Block& b, const Cursor& cursor, int& asked_at) {
 
 DEVICE void open_ring(Shared& shared) {
   for (int stage = 0; stage < kRingStages; ++stage) signal_init(shared.landed[stage], 1), signal_init(shared.freed[stage], kWarps);
-  show_signals_to_copies();
+  fence_copies();
 }
 
+// An arrival does not wait for a load from shared memory. Without this fence, a load that is stuck behind polls can be
+// overtaken by the copy that refills its stage.
+DEVICE void end_reads_of_stages() { fence_copies(); }
 DEVICE bool has_landed(Block& b, RingSlot slot) { return signal_try(b.shared.landed[slot.stage], slot.pass % 2); }
 
 template <int kCount> DEVICE void await_landings(Block& b, RingSlot first) {
@@ -774,6 +778,7 @@ template <int kCount> DEVICE void take_stages(Block& b, StagePart* to) {
 #pragma unroll
     for (int i = 0; i < kWarpFragments; ++i)
       to[n].at[i] = b.shared.ring[b.next_stage.stage][(b.warp * kWarpFragments + i) * kLanes + b.lane];
+  end_reads_of_stages();
   sync_warp();  // Every lane has read the stages.
   if (b.lane < kCount) signal_arrive(b.shared.freed[kCount == 1 || own < kRingStages ? own : own - kRingStages]);
 }

@@ -753,6 +753,7 @@ DEVICE void open_ring(Shared& shared) {
   for (int stage = 0; stage < kRingStages; ++stage) shared.landed[stage] = shared.freed[stage] = {};
 }
 
+DEVICE void end_reads_of_stages() {}  // The arrival's own release is enough.
 DEVICE bool has_landed(Block& b, RingSlot slot) { return signal_reached(b.shared.landed[slot.stage], (slot.pass + 1) * kStageWarps); }
 
 template <int kCount> DEVICE void await_landings(Block& b, RingSlot first) {
@@ -827,6 +828,7 @@ template <int kCount> DEVICE void take_stages(Block& b, StagePart* to) {
 #pragma unroll
     for (int i = 0; i < kWarpFragments; ++i)
       to[n].at[i] = b.shared.ring[b.next_stage.stage][(b.warp * kWarpFragments + i) * kLanes + b.lane];
+  end_reads_of_stages();
   sync_warp();  // Every lane has read the stages.
   if (b.lane < kCount) signal_arrive(b.shared.freed[kCount == 1 || own < kRingStages ? own : own - kRingStages]);
 }

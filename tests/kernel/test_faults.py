@@ -43,7 +43,7 @@ def test_one_block_more_than_the_card_holds_is_refused_before_launch(tiny, gpu):
     _, runner, _ = loading.open_runner(tiny("llama"), device=gpu)
     with closing(runner):
         resident = runner.resident
-        sound, room = resident.schedule, resident._kernel.resident_blocks
+        sound, room = resident.schedule, resident._kernels[0].resident_blocks
         assert room >= resident.device.sms
         resident.schedule = dataclasses.replace(sound, grid=dataclasses.replace(sound.grid, blocks=room + 1))
         with pytest.raises(kogen.DeviceError, match=f"needs {room + 1} blocks resident together.* holds {room}"):

@@ -1,4 +1,4 @@
-"""The cost model, against what `kogen bench` measured on an H200 (docs/figures.md) and against common sense."""
+"""The cost model, against what `kogen bench` measured on an H200 and an H100 (docs/figures.md) and against common sense."""
 
 from pathlib import Path
 
@@ -18,20 +18,20 @@ def predicted(model, position=192, target="h200", **knobs):
 
 
 @pytest.mark.parametrize(
-    ("model", "position", "measured_us", "bottleneck"),
+    ("model", "position", "h200_us", "h100_us"),
     [
-        ("llama-3.2-1b", 192, 563, "memory"),
-        ("llama-3.2-1b", 4160, 668, "memory"),
-        ("qwen3-0.6b", 192, 354, "exchanges"),
-        ("llama-3.1-8b", 192, 3378, "memory"),
-        (SHAPES / "llama-3b.json", 192, 1483, "memory"),
-        (SHAPES / "qwen2-1.5b.json", 192, 826, "memory"),
+        ("llama-3.2-1b", 192, 558, 793),
+        ("llama-3.2-1b", 4160, 666, 898),
+        ("qwen3-0.6b", 192, 364, 429),
+        ("llama-3.1-8b", 192, 3305, 4776),
+        (SHAPES / "llama-3b.json", 192, 1454, 2076),
+        (SHAPES / "qwen2-1.5b.json", 192, 826, 1087),
+        (SHAPES / "qwen3-1.7b.json", 192, 799, 1125),
     ],
 )
-def test_it_is_within_a_tenth_of_the_card(model, position, measured_us, bottleneck):
-    prediction = predicted(model, position)
-    assert prediction.us_per_token == pytest.approx(measured_us, rel=0.1)
-    assert prediction.bottleneck == bottleneck
+def test_it_is_within_a_tenth_of_the_card(model, position, h200_us, h100_us):
+    assert predicted(model, position).us_per_token == pytest.approx(h200_us, rel=0.1)
+    assert predicted(model, position, "h100").us_per_token == pytest.approx(h100_us, rel=0.1)
 
 
 @pytest.mark.parametrize("target", ["h100", "mi300x", "rtx4090"])
@@ -56,6 +56,8 @@ def test_a_poor_knob_costs_time(knobs):
     assert predicted("qwen3-0.6b", 4000, **knobs).us_per_token > 1.05 * predicted("qwen3-0.6b", 4000).us_per_token
 
 
-def test_other_bottlenecks_are_named():
+def test_bottlenecks_are_named():
+    assert predicted("llama-3.2-1b").bottleneck == "memory"
+    assert predicted("qwen3-0.6b").bottleneck == "exchanges"
     assert predicted("llama-3.2-1b", blocks=3).bottleneck == "blocks"
     assert predicted("qwen3-0.6b", 8000, attention_splits=1).bottleneck == "attention"

@@ -9,7 +9,8 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from kogen.bench.accuracy import judge, transformers_logits
+from kogen.bench.accuracy import judge, transformers_logits, transformers_reference
+from kogen.bench.trace import trace
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -76,6 +77,47 @@ CASES = {
     "qwen3-head-128": {"family": "qwen3", "hidden_size": 32, "num_attention_heads": 4, "head_dim": 128},
     "mistral-long-window": {"family": "mistral", "hidden_size": 32, "num_hidden_layers": 1, "sliding_window": 150},
 }
+EXPERT_CASES = {
+    "mixtral": {"family": "mixtral", **ODD, "num_local_experts": 5, "sliding_window": 6},
+    "qwen3-moe": {
+        "family": "qwen3_moe",
+        **ODD,
+        "num_hidden_layers": 3,
+        "mlp_only_layers": [1],
+        "num_experts": 70,
+        "num_experts_per_tok": 4,
+        "moe_intermediate_size": 22,
+    },
+    "granitemoe": {
+        "family": "granitemoe",
+        **ODD,
+        "num_local_experts": 8,
+        "num_experts_per_tok": 3,
+        "tie_word_embeddings": True,
+        "attention_multiplier": 0.2,
+        "embedding_multiplier": 6.0,
+        "residual_multiplier": 0.5,
+        "logits_scaling": 3.0,
+    },
+    "gpt-oss": {
+        "family": "gpt_oss",
+        **ODD,
+        "hidden_size": 96,
+        "intermediate_size": 160,
+        "head_dim": 16,
+        "num_local_experts": 6,
+        "num_experts_per_tok": 2,
+        "sliding_window": 5,
+        "swiglu_limit": 1.0,
+    },
+    "mixtral-several-stages": {
+        "family": "mixtral",
+        "hidden_size": 32,
+        "intermediate_size": 2336,
+        "num_local_experts": 3,
+        "num_hidden_layers": 1,
+    },
+}
 
 
 def save_checkpoint(folder, family, dtype=torch.bfloat16, shard="1GB", **sizes):
@@ -97,6 +139,8 @@ def save_checkpoint(folder, family, dtype=torch.bfloat16, shard="1GB", **sizes):
             noise = torch.randn(weight.shape, generator=generator)
             if weight.ndim == 2:
                 weight.copy_(noise / weight.shape[1] ** 0.5)
+            elif weight.ndim == 3:  # The experts of gpt-oss are transposed.
+                weight.copy_(noise / weight.shape[1 if family == "gpt_oss" else 2] ** 0.5)
             else:
                 weight.copy_(0.3 * noise + name.endswith("weight"))
     model.to(dtype).save_pretrained(folder, max_shard_size=shard)
@@ -125,6 +169,14 @@ def random_ids(folder, count, seed=0):
 
 def accuracy(logits, folder, ids):
     return judge(logits, *transformers_logits(folder, ids))
+
+
+def routed_accuracy(engine, folder, ids):
+    """The references take the kernel's choices, each of which must be their own or a near-tie."""
+    traced = trace(engine._model.graph, engine._runner, ids)
+    reference = transformers_reference(folder, ids, traced.taken)
+    assert reference.agreement.unexplained == 0 and reference.agreement.choices >= len(ids) * len(traced.taken)
+    return judge(traced.logits, reference.fp32, reference.bf16)
 
 
 def assert_greedy(folder, prompt, reply):

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from kogen.bench.choices import Agreement, Follower, Taken, agreement, following
 from kogen.errors import CheckpointError
 
 ALLOWED_RATIO = 1.5
@@ -43,19 +44,35 @@ def has_transformers() -> bool:
     return all(importlib.util.find_spec(name) for name in ("torch", "transformers"))
 
 
+@dataclass(frozen=True)
+class Reference:
+    fp32: Array
+    bf16: Array
+    agreement: Agreement
+
+
 def transformers_logits(folder: Path, token_ids: Sequence[int]) -> tuple[Array, Array]:
-    """In fp32 and in bf16, on the CPU."""
+    """In fp32 and in bf16, each with its own choices."""
+    found = transformers_reference(folder, token_ids)
+    return found.fp32, found.bf16
+
+
+def transformers_reference(folder: Path, token_ids: Sequence[int], choices: Sequence[Taken] = ()) -> Reference:
+    """On the CPU, with a kernel's `choices`."""
     import torch
     import transformers
 
-    def logits(dtype: Any) -> Array:
+    def run(dtype: Any) -> tuple[Array, Follower]:
         try:
             model = transformers.AutoModelForCausalLM.from_pretrained(
                 folder, dtype=dtype, use_safetensors=True, trust_remote_code=False
             )
         except Exception as cause:  # Its checks of a configuration raise errors of many types.
             raise CheckpointError(f"transformers cannot load {folder}: {str(cause).partition(chr(10))[0]}") from None
-        with torch.no_grad():
-            return np.asarray(model(torch.tensor([list(token_ids)]), use_cache=False).logits[0].float())
+        if choices:
+            model.set_experts_implementation("eager")  # The others restrict the experts' sizes.
+        with torch.no_grad(), following(choices) as follower:
+            return np.asarray(model(torch.tensor([list(token_ids)]), use_cache=False).logits[0].float()), follower
 
-    return logits(torch.float32), logits(torch.bfloat16)
+    (fp32, exact), (bf16, rounded) = run(torch.float32), run(torch.bfloat16)
+    return Reference(fp32, bf16, agreement(exact, rounded))

@@ -5,12 +5,15 @@ from __future__ import annotations
 import logging
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import groupby
 
 import ml_dtypes
 import numpy as np
 
-from kogen.bench.accuracy import Accuracy, Array, has_transformers, judge, transformers_logits
+from kogen.bench.accuracy import Accuracy, Array, has_transformers, judge, transformers_reference
+from kogen.bench.choices import Agreement, shortfall
 from kogen.bench.together import run_together
+from kogen.bench.trace import Trace, trace
 from kogen.dsl.graph import Graph, Node, Weight, ordered
 from kogen.dsl.meaning import Interpreter, ReadWeight
 from kogen.engine.jobs import Job
@@ -18,10 +21,10 @@ from kogen.engine.runner import Runner
 from kogen.errors import CheckpointError
 from kogen.models.source import Model
 from kogen.runtime.launcher import Sampling
-from kogen.schedule.sharding import shard
 
 # One task has too few roundings for the errors to average out as they do over a model, so it gets more room.
 _TASK_RATIO = 3.0
+_MASKED = -1e20  # A score below this only rules its candidate out.
 _log = logging.getLogger("kogen")
 
 
@@ -46,34 +49,37 @@ class Verdict:
     not_finite: list[str]  # The weights that hold a NaN or an infinity.
     prefill: Accuracy | None  # Of the logits of the second half of the tokens, after prefill has read the first.
     same_replies: bool | None  # From the batch kernel as from the kernel for one request.
+    choices: Agreement | None = None  # With those of transformers.
 
     @property
     def passed(self) -> bool:
         others = (self.prefill is None or self.prefill.passed) and self.same_replies is not False
+        others &= not (self.choices and self.choices.unexplained)
         return self.accuracy.passed and self.first_difference is None and not self.not_finite and others
 
 
 def verify(model: Model, runner: Runner, count: int) -> Verdict:
     """On `count` seeded random tokens. The logits meet transformers, or without it the DSL's NumPy meaning."""
-    schedule, memory = runner.resident.schedule, runner.memory
     tokens = np.random.default_rng(0).integers(model.graph.vocabulary, size=count).tolist()
-    with memory.borrow(4 * count * schedule.trace_floats) as addresses:
-        logits = runner.logits(tokens, trace=addresses)
-        trace = memory.gather(addresses, (count, schedule.trace_floats))
-
-    read: ReadWeight = model.files.read if model.files else memory.read_weight
+    traced = trace(model.graph, runner, tokens)
+    logits = traced.logits
+    read: ReadWeight = model.files.read if model.files else runner.memory.read_weight
 
     def interpreters(graph: Graph) -> list[Interpreter]:
-        return [Interpreter(tokens, read, storage, graph.lanes) for storage in (np.float32, ml_dtypes.bfloat16)]
+        made = (node for layer in graph.layers for node in layer.nodes if node.op in ("route", "select"))
+        scored = (node for node in made if node.inputs[0].op != "hashed")
+        forced = {node: one.numbers[: graph.lanes] for node, one in zip(scored, traced.choices, strict=True)}
+        return [Interpreter(tokens, read, storage, graph.lanes, forced) for storage in (np.float32, ml_dtypes.bfloat16)]
 
-    ranks = shard(model.graph, schedule.ranks.count)
-    checks = list(_check_values(ranks, runner, trace, *interpreters(ranks)))
+    checks = list(_check_values(traced, *interpreters(traced.graph)))
     first = next((check for check in checks if not check.error <= check.limit), None)
 
-    reference, expected = "transformers", None
-    if model.folder and has_transformers() and model.graph.lanes == 1:
+    reference, expected, choices = "transformers", None, None
+    narrow = model.quantised or model.config.get("quantization_config")  # transformers would round them otherwise.
+    if model.folder and has_transformers() and model.graph.lanes == 1 and not narrow:
         try:
-            expected = transformers_logits(model.folder, tokens)
+            found = transformers_reference(model.folder, tokens, traced.taken)
+            expected, choices = (found.fp32, found.bf16), found.agreement if traced.choices else None
         except CheckpointError as error:
             _log.warning("%s", error)
     if expected is None:
@@ -82,14 +88,16 @@ def verify(model: Model, runner: Runner, count: int) -> Verdict:
     broken = [
         str(weight)
         for weight in model.graph.weights
-        if not all(np.isfinite(read(weight.on(lane))).all() for lane in range(weight.lanes or 1))
+        if not all(
+            np.isfinite(read(one.on(lane))).all() for one in weight.each_expert for lane in range(weight.lanes or 1)
+        )
     ]
     kernels, half, prefill, same = runner.launches.kernels, count // 2, None, None
     if kernels.prefills:
         prefill = judge(runner.logits(tokens, prefilled=half), *(part[half:] for part in expected))
     if kernels.batch and np.isfinite(logits).all():
         same = _same_replies(runner, tokens)
-    return Verdict(reference, judge(logits, *expected), len(checks), first, broken, prefill, same)
+    return Verdict(reference, judge(logits, *expected), len(checks), first, broken, prefill, same, choices)
 
 
 def _same_replies(runner: Runner, tokens: list[int]) -> bool:
@@ -114,27 +122,26 @@ def _same_replies(runner: Runner, tokens: list[int]) -> bool:
     return [job.tokens for job in together] == [job.tokens for job in alone]
 
 
-def _check_values(
-    graph: Graph, runner: Runner, trace: Array, exact: Interpreter, rounded: Interpreter
-) -> Iterator[Difference]:
-    routines = runner.resident.schedule.routines
-    carried: Array | None = None
-    known: dict[Node, Array] = {}
-    for index, region in enumerate(graph.regions):
-        routine = next(routine for routine in routines if index in routine.regions)
-        title = f"layer {index - 1}" if region in graph.layers else routine.name
+def _check_values(traced: Trace, exact: Interpreter, rounded: Interpreter) -> Iterator[Difference]:
+    graph, known = traced.graph, dict[Node, Array]()
+    for index, values in groupby(traced.values, lambda one: one.region):
+        region, last = graph.regions[index], list(known.values())[-1:]
         known = {node: known[node] for earlier in graph.regions[:index] for _, node in earlier.sent if node in known}
-        known |= {region.carry: carried} if region.carry and carried is not None else {}
-        nodes = region.nodes
-        for task in routine.tasks:
-            for value in task.values:
-                node, start = nodes[value.node], value.trace + routine.regions.index(index) * value.width
-                carried = trace[:, :, start : start + value.width]
-                accuracy = judge(carried, exact.evaluate(node, known), rounded.evaluate(node, known))
-                main = _main_operator(node, known)
-                name = f"{main.op} {main.attribute}" if isinstance(main.attribute, Weight) else main.op
-                yield Difference(title, task.name, name, main.where, accuracy.error, _TASK_RATIO * accuracy.bf16_error)
-                known[node] = carried
+        known |= {region.carry: last[0]} if region.carry else {}
+        for one in values:
+            node, title = one.node, f"layer {index - 1}" if region in graph.layers else one.routine
+            if node.op in ("route", "select") and node.inputs[0].op != "hashed":
+                scores, noisy = (interpreter.scores(node, known) for interpreter in (exact, rounded))
+                gap, kept = shortfall(scores, one.numbers.astype(np.int64)).max(), scores > _MASKED
+                noise = np.abs(scores[kept] - noisy[kept])
+                limit = 2 * noise[noise < -_MASKED].max(initial=0)
+                yield Difference(title, one.task, f"the choice of {node.op}", node.where, float(gap), float(limit))
+            own = slice(node.width // 2 * (node.op == "route"), None)  # A route's numbers would drown its weights.
+            meant = (interpreter.evaluate(node, known)[..., own] for interpreter in (exact, rounded))
+            accuracy, main = judge(one.values[..., own], *meant), _main_operator(node, known)
+            name = f"{main.op} {main.attribute}" if isinstance(main.attribute, Weight) else main.op
+            yield Difference(title, one.task, name, main.where, accuracy.error, _TASK_RATIO * accuracy.bf16_error)
+            known[node] = one.values
 
 
 def _main_operator(root: Node, known: dict[Node, Array]) -> Node:

@@ -16,8 +16,6 @@ class Config:
 
     def __init__(self, document: Document) -> None:
         self._document = document
-        if document.data.get("quantization_config"):
-            raise self.fault("quantization_config", "quantised weights are not supported; use the bf16 checkpoint")
 
     def __getattr__(self, key: str) -> Any:
         if key.startswith("_"):

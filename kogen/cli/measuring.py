@@ -140,6 +140,11 @@ def _report(verdict: verification.Verdict, device: str) -> None:
         click.echo(f"all {verdict.values_checked} stored values are what their operators mean")
     if not (first or accuracy.passed or verdict.not_finite):
         click.echo(f"so the architecture, as written in the DSL, is not the model that {verdict.reference} runs")
+    if choices := verdict.choices:
+        click.echo(
+            f"the references follow the kernel's {choices.choices:,} choices: {choices.near_ties} are near-ties that "
+            f"fp32 decides otherwise, and {choices.unexplained} differ by more"
+        )
     if verdict.not_finite:
         click.echo(f"weights that are not finite: {', '.join(verdict.not_finite)}")
     if prefill := verdict.prefill:

@@ -16,6 +16,7 @@ from kogen.dsl.functions import (
     rsqrt,
     sigmoid,
     silu,
+    softmax,
     sqrt,
     tanh,
     where,
@@ -23,10 +24,12 @@ from kogen.dsl.functions import (
 from kogen.dsl.lanes import Lanes
 from kogen.dsl.operators import attention, embedding, heads, linear, positions, rope, split, tied, vector
 from kogen.dsl.rotary import Rope
-from kogen.dsl.tensor import Ids, Parameter, Tensor
+from kogen.dsl.routing import experts, hashed, top_groups, top_k
+from kogen.dsl.tensor import Expert, Ids, Parameter, Tensor
 from kogen.dsl.tracing import layers
 
 __all__ = [
+    "Expert",
     "Ids",
     "Lanes",
     "Parameter",
@@ -36,7 +39,9 @@ __all__ = [
     "embedding",
     "erf",
     "exp",
+    "experts",
     "gelu",
+    "hashed",
     "heads",
     "layer_norm",
     "layers",
@@ -54,10 +59,13 @@ __all__ = [
     "rsqrt",
     "sigmoid",
     "silu",
+    "softmax",
     "split",
     "sqrt",
     "tanh",
     "tied",
+    "top_groups",
+    "top_k",
     "vector",
     "where",
 ]

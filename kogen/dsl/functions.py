@@ -68,6 +68,11 @@ def row_mean(x: Tensor) -> Tensor:
     return row_sum(x) * (1 / x.width)
 
 
+def softmax(x: Tensor) -> Tensor:
+    raised = exp(x - row_max(x))
+    return raised / row_sum(raised)
+
+
 def rms_norm(x: Tensor, gain: Parameter | Tensor | None, eps: float) -> Tensor:
     node_of(x, "rms_norm")
     scaled = x * rsqrt(row_mean(x * x) + eps)

@@ -7,7 +7,12 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 REDUCTIONS = ("sum", "max")
+CHOICES = ("top_k", "top_groups", "hashed")
 MAX_LANES = 8
+EXPERT = "*"  # Stands for an expert's number in a weight's name.
+Role = Literal["matrix", "gain", "bias", "table"]
+Encoding = Literal["fp8", "mxfp4"]
+GROUP_COLUMNS: dict[Encoding, int] = {"fp8": 128, "mxfp4": 32}  # Of a row, that share a scale on the device.
 
 
 @dataclass(frozen=True)
@@ -19,16 +24,30 @@ class Share:
 
 
 @dataclass(frozen=True)
+class Pattern:
+    """Of every `period` rows, the `run` from `first` on."""
+
+    period: int
+    first: int
+    run: int
+
+
+@dataclass(frozen=True)
 class Weight:
     """The output rows `start:stop` of a checkpoint tensor. Several names mean tied tensors.
 
     With `lanes`, the tensor stacks that many of `shape`, and `rank` picks one. With a share of the rows or columns,
     `rank` picks a span. Places beyond a span hold later rows, or zero columns, so they are finite and add nothing.
+
+    Each of `experts` has one, and `expert` picks it. They are stacked in one tensor, unless the name has a place for
+    the number. With a `pattern`, only its rows count. If `turned`, those make that many equal matrices, each of which
+    is transposed. A matrix with an `encoding` stays narrow on the device. A table is one vector of all its elements;
+    with a `bound`, they are integers below that.
     """
 
     names: tuple[str, ...]
     shape: tuple[int, ...]
-    role: Literal["matrix", "gain", "bias"]
+    role: Role
     start: int
     stop: int
     transposed: bool = False
@@ -36,6 +55,12 @@ class Weight:
     row_share: Share | None = None
     column_share: Share | None = None
     rank: int = 0
+    experts: int = 0
+    expert: int = 0
+    pattern: Pattern | None = None
+    turned: int = 0
+    encoding: Encoding | None = None
+    bound: int = 0
 
     @property
     def rows(self) -> int:
@@ -48,11 +73,33 @@ class Weight:
 
     @property
     def all_columns(self) -> int:
-        return self.shape[0 if self.transposed else 1]
+        return self._counted_rows // self.turned if self.turned else self.shape[0 if self.transposed else 1]
+
+    @property
+    def all_rows(self) -> int:
+        return (
+            self.shape[1] * (self.turned or self.shape[0])
+            if self.turned or self.role == "table"
+            else self._counted_rows
+        )
+
+    @property
+    def _counted_rows(self) -> int:
+        stored = self.shape[self.transposed]
+        return stored // self.pattern.period * self.pattern.run if self.pattern else stored
 
     @property
     def stored_shape(self) -> tuple[int, ...]:
-        return (self.lanes, *self.shape) if self.lanes else self.shape
+        stacked = self.lanes or self.experts * (EXPERT not in self.names[0].split("."))
+        return (stacked, *self.shape) if stacked else self.shape
+
+    @property
+    def stored_names(self) -> tuple[str, ...]:
+        return tuple(name.replace(EXPERT, str(self.expert)) for name in self.names) if self.experts else self.names
+
+    @property
+    def each_expert(self) -> list[Weight]:
+        return [replace(self, expert=expert) for expert in range(self.experts or 1)]
 
     @property
     def varies(self) -> bool:
@@ -81,18 +128,29 @@ class Weight:
     @property
     def label(self) -> str:
         """The part of the name that says what the tensor is for: `q_proj`."""
-        parts = [part for part in self.names[0].split(".") if part != "weight" and not part.isdigit()] or ["weight"]
+        words = (part for part in self.names[0].split(".") if part not in ("weight", EXPERT) and not part.isdigit())
+        parts = list(words) or ["weight"]
         return "_".join(parts[-2:]) if parts[-1] == "bias" else parts[-1]
 
     def __str__(self) -> str:
-        whole = self.stop - self.start == self.shape[-1 if self.transposed else 0]
-        return self.names[0] + (".T" if self.transposed else "") + ("" if whole else f"[{self.start}:{self.stop}]")
+        pattern = f"[{self.pattern.first}+{self.pattern.run} of each {self.pattern.period}]" if self.pattern else ""
+        part = "" if self.stop - self.start == self.all_rows else f"[{self.start}:{self.stop}]"
+        return self.names[0] + ".T" * self.transposed + pattern + ".T" * bool(self.turned) + part
 
 
 @dataclass(frozen=True)
 class Attention:
     window: int | None
     scale: float
+
+
+@dataclass(frozen=True)
+class Choice:
+    """The `count` best of `groups` equal groups. A group is as good as the sum of its `best` highest elements."""
+
+    count: int
+    groups: int
+    best: int = 1
 
 
 @dataclass(frozen=True)
@@ -113,7 +171,8 @@ class Node:
     """One operator and its result for one token.
 
     `width` is the length of the last axis, or 0 for one number a row (a constant or a reduction).
-    `heads` is 0 unless the result is split into heads.
+    `heads` is 0 unless the result is split into heads. `slots` is 0 unless there is a result for each of a token's
+    chosen experts. A weight of the experts takes their route as its last input. Without `slots`, its results are mixed.
     """
 
     op: str
@@ -122,10 +181,16 @@ class Node:
     heads: int = 0
     attribute: Any = None
     where: str = ""
+    slots: int = 0
+
+    @property
+    def groups(self) -> int:
+        """Of a projection: the parts of its input that each have a matrix, and a part of the result."""
+        return int(self.inputs[0].width // self.attribute.columns) if self.op == "linear" else 1
 
     @property
     def shape(self) -> str:
-        return "[" + ", ".join(["rows", *([str(self.heads)] if self.heads else []), str(self.width or 1)]) + "]"
+        return f"[{', '.join(map(str, filter(None, ('rows', self.slots, self.heads, self.width or 1))))}]"
 
 
 def ordered(roots: Iterable[Node], stop: Callable[[Node], bool] = lambda node: False) -> list[Node]:
@@ -190,13 +255,31 @@ class Graph:
         return tuple(dict.fromkeys(attribute for attribute in attributes if isinstance(attribute, Weight)))
 
     @property
+    def routes(self) -> list[Node]:
+        return [node for region in self.layers for node in region.nodes if node.op == "route"]
+
+    def with_weights(self, change: Callable[[Node], Weight]) -> Graph:
+        """`change` gives the new weight of each node that has one."""
+        copies: dict[Node, Node] = {}
+        for node in (node for region in self.regions for node in region.nodes):
+            found = node.attribute
+            if isinstance(found, Weight | LaneSum):
+                found = change(node) if isinstance(found, Weight) else replace(found, source=copies[found.source])
+            copies[node] = replace(node, inputs=tuple(copies[source] for source in node.inputs), attribute=found)
+        first, *layers, last = (
+            Region(old.carry and copies[old.carry], copies[old.result], tuple((n, copies[x]) for n, x in old.sent))
+            for old in self.regions
+        )
+        return replace(self, prologue=first, layers=tuple(layers), epilogue=last)
+
+    @property
     def vocabulary(self) -> int:
         return self.joined_vocabulary or self.epilogue.result.width
 
     def table_rows(self, ids: str) -> int | None:
         """The rows of the shortest embedding table indexed by `tokens` or `positions`, if there is one."""
-        lookups = (node for region in self.regions for node in region.nodes if node.op == "embedding")
-        return min((node.attribute.rows for node in lookups if node.inputs[0].op == ids), default=None)
+        lookups = (node for region in self.regions for node in region.nodes if node.op in ("embedding", "hashed"))
+        return min((node.attribute.shape[0] for node in lookups if node.inputs[0].op == ids), default=None)
 
     def __str__(self) -> str:
         titles = ["prologue", *(f"layer {index}" for index in range(len(self.layers))), "epilogue"]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from kogen.dsl.graph import MAX_LANES, LaneSum, Node, ordered
-from kogen.dsl.tensor import Parameter, Tensor, make, names_of, node_of, positive, refuse
+from kogen.dsl.tensor import Parameter, Tensor, make, names_of, node_of, plain, positive, refuse
 from kogen.dsl.tracing import Recording, recording
 
 
@@ -24,7 +24,7 @@ class Lanes:
 
     def own(self, weight: Parameter) -> Parameter:
         """The lane's slice of a tensor whose first axis is the lanes. All lanes share any other weight."""
-        return Parameter(*names_of(weight), lanes=self.count)
+        return Parameter(*names_of(plain(weight, "own")), lanes=self.count)
 
     def sum(self, x: Tensor) -> Tensor:
         """`x` summed over all lanes, in their order.

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from kogen.dsl.graph import Graph, Node, Weight, ordered
+from kogen.dsl.graph import Choice, Graph, Node, Weight, ordered
 
 Array = NDArray[np.float32]
 ReadWeight = Callable[[Weight], NDArray[Any]]
@@ -48,7 +49,7 @@ def _rope(node: Node, x: Array) -> Array:
     return turned
 
 
-def _attention(node: Node, q: Array, k: Array, v: Array) -> Array:
+def _attention(node: Node, q: Array, k: Array, v: Array, sinks: Array | None = None) -> Array:
     count, heads, _ = q.shape
     age = np.arange(count)[:, None] - np.arange(count)
     seen = (age >= 0) & (age < (node.attribute.window or count))
@@ -56,26 +57,57 @@ def _attention(node: Node, q: Array, k: Array, v: Array) -> Array:
     for head in range(heads):
         shared = head // (heads // k.shape[1])
         scores = np.where(seen, q[:, head] @ k[:, shared].T * node.attribute.scale, -np.inf)
+        scores = scores if sinks is None else np.hstack([scores, sinks[:, head]])
         weights = np.exp(scores - scores.max(axis=1, keepdims=True))
-        joined[:, head] = weights / weights.sum(axis=1, keepdims=True) @ v[:, shared]
+        joined[:, head] = weights[:, :count] / weights.sum(axis=1, keepdims=True) @ v[:, shared]
     return joined.reshape(count, -1)
+
+
+def _mask(picks: NDArray[Any], width: int) -> NDArray[np.bool_]:
+    return np.asarray((picks[..., None] == np.arange(width)).any(axis=-2))
+
+
+def _choose(choice: Choice, scores: Array) -> Array:
+    groups = scores.reshape(*scores.shape[:-1], choice.groups, -1)
+    ratings = np.sort(groups, axis=-1)[..., -choice.best :].sum(axis=-1)
+    picks = np.argsort(-ratings, axis=-1, kind="stable")[..., : choice.count]
+    mask = np.repeat(_mask(picks, choice.groups), groups.shape[-1], axis=-1)
+    return np.where(np.isnan(scores).any(axis=-1, keepdims=True), np.float32("nan"), mask)
+
+
+def _route(count: int, chosen: Array, weights: Array) -> Array:
+    experts = np.argsort(chosen == 0, axis=-1, kind="stable")[..., :count]
+    return np.concatenate([experts, np.take_along_axis(chosen * weights, experts, axis=-1)], axis=-1)
 
 
 class Interpreter:
     """Evaluates nodes for one sequence of token ids, in each of `lanes`. A value is [lanes, tokens, width].
 
     `read` gives a weight's rows as [rows, columns] or [rows]. With `storage`, a narrow float type, every weight and
-    every operator's result is rounded to that type, which shows how much error such a type explains.
+    every operator's result is rounded to that type, which shows how much error such a type explains. `routing` has
+    the experts, [lanes, tokens, chosen], that some routes are to take whatever their scores.
     """
 
-    def __init__(self, token_ids: Sequence[int], read: ReadWeight, storage: Any = np.float32, lanes: int = 1) -> None:
+    def __init__(
+        self,
+        token_ids: Sequence[int],
+        read: ReadWeight,
+        storage: Any = np.float32,
+        lanes: int = 1,
+        routing: Mapping[Node, NDArray[Any]] | None = None,
+    ) -> None:
         self._ids = {"tokens": np.asarray(token_ids), "positions": np.arange(len(token_ids))}
         self._read, self._storage, self._lanes = read, storage, lanes
+        self._forced = {route.inputs[0]: experts for route, experts in (routing or {}).items()}
 
     def evaluate(self, root: Node, known: Mapping[Node, Array]) -> Array:
         """The value of `root`, computed from the nearest `known` nodes. Those include what earlier regions sent."""
         result: Array = self._values(root, known)[root]
         return result
+
+    def scores(self, choice: Node, known: Mapping[Node, Array]) -> Array:
+        """What a route chooses by."""
+        return self.evaluate(choice.inputs[0].inputs[0], known)
 
     def logits(self, graph: Graph) -> Array:
         """[tokens, vocabulary]"""
@@ -93,6 +125,10 @@ class Interpreter:
             for node in ordered([root], known.__contains__):
                 if node.op in self._ids:
                     values[node] = self._ids[node.op]
+                elif node.op == "route":  # An expert's number is never rounded.
+                    values[node] = (
+                        known[node] if node in known else _route(node.width // 2, *(values[x] for x in node.inputs))
+                    )
                 elif node in known:
                     values[node] = self._round(known[node])
                 elif node.op == "lane_sum" and node.attribute.delay:
@@ -110,9 +146,37 @@ class Interpreter:
             return [self._read(weight.on(lane)) for lane in range(self._lanes)]
         return [self._read(weight)] * self._lanes
 
+    def _of_experts(self, node: Node, inputs: list[Any]) -> Array:
+        """[lanes, tokens, chosen, width], or its sum over the chosen."""
+        experts, weights = np.split(inputs[-1], 2, axis=-1)
+        result = np.empty((*experts.shape, node.width), np.float32)
+        for lane in range(self._lanes):
+            for expert in np.unique(experts[lane]):
+                tokens, slots = np.nonzero(experts[lane] == expert)
+                own = self._round(self._read(replace(node.attribute.on(lane), expert=int(expert))))
+                if node.op == "linear":
+                    own = (inputs[0][lane, tokens, slots] if node.inputs[0].slots else inputs[0][lane, tokens]) @ own.T
+                result[lane, tokens, slots] = own
+        return result if node.slots else (result if node.op == "linear" else result * weights[..., None]).sum(axis=2)
+
     def _apply(self, node: Node, inputs: list[Any]) -> Any:
         shape = (self._lanes, len(self._ids["tokens"]), *[node.heads] * bool(node.heads), node.width)
+        if isinstance(node.attribute, Weight) and node.attribute.experts:
+            return self._of_experts(node, inputs)
         match node.op:
+            case "top_k" | "top_groups":
+                return (
+                    _mask(self._forced[node], node.width) if node in self._forced else _choose(node.attribute, *inputs)
+                )
+            case "hashed":
+                lists = np.stack(self._weights(node.attribute)).reshape(self._lanes, *node.attribute.shape)[
+                    :, inputs[0]
+                ]
+                return (lists[..., None] == np.arange(node.width)).sum(axis=-2)
+            case "expert_weight":
+                return inputs[0][..., node.slots :, None]
+            case "sinks":
+                return np.stack([np.broadcast_to(one[:, None], shape[1:]) for one in self._weights(node.attribute)])
             case "constant":
                 return node.attribute
             case "vector":

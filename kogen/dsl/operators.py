@@ -5,10 +5,23 @@ from __future__ import annotations
 from dataclasses import replace
 from numbers import Real
 
-from kogen.dsl.graph import Attention, Node
+from kogen.dsl.graph import Attention, Node, Pattern
 from kogen.dsl.meaning import ELEMENTWISE
 from kogen.dsl.rotary import Rope
-from kogen.dsl.tensor import Ids, Parameter, Tensor, make, names_of, node_of, positive, refuse, vector_node, weight_of
+from kogen.dsl.tensor import (
+    Ids,
+    Parameter,
+    Tensor,
+    make,
+    names_of,
+    node_of,
+    plain,
+    positive,
+    refuse,
+    route_of,
+    vector_node,
+    weight_of,
+)
 
 
 def positions() -> Ids:
@@ -18,7 +31,7 @@ def positions() -> Ids:
 
 def tied(*weights: Parameter) -> Parameter:
     """One tensor under several names. The checkpoint may hold any of them; those it holds must be equal."""
-    names = [name for weight in weights for name in names_of(weight)]
+    names = [name for weight in weights for name in names_of(plain(weight, "tied"))]
     if any(weight._lanes for weight in weights):
         refuse("tie the weights first, and then give them to `own`")
     return Parameter(*names)
@@ -34,7 +47,7 @@ def embedding(ids: Ids, table: Parameter, count: int, width: int) -> Tensor:
     if not isinstance(ids, Ids):
         refuse(f"embedding takes the model's tokens or kg.positions(), not {ids!r}")
     shape = (positive(count, "count"), positive(width, "width"))
-    return make("embedding", (ids.node,), shape[1], attribute=weight_of(table, shape, "matrix"))
+    return make("embedding", (ids.node,), shape[1], attribute=weight_of(plain(table, "embedding"), shape, "matrix"))
 
 
 def linear(x: Tensor, weight: Parameter, width: int, bias: Parameter | None = None, transposed: bool = False) -> Tensor:
@@ -43,31 +56,39 @@ def linear(x: Tensor, weight: Parameter, width: int, bias: Parameter | None = No
     width = positive(width, "width")
     shape = (source.width, width) if transposed else (width, source.width)
     matrix = weight_of(weight, shape, "matrix", bool(transposed))
-    product = make("linear", (source,), width, attribute=matrix)
+    product = make("linear", (source, *route_of(weight)), width, attribute=matrix)
     return product if bias is None else product + vector(bias, like=product)
 
 
-def split(x: Tensor, *widths: int) -> tuple[Tensor, ...]:
-    """Cut the result of a fused projection into consecutive parts of these widths."""
+def split(x: Tensor, *widths: int, repeats: int = 1) -> tuple[Tensor, ...]:
+    """Cut the result of a fused projection into consecutive parts of these widths.
+
+    If the parts take turns, `repeats` times, each result has all of its turns: `split(x, 1, 1, repeats=n)`.
+    """
     source = _flat(x, "split")
     sizes = [positive(width, "a part's width") for width in widths]
-    if sum(sizes) != source.width:
-        refuse(f"split into {sizes}, which makes {sum(sizes)}, but the tensor's width is {source.width}")
-    return tuple(Tensor(_part(source, sum(sizes[:index]), size, {})) for index, size in enumerate(sizes))
+    if sum(sizes) * positive(repeats, "repeats") != source.width:
+        refuse(f"split into {sizes}, which makes {sum(sizes) * repeats}, but the tensor's width is {source.width}")
+    return tuple(Tensor(_part(source, Pattern(sum(sizes), sum(sizes[:n]), size), {})) for n, size in enumerate(sizes))
 
 
-def _part(node: Node, start: int, width: int, done: dict[Node, Node]) -> Node:
+def _part(node: Node, part: Pattern, done: dict[Node, Node]) -> Node:
     """Columns of a projection's result are rows of its weights, so the cut moves into the weights."""
     if not node.width:
         return node
     if node not in done:
-        if node.op in ("linear", "vector"):
-            first = node.attribute.start + start
-            done[node] = replace(node, width=width, attribute=replace(node.attribute, start=first, stop=first + width))
-        elif node.op in ELEMENTWISE:
-            done[node] = replace(node, width=width, inputs=tuple(_part(x, start, width, done) for x in node.inputs))
-        else:
+        width, weight = node.width // part.period * part.run, node.attribute
+        if node.op in ELEMENTWISE:
+            done[node] = replace(node, width=width, inputs=tuple(_part(x, part, done) for x in node.inputs))
+        elif node.op not in ("linear", "vector") or node.groups > 1:
             refuse(f"split takes the result of kg.linear, or element-wise work on it; this comes from {node.op}")
+        elif part.period == node.width:
+            first = weight.start + part.first
+            done[node] = replace(node, width=width, attribute=replace(weight, start=first, stop=first + width))
+        elif weight.rows == weight.all_rows and not (weight.pattern or weight.turned):
+            done[node] = replace(node, width=width, attribute=replace(weight, stop=width, pattern=part))
+        else:
+            refuse("a split with repeats takes a whole projection, not a part of one")
     return done[node]
 
 
@@ -90,10 +111,18 @@ def rope(x: Tensor, settings: Rope) -> Tensor:
     return make("rope", (source,), source.width, source.heads, settings)
 
 
-def attention(q: Tensor, k: Tensor, v: Tensor, window: int | None = None, scale: float | None = None) -> Tensor:
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    window: int | None = None,
+    scale: float | None = None,
+    sinks: Parameter | None = None,
+) -> Tensor:
     """Causal grouped-query attention, with the heads joined again.
 
     A token sees itself and the `window - 1` tokens before it, or all of them. `scale` defaults to 1/sqrt(head size).
+    `sinks` has a score for each query head, which takes its share of the softmax and has no value.
     """
     query, key, value = (_headed(x, "attention") for x in (q, k, v))
     if key.shape != value.shape or query.width != key.width or query.heads % key.heads:
@@ -106,7 +135,12 @@ def attention(q: Tensor, k: Tensor, v: Tensor, window: int | None = None, scale:
     settings = Attention(
         None if window is None else positive(window, "window"), query.width**-0.5 if scale is None else float(scale)
     )
-    return make("attention", (query, key, value), query.heads * query.width, attribute=settings)
+    inputs: tuple[Node, ...] = (query, key, value)
+    if sinks is not None:
+        inputs += (
+            make("sinks", (), 1, query.heads, weight_of(plain(sinks, "attention"), (query.heads,), "bias")).node,
+        )
+    return make("attention", inputs, query.heads * query.width, attribute=settings)
 
 
 def _flat(x: Tensor, operator: str) -> Node:

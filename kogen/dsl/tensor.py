@@ -6,11 +6,13 @@ import inspect
 import math
 import os
 from collections.abc import Iterator
+from dataclasses import replace
 from numbers import Integral, Real
 from pathlib import Path
 from typing import Any, Literal, NoReturn
 
-from kogen.dsl.graph import Node, Weight
+from kogen.dsl.graph import EXPERT, Node, Role, Weight
+from kogen.dsl.meaning import ELEMENTWISE
 from kogen.errors import ModelError
 
 _DSL = str(Path(__file__).parent) + os.sep
@@ -36,24 +38,46 @@ def positive(value: Any, what: str) -> int:
 
 
 def make(op: str, inputs: tuple[Node, ...], width: int, heads: int = 0, attribute: Any = None) -> Tensor:
-    return Tensor(Node(op, inputs, width, heads, attribute, caller()))
+    slots = max((source.slots for source in inputs), default=0)
+    if slots and op not in ELEMENTWISE and not (op == "linear" and attribute.experts):
+        refuse(
+            f"{op} cannot take an expert's tensor; an expert has element-wise work and kg.linear with its own weights"
+        )
+    if slots and op in ELEMENTWISE and any(not x.slots and x.op != "constant" for x in inputs):
+        refuse("an expert's tensor meets only that expert's tensors and weights, and numbers")
+    if isinstance(attribute, Weight) and attribute.experts:
+        slots = inputs[-1].width // 2
+    return Tensor(Node(op, inputs, width, heads, attribute, caller(), slots))
+
+
+class Expert:
+    """Any of a token's experts. It indexes weights: `w.experts[expert].up_proj.weight`, or `w.stacked[expert]`."""
+
+    def __init__(self, route: Node) -> None:
+        self.route = route
 
 
 class Parameter:
     """The name of a checkpoint tensor, spelt as a path: `w.model.layers[3].mlp.up_proj.weight`."""
 
-    def __init__(self, *names: str, lanes: int = 0) -> None:
-        self._names, self._lanes = names or ("",), lanes
+    def __init__(self, *names: str, lanes: int = 0, route: Node | None = None) -> None:
+        self._names, self._lanes, self._route = names or ("",), lanes, route
 
     def __getattr__(self, part: str) -> Parameter:
         if part.startswith("__"):
             raise AttributeError(part)
         return self[part]
 
-    def __getitem__(self, part: int | str) -> Parameter:
+    def __getitem__(self, part: int | str | Expert) -> Parameter:
+        route = self._route
+        if isinstance(part, Expert):
+            if route or self._lanes:
+                refuse("a weight is indexed by one expert, and cannot be a lane's own as well")
+            route, part = part.route, EXPERT
         if not isinstance(part, Integral | str):
             refuse(f"index a weight's name with a number or a string, not {part!r}; kg.split cuts a result")
-        return Parameter(*(f"{name}.{part}" if name else str(part) for name in self._names), lanes=self._lanes)
+        names = (f"{name}.{part}" if name else str(part) for name in self._names)
+        return Parameter(*names, lanes=self._lanes, route=route)
 
     def __iter__(self) -> Iterator[Parameter]:
         refuse("weights have no known count; loop with kg.layers and index them by the layer's number")
@@ -68,14 +92,28 @@ def names_of(parameter: Any) -> tuple[str, ...]:
     return parameter._names
 
 
-def weight_of(
-    parameter: Parameter, shape: tuple[int, ...], role: Literal["matrix", "gain", "bias"], transposed: bool = False
-) -> Weight:
-    return Weight(names_of(parameter), shape, role, 0, shape[transposed], transposed, parameter._lanes)
+def weight_of(parameter: Parameter, shape: tuple[int, ...], role: Role, transposed: bool = False) -> Weight:
+    weight = Weight(names_of(parameter), shape, role, 0, 0, transposed, parameter._lanes)
+    weight = replace(weight, stop=weight.all_rows)
+    if not parameter._route:
+        return weight
+    names = tuple(name.removesuffix(f".{EXPERT}") for name in weight.names)
+    return replace(weight, names=names, experts=parameter._route.inputs[0].width)
+
+
+def route_of(parameter: Parameter) -> tuple[Node, ...]:
+    """The further inputs of a node that has this weight."""
+    return (parameter._route,) if parameter._route else ()
+
+
+def plain(parameter: Parameter, operator: str) -> Parameter:
+    if isinstance(parameter, Parameter) and parameter._route:
+        refuse(f"{operator} cannot take an expert's weight")
+    return parameter
 
 
 class Ids:
-    """The integer that each token brings: its id or its position. Only `kg.embedding` takes it."""
+    """The integer that each token brings: its id or its position. `kg.embedding` and `kg.hashed` take it."""
 
     def __init__(self, kind: Literal["tokens", "positions"]) -> None:
         self.node = Node(kind, (), 0)
@@ -159,7 +197,7 @@ def vector_node(parameter: Parameter, like: Node, role: Literal["gain", "bias"])
     names = names_of(parameter)
     if not like.width:
         refuse(f"{names[0]} meets one number a row, so its length is unknown; use kg.vector(weight, like=tensor)")
-    return make("vector", (), like.width, like.heads, weight_of(parameter, (like.width,), role)).node
+    return make("vector", route_of(parameter), like.width, like.heads, weight_of(parameter, (like.width,), role)).node
 
 
 def elementwise(op: str, *operands: Operand) -> Tensor:

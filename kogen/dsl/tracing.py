@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from kogen.dsl.graph import Graph, Node, Region
+from kogen.dsl.graph import CHOICES, Graph, Node, Region, ordered
 from kogen.dsl.tensor import Ids, Parameter, Tensor, caller, make, node_of, positive, refuse
 from kogen.errors import KogenError, ModelError
 
@@ -108,7 +108,14 @@ def _check_region(region: Region, index: int, record: Recording) -> None:
         foreign = any(source.op == "carry" and source is not region.carry for source in node.inputs)
         if foreign or record.sums.get(node, index) != index:
             raise ModelError(f"{node.where}: this uses a value of another layer; only the returned tensor passes on")
-        if node.op == "attention" and not 0 < index < len(record.regions):
-            raise ModelError(f"{node.where}: attention belongs inside kg.layers")
+        if node.op in ("attention", "route") and not 0 < index < len(record.regions):
+            raise ModelError(f"{node.where}: {node.op.replace('route', 'kg.experts')} belongs inside kg.layers")
+    if len(routes := [node for node in nodes if node.op == "route"]) > 1:
+        raise ModelError(f"{routes[1].where}: a layer has one kg.experts at most")
+    for node in ordered([region.result], lambda node: node.op == "route"):
+        if node.op in CHOICES:
+            raise ModelError(f"{node.where}: the result of {node.op} serves only to choose and weigh experts")
+    if region.result.slots:
+        raise ModelError(f"{region.result.where}: an expert's tensor leaves only through the result of kg.experts")
     if region.carry is not None and region.carry not in nodes:
         raise ModelError(f"{region.result.where}: this result ignores the tensor that kg.layers passed to it")

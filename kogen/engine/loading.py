@@ -173,7 +173,7 @@ def _load_weights(memory: ModelMemory, widest: Schedule, models: Sequence[Model]
             for rank in memory.ranks:
                 weights = DeviceWeights(rank.device, schedule, rank.weights.address, rank.number)
                 if model.files:
-                    weights.upload(model.files.read, advance)
+                    weights.upload(model.files, advance)
                 else:
                     weights.randomise(advance)
         memory.stop()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
@@ -55,6 +55,32 @@ class Variant:
     qk_norm: bool = False
     window: int | None = None
     layer_types: LayerTypes | None = None  # Which layers use the window; all of them by default.
+    sinks: bool = False
+    attention_scale: float | None = None
+    embedding_scale: float = 1.0
+    residual_scale: float = 1.0
+    logit_scale: float = 1.0
+    mlp: Callable[[kg.Tensor, kg.Parameter, int], kg.Tensor] | None = None  # Takes a layer's weights and its number.
+
+
+def gated_mlp(
+    h: kg.Tensor, modules: Sequence[kg.Parameter], width: int, activation: str, bias: bool = False
+) -> kg.Tensor:
+    """`modules` are the gate, the up projection and the down projection."""
+    gate, up = (_project(h, module, width, bias) for module in modules[:2])
+    return _project(ACTIVATIONS[activation](gate) * up, modules[2], h.width, bias)
+
+
+def mlp_modules(w: kg.Parameter) -> list[kg.Parameter]:
+    return [w.gate_proj, w.up_proj, w.down_proj]
+
+
+def _project(x: kg.Tensor, module: kg.Parameter, width: int, bias: bool) -> kg.Tensor:
+    return kg.linear(x, module.weight, width, module.bias if bias else None)
+
+
+def _scaled(x: kg.Tensor, scale: float) -> kg.Tensor:
+    return x if scale == 1 else x * scale
 
 
 def decoder(tokens: kg.Ids, w: kg.Parameter, config: Config, c: Settings, variant: Variant) -> kg.Tensor:
@@ -63,35 +89,34 @@ def decoder(tokens: kg.Ids, w: kg.Parameter, config: Config, c: Settings, varian
     rope = read_rope(config, c.rope_theta, c.max_position_embeddings)
     _check(config, c, variant, head_dim, kv_heads)
 
-    def project(x: kg.Tensor, module: kg.Parameter, width: int, bias: bool) -> kg.Tensor:
-        return kg.linear(x, module.weight, width, module.bias if bias else None)
-
     def attend(h: kg.Tensor, w: kg.Parameter, window: int | None) -> kg.Tensor:
         q, k, v = (
-            kg.heads(project(h, module, heads * head_dim, variant.qkv_bias), head_dim)
+            kg.heads(_project(h, module, heads * head_dim, variant.qkv_bias), head_dim)
             for module, heads in ((w.q_proj, c.num_attention_heads), (w.k_proj, kv_heads), (w.v_proj, kv_heads))
         )
         if variant.qk_norm:
             q, k = kg.rms_norm(q, w.q_norm.weight, c.rms_norm_eps), kg.rms_norm(k, w.k_norm.weight, c.rms_norm_eps)
-        attended = kg.attention(kg.rope(q, rope), kg.rope(k, rope), v, window)
-        return project(attended, w.o_proj, c.hidden_size, variant.output_bias)
+        sinks = w.sinks if variant.sinks else None
+        attended = kg.attention(kg.rope(q, rope), kg.rope(k, rope), v, window, variant.attention_scale, sinks)
+        return _project(attended, w.o_proj, c.hidden_size, variant.output_bias)
 
-    def mlp(h: kg.Tensor, w: kg.Parameter) -> kg.Tensor:
-        gate, up = (project(h, module, c.intermediate_size, variant.mlp_bias) for module in (w.gate_proj, w.up_proj))
-        return project(ACTIVATIONS[c.hidden_act](gate) * up, w.down_proj, c.hidden_size, variant.mlp_bias)
+    def dense(h: kg.Tensor, layer: kg.Parameter, _: int) -> kg.Tensor:
+        return gated_mlp(h, mlp_modules(layer.mlp), c.intermediate_size, c.hidden_act, variant.mlp_bias)
 
     def block(x: kg.Tensor, index: int) -> kg.Tensor:
         layer = w.model.layers[index]
         windowed = variant.layer_types is None or variant.layer_types[index] == "sliding_attention"
         h = kg.rms_norm(x, layer.input_layernorm.weight, c.rms_norm_eps)
-        x = x + attend(h, layer.self_attn, variant.window if windowed else None)
-        return x + mlp(kg.rms_norm(x, layer.post_attention_layernorm.weight, c.rms_norm_eps), layer.mlp)
+        x = x + _scaled(attend(h, layer.self_attn, variant.window if windowed else None), variant.residual_scale)
+        h = kg.rms_norm(x, layer.post_attention_layernorm.weight, c.rms_norm_eps)
+        return x + _scaled((variant.mlp or dense)(h, layer, index), variant.residual_scale)
 
     table, head = w.model.embed_tokens.weight, w.lm_head.weight
     if c.tie_word_embeddings:
         table = head = kg.tied(table, head)
-    x = kg.layers(block, kg.embedding(tokens, table, c.vocab_size, c.hidden_size), c.num_hidden_layers)
-    return kg.linear(kg.rms_norm(x, w.model.norm.weight, c.rms_norm_eps), head, c.vocab_size)
+    x = _scaled(kg.embedding(tokens, table, c.vocab_size, c.hidden_size), variant.embedding_scale)
+    x = kg.rms_norm(kg.layers(block, x, c.num_hidden_layers), w.model.norm.weight, c.rms_norm_eps)
+    return _scaled(kg.linear(x, head, c.vocab_size), variant.logit_scale)
 
 
 def _check(config: Config, c: Settings, variant: Variant, head_dim: int, kv_heads: int) -> None:

@@ -40,12 +40,30 @@ _LANEFORMER = {
     "swa_layers": list(range(10)),
 }
 
+_QWEN3_MOE = {"moe_intermediate_size": 768, "num_experts": 128, "num_experts_per_tok": 8, "norm_topk_prob": True}
+_GPT_OSS = {
+    "vocab_size": 201088,
+    "rope_parameters": {
+        "rope_type": "yarn",
+        "factor": 32.0,
+        "original_max_position_embeddings": 4096,
+        "truncate": False,
+    },
+    "max_position_embeddings": 131072,
+    "quantization_config": {"quant_method": "mxfp4"},
+}
+
 SHAPES: dict[str, dict[str, Any]] = {
     "llama-3.2-1b": _decoder("llama", 16, 2048, 8192, 32, 64, tie_word_embeddings=True, **_llama3(32.0)),
     "llama-3.1-8b": _decoder("llama", 32, 4096, 14336, 32, 128, **_llama3(8.0)),
     "llama-3.1-70b": _decoder("llama", 80, 8192, 28672, 64, 128, **_llama3(8.0)),
     "laneformer-2b": _decoder("laneformer", 15, 3072, 12288, 32, 96, **_LANEFORMER),
     "qwen3-0.6b": _decoder("qwen3", 28, 1024, 3072, 16, 128, tie_word_embeddings=True, **_QWEN3),
+    "qwen3-30b-a3b": _decoder(
+        "qwen3_moe", 48, 2048, 6144, 32, 128, **_QWEN3 | {"num_key_value_heads": 4}, **_QWEN3_MOE
+    ),
+    "gpt-oss-20b": _decoder("gpt_oss", 24, 2880, 2880, 64, 64, num_local_experts=32, **_GPT_OSS),
+    "gpt-oss-120b": _decoder("gpt_oss", 36, 2880, 2880, 64, 64, num_local_experts=128, **_GPT_OSS),
 }
 DEFAULT_SHAPE = "llama-3.2-1b"
 DEFAULT_BUILDS = {"mi300x": ("laneformer-2b", 8)}  # For a target: the shape that replaces it, and its GPUs.

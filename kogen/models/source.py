@@ -12,21 +12,26 @@ from typing import Literal
 
 from kogen.checkpoint import hub
 from kogen.checkpoint.config import Config, end_tokens, read_config
+from kogen.checkpoint.quantisation import read_quantisation
 from kogen.checkpoint.weights import WeightFiles
 from kogen.documents import Document, suggestion
 from kogen.dsl.graph import Graph
 from kogen.dsl.tracing import Forward, authors_error, trace
 from kogen.errors import CheckpointError, KogenError, ModelError
-from kogen.models import laneformer, llama, mistral, qwen2, qwen3
+from kogen.models import gpt_oss, granitemoe, laneformer, llama, mistral, mixtral, narrowing, qwen2, qwen3, qwen3_moe
 from kogen.models.shapes import SHAPES
 
 FAMILIES: dict[str, Forward] = {
+    "gpt_oss": gpt_oss.forward,
+    "granitemoe": granitemoe.forward,
     "laneformer": laneformer.forward,
     "laneformer_tp": laneformer.forward,
     "llama": llama.forward,
     "mistral": mistral.forward,
+    "mixtral": mixtral.forward,
     "qwen2": qwen2.forward,
     "qwen3": qwen3.forward,
+    "qwen3_moe": qwen3_moe.forward,
 }
 _log = logging.getLogger("kogen")
 ModelName = str | os.PathLike[str]
@@ -42,6 +47,7 @@ class Model:
     end_tokens: tuple[int, ...]
     folder: Path | None  # None for a shape or a bare config.json, whose weights are random.
     files: WeightFiles | None  # None too when the weights were not asked for.
+    quantised: str | None = None  # What `--weights` asked for.
 
 
 def open_model(
@@ -50,11 +56,13 @@ def open_model(
     weights: bool,
     progress: bool = False,
     otherwise: Architecture | None = None,
+    quantised: str | None = None,
 ) -> Model:
     """With `weights`, the checkpoint is fetched and checked against the graph. Without, only its settings are.
 
-    `otherwise` is the architecture for a family that is not built in.
+    `otherwise` is the architecture for a family that is not built in. `quantised` is the value of `--weights`.
     """
+    narrowing.check_request(quantised)
     if not isinstance(model, str | os.PathLike):
         raise CheckpointError(f"a model is a hub id, a folder, a config.json or a bundled shape, not {model!r}")
     name, path = os.fspath(model), Path(os.path.expanduser(model))
@@ -78,7 +86,7 @@ def open_model(
 
     if arch is None and str(config.get("model_type")) not in FAMILIES:
         arch = otherwise
-    forward = _architecture(arch, config)
+    stored, forward = read_quantisation(config), _architecture(arch, config)
     graph = trace(forward, config)  # Before the download: an unsupported model costs none.
     fp16 = config.get("dtype", config.get("torch_dtype")) == "float16"
     configs, files = [config], None
@@ -87,7 +95,7 @@ def open_model(
             folder = hub.fetch(name, (*hub.SETTINGS_FILES, *hub.TEXT_FILES, *hub.WEIGHT_FILES), progress)
         if (folder / "generation_config.json").exists():
             configs.append(read_config(folder / "generation_config.json"))
-        files = WeightFiles(folder)
+        files = WeightFiles(folder, stored.block if stored else None)
         files.check(graph.weights)
         if unused := files.unused(graph.weights):
             shown = ", ".join(unused[:3]) + ", ..." * (len(unused) > 3)
@@ -96,8 +104,11 @@ def open_model(
                 raise CheckpointError(f"{folder}: {message}; correct config.json, or write this variant for --arch")
             _log.warning("%s", message)
         fp16 = files.all_fp16(graph.weights)
+    if stored or quantised or files:
+        graph = narrowing.narrow(graph, stored, files, to_fp8=bool(quantised))
+        fp16 &= not any(weight.encoding for weight in graph.weights)  # Narrow weights are decoded to bf16.
     ends = tuple(token for token in end_tokens(*configs) if 0 <= token < graph.vocabulary)
-    return Model(name, config, graph, "fp16" if fp16 else "bf16", ends, folder, files)
+    return Model(name, config, graph, "fp16" if fp16 else "bf16", ends, folder, files, quantised)
 
 
 def _architecture(arch: Architecture | None, config: Config) -> Forward:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from dataclasses import dataclass
 
-from kogen.schedule.geometry import ceil_div, tile_bytes
+from kogen.schedule.geometry import ceil_div
 from kogen.schedule.program import Attention, Projection, Schedule
 
 
@@ -65,9 +65,9 @@ def _weight_bytes(schedule: Schedule, block: int) -> int:
     grid = schedule.grid
     return sum(
         len(routine.regions)
-        * len(_share(task.tiles, block, grid.blocks))
-        * task.matrices
-        * tile_bytes(task.sweeps[-1].width, grid.lanes)
+        * len(_share(task.streamed_tiles()[0], block, grid.blocks))
+        * task.streamed_tiles()[1]
+        * task.tile_bytes(grid.lanes)
         for routine, task in schedule.tasks()
         if isinstance(task, Projection) and task.matrices
     )

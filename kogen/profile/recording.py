@@ -14,7 +14,7 @@ from kogen.errors import DeviceError
 from kogen.render import abi
 from kogen.runtime.launcher import Order, Sampling
 from kogen.schedule.geometry import ceil_div
-from kogen.schedule.program import Attention, Schedule
+from kogen.schedule.program import Attention, Route, Schedule
 
 SPAN = np.dtype(
     [("block", "u2"), ("step", "u2"), ("region", "u2"), ("task", "u2"), ("phase", "u1"), ("start", "f8"), ("end", "f8")]
@@ -48,10 +48,14 @@ def _most_marks(schedule: Schedule) -> int:
         waits = sum(len(formula.attributes("received")) for formula in task.formulas)
         if isinstance(task, Attention):
             marks = task.units_per_l2 * (_MARKS_FOR_A_HEAD + 3 * (waits + 1))
+        elif isinstance(task, Route):
+            marks = 3
         else:
-            sums = len(task.formulas[-1].attributes("ranks"))
-            groups = ceil_div(ceil_div(task.tiles, grid.blocks), task.group_tiles)
-            marks = groups * (max((sweep.chunks for sweep in task.sweeps), default=0) * (waits + 3) + 2 + sums) + 3
+            sums, (tiles, _) = len(task.formulas[-1].attributes("ranks")), task.streamed_tiles()
+            groups = ceil_div(ceil_div(tiles, grid.blocks) * grid.rows, task.group_tiles)
+            chunks = max((sweep.chunks for sweep in task.sweeps), default=0)
+            chunks *= grid.rows * task.route.chosen if task.route and task.mixes else 1
+            marks = groups * (chunks * (waits + 3) + 2 + sums) + 3
         total += marks * len(routine.regions)
     return total
 

@@ -183,9 +183,7 @@ def _launches(launch: type[ctypes.Structure], count: int) -> type[ctypes.Structu
     return type("Launches", (ctypes.Structure,), {"_fields_": [("of", launch * count)]})
 
 
-FILL = Struct(
-    "Fill",
-    "The argument of fill_random.",
+_MATRIX = (
     Field("char* to"),
     Field("u64 tile_stride"),
     Field("u64 seed"),
@@ -195,7 +193,16 @@ FILL = Struct(
     Field("u32 rows"),
     Field("u32 columns"),
     Field("u32 drawn_columns", "The others are zero."),
-    Field("u32 fp16"),
-    Field("float bound"),
+)
+FILL = Struct("Fill", "The argument of fill_random.", *_MATRIX, Field("u32 fp16"), Field("float bound"))
+FILL_CODES = Struct(
+    "FillCodes",
+    "The argument of fill_codes.",
+    *_MATRIX,
+    Field("u32 lane_words", "The Words of codes that a lane has in a piece."),
+    Field("u32 piece_words", "Of 32 bits."),
+    Field("u32 keep"),
+    Field("u32 set"),
+    Field("u32 scale", "A word of scales."),
 )
 READ = Struct("Read", "The argument of read_plain.", Field("const Words* from"), Field("u32* sink"), Field("u64 count"))

@@ -13,11 +13,11 @@ import jinja2
 
 from kogen.render import abi
 from kogen.render.spelling import FUNCTIONS, camel, exchange_constant, link_constant
-from kogen.render.tasks import View, attention_view, projection_view
+from kogen.render.tasks import View, attention_view, projection_view, route_view
 from kogen.resources import TEMPLATES
 from kogen.schedule.geometry import LANE_BITS, TILE_ROWS, ceil_div, tile_bytes
 from kogen.schedule.listing import spans
-from kogen.schedule.program import Attention, Projection, Routine, Schedule
+from kogen.schedule.program import Attention, Projection, Route, Routine, Schedule
 from kogen.target.schema import Strategy, Target
 
 Prelude = Literal["cuda", "hip", "sim"]
@@ -55,7 +55,8 @@ def render_kernel(schedule: Schedule, prelude: Prelude, command: str, profile: b
     }
     tasks = [task for _, routine in every for task in routine.tasks]
     used = {term.op for task in tasks for formula in task.formulas for term in formula.terms}
-    routines = [_routine_view(routine, kind, model) for kind, (model, routine) in enumerate(every)]
+    sinks = any(isinstance(task, Attention) and task.sinks for task in tasks)
+    routines = [_routine_view(routine, kind, model, sinks) for kind, (model, routine) in enumerate(every)]
     own = len(schedule.routines)
     models = [{"prefix": "", "first_region": 0, "layers": "kLayers", "classes": routines[1 : own - 1]}]
     if schedule.draft:
@@ -90,6 +91,8 @@ def render_kernel(schedule: Schedule, prelude: Prelude, command: str, profile: b
         first_segments=[0, *accumulate(map(len, streamed))],
         regions=[places[region] for region in sorted(places)],
         has_attention=any(isinstance(task, Attention) for task in tasks),
+        sinks=sinks,
+        routed=bool(schedule.routes),
         shares_pages=schedule.shares_pages,
         routines=routines,
         models=models,
@@ -98,7 +101,7 @@ def render_kernel(schedule: Schedule, prelude: Prelude, command: str, profile: b
 
 def render_support(prelude: Prelude, target: Target) -> str:
     view = _prelude_view(prelude, target, "direct")
-    return _render("support.j2", **view, structs=(abi.FILL, abi.READ), threads=SUPPORT_THREADS)
+    return _render("support.j2", **view, structs=(abi.FILL, abi.FILL_CODES, abi.READ), threads=SUPPORT_THREADS)
 
 
 def render_machine(lanes: int) -> str:
@@ -146,6 +149,7 @@ def _constants(schedule: Schedule) -> list[str]:
         {"sample_task": len(schedule.routines[-1].tasks), "seats": schedule.seats},
         *_batch_constants(schedule),
         *_rank_constants(schedule),
+        *([{"most_chosen": max(route.chosen for route in schedule.routes)}] if schedule.routes else []),
         {name: getattr(grid, name) for name in ("blocks", "warps", "consumers", "threads", "rows")},
         {"xcds": placement.xcds, "l2s": placement.l2s, "copies": placement.copies, **(copies if pages else {})},
         {name: getattr(grid, name) for name in ("launch_registers", "feeder_registers", "registers")},
@@ -213,20 +217,26 @@ def _batch_constants(schedule: Schedule) -> Iterator[dict[str, int]]:
 
 def _segment_view(routine: Routine, task: Projection, schedule: Schedule) -> View:
     assert task.weights is not None
-    chunk_bytes = task.sweeps[-1].chunk_stages * schedule.grid.stage_bytes
-    tile = tile_bytes(task.sweeps[-1].width, schedule.grid.lanes)
-    sizes = (task.tiles, task.matrices, task.group_tiles, tile, chunk_bytes)
+    grid = schedule.grid
+    chunk_bytes = tile_bytes(task.sweeps[-1].chunk_stages * grid.stage_columns, grid.lanes, task.encoding)
+    sizes: list[object] = [task.tiles, task.matrices, task.group_tiles, task.tile_bytes(grid.lanes), chunk_bytes]
+    sizes += [grid.coded_stage_bytes(task.encoding)] * grid.narrow
+    sizes += [f"Segment::k{'Mixture' if task.mixes else 'Experts'}"] * bool(task.route)
     return {"name": f"{routine.name}_{task.name}", "fields": (task.weights.base, task.weights.stride, *sizes)}
 
 
-def _routine_view(routine: Routine, kind: int, model: Schedule) -> View:
+def _routine_view(routine: Routine, kind: int, model: Schedule, sinks: bool) -> View:
     views, early, calls = [], [], []
     for number, task in enumerate(routine.tasks):
         name = f"{routine.name}_{task.name}"
         if isinstance(task, Attention):
-            views.append(attention_view(task, camel(name)))
+            views.append(attention_view(task, camel(name), sinks))
             early.append((number, f"prefetch_pages<{camel(name)}>(b)"))
             calls.append((number, f"attention<{camel(name)}>(b)"))
+        elif isinstance(task, Route):
+            views.append(route_view(task, name))
+            early += [(number, f"{name}_early(b)")] * task.early
+            calls.append((number, f"{name}(b)"))
         else:
             views.append(projection_view(task, name, model.grid.rows))
             calls.append((number, f"{name}(b)"))

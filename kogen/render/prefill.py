@@ -47,6 +47,7 @@ def render_prefill(prefill: Prefill, prelude: Prelude, command: str) -> str:
         **_prelude_view(prelude, schedule.target, "direct", schedule.ranks.count > 1),
         chunk=prefill.chunk,
         threads=prefill.threads,
+        sinks=False,
         weight_type=schedule.weight_type,
         structs=(pass_struct(schedule.ranks.count),),
         ranks=schedule.ranks.count,

@@ -9,6 +9,7 @@ import numpy as np
 
 from kogen.schedule.formula import Formula, Term
 from kogen.schedule.geometry import QUAD, round_up
+from kogen.schedule.memory import vector_bytes
 from kogen.schedule.program import Exchange, Link, Packed, RankSum, Value
 
 
@@ -77,8 +78,30 @@ def address(packed: Packed, element: str) -> str:
     return f"b.weights<{element}>({packed.base}, {packed.stride})"
 
 
+def expert_pitch(vectors: Packed) -> int:
+    """The floats from one expert's to the next."""
+    return vector_bytes(vectors.first) // 4
+
+
+def choice(term: Term, arguments: list[str]) -> str | None:
+    """A call on the Router named `router`, if the term is a choice."""
+    item = term.attribute
+    match term.op:
+        case "top_k":
+            return f"router.top_k<{item.count}>({arguments[0]})"
+        case "top_groups":
+            return f"router.top_groups<{item.groups}, {item.count}, {item.best}>({arguments[0]})"
+        case "hashed":
+            return f"router.hashed<{item.table.first.shape[1]}>({address(item.table, 'float')}, b.{item.ids}(row))"
+    return None
+
+
 def stores(value: Value) -> list[str]:
     """Statements that put `result`, element (row, column) of `value`, wherever the schedule wants it."""
+    if value.slots:
+        index = f"(row * {value.slots} + own.slot) * {round_up(value.width, QUAD)} + column"
+        traced = f"trace(b, {value.trace}, {value.size}, row, own.slot * {value.width} + column, result);"
+        return [f"publish({channel(value)}, {index}, result);", traced]
     lines = []
     if value.link:
         lines.append(f"send(b, round_of(b, {link_constant(value.link)}), row * {value.width} + column, result);")

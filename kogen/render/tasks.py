@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from itertools import chain
+from functools import partial
 from typing import Any
 
 from kogen.render.spelling import (
     address,
     camel,
     channel,
+    choice,
     exchange_constant,
+    expert_pitch,
     literal,
     rank_sum,
     row_start,
@@ -18,7 +20,7 @@ from kogen.render.spelling import (
 )
 from kogen.schedule.formula import Formula, Term
 from kogen.schedule.listing import equations
-from kogen.schedule.program import Attention, Output, Projection, Sweep
+from kogen.schedule.program import Attention, Output, Projection, Route, Sweep
 
 View = dict[str, Any]
 _LONGEST_WINDOW = 1 << 30
@@ -35,9 +37,36 @@ def projection_view(task: Projection, name: str, rows: int) -> View:
         "matrices": task.matrices,
         "held_stages": task.held_stages,
         "counted": next((channel(value) for value in task.values if value.exchange and value.exchange.arrivals), ""),
-        "sweeps": [_sweep_view(sweep, number, rows, loaded) for number, sweep in enumerate(task.sweeps)],
+        "code": camel(task.encoding or ""),
+        "slots": task.route and not task.mixes,
+        "mixture": _mixture(task) if task.mixes else "",
+        "sweeps": [
+            _sweep_view(sweep, n, rows, loaded) for n, sweep in enumerate(task.sweeps[: len(task.sweeps) - task.mixes])
+        ],
         "outputs": [_output_view(task, output) for output in task.outputs],
     }
+
+
+def _mixture(task: Projection) -> str:
+    sweep = task.sweeps[-1]
+    (operand,) = sweep.formula.attributes("received")
+    sizes = f"{sweep.width}, {sweep.chunk_stages}, {sweep.together}, {operand.slots}"
+    return f"Mixture<{sizes}> mixture{{b, {channel(operand)}, streamed_experts(b)}}"
+
+
+def route_view(task: Route, name: str) -> View:
+    def leaf(term: Term, arguments: list[str]) -> str:
+        return choice(term, arguments) or head_leaf("router", term, arguments)
+
+    loads, awaited = head_loads("router", task.formula, "0")
+    shared, (mask, weights) = statements(task.formula, leaf)
+    body = [*loads, f"await_heads(b, {', '.join(awaited)});", *shared, f"const auto mask = {mask};"]
+    body += ["router.pick(picked, mask);"] * (not task.early)
+    body += [f"router.weigh(b.shared.routing.weights + own * kMostChosen, picked, mask * ({weights}));"]
+    body += [f"trace_route<{task.chosen}>(b, {task.value.trace}, own);"]
+    early = [f"router.pick(picked, {choice(task.formula.terms[task.formula.results[0]], [])});"] if task.early else []
+    sizes = {"experts": task.experts, "chosen": task.chosen}
+    return {"kind": "route", "name": name, "comment": equations(task), **sizes, "early": early, "body": body}
 
 
 def _sweep_view(sweep: Sweep, number: int, rows: int, loaded: set[object]) -> View:
@@ -99,6 +128,13 @@ def _output_view(task: Projection, output: Output) -> View:
                 return rank_sum(item)
             case "vector":
                 return f"{address(item, 'float')}[column]"
+            case "expert_vector":
+                return f"{address(item, 'float')}[own.expert * {expert_pitch(item)} + column]"
+            case "expert_weight":
+                return "own.weight(b, row)"
+            case "mixed_vector":
+                first, pitch = address(item.vectors, "float"), expert_pitch(item.vectors)
+                return f"mixed<{item.chosen}>(b, {first} + column, {pitch}, row)"
             case "lookup":
                 return f"look_up<{output.value.width}>({address(item.table, 'u16')}, b.{item.ids}(row), column)"
         return (
@@ -115,7 +151,8 @@ def window_view(task: Attention) -> View:
     return {"window": min(task.window or 0, _LONGEST_WINDOW), "windows": windows}
 
 
-def attention_view(task: Attention, name: str) -> View:
+def attention_view(task: Attention, name: str, sinks: bool) -> View:
+    """`sinks` says whether any task of the kernel has them."""
     sizes = ("heads", "kv_heads", "head_dim", "units", "units_per_l2", "unit_heads", "splits", "slices", "run_tokens")
     query, key, value = task.formulas
     return {
@@ -126,6 +163,7 @@ def attention_view(task: Attention, name: str) -> View:
         "cache_offset": task.cache_offset,
         **window_view(task),
         "scale": literal(task.scale),
+        "sink": f"{address(task.sinks, 'float')}[head]" if task.sinks else "-INFINITE" * sinks,
         "makers": [_maker_view({"query": query}), _maker_view({"key": key, "value": value})],
         "store": stores(task.value),
         "partials": f"wide_channel(b, {exchange_constant(task.partials)}, b.uses)" if task.partials else "{}",
@@ -134,34 +172,37 @@ def attention_view(task: Attention, name: str) -> View:
 
 def _maker_view(heads: dict[str, Formula]) -> View:
     """One warp makes these heads, after one wait for all that they need."""
-    loads, ends = zip(*(_head_statements(name, formula) for name, formula in heads.items()), strict=True)
-    awaited = (f"{name}_x_{value.name}" for name, formula in heads.items() for value in formula.attributes("received"))
-    body = [*chain(*loads), f"await_heads(b, {', '.join(awaited)});", *chain(*ends)]
+    loads, awaited, ends = [], [], []
+    for name, formula in heads.items():
+        halves = any(table.rope.pairs == "halves" for table in formula.attributes("rope"))
+        own, expected = head_loads(name, formula, "index * kDim")
+        shared, (result,) = statements(formula, partial(head_leaf, name), f"{name}_")
+        loads += [f"const Head<kDim, {str(halves).lower()}> {name}{{b}};", *own]
+        awaited += expected
+        ends += [*shared, f"{name}.store_{name}({name}_to, {result});"]
+    body = [*loads, f"await_heads(b, {', '.join(awaited)});", *ends]
     return {"name": "_and_".join(heads), "heads": list(heads), "body": body}
 
 
-def _head_statements(name: str, formula: Formula) -> tuple[list[str], list[str]]:
-    """Those before the wait, and those after it."""
-    tables = formula.attributes("rope")
-    halves = any(table.rope.pairs == "halves" for table in tables)
-    loads = [f"const Head<kDim, {str(halves).lower()}> {name}{{b}};"]
-    for vector in formula.attributes("vector"):
-        loads.append(f"const auto {name}_w_{vector.name} = {name}.load({address(vector, 'float')});")
-    loads += (f"const auto {name}_angles{n} = {name}.angles({table.offset}, row);" for n, table in enumerate(tables))
-    for value in formula.attributes("received"):
-        loads.append(
-            f"auto {name}_x_{value.name} = {name}.expect({channel(value)}, {row_start(value)} + index * kDim);"
-        )
+def head_loads(name: str, formula: Formula, first: str) -> tuple[list[str], list[str]]:
+    """What the Head called `name` asks for before its wait, and what it awaits, from element `first` of a row on."""
+    loads = [
+        f"const auto {name}_w_{v.name} = {name}.load({address(v, 'float')});" for v in formula.attributes("vector")
+    ]
+    loads += (
+        f"const auto {name}_angles{t.offset} = {name}.angles({t.offset}, row);" for t in formula.attributes("rope")
+    )
+    received = formula.attributes("received")
+    loads += (f"auto {name}_x_{v.name} = {name}.expect({channel(v)}, {row_start(v)} + {first});" for v in received)
+    return loads, [f"{name}_x_{value.name}" for value in received]
 
-    def leaf(term: Term, arguments: list[str]) -> str:
-        match term.op:
-            case "received":
-                return f"{name}_x_{term.attribute.name}.values()"
-            case "vector":
-                return f"{name}_w_{term.attribute.name}"
-            case "rope":
-                return f"{name}.rope({arguments[0]}, {name}_angles{tables.index(term.attribute)})"
-        return f"{name}.reduce<{camel(term.op)}>({arguments[0]})"
 
-    shared, (result,) = statements(formula, leaf, f"{name}_")
-    return loads, [*shared, f"{name}.store_{name}({name}_to, {result});"]
+def head_leaf(name: str, term: Term, arguments: list[str]) -> str:
+    match term.op:
+        case "received":
+            return f"{name}_x_{term.attribute.name}.values()"
+        case "vector":
+            return f"{name}_w_{term.attribute.name}"
+        case "rope":
+            return f"{name}.rope({arguments[0]}, {name}_angles{term.attribute.offset})"
+    return f"{name}.reduce<{camel(term.op)}>({arguments[0]})"

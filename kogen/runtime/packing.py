@@ -6,24 +6,23 @@ import hashlib
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
+from kogen.checkpoint.weights import WeightFiles
 from kogen.dsl.graph import Weight
-from kogen.dsl.meaning import ReadWeight
 from kogen.render import abi
 from kogen.render.kernel import SUPPORT_THREADS, render_support
 from kogen.runtime.device import Device
-from kogen.schedule.geometry import TILE_ROWS, ceil_div, fragment_places, round_up, tile_bytes
-from kogen.schedule.memory import part_bytes
+from kogen.runtime.layouts import NARROW, Layout
+from kogen.schedule.geometry import TILE_ROWS, tile_bytes
+from kogen.schedule.memory import expert_bytes
 from kogen.schedule.program import Schedule
 
-NARROW: dict[str, Any] = {"bf16": ml_dtypes.bfloat16, "fp16": np.float16}
 _PIECE_BYTES = 16 << 20  # The most that is packed on the host at a time.
-_LANE_COLUMNS = 8
 _FILL_BLOCKS_PER_SM = 4
 _VECTOR_SPREAD = 0.1
 
@@ -41,32 +40,37 @@ def placements(schedule: Schedule) -> Iterator[Placed]:
     for packed in schedule.packed:
         for member, parts in enumerate(packed.copies):
             offset = packed.base + member * packed.stride
-            for index, weights in enumerate(parts):
-                size = part_bytes(parts, index, schedule.grid.lanes)
-                yield Placed(weights, offset, size)
-                offset += size
+            for weights in parts:
+                size = expert_bytes(weights, schedule.grid.lanes)
+                for own in zip(*(weight.each_expert for weight in weights), strict=True):
+                    yield Placed(own, offset, size)
+                    offset += size
 
 
 class DeviceWeights:
     def __init__(self, device: Device, schedule: Schedule, address: int | None = None, rank: int = 0) -> None:
         """`address` is that of another model's weights in the same kernel."""
         self._device, self._schedule, self._rank = device, schedule, rank
-        self._narrow = NARROW[schedule.weight_type]
-        self._lanes = schedule.grid.lanes
-        self._rows, self._parts = np.transpose(fragment_places(self._lanes))
+        self._lanes, self._layout = schedule.grid.lanes, Layout(schedule.grid.lanes)
         self.address = address or device.allocate(schedule.weight_bytes)
 
-    def upload(self, read: ReadWeight, advance: Callable[[int], None]) -> None:
+    @cached_property
+    def placed(self) -> dict[Weight, Placed]:
+        return {weight: placed for placed in placements(self._schedule) for weight in placed.weights}
+
+    def upload(self, files: WeightFiles, advance: Callable[[int], None]) -> None:
         for placed in placements(self._schedule):
             first = placed.weights[0]
             if first.role != "matrix":
-                self._upload_vector(placed, read(first.on(self._rank)))
+                self._upload_vector(placed, files.read(first.on(self._rank)))
             else:
-                stride = len(placed.weights) * tile_bytes(first.columns, self._lanes)
-                step = max(1, _PIECE_BYTES // stride) * TILE_ROWS
+                stride = len(placed.weights) * tile_bytes(first.columns, self._lanes, first.encoding)
+                step = (
+                    max(1, _PIECE_BYTES // (len(placed.weights) * tile_bytes(first.columns, self._lanes))) * TILE_ROWS
+                )
                 for row in range(0, first.rows, step):
                     pieces = (weight.on(self._rank).piece(row, step) for weight in placed.weights)
-                    tiles = np.stack([self._tiles(read(piece)) for piece in pieces], axis=1)
+                    tiles = np.stack([self._tiles(files, piece) for piece in pieces], axis=1)
                     self._device.upload(self.address + placed.offset + row // TILE_ROWS * stride, tiles)
             advance(placed.size)
 
@@ -77,71 +81,83 @@ class DeviceWeights:
         """
         device, target = self._device, self._schedule.target
         binary = device.compile(render_support(device.prelude, target), target.architecture)
-        fill = device.load(binary, "fill_random", SUPPORT_THREADS)
+        fill, fill_codes = (device.load(binary, name, SUPPORT_THREADS) for name in ("fill_random", "fill_codes"))
+        blocks = _FILL_BLOCKS_PER_SM * device.sms
         for placed in placements(self._schedule):
             for number, weight in enumerate(weight.on(self._rank) for weight in placed.weights):
-                seed = int.from_bytes(hashlib.sha256(weight.names[0].encode()).digest()[:8], "little")
-                rows, lane = weight.read_rows, self._rank * bool(weight.lanes)
                 if weight.role != "matrix":
-                    drawn = np.random.default_rng(seed + lane).normal(
-                        weight.role == "gain", _VECTOR_SPREAD, weight.shape
-                    )
-                    own = drawn[np.minimum(rows.start + np.arange(weight.rows), rows[-1])]
-                    self._upload_vector(placed, own.astype(self._narrow))
+                    self._upload_vector(placed, self._random_vector(weight))
                     continue
-                size = tile_bytes(weight.columns, self._lanes)
-                argument = abi.FILL.native(
-                    to=self.address + placed.offset + number * size,
-                    tile_stride=len(placed.weights) * size,
-                    seed=(seed + (lane << 32)) % 2**64,
-                    first_row=rows.start,
-                    last_row=rows[-1],
-                    first_column=weight.read_columns.start,
-                    drawn_columns=len(weight.read_columns),
-                    rows=weight.rows,
-                    columns=weight.columns,
-                    fp16=self._narrow is np.float16,
-                    bound=math.sqrt(3 / weight.all_columns),
-                )
-                fill.launch(argument, _FILL_BLOCKS_PER_SM * device.sms)
+                size, rows = tile_bytes(weight.columns, self._lanes, weight.encoding), weight.read_rows
+                matrix = {
+                    "to": self.address + placed.offset + number * size,
+                    "tile_stride": len(placed.weights) * size,
+                    "seed": (_seed(weight) + (self._rank * bool(weight.lanes) << 32)) % 2**64,
+                    "first_row": rows.start,
+                    "last_row": rows[-1],
+                    "first_column": weight.read_columns.start,
+                    "drawn_columns": len(weight.read_columns),
+                    "rows": weight.rows,
+                    "columns": weight.columns,
+                }
+                if weight.encoding:
+                    codes = self._layout.random_codes(weight.encoding, weight.all_columns)
+                    fill_codes.launch(abi.FILL_CODES.native(**matrix, **codes), blocks)
+                else:
+                    fp16, bound = self._schedule.weight_type == "fp16", math.sqrt(3 / weight.all_columns)
+                    fill.launch(abi.FILL.native(**matrix, fp16=fp16, bound=bound), blocks)
             advance(placed.size)
+
+    def _random_vector(self, weight: Weight) -> NDArray[Any]:
+        random, rows = np.random.default_rng(_seed(weight) + self._rank * bool(weight.lanes)), weight.read_rows
+        if weight.bound:  # Each row lists different numbers.
+            count, listed = weight.shape
+            steps = random.integers(1, max(2, weight.bound // listed), (count, listed)).cumsum(axis=1)
+            return np.asarray((random.integers(weight.bound, size=(count, 1)) + steps).reshape(-1) % weight.bound)
+        drawn = random.normal(weight.role == "gain", _VECTOR_SPREAD, weight.all_rows)
+        own: NDArray[Any] = drawn[np.minimum(rows.start + np.arange(weight.rows), rows[-1])]
+        return own.astype(NARROW[self._schedule.weight_type])
 
     def read(self, weight: Weight) -> NDArray[Any]:
         """A weight as the device holds it, [rows, columns] or [rows]."""
-        weight = weight.on(0)
-        placed = next(placed for placed in placements(self._schedule) if weight in placed.weights)
+        placed = self.placed[weight := weight.on(0)]
         data = np.empty(placed.size, np.uint8)
         self._device.download(self.address + placed.offset, data)
         if weight.role != "matrix":
             return data.view(np.float32)[: weight.rows]
-        tiles = ceil_div(weight.rows, TILE_ROWS)
-        packed = data.view(np.uint16).reshape(tiles, len(placed.weights), -1, self._lanes, _LANE_COLUMNS)
-        in_order = packed[:, placed.weights.index(weight)].take(np.lexsort((self._parts, self._rows)), axis=2)
-        matrix = (
-            in_order.reshape(tiles, -1, TILE_ROWS, self._lanes).transpose(0, 2, 1, 3).reshape(tiles * TILE_ROWS, -1)
-        )
-        return np.asarray(matrix.view(self._narrow)[: weight.rows, : weight.columns])
+        size = tile_bytes(weight.columns, self._lanes, weight.encoding)
+        tiles = data.reshape(-1, len(placed.weights), size)[:, placed.weights.index(weight)]
+        if weight.encoding:
+            return self._layout.unpack_coded(tiles, weight.encoding).values()[: weight.rows, : weight.columns]
+        return self._layout.unpack(tiles, self._schedule.weight_type)[: weight.rows, : weight.columns]
 
     def _upload_vector(self, placed: Placed, values: NDArray[Any]) -> None:
         padded = np.zeros(placed.size // 4, np.float32)
         padded[: len(values)] = values
         self._device.upload(self.address + placed.offset, padded)
 
-    def _tiles(self, matrix: NDArray[Any]) -> NDArray[np.uint16]:
-        rows, columns = matrix.shape
-        padded = np.zeros((round_up(rows, TILE_ROWS), round_up(columns, self._lanes)), self._narrow)
-        padded[:rows, :columns] = matrix.astype(self._narrow, copy=False)
-        # Sixteen bytes move as one item.
-        tiles = padded.view("V16").reshape(len(padded) // TILE_ROWS, TILE_ROWS, -1, self._lanes // _LANE_COLUMNS)
-        return np.ascontiguousarray(tiles.transpose(0, 2, 1, 3)[:, :, self._rows, self._parts]).view(np.uint16)
+    def _tiles(self, files: WeightFiles, weight: Weight) -> NDArray[np.uint8]:
+        if weight.encoding:
+            return self._layout.pack_coded(files.read_coded(weight))
+        return self._layout.pack(files.read(weight), self._schedule.weight_type)
+
+
+def _seed(weight: Weight) -> int:
+    name = weight.names[0] + f" {weight.expert} {weight.pattern}" * bool(weight.experts or weight.pattern)
+    return int.from_bytes(hashlib.sha256(name.encode()).digest()[:8], "little")
 
 
 def read_back(ranks: Sequence[DeviceWeights], weight: Weight) -> NDArray[Any]:
     """A weight of the model's own graph or of the ranks', from the ranks that hold it."""
-    held = [held for placed in placements(ranks[0]._schedule) for held in placed.weights]
+    held = ranks[0].placed
     if weight.on(0) in held:
         return ranks[weight.rank].read(weight)
-    dealt = next(one for one in held if replace(one, row_share=None, column_share=None) == weight)
+    whole = replace(weight, encoding=None)  # A share that cuts through a scale's columns is wide.
+    dealt = next(
+        x
+        for x in held
+        if x.names == whole.names and whole == replace(x, row_share=None, column_share=None, encoding=None)
+    )
     share, axis = (dealt.row_share, 0) if dealt.row_share else (dealt.column_share, 1)
     assert share is not None
     parts = {

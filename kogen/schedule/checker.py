@@ -9,11 +9,12 @@ from collections.abc import Iterable, Iterator
 from itertools import pairwise
 from math import ceil
 
+from kogen.dsl.graph import Weight
 from kogen.errors import ScheduleError
 from kogen.schedule.formula import Formula
 from kogen.schedule.geometry import ELEMENT_BYTES, LANE_BYTES, MAX_LAYERS, QUAD, SLOTS, TILE_ROWS
 from kogen.schedule.link_checker import link_faults
-from kogen.schedule.program import Attention, Parts, Projection, Routine, Schedule, Task, Value
+from kogen.schedule.program import Attention, Parts, Projection, Route, Routine, Schedule, Task, Value
 
 Faults = Iterator[str]
 Extent = tuple[int, int, str]  # Start, size and owner.
@@ -54,7 +55,7 @@ def _block_faults(schedule: Schedule) -> Faults:
     if stream.strategy == "direct":
         if not 0 < stream.copies_in_flight * stream.stage_warps <= grid.feeder_warps:
             yield f"consumers wait for stages that none of the {grid.feeder_warps} feeder warps loads"
-        if stream.stage_warps * stream.stage_loads * grid.lanes * LANE_BYTES != grid.stage_bytes:
+        if stream.stage_loads != ceil(grid.stage_bytes / (stream.stage_warps * grid.lanes * LANE_BYTES)):
             yield "the feeders' loads do not write each byte of a stage once"
     elif not 1 <= stream.copies_in_flight <= stream.ring_stages:
         yield f"{stream.copies_in_flight} copies in flight reuse a stage of a ring of {stream.ring_stages}"
@@ -87,10 +88,12 @@ def _region_faults(schedule: Schedule) -> Faults:
 
 
 def _packed_bytes(parts: Parts, lanes: int) -> int:
+    def row_bytes(w: Weight) -> int:
+        unit, per_128 = {None: (lanes, 256), "fp8": (QUAD * lanes, 132), "mxfp4": (QUAD * lanes, 68)}[w.encoding]
+        return ceil(w.columns / unit) * unit * per_128 // 128
+
     return sum(
-        ceil(w.rows / TILE_ROWS) * TILE_ROWS * ceil(w.columns / lanes) * lanes * ELEMENT_BYTES
-        if w.role == "matrix"
-        else 4 * w.rows
+        (w.experts or 1) * (ceil(w.rows / TILE_ROWS) * TILE_ROWS * row_bytes(w) if w.role == "matrix" else 4 * w.rows)
         for part in parts
         for w in part
     )
@@ -161,6 +164,8 @@ def _routine_faults(routine: Routine, schedule: Schedule) -> Faults:
         yield from (f"{task.name}: {fault}" for fault in faults)
         done.update(task.values)
 
+    yield from _routing_faults(routine, schedule)
+
     def extent(value: Value) -> Extent:
         floats = grid.rows * ceil(ceil(value.width / TILE_ROWS) / grid.blocks) * TILE_ROWS
         return value.kept or 0, floats, value.name
@@ -171,6 +176,22 @@ def _routine_faults(routine: Routine, schedule: Schedule) -> Faults:
     yield from _overlaps("owner's copies", map(extent, kept), schedule.shared.kept_floats)
     if routine in schedule.routines[1:-1]:
         yield from _pacing_faults(routine)
+
+
+def _routing_faults(routine: Routine, schedule: Schedule) -> Faults:
+    routes = [task for task in routine.tasks if isinstance(task, Route)]
+    routed = [task for task in routine.tasks if isinstance(task, Projection) and task.route]
+    if len(routes) > 1:
+        yield "a second route overwrites the first while it may be read"
+    for task in (task for task in routine.tasks if isinstance(task, Projection)):
+        if (task.weights.first.experts if task.weights else 0) != (task.route.experts if task.route else 0):
+            yield f"{task.name}: its route does not choose among the experts that its stream holds"
+        if task.route and (task.route not in routine.tasks[: routine.tasks.index(task)] or task.held_stages):
+            yield f"{task.name}: its weights wait for a route that comes later: a cycle of waits"
+        if task.encoding and (task.held_stages or not schedule.grid.narrow):
+            yield f"{task.name}: its narrow stages overlap the next place of the ring, or are held as wide ones"
+    if routes and not any(task.mixes and task.tiles >= schedule.grid.blocks for task in routed):
+        yield "a block with no expert's tile can overwrite a route while its feeders read it"
 
 
 def _reads(formulas: Iterable[Formula], *kinds: str) -> list[Value]:
@@ -217,18 +238,23 @@ def _tile_faults(task: Projection) -> Faults:
         yield "its outputs' tiles overlap or leave a gap, so not every element is written once"
     if task.weights:
         wanted = [[(output.value.width, task.sweeps[-1].width)] * task.matrices for output in task.outputs]
-        if any([[(w.rows, w.columns) for w in part] for part in parts] != wanted for parts in task.weights.copies):
+        kinds = {(w.encoding, w.experts) for parts in task.weights.copies for part in parts for w in part}
+        if len(kinds) > 1 or any(
+            [[(w.rows, w.columns) for w in part] for part in parts] != wanted for parts in task.weights.copies
+        ):
             yield "its weight stream does not hold the tiles that it waits for"
 
 
 def _size_faults(task: Task, schedule: Schedule) -> Faults:
     grid, shared = schedule.grid, schedule.shared
     for value in task.values:
-        if value.exchange and value.exchange.words < grid.rows * ceil(value.width / QUAD) * QUAD:
+        if value.exchange and value.exchange.words < grid.rows * (value.slots or 1) * ceil(value.width / QUAD) * QUAD:
             yield f"{value.name} overlaps the next slot of its exchange"
         writers = min(grid.blocks, task.tiles) if isinstance(task, Projection) and len(task.values) == 1 else 0
         if value.exchange and value.exchange.arrivals > writers:
             yield f"readers of {value.name} wait for {value.exchange.arrivals} arrivals, but there are {writers}"
+    if isinstance(task, Route):
+        return
     if isinstance(task, Attention):
         words = grid.rows * task.units * task.splits * task.unit_heads * task.head_dim * QUAD
         if task.splits > 1 and (task.partials is None or task.partials.words < words):
@@ -260,7 +286,8 @@ def _size_faults(task: Task, schedule: Schedule) -> Faults:
             yield "it polls rows that nothing writes, or none"
         if (
             sweep.operand
-            and grid.rows * sweep.chunk_stages * grid.stage_columns * ELEMENT_BYTES > shared.workspace_bytes
+            and grid.rows * sweep.together * sweep.chunk_stages * grid.stage_columns * ELEMENT_BYTES
+            > shared.workspace_bytes
         ):
             yield "its operand overlaps the next buffer"
 
@@ -269,7 +296,8 @@ def _inputs(task: Task, routine: Routine) -> list[Value]:
     """The values of its own region that it waits for, here or in other ranks."""
     links = {one.link for formula in task.formulas for one in formula.attributes("ranks") if not one.delay}
     sent = [value for other in routine.tasks for value in other.values if value.link in links]
-    return _reads(task.formulas, "received", "kept") + sent
+    routed = [task.route.value] if isinstance(task, Projection) and task.route else []
+    return _reads(task.formulas, "received", "kept") + sent + routed
 
 
 def _pacing_faults(routine: Routine) -> Faults:
@@ -278,11 +306,11 @@ def _pacing_faults(routine: Routine) -> Faults:
     paced: set[Value] = set()
     whole = False
     for task in routine.tasks:
-        swept = task.formulas if isinstance(task, Attention) else [sweep.formula for sweep in task.sweeps]
+        swept = [sweep.formula for sweep in task.sweeps] if isinstance(task, Projection) else []
         inputs = _inputs(task, routine)
         if any(value.role == "carry_in" or value in paced for value in inputs):
             paced.update(task.values)
-            whole |= isinstance(task, Projection) and bool(_reads(swept, "received"))
+            whole |= bool(_reads(swept, "received"))
         else:
             yield f"{task.name}: it waits for nothing of this layer, so it can reuse a slot that is still being read"
     if not whole:

@@ -75,6 +75,10 @@ def _operators(region: Region, windows: bool) -> Hashable:
         found = node.attribute
         if isinstance(found, Attention) and not windows:
             return replace(found, window=None)
-        return (found.rows, found.shape, found.transposed) if isinstance(found, Weight) else found
+        return (
+            (found.rows, found.shape, found.transposed, found.experts, found.encoding)
+            if isinstance(found, Weight)
+            else found
+        )
 
-    return tuple((n.op, tuple(number[x] for x in n.inputs), n.width, n.heads, attribute(n)) for n in number)
+    return tuple((n.op, tuple(number[x] for x in n.inputs), n.width, n.heads, n.slots, attribute(n)) for n in number)

@@ -11,8 +11,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal, get_args
 
-from kogen.schedule.geometry import LANE_BYTES, ceil_div, tile_bytes
-from kogen.schedule.program import Attention, Link, Projection, Schedule
+from kogen.schedule.geometry import LANE_BYTES, ceil_div
+from kogen.schedule.program import Attention, Link, Projection, Route, Schedule
 from kogen.target.loading import DEFAULT_TARGET, load_target
 
 Kind = Literal["streaming", "waiting", "attention", "sampling", "arithmetic"]
@@ -88,7 +88,7 @@ class _Block:
         self.costs = costs
         self._delay_cycles = stream.poll_delay_cycles
         self.cycle = 1e3 / self.target.compute.clock_mhz
-        self.now = self._served = self.on_link = 0.0
+        self.now = self._served = self._routed_at = self.on_link = 0.0
         self.load = 1.0  # The part of the time in which memory is busy, and so delays polls.
         self.spent: dict[Kind, float] = defaultdict(float)
         ahead = stream.prefetch_stages if stream.strategy == "bulk" else stream.copies_in_flight
@@ -127,18 +127,24 @@ class _Block:
             self._freed.append(self.now)
 
     def projection(self, task: Projection, region: int) -> None:
-        costs, tiles = self.costs, ceil_div(task.tiles, self.grid.blocks)
-        stages, interval = tiles * task.matrices * sum(sweep.stages for sweep in task.sweeps[-1:]), 0.0
-        if stages:
-            everyones = task.tiles * task.matrices * tile_bytes(task.sweeps[-1].width, self.grid.lanes)
+        costs, (shared, matrices) = self.costs, task.streamed_tiles(self.rows)
+        tiles, interval = ceil_div(shared, self.grid.blocks), 0.0
+        if stages := matrices and tiles * matrices * task.tile_stages:
+            everyones = task.streamed_bytes(self.grid.lanes, self.rows)
             interval = max(self.read(everyones / stages), self._round_trip / self._in_flight)
+        stage_cycles = costs.stage_cycles
+        if task.encoding:
+            stage_cycles += costs.decode_cycles * task.sweeps[-1].stages / task.tile_stages
+        if task.route:
+            self._served = max(self._served, self._routed_at + self._round_trip - interval)
         polls = sum(sweep.stages * len(sweep.formula.attributes("received")) for sweep in task.sweeps)
+        polls *= task.route.chosen if task.route and task.mixes else 1
         arrival, first_poll = self.arrival(polls * self.rows), self.now + self._delay_cycles * self.cycle
         self.take_stages(task.held_stages, interval, costs.hold_cycles)
         if polls:
             self.until("waiting", max(arrival, max(self.now, first_poll) + self.target.latency.store_to_load_ns))
         self.work("streaming", task.held_stages * costs.product_cycles)
-        self.take_stages(stages - task.held_stages, interval, costs.stage_cycles)
+        self.take_stages(stages - task.held_stages, interval, stage_cycles)
         sums = task.formulas[-1].attributes("ranks")
         for one in sums:
             how = self._sums if region <= self._schedule.layers else "as written"
@@ -149,6 +155,11 @@ class _Block:
         passes = ceil_div(tiles, task.group_tiles) + max(0, len(task.sweeps) - 1)
         self.work("arithmetic", costs.task_cycles * passes)
         self._sent |= {(value.link, region): self.now for value in task.values if value.link}
+
+    def route(self, task: Route) -> None:
+        self.until("waiting", self.arrival(1))
+        self.work("arithmetic", self.costs.task_cycles + task.chosen * self.costs.choice_cycles)
+        self._routed_at = 0.0 if task.early else self.now
 
     def attention(self, task: Attention, seen: int, l2s: int) -> None:
         spans = ceil_div(seen, self.grid.consumers)
@@ -182,6 +193,8 @@ def predict(schedule: Schedule, position: int, rows: int = 1, sums: Sums = "as w
                 if isinstance(task, Attention):
                     seen = task.seen(position, schedule.routines[number].regions.index(region))
                     block.attention(task, seen, schedule.placement.l2s)
+                elif isinstance(task, Route):
+                    block.route(task)
                 else:
                     block.projection(task, region)
         block.spent = spent[len(schedule.routines) - 1, "sample"]

@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections import Counter
 from dataclasses import dataclass
 
-from kogen.dsl.graph import REDUCTIONS, Node, Region, ordered
+from kogen.dsl.graph import CHOICES, REDUCTIONS, Node, Region, ordered
 from kogen.errors import ScheduleError
 
 OWNED = ("linear", "lane_sum")  # Only the owner of an element of these has it.
@@ -37,7 +37,7 @@ def fuse(region: Region, repeated: bool) -> list[list[Cut]]:
     cuts = [cut for node, cut in fusion.cuts.items() if node is not region.carry]
     if repeated:
         _check_paced(region, cuts)
-    return _merge(cuts, region)
+    return _fill_routing_wait(_merge(cuts, region))
 
 
 class _Fusion:
@@ -53,6 +53,9 @@ class _Fusion:
                 for head in ordered(node.inputs, lambda node: node.op == "heads"):
                     if head.op == "heads":
                         self._store(head.inputs[0])
+                self.cuts[node] = Cut(node, ())
+            elif node.op == "route":
+                self._cut_under(node)
                 self.cuts[node] = Cut(node, ())
             if node in sent:
                 self._store(node)
@@ -70,7 +73,7 @@ class _Fusion:
         return [node for node in self._cone(root) if node.op in OWNED]
 
     def _pointwise(self, root: Node) -> bool:
-        return not any(node.op in REDUCTIONS for node in self._cone(root))
+        return not any(node.op in (*REDUCTIONS, *CHOICES, "route") for node in self._cone(root))
 
     def _cut_under(self, root: Node) -> None:
         """Store what `root` needs from unfinished projections, each as late as its owner can take it."""
@@ -102,9 +105,36 @@ class _Fusion:
         # A sum over ranks is many loads, for which a product leaves few registers.
         crosses = len(self._unfinished(node)) > len(linears)
         for linear in linears:
-            if crosses or linear.inputs[0] is not linears[-1].inputs[0]:
+            if crosses or not _alike(linear, linears[-1]):
+                if linear.slots:
+                    raise ScheduleError(f"{linear.where}: an expert's first projections must be stored in one type")
                 self._store(linear)
         self.cuts[node] = Cut(node, tuple(self._linears(node)))
+
+
+def _alike(linear: Node, other: Node) -> bool:
+    """Whether one task can have both."""
+    return linear.inputs == other.inputs and linear.attribute.encoding == other.attribute.encoding
+
+
+def _fill_routing_wait(tasks: list[list[Cut]]) -> list[list[Cut]]:
+    """Products that could run before a route, such as a shared expert's, go right behind it.
+
+    Their weights fill the ring while the router decides, and are used while the experts' first are on their way.
+    """
+    stored = {cut.node for cuts in tasks for cut in cuts}
+
+    def needs(cuts: list[Cut]) -> set[Node]:
+        return stored.intersection(ordered(source for cut in cuts for source in cut.node.inputs))
+
+    route = next((cuts for cuts in tasks if cuts[0].node.op == "route"), None)
+    if route is None:
+        return tasks
+    before = needs(route)
+    early = [cuts for cuts in tasks if any(cut.node in before for cut in cuts)]
+    done = {cut.node for cuts in early for cut in cuts}
+    rest = [cuts for cuts in tasks if cuts not in early and cuts is not route]
+    return [*early, route, *sorted(rest, key=lambda cuts: not (cuts[0].linears and needs(cuts) <= done))]
 
 
 def _merge(cuts: list[Cut], region: Region) -> list[list[Cut]]:
@@ -115,7 +145,13 @@ def _merge(cuts: list[Cut], region: Region) -> list[list[Cut]]:
         cone = ordered([cut.node], lambda node: node.op == "linear" or (node in stored and node is not cut.node))
         reads = [node for node in cone if node in stored and node is not cut.node and node not in cut.linears]
         sent = any(cut.node is node for _, node in region.sent)
-        return bool(cut.linears) and not reads and not sent and cut.node is not region.result
+        return (
+            bool(cut.linears)
+            and not cut.linears[0].attribute.experts
+            and not reads
+            and not sent
+            and cut.node is not region.result
+        )
 
     tasks: list[list[Cut]] = []
     for cut in cuts:
@@ -125,7 +161,7 @@ def _merge(cuts: list[Cut], region: Region) -> list[list[Cut]]:
             and mergeable(last)
             and mergeable(cut)
             and len(last.linears) == len(cut.linears)
-            and last.linears[0].inputs[0] is cut.linears[0].inputs[0]
+            and _alike(last.linears[0], cut.linears[0])
         ):
             tasks[-1].append(cut)
         else:

@@ -1,8 +1,11 @@
 """The units in which weights and the KV cache are laid out. Only the lanes of a warp differ between targets.
 
 A fragment is one tile's rows over as many columns as a warp has lanes: 16 bytes for each lane. A page, the keys and
-values that one warp attends to at a time, has as many positions.
+values that one warp attends to at a time, has as many positions. Narrow weights come in pieces: the codes of
+the fragments that a warp takes from a stage, and then their scales.
 """
+
+from kogen.dsl.graph import GROUP_COLUMNS, Encoding
 
 ELEMENT_BYTES = 2
 TILE_ROWS = 8  # A tile: this many output rows of a matrix, over all of its columns.
@@ -14,6 +17,8 @@ MAX_BATCH_VOCABULARY = 1 << 26  # The bits above a token's id tell the host abou
 SLOTS = 2  # Of each exchange buffer, used in turn.
 MAX_LAYERS = 500  # A reader may be a whole token early, and 8-bit tags on two slots repeat after 512 uses.
 MAX_LINKED_LAYERS = 250  # A slot between ranks may rest for a whole token, and its tag counts every region.
+CODE_BITS: dict[Encoding | None, int] = {None: 16, "fp8": 8, "mxfp4": 4}
+SCALE_BYTES: dict[Encoding, int] = {"fp8": 4, "mxfp4": 1}
 
 # Where the matrix instruction wants a fragment: the bits of a lane's number that hold its row, and those that say
 # which eight columns of that row it has. Lowest bits first.
@@ -28,8 +33,20 @@ def round_up(count: int, unit: int) -> int:
     return ceil_div(count, unit) * unit
 
 
-def tile_bytes(columns: int, lanes: int) -> int:
+def piece_bytes(lanes: int, encoding: Encoding) -> int:
+    columns = QUAD * lanes
+    return TILE_ROWS * (columns * CODE_BITS[encoding] // 8 + columns // GROUP_COLUMNS[encoding] * SCALE_BYTES[encoding])
+
+
+def tile_bytes(columns: int, lanes: int, encoding: Encoding | None = None) -> int:
+    if encoding:
+        return ceil_div(columns, QUAD * lanes) * piece_bytes(lanes, encoding)
     return round_up(columns, lanes) * TILE_ROWS * ELEMENT_BYTES
+
+
+def packing(encoding: Encoding | None) -> int:
+    """How many times a stage's columns one place in the ring holds."""
+    return CODE_BITS[None] // CODE_BITS[encoding]
 
 
 def page_bytes(head_dim: int, lanes: int) -> int:

@@ -8,8 +8,9 @@ from itertools import groupby
 from kogen.schedule.cost import message_ns
 from kogen.schedule.formula import Formula, Term
 from kogen.schedule.geometry import SLOTS, ceil_div
+from kogen.schedule.memory import expert_bytes
 from kogen.schedule.overlap import exposed_ns
-from kogen.schedule.program import Attention, Projection, Routine, Schedule, Task, Value
+from kogen.schedule.program import Attention, Projection, Route, Routine, Schedule, Task, Value
 
 FORMAT = 1
 
@@ -119,7 +120,8 @@ def _task(task: Task, routine: Routine, schedule: Schedule, exposed: dict[tuple[
         span = grid.consumers
         yield (
             f"task {task.name} template=attention blocks={min(grid.blocks, task.units * task.splits)} "
-            f"heads={task.heads}/{task.kv_heads}x{task.head_dim} window={windows(task)} {waits}"
+            f"heads={task.heads}/{task.kv_heads}x{task.head_dim} window={windows(task)}"
+            f"{' sinks=yes' * bool(task.sinks)} {waits}"
         )
         merge = f" merge={task.partials.name} when=positions_span_blocks" if task.partials else ""
         merge += f" run_tokens={task.run_tokens}" * (grid.rows > 1)
@@ -131,15 +133,22 @@ def _task(task: Task, routine: Routine, schedule: Schedule, exposed: dict[tuple[
             f"  state kv append bf16 owner={'unit' if schedule.shares_pages else 'block_of_span'} rollback=truncate "
             f"bytes_per_position={len(routine.regions) * task.units * task.page_bytes // grid.lanes}"
         )
+    elif isinstance(task, Route):
+        early = " known=early" * task.early
+        yield f"task {task.name} template=route blocks=all experts={task.chosen}/{task.experts}{early} {waits}"
     else:
+        tiles, _ = task.streamed_tiles()
         yield (
-            f"task {task.name} template={'projection' if task.matrices else 'map'} "
-            f"blocks={min(grid.blocks, task.tiles)} tiles={task.tiles} "
-            f"tiles_per_block<={ceil_div(task.tiles, grid.blocks)} group={task.group_tiles} {waits}"
+            f"task {task.name} template={'mixture' if task.mixes else 'projection' if task.matrices else 'map'} "
+            f"blocks={min(grid.blocks, tiles)} tiles={tiles} "
+            f"tiles_per_block<={ceil_div(tiles, grid.blocks)} group={task.group_tiles} {waits}"
         )
         if task.weights:
+            size = expert_bytes(task.weights.copies[0][0], grid.lanes)
+            experts = f"+expert*{size} after={task.route.name}" if task.route else ""
             yield (
-                f"  stream {task.weights.base}+index*{task.weights.stride} {schedule.weight_type} "
+                f"  stream {task.weights.base}+index*{task.weights.stride}{experts} "
+                f"{task.encoding or schedule.weight_type} "
                 f"matrices={task.matrices} columns={task.sweeps[-1].width} chunks={task.sweeps[-1].chunks} "
                 f"held_stages={task.held_stages}" + f" poll_rows={task.sweeps[-1].poll_rows}" * (grid.rows > 1)
             )
@@ -151,7 +160,7 @@ def _task(task: Task, routine: Routine, schedule: Schedule, exposed: dict[tuple[
             f"hidden_by_stream_ns={link_ns - late:.0f} exposed_ns={late:.0f}"
         )
     yield from (f"  {line}" for line in equations(task))
-    yield from (f"  {_value(value, grid.rows)}" for value in task.values)
+    yield from (f"  {_value(value, grid.rows)}" for value in task.values if not isinstance(task, Route))
 
 
 def equations(task: Task) -> list[str]:
@@ -162,6 +171,8 @@ def equations(task: Task) -> list[str]:
             forms = [f"{r.name} = {r.op}({{}})" for r in sweep.reductions] + ["operand = {}"] * sweep.operand
             lines.append(_equation(sweep.formula, forms))
         return lines + [_equation(output.formula, [f"{output.value.name} = {{}}"]) for output in task.outputs]
+    if isinstance(task, Route):
+        return [_equation(task.formula, ["chosen = {}", "weights = {}"])]
     names = ("query", "key", "value")
     return [_equation(formula, [f"{name} = {{}}"]) for name, formula in zip(names, task.formulas, strict=True)]
 
@@ -179,7 +190,17 @@ def _term(term: Term, arguments: list[str]) -> str:
             return f"dot{term.attribute}"
         case "received" | "kept" | "vector" | "reduction" | "ranks":
             return str(term.attribute.name)
-        case "lookup":
+        case "expert_vector":
+            return f"{term.attribute.name}[expert]"
+        case "mixed_vector":
+            return f"mixed({term.attribute.vectors.name})"
+        case "expert_weight":
+            return "weights[expert]"
+        case "top_k":
+            return f"top_k({arguments[0]}, {term.attribute.count})"
+        case "top_groups":
+            return f"top_groups({arguments[0]}, {term.attribute.count}/{term.attribute.groups}, {term.attribute.best})"
+        case "lookup" | "hashed":
             return f"{term.attribute.table.name}[{term.attribute.ids}]"
         case "rope":
             return f"rope({arguments[0]}; {term.attribute.rope})"
@@ -190,4 +211,4 @@ def _value(value: Value, rows: int) -> str:
     places = ["sharded(blocks)"] + ["owner_copy"] * (value.kept is not None)
     places += ["replicated(blocks)"] * (value.exchange is not None)
     places += ["partial(ranks)"] * (value.link is not None)
-    return f"value {value.name} [{rows},{value.width}] f32 {' '.join(places)}"
+    return f"value {value.name} [{rows},{f'{value.slots},' * bool(value.slots)}{value.width}] f32 {' '.join(places)}"

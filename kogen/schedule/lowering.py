@@ -21,12 +21,14 @@ from kogen.schedule.program import (
     Grid,
     Link,
     Lookup,
+    Mixed,
     Output,
     Packed,
     Placement,
     Projection,
     RankSum,
     Reduction,
+    Route,
     Routine,
     Sweep,
     Task,
@@ -75,6 +77,7 @@ class Lowering:
         self._number = {node: index for index, node in enumerate(kind.region.nodes)}
         self._names, self._task_names = Names("carry", "result", "logits", "vote"), Names()
         self._values: dict[Node, Value] = {}
+        self._route: Route | None = None
         self._kept, self._received = self._placements()
         carry = kind.region.carry
         self._kept_floats = kept_floats((carry or kind.region.result).width, self._grid)
@@ -82,11 +85,16 @@ class Lowering:
             self._values[carry] = Value("carry", carry.width, "carry_in", context.carry, 0, self._number[carry], 0)
 
     def routine(self) -> Routine:
-        tasks: list[Task] = [
-            self._attention(cuts[0].node) if cuts[0].node.op == "attention" else self._projection(cuts)
-            for cuts in self._fused
-        ]
+        tasks = [self._task(cuts) for cuts in self._fused]
         return Routine(self._context.prefix + self._kind.name, self._kind.members, tuple(tasks))
+
+    def _task(self, cuts: list[Cut]) -> Task:
+        match (node := cuts[0].node).op:
+            case "attention":
+                return self._attention(node)
+            case "route":
+                return self._routing(node)
+        return self._projection(cuts)
 
     def _placements(self) -> tuple[set[Node], set[Node]]:
         """The values that are read from their owner's copy, and those that are read from an exchange.
@@ -99,25 +107,25 @@ class Lowering:
         received: set[Node] = set()
         for cuts in self._fused:
             for cut in cuts:
-                wide = ("linear", "attention", *REDUCTIONS)
+                wide = ("linear", "attention", "route", *REDUCTIONS)
                 near = ordered([cut.node], lambda x: x in stored or x.op in (*wide, *OWNED))  # noqa: B023 (used at once)
                 whole_rows = [x for node in near if node not in stored and node.op in wide for x in node.inputs]
                 received |= stored.intersection(ordered(whole_rows, stored.__contains__))
                 kept |= owned.intersection(near)
                 received |= (stored - owned).intersection(near)
             stored.update(cut.node for cut in cuts)
-            if len(cuts) == 1 and cuts[0].node.op != "attention":
+            if len(cuts) == 1 and cuts[0].node.op not in ("attention", "route"):
                 owned.add(cuts[0].node)
-        return kept, received
+        return kept, {node for node in received if node.op != "route"}
 
     def _store(self, node: Node, wish: str, countable: bool = False) -> Value:
-        trace = self._memory.trace(node.width * len(self._kind.members))
+        trace = self._memory.trace(node.width * (node.slots or 1) * len(self._kind.members))
         value = Value("result", node.width, "carry_out", self._context.carry, 0, self._number[node], trace)
         if node is not self._kind.region.result:
-            value = replace(value, name=self._names.new(wish), role="local", exchange=None, kept=None)
+            value = replace(value, name=self._names.new(wish), role="local", exchange=None, kept=None, slots=node.slots)
             if node in self._received:
-                words = self._grid.rows * round_up(node.width, QUAD)
-                writers = arrivals(node.width, self._grid, self._context.knobs) if countable else 0
+                words = self._grid.rows * (node.slots or 1) * round_up(node.width, QUAD)
+                writers = arrivals(node.width, self._grid, self._context.knobs) if countable and not node.slots else 0
                 exchange = self._memory.exchange(self._global(value.name), words, "f24+tag8", True, writers)
                 value = replace(value, exchange=exchange)
             if node in self._kept:
@@ -151,11 +159,17 @@ class Lowering:
                 link = self._context.links[found.source]
                 return Term("ranks", attribute=RankSum(link, node.width, found.delay, found.own))
             if node.op == "vector":
-                return Term("vector", attribute=self._pack(node.attribute.label, [[node]]))
-            if node.op == "embedding":
+                packed = self._pack(node.attribute.label, [[node]])
+                if node.inputs and not node.slots:
+                    return Term("mixed_vector", attribute=Mixed(packed, node.inputs[0].width // 2))
+                return Term("expert_vector" if node.slots else "vector", attribute=packed)
+            if node.op == "expert_weight":
+                return Term(node.op)
+            if node.op in ("embedding", "hashed"):
                 ids = node.inputs[0].op == "tokens"
                 table = self._pack(node.attribute.label, [[node]])
-                return Term("lookup", attribute=Lookup("tokens" if ids else "positions", table))
+                op = "lookup" if node.op == "embedding" else node.op
+                return Term(op, attribute=Lookup("tokens" if ids else "positions", table))
             return None
 
         return FormulaBuilder(leaf)
@@ -186,14 +200,30 @@ class Lowering:
         self._values.update(zip((cut.node for cut in cuts), values, strict=True))
 
         name = self._task_names.new("_".join(dict.fromkeys(labels)))
-        group = min(ceil_div(tiles, self._grid.blocks), self._grid.consumers // (TILE_ROWS * self._grid.rows))
+        shared = tiles * (cuts[0].node.slots or 1)
+        group = min(ceil_div(shared, self._grid.blocks), self._grid.consumers // (TILE_ROWS * self._grid.rows))
         if matrices:
             group = min(group, max(1, max(_DOT_TILE_ROWS // self._grid.rows, _MIN_DOT_TILES) // matrices))
         weights = self._pack(name, [cut.linears for cut in cuts]) if matrices else None
         outputs = tuple(map(Output, values, firsts, formulas))
         first_tiles = min(group, max(1, tiles // self._grid.blocks))  # No block that has any has fewer.
         held = min(first_tiles * matrices * sweeps[-1].chunk_stages, self._room_for_stages(sweeps)) if matrices else 0
-        return Projection(name, sweeps, weights, matrices, outputs, tiles, group, held)
+        route = self._route if weights and weights.first.experts else None
+        if route or (weights and weights.first.encoding):
+            held = 0
+        return Projection(name, sweeps, weights, matrices, outputs, tiles, group, held, route)
+
+    def _routing(self, node: Node) -> Route:
+        experts, formula = node.inputs[0].width, self._builder({}).finish(node.inputs)
+        for source in ordered(node.inputs, self._values.__contains__):
+            if source.width not in (0, experts) or source.op == "embedding":
+                raise ScheduleError(
+                    f"{source.where}: scores and weights of {experts} experts come from vectors of that width, which "
+                    "projections or weights give"
+                )
+        self._values[node] = self._store(node, "route")
+        self._route = Route(self._task_names.new("route"), experts, node.width // 2, formula, self._values[node])
+        return self._route
 
     def _room_for_stages(self, sweeps: Sequence[Sweep]) -> int:
         """In the registers that the task's polls and vectors leave."""
@@ -235,7 +265,9 @@ class Lowering:
         needs = {node: [x for x in self._cone(node.inputs) if x in reductions] for node in reductions}
         awaited = {x for needed in needs.values() for x in needed} | set(self._cone([operand] if operand else []))
         last = [
-            node for node in reductions if operand and node not in awaited and node.inputs[0].width == operand.width
+            node
+            for node in reductions
+            if operand and node not in awaited and node.inputs[0].width == operand.width and not operand.slots
         ]
         level: dict[Node, int] = {}
         passes: dict[tuple[int, int], list[Node]] = {}
@@ -249,18 +281,23 @@ class Lowering:
             formula = self._builder(reductions).finish(roots)
             stages = ceil_div(roots[0].width, self._grid.stage_columns)
             room = self._grid.batch_loads
-            most = max(1, room // max(1, _loads(formula, 1)))
+            slots = roots[0].slots  # Then all rows are polled at once, for as many experts as there is room for.
+            most = max(1, room // max(1, _loads(formula, self._grid.rows if slots else 1)))
             length = ceil_div(stages, ceil_div(stages, min(most, self._context.operand_stages) if operands else most))
             fitting = max(n for n in range(1, self._grid.rows + 1) if n == 1 or length * _loads(formula, n) <= room)
             rows = ceil_div(self._grid.rows, ceil_div(self._grid.rows, fitting))
             found = tuple(reductions[node] for node in nodes)
+            if slots:
+                together = min(most, self._context.operand_stages) // stages or 1
+                together = ceil_div(self._grid.rows * slots, ceil_div(self._grid.rows * slots, together))
+                return Sweep(roots[0].width, stages, length, found, True, formula, self._grid.rows, together)
             return Sweep(roots[0].width, stages, length, found, bool(operands), formula, rows)
 
         return (*(sweep(passes[key], []) for key in sorted(passes)), *([sweep(last, [operand])] if operand else []))
 
     def _attention(self, node: Node) -> Attention:
-        query, key, _ = node.inputs
-        formulas = tuple(self._head_formula(source) for source in node.inputs)
+        query, key = node.inputs[:2]
+        formulas = tuple(self._head_formula(source) for source in node.inputs[:3])
         units, unit_heads = unit_shape(query.heads, key.heads)
         context = self._context
         units_per_l2, splits = split_attention(units, self._grid, context.placement, context.knobs.attention_splits)
@@ -278,6 +315,8 @@ class Lowering:
         name = self._task_names.new("attention")
         run = run_tokens(query.width, unit_heads, self._grid, context.operand_stages)
         task = Attention(name, *shape, formulas, value, splits, partials, offset, page, units_per_l2, slices, run)
+        if sinks := node.inputs[3:]:
+            task = replace(task, sinks=self._pack("sinks", [sinks]))
         return replace(task, windows=windows) if len(set(windows)) > 1 else task
 
     def _head_formula(self, root: Node) -> Formula:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from typing import Literal
 
+from kogen.dsl.graph import Weight
 from kogen.dsl.rotary import Rope
 from kogen.schedule.geometry import ALIGNMENT, SLOTS, TILE_ROWS, ceil_div, round_up, tile_bytes
 from kogen.schedule.program import Exchange, Link, Packed, Parts, Placement, RopeTable
@@ -14,11 +15,20 @@ _LINE_WORDS = ALIGNMENT // 4
 _VECTOR_BYTES = 512  # Vectors are padded so that the matrices after them start on whole lines.
 
 
-def part_bytes(part: Parts, index: int, lanes: int) -> int:
-    first = part[index][0]
+def vector_bytes(vector: Weight) -> int:
+    return round_up(vector.rows * _FLOAT_BYTES, _VECTOR_BYTES)
+
+
+def expert_bytes(part: tuple[Weight, ...], lanes: int) -> int:
+    """Of one expert's share of a part, or of the whole of any other."""
+    first = part[0]
     if first.role != "matrix":
-        return round_up(first.rows * _FLOAT_BYTES, _VECTOR_BYTES)
-    return ceil_div(first.rows, TILE_ROWS) * len(part[index]) * tile_bytes(first.columns, lanes)
+        return vector_bytes(first)
+    return ceil_div(first.rows, TILE_ROWS) * len(part) * tile_bytes(first.columns, lanes, first.encoding)
+
+
+def part_bytes(parts: Parts, index: int, lanes: int) -> int:
+    return (parts[index][0].experts or 1) * expert_bytes(parts[index], lanes)
 
 
 class Names:
@@ -64,6 +74,7 @@ class DeviceMemory:
             copies = copies[:1]
         if copies not in self.packed:
             size = sum(part_bytes(copies[0], index, self._lanes) for index in range(len(copies[0])))
+            size = round_up(size, ALIGNMENT)
             stride = size if len(copies) > 1 else 0
             self.packed[copies] = Packed(self._weight_names.new(name), self.weight_bytes, stride, copies)
             self.weight_bytes += size * len(copies)

@@ -51,16 +51,13 @@ def plan(
     if batch:
         knobs = replace(knobs, rows=min(MAX_ROWS, batch.seats * (1 + batch.drafts)))
     lanes, fused = target.compute.lanes, _fuse(graph)
-    work = [
-        (
-            sum(ceil_div(cut.node.width, TILE_ROWS) for cut in cuts),
-            len(kind.members) * sum(tile_bytes(linear.inputs[0].width, lanes) for linear in cuts[0].linears),
-        )
-        for kind, tasks in fused
-        for cuts in tasks
-    ]
+    drafted = _fuse(draft) if draft else []
+    work = [_work(cuts, len(kind.members), lanes) for kind, tasks in fused for cuts in tasks]
+    linears = [cut.linears[0] for _, tasks in (*fused, *drafted) for cuts in tasks for cut in cuts if cut.linears]
+    mixed = (ceil_div(linear.width, TILE_ROWS) for linear in linears if linear.inputs[0].slots)
     strategy = choose_strategy(target, knobs)
-    grid = choose_grid(work, target, strategy, knobs, ranks.hosted)
+    grid = choose_grid(work, target, strategy, knobs, ranks.hosted, min(mixed, default=None))
+    grid = replace(grid, narrow=any(linear.attribute.encoding for linear in linears))
     placement = place(grid, target, ranks.hosted)
     memory = DeviceMemory(lanes, placement)
 
@@ -77,7 +74,7 @@ def plan(
         return tuple(Lowering(kind, tasks, context).routine() for kind, tasks in regions), memory.take_packed()
 
     routines, packed = lower(graph, fused, knobs)
-    drafts, drafts_packed = lower(draft, _fuse(draft), replace(knobs, attention_splits=None)) if draft else ((), ())
+    drafts, drafts_packed = lower(draft, drafted, replace(knobs, attention_splits=None)) if draft else ((), ())
     if ranks.count > 1:
         memory.link("shortlist", grid.consumers * QUAD, SLOTS, "b32+tag32")
         memory.link("rank_vote", ranks.count * grid.warps * _VOTE_QUADS * QUAD, SLOTS, "b32+tag32")
@@ -120,6 +117,13 @@ def plan(
         )
     check(schedule)
     return schedule
+
+
+def _work(cuts: list[Cut], layers: int, lanes: int) -> tuple[int, int]:
+    """The tiles that blocks share, and the bytes that one of them streams for a token."""
+    tiles = sum(ceil_div(cut.node.width, TILE_ROWS) * (cut.node.slots or 1) for cut in cuts)
+    sources = ((linear.inputs[0], linear.attribute.encoding) for linear in cuts[0].linears)
+    return tiles, layers * sum(tile_bytes(x.width, lanes, encoding) * (x.slots or 1) for x, encoding in sources)
 
 
 def _fuse(graph: Graph) -> _Fused:

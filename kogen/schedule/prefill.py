@@ -48,6 +48,12 @@ def plan_prefill(schedule: Schedule, chunk: int | None = None) -> Prefill:
     caching = [routine for routine, task in schedule.tasks() if isinstance(task, Attention)]
     if not caching:
         raise ScheduleError(f"the model has no attention, so prefill has no KV cache to fill; {_WAY_OUT}")
+    if (
+        schedule.routes
+        or schedule.grid.narrow
+        or any(task.sinks for _, task in schedule.tasks() if isinstance(task, Attention))
+    ):
+        raise ScheduleError(f"prefill takes no experts, sinks or narrow weights; {_WAY_OUT}")
     last_region = max(routine.regions[-1] for routine in caching)
 
     tokens = Buffer("tokens", 0, chunk, 1, "i32")
@@ -148,7 +154,7 @@ class _Lowering:
             name = f"{self._routine.name}_{task.name}"
             if isinstance(task, Projection):
                 phases += self._projection(task, name)
-            else:
+            elif isinstance(task, Attention):
                 phases.append(heads := self._heads(task, name))
                 if not (ends and task is tasks[-1]):
                     phases.append(self._attend(heads, name))

@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
-from kogen.dsl.graph import Weight
+from kogen.dsl.graph import GROUP_COLUMNS, Encoding, Weight
 from kogen.dsl.rotary import Rope
 from kogen.schedule.formula import Formula
-from kogen.schedule.geometry import ELEMENT_BYTES, QUAD, TILE_ROWS, ceil_div, tile_bytes
+from kogen.schedule.geometry import CODE_BITS, ELEMENT_BYTES, QUAD, TILE_ROWS, ceil_div, packing, tile_bytes
 from kogen.target.schema import Strategy, Target
 
 Parts = tuple[tuple[Weight, ...], ...]
@@ -19,7 +19,8 @@ Parts = tuple[tuple[Weight, ...], ...]
 class Packed:
     """Weights in device memory. The copy for the nth layer of a class is at `base + n * stride`.
 
-    Each copy is a list of parts, one after the other. The matrices of a part alternate tile by tile.
+    Each copy is a list of parts, one after the other. The matrices of a part alternate tile by tile. Experts have a
+    part each, one after the other.
     """
 
     name: str
@@ -27,11 +28,23 @@ class Packed:
     stride: int
     copies: tuple[Parts, ...]
 
+    @property
+    def first(self) -> Weight:
+        return self.copies[0][0][0]
+
 
 @dataclass(frozen=True)
 class Lookup:
     ids: Literal["tokens", "positions"]
     table: Packed
+
+
+@dataclass(frozen=True)
+class Mixed:
+    """The weighted sum of a row's `chosen` experts' vectors."""
+
+    vectors: Packed
+    chosen: int
 
 
 @dataclass(frozen=True)
@@ -120,7 +133,7 @@ class Value:
 
     An `exchange` replicates it to other blocks; `kept` is the offset of the owner's own fp32 copy in shared memory.
     `node` is its place among its region's nodes, and `trace` its offset in a trace of one position. A `link` takes each
-    element to its owner in every rank.
+    element to its owner in every rank. With `slots`, each row has that many: one for each of its experts.
     """
 
     name: str
@@ -131,6 +144,11 @@ class Value:
     node: int
     trace: int
     link: Link | None = None
+    slots: int = 0
+
+    @property
+    def size(self) -> int:
+        return self.width * (self.slots or 1)
 
 
 @dataclass(frozen=True)
@@ -140,10 +158,42 @@ class Reduction:
 
 
 @dataclass(frozen=True)
+class Route:
+    """Every block finds each row's `chosen` of `experts` for itself, and tells its feeders.
+
+    The formula gives a mask and the weights. `value` is only traced: the experts' numbers, then their weights.
+    """
+
+    name: str
+    experts: int
+    chosen: int
+    formula: Formula
+    value: Value
+
+    @property
+    def values(self) -> tuple[Value, ...]:
+        return (self.value,)
+
+    @property
+    def formulas(self) -> tuple[Formula, ...]:
+        return (self.formula,)
+
+    @property
+    def early(self) -> bool:
+        """Whether its choice needs no value, and so is made at the start of the layer."""
+        return self.formula.terms[self.formula.results[0]].op == "hashed"
+
+    def distinct(self, rows: int) -> float:
+        """How many experts `rows` tokens take in all, if each is as likely as any other."""
+        return self.experts * (1 - (1 - self.chosen / self.experts) ** rows) if rows > 1 else self.chosen
+
+
+@dataclass(frozen=True)
 class Sweep:
     """One pass of a block over `width` columns, `chunk_stages` stages of them and `poll_rows` rows at a time.
 
-    The formula has a result for each reduction and, if `operand`, a last one that the matrices multiply.
+    The formula has a result for each reduction and, if `operand`, a last one that the matrices multiply. Of
+    an operand for each expert, it takes those of `together` experts at a time.
     """
 
     width: int
@@ -153,6 +203,7 @@ class Sweep:
     operand: bool
     formula: Formula
     poll_rows: int
+    together: int = 1
 
     @property
     def chunks(self) -> int:
@@ -172,6 +223,9 @@ class Projection:
 
     Block b owns tiles ceil(b * tiles / blocks) up to the next block's first, and finishes `group_tiles` at a time.
     It takes its first `held_stages` from the ring before it waits for its input.
+
+    With a `route`, it streams the weights of the experts that any row chose. If its output has slots, each of those
+    experts has `tiles`, and blocks share them all. Otherwise it `mixes`: each tile is summed over the experts.
     """
 
     name: str
@@ -182,6 +236,34 @@ class Projection:
     tiles: int
     group_tiles: int
     held_stages: int
+    route: Route | None = None
+
+    @property
+    def mixes(self) -> bool:
+        return self.route is not None and not self.outputs[0].value.slots
+
+    @property
+    def encoding(self) -> Encoding | None:
+        return self.weights.first.encoding if self.weights else None
+
+    def tile_bytes(self, lanes: int) -> int:
+        return tile_bytes(self.sweeps[-1].width, lanes, self.encoding)
+
+    def streamed_tiles(self, rows: int = 1) -> tuple[int, int]:
+        """The tiles that blocks share in a step, and the matrices that each of them has."""
+        experts = round(self.route.distinct(rows)) if self.route else 1
+        return (self.tiles, experts * self.matrices) if self.mixes else (experts * self.tiles, self.matrices)
+
+    def streamed_bytes(self, lanes: int, rows: int = 1) -> int:
+        tiles, matrices = self.streamed_tiles(rows)
+        return matrices and tiles * matrices * self.tile_bytes(lanes)
+
+    @property
+    def tile_stages(self) -> int:
+        """The places in the ring that one tile of one matrix takes."""
+        sweep = self.sweeps[-1]
+        chunks = (min(sweep.chunk_stages, sweep.stages - first) for first in range(0, sweep.stages, sweep.chunk_stages))
+        return sum(ceil_div(stages, packing(self.encoding)) for stages in chunks)
 
     @property
     def values(self) -> tuple[Value, ...]:
@@ -216,6 +298,7 @@ class Attention:
     slices: int  # While blocks are to spare, this many share a span, each with a slice of the values' dimensions.
     run_tokens: int  # Consecutive tokens of a request that share one pass over the cache.
     windows: tuple[int | None, ...] = ()  # Each layer's, if they differ. Then `window` is the shortest.
+    sinks: Packed | None = None
 
     def seen(self, position: int, member: int) -> int:
         window = self.windows[member] if self.windows else self.window
@@ -240,7 +323,7 @@ def unit_shape(heads: int, kv_heads: int) -> tuple[int, int]:
     return kv_heads * per_kv_head, ceil_div(heads // kv_heads, per_kv_head)
 
 
-Task = Projection | Attention
+Task = Projection | Attention | Route
 
 
 @dataclass(frozen=True)
@@ -264,6 +347,7 @@ class Grid:
     registers: int
     batch_loads: int  # The 16-byte loads that a thread may hold while it waits.
     held_fragments: int  # The same, for fragments of a KV page.
+    narrow: bool = False  # Whether any weights are.
 
     @property
     def consumers(self) -> int:
@@ -279,7 +363,11 @@ class Grid:
 
     @property
     def stage_bytes(self) -> int:
-        return tile_bytes(self.stage_columns, self.lanes)
+        """Of a place in the ring. Narrow weights bring their scales."""
+        return max(map(self.coded_stage_bytes, (None, *GROUP_COLUMNS) if self.narrow else (None,)))
+
+    def coded_stage_bytes(self, encoding: Encoding | None) -> int:
+        return tile_bytes(packing(encoding) * self.stage_columns, self.lanes, encoding)
 
     @property
     def operand_stage_bytes(self) -> int:
@@ -387,6 +475,10 @@ class Schedule:
         return self.grid.rows > 1 and self.cache_bytes_per_page > 0
 
     @property
+    def routes(self) -> list[Route]:
+        return [task for model in self.models for _, task in model.tasks() if isinstance(task, Route)]
+
+    @property
     def link_kind(self) -> str:
         return "emulated" if self.ranks.emulated else self.target.link.kind if self.ranks.gpus > 1 else "memory"
 
@@ -406,30 +498,40 @@ class Schedule:
     @property
     def embedded(self) -> int:
         """The token ids that it can read. They may be more than it can write."""
-        lookups = (one for _, task in self.tasks() for formula in task.formulas for one in formula.attributes("lookup"))
-        return min(int(one.table.copies[0][0][0].rows) for one in lookups if one.ids == "tokens")
+        terms = (term for _, task in self.tasks() for formula in task.formulas for term in formula.terms)
+        lookups = (term.attribute for term in terms if isinstance(term.attribute, Lookup))
+        return min(one.table.first.shape[0] for one in lookups if one.ids == "tokens")
 
     def tasks(self) -> Iterator[tuple[Routine, Task]]:
         return ((routine, task) for routine in self.routines for task in routine.tasks)
 
     def bytes_per_token(self, position: int, requests: int = 1) -> int:
         """What a step must read on a GPU: the weights it uses, without padding, and the keys and values it sees."""
-        total = 0
+        total = 0.0
         for routine, task in self.tasks():
-            size = 0
+            experts = next((one.distinct(requests) for one in routine.tasks if isinstance(one, Route)), 1)
+            vectors = {vector for formula in task.formulas for vector in formula.attributes("vector")}
+            used = [vector.first for vector in vectors]
             if isinstance(task, Attention):
                 seen = sum(task.seen(position, member) for member in range(len(routine.regions)))
                 total += 2 * requests * task.kv_heads * task.head_dim * seen * ELEMENT_BYTES
-            elif task.weights:
-                size += sum(weight.rows * weight.columns for part in task.weights.copies[0] for weight in part)
-            vectors = {vector for formula in task.formulas for vector in formula.attributes("vector")}
+            elif isinstance(task, Projection) and task.weights:
+                used += (weight for part in task.weights.copies[0] for weight in part)
+            used += (one.first for formula in task.formulas for one in formula.attributes("expert_vector"))
+            used += (one.vectors.first for formula in task.formulas for one in formula.attributes("mixed_vector"))
             lookups = {lookup for formula in task.formulas for lookup in formula.attributes("lookup")}
-            size += sum(vector.copies[0][0][0].rows for vector in vectors)
-            size += sum(lookup.table.copies[0][0][0].columns for lookup in lookups)
-            total += size * ELEMENT_BYTES * len(routine.regions)
-        return total * self.ranks.hosted
+            size = sum(_stored_bytes(weight) * (experts if weight.experts else 1) for weight in used)
+            size += sum(lookup.table.first.columns for lookup in lookups) * ELEMENT_BYTES
+            total += size * len(routine.regions)
+        return round(total) * self.ranks.hosted
 
     def __str__(self) -> str:
         from kogen.schedule.listing import listing
 
         return listing(self)
+
+
+def _stored_bytes(weight: Weight) -> float:
+    """As a checkpoint has it. The scales of FP8 are too few to count."""
+    elements = weight.rows * (weight.columns if weight.role == "matrix" else 1)
+    return elements * (CODE_BITS[weight.encoding] / 8 + (weight.encoding == "mxfp4") / GROUP_COLUMNS["mxfp4"])

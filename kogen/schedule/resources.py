@@ -9,7 +9,7 @@ from kogen.schedule.geometry import QUAD, TILE_ROWS, ceil_div, round_up
 from kogen.schedule.knobs import Knobs
 from kogen.schedule.lowering import kept_floats
 from kogen.schedule.placement import attention_bytes
-from kogen.schedule.program import Attention, Batch, Grid, Projection, SharedMemory, Task
+from kogen.schedule.program import Batch, Grid, Projection, Route, SharedMemory, Task
 from kogen.target.schema import Strategy, Target
 
 _FLOAT = 4
@@ -20,15 +20,22 @@ _WORKING_REGISTERS = 144  # What attention needs beside the fragments that it ho
 _CONTROL_BYTES = 64
 _SEAT_BYTES = 96
 _ROW_BYTES = 48
+_ROUTING_BYTES = 64
 _NEAR_BEST = 1.02
 
 
 def choose_grid(
-    work: Sequence[tuple[int, int]], target: Target, strategy: Strategy, knobs: Knobs, hosted: int = 1
+    work: Sequence[tuple[int, int]],
+    target: Target,
+    strategy: Strategy,
+    knobs: Knobs,
+    hosted: int = 1,
+    mixed_tiles: int | None = None,
 ) -> Grid:
     """`work` has the tiles of each projection, and the bytes that one of them streams for a token.
 
-    `hosted` ranks share the GPU.
+    `hosted` ranks share the GPU. Every block needs one of the `mixed_tiles` that are summed over experts: then it
+    cannot come to the next route before its feeders are done with this one.
     """
     compute = target.compute
     if (wanted := knobs.blocks or 1) * hosted > compute.sms:
@@ -47,7 +54,10 @@ def choose_grid(
         )
     # A phase lasts as long as its busiest block. Of the counts that come near the best, the smallest polls least.
     xcds = max(1, target.xcds // hosted)
-    counts = range(xcds, compute.sms // hosted + 1, xcds)
+    most = min(compute.sms // hosted, mixed_tiles or compute.sms)
+    if wanted > most:
+        raise ScheduleError(f"blocks is {wanted}, but the experts' output has {most} tiles to share; lower blocks")
+    counts = range(min(xcds, most), most + 1, xcds)
     busiest = {n: sum(ceil_div(tiles, n) * size for tiles, size in work) for n in counts}
     blocks = knobs.blocks or min(n for n, size in busiest.items() if size <= _NEAR_BEST * busiest[counts[-1]])
 
@@ -79,14 +89,16 @@ def operand_stages(carry_width: int, grid: Grid, target: Target) -> int:
 
 
 def _workspace_bytes(task: Task, grid: Grid) -> int:
+    if isinstance(task, Route):
+        return 0
     if isinstance(task, Projection):
-        return task.sweeps[-1].chunk_stages * grid.operand_stage_bytes if task.matrices else 0
+        return task.matrices and task.sweeps[-1].together * task.sweeps[-1].chunk_stages * grid.operand_stage_bytes
     return attention_bytes(task.head_dim, task.unit_heads, task.run_tokens, grid)
 
 
 def size_buffers(tasks: Sequence[Task], grid: Grid, batch: Batch | None) -> SharedMemory:
     """A block's shared memory without its ring."""
-    projections = [task for task in tasks if not isinstance(task, Attention)]
+    projections = [task for task in tasks if isinstance(task, Projection)]
     shortlist = 2 * _FLOAT * grid.consumers
     workspace = round_up(max(shortlist, *(_workspace_bytes(task, grid) for task in tasks)), 128)
     dot_tiles = max(task.group_tiles * task.matrices for task in projections)
@@ -96,4 +108,6 @@ def size_buffers(tasks: Sequence[Task], grid: Grid, batch: Batch | None) -> Shar
     scratch = round_up(grid.warps * _FLOAT * (grid.rows * (dot_tiles * TILE_ROWS + reductions) + QUAD), 16)
     total = workspace + 2 * scratch + kept * _FLOAT + _CONTROL_BYTES
     total += batch.seats * _SEAT_BYTES + grid.rows * _ROW_BYTES if batch else 0
+    if picks := grid.rows * max((task.chosen for task in tasks if isinstance(task, Route)), default=0):
+        total += round_up(picks * (3 * _FLOAT + grid.rows + 1) + _ROUTING_BYTES, 16)
     return SharedMemory(workspace, dot_tiles, reductions, kept, total)

@@ -3,6 +3,7 @@
 Nodes that are joined element by element share an *axis*. An axis that starts at projections and ends in others (a
 layer's heads, its MLP's columns) is dealt to the ranks: the first projections take a share of their rows, the others a
 share of their columns, and a sum over the ranks follows. The logits' axis needs no sum. Every rank computes the rest.
+Each expert is dealt as an MLP is, so every rank reads as much whatever the routing.
 
 A model's lanes are ranks already, so only what they have in common is dealt.
 """
@@ -13,9 +14,9 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
-from kogen.dsl.graph import REDUCTIONS, Graph, LaneSum, Node, Region, Share, Weight
+from kogen.dsl.graph import GROUP_COLUMNS, REDUCTIONS, Graph, LaneSum, Node, Region, Share, Weight
 from kogen.errors import ModelError, ScheduleError
-from kogen.schedule.geometry import ceil_div
+from kogen.schedule.geometry import ceil_div, round_up
 
 _STARTS = ("linear", "lane_sum", "lane_concat", "embedding", "carry", "vector")  # Their axis is not their input's.
 
@@ -72,7 +73,7 @@ def _deal(region: Region, ranks: int, varying: set[Node], last: bool) -> dict[No
     shares: dict[Node, Share] = {}
 
     def dealable(node: Node, axis: list[Node]) -> bool:
-        if node in varying or node in whole or node.op in ("lane_sum", "embedding", "carry"):
+        if node in varying or node in whole or node.op in ("lane_sum", "embedding", "carry", "route"):
             return False
         if node.op == "linear" and (node.inputs[0] in shares or node.inputs[0] in axis):
             return False
@@ -90,7 +91,9 @@ def _deal(region: Region, ranks: int, varying: set[Node], last: bool) -> dict[No
         joins = [node for node in axis if node.op == "lane_concat"]
         headed = any(node.heads for node in axis)
         if all(dealable(node, axis) for node in axis) and not (joins and headed):
-            shares |= _head_shares(axis, ranks) if headed else dict.fromkeys(axis, _even(axis[0].width, ranks))
+            narrow = (user.attribute.encoding for node in axis for user in users[node] if user.op == "linear")
+            unit = 1 if joins else max((GROUP_COLUMNS[encoding] for encoding in narrow if encoding), default=1)
+            shares |= _head_shares(axis, ranks) if headed else dict.fromkeys(axis, _even(axis[0].width, ranks, unit))
         elif joins:
             raise ModelError(
                 f"{joins[0].where}: the result of `concat` may feed only element-wise work and kg.linear with what all "
@@ -99,8 +102,8 @@ def _deal(region: Region, ranks: int, varying: set[Node], last: bool) -> dict[No
     return shares
 
 
-def _even(count: int, ranks: int) -> Share:
-    size = ceil_div(count, ranks)
+def _even(count: int, ranks: int, unit: int = 1) -> Share:
+    size = round_up(ceil_div(count, ranks), unit)
     return Share(size, tuple((min(rank * size, count), min((rank + 1) * size, count)) for rank in range(ranks)))
 
 
@@ -127,6 +130,13 @@ def _head_shares(axis: list[Node], ranks: int) -> dict[Node, Share]:
     return {node: share(node) for node in axis}
 
 
+def _with_columns(weight: Weight, share: Share) -> Weight:
+    """A matrix is widened if its shares cut through the columns of a scale."""
+    starts = (start for start, stop in share.spans if start < stop)
+    whole = weight.encoding and all(start % GROUP_COLUMNS[weight.encoding] == 0 for start in starts)
+    return replace(weight, column_share=share, encoding=weight.encoding if whole else None)
+
+
 def _rewrite(region: Region, shares: Mapping[Node, Share], copies: dict[Node, Node]) -> Region:
     """`copies` has the new node for each old one, of earlier regions too."""
     ports = dict(region.sent)
@@ -137,6 +147,8 @@ def _rewrite(region: Region, shares: Mapping[Node, Share], copies: dict[Node, No
             new = new.inputs[0]
         elif node.op == "lane_sum":
             new = replace(new, attribute=replace(node.attribute, source=copies[node.attribute.source]))
+        elif share and node.op == "sinks":
+            new = replace(new, heads=share.size, attribute=replace(node.attribute, row_share=share))
         elif share and node.heads:
             new = replace(new, heads=share.size)
         elif share and isinstance(node.attribute, Weight):
@@ -145,7 +157,7 @@ def _rewrite(region: Region, shares: Mapping[Node, Share], copies: dict[Node, No
             new = replace(new, width=share.size)
         elif node.op == "linear" and (columns := shares.get(node.inputs[0])):
             port = max((*ports, *added), default=-1) + 1
-            added[port] = part = replace(new, attribute=replace(node.attribute, column_share=columns))
+            added[port] = part = replace(new, attribute=_with_columns(node.attribute, columns))
             new = Node("lane_sum", (part,), node.width, attribute=LaneSum(port, 0, True, part), where=node.where)
         copies[node] = new
     sent = (*((port, copies[node]) for port, node in region.sent), *added.items())

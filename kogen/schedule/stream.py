@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from kogen.errors import ScheduleError
-from kogen.schedule.geometry import LANE_BYTES, QUAD, ceil_div, tile_bytes
+from kogen.schedule.geometry import LANE_BYTES, QUAD, ceil_div
 from kogen.schedule.knobs import Knobs
 from kogen.schedule.program import Grid, Projection, Routine, Stream
 from kogen.target.schema import Strategy, Target
@@ -45,10 +45,9 @@ def plan_stream(
     delay = delay if knobs.poll_delay_cycles is None else knobs.poll_delay_cycles
     if strategy == "direct":
         return _direct(fixed_bytes, delay, grid, target, knobs)
-    sizes = (
-        sum(t.tiles * t.matrices * tile_bytes(t.sweeps[-1].width, grid.lanes) for t in tasks) for tasks in streamed
-    )
-    return _bulk(fixed_bytes, delay, hosted * max(sizes, default=0), grid, target, knobs)
+    sizes = (sum(task.streamed_bytes(grid.lanes) for task in tasks) for tasks in streamed)
+    routed = any(task.route for tasks in streamed for task in tasks)
+    return _bulk(fixed_bytes, delay, hosted * max(sizes, default=0), routed, grid, target, knobs)
 
 
 def _ring_stages(fixed: int, room: int, grid: Grid, target: Target, knobs: Knobs) -> int:
@@ -77,7 +76,7 @@ def _stages_in_l2(grid: Grid, target: Target) -> int:
     return target.l2.bytes // target.l2.partitions // 2 // (ceil_div(grid.blocks, target.l2_count) * grid.stage_bytes)
 
 
-def _bulk(fixed: int, delay: int, layer_bytes: int, grid: Grid, target: Target, knobs: Knobs) -> Stream:
+def _bulk(fixed: int, delay: int, layer_bytes: int, routed: bool, grid: Grid, target: Target, knobs: Knobs) -> Stream:
     ring = _ring_stages(fixed, target.compute.shared_bytes_per_block, grid, target, knobs)
     in_flight = knobs.copies_in_flight or min(
         ring, _stages_that_fill_memory(grid, target, layer_bytes <= target.l2.bytes)
@@ -85,7 +84,8 @@ def _bulk(fixed: int, delay: int, layer_bytes: int, grid: Grid, target: Target, 
     if in_flight > ring:
         raise ScheduleError(f"copies_in_flight is {in_flight}, but the ring has {ring} stages; lower copies_in_flight")
     # Layers that are larger than the L2 seldom leave the ring full, and lose more by prefetches than they gain.
-    prefetch = min(_stages_in_l2(grid, target), 2 * ring) if layer_bytes <= target.l2.bytes else 0
+    # But memory would be idle while a router decides.
+    prefetch = min(_stages_in_l2(grid, target), 2 * ring) if routed or layer_bytes <= target.l2.bytes else 0
     prefetch = prefetch if knobs.prefetch_stages is None else knobs.prefetch_stages
     # Prefetches leave a little faster than memory can serve them, so that no queue builds up before the exchanges.
     gap = 0.8 * grid.blocks * grid.stage_bytes / target.memory.read_bytes_per_s * target.compute.clock_mhz * 1e6
@@ -97,7 +97,7 @@ def _bulk(fixed: int, delay: int, layer_bytes: int, grid: Grid, target: Target, 
 def _direct(fixed: int, delay: int, grid: Grid, target: Target, knobs: Knobs) -> Stream:
     if knobs.prefetch_stages:
         raise ScheduleError("the direct stream prefetches into registers, not L2; leave out prefetch_stages")
-    fragments, most = grid.stage_bytes // (grid.lanes * LANE_BYTES), (grid.registers - _CURSOR_REGISTERS) // QUAD
+    fragments, most = ceil_div(grid.stage_bytes, grid.lanes * LANE_BYTES), (grid.registers - _CURSOR_REGISTERS) // QUAD
     sharers = next((n for n in (1, 2, 4, 8, 16) if fragments <= n * most), fragments)
     held = grid.feeder_warps // sharers
     if not held:
@@ -113,4 +113,4 @@ def _direct(fixed: int, delay: int, grid: Grid, target: Target, knobs: Knobs) ->
     room = target.l1.bytes - in_flight * grid.stage_bytes * 3 // 2
     limit = target.compute.shared_bytes_per_block
     ring = _ring_stages(fixed, room if target.l1.holds_shared_memory else limit, grid, target, knobs)
-    return Stream("direct", ring, in_flight, 0, 0, delay, sharers, fragments // sharers)
+    return Stream("direct", ring, in_flight, 0, 0, delay, sharers, ceil_div(fragments, sharers))

@@ -8,7 +8,7 @@ from typing import Any
 
 from kogen.schedule.geometry import ceil_div
 from kogen.schedule.knobs import Knobs, Settings
-from kogen.schedule.program import Attention
+from kogen.schedule.program import Attention, Projection
 from kogen.tune.workload import Workload
 
 _FACTORS = (0, 0.5, 0.75, 1.5, 2, 3)
@@ -65,7 +65,7 @@ def _default_of(knob: Field[Any], workload: Workload) -> int | str | None:
     if knob.name == "attention_slices":
         return max((task.slices for task in tasks if isinstance(task, Attention)), default=1)
     if knob.name == "held_stages":
-        return max(task.held_stages for task in tasks if not isinstance(task, Attention))
+        return max(task.held_stages for task in tasks if isinstance(task, Projection))
     parts = (schedule.grid, schedule.stream, schedule.placement, schedule.shared, schedule, *tasks)
     found = (knob.default, *(getattr(part, knob.name, None) for part in parts))
     return next((value for value in found if isinstance(value, int | str)), None)

@@ -53,11 +53,17 @@ class Winner(_Section):
 
 def shapes_of(graph: Graph) -> str:
     """What decides a model's speed, in terms of the checkpoint alone: no name, and nothing of how kogen lowers it."""
-    tensors = {weight.names: weight.shape for weight in graph.weights if weight.role == "matrix"}
+    tensors = {
+        w.names: ((w.experts,) * bool(w.experts) + w.shape, f" in {w.encoding}" * bool(w.encoding))
+        for w in graph.weights
+        if w.role == "matrix"
+    }
     attention = [node.inputs for region in graph.regions for node in region.nodes if node.op == "attention"]
-    heads = sorted({(query.heads, key.heads, query.width) for query, key, _ in attention})
+    heads = sorted({(query.heads, key.heads, query.width) for query, key, *_ in attention})
     parts = [f"{len(graph.layers)} layers", *(f"{q}/{kv} heads of {size}" for q, kv, size in heads)]
-    parts += (f"{count} of {'x'.join(map(str, shape))}" for shape, count in sorted(Counter(tensors.values()).items()))
+    parts += (f"{count} experts a token" for count in sorted({route.width // 2 for route in graph.routes}))
+    counts = sorted(Counter(tensors.values()).items())
+    parts += (f"{count} of {'x'.join(map(str, shape))}{narrow}" for (shape, narrow), count in counts)
     return ", ".join(parts)
 
 

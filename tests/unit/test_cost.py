@@ -1,4 +1,4 @@
-"""The cost model, against what `kogen bench` measured on an H200 and an H100 (docs/figures.md) and against common sense."""
+"""The cost model, against what `kogen bench` measured (docs/figures.md) and against common sense."""
 
 from pathlib import Path
 

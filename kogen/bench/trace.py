@@ -1,0 +1,68 @@
+"""Runs the kernel so that it records every stored value, and finds each value's node."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from kogen.bench.choices import Array, Taken
+from kogen.dsl.graph import Graph, Node
+from kogen.engine.runner import Runner
+from kogen.schedule.sharding import shard
+
+
+@dataclass(frozen=True)
+class Traced:
+    """`values` is [ranks, tokens, width], with an axis for the slots if the node has any."""
+
+    region: int
+    routine: str
+    task: str
+    node: Node
+    values: Array
+
+    @property
+    def numbers(self) -> Array:
+        """Of a choice."""
+        return self.values[..., : self.node.width // 2] if self.node.op == "route" else self.values
+
+
+@dataclass(frozen=True)
+class Trace:
+    """`graph` is the one that each rank runs."""
+
+    graph: Graph
+    logits: Array
+    values: list[Traced]
+
+    @property
+    def choices(self) -> list[Traced]:
+        """Those that rest on scores, in the order of the graph."""
+        scored = (one for one in self.values if one.node.op == "select" or one.node.op == "route")
+        return [one for one in scored if one.node.inputs[0].op != "hashed"]
+
+    @property
+    def taken(self) -> list[Taken]:
+        return [
+            Taken(one.numbers[0].astype(np.int64), one.node.inputs[0].width * (one.node.op == "route"))
+            for one in self.choices
+        ]
+
+
+def trace(graph: Graph, runner: Runner, tokens: Sequence[int]) -> Trace:
+    schedule, memory = runner.resident.schedule, runner.memory
+    with memory.borrow(4 * len(tokens) * schedule.trace_floats) as addresses:
+        logits = runner.logits(list(tokens), trace=addresses)
+        floats = memory.gather(addresses, (len(tokens), schedule.trace_floats))
+    ranks, values = shard(graph, schedule.ranks.count), []
+    for index, region in enumerate(ranks.regions):
+        routine = next(routine for routine in schedule.routines if index in routine.regions)
+        nodes = region.nodes
+        for task in routine.tasks:
+            for value in task.values:
+                own = floats[:, :, value.trace + routine.regions.index(index) * value.size :][:, :, : value.size]
+                own = own.reshape(*own.shape[:2], *[value.slots] * bool(value.slots), value.width)
+                values.append(Traced(index, routine.name, task.name, nodes[value.node], own))
+    return Trace(ranks, logits, values)

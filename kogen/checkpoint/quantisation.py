@@ -1,0 +1,67 @@
+"""What `quantization_config` says of a checkpoint's weights. Activations are never quantised, whatever it says."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, Field, PositiveInt
+
+from kogen.checkpoint.config import Config
+from kogen.dsl.graph import Encoding
+
+_KEY = "quantization_config"
+_METHODS = ("fp8", "fbgemm_fp8", "compressed-tensors", "mxfp4")
+_Block = Annotated[list[PositiveInt], Field(min_length=2, max_length=2)]
+
+
+class _Scheme(BaseModel):
+    """Of a group of compressed-tensors."""
+
+    type: Literal["float"]
+    num_bits: Literal[8]
+    symmetric: Literal[True] = True
+    strategy: Literal["tensor", "channel", "block"]
+    block_structure: _Block | None = None
+
+
+class _Group(BaseModel):
+    weights: _Scheme
+
+
+class _Settings(BaseModel):
+    fmt: Literal["e4m3"] = "e4m3"
+    format: Literal["float-quantized", "naive-quantized"] = "float-quantized"
+    weight_block_size: _Block | None = None
+    config_groups: dict[str, _Group] = {}
+    modules_to_not_convert: list[str] | None = None
+    ignored_layers: list[str] | None = None
+    ignore: list[str] | None = None
+    transform_config: Annotated[dict[str, object], Field(max_length=0)] | None = None
+
+
+@dataclass(frozen=True)
+class Quantisation:
+    """A `block` is the rows and columns of FP8 that share a scale. `skipped` are patterns of modules that are wide."""
+
+    encoding: Encoding
+    block: tuple[int, int] | None
+    skipped: tuple[str, ...]
+
+    def skips(self, name: str) -> bool:
+        return any(fnmatchcase(f".{name}", f"*.{pattern}.*") for pattern in self.skipped)
+
+
+def read_quantisation(config: Config) -> Quantisation | None:
+    if not (given := config.get(_KEY)):
+        return None
+    method = given.get("quant_method") if isinstance(given, dict) else None
+    if method not in _METHODS:
+        raise config.fault(_KEY, f"weights quantised by {method!r} are not supported; known: {', '.join(_METHODS)}")
+    settings = config.parse(_Settings, _KEY)
+    sizes = (settings.weight_block_size, *(group.weights.block_structure for group in settings.config_groups.values()))
+    if len(blocks := {(size[0], size[1]) for size in sizes if size}) > 1:
+        raise config.fault(_KEY, "its scales have blocks of several sizes; kogen reads one")
+    skipped = (*(settings.modules_to_not_convert or ()), *(settings.ignored_layers or ()), *(settings.ignore or ()))
+    return Quantisation("mxfp4" if method == "mxfp4" else "fp8", next(iter(blocks), None), skipped)

@@ -703,8 +703,8 @@ struct Cursor {
   int tile = 0, group_begin = 0, group_end = 0, end = 0;  // These count each matrix's tile on its own.
   int offset = 0, chunk_begin = 0, chunk_end = 0, tile_bytes = 0;
 
-  DEVICE const char* address() const { return base + u64(tile) * tile_bytes + offset; }
   DEVICE u32 bytes() const { return lesser(kStageBytes, chunk_end - offset); }
+  DEVICE const char* address() const { return base + u64(tile) * tile_bytes + offset; }
 
   DEVICE void advance(const Block& b) {
     if ((offset += kStageBytes) < chunk_end) return;

@@ -118,6 +118,61 @@ EXPERT_CASES = {
         "num_hidden_layers": 1,
     },
 }
+_LATENT = {
+    "hidden_size": 72,
+    "intermediate_size": 56,
+    "vocab_size": 131,
+    "num_attention_heads": 10,
+    "num_key_value_heads": 10,
+    "kv_lora_rank": 72,
+    "qk_nope_head_dim": 16,
+    "qk_rope_head_dim": 6,
+    "v_head_dim": 8,
+    "first_k_dense_replace": 1,
+    "moe_intermediate_size": 24,
+    "n_routed_experts": 12,
+    "num_experts_per_tok": 3,
+    "n_group": 4,
+    "topk_group": 2,
+}
+_YARN = {"rope_type": "yarn", "rope_theta": 1e3, "factor": 4.0, "original_max_position_embeddings": 512}
+_SLIDING, _SPARSE, _HEAVY = "sliding_attention", "compressed_sparse_attention", "heavily_compressed_attention"
+DEEPSEEK_CASES = {
+    "deepseek-v2": {
+        "family": "deepseek_v2",
+        **_LATENT,
+        "hidden_size": 80,
+        "q_lora_rank": None,
+        "topk_method": "group_limited_greedy",
+        "rope_parameters": {**_YARN, "mscale": 0.707, "mscale_all_dim": 0.707},
+    },
+    "deepseek-v3": {"family": "deepseek_v3", **_LATENT, "q_lora_rank": 40, "attention_bias": True},
+    "deepseek-v4": {
+        "family": "deepseek_v4",
+        "hidden_size": 72,
+        "vocab_size": 131,
+        "num_hidden_layers": 3,
+        "layer_types": [_SLIDING, _SPARSE, _HEAVY],
+        "mlp_layer_types": ["hash_moe", "moe", "moe"],
+        "compress_rates": {_SPARSE: 4, _HEAVY: 6},
+        "num_attention_heads": 12,
+        "num_key_value_heads": 1,
+        "head_dim": 32,
+        "partial_rotary_factor": 0.25,
+        "rope_parameters": dict(_YARN),
+        "q_lora_rank": 40,
+        "o_groups": 2,
+        "o_lora_rank": 24,
+        "sliding_window": 5,
+        "index_n_heads": 10,
+        "index_head_dim": 16,
+        "index_topk": 3,
+        "hc_mult": 3,
+        "n_routed_experts": 6,
+        "num_experts_per_tok": 2,
+        "swiglu_limit": 1.0,
+    },
+}
 
 
 def save_checkpoint(folder, family, dtype=torch.bfloat16, shard="1GB", **sizes):
@@ -143,6 +198,11 @@ def save_checkpoint(folder, family, dtype=torch.bfloat16, shard="1GB", **sizes):
                 weight.copy_(noise / weight.shape[1 if family == "gpt_oss" else 2] ** 0.5)
             else:
                 weight.copy_(0.3 * noise + name.endswith("weight"))
+        for name, buffer in model.named_buffers():
+            if name.endswith("e_score_correction_bias"):
+                buffer.copy_(0.1 * torch.randn(buffer.shape, generator=generator))
+            elif name.endswith("tid2eid"):
+                buffer.copy_(torch.randint(config.n_routed_experts, buffer.shape, generator=generator))
     model.to(dtype).save_pretrained(folder, max_shard_size=shard)
     return Path(folder)
 

@@ -97,3 +97,9 @@ def gelu(x: Tensor, approximate: bool = False) -> Tensor:
     if approximate:
         return 0.5 * x * (1.0 + tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)))
     return 0.5 * x * (1.0 + erf(x * math.sqrt(0.5)))
+
+
+def softplus(x: Tensor) -> Tensor:
+    """log(1 + exp(x)). Far below zero, the sum would lose what exp(x) has."""
+    small = exp(-abs(x))
+    return maximum(x, 0.0) + where(small < 3e-4, small, log(1.0 + small))

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 REDUCTIONS = ("sum", "max")
 CHOICES = ("top_k", "top_groups", "hashed")
+GATHERS = ("take", "sinkhorn", "pool", "recalled")  # An element needs others, of this token or of earlier ones.
 MAX_LANES = 8
 EXPERT = "*"  # Stands for an expert's number in a weight's name.
 Role = Literal["matrix", "gain", "bias", "table"]
@@ -144,6 +145,52 @@ class Attention:
     scale: float
 
 
+class LatentInputs(NamedTuple):
+    queries: tuple[Node, ...]
+    entries: tuple[Node, ...]
+    summaries: tuple[Node, ...]
+    chosen: tuple[Node, ...]
+    sinks: tuple[Node, ...]
+
+
+@dataclass(frozen=True)
+class Latent(Attention):
+    """All heads share one entry a token, of `parts`, and one summary for `every` tokens. `unturn` is a Rope."""
+
+    parts: int = 1
+    every: int = 0
+    unturn: Any = None
+
+    def sort(self, inputs: tuple[Node, ...]) -> LatentInputs:
+        queries, entries, summaries = (inputs[n * self.parts : (n + 1) * self.parts] for n in range(3))
+        chosen, sinks = (tuple(node for node in inputs if node.op == op) for op in ("select", "sinks"))
+        return LatentInputs(queries, entries, summaries if self.every else (), chosen, sinks)
+
+
+@dataclass(frozen=True)
+class Selection:
+    count: int
+    every: int
+
+
+@dataclass(frozen=True)
+class Take:
+    """From element `at` on, `count` of them have the source's `first + n // repeat % span`. The others are zero."""
+
+    first: int
+    span: int
+    repeat: int
+    at: int
+    count: int
+
+
+@dataclass(frozen=True)
+class Sinkhorn:
+    size: int
+    iterations: int
+    eps: float
+
+
 @dataclass(frozen=True)
 class Choice:
     """The `count` best of `groups` equal groups. A group is as good as the sum of its `best` highest elements."""
@@ -237,13 +284,17 @@ class Region:
 
 @dataclass(frozen=True)
 class Graph:
-    """Each of `lanes` runs all of it. With a `joined_vocabulary`, each ends with its share of that many logits."""
+    """Each of `lanes` runs all of it. With a `joined_vocabulary`, each ends with its share of that many logits.
+
+    If it is `recalled`, the result of its last layer is kept for each position, for a graph that drafts from it.
+    """
 
     prologue: Region
     layers: tuple[Region, ...]
     epilogue: Region
     lanes: int = 1
     joined_vocabulary: int = 0
+    recalled: bool = False
 
     @property
     def regions(self) -> tuple[Region, ...]:

@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from kogen.dsl.graph import Choice, Graph, Node, Weight, ordered
+from kogen.dsl import sequences
+from kogen.dsl.graph import Choice, Graph, Latent, Node, Sinkhorn, Take, Weight, ordered
 
 Array = NDArray[np.float32]
 ReadWeight = Callable[[Weight], NDArray[Any]]
@@ -36,31 +37,24 @@ ELEMENTWISE: dict[str, Callable[..., Any]] = {
 }
 
 
-def _rope(node: Node, x: Array) -> Array:
-    table = node.attribute.table(node.width, x.shape[1])[:, None]
-    cos, sin = table[..., 0], table[..., 1]
-    half = node.width // 2
-    low, high = slice(0, half, 1), slice(half, node.width, 1)
-    if node.attribute.pairs == "adjacent":
-        low, high = slice(0, node.width, 2), slice(1, node.width, 2)
-    turned = np.empty_like(x)
-    turned[..., low] = x[..., low] * cos - x[..., high] * sin
-    turned[..., high] = x[..., high] * cos + x[..., low] * sin
-    return turned
+def _take(take: Take, x: Array, width: int) -> Array:
+    taken = np.zeros((*x.shape[:-1], width), np.float32)
+    taken[..., take.at : take.at + take.count] = x[..., take.first + np.arange(take.count) // take.repeat % take.span]
+    return taken
 
 
-def _attention(node: Node, q: Array, k: Array, v: Array, sinks: Array | None = None) -> Array:
-    count, heads, _ = q.shape
-    age = np.arange(count)[:, None] - np.arange(count)
-    seen = (age >= 0) & (age < (node.attribute.window or count))
-    joined = np.empty_like(q)
-    for head in range(heads):
-        shared = head // (heads // k.shape[1])
-        scores = np.where(seen, q[:, head] @ k[:, shared].T * node.attribute.scale, -np.inf)
-        scores = scores if sinks is None else np.hstack([scores, sinks[:, head]])
-        weights = np.exp(scores - scores.max(axis=1, keepdims=True))
-        joined[:, head] = weights[:, :count] / weights.sum(axis=1, keepdims=True) @ v[:, shared]
-    return joined.reshape(count, -1)
+def _sinkhorn(settings: Sinkhorn, x: Array) -> Array:
+    square = x.reshape(*x.shape[:-1], settings.size, settings.size)
+    square = np.exp(square - square.max(axis=-1, keepdims=True))
+    square = square / square.sum(axis=-1, keepdims=True) + settings.eps
+    for axis in [-2, *[-1, -2] * (settings.iterations - 1)]:
+        square = square / (square.sum(axis=axis, keepdims=True) + settings.eps)
+    return np.asarray(square.reshape(x.shape))
+
+
+def _project(x: Array, matrix: Array, groups: int) -> Array:
+    parts = zip(np.split(x, groups, axis=-1), np.split(matrix, groups), strict=True)
+    return np.concatenate([part @ rows.T for part, rows in parts], axis=-1)
 
 
 def _mask(picks: NDArray[Any], width: int) -> NDArray[np.bool_]:
@@ -85,7 +79,8 @@ class Interpreter:
 
     `read` gives a weight's rows as [rows, columns] or [rows]. With `storage`, a narrow float type, every weight and
     every operator's result is rounded to that type, which shows how much error such a type explains. `routing` has
-    the experts, [lanes, tokens, chosen], that some routes are to take whatever their scores.
+    the experts, [lanes, tokens, chosen], that some routes are to take whatever their scores, and the groups of some
+    selections.
     """
 
     def __init__(
@@ -98,7 +93,7 @@ class Interpreter:
     ) -> None:
         self._ids = {"tokens": np.asarray(token_ids), "positions": np.arange(len(token_ids))}
         self._read, self._storage, self._lanes = read, storage, lanes
-        self._forced = {route.inputs[0]: experts for route, experts in (routing or {}).items()}
+        self._forced = {x.inputs[0] if x.op == "route" else x: numbers for x, numbers in (routing or {}).items()}
 
     def evaluate(self, root: Node, known: Mapping[Node, Array]) -> Array:
         """The value of `root`, computed from the nearest `known` nodes. Those include what earlier regions sent."""
@@ -106,7 +101,9 @@ class Interpreter:
         return result
 
     def scores(self, choice: Node, known: Mapping[Node, Array]) -> Array:
-        """What a route chooses by."""
+        """What a route or a selection chooses by."""
+        if choice.op == "select":
+            return sequences.group_scores(choice.attribute, *(self.evaluate(x, known) for x in choice.inputs))
         return self.evaluate(choice.inputs[0].inputs[0], known)
 
     def logits(self, graph: Graph) -> Array:
@@ -129,6 +126,8 @@ class Interpreter:
                     values[node] = (
                         known[node] if node in known else _route(node.width // 2, *(values[x] for x in node.inputs))
                     )
+                elif node.op == "select":  # Nor is a group's.
+                    values[node] = known[node] if node in known else self._select(node, values)
                 elif node in known:
                     values[node] = self._round(known[node])
                 elif node.op == "lane_sum" and node.attribute.delay:
@@ -136,6 +135,12 @@ class Interpreter:
                 else:
                     values[node] = self._round(self._apply(node, [values[source] for source in node.inputs]))
         return values
+
+    def _select(self, node: Node, values: Mapping[Node, Array]) -> NDArray[Any]:
+        if node in self._forced:
+            return self._forced[node]
+        scores = sequences.group_scores(node.attribute, *(values[source] for source in node.inputs))
+        return sequences.select(node.attribute, scores)
 
     def _round(self, value: Any) -> Array:
         rounded: Array = np.asarray(value).astype(self._storage, copy=False).astype(np.float32, copy=False)
@@ -179,14 +184,24 @@ class Interpreter:
                 return np.stack([np.broadcast_to(one[:, None], shape[1:]) for one in self._weights(node.attribute)])
             case "constant":
                 return node.attribute
+            case "scalar":
+                return np.stack(self._weights(node.attribute))[:, None]
+            case "take":
+                return _take(node.attribute, inputs[0], node.width)
+            case "sinkhorn":
+                return _sinkhorn(node.attribute, inputs[0])
+            case "pool":
+                biases = (
+                    bias.astype(np.float32).reshape(node.attribute.shape) for bias in self._weights(node.attribute)
+                )
+                return np.stack([sequences.pool(node.width, *lane) for lane in zip(*inputs, biases, strict=True)])
             case "vector":
                 return np.stack([np.broadcast_to(vector, shape[1:]) for vector in self._weights(node.attribute)])
             case "embedding":
                 return np.stack([table[inputs[0]] for table in self._weights(node.attribute)])
             case "linear":
-                return np.stack(
-                    [x @ self._round(w).T for x, w in zip(inputs[0], self._weights(node.attribute), strict=True)]
-                )
+                lanes = zip(inputs[0], self._weights(node.attribute), strict=True)
+                return np.stack([_project(x, self._round(matrix), node.groups) for x, matrix in lanes])
             case "heads":
                 return inputs[0].reshape(shape)
             case "sum":
@@ -194,9 +209,10 @@ class Interpreter:
             case "max":
                 return inputs[0].max(axis=-1, keepdims=True)
             case "rope":
-                return _rope(node, inputs[0])
+                return sequences.rope(node.attribute, inputs[0])
             case "attention":
-                return np.stack([_attention(node, *lane) for lane in zip(*inputs, strict=True)])
+                attend = sequences.latent_attention if isinstance(node.attribute, Latent) else sequences.attention
+                return np.stack([attend(node, *lane) for lane in zip(*inputs, strict=True)])
             case "lane_sum":
                 kept = (inputs[0] if node.attribute.own else np.delete(inputs[0], n, 0) for n in range(self._lanes))
                 return np.stack([lanes.sum(axis=0) for lanes in kept])

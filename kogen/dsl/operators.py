@@ -12,8 +12,11 @@ from kogen.dsl.tensor import (
     Ids,
     Parameter,
     Tensor,
+    flat,
+    headed,
     make,
     names_of,
+    natural,
     node_of,
     plain,
     positive,
@@ -22,6 +25,8 @@ from kogen.dsl.tensor import (
     vector_node,
     weight_of,
 )
+
+GROUP_STEP = 8  # No tile of any target then lies in two groups.
 
 
 def positions() -> Ids:
@@ -42,6 +47,14 @@ def vector(weight: Parameter, like: Tensor) -> Tensor:
     return Tensor(vector_node(weight, node_of(like, "vector"), "bias"))
 
 
+def scalar(weight: Parameter, index: int = 0, count: int = 1) -> Tensor:
+    """Element `index` of a weight that has `count`, as one number a row."""
+    whole = weight_of(plain(weight, "scalar"), (positive(count, "count"),), "gain")
+    if natural(index, "index") >= count:
+        refuse(f"a weight of {count} elements has no element {index}")
+    return make("scalar", (), 0, attribute=whole.piece(int(index), 1))
+
+
 def embedding(ids: Ids, table: Parameter, count: int, width: int) -> Tensor:
     """Row `ids` of a [count, width] table."""
     if not isinstance(ids, Ids):
@@ -52,7 +65,7 @@ def embedding(ids: Ids, table: Parameter, count: int, width: int) -> Tensor:
 
 def linear(x: Tensor, weight: Parameter, width: int, bias: Parameter | None = None, transposed: bool = False) -> Tensor:
     """`x @ weight.T + bias`. The weight is stored [width, x.width], or [x.width, width] if `transposed`."""
-    source = _flat(x, "linear")
+    source = flat(x, "linear")
     width = positive(width, "width")
     shape = (source.width, width) if transposed else (width, source.width)
     matrix = weight_of(weight, shape, "matrix", bool(transposed))
@@ -60,12 +73,35 @@ def linear(x: Tensor, weight: Parameter, width: int, bias: Parameter | None = No
     return product if bias is None else product + vector(bias, like=product)
 
 
+def grouped_linear(
+    x: Tensor, weight: Parameter, width: int, groups: int, transposed: bool = False, rows: tuple[int, int] | None = None
+) -> Tensor:
+    """Each of `groups` equal parts of `x` has a matrix of its own, and makes one part of the result.
+
+    The matrices are stored one below the other, each [outputs, inputs], or [inputs, outputs] if `transposed`. With
+    `rows=(first, period)`, a group has `period` stored rows, and its matrix starts at row `first` of them.
+    """
+    source, width, groups = flat(x, "grouped_linear"), positive(width, "width"), positive(groups, "groups")
+    if source.width % (groups * GROUP_STEP) or width % (groups * GROUP_STEP):
+        refuse(
+            f"{groups} groups must each have a multiple of {GROUP_STEP} of {source.width} inputs and {width} outputs"
+        )
+    run, columns = (source.width // groups, width // groups)[:: 1 if transposed else -1]
+    first, period = (natural(number, "each of rows") for number in rows or (0, run))
+    if first + run > period:
+        refuse(f"a group's {period} stored rows have no {run} from row {first} on")
+    matrix = weight_of(plain(weight, "grouped_linear"), (groups * period, columns), "matrix")
+    pattern = Pattern(period, first, run) if run < period else None
+    matrix = replace(matrix, stop=width, pattern=pattern, turned=groups * bool(transposed))
+    return make("linear", (source,), width, attribute=matrix)
+
+
 def split(x: Tensor, *widths: int, repeats: int = 1) -> tuple[Tensor, ...]:
     """Cut the result of a fused projection into consecutive parts of these widths.
 
     If the parts take turns, `repeats` times, each result has all of its turns: `split(x, 1, 1, repeats=n)`.
     """
-    source = _flat(x, "split")
+    source = flat(x, "split")
     sizes = [positive(width, "a part's width") for width in widths]
     if sum(sizes) * positive(repeats, "repeats") != source.width:
         refuse(f"split into {sizes}, which makes {sum(sizes) * repeats}, but the tensor's width is {source.width}")
@@ -94,7 +130,7 @@ def _part(node: Node, part: Pattern, done: dict[Node, Node]) -> Node:
 
 def heads(x: Tensor, head_dim: int) -> Tensor:
     """View a vector as heads of `head_dim`. Norms and reductions then work on each head."""
-    source = _flat(x, "heads")
+    source = flat(x, "heads")
     head_dim = positive(head_dim, "head_dim")
     if source.width % head_dim:
         refuse(f"a width of {source.width} is not a whole number of heads of {head_dim}")
@@ -103,11 +139,13 @@ def heads(x: Tensor, head_dim: int) -> Tensor:
 
 def rope(x: Tensor, settings: Rope) -> Tensor:
     """Rotate pairs of each head's elements by angles that grow with the position."""
-    source = _headed(x, "rope")
+    source = headed(x, "rope")
     if not isinstance(settings, Rope):
         refuse(f"rope takes a kg.Rope, not {settings!r}")
     if source.width % 2:
         refuse(f"rope rotates pairs, so it needs an even head size, not {source.width}")
+    if not settings.fits(source.width):
+        refuse(f"rope cannot rotate the last {settings.last} of {source.width} elements")
     return make("rope", (source,), source.width, source.heads, settings)
 
 
@@ -124,34 +162,24 @@ def attention(
     A token sees itself and the `window - 1` tokens before it, or all of them. `scale` defaults to 1/sqrt(head size).
     `sinks` has a score for each query head, which takes its share of the softmax and has no value.
     """
-    query, key, value = (_headed(x, "attention") for x in (q, k, v))
+    query, key, value = (headed(x, "attention") for x in (q, k, v))
     if key.shape != value.shape or query.width != key.width or query.heads % key.heads:
         refuse(
             f"attention of q {query.shape}, k {key.shape} and v {value.shape}: head sizes must be equal, "
             "k and v need the same heads, and q a multiple of them"
         )
-    if scale is not None and not (isinstance(scale, Real) and abs(scale) < 1e30):
-        refuse(f"scale must be a number of size below 1e30, not {scale!r}")
-    settings = Attention(
-        None if window is None else positive(window, "window"), query.width**-0.5 if scale is None else float(scale)
-    )
-    inputs: tuple[Node, ...] = (query, key, value)
-    if sinks is not None:
-        inputs += (
-            make("sinks", (), 1, query.heads, weight_of(plain(sinks, "attention"), (query.heads,), "bias")).node,
-        )
+    settings = Attention(None if window is None else positive(window, "window"), scale_of(scale, query.width))
+    inputs = (query, key, value, *sinks_of(sinks, query.heads))
     return make("attention", inputs, query.heads * query.width, attribute=settings)
 
 
-def _flat(x: Tensor, operator: str) -> Node:
-    node = node_of(x, operator)
-    if node.heads or not node.width:
-        refuse(f"{operator} takes one vector a token, not {node.shape}; only kg.attention joins heads")
-    return node
+def scale_of(scale: float | None, head_dim: int) -> float:
+    if scale is not None and not (isinstance(scale, Real) and abs(scale) < 1e30):
+        refuse(f"scale must be a number of size below 1e30, not {scale!r}")
+    return float(head_dim**-0.5 if scale is None else scale)
 
 
-def _headed(x: Tensor, operator: str) -> Node:
-    node = node_of(x, operator)
-    if not node.heads or not node.width:
-        refuse(f"{operator} takes a tensor split into heads, not {node.shape}; call kg.heads first")
-    return node
+def sinks_of(sinks: Parameter | None, count: int) -> tuple[Node, ...]:
+    if sinks is None:
+        return ()
+    return (make("sinks", (), 1, count, weight_of(plain(sinks, "attention"), (count,), "bias")).node,)

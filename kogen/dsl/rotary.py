@@ -10,7 +10,7 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from kogen.dsl.tensor import refuse
+from kogen.dsl.tensor import natural, positive, refuse
 
 SCALINGS = ("default", "linear", "llama3", "yarn")
 
@@ -22,6 +22,9 @@ class Rope:
     `linear` scaling reads `factor`; `llama3` adds `original_context` and the two frequency factors; `yarn` adds
     `original_context`, the betas and `truncate`. Every table is multiplied by `amplitude`, which defaults to
     0.1 ln(factor) + 1 for `yarn` and to 1 otherwise.
+
+    With `last`, only so many elements at the end of a head rotate. With a `lag`, a token takes the angles of the
+    position that is so much earlier.
     """
 
     theta: float = 10000.0
@@ -35,6 +38,8 @@ class Rope:
     beta_slow: float = 1.0
     truncate: bool = True
     amplitude: float | None = None
+    last: int | None = None
+    lag: int = 0
 
     def __post_init__(self) -> None:
         if self.pairs not in ("halves", "adjacent"):
@@ -50,13 +55,19 @@ class Rope:
                 refuse(f"Rope {name} must be a positive number, not {value!r}")
         if self.theta <= 1 or self.high_freq_factor <= self.low_freq_factor:
             refuse("Rope needs theta above 1 and high_freq_factor above low_freq_factor")
+        natural(self.lag, "Rope lag")
+        if self.last is not None and (positive(self.last, "Rope last") % 2 or self.pairs != "adjacent"):
+            refuse("Rope rotates the `last` elements of a head only in whole, adjacent pairs")
+
+    def fits(self, head_dim: int) -> bool:
+        return head_dim % 2 == 0 and (self.last or 0) <= head_dim
 
     def table(self, head_dim: int, count: int) -> NDArray[np.float32]:
         """[count, head_dim / 2, (cos, sin)]. Angles are products in fp32, as in the models' training code."""
         rates = self.theta ** -(np.arange(0, head_dim, 2) / head_dim)
         slowed = self._slowed_share(rates)
         rates = rates * (1 - slowed) + rates / self.factor * slowed
-        angles = np.arange(count, dtype=np.float32)[:, None] * rates.astype(np.float32)
+        angles = np.arange(-self.lag, count - self.lag, dtype=np.float32)[:, None] * rates.astype(np.float32)
         grown = 0.1 * math.log(self.factor) + 1 if self.scaling == "yarn" and self.factor > 1 else 1.0
         table: NDArray[np.float32] = np.stack([np.cos(angles), np.sin(angles)], axis=-1)
         return table * np.float32(self.amplitude or grown)
@@ -79,4 +90,8 @@ class Rope:
 
     def __str__(self) -> str:
         scaling = "" if self.scaling == "default" else f", {self.scaling} x{self.factor:g}"
-        return f"theta {self.theta:g}, {self.pairs}{scaling}"
+        return (
+            f"theta {self.theta:g}, {self.pairs}{scaling}"
+            + f", last {self.last}" * bool(self.last)
+            + f", lag {self.lag}" * bool(self.lag)
+        )

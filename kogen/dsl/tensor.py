@@ -37,6 +37,12 @@ def positive(value: Any, what: str) -> int:
     return int(value)
 
 
+def natural(value: Any, what: str) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < 0:
+        refuse(f"{what} must be an integer from 0, not {value!r}")
+    return int(value)
+
+
 def make(op: str, inputs: tuple[Node, ...], width: int, heads: int = 0, attribute: Any = None) -> Tensor:
     slots = max((source.slots for source in inputs), default=0)
     if slots and op not in ELEMENTWISE and not (op == "linear" and attribute.experts):
@@ -191,6 +197,20 @@ def node_of(x: Any, operator: str) -> Node:
     if not isinstance(x, Tensor):
         refuse(f"{operator} takes a tensor, not {x!r}")
     return x.node
+
+
+def flat(x: Any, operator: str) -> Node:
+    node = node_of(x, operator)
+    if node.heads or not node.width:
+        refuse(f"{operator} takes one vector a token, not {node.shape}; only kg.attention joins heads")
+    return node
+
+
+def headed(x: Any, operator: str) -> Node:
+    node = node_of(x, operator)
+    if not node.heads or not node.width:
+        refuse(f"{operator} takes a tensor split into heads, not {node.shape}; call kg.heads first")
+    return node
 
 
 def vector_node(parameter: Parameter, like: Node, role: Literal["gain", "bias"]) -> Node:

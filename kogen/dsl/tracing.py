@@ -108,13 +108,19 @@ def _check_region(region: Region, index: int, record: Recording) -> None:
         foreign = any(source.op == "carry" and source is not region.carry for source in node.inputs)
         if foreign or record.sums.get(node, index) != index:
             raise ModelError(f"{node.where}: this uses a value of another layer; only the returned tensor passes on")
-        if node.op in ("attention", "route") and not 0 < index < len(record.regions):
+        if node.op == "recalled" and index > 0:
+            raise ModelError(f"{node.where}: kg.recalled belongs before kg.layers")
+        if node.op != "attention" and any(source.op == "select" for source in node.inputs):
+            raise ModelError(f"{node.where}: the result of kg.select serves only as `chosen` in kg.latent_attention")
+        if node.op in ("attention", "route", "pool") and not 0 < index < len(record.regions):
             raise ModelError(f"{node.where}: {node.op.replace('route', 'kg.experts')} belongs inside kg.layers")
     if len(routes := [node for node in nodes if node.op == "route"]) > 1:
         raise ModelError(f"{routes[1].where}: a layer has one kg.experts at most")
     for node in ordered([region.result], lambda node: node.op == "route"):
         if node.op in CHOICES:
             raise ModelError(f"{node.where}: the result of {node.op} serves only to choose and weigh experts")
+    if region.result.op == "select":
+        raise ModelError(f"{region.result.where}: the result of kg.select serves only as `chosen` in attention")
     if region.result.slots:
         raise ModelError(f"{region.result.where}: an expert's tensor leaves only through the result of kg.experts")
     if region.carry is not None and region.carry not in nodes:

@@ -83,6 +83,17 @@ def _scaled(x: kg.Tensor, scale: float) -> kg.Tensor:
     return x if scale == 1 else x * scale
 
 
+def tables(w: kg.Parameter, c: Settings) -> tuple[kg.Parameter, kg.Parameter]:
+    """The embedding's and the head's."""
+    both = w.model.embed_tokens.weight, w.lm_head.weight
+    return (kg.tied(*both), kg.tied(*both)) if c.tie_word_embeddings else both
+
+
+def check_activation(config: Config, name: str) -> None:
+    if name not in ACTIVATIONS:
+        raise config.fault("hidden_act", f"{name!r} is not supported; known: {', '.join(ACTIVATIONS)}")
+
+
 def decoder(tokens: kg.Ids, w: kg.Parameter, config: Config, c: Settings, variant: Variant) -> kg.Tensor:
     head_dim = c.head_dim or c.hidden_size // c.num_attention_heads
     kv_heads = c.num_key_value_heads or c.num_attention_heads
@@ -111,17 +122,14 @@ def decoder(tokens: kg.Ids, w: kg.Parameter, config: Config, c: Settings, varian
         h = kg.rms_norm(x, layer.post_attention_layernorm.weight, c.rms_norm_eps)
         return x + _scaled((variant.mlp or dense)(h, layer, index), variant.residual_scale)
 
-    table, head = w.model.embed_tokens.weight, w.lm_head.weight
-    if c.tie_word_embeddings:
-        table = head = kg.tied(table, head)
+    table, head = tables(w, c)
     x = _scaled(kg.embedding(tokens, table, c.vocab_size, c.hidden_size), variant.embedding_scale)
     x = kg.rms_norm(kg.layers(block, x, c.num_hidden_layers), w.model.norm.weight, c.rms_norm_eps)
     return _scaled(kg.linear(x, head, c.vocab_size), variant.logit_scale)
 
 
 def _check(config: Config, c: Settings, variant: Variant, head_dim: int, kv_heads: int) -> None:
-    if c.hidden_act not in ACTIVATIONS:
-        raise config.fault("hidden_act", f"{c.hidden_act!r} is not supported; known: {', '.join(ACTIVATIONS)}")
+    check_activation(config, c.hidden_act)
     if c.num_attention_heads % kv_heads:
         raise config.fault("num_key_value_heads", f"{kv_heads} does not divide {c.num_attention_heads} query heads")
     if head_dim < 2 or head_dim % 2:

@@ -14,7 +14,7 @@ Kind = Literal["default", "linear", "llama3", "yarn"]
 _REQUIRED = {"default": (), "linear": ("factor",), "llama3": ("factor", "low_freq_factor", "high_freq_factor")}
 
 
-class _Parameters(BaseModel):
+class RopeSettings(BaseModel):
     """A key that is not listed might change the maths, so it is refused."""
 
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
@@ -36,13 +36,35 @@ class _Parameters(BaseModel):
     finetuned: bool | None = None  # Written by early YaRN checkpoints; it changes nothing.
 
 
+def rope_key(config: Config) -> str:
+    """As in transformers, `rope_scaling` wins over `rope_parameters`."""
+    return "rope_scaling" if config.get("rope_scaling") else "rope_parameters"
+
+
+def rope_settings(config: Config, *keys: str) -> RopeSettings:
+    return config.parse(RopeSettings, rope_key(config), *keys) if config.get(rope_key(config)) else RopeSettings()
+
+
+def score_gain(config: Config) -> float:
+    """What latent attention multiplies its scores by when positions are stretched."""
+    p = rope_settings(config)
+    if (p.rope_type or p.type or "default") == "default" or not p.mscale_all_dim:
+        return 1.0
+    if p.factor is None:
+        raise config.fault(rope_key(config), "mscale_all_dim needs factor")
+    return (1 + 0.1 * math.log(max(p.factor, 1)) * p.mscale_all_dim) ** 2
+
+
 def read_rope(config: Config, theta: float | None, max_positions: int) -> kg.Rope:
-    """As in transformers, `rope_scaling` wins over `rope_parameters`, and a base inside them over one beside them."""
-    key = next((key for key in ("rope_scaling", "rope_parameters") if config.get(key)), None)
-    p = config.parse(_Parameters, key) if key else _Parameters()
-    key = key or "rope_parameters"
+    p = rope_settings(config)
     if (p.partial_rotary_factor or config.get("partial_rotary_factor", 1)) != 1:
         raise config.fault("partial_rotary_factor", "rotating a part of each head is not supported")
+    return build_rope(config, p, theta, max_positions)
+
+
+def build_rope(config: Config, p: RopeSettings, theta: float | None, max_positions: int) -> kg.Rope:
+    """A base inside the settings wins over `theta`."""
+    key = rope_key(config)
     kind = p.rope_type or p.type or "default"
     theta = p.rope_theta or theta or 10000.0
     for name in _REQUIRED.get(kind, ()):

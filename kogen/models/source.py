@@ -18,10 +18,26 @@ from kogen.documents import Document, suggestion
 from kogen.dsl.graph import Graph
 from kogen.dsl.tracing import Forward, authors_error, trace
 from kogen.errors import CheckpointError, KogenError, ModelError
-from kogen.models import gpt_oss, granitemoe, laneformer, llama, mistral, mixtral, narrowing, qwen2, qwen3, qwen3_moe
+from kogen.models import (
+    deepseek,
+    deepseek_v4,
+    gpt_oss,
+    granitemoe,
+    laneformer,
+    llama,
+    mistral,
+    mixtral,
+    narrowing,
+    qwen2,
+    qwen3,
+    qwen3_moe,
+)
 from kogen.models.shapes import SHAPES
 
 FAMILIES: dict[str, Forward] = {
+    "deepseek_v2": deepseek.forward,
+    "deepseek_v3": deepseek.forward,
+    "deepseek_v4": deepseek_v4.forward,
     "gpt_oss": gpt_oss.forward,
     "granitemoe": granitemoe.forward,
     "laneformer": laneformer.forward,

@@ -12,12 +12,24 @@ from typing import Any, Literal
 import jinja2
 
 from kogen.render import abi
+from kogen.render.entries import latent_view, select_view
 from kogen.render.spelling import FUNCTIONS, camel, exchange_constant, link_constant
 from kogen.render.tasks import View, attention_view, projection_view, route_view
 from kogen.resources import TEMPLATES
-from kogen.schedule.geometry import LANE_BITS, TILE_ROWS, ceil_div, tile_bytes
+from kogen.schedule.geometry import LANE_BITS, LATENT_SPAN, TALLY_BINS, TALLY_ROUNDS, TILE_ROWS, ceil_div, tile_bytes
 from kogen.schedule.listing import spans
-from kogen.schedule.program import Attention, Projection, Route, Routine, Schedule
+from kogen.schedule.program import (
+    Attention,
+    LatentAttention,
+    Projection,
+    Route,
+    Routine,
+    Schedule,
+    Select,
+    Task,
+    gathers,
+    histories,
+)
 from kogen.target.schema import Strategy, Target
 
 Prelude = Literal["cuda", "hip", "sim"]
@@ -55,7 +67,7 @@ def render_kernel(schedule: Schedule, prelude: Prelude, command: str, profile: b
     }
     tasks = [task for _, routine in every for task in routine.tasks]
     used = {term.op for task in tasks for formula in task.formulas for term in formula.terms}
-    sinks = any(isinstance(task, Attention) and task.sinks for task in tasks)
+    sinks = any(isinstance(task, Attention | LatentAttention) and task.sinks for task in tasks)
     routines = [_routine_view(routine, kind, model, sinks) for kind, (model, routine) in enumerate(every)]
     own = len(schedule.routines)
     models = [{"prefix": "", "first_region": 0, "layers": "kLayers", "classes": routines[1 : own - 1]}]
@@ -90,13 +102,40 @@ def render_kernel(schedule: Schedule, prelude: Prelude, command: str, profile: b
         segments=[_segment_view(routine, task, schedule) for pairs in streamed for routine, task in pairs],
         first_segments=[0, *accumulate(map(len, streamed))],
         regions=[places[region] for region in sorted(places)],
-        has_attention=any(isinstance(task, Attention) for task in tasks),
+        used=used,
+        library=_library(schedule, tasks),
+        has_select=any(isinstance(task, Select) for task in tasks),
+        latent_span=LATENT_SPAN,
+        tally_rounds=TALLY_ROUNDS,
+        tally_bins=TALLY_BINS,
         sinks=sinks,
         routed=bool(schedule.routes),
         shares_pages=schedule.shares_pages,
         routines=routines,
         models=models,
     )
+
+
+def _library(schedule: Schedule, tasks: list[Task]) -> list[str]:
+    """The templates that only some kernels need, in order."""
+    attention, latent, select, route = (
+        any(isinstance(task, kind) for task in tasks) for kind in (Attention, LatentAttention, Select, Route)
+    )
+    needed = {
+        "history": any(map(histories, tasks)),
+        "gathers": any(map(gathers, tasks)),
+        "pages": attention,
+        "page_fences": schedule.shares_pages,
+        "heads": attention or latent or route,
+        "merging": attention or latent,
+        "attention": attention,
+        "entries": latent,
+        "latent": latent,
+        "select": select,
+        "routing": route,
+        "experts": route,
+    }
+    return [name for name, wanted in needed.items() if wanted]
 
 
 def render_support(prelude: Prelude, target: Target) -> str:
@@ -233,6 +272,13 @@ def _routine_view(routine: Routine, kind: int, model: Schedule, sinks: bool) -> 
             views.append(attention_view(task, camel(name), sinks))
             early.append((number, f"prefetch_pages<{camel(name)}>(b)"))
             calls.append((number, f"attention<{camel(name)}>(b)"))
+        elif isinstance(task, LatentAttention):
+            views.append(latent_view(task, camel(name), sinks))
+            early.append((number, f"prefetch_entries<{camel(name)}>(b)"))
+            calls.append((number, f"latent_attention<{camel(name)}>(b)"))
+        elif isinstance(task, Select):
+            views.append(select_view(task, camel(name)))
+            calls.append((number, f"select_groups<{camel(name)}>(b)"))
         elif isinstance(task, Route):
             views.append(route_view(task, name))
             early += [(number, f"{name}_early(b)")] * task.early

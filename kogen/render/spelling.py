@@ -10,7 +10,7 @@ import numpy as np
 from kogen.schedule.formula import Formula, Term
 from kogen.schedule.geometry import QUAD, round_up
 from kogen.schedule.memory import vector_bytes
-from kogen.schedule.program import Exchange, Link, Packed, RankSum, Value
+from kogen.schedule.program import Exchange, History, Link, Packed, RankSum, Value
 
 
 @dataclass(frozen=True)
@@ -78,6 +78,10 @@ def address(packed: Packed, element: str) -> str:
     return f"b.weights<{element}>({packed.base}, {packed.stride})"
 
 
+def history_type(history: History) -> str:
+    return f"History<{history.offset}, {history.page_bytes * (history.layers > 1)}, {history.row_bytes}>"
+
+
 def expert_pitch(vectors: Packed) -> int:
     """The floats from one expert's to the next."""
     return vector_bytes(vectors.first) // 4
@@ -122,6 +126,8 @@ def statements(
     def spell(term: Term, arguments: list[str]) -> str:
         if term.op == "constant":
             return literal(term.attribute)
+        if term.op == "scalar":
+            return f"{address(term.attribute, 'float')}[0]"
         return f"op::{term.op}({', '.join(arguments)})" if term.op in FUNCTIONS else leaf(term, arguments)
 
     named, results = formula.spell(spell, prefix)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from functools import partial
 from typing import Any
 
+from kogen.render import gathers
 from kogen.render.spelling import (
     address,
     camel,
@@ -20,10 +21,10 @@ from kogen.render.spelling import (
 )
 from kogen.schedule.formula import Formula, Term
 from kogen.schedule.listing import equations
-from kogen.schedule.program import Attention, Output, Projection, Route, Sweep
+from kogen.schedule.program import Attention, Gather, Output, Projection, Route, Sweep
 
 View = dict[str, Any]
-_LONGEST_WINDOW = 1 << 30
+LONGEST_WINDOW = 1 << 30
 
 
 def projection_view(task: Projection, name: str, rows: int) -> View:
@@ -34,6 +35,7 @@ def projection_view(task: Projection, name: str, rows: int) -> View:
         "comment": equations(task),
         "tiles": task.tiles,
         "group_tiles": task.group_tiles,
+        "part_tiles": task.tiles // task.sweeps[-1].groups if task.sweeps and task.sweeps[-1].groups > 1 else 0,
         "matrices": task.matrices,
         "held_stages": task.held_stages,
         "counted": next((channel(value) for value in task.values if value.exchange and value.exchange.arrivals), ""),
@@ -80,10 +82,14 @@ def _sweep_view(sweep: Sweep, number: int, rows: int, loaded: set[object]) -> Vi
 
     # Vectors are asked for first, so that they travel during the wait.
     loads = [f"const auto w_{v.name} = {name}.load({address(v, 'float')});" for v in fresh("vector", chunked)]
-    received = fresh("received", chunked or in_turns)
+    received = fresh("received", chunked or in_turns or sweep.groups > 1)
     if received and number == 0:
         loads.append("pause_since(began);")
     polls = [f"const auto x_{v.name} = {name}.receive({channel(v)}{', top' * in_turns});" for v in received]
+    if sweep.groups > 1:
+        (whole,), top = received, "top" if in_turns else "0"
+        part = f"{name}.receive<{whole.width}>({channel(whole)}, {top}, part * {sweep.width})"
+        polls = [f"const auto x_{whole.name} = {part};"]
 
     def leaf(term: Term, arguments: list[str]) -> str:
         item = term.attribute
@@ -104,6 +110,7 @@ def _sweep_view(sweep: Sweep, number: int, rows: int, loaded: set[object]) -> Vi
         "in_turns": in_turns,
         "skips_rows": rows > 1,
         "chunked": chunked,
+        "in_loop": sweep.operand and (chunked or sweep.groups > 1),
         "operand": sweep.operand,
         "reductions": [{"name": reduction.name, "rule": camel(reduction.op)} for reduction in sweep.reductions],
         "loads": loads,
@@ -117,6 +124,8 @@ def _output_view(task: Projection, output: Output) -> View:
 
     def leaf(term: Term, arguments: list[str]) -> str:
         item = term.attribute
+        if isinstance(item, Gather):
+            return gathers.gathered(item, output.formula)
         match term.op:
             case "dot":
                 return f"element.dot(scratch, kMatrices, {item})"
@@ -142,13 +151,13 @@ def _output_view(task: Projection, output: Output) -> View:
         )
 
     body, (result,) = statements(output.formula, leaf)
-    body += [f"const float result = {result};", *stores(output.value)]
+    body = [*gathers.polls(output.formula), *body, f"const float result = {result};", *stores(output.value)]
     return {"first_tile": output.first_tile, "width": output.value.width, "body": body}
 
 
 def window_view(task: Attention) -> View:
-    windows = [min(window or _LONGEST_WINDOW, _LONGEST_WINDOW) for window in task.windows]
-    return {"window": min(task.window or 0, _LONGEST_WINDOW), "windows": windows}
+    windows = [min(window or LONGEST_WINDOW, LONGEST_WINDOW) for window in task.windows]
+    return {"window": min(task.window or 0, LONGEST_WINDOW), "windows": windows}
 
 
 def attention_view(task: Attention, name: str, sinks: bool) -> View:
@@ -174,14 +183,18 @@ def _maker_view(heads: dict[str, Formula]) -> View:
     """One warp makes these heads, after one wait for all that they need."""
     loads, awaited, ends = [], [], []
     for name, formula in heads.items():
-        halves = any(table.rope.pairs == "halves" for table in formula.attributes("rope"))
         own, expected = head_loads(name, formula, "index * kDim")
         shared, (result,) = statements(formula, partial(head_leaf, name), f"{name}_")
-        loads += [f"const Head<kDim, {str(halves).lower()}> {name}{{b}};", *own]
+        loads += [f"const {head_type('kDim', formula)} {name}{{b}};", *own]
         awaited += expected
         ends += [*shared, f"{name}.store_{name}({name}_to, {result});"]
     body = [*loads, f"await_heads(b, {', '.join(awaited)});", *ends]
     return {"name": "_and_".join(heads), "heads": list(heads), "body": body}
+
+
+def head_type(width: str, formula: Formula) -> str:
+    halves = any(table.rope.pairs == "halves" for table in formula.attributes("rope"))
+    return f"Head<{width}, {str(halves).lower()}>"
 
 
 def head_loads(name: str, formula: Formula, first: str) -> tuple[list[str], list[str]]:
@@ -189,9 +202,9 @@ def head_loads(name: str, formula: Formula, first: str) -> tuple[list[str], list
     loads = [
         f"const auto {name}_w_{v.name} = {name}.load({address(v, 'float')});" for v in formula.attributes("vector")
     ]
-    loads += (
-        f"const auto {name}_angles{t.offset} = {name}.angles({t.offset}, row);" for t in formula.attributes("rope")
-    )
+    for table in formula.attributes("rope"):
+        turned = f"<{table.head_dim}>" * bool(table.rope.last)
+        loads.append(f"const auto {name}_angles{table.offset} = {name}.angles{turned}({table.offset}, row);")
     received = formula.attributes("received")
     loads += (f"auto {name}_x_{v.name} = {name}.expect({channel(v)}, {row_start(v)} + {first});" for v in received)
     return loads, [f"{name}_x_{value.name}" for value in received]

@@ -11,10 +11,25 @@ from math import ceil
 
 from kogen.dsl.graph import Weight
 from kogen.errors import ScheduleError
+from kogen.schedule.entry_checker import entry_faults
 from kogen.schedule.formula import Formula
 from kogen.schedule.geometry import ELEMENT_BYTES, LANE_BYTES, MAX_LAYERS, QUAD, SLOTS, TILE_ROWS
 from kogen.schedule.link_checker import link_faults
-from kogen.schedule.program import Attention, Parts, Projection, Route, Routine, Schedule, Task, Value
+from kogen.schedule.pacing_checker import pacing_faults
+from kogen.schedule.program import (
+    Attention,
+    LatentAttention,
+    Parts,
+    Projection,
+    Route,
+    Routine,
+    Schedule,
+    Select,
+    Task,
+    Value,
+    awaited,
+    histories,
+)
 
 Faults = Iterator[str]
 Extent = tuple[int, int, str]  # Start, size and owner.
@@ -128,16 +143,19 @@ def _device_memory_faults(schedule: Schedule) -> Faults:
     yield from _overlaps("weights", weights, schedule.weight_bytes)
     yield from _exchange_memory_faults(schedule)
     tasks = [pair for model in schedule.models for pair in model.tasks()]
-    caches = (
+    caches = [
         (task.cache_offset, len(routine.regions) * task.units * task.page_bytes, f"{routine.name}.{task.name}")
         for routine, task in tasks
         if isinstance(task, Attention)
-    )
+    ]
+    owners = {history: f"{routine.name}.{task.name}" for routine, task in tasks for history in histories(task)}
+    caches += ((history.offset, history.layers * history.page_bytes, name) for history, name in owners.items())
     yield from _overlaps("KV cache", caches, schedule.cache_bytes_per_page)
 
     # A routine counts its own uses of an exchange, so a second writer would repeat tags. The carry counts regions.
     written = [value.exchange for _, task in tasks for value in task.values if value.role != "carry_out"]
-    written += [task.partials for _, task in tasks if isinstance(task, Attention)]
+    written += [task.partials for _, task in tasks if isinstance(task, Attention | LatentAttention)]
+    written += [task.tallies for _, task in tasks if isinstance(task, Select)]
     written += [model.routines[0].tasks[-1].values[0].exchange for model in schedule.models]
     written += schedule.exchanges[-1 if schedule.links else -2 :]
     for exchange in dict.fromkeys(filter(None, written)):
@@ -158,6 +176,7 @@ def _routine_faults(routine: Routine, schedule: Schedule) -> Faults:
     done: set[Value] = set()
     for task in routine.tasks:
         faults = [*_read_faults(task, done, writers, routine is schedule.routines[0]), *_size_faults(task, schedule)]
+        faults += entry_faults(task, routine, schedule)
         if isinstance(task, Projection):
             faults += _tile_faults(task)
         faults += (f"{value.name} is written twice" for value in task.values if value in done)
@@ -175,7 +194,7 @@ def _routine_faults(routine: Routine, schedule: Schedule) -> Faults:
     kept = [carry, *(value for value in writers if value.role == "local" and value.kept is not None)]
     yield from _overlaps("owner's copies", map(extent, kept), schedule.shared.kept_floats)
     if routine in schedule.routines[1:-1]:
-        yield from _pacing_faults(routine)
+        yield from pacing_faults(routine, grid.blocks)
 
 
 def _routing_faults(routine: Routine, schedule: Schedule) -> Faults:
@@ -199,12 +218,12 @@ def _reads(formulas: Iterable[Formula], *kinds: str) -> list[Value]:
 
 
 def _read_faults(task: Task, done: set[Value], writers: dict[Value, Task], first_routine: bool) -> Faults:
-    for value in _reads(task.formulas, "received", "kept"):
+    for value in awaited(task) + _reads(task.formulas, "kept"):
         if value in writers and value not in done:
             yield f"it waits for {value.name}, which is written only after it: a cycle of waits"
         elif value not in done and (value.role != "carry_in" or first_routine):
             yield f"it reads {value.name}, which nothing writes"
-    for value in _reads(task.formulas, "received"):
+    for value in awaited(task):
         if value.exchange is None:
             yield f"it waits for {value.name}, which is never published"
 
@@ -253,7 +272,7 @@ def _size_faults(task: Task, schedule: Schedule) -> Faults:
         writers = min(grid.blocks, task.tiles) if isinstance(task, Projection) and len(task.values) == 1 else 0
         if value.exchange and value.exchange.arrivals > writers:
             yield f"readers of {value.name} wait for {value.exchange.arrivals} arrivals, but there are {writers}"
-    if isinstance(task, Route):
+    if isinstance(task, Route | LatentAttention | Select):
         return
     if isinstance(task, Attention):
         words = grid.rows * task.units * task.splits * task.unit_heads * task.head_dim * QUAD
@@ -272,7 +291,10 @@ def _size_faults(task: Task, schedule: Schedule) -> Faults:
         if task.page_bytes < 2 * grid.lanes * ceil(task.head_dim / grid.lanes) * grid.lanes * ELEMENT_BYTES:
             yield "a page of its cache overlaps the next"
         return
-    fewest = min(task.group_tiles, max(1, task.tiles // grid.blocks))
+    grouped = any(sweep.groups > 1 for sweep in task.sweeps)
+    if grouped and (task.tiles % task.sweeps[-1].groups or (task.sweeps[-1].chunks > 1 and task.group_tiles > 1)):
+        yield "some tiles would meet the operand of another group, or stages in another order than the stream's"
+    fewest = 1 if grouped else min(task.group_tiles, max(1, task.tiles // grid.blocks))
     if task.held_stages > fewest * task.matrices * max((sweep.chunk_stages for sweep in task.sweeps[-1:]), default=0):
         yield "a block would hold stages that are not its first group's, or wait for ones that never come"
     if task.group_tiles * TILE_ROWS * grid.rows > grid.consumers:
@@ -290,32 +312,3 @@ def _size_faults(task: Task, schedule: Schedule) -> Faults:
             > shared.workspace_bytes
         ):
             yield "its operand overlaps the next buffer"
-
-
-def _inputs(task: Task, routine: Routine) -> list[Value]:
-    """The values of its own region that it waits for, here or in other ranks."""
-    links = {one.link for formula in task.formulas for one in formula.attributes("ranks") if not one.delay}
-    sent = [value for other in routine.tasks for value in other.values if value.link in links]
-    routed = [task.route.value] if isinstance(task, Projection) and task.route else []
-    return _reads(task.formulas, "received", "kept") + sent + routed
-
-
-def _pacing_faults(routine: Routine) -> Faults:
-    """A slot is rewritten two layers on. Its readers are done by then only if no task can run ahead of the carry, the
-    layer's result follows from every task, and some task reads a whole vector."""
-    paced: set[Value] = set()
-    whole = False
-    for task in routine.tasks:
-        swept = [sweep.formula for sweep in task.sweeps] if isinstance(task, Projection) else []
-        inputs = _inputs(task, routine)
-        if any(value.role == "carry_in" or value in paced for value in inputs):
-            paced.update(task.values)
-            whole |= bool(_reads(swept, "received"))
-        else:
-            yield f"{task.name}: it waits for nothing of this layer, so it can reuse a slot that is still being read"
-    if not whole:
-        yield "no task waits for a whole vector, so a block can reuse a slot that is still being read"
-    read = {value for task in routine.tasks for value in _inputs(task, routine)}
-    for task in routine.tasks[:-1]:
-        if not read.intersection(task.values):
-            yield f"{task.name}: nothing waits for it, so its inputs can be reused while it reads them"

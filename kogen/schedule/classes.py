@@ -73,7 +73,7 @@ def _operators(region: Region, windows: bool) -> Hashable:
 
     def attribute(node: Node) -> Hashable:
         found = node.attribute
-        if isinstance(found, Attention) and not windows:
+        if type(found) is Attention and not windows:
             return replace(found, window=None)
         return (
             (found.rows, found.shape, found.transposed, found.experts, found.encoding)

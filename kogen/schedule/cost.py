@@ -11,8 +11,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal, get_args
 
-from kogen.schedule.geometry import LANE_BYTES, ceil_div
-from kogen.schedule.program import Attention, Link, Projection, Route, Schedule
+from kogen.dsl.graph import Sinkhorn
+from kogen.schedule.geometry import LANE_BYTES, LATENT_SPAN, TALLY_ROUNDS, TILE_ROWS, ceil_div
+from kogen.schedule.program import Attention, LatentAttention, Link, Projection, Route, Schedule, Select, gathers
 from kogen.target.loading import DEFAULT_TARGET, load_target
 
 Kind = Literal["streaming", "waiting", "attention", "sampling", "arithmetic"]
@@ -145,6 +146,10 @@ class _Block:
             self.until("waiting", max(arrival, max(self.now, first_poll) + self.target.latency.store_to_load_ns))
         self.work("streaming", task.held_stages * costs.product_cycles)
         self.take_stages(stages - task.held_stages, interval, stage_cycles)
+        for gather in gathers(task)[:1]:
+            self.until("waiting", self.arrival(1))
+            if isinstance(gather.settings, Sinkhorn):  # Each pass waits for the one before, as each choice does.
+                self.work("arithmetic", gather.settings.iterations * costs.choice_cycles)
         sums = task.formulas[-1].attributes("ranks")
         for one in sums:
             how = self._sums if region <= self._schedule.layers else "as written"
@@ -178,6 +183,39 @@ class _Block:
         if min(spans, task.splits) > 1:
             self.until("attention", self.arrival(min(spans, task.splits)))
 
+    def _read_entries(self, rounds: int, fragments: float, size: int) -> None:
+        """Each round waits for its loads, and then a warp multiplies its fragments."""
+        self._served += self.read(size)
+        each = self.target.latency.store_to_load_ns + fragments * self.costs.fragment_cycles * self.cycle
+        self.until("attention", self.now + max(rounds * each, self.read(size)))
+
+    def latent(self, task: LatentAttention, seen: int) -> None:
+        spans = ceil_div(seen, LATENT_SPAN)
+        sharers = min(spans, task.splits)
+        jobs = ceil_div(self.rows * task.units * sharers, self.grid.blocks)
+        fragments = task.entries.row_bytes * LATENT_SPAN / (self.grid.consumers * LANE_BYTES)
+        self.until("waiting", self.arrival(1))
+        self.work("attention", jobs * self.costs.attention_cycles)
+        self._read_entries(2 * jobs * ceil_div(spans, sharers), fragments, seen * task.entries.row_bytes)
+        if sharers > 1:
+            self.until(
+                "attention",
+                self.arrival(sharers * ceil_div(task.unit_heads * task.widths[0], task.splits * self.grid.consumers)),
+            )
+
+    def select(self, task: Select, seen: int) -> None:
+        self.work("attention", self.costs.task_cycles)
+        if not seen:
+            return
+        scorers = min(task.scorers, ceil_div(seen, self.grid.consumers))
+        fragments = task.keys.row_bytes * task.heads / (self.grid.lanes * LANE_BYTES)
+        self.until("waiting", self.arrival(1))
+        self._read_entries(ceil_div(task.heads, self.grid.warps), 0, 0)
+        self._read_entries(ceil_div(seen, scorers * self.grid.warps * TILE_ROWS), fragments, seen * task.keys.row_bytes)
+        for _ in range(TALLY_ROUNDS):
+            self.until("attention", self.arrival(scorers) if scorers > 1 else self.now)
+            self.work("attention", self.costs.task_cycles)
+
 
 def predict(schedule: Schedule, position: int, rows: int = 1, sums: Sums = "as written") -> Prediction:
     """A greedy step of one request, with `rows` tokens up to `position`."""
@@ -193,6 +231,10 @@ def predict(schedule: Schedule, position: int, rows: int = 1, sums: Sums = "as w
                 if isinstance(task, Attention):
                     seen = task.seen(position, schedule.routines[number].regions.index(region))
                     block.attention(task, seen, schedule.placement.l2s)
+                elif isinstance(task, LatentAttention):
+                    block.latent(task, task.seen(position))
+                elif isinstance(task, Select):
+                    block.select(task, task.seen(position))
                 elif isinstance(task, Route):
                     block.route(task)
                 else:

@@ -19,7 +19,8 @@ class Term:
 
     `constant`; `dot`, the product with the task's nth matrix; `received`, a value read from its exchange; `kept`, a
     value read from its owner's copy; `vector`; `lookup`; `reduction`, the result of a sweep; `ranks`, a sum over ranks;
-    `expert_vector` and `expert_weight`, of one chosen expert; `mixed_vector`, the weighted sum of the chosen experts'.
+    `expert_vector` and `expert_weight`, of one chosen expert; `mixed_vector`, the weighted sum of the chosen experts';
+    `scalar`; and each of the graph's gathers.
     """
 
     op: str

@@ -2,7 +2,7 @@
 
 A block owns a few elements of each projection's result. Work on single elements is done there, once, before the value
 is published. Work that needs a whole row (a reduction, the next projection) is done by each reader after the exchange.
-A sum over ranks arrives at the owners too.
+A sum over ranks arrives at the owners too, and so does a gather from a stored value.
 """
 
 from __future__ import annotations
@@ -10,10 +10,10 @@ from __future__ import annotations
 from collections import Counter
 from dataclasses import dataclass
 
-from kogen.dsl.graph import CHOICES, REDUCTIONS, Node, Region, ordered
+from kogen.dsl.graph import CHOICES, GATHERS, REDUCTIONS, Node, Region, ordered
 from kogen.errors import ScheduleError
 
-OWNED = ("linear", "lane_sum")  # Only the owner of an element of these has it.
+OWNED = ("linear", "lane_sum", *GATHERS)  # Only the owner of an element of these has it.
 
 
 @dataclass(frozen=True)
@@ -46,10 +46,15 @@ class _Fusion:
         sent = {node for _, node in region.sent}
         for node in region.nodes:
             if node.op == "linear":
-                self._cut_under(node.inputs[0])
+                (self._store if node.groups > 1 else self._cut_under)(node.inputs[0])
                 if node in forced:
                     self._store(node)
-            elif node.op == "attention":
+            elif node.op in GATHERS:
+                for source in node.inputs:
+                    self._store(source)
+                if node.op in ("sinkhorn", "pool"):  # They cost too much to be made twice.
+                    self._store(node)
+            elif node.op in ("attention", "select"):
                 for head in ordered(node.inputs, lambda node: node.op == "heads"):
                     if head.op == "heads":
                         self._store(head.inputs[0])
@@ -102,7 +107,7 @@ class _Fusion:
         if not self._pointwise(node):
             self._cut_under(node)
         linears = self._linears(node)
-        # A sum over ranks is many loads, for which a product leaves few registers.
+        # A sum over ranks or a gather is many loads, for which a product leaves few registers.
         crosses = len(self._unfinished(node)) > len(linears)
         for linear in linears:
             if crosses or not _alike(linear, linears[-1]):
@@ -114,7 +119,8 @@ class _Fusion:
 
 def _alike(linear: Node, other: Node) -> bool:
     """Whether one task can have both."""
-    return linear.inputs == other.inputs and linear.attribute.encoding == other.attribute.encoding
+    first, second = ((node.inputs, node.groups, node.attribute.encoding) for node in (linear, other))
+    return first == second
 
 
 def _fill_routing_wait(tasks: list[list[Cut]]) -> list[list[Cut]]:
@@ -138,7 +144,7 @@ def _fill_routing_wait(tasks: list[list[Cut]]) -> list[list[Cut]]:
 
 
 def _merge(cuts: list[Cut], region: Region) -> list[list[Cut]]:
-    """Join neighbours that project the same input and read nothing else, such as q, k and v."""
+    """Join those that project the same input and read nothing else, such as q, k and v."""
     stored = {cut.node for cut in cuts} | {region.carry}
 
     def mergeable(cut: Cut) -> bool:
@@ -148,22 +154,19 @@ def _merge(cuts: list[Cut], region: Region) -> list[list[Cut]]:
         return (
             bool(cut.linears)
             and not cut.linears[0].attribute.experts
+            and cut.linears[0].groups == 1
             and not reads
             and not sent
             and cut.node is not region.result
         )
 
+    def joins(cut: Cut, other: Cut) -> bool:
+        return len(cut.linears) == len(other.linears) and _alike(cut.linears[0], other.linears[0]) and mergeable(other)
+
     tasks: list[list[Cut]] = []
     for cut in cuts:
-        last = tasks[-1][-1] if tasks else None
-        if (
-            last
-            and mergeable(last)
-            and mergeable(cut)
-            and len(last.linears) == len(cut.linears)
-            and _alike(last.linears[0], cut.linears[0])
-        ):
-            tasks[-1].append(cut)
+        if mergeable(cut) and (host := next((task for task in tasks if joins(cut, task[0])), None)):
+            host.append(cut)
         else:
             tasks.append([cut])
     return tasks

@@ -17,6 +17,8 @@ MAX_BATCH_VOCABULARY = 1 << 26  # The bits above a token's id tell the host abou
 SLOTS = 2  # Of each exchange buffer, used in turn.
 MAX_LAYERS = 500  # A reader may be a whole token early, and 8-bit tags on two slots repeat after 512 uses.
 MAX_LINKED_LAYERS = 250  # A slot between ranks may rest for a whole token, and its tag counts every region.
+LATENT_SPAN = 64  # The entries that a block attends to at a time, and the dimensions that a warp weighs at a time.
+TALLY_ROUNDS, TALLY_BINS = 3, 256  # A selection finds its lowest score a byte at a time.
 CODE_BITS: dict[Encoding | None, int] = {None: 16, "fp8": 8, "mxfp4": 4}
 SCALE_BYTES: dict[Encoding, int] = {"fp8": 4, "mxfp4": 1}
 

@@ -5,12 +5,26 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from itertools import groupby
 
+from kogen.dsl.graph import Sinkhorn, Take
 from kogen.schedule.cost import message_ns
 from kogen.schedule.formula import Formula, Term
-from kogen.schedule.geometry import SLOTS, ceil_div
+from kogen.schedule.geometry import LATENT_SPAN, SLOTS, ceil_div
 from kogen.schedule.memory import expert_bytes
 from kogen.schedule.overlap import exposed_ns
-from kogen.schedule.program import Attention, Projection, Route, Routine, Schedule, Task, Value
+from kogen.schedule.program import (
+    Attention,
+    Gather,
+    LatentAttention,
+    Projection,
+    Route,
+    Routine,
+    Schedule,
+    Select,
+    Task,
+    Value,
+    awaited,
+    histories,
+)
 
 FORMAT = 1
 
@@ -112,10 +126,9 @@ def windows(task: Attention) -> str:
 
 def _task(task: Task, routine: Routine, schedule: Schedule, exposed: dict[tuple[str, str], float]) -> Iterator[str]:
     grid = schedule.grid
-    sources = (value for formula in task.formulas for value in formula.attributes("received"))
-    awaited = ",".join(dict.fromkeys(value.exchange.name for value in sources)) or "-"
+    polled = ",".join(value.exchange.name for value in awaited(task) if value.exchange) or "-"
     published = ",".join(value.exchange.name for value in task.values if value.exchange) or "-"
-    waits = f"await={awaited} publish={published}" + "".join(f" send={v.link.name}" for v in task.values if v.link)
+    waits = f"await={polled} publish={published}" + "".join(f" send={v.link.name}" for v in task.values if v.link)
     if isinstance(task, Attention):
         span = grid.consumers
         yield (
@@ -132,6 +145,19 @@ def _task(task: Task, routine: Routine, schedule: Schedule, exposed: dict[tuple[
         yield (
             f"  state kv append bf16 owner={'unit' if schedule.shares_pages else 'block_of_span'} rollback=truncate "
             f"bytes_per_position={len(routine.regions) * task.units * task.page_bytes // grid.lanes}"
+        )
+    elif isinstance(task, LatentAttention):
+        yield (
+            f"task {task.name} template=latent blocks={min(grid.blocks, task.units * task.splits)} "
+            f"heads={task.heads}/1x{'+'.join(map(str, task.widths))} window={task.window or '-'}"
+            f"{' sinks=yes' * bool(task.sinks)}{' unturn=yes' * bool(task.unturn)} {waits}"
+        )
+        merge = f" merge={task.partials.name} when=entries_span_blocks" if task.partials else ""
+        yield f"  split units={task.units} splits={task.splits} every={LATENT_SPAN}_entries{merge}"
+    elif isinstance(task, Select):
+        yield (
+            f"task {task.name} template=select blocks={task.scorers} heads={task.heads}/1x{task.head_dim} "
+            f"chosen={task.value.width} merge={task.tallies.name} {waits}"
         )
     elif isinstance(task, Route):
         early = " known=early" * task.early
@@ -150,8 +176,16 @@ def _task(task: Task, routine: Routine, schedule: Schedule, exposed: dict[tuple[
                 f"  stream {task.weights.base}+index*{task.weights.stride}{experts} "
                 f"{task.encoding or schedule.weight_type} "
                 f"matrices={task.matrices} columns={task.sweeps[-1].width} chunks={task.sweeps[-1].chunks} "
-                f"held_stages={task.held_stages}" + f" poll_rows={task.sweeps[-1].poll_rows}" * (grid.rows > 1)
+                f"held_stages={task.held_stages}"
+                + f" poll_rows={task.sweeps[-1].poll_rows}" * (grid.rows > 1)
+                + f" input_groups={task.sweeps[-1].groups}" * (task.sweeps[-1].groups > 1)
             )
+    for history in histories(task):
+        owner = "block_of_column" if isinstance(task, Projection) else "readers"
+        yield (
+            f"  state rows append every={history.every} owner={owner} "
+            f"rollback=truncate bytes_per_position={history.layers * history.page_bytes // grid.lanes}"
+        )
     for one in (one for formula in task.formulas for one in formula.attributes("ranks")):
         link_ns = message_ns(grid.rows * one.width, schedule)
         late = link_ns if routine is schedule.routines[-1] else min(link_ns, exposed[routine.name, task.name])
@@ -173,7 +207,10 @@ def equations(task: Task) -> list[str]:
         return lines + [_equation(output.formula, [f"{output.value.name} = {{}}"]) for output in task.outputs]
     if isinstance(task, Route):
         return [_equation(task.formula, ["chosen = {}", "weights = {}"])]
-    names = ("query", "key", "value")
+    if isinstance(task, LatentAttention):
+        parts = ((f"{name}{n}", one) for name, formulas in task.parts.items() for n, one in enumerate(formulas))
+        return [_equation(formula, [f"{name} = {{}}"]) for name, formula in parts]
+    names = ("query", "weights", "key") if isinstance(task, Select) else ("query", "key", "value")
     return [_equation(formula, [f"{name} = {{}}"]) for name, formula in zip(names, task.formulas, strict=True)]
 
 
@@ -182,13 +219,27 @@ def _equation(formula: Formula, forms: list[str]) -> str:
     return "; ".join([*(f"{name} = {text}" for name, text in named), *map(str.format, forms, results)])
 
 
+def _gather(op: str, gather: Gather) -> str:
+    settings, names = gather.settings, ", ".join(source.name for source in gather.sources)
+    if isinstance(settings, Take):
+        place = f"{settings.first}+" * bool(settings.first) + (f"(n-{settings.at})" if settings.at else "n")
+        place += f"/{settings.repeat}" * (settings.repeat > 1)
+        place += f"%{settings.span}" * (settings.repeat * settings.span < settings.count)
+        return f"{names}[{place if settings.span > 1 else settings.first}]"
+    if isinstance(settings, Sinkhorn):
+        return f"sinkhorn({names}; {settings.iterations}, {settings.eps:.7g})"
+    return f"{op}({names}, {settings.name}; every {settings.first.shape[0]})" if settings else op
+
+
 def _term(term: Term, arguments: list[str]) -> str:
+    if isinstance(term.attribute, Gather):
+        return _gather(term.op, term.attribute)
     match term.op:
         case "constant":
             return f"{term.attribute:.7g}"
         case "dot":
             return f"dot{term.attribute}"
-        case "received" | "kept" | "vector" | "reduction" | "ranks":
+        case "received" | "kept" | "vector" | "scalar" | "reduction" | "ranks":
             return str(term.attribute.name)
         case "expert_vector":
             return f"{term.attribute.name}[expert]"

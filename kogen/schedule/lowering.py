@@ -6,19 +6,33 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
 
-from kogen.dsl.graph import REDUCTIONS, Node, Weight, ordered
+from kogen.dsl.graph import GATHERS, REDUCTIONS, Latent, Node, Weight, ordered
 from kogen.errors import ScheduleError
 from kogen.schedule.classes import RegionClass
 from kogen.schedule.formula import Formula, FormulaBuilder, Term
 from kogen.schedule.fusion import OWNED, Cut
-from kogen.schedule.geometry import QUAD, TILE_ROWS, ceil_div, page_bytes, round_up
+from kogen.schedule.geometry import (
+    ELEMENT_BYTES,
+    LATENT_SPAN,
+    MAX_ROWS,
+    QUAD,
+    TALLY_BINS,
+    TALLY_ROUNDS,
+    TILE_ROWS,
+    ceil_div,
+    page_bytes,
+    round_up,
+)
 from kogen.schedule.knobs import Knobs
 from kogen.schedule.memory import DeviceMemory, Names
-from kogen.schedule.placement import run_tokens, slice_values, split_attention
+from kogen.schedule.placement import count_scorers, run_tokens, slice_values, split_attention, split_latent
 from kogen.schedule.program import (
     Attention,
     Exchange,
+    Gather,
     Grid,
+    History,
+    LatentAttention,
     Link,
     Lookup,
     Mixed,
@@ -30,6 +44,7 @@ from kogen.schedule.program import (
     Reduction,
     Route,
     Routine,
+    Select,
     Sweep,
     Task,
     Value,
@@ -41,6 +56,7 @@ _DOT_TILE_ROWS = 16
 _MIN_DOT_TILES = 4
 _PROJECTION_REGISTERS = 104
 _MAX_HELD_STAGES = 6
+_WHOLE_TASKS = ("attention", "select", "route")
 
 
 @dataclass(frozen=True)
@@ -78,6 +94,7 @@ class Lowering:
         self._names, self._task_names = Names("carry", "result", "logits", "vote"), Names()
         self._values: dict[Node, Value] = {}
         self._route: Route | None = None
+        self._gathers: dict[Node, Gather] = {}
         self._kept, self._received = self._placements()
         carry = kind.region.carry
         self._kept_floats = kept_floats((carry or kind.region.result).width, self._grid)
@@ -91,7 +108,9 @@ class Lowering:
     def _task(self, cuts: list[Cut]) -> Task:
         match (node := cuts[0].node).op:
             case "attention":
-                return self._attention(node)
+                return self._latent(node) if isinstance(node.attribute, Latent) else self._attention(node)
+            case "select":
+                return self._select(node)
             case "route":
                 return self._routing(node)
         return self._projection(cuts)
@@ -107,14 +126,14 @@ class Lowering:
         received: set[Node] = set()
         for cuts in self._fused:
             for cut in cuts:
-                wide = ("linear", "attention", "route", *REDUCTIONS)
+                wide = ("linear", *_WHOLE_TASKS, *GATHERS, *REDUCTIONS)
                 near = ordered([cut.node], lambda x: x in stored or x.op in (*wide, *OWNED))  # noqa: B023 (used at once)
                 whole_rows = [x for node in near if node not in stored and node.op in wide for x in node.inputs]
                 received |= stored.intersection(ordered(whole_rows, stored.__contains__))
                 kept |= owned.intersection(near)
                 received |= (stored - owned).intersection(near)
             stored.update(cut.node for cut in cuts)
-            if len(cuts) == 1 and cuts[0].node.op not in ("attention", "route"):
+            if len(cuts) == 1 and cuts[0].node.op not in _WHOLE_TASKS:
                 owned.add(cuts[0].node)
         return kept, {node for node in received if node.op != "route"}
 
@@ -163,6 +182,10 @@ class Lowering:
                 if node.inputs and not node.slots:
                     return Term("mixed_vector", attribute=Mixed(packed, node.inputs[0].width // 2))
                 return Term("expert_vector" if node.slots else "vector", attribute=packed)
+            if node.op == "scalar":
+                return Term(node.op, attribute=self._pack(node.attribute.label, [[node]]))
+            if node.op in GATHERS:
+                return Term(node.op, attribute=self._gather(node))
             if node.op == "expert_weight":
                 return Term(node.op)
             if node.op in ("embedding", "hashed"):
@@ -174,6 +197,18 @@ class Lowering:
 
         return FormulaBuilder(leaf)
 
+    def _gather(self, node: Node) -> Gather:
+        if node not in self._gathers:
+            gather = Gather(node.width, tuple(self._values[source] for source in node.inputs), node.attribute)
+            if node.op == "pool":  # A value and its gate share a word.
+                history = self._history(2 * ELEMENT_BYTES * node.inputs[0].width)
+                gather = replace(gather, settings=self._pack(node.attribute.label, [[node]]), history=history)
+            self._gathers[node] = gather
+        return self._gathers[node]
+
+    def _history(self, row_bytes: int, every: int = 1) -> History:
+        return self._memory.history(len(self._kind.members), row_bytes, every)
+
     def _cone(self, roots: Sequence[Node]) -> list[Node]:
         nodes = ordered(roots, lambda node: node in self._values or node.op in OWNED)
         return [node for node in nodes if node not in self._values]
@@ -184,7 +219,8 @@ class Lowering:
         roots = [node for node in (operand, scale, *(cut.node for cut in cuts)) if node]
         found = [node for node in self._cone(roots) if node.op in REDUCTIONS]
         reductions = {node: Reduction(f"{node.op}{number}", node.op) for number, node in enumerate(found)}
-        sweeps = self._sweeps(operand, reductions)
+        groups = cuts[0].linears[0].groups if matrices else 1
+        sweeps = self._sweeps(operand, reductions, groups)
 
         formulas, tiles, firsts = [], 0, []
         for cut in cuts:
@@ -204,9 +240,13 @@ class Lowering:
         group = min(ceil_div(shared, self._grid.blocks), self._grid.consumers // (TILE_ROWS * self._grid.rows))
         if matrices:
             group = min(group, max(1, max(_DOT_TILE_ROWS // self._grid.rows, _MIN_DOT_TILES) // matrices))
+        if groups > 1 and sweeps[-1].chunks > 1:  # The stream's order would have to follow the groups' edges.
+            group = 1
         weights = self._pack(name, [cut.linears for cut in cuts]) if matrices else None
         outputs = tuple(map(Output, values, firsts, formulas))
-        first_tiles = min(group, max(1, tiles // self._grid.blocks))  # No block that has any has fewer.
+        first_tiles = (
+            1 if groups > 1 else min(group, max(1, tiles // self._grid.blocks))
+        )  # No block that has any has fewer.
         held = min(first_tiles * matrices * sweeps[-1].chunk_stages, self._room_for_stages(sweeps)) if matrices else 0
         route = self._route if weights and weights.first.experts else None
         if route or (weights and weights.first.encoding):
@@ -236,6 +276,8 @@ class Lowering:
     def _label(self, cut: Cut, short: bool) -> str:
         if self._kind.name == "epilogue" and cut.node is self._kind.region.result:
             return "head"
+        if cut.node.op in ("sinkhorn", "pool"):
+            return cut.node.op
         named = cut.linears or [node for node in self._cone([cut.node]) if isinstance(node.attribute, Weight)][:1]
         own = (node.attribute.label.removesuffix("_proj" if short else "") for node in named)
         sums = (node.attribute.source for node in self._cone([cut.node]) if node.op == "lane_sum" and not cut.linears)
@@ -260,14 +302,18 @@ class Lowering:
 
         return reduce(multiply, vectors), reduce(multiply, scales)
 
-    def _sweeps(self, operand: Node | None, reductions: dict[Node, Reduction]) -> tuple[Sweep, ...]:
+    def _sweeps(self, operand: Node | None, reductions: dict[Node, Reduction], groups: int) -> tuple[Sweep, ...]:
         """Reductions go in the earliest pass that can take them, or with the operand if only the epilogue waits."""
         needs = {node: [x for x in self._cone(node.inputs) if x in reductions] for node in reductions}
         awaited = {x for needed in needs.values() for x in needed} | set(self._cone([operand] if operand else []))
         last = [
             node
             for node in reductions
-            if operand and node not in awaited and node.inputs[0].width == operand.width and not operand.slots
+            if operand
+            and node not in awaited
+            and node.inputs[0].width == operand.width
+            and not operand.slots
+            and groups == 1
         ]
         level: dict[Node, int] = {}
         passes: dict[tuple[int, int], list[Node]] = {}
@@ -279,7 +325,8 @@ class Lowering:
         def sweep(nodes: list[Node], operands: list[Node]) -> Sweep:
             roots = [*(node.inputs[0] for node in nodes), *operands]
             formula = self._builder(reductions).finish(roots)
-            stages = ceil_div(roots[0].width, self._grid.stage_columns)
+            parts = groups if operands else 1
+            stages = ceil_div(roots[0].width // parts, self._grid.stage_columns)
             room = self._grid.batch_loads
             slots = roots[0].slots  # Then all rows are polled at once, for as many experts as there is room for.
             most = max(1, room // max(1, _loads(formula, self._grid.rows if slots else 1)))
@@ -291,7 +338,7 @@ class Lowering:
                 together = min(most, self._context.operand_stages) // stages or 1
                 together = ceil_div(self._grid.rows * slots, ceil_div(self._grid.rows * slots, together))
                 return Sweep(roots[0].width, stages, length, found, True, formula, self._grid.rows, together)
-            return Sweep(roots[0].width, stages, length, found, bool(operands), formula, rows)
+            return Sweep(roots[0].width // parts, stages, length, found, bool(operands), formula, rows, groups=parts)
 
         return (*(sweep(passes[key], []) for key in sorted(passes)), *([sweep(last, [operand])] if operand else []))
 
@@ -318,6 +365,42 @@ class Lowering:
         if sinks := node.inputs[3:]:
             task = replace(task, sinks=self._pack("sinks", [sinks]))
         return replace(task, windows=windows) if len(set(windows)) > 1 else task
+
+    def _latent(self, node: Node) -> LatentAttention:
+        settings: Latent = node.attribute
+        inputs, context = settings.sort(node.inputs), self._context
+        heads, widths = inputs.queries[0].heads, tuple(part.width for part in inputs.queries)
+        formulas = tuple(map(self._head_formula, (*inputs.queries, *inputs.entries, *inputs.summaries)))
+        chosen = self._values[inputs.chosen[0]] if inputs.chosen else None
+        bounded = settings.window and (chosen or not settings.every)
+        most_seen = (settings.window or 0) + (chosen.width if chosen else 0) if bounded else None
+        units, unit_heads = unit_shape(heads, 1)
+        splits, partials = split_latent(units, most_seen, self._grid, context.knobs.attention_splits), None
+        if splits > 1:
+            words = self._grid.rows * units * splits * unit_heads * widths[0] * QUAD
+            partials = self._memory.exchange(self._global("partials"), words, "b32+tag32", broadcast=False)
+        value = self._values[node] = self._store(node, "attended")
+        row_bytes = round_up(sum(widths), LATENT_SPAN) * ELEMENT_BYTES
+        return LatentAttention(
+            self._task_names.new("attention"),
+            *(heads, widths, settings.window, settings.scale, formulas, value, splits, partials),
+            entries=self._history(row_bytes),
+            summaries=self._history(row_bytes, settings.every) if settings.every else None,
+            chosen=chosen,
+            unturn=settings.unturn and self._memory.rope_table(settings.unturn, widths[0]),
+            sinks=self._pack("sinks", [inputs.sinks]) if inputs.sinks else None,
+        )
+
+    def _select(self, node: Node) -> Select:
+        query, every, scorers = node.inputs[0], node.attribute.every, count_scorers(self._grid)
+        formulas = tuple(map(self._head_formula, node.inputs))
+        value = self._values[node] = self._store(node, "chosen")
+        words = self._grid.rows * TALLY_ROUNDS * scorers * TALLY_BINS * 2
+        tallies = self._memory.exchange(self._global("tallies"), words, "b32+tag32", broadcast=False)
+        keys = self._history(round_up(query.width, LATENT_SPAN) * ELEMENT_BYTES, every)
+        scores = self._memory.history(1, 4 * MAX_ROWS, every)
+        name = self._task_names.new("select")
+        return Select(name, query.heads, query.width, formulas, value, scorers, tallies, keys, scores)
 
     def _head_formula(self, root: Node) -> Formula:
         formula = self._builder({}).finish([root])

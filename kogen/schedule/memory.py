@@ -8,7 +8,7 @@ from typing import Literal
 from kogen.dsl.graph import Weight
 from kogen.dsl.rotary import Rope
 from kogen.schedule.geometry import ALIGNMENT, SLOTS, TILE_ROWS, ceil_div, round_up, tile_bytes
-from kogen.schedule.program import Exchange, Link, Packed, Parts, Placement, RopeTable
+from kogen.schedule.program import Exchange, History, Link, Packed, Parts, Placement, RopeTable
 
 _FLOAT_BYTES = 4
 _LINE_WORDS = ALIGNMENT // 4
@@ -110,12 +110,17 @@ class DeviceMemory:
         return copies * round_up(4 * self._words[copies], self._placement.piece_bytes) if copies > 1 else 0
 
     def rope_table(self, rope: Rope, head_dim: int) -> RopeTable:
+        head_dim = rope.last or head_dim
         offset = sum(table.head_dim for table in self.rope_tables.values())
         return self.rope_tables.setdefault((rope, head_dim), RopeTable(rope, head_dim, offset))
 
     def cache(self, bytes_per_page: int) -> int:
         self.cache_bytes_per_page += bytes_per_page
         return self.cache_bytes_per_page - bytes_per_page
+
+    def history(self, layers: int, row_bytes: int, every: int = 1) -> History:
+        page = round_up(ceil_div(self._lanes * row_bytes, every), ALIGNMENT)
+        return History(self.cache(layers * page), page, layers, row_bytes, every)
 
     def trace(self, floats: int) -> int:
         self.trace_floats += floats

@@ -3,12 +3,22 @@
 from __future__ import annotations
 
 from kogen.errors import ScheduleError
-from kogen.schedule.geometry import ALIGNMENT, ELEMENT_BYTES, MAX_ROWS, TILE_ROWS, ceil_div, round_up
+from kogen.schedule.geometry import (
+    ALIGNMENT,
+    ELEMENT_BYTES,
+    LATENT_SPAN,
+    MAX_ROWS,
+    TALLY_BINS,
+    TILE_ROWS,
+    ceil_div,
+    round_up,
+)
 from kogen.schedule.program import Grid, Placement
 from kogen.target.schema import Target
 
 _VALUE_SLICES = 4
 _KEYS_OVER_HELD = 3
+_MOST_SHARERS = 32  # Each hears from all the others, which takes longer than more of them would save.
 
 
 def place(grid: Grid, target: Target, hosted: int = 1) -> Placement:
@@ -56,3 +66,31 @@ def run_tokens(head_dim: int, unit_heads: int, grid: Grid, operand_stages: int) 
     """A matrix instruction has rows for the query heads of several tokens. They get the room that an operand may."""
     counts, room = range(1, min(grid.rows, TILE_ROWS // unit_heads) + 1), operand_stages * grid.operand_stage_bytes
     return max(n for n in counts if n == 1 or attention_bytes(head_dim, unit_heads, n, grid) <= room)
+
+
+def split_latent(units: int, most_seen: int | None, grid: Grid, wanted: int | None) -> int:
+    """The blocks that share what a unit sees. All units read the same entries, so no L2 is any unit's own."""
+    room = max(1, grid.blocks // units)
+    if wanted and wanted > room:
+        raise ScheduleError(
+            f"attention_splits is {wanted}, but {grid.blocks} blocks give each of {units} groups of heads at most "
+            f"{room}; lower attention_splits, or raise blocks (the simulator has 8 without --sim-full-grid)"
+        )
+    return wanted or min(room, _MOST_SHARERS, ceil_div(most_seen, LATENT_SPAN) if most_seen else room)
+
+
+def count_scorers(grid: Grid) -> int:
+    return min(grid.blocks, _MOST_SHARERS)
+
+
+def latent_bytes(widths: tuple[int, ...], grid: Grid) -> int:
+    """In shared memory: the queries, two spans' places and scores, and the sums."""
+    queries = TILE_ROWS * (round_up(sum(widths), LATENT_SPAN) + grid.lanes) * ELEMENT_BYTES
+    spans = 2 * LATENT_SPAN * (8 + 4 + 4 * TILE_ROWS)
+    return queries + spans + TILE_ROWS * (round_up(widths[0], LATENT_SPAN) + TILE_ROWS + 2) * 4
+
+
+def select_bytes(heads: int, head_dim: int, grid: Grid) -> int:
+    """In shared memory: the queries and their weights, three tallies, and two counts for each warp."""
+    queries = round_up(heads, TILE_ROWS) * ((round_up(head_dim, LATENT_SPAN) + grid.lanes) * ELEMENT_BYTES + 4)
+    return queries + 4 * (3 * TALLY_BINS + 2 * grid.warps)

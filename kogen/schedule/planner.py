@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Literal
 
-from kogen.dsl.graph import Graph
+from kogen.dsl.graph import GATHERS, Graph, Latent
 from kogen.errors import ScheduleError
 from kogen.schedule.checker import check
 from kogen.schedule.classes import RegionClass, align_sends, classify
@@ -54,9 +54,8 @@ def plan(
     drafted = _fuse(draft) if draft else []
     work = [_work(cuts, len(kind.members), lanes) for kind, tasks in fused for cuts in tasks]
     linears = [cut.linears[0] for _, tasks in (*fused, *drafted) for cuts in tasks for cut in cuts if cut.linears]
-    mixed = (ceil_div(linear.width, TILE_ROWS) for linear in linears if linear.inputs[0].slots)
     strategy = choose_strategy(target, knobs)
-    grid = choose_grid(work, target, strategy, knobs, ranks.hosted, min(mixed, default=None))
+    grid = choose_grid(work, target, strategy, knobs, ranks.hosted, _pacing_tiles([*fused[1:-1], *drafted[1:-1]]))
     grid = replace(grid, narrow=any(linear.attribute.encoding for linear in linears))
     placement = place(grid, target, ranks.hosted)
     memory = DeviceMemory(lanes, placement)
@@ -119,11 +118,26 @@ def plan(
     return schedule
 
 
+def _pacing_tiles(layers: _Fused) -> int | None:
+    """The fewest tiles of a task in which every block must have one.
+
+    With a tile that is summed over experts, a block cannot come to the next route before its feeders are done with
+    this one. Where tasks read only parts of their inputs, a tile of the carry shows that a block has left the layer.
+    """
+    widths = []
+    for node, carry in ((node, kind.region.result) for kind, _ in layers for node in kind.region.nodes):
+        if node.op == "linear" and node.inputs[0].slots:
+            widths.append(node.width)
+        if node.op in GATHERS or node.groups > 1 or isinstance(node.attribute, Latent):
+            widths.append(carry.width)
+    return min((ceil_div(width, TILE_ROWS) for width in widths), default=None)
+
+
 def _work(cuts: list[Cut], layers: int, lanes: int) -> tuple[int, int]:
     """The tiles that blocks share, and the bytes that one of them streams for a token."""
     tiles = sum(ceil_div(cut.node.width, TILE_ROWS) * (cut.node.slots or 1) for cut in cuts)
-    sources = ((linear.inputs[0], linear.attribute.encoding) for linear in cuts[0].linears)
-    return tiles, layers * sum(tile_bytes(x.width, lanes, encoding) * (x.slots or 1) for x, encoding in sources)
+    sources = ((linear.attribute, linear.inputs[0].slots) for linear in cuts[0].linears)
+    return tiles, layers * sum(tile_bytes(w.columns, lanes, w.encoding) * (slots or 1) for w, slots in sources)
 
 
 def _fuse(graph: Graph) -> _Fused:

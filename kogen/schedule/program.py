@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
-from kogen.dsl.graph import GROUP_COLUMNS, Encoding, Weight
+from kogen.dsl.graph import GROUP_COLUMNS, Encoding, Sinkhorn, Take, Weight
 from kogen.dsl.rotary import Rope
 from kogen.schedule.formula import Formula
 from kogen.schedule.geometry import CODE_BITS, ELEMENT_BYTES, QUAD, TILE_ROWS, ceil_div, packing, tile_bytes
@@ -49,7 +49,7 @@ class Mixed:
 
 @dataclass(frozen=True)
 class RopeTable:
-    """`offset` counts the floats that earlier tables take for each position."""
+    """For `head_dim` rotated elements. `offset` counts the floats that earlier tables take for each position."""
 
     rope: Rope
     head_dim: int
@@ -152,6 +152,30 @@ class Value:
 
 
 @dataclass(frozen=True)
+class History:
+    """A part of a request's cache, with a row of `row_bytes` for `every` positions.
+
+    For each page of context, earlier parts take `offset` bytes, and each of its `layers` takes `page_bytes`.
+    """
+
+    offset: int
+    page_bytes: int
+    layers: int
+    row_bytes: int
+    every: int = 1
+
+
+@dataclass(frozen=True)
+class Gather:
+    """An element of a vector of `width`, made from other places of the `sources`, or from a `history`."""
+
+    width: int
+    sources: tuple[Value, ...]
+    settings: Take | Sinkhorn | Packed | None
+    history: History | None = None
+
+
+@dataclass(frozen=True)
 class Reduction:
     name: str
     op: str
@@ -193,7 +217,8 @@ class Sweep:
     """One pass of a block over `width` columns, `chunk_stages` stages of them and `poll_rows` rows at a time.
 
     The formula has a result for each reduction and, if `operand`, a last one that the matrices multiply. Of
-    an operand for each expert, it takes those of `together` experts at a time.
+    an operand for each expert, it takes those of `together` experts at a time. If the input has several `groups` of
+    `width`, each is the operand of an equal part of the tiles.
     """
 
     width: int
@@ -204,6 +229,7 @@ class Sweep:
     formula: Formula
     poll_rows: int
     together: int = 1
+    groups: int = 1
 
     @property
     def chunks(self) -> int:
@@ -323,7 +349,102 @@ def unit_shape(heads: int, kv_heads: int) -> tuple[int, int]:
     return kv_heads * per_kv_head, ceil_div(heads // kv_heads, per_kv_head)
 
 
-Task = Projection | Attention | Route
+@dataclass(frozen=True)
+class LatentAttention:
+    """A unit is up to `TILE_ROWS` query heads. `splits` blocks share the entries and summaries that it sees.
+
+    A query, an entry and a summary have a formula for each of their parts, of `widths`. The first part is the value.
+    """
+
+    name: str
+    heads: int
+    widths: tuple[int, ...]
+    window: int | None
+    scale: float
+    formulas: tuple[Formula, ...]
+    value: Value
+    splits: int
+    partials: Exchange | None
+    entries: History
+    summaries: History | None
+    chosen: Value | None
+    unturn: RopeTable | None
+    sinks: Packed | None
+
+    @property
+    def values(self) -> tuple[Value, ...]:
+        return (self.value,)
+
+    @property
+    def units(self) -> int:
+        return unit_shape(self.heads, 1)[0]
+
+    @property
+    def unit_heads(self) -> int:
+        return unit_shape(self.heads, 1)[1]
+
+    @property
+    def parts(self) -> dict[str, tuple[Formula, ...]]:
+        count = len(self.widths)
+        names = ("query", "entry", "summary")[: len(self.formulas) // count]
+        return {name: self.formulas[n * count : (n + 1) * count] for n, name in enumerate(names)}
+
+    def seen(self, position: int) -> int:
+        groups = (position + 1) // self.summaries.every if self.summaries else 0
+        return min(position + 1, self.window or position + 1) + min(
+            groups, self.chosen.width if self.chosen else groups
+        )
+
+
+@dataclass(frozen=True)
+class Select:
+    """Up to `scorers` blocks each score a range of the `keys`, and agree on the lowest score that is chosen.
+
+    `value` has the numbers of the chosen. Each row of a step has its own `scores`, which do not outlive the task.
+    """
+
+    name: str
+    heads: int
+    head_dim: int
+    formulas: tuple[Formula, ...]  # The query, the weights and the key.
+    value: Value
+    scorers: int
+    tallies: Exchange
+    keys: History
+    scores: History
+
+    @property
+    def values(self) -> tuple[Value, ...]:
+        return (self.value,)
+
+    def seen(self, position: int) -> int:
+        """While all are chosen, none is scored."""
+        groups = (position + 1) // self.keys.every
+        return groups * (groups > self.value.width)
+
+
+Task = Projection | Attention | LatentAttention | Select | Route
+
+
+def gathers(task: Task) -> list[Gather]:
+    terms = (term for formula in task.formulas for term in formula.terms)
+    return list(dict.fromkeys(term.attribute for term in terms if isinstance(term.attribute, Gather)))
+
+
+def awaited(task: Task) -> list[Value]:
+    """What it reads from exchanges."""
+    values = [value for formula in task.formulas for value in formula.attributes("received")]
+    values += (value for gather in gathers(task) for value in gather.sources)
+    values += [task.chosen] if isinstance(task, LatentAttention) and task.chosen else []
+    return list(dict.fromkeys(values))
+
+
+def histories(task: Task) -> list[History]:
+    if isinstance(task, LatentAttention):
+        return list(filter(None, (task.entries, task.summaries)))
+    if isinstance(task, Select):
+        return [task.keys, task.scores]
+    return [gather.history for gather in gathers(task) if gather.history]
 
 
 @dataclass(frozen=True)
@@ -472,7 +593,8 @@ class Schedule:
     @property
     def shares_pages(self) -> bool:
         """Whether a block reads KV pages that another wrote in the same launch, which takes two fences a step."""
-        return self.grid.rows > 1 and self.cache_bytes_per_page > 0
+        latent = any(isinstance(task, LatentAttention) for model in self.models for _, task in model.tasks())
+        return latent or (self.grid.rows > 1 and self.cache_bytes_per_page > 0)
 
     @property
     def routes(self) -> list[Route]:
@@ -515,6 +637,9 @@ class Schedule:
             if isinstance(task, Attention):
                 seen = sum(task.seen(position, member) for member in range(len(routine.regions)))
                 total += 2 * requests * task.kv_heads * task.head_dim * seen * ELEMENT_BYTES
+            elif isinstance(task, LatentAttention | Select):
+                width = task.head_dim if isinstance(task, Select) else sum(task.widths)
+                total += requests * width * task.seen(position) * len(routine.regions) * ELEMENT_BYTES
             elif isinstance(task, Projection) and task.weights:
                 used += (weight for part in task.weights.copies[0] for weight in part)
             used += (one.first for formula in task.formulas for one in formula.attributes("expert_vector"))

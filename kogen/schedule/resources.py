@@ -8,8 +8,8 @@ from kogen.errors import ScheduleError
 from kogen.schedule.geometry import QUAD, TILE_ROWS, ceil_div, round_up
 from kogen.schedule.knobs import Knobs
 from kogen.schedule.lowering import kept_floats
-from kogen.schedule.placement import attention_bytes
-from kogen.schedule.program import Batch, Grid, Projection, Route, SharedMemory, Task
+from kogen.schedule.placement import attention_bytes, latent_bytes, select_bytes
+from kogen.schedule.program import Batch, Grid, LatentAttention, Projection, Route, Select, SharedMemory, Task
 from kogen.target.schema import Strategy, Target
 
 _FLOAT = 4
@@ -30,12 +30,11 @@ def choose_grid(
     strategy: Strategy,
     knobs: Knobs,
     hosted: int = 1,
-    mixed_tiles: int | None = None,
+    pacing_tiles: int | None = None,
 ) -> Grid:
     """`work` has the tiles of each projection, and the bytes that one of them streams for a token.
 
-    `hosted` ranks share the GPU. Every block needs one of the `mixed_tiles` that are summed over experts: then it
-    cannot come to the next route before its feeders are done with this one.
+    `hosted` ranks share the GPU. Every block needs one of the `pacing_tiles`.
     """
     compute = target.compute
     if (wanted := knobs.blocks or 1) * hosted > compute.sms:
@@ -54,9 +53,9 @@ def choose_grid(
         )
     # A phase lasts as long as its busiest block. Of the counts that come near the best, the smallest polls least.
     xcds = max(1, target.xcds // hosted)
-    most = min(compute.sms // hosted, mixed_tiles or compute.sms)
+    most = min(compute.sms // hosted, pacing_tiles or compute.sms)
     if wanted > most:
-        raise ScheduleError(f"blocks is {wanted}, but the experts' output has {most} tiles to share; lower blocks")
+        raise ScheduleError(f"blocks is {wanted}, but each must write one of a layer's {most} last tiles; lower blocks")
     counts = range(min(xcds, most), most + 1, xcds)
     busiest = {n: sum(ceil_div(tiles, n) * size for tiles, size in work) for n in counts}
     blocks = knobs.blocks or min(n for n, size in busiest.items() if size <= _NEAR_BEST * busiest[counts[-1]])
@@ -93,6 +92,10 @@ def _workspace_bytes(task: Task, grid: Grid) -> int:
         return 0
     if isinstance(task, Projection):
         return task.matrices and task.sweeps[-1].together * task.sweeps[-1].chunk_stages * grid.operand_stage_bytes
+    if isinstance(task, LatentAttention):
+        return latent_bytes(task.widths, grid)
+    if isinstance(task, Select):
+        return select_bytes(task.heads, task.head_dim, grid)
     return attention_bytes(task.head_dim, task.unit_heads, task.run_tokens, grid)
 
 

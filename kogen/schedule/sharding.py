@@ -10,15 +10,17 @@ A model's lanes are ranks already, so only what they have in common is dealt.
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
-from kogen.dsl.graph import GROUP_COLUMNS, REDUCTIONS, Graph, LaneSum, Node, Region, Share, Weight
+from kogen.dsl.graph import GATHERS, GROUP_COLUMNS, REDUCTIONS, Graph, LaneSum, Latent, Node, Region, Share, Weight
 from kogen.errors import ModelError, ScheduleError
 from kogen.schedule.geometry import ceil_div, round_up
 
-_STARTS = ("linear", "lane_sum", "lane_concat", "embedding", "carry", "vector")  # Their axis is not their input's.
+_WHOLE = ("lane_sum", "embedding", "carry", "route", "select", *GATHERS)  # Every rank has all of these.
+_STARTS = ("linear", "lane_sum", "lane_concat", "embedding", "carry", "vector", "select", *GATHERS)
 
 
 def shard(graph: Graph, ranks: int) -> Graph:
@@ -34,7 +36,7 @@ def shard(graph: Graph, ranks: int) -> Graph:
         if last and region.result in varying:
             raise ModelError(f"{region.result.where}: each lane has its own logits; join them with `sum` or `concat`")
         regions.append(_rewrite(region, _deal(region, ranks, varying, last), copies))
-    return Graph(regions[0], tuple(regions[1:-1]), regions[-1], ranks, graph.vocabulary)
+    return Graph(regions[0], tuple(regions[1:-1]), regions[-1], ranks, graph.vocabulary, graph.recalled)
 
 
 def _varying(region: Region) -> set[Node]:
@@ -50,12 +52,20 @@ def _varying(region: Region) -> set[Node]:
     return found
 
 
+def _on_axis(node: Node) -> tuple[Node, ...]:
+    """The inputs that share its axis."""
+    if isinstance(node.attribute, Latent):
+        inputs = node.attribute.sort(node.inputs)
+        return inputs.queries + inputs.sinks
+    return node.inputs if node.op not in _STARTS or node.groups > 1 else ()
+
+
 def _axes(region: Region) -> list[list[Node]]:
     """In the order of their first projections. A number for a whole row, unlike one for each head, has no axis."""
     nodes = [node for node in region.nodes if node.width or node.heads]
     axis = {node: [node] for node in nodes}
     for node in nodes:
-        for source in node.inputs if node.op not in _STARTS else ():
+        for source in _on_axis(node):
             if source in axis and axis[source] is not axis[node]:
                 axis[source] += (joined := axis[node])
                 axis.update(dict.fromkeys(joined, axis[source]))
@@ -73,14 +83,16 @@ def _deal(region: Region, ranks: int, varying: set[Node], last: bool) -> dict[No
     shares: dict[Node, Share] = {}
 
     def dealable(node: Node, axis: list[Node]) -> bool:
-        if node in varying or node in whole or node.op in ("lane_sum", "embedding", "carry", "route"):
+        if node in varying or node in whole or node.op in _WHOLE:
             return False
-        if node.op == "linear" and (node.inputs[0] in shares or node.inputs[0] in axis):
+        if node.op == "linear" and node.groups == 1 and (node.inputs[0] in shares or node.inputs[0] in axis):
             return False
         for user in users[node]:
             if user.op == "linear" and (user in shares or user in varying):
                 return False
             if user.op == "lane_concat" or (user.op in REDUCTIONS and not user.heads):
+                return False
+            if user.op in ("attention", "select", *GATHERS) and node not in _on_axis(user):
                 return False
         return True
 
@@ -90,7 +102,10 @@ def _deal(region: Region, ranks: int, varying: set[Node], last: bool) -> dict[No
     for axis in sorted(_axes(region), key=precedence):
         joins = [node for node in axis if node.op == "lane_concat"]
         headed = any(node.heads for node in axis)
-        if all(dealable(node, axis) for node in axis) and not (joins and headed):
+        grouped = any(node.groups > 1 or isinstance(node.attribute, Latent) for node in axis)
+        if grouped and not joins:
+            shares |= _group_shares(axis, ranks) if all(dealable(node, axis) for node in axis) else {}
+        elif all(dealable(node, axis) for node in axis) and not (joins and (headed or grouped)):
             narrow = (user.attribute.encoding for node in axis for user in users[node] if user.op == "linear")
             unit = 1 if joins else max((GROUP_COLUMNS[encoding] for encoding in narrow if encoding), default=1)
             shares |= _head_shares(axis, ranks) if headed else dict.fromkeys(axis, _even(axis[0].width, ranks, unit))
@@ -105,6 +120,18 @@ def _deal(region: Region, ranks: int, varying: set[Node], last: bool) -> dict[No
 def _even(count: int, ranks: int, unit: int = 1) -> Share:
     size = round_up(ceil_div(count, ranks), unit)
     return Share(size, tuple((min(rank * size, count), min((rank + 1) * size, count)) for rank in range(ranks)))
+
+
+def _group_shares(axis: list[Node], ranks: int) -> dict[Node, Share]:
+    """No share cuts through a head or a group."""
+    counts = (node.heads or node.groups for node in axis if node.heads or node.groups > 1)
+    units = _even(count := math.gcd(*counts), ranks)
+
+    def share(node: Node) -> Share:
+        unit = (node.heads or node.width) // count
+        return Share(unit * units.size, tuple((unit * start, unit * stop) for start, stop in units.spans))
+
+    return {node: share(node) for node in axis}
 
 
 def _head_shares(axis: list[Node], ranks: int) -> dict[Node, Share]:

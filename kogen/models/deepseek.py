@@ -1,0 +1,154 @@
+"""DeepSeek V2 and V3: latent attention, and routed experts beside shared ones. V3 can draft with its MTP layer."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Annotated, Literal
+
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
+
+import kogen.dsl as kg
+from kogen.checkpoint.config import Config
+from kogen.models.decoder import Settings, Size, check_activation, gated_mlp, mlp_modules, tables
+from kogen.models.mixture import Chosen, Experts, check_chosen
+from kogen.models.rope import read_rope, score_gain
+
+_LATENT_EPS = 1e-6  # The norms inside attention do not follow rms_norm_eps.
+_RULED_OUT = -1e30
+Aligned = Annotated[Size, Field(multiple_of=8)]
+
+
+class V2Settings(Settings):
+    attention_bias: bool = False
+    mlp_bias: bool = False
+    q_lora_rank: Size | None = 1536
+    kv_lora_rank: Aligned = 512
+    qk_nope_head_dim: Aligned = 128
+    qk_rope_head_dim: Annotated[Size, Field(multiple_of=2)] = 64
+    v_head_dim: Aligned = 128
+    first_k_dense_replace: NonNegativeInt = 0
+    moe_layer_freq: Literal[1] = 1
+    moe_intermediate_size: Size = 1407
+    n_routed_experts: Experts = 64
+    n_shared_experts: PositiveInt = 2
+    num_experts_per_tok: Chosen
+    n_group: PositiveInt | None = None
+    topk_group: PositiveInt | None = None
+    topk_method: Literal["greedy", "group_limited_greedy", "noaux_tc"] = "greedy"
+    scoring_func: Literal["softmax", "sigmoid"] = "softmax"
+    routed_scaling_factor: PositiveFloat = 1.0
+    norm_topk_prob: bool = False
+    rope_interleave: bool = True
+
+
+class V3Settings(V2Settings):
+    max_position_embeddings: PositiveInt = 4096
+    first_k_dense_replace: NonNegativeInt = 3
+    moe_intermediate_size: Size = 2048
+    n_routed_experts: Experts = 256
+    n_shared_experts: PositiveInt = 1
+    num_experts_per_tok: Chosen = 8
+    n_group: PositiveInt | None = 8
+    topk_group: PositiveInt | None = 4
+    topk_method: Literal["noaux_tc"] = "noaux_tc"
+    scoring_func: Literal["sigmoid"] = "sigmoid"
+    routed_scaling_factor: PositiveFloat = 2.5
+    norm_topk_prob: bool = True
+    mlp_bias: Literal[False] = False
+    num_nextn_predict_layers: NonNegativeInt | None = None
+    num_mtp_layers: NonNegativeInt = 1  # As transformers 5 writes it.
+
+
+def forward(tokens: kg.Ids, w: kg.Parameter, config: Config) -> kg.Tensor:
+    c = _settings(config)
+    table, head = tables(w, c)
+    x = kg.embedding(tokens, table, c.vocab_size, c.hidden_size)
+    x = kg.layers(lambda x, index: _block(x, w.model.layers[index], index, config, c), x, c.num_hidden_layers)
+    return kg.linear(kg.rms_norm(x, w.model.norm.weight, c.rms_norm_eps), head, c.vocab_size)
+
+
+def mtp(tokens: kg.Ids, w: kg.Parameter, config: Config) -> kg.Tensor:
+    """One more layer, which guesses from a token and the state that the model chose it in."""
+    c = _settings(config)
+    assert isinstance(c, V3Settings)
+    if (c.num_mtp_layers if c.num_nextn_predict_layers is None else c.num_nextn_predict_layers) == 0:
+        raise config.fault("num_nextn_predict_layers", "the model has no MTP layer to draft with")
+    (table, head), layer, eps = tables(w, c), w.model.layers[c.num_hidden_layers], c.rms_norm_eps
+    token = kg.rms_norm(kg.embedding(tokens, table, c.vocab_size, c.hidden_size), layer.enorm.weight, eps)
+    state = kg.rms_norm(kg.rms_norm(kg.recalled(c.hidden_size), w.model.norm.weight, eps), layer.hnorm.weight, eps)
+    x = kg.linear(kg.concat(token, state), layer.eh_proj.weight, c.hidden_size)
+    x = kg.layers(lambda x, _: _block(x, layer, c.num_hidden_layers, config, c), x, 1)
+    return kg.linear(kg.rms_norm(x, layer.shared_head.norm.weight, eps), head, c.vocab_size)
+
+
+def _block(x: kg.Tensor, w: kg.Parameter, index: int, config: Config, c: V2Settings) -> kg.Tensor:
+    x = x + _attend(kg.rms_norm(x, w.input_layernorm.weight, c.rms_norm_eps), w.self_attn, config, c)
+    h = kg.rms_norm(x, w.post_attention_layernorm.weight, c.rms_norm_eps)
+    if index < c.first_k_dense_replace:
+        return x + gated_mlp(h, mlp_modules(w.mlp), c.intermediate_size, c.hidden_act, c.mlp_bias)
+    return x + _mix(h, w.mlp, c)
+
+
+def _attend(h: kg.Tensor, w: kg.Parameter, config: Config, c: V2Settings) -> kg.Tensor:
+    """The cache has the latent vector alone: each head's key matrix moves to its query, and its value's to the end."""
+    heads, latent, plain, turned = c.num_attention_heads, c.kv_lora_rank, c.qk_nope_head_dim, c.qk_rope_head_dim
+    rope = read_rope(config, c.rope_theta, c.max_position_embeddings)
+    rope = replace(rope, pairs="adjacent" if c.rope_interleave else "halves")
+
+    def project(x: kg.Tensor, module: kg.Parameter, width: int) -> kg.Tensor:
+        return kg.linear(x, module.weight, width, module.bias if c.attention_bias else None)
+
+    source, matrix = h, w.q_proj.weight
+    if c.q_lora_rank:
+        source = kg.rms_norm(project(h, w.q_a_proj, c.q_lora_rank), w.q_a_layernorm.weight, _LATENT_EPS)
+        matrix = w.q_b_proj.weight
+    q, q_turned = kg.split(kg.linear(source, matrix, heads * (plain + turned)), plain, turned, repeats=heads)
+    kv, k_turned = kg.split(project(h, w.kv_a_proj_with_mqa, latent + turned), latent, turned)
+    up, period = w.kv_b_proj.weight, plain + c.v_head_dim
+    q = kg.grouped_linear(q, up, heads * latent, heads, transposed=True, rows=(0, period))
+    kv = kg.rms_norm(kg.heads(kv, latent), w.kv_a_layernorm.weight, _LATENT_EPS)
+    attended = kg.latent_attention(
+        [kg.heads(q, latent), kg.rope(kg.heads(q_turned, turned), rope)],
+        [kv, kg.rope(kg.heads(k_turned, turned), rope)],
+        scale=(plain + turned) ** -0.5 * score_gain(config),
+    )
+    values = kg.grouped_linear(attended, up, heads * c.v_head_dim, heads, rows=(plain, period))
+    return project(values, w.o_proj, h.width)
+
+
+def _mix(h: kg.Tensor, w: kg.Parameter, c: V2Settings) -> kg.Tensor:
+    logits, biased = kg.linear(h, w.gate.weight, c.n_routed_experts), c.topk_method == "noaux_tc"
+    scores = kg.sigmoid(logits) if biased else kg.softmax(logits)
+    ratings = scores + w.gate.e_score_correction_bias if biased else scores
+    if c.topk_method != "greedy" and c.n_group and c.topk_group and c.topk_group < c.n_group:
+        ratings = kg.where(kg.top_groups(ratings, c.n_group, c.topk_group, best=1 + biased), ratings, _RULED_OUT)
+    chosen = kg.top_k(ratings, c.num_experts_per_tok)
+    weights = scores / (kg.row_sum(scores * chosen) + 1e-20) if c.norm_topk_prob else scores
+
+    def expert(e: kg.Expert) -> kg.Tensor:
+        return gated_mlp(h, mlp_modules(w.experts[e]), c.moe_intermediate_size, c.hidden_act)
+
+    width = c.n_shared_experts * c.moe_intermediate_size
+    shared = gated_mlp(h, mlp_modules(w.shared_experts), width, c.hidden_act, c.mlp_bias)
+    return shared + kg.experts(expert, chosen, weights * c.routed_scaling_factor)
+
+
+def _settings(config: Config) -> V2Settings:
+    c = config.parse(V3Settings if config.get("model_type") == "deepseek_v3" else V2Settings)
+    check_activation(config, c.hidden_act)
+    check_chosen(config, c.num_experts_per_tok, c.n_routed_experts)
+    if c.num_key_value_heads not in (None, c.num_attention_heads):
+        raise config.fault("num_key_value_heads", "latent attention has a key and a value for each query head")
+    if not isinstance(c, V3Settings):
+        for key, known in {"scoring_func": "softmax", "norm_topk_prob": False, "rope_interleave": True}.items():
+            if getattr(c, key) != known:
+                raise config.fault(key, f"deepseek_v2 supports only {known!r}")
+        if c.topk_method == "noaux_tc":
+            raise config.fault("topk_method", "noaux_tc belongs to deepseek_v3")
+    if c.topk_method != "greedy":
+        groups, kept = c.n_group or 0, c.topk_group or 0
+        if not 0 < kept <= groups or c.n_routed_experts % groups:
+            raise config.fault("n_group", f"{c.n_routed_experts} experts make no {groups} groups to take {kept} of")
+        if kept * c.n_routed_experts // groups < c.num_experts_per_tok:
+            raise config.fault("topk_group", f"{kept} groups have fewer than a token's {c.num_experts_per_tok} experts")
+    return c

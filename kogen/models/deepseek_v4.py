@@ -79,17 +79,22 @@ def forward(tokens: kg.Ids, w: kg.Parameter, config: Config) -> kg.Tensor:
     c = _settings(config)
     kinds, (near, far) = c.kinds(), _ropes(config, c)
 
-    def block(x: kg.Tensor, index: int) -> kg.Tensor:
+    def half(x: kg.Tensor, number: int) -> kg.Tensor:
+        """Attention and experts each come in kinds of their own. Apart, they make fewer classes to compile."""
+        index = number // 2
         layer, kind = w.model.layers[index], kinds[index]
-        x = _connect(x, layer, "attn", c, lambda h: _attend(h, layer.attn, kind, near if kind == _SLIDING else far, c))
-        return _connect(x, layer, "ffn", c, lambda h: _mix(h, layer.ffn, tokens if c.hashes(index) else None, c))
+        if number % 2:
+            return _connect(x, layer, "ffn", c, lambda h: _mix(h, layer.ffn, tokens if c.hashes(index) else None, c))
+        return _connect(
+            x, layer, "attn", c, lambda h: _attend(h, layer.attn, kind, near if kind == _SLIDING else far, c)
+        )
 
     table = kg.tied(w.model.embed.weight, w.model.embed_tokens.weight)
     head = kg.tied(w.model.head.weight, w.lm_head.weight)
     if c.tie_word_embeddings:
         table = head = kg.tied(table, head)
     x = kg.take(kg.embedding(tokens, table, c.vocab_size, c.hidden_size), c.hc_mult * c.hidden_size, span=c.hidden_size)
-    x = kg.layers(block, x, c.num_hidden_layers)
+    x = kg.layers(half, x, 2 * c.num_hidden_layers)
     matrix, base, scale = (kg.tied(w.model[f"hc_head_{part}"], w.model.hc_head[f"hc_{part}"]) for part in _PARTS)
     (shares,) = _rate_streams(x, matrix, base, scale, c, c.hc_mult)
     h = kg.rms_norm(_collapse(x, shares, c), w.model.norm.weight, c.rms_norm_eps)

@@ -82,8 +82,8 @@ def choose_target(target: TargetName | None) -> Target:
     return (card and bundled_target_for(card)) or load_target(DEFAULT_TARGET)
 
 
-def _open_named(model: ModelName, arch: Architecture | None) -> Model:
-    opened = open_model(model, arch, weights=False)
+def _open_named(model: ModelName, arch: Architecture | None, weights: str | None) -> Model:
+    opened = open_model(model, arch, weights=False, quantised=weights)
     if opened.folder and Path(model).is_symlink():  # Where a link leads differs between machines.
         return replace(opened, name=Path(model).name)
     return opened
@@ -96,9 +96,11 @@ def render(
     knobs: Settings | None,
     tuned: bool = True,
     parallel: Parallelism = ONE_GPU,
+    weights: str | None = None,
 ) -> Rendered:
     read_knobs(knobs)
-    return Rendered.of(plan_model(model, _open_named(model, arch), target, arch, knobs, tuned, parallel=parallel))
+    opened = _open_named(model, arch, weights)
+    return Rendered.of(plan_model(model, opened, target, arch, knobs, tuned, parallel=parallel))
 
 
 def render_build(
@@ -109,13 +111,14 @@ def render_build(
     tuned: bool,
     batching: Batching,
     parallel: Parallelism = ONE_GPU,
+    weights: str | None = None,
 ) -> Rendered | RenderedPrefill:
     """The one kernel that `batching` names."""
     if not (batching.plan or batching.prefill):
-        return render(model, target, arch, knobs, tuned, parallel)
+        return render(model, target, arch, knobs, tuned, parallel, weights)
     batching.check_one_kernel()
     read_knobs(knobs)
-    opened = _open_named(model, arch)
+    opened = _open_named(model, arch, weights)
     single = plan_model(model, opened, target, arch, knobs, tuned and not batching.prefill, parallel=parallel)
     if batching.plan:
         draft = batching.open_draft(arch, weights=False)
@@ -139,12 +142,14 @@ def build(
     draft_tokens: int | None = None,
     prefill: bool | None = None,
     shared_gpu: bool = False,
+    weights: str | None = None,
 ) -> Build:
     """Compile `model`: a hub id, a checkpoint folder, a `config.json` or a bundled shape.
 
     `tuned=False` ignores the knobs that `kogen tune` found for it. With a batch or speculation, as in `kogen.load`,
     this is the kernel for several tokens a step. With `prefill`, it is the kernels that read prompts.
+    `weights="fp8"` builds the kernel for weights that `kogen.load` quantises.
     """
     parallel = Parallelism(tp, shared_gpu)
     batching = Batching(batch, speculate, draft, draft_tokens, prefill)
-    return render_build(model, choose_target(target), arch, knobs, tuned, batching, parallel).compile()
+    return render_build(model, choose_target(target), arch, knobs, tuned, batching, parallel, weights).compile()

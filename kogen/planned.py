@@ -11,13 +11,16 @@ from pathlib import Path
 from typing import TypeVar
 
 from kogen.batching import Batching
+from kogen.dsl.graph import Graph
 from kogen.errors import KogenError, ScheduleError, SpillError
+from kogen.models.narrowing import note_wide, widen
 from kogen.models.shapes import SHAPES
 from kogen.models.source import Architecture, Model, ModelName
 from kogen.parallel import ONE_GPU, Parallelism
 from kogen.schedule.knobs import Settings, read_knobs
 from kogen.schedule.planner import plan
 from kogen.schedule.program import Schedule
+from kogen.schedule.sharding import shard
 from kogen.settings import spell_settings
 from kogen.target.loading import bundled_targets
 from kogen.target.schema import Target
@@ -77,19 +80,25 @@ class Planned:
         raise failure
 
 
-def folder_name(model: str, target: Target, batching: Batching | None = None, parallel: Parallelism = ONE_GPU) -> str:
+def folder_name(
+    model: str,
+    target: Target,
+    batching: Batching | None = None,
+    parallel: Parallelism = ONE_GPU,
+    weights: str | None = None,
+) -> str:
     """MODEL-TARGET, then the labels. A `config.json` takes the name of its folder, if the path gives one."""
     path = Path(model.lower() if model.lower() in SHAPES else model)
     name = (path.parent if path.name == "config.json" else path).name.removesuffix(".json")
-    return "-".join(
-        [name if name.strip(".") else "model", target.name, *parallel.labels, *(batching.labels if batching else ())]
-    )
+    labels = [*filter(None, [weights]), *parallel.labels, *(batching.labels if batching else ())]
+    return "-".join([name if name.strip(".") else "model", target.name, *labels])
 
 
 def command_line(model: Model, target: Target, arch: Architecture | None, knobs: Settings | None) -> str:
     described = target.name if target in bundled_targets() else f"<the descriptor of {target.name}>"
     words = ["kogen", "build", model.name, "--target", described]
     words += ["--arch", Path(arch).name] if isinstance(arch, str | os.PathLike) else []
+    words += ["--weights", model.quantised] if model.quantised else []
     words += (word for name, value in sorted((knobs or {}).items()) for word in ("--set", f"{name}={value}"))
     return shlex.join(words)
 
@@ -108,21 +117,16 @@ def plan_model(
     """`model` is what `name` opened. With `tuned`, knobs that a sweep found for it go under the explicit ones."""
     explicit, batching = dict(knobs or {}), batching or Batching()
     ranks = parallel.ranks(model.graph.lanes, target)
+    drafter = draft and (widen(draft.graph) if model.weight_type == "fp16" else draft.graph)  # Codes become bf16.
+    if not batching.plan:
+        _note_cut_scales(model.graph, ranks.count)
 
     def command(settings: Settings) -> str:
         flags = [*parallel.flags, *batching.flags(draft.name if draft else None), *["--no-tuned"] * (not tuned)]
         return f"{command_line(model, target, arch, settings)} {shlex.join(flags)}".rstrip()
 
     def schedule(settings: Settings) -> Schedule:
-        return plan(
-            model.graph,
-            target,
-            model.weight_type,
-            read_knobs(settings),
-            batching.plan,
-            draft.graph if draft else None,
-            ranks,
-        )
+        return plan(model.graph, target, model.weight_type, read_knobs(settings), batching.plan, drafter, ranks)
 
     def untuned() -> Planned:
         return Planned(model.name, schedule(explicit), command(explicit), explicit, lighter=lighter)
@@ -137,11 +141,8 @@ def plan_model(
                 banner = command(settings) + " --no-tuned" * bool(tuning)
                 yield Planned(model.name, schedule(settings), banner, settings)
 
-    tuning = (
-        find_tuning(model, target, folder_name(os.fspath(name), target), explicit)
-        if tuned and ranks.count == 1
-        else None
-    )
+    file = folder_name(os.fspath(name), target, weights=model.quantised)
+    tuning = find_tuning(model, target, file, explicit) if tuned and ranks.count == 1 else None
     if tuning is None or not tuning.knobs:
         return untuned()
     settings = {**tuning.knobs, **explicit}
@@ -172,6 +173,14 @@ def plan_batch(
     settings = {name: value for name, value in (knobs or {}).items() if name != "rows"}
     settings |= {name: single.knobs[name] for name in _SHARED_KNOBS if name in single.knobs}
     return plan_model(model.name, model, single.schedule.target, arch, settings, False, batching, draft, parallel)
+
+
+def _note_cut_scales(graph: Graph, ranks: int) -> None:
+    narrow = {weight.names for weight in graph.weights if weight.encoding}
+    if narrow and ranks > 1:
+        cut = (weight for weight in shard(graph, ranks).weights if weight.column_share and not weight.encoding)
+        why = f"the shares of {ranks} ranks cut through the columns of a scale"
+        note_wide((weight for weight in cut if weight.names in narrow), why)
 
 
 def _note_misfit(tuning: Tuning, error: KogenError) -> None:

@@ -50,6 +50,10 @@ class WeightFiles:
     def stored(self, weight: Weight) -> Stored:
         return self._find(weight)[0]
 
+    def each_stored(self, weight: Weight) -> list[Stored]:
+        """Experts may have a tensor each."""
+        return [self.stored(one) for one in _every([weight])]
+
     def read(self, weight: Weight) -> NDArray[Any]:
         """The weight's rows, [rows, columns] or [rows], in the file's type. Narrow ones are widened to fp32."""
         return self._read(self.stored(weight), weight)

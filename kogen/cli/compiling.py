@@ -42,6 +42,7 @@ def build(
     tp: int,
     shared_gpu: bool,
     arch: str | None,
+    weights: str | None,
     knobs: Settings,
     tuned: bool,
     output: Path | None,
@@ -59,11 +60,12 @@ def build(
     """
     asked = shared_gpu or click.get_current_context().get_parameter_source("tp") is not ParameterSource.DEFAULT
     parallel = Parallelism(tp, shared_gpu) if asked else None
-    selection = select(model, target, arch, knobs, output, tuned, batching, parallel)
+    selection = select(model, target, arch, knobs, output, tuned, batching, parallel, weights)
     if check:
         if model is None and output is None:
             _require_something_to_check(selection)
         flags = ["--tp", str(tp), *["--shared-gpu"] * shared_gpu] * asked
+        flags += ["--weights", weights] if weights else []
         flags += [*batching.flags(), *["--prefill"] * bool(batching.prefill), *["--no-tuned"] * (not tuned)]
         _check(selection, _refresh_command(model, target, arch, knobs, output, flags), as_json)
         return
@@ -90,6 +92,7 @@ def _write(job: Job, kernel: Rendered | RenderedPrefill) -> tuple[Build, dict[st
     return built, {
         **built._contents.resources,
         **asdict(built.resources),
+        "weights": job.weights,
         "folder": str(job.folder),
         "source_lines": built.source.count("\n"),
         "seconds": time.perf_counter() - start,

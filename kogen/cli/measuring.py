@@ -16,6 +16,7 @@ from kogen.cli import options
 from kogen.engine import options as checks
 from kogen.engine.loading import open_runner
 from kogen.errors import DeviceError, RequestError
+from kogen.models.narrowing import describe
 from kogen.parallel import Parallelism
 from kogen.runtime.cards import find_card
 
@@ -72,11 +73,11 @@ def bench(
         sampling = checks.sampling(**how, vocabulary=opened.graph.vocabulary)
         result = speed.measure(runner, position, tokens, repeats, sampling, prompt)
     if as_json:
-        about = {"model": opened.name, "random_weights": opened.files is None, **vars(parallel)}
-        options.print_json({**about, **asdict(result)})
+        about = {"model": opened.name, "random_weights": opened.files is None, "weights": opened.quantised}
+        options.print_json({**about, **vars(parallel), **asdict(result)})
         return
     click.echo(
-        f"{opened.name} on {result.card}, positions {position}-{position + tokens - 1}, median of {repeats} replies\n"
+        f"{describe(opened.name, opened.quantised)} on {result.card}, positions {position}-{position + tokens - 1}, median of {repeats} replies\n"
         f"  {result.us_per_token:,.1f} us a token, {result.tokens_per_s:,.0f} tokens/s\n"
         f"  {result.bytes_per_token / 1e9:.3f} GB a token, {result.share * result.read_gb_s:,.0f} GB/s: "
         f"{result.share:.1%} of the plain read rate, {result.read_gb_s:,.0f} GB/s"
@@ -118,7 +119,8 @@ def verify(model: str, tokens: int, as_json: bool, load: dict[str, Any], batchin
     with closing(runner):
         verdict = verification.verify(opened, runner, tokens)
     if as_json:
-        options.print_json({"passed": verdict.passed, "device": runner.resident.device.name, **asdict(verdict)})
+        about = {"device": runner.resident.device.name, "weights": opened.quantised}
+        options.print_json({"passed": verdict.passed, **about, **asdict(verdict)})
     else:
         _report(verdict, runner.resident.device.name)
     if not verdict.passed:

@@ -13,6 +13,7 @@ from typing import Any
 import click
 
 from kogen.batching import DEFAULT_DRAFT_TOKENS, Batching
+from kogen.models.narrowing import QUANTISERS
 from kogen.runtime.cards import DEVICES
 from kogen.runtime.simulator import Simulation
 from kogen.schedule.geometry import MAX_ROWS
@@ -38,12 +39,16 @@ target = click.option(
     "--target", metavar="NAME|FILE", help="A bundled target or a descriptor. [the GPU present, else h200]"
 )
 arch = click.option("--arch", metavar="FILE.py", help="Your own architecture, written in the DSL.")
+weights = click.option(
+    "--weights", type=click.Choice(QUANTISERS, case_sensitive=False), help="Quantise wide weights at load. [as stored]"
+)
 device = click.option("--device", type=click.Choice(DEVICES, case_sensitive=False), default="auto", show_default=True)
 compiling = _all(
     target,
     click.option("--tp", type=int, default=1, metavar="N", help="The GPUs to deal the model to: 1, 2, 4 or 8."),
     click.option("--shared-gpu", is_flag=True, help="With --tp: one GPU plays them all, each on a part of its SMs."),
     arch,
+    weights,
     click.option(
         "--set", "knobs", multiple=True, metavar="KNOB=VALUE", callback=_knobs, help="Override the scheduler."
     ),
@@ -85,7 +90,7 @@ def loading(command: Command) -> Command:
     @functools.wraps(command)
     def wrapped(**given: Any) -> None:
         simulation = Simulation(**{field.name: given.pop(f"sim_{field.name}") for field in fields(Simulation)})
-        names = ("target", "tp", "shared_gpu", "arch", "knobs", "tuned", "device", "context")
+        names = ("target", "tp", "shared_gpu", "arch", "weights", "knobs", "tuned", "device", "context")
         load = {name: given.pop(name) for name in names}
         command(load={**load, "simulation": simulation, "progress": True}, **given)
 

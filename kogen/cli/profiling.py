@@ -37,7 +37,7 @@ def profile(
     for name in (TRACE, PAGE):
         check_writable((output or _PARENT) / name)
     found = measurement.measure(model, position, tokens, how, load)
-    folder = output or _PARENT / folder_name(model, found.timeline.schedule.target, parallel=found.parallel)
+    folder = output or _PARENT / folder_name(model, found.timeline.schedule.target, None, found.parallel, found.weights)
     if not as_json:
         click.echo(report.as_text(found))
     write_profile(found, folder)

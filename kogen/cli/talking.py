@@ -52,7 +52,7 @@ def run(
     with kogen.load(model, **load, **vars(batching)) as engine:
         reply, figures = _answer(engine, given, request, "none" if as_json else "ids" if ids else "text")
     if as_json:
-        options.print_json({**asdict(reply), **figures})
+        options.print_json({**asdict(reply), **figures, "weights": load["weights"]})
 
 
 @click.command()

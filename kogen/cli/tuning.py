@@ -18,6 +18,7 @@ import click
 from kogen.cli import options
 from kogen.errors import DeviceError, KogenError
 from kogen.files import check_writable
+from kogen.models.narrowing import describe
 from kogen.models.source import Model, open_model
 from kogen.planned import folder_name, plan_model
 from kogen.review.wording import printable
@@ -53,6 +54,7 @@ _log = logging.getLogger("kogen")
 @click.option("-o", "--output", type=click.Path(path_type=Path), help="The file to write. [tuned/MODEL-TARGET.yaml]")
 @options.target
 @options.arch
+@options.weights
 @options.device
 @options.as_json
 def tune(
@@ -64,6 +66,7 @@ def tune(
     output: Path | None,
     target: str | None,
     arch: str | None,
+    weights: str | None,
     device: str,
     as_json: bool,
 ) -> None:
@@ -80,7 +83,8 @@ def tune(
     from kogen.tune.study import Study, study_name
     from kogen.tune.sweep import Sweep
 
-    opened, name = open_model(model, arch, weights=False), folder_name(model, chosen)
+    opened = open_model(model, arch, weights=False, quantised=weights)
+    name, title = folder_name(model, chosen, weights=weights), describe(opened.name, weights)
     if opened.graph.lanes > 1:
         raise KogenError(
             f"tune takes models of one rank, and {opened.name} has lanes; try knobs with `kogen bench --set`"
@@ -89,7 +93,7 @@ def tune(
     check_writable(output)
     workload = plan_workload(opened.graph, plan_model(model, opened, chosen, arch, {}, tuned=False).schedule, position)
     study = Study(storage, study_name(opened.graph, workload, rig.name))
-    _say(f"{opened.name} on {rig.name}: study {study.name} in {study.shown}, with {len(study.trials())} trials so far")
+    _say(f"{title} on {rig.name}: study {study.name} in {study.shown}, with {len(study.trials())} trials so far")
     jobs = jobs or max(1, min(_MOST_JOBS, len(os.sched_getaffinity(0)) - _SPARE_CORES))
     incumbent = _incumbent(opened, chosen, name)
     sweep = Sweep(opened, workload, derive_space(workload), rig, study, start + budget, jobs, incumbent, _show)
@@ -102,6 +106,7 @@ def tune(
     timed = sum(trial.outcome == "timed" and bool(trial.knobs) for trial in result.trials)
     if written := bool(timed or result.finalists):
         words = ["kogen", "tune", opened.name, "--target", chosen.name, *(["--arch", Path(arch).name] if arch else [])]
+        words += ["--weights", weights] if weights else []
         measured = Measured(
             card=rig.name,
             command=shlex.join([*words, "--position", str(position), "--budget", f"{budget:g}"]),
@@ -120,11 +125,11 @@ def tune(
     else:
         _log.warning("no candidate was timed, so nothing is written; run again with a larger --budget")
     if as_json:
-        about = {"model": opened.name, "target": chosen.name, "card": rig.name, "position": position}
+        about = {"model": opened.name, "weights": weights, "target": chosen.name, "card": rig.name, "position": position}
         ending = {"study": study.name, "file": str(output) if written else None, "seconds": time.monotonic() - start}
         options.print_json({**about, "tokens": workload.tokens, **ending, **asdict(result)})
     else:
-        click.echo(printable(f"{opened.name} on {rig.name}, positions {position}-{position + workload.tokens - 1}"))
+        click.echo(printable(f"{title} on {rig.name}, positions {position}-{position + workload.tokens - 1}"))
         _report(result, output if written else None)
 
 

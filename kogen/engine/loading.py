@@ -63,12 +63,14 @@ def load(
     draft_tokens: int | None = None,
     prefill: bool | None = None,
     shared_gpu: bool = False,
+    weights: str | None = None,
 ) -> Engine:
     """Compile `model` and load it. Use the engine in a `with` block, or close it.
 
     `model` is a hub id, a checkpoint folder, a `config.json` or a bundled shape; the last two get random weights.
     `device="auto"` takes the GPU if there is one, and otherwise the simulator. `tuned=False` ignores the knobs that
     `kogen tune` found for the model. `tp` deals it to that many GPUs; with `shared_gpu`, they are all played by one.
+    `weights="fp8"` quantises the wide matrices of its layers as they are loaded.
 
     Up to `batch` requests share each pass over the weights. With `speculate="lookup"` or a `draft` model, a pass also
     checks up to `draft_tokens` guesses. Neither changes a reply. `prefill` reads prompts in wide chunks; by default a
@@ -76,7 +78,7 @@ def load(
     """
     given = (model, target, device, tp, context, arch, knobs, simulation, progress, tuned)
     batching = Batching(batch, speculate, draft, draft_tokens, prefill)
-    return Engine(*open_runner(*given, batching=batching, shared_gpu=shared_gpu, reads_prompts=True))
+    return Engine(*open_runner(*given, batching=batching, shared_gpu=shared_gpu, reads_prompts=True, weights=weights))
 
 
 def open_runner(
@@ -95,6 +97,7 @@ def open_runner(
     shared_gpu: bool = False,
     emulated_link_us: float | None = None,
     reads_prompts: bool = False,
+    weights: str | None = None,
 ) -> tuple[Model, Runner, Tokenizer | None]:
     """Everything that can be wrong with the input is found before any device memory is taken.
 
@@ -107,7 +110,7 @@ def open_runner(
     named = None if target is None else load_target(target)
     card = choose_card(device, named.vendor if named else None)
     cards, real = (choose_cards(card, parallel.gpus), target_on(card, named)) if card else ([], None)
-    opened = open_model(model, arch, weights=True, progress=progress)
+    opened = open_model(model, arch, weights=True, progress=progress, quantised=weights)
     chosen = real or _simulated_target(named, settings, simulation, parallel.hosted(opened.graph.lanes))
     if len(opened.end_tokens) > MAX_END_TOKENS:
         raise CheckpointError(f"{opened.name} has {len(opened.end_tokens)} end tokens; the limit is {MAX_END_TOKENS}")

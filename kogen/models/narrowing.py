@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import logging
+from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import replace
 
 from kogen.checkpoint.quantisation import Quantisation
@@ -9,12 +12,19 @@ from kogen.checkpoint.weights import WeightFiles
 from kogen.dsl.graph import GROUP_COLUMNS, Encoding, Graph, Node, Weight, ordered
 from kogen.errors import RequestError
 
+QUANTISERS = ("fp8",)
 _WHOLE_COLUMNS = GROUP_COLUMNS["mxfp4"]
+_Form = tuple[Encoding | None, int]  # With the columns that share a scale.
+_log = logging.getLogger("kogen")
 
 
 def check_request(weights: object) -> None:
-    if weights not in (None, "fp8"):
+    if weights not in (None, *QUANTISERS):
         raise RequestError(f"weights must be fp8, not {weights!r}; leave it out to run them as they are stored")
+
+
+def describe(model: str, weights: str | None) -> str:
+    return f"{model} in {weights}" if weights else model
 
 
 def narrow(graph: Graph, stored: Quantisation | None, files: WeightFiles | None, to_fp8: bool) -> Graph:
@@ -25,22 +35,57 @@ def narrow(graph: Graph, stored: Quantisation | None, files: WeightFiles | None,
     # Embeddings, the head and routers lose most by rounding, and publishers leave them wide too.
     touchy = {node.attribute.names for cone in routers for node in cone if node.op == "linear"}
     ordinary = {node.attribute.names for layer in graph.layers for node in layer.nodes if node.op == "linear"} - touchy
+    left_wide: dict[str, list[Weight]] = defaultdict(list)
 
-    def encoding(weight: Weight) -> Encoding | None:
-        if files and (found := files.stored(weight)).encoding:
-            whole = found.block[1] % GROUP_COLUMNS[found.encoding] == 0 or found.block[1] >= weight.all_columns
-            return found.encoding if whole else None
-        if weight.names not in ordinary:
-            return None
-        if stored and not files and not stored.skips(weight.names[0]) and (weight.experts or stored.encoding == "fp8"):
-            return stored.encoding
-        if to_fp8 and files:
-            files.quantised.add(weight.names)
-        return "fp8" if to_fp8 else None
+    def forms(weight: Weight) -> set[_Form]:
+        if files:
+            return {(one.encoding, one.block[1]) for one in files.each_stored(weight)}
+        if not stored or weight.names not in ordinary or stored.skips(weight.names[0]):
+            return {(None, 1)}
+        if stored.encoding == "mxfp4":
+            return {("mxfp4", GROUP_COLUMNS["mxfp4"]) if weight.experts else (None, 1)}
+        return {("fp8", stored.block[1] if stored.block else weight.all_columns)}
 
     def change(node: Node) -> Weight:
         weight: Weight = node.attribute
-        fit = node.op == "linear" and weight.names not in tables and weight.all_columns % _WHOLE_COLUMNS == 0
-        return replace(weight, encoding=encoding(weight)) if fit and not weight.turned else weight
+        if node.op != "linear" or weight.names in tables:
+            return weight
+        found = forms(weight)
+        quantised = to_fp8 and weight.names in ordinary and not any(encoding for encoding, _ in found)
+        found = {("fp8", GROUP_COLUMNS["fp8"])} if quantised else found
+        if why := _obstacle(weight, found):
+            left_wide[why].append(weight)
+            return weight
+        if quantised and files:
+            files.quantised.add(weight.names)
+        return replace(weight, encoding=found.pop()[0])
 
-    return graph.with_weights(change)
+    narrowed = graph.with_weights(change)
+    for why, weights in left_wide.items():
+        note_wide(weights, why)
+    return narrowed
+
+
+def _obstacle(weight: Weight, forms: set[_Form]) -> str | None:
+    """Why a matrix cannot be narrow on the device as it is in these forms."""
+    if len({encoding for encoding, _ in forms}) > 1:
+        return "their experts are not all stored alike"
+    for encoding, columns in forms:
+        if not encoding:
+            continue
+        if weight.turned:
+            return "the model uses them transposed"
+        if weight.all_columns % _WHOLE_COLUMNS:
+            return f"their columns are no multiple of {_WHOLE_COLUMNS}"
+        if columns % GROUP_COLUMNS[encoding] and columns < weight.all_columns:
+            return f"their scales serve {columns} columns, which is no multiple of {GROUP_COLUMNS[encoding]}"
+    return None
+
+
+def widen(graph: Graph) -> Graph:
+    return graph.with_weights(lambda node: replace(node.attribute, encoding=None))
+
+
+def note_wide(weights: Iterable[Weight], why: str) -> None:
+    if labels := dict.fromkeys(weight.label for weight in weights):
+        _log.warning("the matrices %s take 16 bits on the device: %s", ", ".join(labels), why)

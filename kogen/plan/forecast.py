@@ -33,6 +33,7 @@ class Forecast:
     """
 
     model: str
+    weights: str | None
     parallel: Parallelism
     schedule: Schedule
     tuning: Tuning | None
@@ -70,10 +71,11 @@ def forecast(
     knobs: Settings | None = None,
     tuned: bool = True,
     parallel: Parallelism = ONE_GPU,
+    weights: str | None = None,
 ) -> Forecast:
     """A reply ends with the context. The default context is that of `kogen.load`, or as long as the reply needs."""
     read_knobs(knobs)
-    model = open_model(name, arch, weights=False)
+    model = open_model(name, arch, weights=False, quantised=weights)
     most = min(MAX_CONTEXT, model.graph.table_rows("positions") or MAX_CONTEXT)
     length = choose_context(model, context)
     if context is None:
@@ -107,6 +109,7 @@ def forecast(
     trained = model.config.get("max_position_embeddings")
     return Forecast(
         model=model.name,
+        weights=weights,
         parallel=parallel,
         schedule=schedule,
         tuning=planned.tuning,

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
+from kogen.models.narrowing import describe
 from kogen.pages.tables import kind_table, task_figures, task_table
 from kogen.plan.chip import Block, Chip
 from kogen.plan.forecast import CALIBRATED_ON, Forecast
@@ -44,7 +45,7 @@ def title(plan: Forecast) -> str:
         cards = f"{'one of ' * ranks.emulated}{ranks.gpus} x {cards}"
     if ranks.hosted > 1:
         cards += f", {ranks.hosted} ranks {'a' if ranks.gpus > 1 else 'on one'} GPU"
-    return printable(f"{plan.model} on {cards}, {where(plan.positions)}")
+    return printable(f"{describe(plan.model, plan.weights)} on {cards}, {where(plan.positions)}")
 
 
 def _per_gpu(plan: Forecast) -> str:
@@ -188,6 +189,7 @@ def as_figures(plan: Forecast, chip: Chip) -> dict[str, Any]:
     }
     return {
         "model": plan.model,
+        "weights": plan.weights,
         "target": target.name,
         "gpus": ranks.gpus,
         "ranks": ranks.count,

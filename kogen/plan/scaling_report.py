@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from kogen.models.narrowing import describe
 from kogen.pages.tables import Row, Table
 from kogen.plan import report
 from kogen.plan.scaling import SCHEMES, Point, Scaling, Scheme
@@ -21,7 +22,8 @@ _CHANGES: dict[Scheme, str] = {
 
 def title(scaling: Scaling) -> str:
     plan = scaling.widest
-    return printable(f"{plan.model} on {plan.schedule.target.name}, {report.where(plan.positions)}")
+    model = describe(plan.model, plan.weights)
+    return printable(f"{model} on {plan.schedule.target.name}, {report.where(plan.positions)}")
 
 
 def label(scaling: Scaling, scheme: Scheme) -> str:
@@ -101,6 +103,7 @@ def as_figures(scaling: Scaling) -> dict[str, Any]:
     plan = scaling.widest
     return {
         "model": plan.model,
+        "weights": plan.weights,
         "target": plan.schedule.target.name,
         "position": plan.positions.start,
         "tokens": len(plan.positions),

@@ -29,6 +29,7 @@ class Profile:
     plain_us: float
     plain_positions: range
     parallel: Parallelism = ONE_GPU
+    weights: str | None = None
 
 
 def context_needed(position: int, tokens: int) -> int:
@@ -50,7 +51,7 @@ def measure(model: str, position: int, tokens: int, how: dict[str, Any], load: d
         _log.warning("the kernels with and without marks have different knobs; pass --no-tuned to compare like ones")
     positions = range(position, position + PLAIN_TOKENS)
     parallel = Parallelism(**{name: load[name] for name in vars(ONE_GPU) if name in load})
-    return Profile(opened.name, opened.files is None, timeline, seconds * 1e6, positions, parallel)
+    return Profile(opened.name, opened.files is None, timeline, seconds * 1e6, positions, parallel, opened.quantised)
 
 
 @contextmanager

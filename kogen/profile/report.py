@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from kogen.models.narrowing import describe
 from kogen.pages.tables import Table, kind_table, task_figures, task_table
 from kogen.profile.measurement import Profile
 from kogen.profile.recording import Timeline
@@ -20,7 +21,7 @@ def _positions(first: int, count: int) -> str:
 
 
 def title(profile: Profile) -> str:
-    return printable(f"{profile.model} on {profile.timeline.card}")
+    return printable(f"{describe(profile.model, profile.weights)} on {profile.timeline.card}")
 
 
 def speeds(profile: Profile) -> list[str]:
@@ -55,6 +56,7 @@ def as_figures(profile: Profile) -> dict[str, Any]:
     return {
         "model": profile.model,
         "random_weights": profile.random_weights,
+        "weights": profile.weights,
         "card": timeline.card,
         **vars(profile.parallel),
         "without_marks": {"position": plain.start, "tokens": len(plain), "us_per_token": profile.plain_us},

@@ -39,24 +39,25 @@ def select(
     tuned: bool,
     batching: Batching,
     parallel: Parallelism | None,
+    weights: str | None = None,
 ) -> Selection:
     """Without `parallel`, each entry, or the default model, has its own number of GPUs."""
     read_knobs(knobs)
     project = find_project(Path()) if model is None else None
     named = None if target is None else choose_target(target)
     entries = [job for job in project.jobs if named in (None, job.target)] if project else []
-    if entries and tuned and not (arch or knobs or output or batching.labels or parallel):
+    if entries and tuned and not (arch or knobs or output or batching.labels or parallel or weights):
         return Selection(tuple(entries), project)
     if entries:
-        jobs = _trials(entries, arch, knobs, output, batching, parallel)
+        jobs = _trials(entries, arch, knobs, output, batching, parallel, weights)
     else:
         chosen = named or choose_target(None)
         model, gpus = DEFAULT_BUILDS.get(chosen.name, (DEFAULT_SHAPE, 1)) if model is None else (model, 1)
         if project:
             _log.warning("%s has no entry for %s, so this is %s", PROJECT_FILE, target or "any target", model)
         parallel = parallel or Parallelism(gpus)
-        folder = output or SCRATCH / folder_name(model, chosen, batching, parallel)
-        jobs = [Job(model, chosen, arch, knobs, folder, batching=batching, parallel=parallel)]
+        folder = output or SCRATCH / folder_name(model, chosen, batching, parallel, weights)
+        jobs = [Job(model, chosen, arch, knobs, folder, batching=batching, parallel=parallel, weights=weights)]
     return Selection(tuple(_spare_committed(replace(job, tuned=tuned)) for job in jobs))
 
 
@@ -67,11 +68,14 @@ def _trials(
     output: Path | None,
     batching: Batching,
     parallel: Parallelism | None,
+    weights: str | None,
 ) -> list[Job]:
     """The entries with other settings or in another place. One goes in `output` itself, several in folders in it."""
     if output is None:
         _log.warning("these are not the settings in %s, so the builds are in %s/", PROJECT_FILE, SCRATCH)
     names = [Path(os.path.normpath(job.folder)).name for job in entries]
+    if weights:
+        names = [name if job.weights else f"{name}-{weights}" for job, name in zip(entries, names, strict=True)]
     if parallel:
         names = ["-".join([re.sub(r"-tp\d(-shared)?", "", name), *parallel.labels]) for name in names]
     names = ["-".join([name, *batching.labels]) for name in names]
@@ -80,7 +84,8 @@ def _trials(
         distinct = name if name.strip(".") and names.count(name) == 1 else f"{name.strip('.') or 'entry'}-{number}"
         folder = output if output and len(entries) == 1 else (output or SCRATCH) / distinct
         job = replace(job, batching=batching if batching.labels else job.batching, parallel=parallel or job.parallel)
-        jobs.append(replace(job, arch=arch or job.arch, knobs={**job.knobs, **knobs}, folder=folder, committed=False))
+        job = replace(job, arch=arch or job.arch, weights=weights or job.weights)
+        jobs.append(replace(job, knobs={**job.knobs, **knobs}, folder=folder, committed=False))
     return jobs
 
 
@@ -88,7 +93,7 @@ def _settings(job: Job) -> tuple[object, ...]:
     """Equal for two jobs that build the same, however their paths are spelt."""
     models = (name.lower() if name.lower() in SHAPES else name for name in (job.model, str(job.batching.draft or "")))
     files = [os.path.realpath(name) if name and os.path.exists(name) else name for name in (*models, job.arch)]
-    return files, job.target, dict(job.knobs), job.tuned, job.batching.labels, job.parallel.labels
+    return files, job.target, dict(job.knobs), job.tuned, job.batching.labels, job.parallel.labels, job.weights
 
 
 def _spare_committed(job: Job) -> Job:

@@ -17,6 +17,7 @@ from kogen.schedule.listing import FORMAT
 
 _NAMED = ("exchange", "loop", "task", "value")
 _MAX_DEPTH = 16
+_ADDRESS = re.compile(r"(?P<offset>[0-9]+)\+index\*(?P<stride>[0-9]+)(?:\+expert\*(?P<expert_stride>[0-9]+))?")
 
 
 @dataclass(eq=False)
@@ -76,8 +77,8 @@ def _line(tokens: list[str]) -> Line:
         bare = token.strip("()") if token.count("(") != token.count(")") else token
         if (found := re.fullmatch(r"([^=<]+)<?=(.*)", bare)) and found[1] not in line.fields:
             line.fields[found[1]] = number_or_text(found[2])
-        elif line.kind == "stream" and (found := re.fullmatch(r"([0-9]+)\+index\*([0-9]+)", token)):
-            line.fields.update(offset=number_or_text(found[1]), stride=number_or_text(found[2]))
+        elif line.kind == "stream" and (found := _ADDRESS.fullmatch(token)):
+            line.fields.update({name: number_or_text(text) for name, text in found.groupdict().items() if text})
         elif line.kind == "value" and token.startswith("[") and "shape" not in line.fields:
             line.fields["shape"] = token
         else:

@@ -16,6 +16,7 @@ from kogen.batching import Batching
 from kogen.compiler import Rendered, render_build
 from kogen.documents import Document, Keys, read_yaml, suggestion
 from kogen.errors import KogenError
+from kogen.models.narrowing import check_request
 from kogen.models.shapes import SHAPES
 from kogen.parallel import ONE_GPU, Parallelism
 from kogen.planned import folder_name
@@ -38,6 +39,7 @@ class _Entry(BaseModel):
     model: _Text
     target: _Text
     arch: _Text | None = None
+    weights: _Text | None = None
     knobs: dict[_Text, Any] | None = None
     tp: _Count | None = None
     shared_gpu: bool | None = None
@@ -70,11 +72,12 @@ class Job:
     tuned: bool = True
     batching: Batching = field(default_factory=Batching)
     parallel: Parallelism = ONE_GPU
+    weights: str | None = None
 
     def render(self) -> Rendered | RenderedPrefill:
         with self.blamed():
             return render_build(
-                self.model, self.target, self.arch, self.knobs, self.tuned, self.batching, self.parallel
+                self.model, self.target, self.arch, self.knobs, self.tuned, self.batching, self.parallel, self.weights
             )
 
     @contextmanager
@@ -160,6 +163,8 @@ def _job(entry: _Entry, root: Path, document: Document, keys: Keys) -> Job:
     written = entry.model.replace("\\", "/")
     with _blaming(document, (*keys, "tp")):
         parallel = Parallelism(1 if entry.tp is None else entry.tp, bool(entry.shared_gpu))
+    with _blaming(document, (*keys, "weights")):
+        check_request(weights := entry.weights and entry.weights.lower())
     draft = entry.draft and _model(entry.draft.replace("\\", "/"), beside(entry.draft))
     with _blaming(document, keys):
         batch, speculate = 1 if entry.batch is None else entry.batch, entry.speculate and entry.speculate.lower()
@@ -172,11 +177,12 @@ def _job(entry: _Entry, root: Path, document: Document, keys: Keys) -> Job:
         knobs=knobs,
         folder=beside(entry.output)
         if entry.output
-        else root / GENERATED / folder_name(written, target, batching, parallel),
+        else root / GENERATED / folder_name(written, target, batching, parallel, weights),
         entry=f"{document.origin}:{document.lines.get(keys, 1)}: {'.'.join(map(str, keys))}",
         committed=True,
         batching=batching,
         parallel=parallel,
+        weights=weights,
     )
 
 

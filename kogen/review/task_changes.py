@@ -15,6 +15,9 @@ _LABELS = {
     "publish": "publishes",
     "split splits": "attention splits",
     "stream stride": "bytes a layer",
+    "stream expert_stride": "bytes an expert",
+    "stream after": "routed by",
+    "stream": "weights",
     "stream columns": "columns",
     "stream chunks": "chunks",
 }

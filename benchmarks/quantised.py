@@ -1,0 +1,72 @@
+"""`python -m benchmarks.quantised`: what `--weights fp8` does to a real model's predictions."""
+
+from __future__ import annotations
+
+import platform
+from collections.abc import Sequence
+from pydoc_data.topics import topics
+
+import click
+import numpy as np
+
+import kogen
+from kogen.bench.accuracy import Array, has_transformers, relative_error, transformers_logits
+from kogen.checkpoint.tokenizer import Tokenizer
+from kogen.cli import options
+from kogen.models.source import open_model
+from kogen.schedule.geometry import MAX_ROWS
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+TOPIC = "objects"  # Of the language reference, as `help()` has it. It is prose throughout.
+
+
+def _log_softmax(logits: Array) -> Array:
+    shifted = logits - logits.max(axis=1, keepdims=True)
+    return np.asarray(shifted - np.log(np.exp(shifted).sum(axis=1, keepdims=True)))
+
+
+def compare(found: Array, reference: Array, following: Sequence[int]) -> dict[str, float]:
+    """`following` has the text's next token for each row of logits. The divergence is from the reference, in nats."""
+    own, true = _log_softmax(found), _log_softmax(reference)
+    return {
+        "relative_error": relative_error(found, reference),
+        "top_1_agreement": float(np.mean(found.argmax(axis=1) == reference.argmax(axis=1))),
+        "mean_kl": float((np.exp(true) * (true - own)).sum(axis=1, dtype=np.float64).mean()),
+        "perplexity": float(np.exp(-own[np.arange(len(following)), following].mean(dtype=np.float64))),
+    }
+
+
+@click.command()
+@click.argument("model", default=MODEL)
+@click.option("--tokens", type=click.IntRange(min=1), default=768, show_default=True, help="The most to predict.")
+@options.device
+def main(model: str, tokens: int, device: str) -> None:
+    """Predict a part of Python's language reference with and without FP8, and print the figures as JSON.
+
+    MODEL needs wide weights and a tokenizer. The reference is transformers in fp32.
+    """
+    if not has_transformers():
+        raise click.ClickException("the reference is transformers; run `pip install '.[reference]'`")
+    try:
+        folder = open_model(model, None, weights=True).folder
+        if folder is None:
+            raise click.ClickException(f"{model} has no checkpoint; give a hub id or a folder")
+        text = Tokenizer(folder).encode(" ".join(topics[TOPIC].split()))[: tokens + 1]
+        ids, following = text[:-1], text[1:]
+        fp32, bf16 = transformers_logits(folder, ids)
+        figures = {
+            "transformers_fp32": compare(fp32, fp32, following),
+            "transformers_bf16": compare(bf16, fp32, following),
+        }
+        for weights in (None, "fp8"):
+            knobs = {"rows": MAX_ROWS}  # The same bits as one row, in fewer steps.
+            with kogen.load(model, device=device, context=len(ids), knobs=knobs, weights=weights) as engine:
+                figures[f"kogen_{weights or 'as_stored'}"] = compare(engine.logits(ids), fp32, following)
+    except kogen.KogenError as error:
+        raise click.ClickException(str(error)) from None
+    about = {"model": model, "device": engine.device, "python": platform.python_version(), "tokens": len(ids)}
+    options.print_json({**about, **figures})
+
+
+if __name__ == "__main__":
+    main()

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any
 
 import ml_dtypes
@@ -16,12 +18,19 @@ VALUES: dict[Encoding, NDArray[np.float32]] = {
     "fp8": np.arange(256, dtype=np.uint8).view(ml_dtypes.float8_e4m3fn).astype(np.float32),
     "mxfp4": np.arange(16, dtype=np.uint8).view(ml_dtypes.float4_e2m1fn).astype(np.float32),
 }
-_LARGEST_FP8 = float(np.nanmax(VALUES["fp8"]))
+CODES_A_BYTE: dict[Encoding, int] = {"fp8": 1, "mxfp4": 2}
+E8M0_BIAS = 127
+LARGEST_MXFP4_SCALE = 160  # In e8m0. The kernel folds a scale into a bf16 that has no room for more.
+_LARGEST_FP8 = np.nanmax(VALUES["fp8"])
+_CACHED_ELEMENTS = 1 << 16  # Passes over so many stay in the processor's cache.
 
 
 @dataclass(frozen=True)
 class Coded:
-    """`codes` is [rows, columns], and `scales` [rows, groups]: fp32 for FP8, e8m0 bytes for MXFP4."""
+    """`codes` is [rows, bytes], and `scales` [rows, groups]: fp32 for FP8, e8m0 bytes for MXFP4.
+
+    MXFP4 has two codes a byte, the first in the low bits.
+    """
 
     encoding: Encoding
     codes: NDArray[np.uint8]
@@ -29,27 +38,55 @@ class Coded:
     group: int
 
     def values(self) -> NDArray[np.float32]:
-        scales = self.scales.view(ml_dtypes.float8_e8m0fnu) if self.encoding == "mxfp4" else self.scales
-        each = scales.astype(np.float32)[:, np.arange(self.codes.shape[1]) // self.group]
+        codes, scales = self.codes, self.scales
+        if self.encoding == "mxfp4":
+            codes = np.stack([codes & 15, codes >> 4], axis=-1).reshape(len(codes), -1)
+            scales = scales.view(ml_dtypes.float8_e8m0fnu)
+        each = scales.astype(np.float32).repeat(self.group, axis=1)[:, : codes.shape[1]]
         with np.errstate(all="ignore"):
-            return np.asarray(VALUES[self.encoding][self.codes] * each)
+            return np.asarray(VALUES[self.encoding][codes] * each)
 
     def rows(self, wanted: NDArray[Any] | slice) -> Coded:
         return replace(self, codes=self.codes[wanted], scales=self.scales[wanted])
 
     def columns(self, span: range, width: int) -> Coded:
         """In the kernel's groups, one of which `span` starts, and with zeros up to `width`."""
-        group = GROUP_COLUMNS[self.encoding]
-        codes = np.pad(self.codes[:, span.start : span.stop], ((0, 0), (0, width - len(span))))
-        firsts = np.minimum(np.arange(span.start, span.start + width, group), self.codes.shape[1] - 1)
-        return Coded(self.encoding, codes, self.scales[:, firsts // self.group], group)
+        group, each = GROUP_COLUMNS[self.encoding], CODES_A_BYTE[self.encoding]
+        codes = np.zeros((len(self.codes), width // each), np.uint8)
+        codes[:, : len(span) // each] = self.codes[:, span.start // each : span.stop // each]
+        groups = np.arange(span.start, span.start + width, group) // self.group
+        return Coded(self.encoding, codes, self.scales.take(groups, axis=1, mode="clip"), group)
+
+
+def row_runs(matrix: NDArray[Any]) -> Iterator[slice]:
+    """Cuts a matrix for work that makes several passes."""
+    step = max(1, _CACHED_ELEMENTS // matrix.shape[1])
+    return (slice(first, first + step) for first in range(0, len(matrix), step))
+
+
+@cache
+def _nearest_fp8() -> NDArray[np.uint8]:
+    """For each bf16. A look-up is several times as fast as the library's cast."""
+    with np.errstate(all="ignore"):
+        every = np.arange(1 << 16, dtype=np.uint16).view(ml_dtypes.bfloat16).astype(np.float32)
+        return every.astype(ml_dtypes.float8_e4m3fn).view(np.uint8)
 
 
 def quantise_fp8(matrix: NDArray[Any]) -> Coded:
     """Each group's largest element gets the largest code. Others round to nearest."""
     (rows, columns), group = matrix.shape, GROUP_COLUMNS["fp8"]
-    groups = np.pad(matrix.astype(np.float32), ((0, 0), (0, -columns % group))).reshape(rows, -1, group)
-    with np.errstate(all="ignore"):
-        scales = np.maximum(np.abs(groups).max(axis=2) / np.float32(_LARGEST_FP8), np.finfo(np.float32).tiny)
-        codes = (groups / scales[..., None]).astype(ml_dtypes.float8_e4m3fn)
-    return Coded("fp8", codes.view(np.uint8).reshape(rows, -1)[:, :columns], scales, group)
+    padded = np.pad(matrix, ((0, 0), (0, -columns % group)))
+    codes, scales = np.empty(padded.shape, np.uint8), np.empty((rows, padded.shape[1] // group), np.float32)
+    for run in row_runs(padded):
+        groups = padded[run].astype(np.float32, order="C").reshape(-1, group)
+        largest = np.abs(groups).view(np.int32).max(axis=1, keepdims=True).view(np.float32)
+        with np.errstate(all="ignore"):
+            own = np.maximum(largest / _LARGEST_FP8, np.finfo(np.float32).tiny)
+            bits = (groups / own).view(np.uint32)
+        # The upper half rounds as the whole does, if its last bit says whether the lower half has any.
+        upper = ((bits & 0xFFFF) + 0xFFFF | bits) >> 16
+        codes[run], scales[run] = (
+            _nearest_fp8().take(upper).reshape(-1, codes.shape[1]),
+            own.reshape(-1, scales.shape[1]),
+        )
+    return Coded("fp8", codes[:, :columns], scales, group)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Annotated, Literal
@@ -12,6 +13,7 @@ from kogen.checkpoint.config import Config
 from kogen.dsl.graph import Encoding
 
 _KEY = "quantization_config"
+_REGULAR = "re:"  # How compressed-tensors marks a regular expression.
 _METHODS = ("fp8", "fbgemm_fp8", "compressed-tensors", "mxfp4")
 _Block = Annotated[list[PositiveInt], Field(min_length=2, max_length=2)]
 
@@ -50,7 +52,13 @@ class Quantisation:
     skipped: tuple[str, ...]
 
     def skips(self, name: str) -> bool:
-        return any(fnmatchcase(f".{name}", f"*.{pattern}.*") for pattern in self.skipped)
+        return any(_matches(name, pattern) for pattern in self.skipped)
+
+
+def _matches(name: str, pattern: str) -> bool:
+    if pattern.startswith(_REGULAR):
+        return bool(re.match(pattern.removeprefix(_REGULAR), name.removesuffix(".weight")))
+    return fnmatchcase(f".{name}.", f"*.{pattern}.*")
 
 
 def read_quantisation(config: Config) -> Quantisation | None:
@@ -64,4 +72,9 @@ def read_quantisation(config: Config) -> Quantisation | None:
     if len(blocks := {(size[0], size[1]) for size in sizes if size}) > 1:
         raise config.fault(_KEY, "its scales have blocks of several sizes; kogen reads one")
     skipped = (*(settings.modules_to_not_convert or ()), *(settings.ignored_layers or ()), *(settings.ignore or ()))
+    for pattern in skipped:
+        try:
+            _matches("", pattern)
+        except re.error as cause:
+            raise config.fault(_KEY, f"{pattern!r} is not a regular expression: {cause}") from None
     return Quantisation("mxfp4" if method == "mxfp4" else "fp8", next(iter(blocks), None), skipped)

@@ -18,6 +18,7 @@ from kogen.dsl.graph import Weight
 from kogen.errors import CheckpointError
 
 _COMPARED_ELEMENTS = 1 << 24
+_ACTIVATION_SCALES = (".input_scale", ".input_scale_ub", ".activation_scale", ".k_scale", ".v_scale", ".kv_scale")
 
 
 class WeightFiles:
@@ -42,7 +43,7 @@ class WeightFiles:
     def unused(self, weights: Iterable[Weight]) -> list[str]:
         found = (stored for weight in _every(weights) for stored in self._find(weight))
         used = {entry.name for stored in found for entry in (stored.entry, stored.scales) if entry}
-        return sorted(name for name in set(self._entries) - used if not name.endswith(".input_scale"))
+        return sorted(name for name in set(self._entries) - used if not name.endswith(_ACTIVATION_SCALES))
 
     def all_fp16(self, weights: Iterable[Weight]) -> bool:
         return all(self.stored(weight).entry.dtype == "F16" for weight in weights if weight.role == "matrix")
@@ -60,10 +61,11 @@ class WeightFiles:
 
     def read_coded(self, weight: Weight) -> Coded:
         """The same, of a weight that stays narrow."""
-        stored = self.stored(weight)
-        if (coded := self._coded(stored, weight)) is None or coded.encoding != weight.encoding:
-            raise CheckpointError(f"{stored.entry.file}: {stored.entry.name} is not {weight.encoding} as its like are")
-        return coded.rows(_repeating_last(weight)).columns(weight.read_columns, weight.columns)
+        stored, span = self.stored(weight), weight.read_columns
+        if stored.encoding:
+            return stored.coded_rows(weight).rows(_repeating_last(weight)).columns(span, weight.columns)
+        found = stored.wide_rows(weight, slice(span.start, span.stop))[_repeating_last(weight)]
+        return quantise_fp8(np.pad(found, ((0, 0), (0, weight.columns - len(span)))))
 
     def _coded(self, stored: Stored, weight: Weight) -> Coded | None:
         if stored.encoding:

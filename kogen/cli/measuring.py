@@ -77,7 +77,8 @@ def bench(
         options.print_json({**about, **vars(parallel), **asdict(result)})
         return
     click.echo(
-        f"{describe(opened.name, opened.quantised)} on {result.card}, positions {position}-{position + tokens - 1}, median of {repeats} replies\n"
+        f"{describe(opened.name, opened.quantised)} on {result.card}, positions {position}-{position + tokens - 1}, "
+        f"median of {repeats} replies\n"
         f"  {result.us_per_token:,.1f} us a token, {result.tokens_per_s:,.0f} tokens/s\n"
         f"  {result.bytes_per_token / 1e9:.3f} GB a token, {result.share * result.read_gb_s:,.0f} GB/s: "
         f"{result.share:.1%} of the plain read rate, {result.read_gb_s:,.0f} GB/s"

@@ -125,7 +125,13 @@ def tune(
     else:
         _log.warning("no candidate was timed, so nothing is written; run again with a larger --budget")
     if as_json:
-        about = {"model": opened.name, "weights": weights, "target": chosen.name, "card": rig.name, "position": position}
+        about = {
+            "model": opened.name,
+            "weights": weights,
+            "target": chosen.name,
+            "card": rig.name,
+            "position": position,
+        }
         ending = {"study": study.name, "file": str(output) if written else None, "seconds": time.monotonic() - start}
         options.print_json({**about, "tokens": workload.tokens, **ending, **asdict(result)})
     else:

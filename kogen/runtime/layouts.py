@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import math
+from functools import cache
 from typing import Any
 
 import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
-from kogen.checkpoint.codes import VALUES, Coded
+from kogen.checkpoint.codes import CODES_A_BYTE, E8M0_BIAS, LARGEST_MXFP4_SCALE, VALUES, Coded, row_runs
 from kogen.dsl.graph import GROUP_COLUMNS, Encoding
-from kogen.schedule.geometry import CODE_BITS, QUAD, TILE_ROWS, fragment_places, piece_bytes, round_up
+from kogen.schedule.geometry import CODE_BITS, QUAD, TILE_ROWS, ceil_div, fragment_places, piece_bytes
 
 NARROW: dict[str, Any] = {"bf16": ml_dtypes.bfloat16, "fp16": np.float16}
 Bytes = NDArray[np.uint8]
@@ -22,7 +23,7 @@ _PLACES: dict[Encoding, tuple[tuple[int, ...], ...]] = {
     "fp8": ((4, 5, 6, 7, 8, 9, 10, 15), (0, 1, 2, 3, 12, 13, 14, 11)),
     "mxfp4": ((6, 7, 8, 15), (3, 4, 5, 12), (0, 1, 2, 9), (13, 10, 11, 14)),
 }
-_EXPONENT_SHIFT = 94  # From an e8m0 scale to the exponent that the kernel multiplies by.
+_EXPONENT_SHIFT = 254 - LARGEST_MXFP4_SCALE  # From an e8m0 scale to the exponent that the kernel multiplies by.
 _SCALE_ORDER = {"fp8": (0, 2, 3, 4, 1), "mxfp4": (0, 2, 1, 4, 3)}
 _FP8_NAN = 0x7F
 _RANDOM_FP8 = (0x9F, 0x40)  # The bits of a random code that are kept, and those that are set.
@@ -32,6 +33,17 @@ def _spread(encoding: Encoding) -> NDArray[np.uint16]:
     """[place, code]"""
     codes = np.arange(len(VALUES[encoding]))
     return np.array([sum((codes >> n & 1) << bit for n, bit in enumerate(bits)) for bits in _PLACES[encoding]], "u2")
+
+
+@cache
+def _word_tables(encoding: Encoding) -> NDArray[np.uint32]:
+    """For either half of a stored word and each value of it, its bits in the kernel's word."""
+    bits, spread, halves = CODE_BITS[encoding], _spread(encoding).astype(np.uint32), np.arange(1 << 16)
+    tables = np.zeros((2, len(halves)), np.uint32)
+    for column in range(32 // bits):
+        half, shift = divmod(column * bits, 16)
+        tables[half] |= spread[column // 2, halves >> shift & (1 << bits) - 1] << 16 * (column % 2)
+    return tables
 
 
 class Layout:
@@ -60,23 +72,31 @@ class Layout:
         dealt = np.ascontiguousarray(tiles).view(np.uint16).reshape(len(tiles), -1, self._lanes, _LANE_COLUMNS)
         return np.asarray(self._collect(dealt).view(NARROW[weight_type]))
 
-    def pack_coded(self, coded: Coded) -> Bytes:
-        encoding, columns = coded.encoding, QUAD * self._lanes
-        spread, dealt = _spread(encoding), self._deal(np.ascontiguousarray(coded.codes), columns)
-        tiles, pieces = len(dealt), dealt.shape[1] // QUAD
-        pairs = dealt.reshape(*dealt.shape[:3], -1, len(spread), 2)
-        halves = sum(table[pairs[..., place, :]] for place, table in enumerate(spread))
+    def _lane_order(self, pieces: int, encoding: Encoding) -> NDArray[np.intp]:
+        """For each place among a tile's codes, which eight columns lie there, counted row by row."""
+        numbers = np.arange(TILE_ROWS * pieces * QUAD * self._lanes // _LANE_COLUMNS)
+        parts = numbers.reshape(TILE_ROWS, pieces * QUAD, -1).transpose(1, 0, 2)[:, self._rows, self._parts]
         fragments = 16 // CODE_BITS[encoding]  # In a lane's Words.
-        words = np.reshape(halves, (tiles, -1, fragments, self._lanes, 8 // fragments)).transpose(0, 1, 3, 2, 4)
-        codes = np.ascontiguousarray(words).reshape(tiles, pieces, -1).view(np.uint8)
+        return parts.reshape(-1, fragments, self._lanes).transpose(0, 2, 1).reshape(-1)
+
+    def pack_coded(self, coded: Coded) -> Bytes:
+        encoding, columns, (rows, width) = coded.encoding, QUAD * self._lanes, coded.codes.shape
+        size = columns // CODES_A_BYTE[encoding]
+        tiles, pieces = ceil_div(rows, TILE_ROWS), ceil_div(width, size)
+        padded = np.zeros((tiles * TILE_ROWS, pieces * size), np.uint8)
+        padded[:rows, :width] = coded.codes
+        halves, words, (low, high) = padded.view(np.uint16), padded.view(np.uint32), _word_tables(encoding)
+        for run in row_runs(padded):
+            words[run] = low.take(halves[run, ::2]) | high.take(halves[run, 1::2])
+        items = padded.view(f"u{CODE_BITS[encoding]}").reshape(tiles, -1)  # Eight codes have a byte for each bit.
+        codes = items.take(self._lane_order(pieces, encoding), axis=1).view(np.uint8).reshape(tiles, pieces, -1)
 
         own = _device_scales(coded)
         scales = np.zeros((tiles * TILE_ROWS, pieces * columns // coded.group), own.dtype)
         scales[: len(own), : own.shape[1]] = own
         laid = self._scale_axes(scales, encoding).transpose(_SCALE_ORDER[encoding])
-        return np.concatenate([codes, np.ascontiguousarray(laid).reshape(tiles, pieces, -1).view(np.uint8)], 2).reshape(
-            tiles, -1
-        )
+        after = np.ascontiguousarray(laid).reshape(tiles, pieces, -1).view(np.uint8)
+        return np.concatenate([codes, after], axis=2).reshape(tiles, -1)
 
     def _scale_axes(self, scales: NDArray[Any], encoding: Encoding) -> NDArray[Any]:
         """[tile, row, piece, fragment or 1, group]"""
@@ -99,7 +119,7 @@ class Layout:
         view = self._scale_axes(scales, encoding).transpose(_SCALE_ORDER[encoding])
         view[...] = laid.reshape(view.shape)
         if encoding == "mxfp4":
-            scales = np.where(scales == 255, 255, np.maximum(scales, _EXPONENT_SHIFT) - _EXPONENT_SHIFT).astype("u1")
+            codes, scales = codes[:, ::2] | codes[:, 1::2] << 4, np.maximum(scales, _EXPONENT_SHIFT) - _EXPONENT_SHIFT
         return Coded(encoding, codes, scales, group)
 
     def random_codes(self, encoding: Encoding, columns: int) -> dict[str, int]:
@@ -107,7 +127,7 @@ class Layout:
         keep, fixed = _RANDOM_FP8 if encoding == "fp8" else (15, 0)
         spread, codes = _spread(encoding), np.arange(len(VALUES[encoding])) & keep | fixed
         scale = 1 / math.sqrt(columns * np.mean(VALUES[encoding][codes] ** 2))
-        exponents = (round(math.log2(scale)) + 127 + _EXPONENT_SHIFT) * 0x01010101
+        exponents = (round(math.log2(scale)) + E8M0_BIAS + _EXPONENT_SHIFT) * 0x01010101
         return {
             "lane_words": CODE_BITS[encoding] // QUAD,
             "piece_words": piece_bytes(self._lanes, encoding) // 4,
@@ -118,11 +138,10 @@ class Layout:
 
 
 def _device_scales(coded: Coded) -> NDArray[Any]:
-    """What no scale can express becomes NaN or infinite, and so an error when it is used."""
+    """The kernel would read a code that is NaN as 480, so its scale becomes NaN, and an error when it is used."""
     if coded.encoding == "mxfp4":
-        return np.minimum(coded.scales.astype(np.int32) + _EXPONENT_SHIFT, 255).astype(np.uint8)
-    broken = np.pad(
-        coded.codes & _FP8_NAN == _FP8_NAN,
-        ((0, 0), (0, round_up(coded.codes.shape[1], coded.group) - coded.codes.shape[1])),
-    )
-    return np.where(broken.reshape(len(broken), -1, coded.group).any(axis=2), np.float32("nan"), coded.scales)
+        return coded.scales + _EXPONENT_SHIFT
+    if (sizes := coded.codes & _FP8_NAN).max() < _FP8_NAN:
+        return coded.scales
+    largest = np.maximum.reduceat(sizes, np.arange(0, sizes.shape[1], coded.group), axis=1)
+    return np.where(largest == _FP8_NAN, np.float32("nan"), coded.scales)

@@ -1,5 +1,9 @@
 """The graph that each rank runs has the logits of the whole, and its share of the weights."""
 
+import math
+from collections import Counter
+from fractions import Fraction
+
 import numpy as np
 import pytest
 from checkpoints import CASES, EXAMPLES, random_ids, save_checkpoint
@@ -82,13 +86,29 @@ def test_what_lanes_share_is_dealt_to_them(tmp_path):
 
 @pytest.mark.parametrize("shape", SHAPES)
 def test_a_rank_has_its_share_of_the_matrices(shape):
+    """Every rank has each router and at least one KV head, and a share of MXFP4 columns is whole groups of 32."""
+
     def elements(graph):
         linears = (node.attribute for region in graph.regions for node in region.nodes if node.op == "linear")
-        return sum(weight.rows * weight.columns for weight in linears)
+        found = Counter()
+        for weight in linears:
+            found[weight.label] += (weight.experts or 1) * weight.rows * weight.columns
+        return found
+
+    def part(label, ranks):
+        if label in ("gate", "router"):
+            return 1
+        if label in ("k_proj", "v_proj"):
+            return Fraction(1, min(ranks, SHAPES[shape].get("num_key_value_heads", 8)))
+        if label in {weight.label for weight in graph.weights if weight.encoding == "mxfp4"}:
+            groups = SHAPES[shape]["intermediate_size"] // 32
+            return Fraction(math.ceil(groups / ranks), groups)
+        return Fraction(graph.lanes, ranks)
 
     graph = open_model(shape, None, False).graph
     for ranks in RANKS if graph.lanes == 1 else [graph.lanes]:
-        assert elements(shard(graph, ranks)) == graph.lanes * elements(graph) / ranks
+        expected = {label: count * part(label, ranks) for label, count in elements(graph).items()}
+        assert elements(shard(graph, ranks)) == expected
 
 
 def test_lanes_are_not_sharded_again():

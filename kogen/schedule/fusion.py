@@ -140,6 +140,7 @@ def _fill_routing_wait(tasks: list[list[Cut]]) -> list[list[Cut]]:
 def _merge(cuts: list[Cut], region: Region) -> list[list[Cut]]:
     """Join neighbours that project the same input and read nothing else, such as q, k and v."""
     stored = {cut.node for cut in cuts} | {region.carry}
+    routing = set(ordered(cut.node for cut in cuts if cut.node.op == "route"))  # Nothing else may delay these.
 
     def mergeable(cut: Cut) -> bool:
         cone = ordered([cut.node], lambda node: node.op == "linear" or (node in stored and node is not cut.node))
@@ -160,6 +161,7 @@ def _merge(cuts: list[Cut], region: Region) -> list[list[Cut]]:
             last
             and mergeable(last)
             and mergeable(cut)
+            and (last.node in routing) == (cut.node in routing)
             and len(last.linears) == len(cut.linears)
             and _alike(last.linears[0], cut.linears[0])
         ):

@@ -4,6 +4,7 @@ Tests that take `device` run in the simulator, and again on the GPU, of either v
 `make test-full` also runs them on the MI300X source.
 """
 
+import functools
 import os
 import sys
 
@@ -84,3 +85,11 @@ def tiny(tmp_path_factory):
         return folders[name]
 
     return folder
+
+
+@pytest.fixture(scope="session")
+def narrow(tmp_path_factory):
+    """The same for a narrow checkpoint: its folder, and that of its dequantised twin."""
+    from narrow_checkpoints import save_narrow
+
+    return functools.cache(lambda name: save_narrow(tmp_path_factory.mktemp(name), name))

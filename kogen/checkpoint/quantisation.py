@@ -35,6 +35,7 @@ class _Group(BaseModel):
 class _Settings(BaseModel):
     fmt: Literal["e4m3"] = "e4m3"
     format: Literal["float-quantized", "naive-quantized"] = "float-quantized"
+    expert_dtype: Literal["fp8", "fp4"] | None = None
     weight_block_size: _Block | None = None
     config_groups: dict[str, _Group] = {}
     modules_to_not_convert: list[str] | None = None
@@ -47,7 +48,8 @@ class _Settings(BaseModel):
 class Quantisation:
     """A `block` is the rows and columns of FP8 that share a scale. `skipped` are patterns of modules that are wide."""
 
-    encoding: Encoding
+    dense: Encoding | None
+    experts: Encoding
     block: tuple[int, int] | None
     skipped: tuple[str, ...]
 
@@ -77,4 +79,6 @@ def read_quantisation(config: Config) -> Quantisation | None:
             _matches("", pattern)
         except re.error as cause:
             raise config.fault(_KEY, f"{pattern!r} is not a regular expression: {cause}") from None
-    return Quantisation("mxfp4" if method == "mxfp4" else "fp8", next(iter(blocks), None), skipped)
+    halved = method == "mxfp4" or (settings.expert_dtype or config.get("expert_dtype")) == "fp4"
+    dense: Encoding | None = None if method == "mxfp4" else "fp8"
+    return Quantisation(dense, "mxfp4" if halved else "fp8", next(iter(blocks), None), skipped)

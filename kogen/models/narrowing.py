@@ -42,8 +42,8 @@ def narrow(graph: Graph, stored: Quantisation | None, files: WeightFiles | None,
             return {(one.encoding, one.block[1]) for one in files.each_stored(weight)}
         if not stored or weight.names not in ordinary or stored.skips(weight.names[0]):
             return {(None, 1)}
-        if stored.encoding == "mxfp4":
-            return {("mxfp4", GROUP_COLUMNS["mxfp4"]) if weight.experts else (None, 1)}
+        if (encoding := stored.experts if weight.experts else stored.dense) != "fp8":
+            return {(encoding, GROUP_COLUMNS[encoding] if encoding else 1)}
         return {("fp8", stored.block[1] if stored.block else weight.all_columns)}
 
     def change(node: Node) -> Weight:

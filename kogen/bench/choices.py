@@ -19,7 +19,10 @@ Array = NDArray[np.float32]
 
 @dataclass(frozen=True)
 class Taken:
-    """[tokens, count] of the `among` experts; or without that, of a cache's entries, with -1 for none."""
+    """[tokens, count] of the `among` experts; or without that, of a cache's entries, with -1 for none.
+
+    A token whose experts are -1 is left to choose its own.
+    """
 
     numbers: NDArray[np.int64]
     among: int = 0
@@ -53,7 +56,9 @@ class Follower:
             numbers = np.lexsort((-scores, ~held))[:, :count]
         else:
             numbers = self.waiting.pop(0).numbers[:, :count]
-            numbers = np.where(numbers < 0, np.arange(count), numbers)  # Entries yet to come, which it drops.
+            # It drops entries that are yet to come, so any will do.
+            others = np.argsort(-scores, kind="stable")[:, :count] if taken.among else np.arange(count)
+            numbers = np.where(numbers < 0, others, numbers)
         self.seen.append((scores, numbers))
         return numbers
 

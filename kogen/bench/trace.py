@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,6 +11,7 @@ import numpy as np
 from kogen.bench.choices import Array, Taken
 from kogen.dsl.graph import Graph, Node
 from kogen.engine.runner import Runner
+from kogen.runtime.prefill import Record
 from kogen.schedule.sharding import shard
 
 
@@ -31,11 +33,12 @@ class Traced:
 
 @dataclass(frozen=True)
 class Trace:
-    """`graph` is the one that each rank runs."""
+    """`graph` is the one that each rank runs. `prefilled` has what prefill's routes read, and their experts."""
 
     graph: Graph
     logits: Array
     values: list[Traced]
+    prefilled: dict[Node, Array]
 
     @property
     def choices(self) -> list[Traced]:
@@ -51,12 +54,19 @@ class Trace:
         ]
 
 
-def trace(graph: Graph, runner: Runner, tokens: Sequence[int]) -> Trace:
+def trace(graph: Graph, runner: Runner, tokens: Sequence[int], prefilled: int = 0) -> Trace:
+    """The first `prefilled` tokens have no logits, and no values but their experts' numbers.
+
+    Those are -1 in the layers that prefill skips, where no later token depends on them.
+    """
     schedule, memory = runner.resident.schedule, runner.memory
-    with memory.borrow(4 * len(tokens) * schedule.trace_floats) as addresses:
-        logits = runner.logits(list(tokens), trace=addresses)
+    recording = runner.launches.kernels.prefills[0].recording() if prefilled else nullcontext(Record())
+    with memory.borrow(4 * len(tokens) * schedule.trace_floats) as addresses, recording as record:
+        logits = runner.logits(list(tokens), trace=addresses, prefilled=prefilled)
         floats = memory.gather(addresses, (len(tokens), schedule.trace_floats))
+    floats[:, :prefilled] = -1
     ranks, values = shard(graph, schedule.ranks.count), []
+    known = {ranks.regions[n].nodes[value.node]: np.concatenate(passes, 1) for (n, value), passes in record.items()}
     for index, region in enumerate(ranks.regions):
         routine = next(routine for routine in schedule.routines if index in routine.regions)
         nodes = region.nodes
@@ -64,5 +74,7 @@ def trace(graph: Graph, runner: Runner, tokens: Sequence[int]) -> Trace:
             for value in task.values:
                 own = floats[:, :, value.trace + routine.regions.index(index) * value.size :][:, :, : value.size]
                 own = own.reshape(*own.shape[:2], *[value.slots] * bool(value.slots), value.width)
+                if nodes[value.node].op == "route" and nodes[value.node] in known:
+                    own[:, :prefilled, : value.width // 2] = known[nodes[value.node]]
                 values.append(Traced(index, routine.name, task.name, nodes[value.node], own))
-    return Trace(ranks, logits, values)
+    return Trace(ranks, logits, values, known)

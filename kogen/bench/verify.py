@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 
@@ -25,6 +25,7 @@ from kogen.runtime.launcher import Sampling
 # One task has too few roundings for the errors to average out as they do over a model, so it gets more room.
 _TASK_RATIO = 3.0
 _MASKED = -1e20  # A score below this only rules its candidate out.
+_STORAGES = (np.float32, ml_dtypes.bfloat16)
 _log = logging.getLogger("kogen")
 
 
@@ -50,11 +51,12 @@ class Verdict:
     prefill: Accuracy | None  # Of the logits of the second half of the tokens, after prefill has read the first.
     same_replies: bool | None  # From the batch kernel as from the kernel for one request.
     choices: Agreement | None = None  # With those of transformers.
+    prefill_choices: Agreement | None = None
 
     @property
     def passed(self) -> bool:
         others = (self.prefill is None or self.prefill.passed) and self.same_replies is not False
-        others &= not (self.choices and self.choices.unexplained)
+        others &= not any(found and found.unexplained for found in (self.choices, self.prefill_choices))
         return self.accuracy.passed and self.first_difference is None and not self.not_finite and others
 
 
@@ -65,26 +67,8 @@ def verify(model: Model, runner: Runner, count: int) -> Verdict:
     logits = traced.logits
     read: ReadWeight = model.files.read if model.files else runner.memory.read_weight
 
-    def interpreters(graph: Graph) -> list[Interpreter]:
-        made = (node for layer in graph.layers for node in layer.nodes if node.op in ("route", "select"))
-        scored = (node for node in made if node.inputs[0].op != "hashed")
-        forced = {node: one.numbers[: graph.lanes] for node, one in zip(scored, traced.choices, strict=True)}
-        return [Interpreter(tokens, read, storage, graph.lanes, forced) for storage in (np.float32, ml_dtypes.bfloat16)]
-
-    checks = list(_check_values(traced, *interpreters(traced.graph)))
-    first = next((check for check in checks if not check.error <= check.limit), None)
-
-    reference, expected, choices = "transformers", None, None
-    narrow = model.quantised or model.config.get("quantization_config")  # transformers would round them otherwise.
-    if model.folder and has_transformers() and model.graph.lanes == 1 and not narrow:
-        try:
-            found = transformers_reference(model.folder, tokens, traced.taken)
-            expected, choices = (found.fp32, found.bf16), found.agreement if traced.choices else None
-        except CheckpointError as error:
-            _log.warning("%s", error)
-    if expected is None:
-        exact, rounded = interpreters(model.graph)
-        reference, expected = "NumPy meaning", (exact.logits(model.graph), rounded.logits(model.graph))
+    checks = list(_check_values(traced, *_interpreters(traced.graph, traced, tokens, read)))
+    reference, expected, choices = _reference(model, traced, tokens, read)
     broken = [
         str(weight)
         for weight in model.graph.weights
@@ -92,12 +76,43 @@ def verify(model: Model, runner: Runner, count: int) -> Verdict:
             np.isfinite(read(one.on(lane))).all() for one in weight.each_expert for lane in range(weight.lanes or 1)
         )
     ]
-    kernels, half, prefill, same = runner.launches.kernels, count // 2, None, None
+    kernels, half, prefill, same, later_choices = runner.launches.kernels, count // 2, None, None, None
     if kernels.prefills:
-        prefill = judge(runner.logits(tokens, prefilled=half), *(part[half:] for part in expected))
+        resumed, later = trace(model.graph, runner, tokens, prefilled=half), expected
+        if resumed.choices:  # Prefill rounds otherwise, so it may settle a near-tie otherwise.
+            checks += _check_prefill(resumed, tokens[:half], read)
+            _, later, later_choices = _reference(model, resumed, tokens, read)
+        prefill = judge(resumed.logits, *(part[half:] for part in later))
     if kernels.batch and np.isfinite(logits).all():
         same = _same_replies(runner, tokens)
-    return Verdict(reference, judge(logits, *expected), len(checks), first, broken, prefill, same, choices)
+    first, accuracy = (
+        next((check for check in checks if not check.error <= check.limit), None),
+        judge(logits, *expected),
+    )
+    return Verdict(reference, accuracy, len(checks), first, broken, prefill, same, choices, later_choices)
+
+
+def _interpreters(graph: Graph, traced: Trace, tokens: list[int], read: ReadWeight) -> list[Interpreter]:
+    """In fp32 and in bf16, with the kernels' choices."""
+    made = (node for layer in graph.layers for node in layer.nodes if node.op in ("route", "select"))
+    scored = (node for node in made if node.inputs[0].op != "hashed")
+    forced = {node: one.numbers[: graph.lanes] for node, one in zip(scored, traced.choices, strict=True)}
+    return [Interpreter(tokens, read, storage, graph.lanes, forced) for storage in _STORAGES]
+
+
+def _reference(
+    model: Model, traced: Trace, tokens: list[int], read: ReadWeight
+) -> tuple[str, tuple[Array, Array], Agreement | None]:
+    """Its name, its logits in fp32 and in bf16 with the kernels' choices, and how those agree with its own."""
+    narrow = model.quantised or model.config.get("quantization_config")  # transformers would round them otherwise.
+    if model.folder and has_transformers() and model.graph.lanes == 1 and not narrow:
+        try:
+            found = transformers_reference(model.folder, tokens, traced.taken)
+            return "transformers", (found.fp32, found.bf16), found.agreement if traced.choices else None
+        except CheckpointError as error:
+            _log.warning("%s", error)
+    exact, rounded = _interpreters(model.graph, traced, tokens, read)
+    return "NumPy meaning", (exact.logits(model.graph), rounded.logits(model.graph)), None
 
 
 def _same_replies(runner: Runner, tokens: list[int]) -> bool:
@@ -131,17 +146,30 @@ def _check_values(traced: Trace, exact: Interpreter, rounded: Interpreter) -> It
         for one in values:
             node, title = one.node, f"layer {index - 1}" if region in graph.layers else one.routine
             if node.op in ("route", "select") and node.inputs[0].op != "hashed":
-                scores, noisy = (interpreter.scores(node, known) for interpreter in (exact, rounded))
-                gap, kept = shortfall(scores, one.numbers.astype(np.int64)).max(), scores > _MASKED
-                noise = np.abs(scores[kept] - noisy[kept])
-                limit = 2 * noise[noise < -_MASKED].max(initial=0)
-                yield Difference(title, one.task, f"the choice of {node.op}", node.where, float(gap), float(limit))
+                yield _check_choice(title, one.task, node, one.numbers, known, (exact, rounded))
             own = slice(node.width // 2 * (node.op == "route"), None)  # A route's numbers would drown its weights.
             meant = (interpreter.evaluate(node, known)[..., own] for interpreter in (exact, rounded))
             accuracy, main = judge(one.values[..., own], *meant), _main_operator(node, known)
             name = f"{main.op} {main.attribute}" if isinstance(main.attribute, Weight) else main.op
             yield Difference(title, one.task, name, main.where, accuracy.error, _TASK_RATIO * accuracy.bf16_error)
             known[node] = one.values
+
+
+def _check_prefill(traced: Trace, tokens: list[int], read: ReadWeight) -> Iterator[Difference]:
+    both, known = [Interpreter(tokens, read, storage, traced.graph.lanes) for storage in _STORAGES], traced.prefilled
+    for one in traced.choices:
+        if one.node in known:
+            yield _check_choice(f"prefill's layer {one.region - 1}", one.task, one.node, known[one.node], known, both)
+
+
+def _check_choice(
+    title: str, task: str, node: Node, numbers: Array, known: dict[Node, Array], both: Sequence[Interpreter]
+) -> Difference:
+    scores, noisy = (interpreter.scores(node, known) for interpreter in both)
+    gap, kept = shortfall(scores, numbers.astype(np.int64)).max(), scores > _MASKED
+    noise = np.abs(scores[kept] - noisy[kept])
+    limit = 2 * noise[noise < -_MASKED].max(initial=0)
+    return Difference(title, task, f"the choice of {node.op}", node.where, float(gap), float(limit))
 
 
 def _main_operator(root: Node, known: dict[Node, Array]) -> Node:

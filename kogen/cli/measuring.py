@@ -152,6 +152,8 @@ def _report(verdict: verification.Verdict, device: str) -> None:
         click.echo(f"weights that are not finite: {', '.join(verdict.not_finite)}")
     if prefill := verdict.prefill:
         click.echo(f"logits after prefill: error {prefill.error:.2e}, and {prefill.bf16_error:.2e} in bf16")
+    if choices := verdict.prefill_choices:
+        click.echo(f"choices with prefill: {choices.near_ties} are near-ties, and {choices.unexplained} differ by more")
     if verdict.same_replies is not None:
         click.echo(f"the batch kernel gives {'the same' if verdict.same_replies else 'OTHER'} replies")
     click.echo("PASS" if verdict.passed else "FAIL")

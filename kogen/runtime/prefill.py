@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 import numpy as np
+from numpy.typing import NDArray
 
 from kogen.errors import RequestError
 from kogen.render.prefill import pass_struct
 from kogen.runtime.memory import ModelMemory, RankMemory
-from kogen.schedule.phases import Prefill
+from kogen.schedule.phases import Choose, Prefill
+from kogen.schedule.program import Value
 
 _SLOWEST_S = 60.0
+Record = dict[tuple[int, Value], list[NDArray[np.float32]]]
 
 
 class Prefiller:
@@ -24,6 +28,16 @@ class Prefiller:
         }
         self._launches = list(prefill.launches())
         self._scratches = tuple(rank.device.allocate(prefill.scratch_bytes) for rank in memory.ranks)
+        self._record: Record | None = None
+
+    @contextmanager
+    def recording(self) -> Iterator[Record]:
+        """What each region's route reads, and the experts that it picks: [ranks, tokens, width] for each pass."""
+        self._record = {}
+        try:
+            yield self._record
+        finally:
+            self._record = None
 
     def read(self, tokens: Sequence[int], start: int, seat: int = 0) -> None:
         """One pass, which appends `tokens` to a seat's cache that holds the positions below `start`."""
@@ -47,7 +61,21 @@ class Prefiller:
             for rank, argument in arguments.items():
                 argument.member, argument.region = member, region  # A launch copies its argument.
                 self._kernels[rank.device][phase.name].launch(argument, phase.split.blocks(count))
+            if self._record is not None and isinstance(phase, Choose):
+                memory.wait(limit_s)
+                for value, found in self._route(phase, count):
+                    self._record.setdefault((region, value), []).append(found)
         memory.wait(limit_s)
+
+    def _route(self, phase: Choose, rows: int) -> Iterator[tuple[Value, NDArray[np.float32]]]:
+        assert phase.routing is not None
+        for value, buffer in (*phase.reads.items(), (phase.task.value, phase.routing.picks)):
+            assert isinstance(value, Value)
+            words = self.memory.gather([scratch + buffer.offset for scratch in self._scratches], (rows, buffer.pitch))
+            yield (
+                value,
+                words.view(np.int32).astype(np.float32) if buffer.element == "i32" else words[..., : value.width],
+            )
 
     def _argument(self, rank: RankMemory, tokens: Sequence[int], start: int, seat: int) -> ctypes.Structure:
         scratch, ranks = self._scratches[rank.number], len(self._scratches)

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
-from kogen.schedule.geometry import ELEMENT_BYTES, ceil_div
-from kogen.schedule.program import Attention, Output, Projection, RankSum, Reduction, Routine, Schedule, Value
+from kogen.schedule.geometry import ELEMENT_BYTES, ceil_div, round_up
+from kogen.schedule.program import Attention, Output, Projection, RankSum, Reduction, Route, Routine, Schedule, Value
 
 PATCH_ROWS, PATCH_COLUMNS = 16, 32  # What one patch product takes of the tokens, and of the weights.
 STEP_COLUMNS = 2 * PATCH_COLUMNS
@@ -53,6 +53,38 @@ class Split:
 
 
 @dataclass(frozen=True)
+class ExpertSplit(Split):
+    """Every `tokens` picks of one expert make a job in each group. There are blocks for the worst routing."""
+
+    experts: int = 1
+    chosen: int = 1
+
+    def blocks(self, count: int) -> int:
+        picks = count * self.chosen
+        used = min(self.experts, picks)
+        return self.groups * min((picks + used * (self.tokens - 1)) // self.tokens, used * ceil_div(count, self.tokens))
+
+
+@dataclass(frozen=True)
+class Routing:
+    """A pick is one of a row's chosen experts, and has the number row * chosen + slot.
+
+    `picks` and `weights` are [rows, chosen]. For each expert, `lists` has its picks in order, and `counts` how many.
+    """
+
+    task: Route
+    picks: Buffer
+    weights: Buffer
+    lists: Buffer
+    counts: Buffer
+
+
+def made_columns(value: Value) -> int:
+    """What a product writes of a row. An expert's hidden row is an operand, so it has zeros up to a whole patch."""
+    return round_up(value.width, PATCH_COLUMNS) if value.slots else value.width
+
+
+@dataclass(frozen=True)
 class Tiling:
     """A block's warps stand `warps_down` deep along the tokens, and `warps_across` along the weight rows.
 
@@ -83,17 +115,21 @@ class Tiling:
         return self.stages * (self.tokens + self.weight_rows) * STEP_COLUMNS * ELEMENT_BYTES
 
     def strips(self, output: Output) -> int:
-        return ceil_div(output.value.width, self.strip_rows)
+        return ceil_div(made_columns(output.value), self.strip_rows)
 
 
 @dataclass(frozen=True)
 class Phase:
-    """One kernel. `reads` and `writes` have the buffers of values and of reductions."""
+    """One kernel. `reads` and `writes` have the buffers of values and of reductions.
+
+    It has a `routing` if it makes or uses the layer's choice of experts.
+    """
 
     name: str
     split: Split
     reads: Buffers
     writes: Buffers
+    routing: Routing | None = field(default=None, kw_only=True)
 
     @property
     def shared_bytes(self) -> int:
@@ -118,7 +154,16 @@ class Sweeps(Phase):
 
 
 @dataclass(frozen=True)
+class Combine(Sweeps):
+    """Sums each row's `parts`, one for each of its picks, and then works out the task's output."""
+
+    parts: Buffer
+
+
+@dataclass(frozen=True)
 class Product(Phase):
+    """If the task has a route, a tile's rows are picks of one expert, and the result has a row for each pick."""
+
     task: Projection
     operand: Buffer
     tiling: Tiling
@@ -126,6 +171,25 @@ class Product(Phase):
     @property
     def shared_bytes(self) -> int:
         return self.tiling.shared_bytes
+
+
+@dataclass(frozen=True)
+class Choose(Phase):
+    """Makes each row's picks and their weights."""
+
+    task: Route
+
+
+@dataclass(frozen=True)
+class Sort(Phase):
+    """Lists each expert's picks. A block has one expert, and a word of shared memory for each of its `warps`."""
+
+    task: Route
+    warps: int
+
+    @property
+    def shared_bytes(self) -> int:
+        return self.warps * _ELEMENT_BYTES["i32"]
 
 
 @dataclass(frozen=True)

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from itertools import product
 
 from kogen.errors import ScheduleError
 from kogen.schedule.formula import Formula
-from kogen.schedule.geometry import ALIGNMENT, ELEMENT_BYTES, LANE_BYTES, ceil_div, round_up
+from kogen.schedule.geometry import ALIGNMENT, ceil_div, round_up
 from kogen.schedule.memory import Names
 from kogen.schedule.phases import (
     LANE_COLUMNS,
@@ -17,27 +16,28 @@ from kogen.schedule.phases import (
     Attend,
     Buffer,
     Buffers,
+    Choose,
+    Combine,
     Element,
+    ExpertSplit,
     Heads,
     Loop,
     Phase,
     Prefill,
     Product,
+    Routing,
+    Sort,
     Split,
     Sweeps,
-    Tiling,
 )
 from kogen.schedule.prefill_checker import check
-from kogen.schedule.program import Attention, Link, Projection, RankSum, Reduction, Routine, Schedule, Value
-from kogen.target.schema import Target
+from kogen.schedule.prefill_scope import WAY_OUT, require_known
+from kogen.schedule.prefill_shapes import THREADS, choose_tiling, held_registers, shape_attention, sum_registers
+from kogen.schedule.program import Attention, Link, Projection, RankSum, Reduction, Route, Routine, Schedule, Value
 
 DEFAULT_CHUNK = 2048
 MAX_CHUNK = 1 << 16
-_THREADS = 256
-_PATCH_COUNTS = (1, 2, 4, 8)
 _MAX_BATCH = 4
-_STAGES = {"nvidia": (3, 2), "amd": (2,)}  # Copies that rest in registers can be only one step ahead.
-_WAY_OUT = "read the prompt through the decode kernel"
 
 
 def plan_prefill(schedule: Schedule, chunk: int | None = None) -> Prefill:
@@ -45,15 +45,10 @@ def plan_prefill(schedule: Schedule, chunk: int | None = None) -> Prefill:
     chunk = DEFAULT_CHUNK if chunk is None else chunk
     if type(chunk) is not int or not 1 <= chunk <= MAX_CHUNK:
         raise ScheduleError(f"a prefill chunk is a number of tokens from 1 to {MAX_CHUNK:,}, not {chunk!r}")
+    require_known(schedule)
     caching = [routine for routine, task in schedule.tasks() if isinstance(task, Attention)]
     if not caching:
-        raise ScheduleError(f"the model has no attention, so prefill has no KV cache to fill; {_WAY_OUT}")
-    if (
-        schedule.routes
-        or schedule.grid.narrow
-        or any(task.sinks for _, task in schedule.tasks() if isinstance(task, Attention))
-    ):
-        raise ScheduleError(f"prefill takes no experts, sinks or narrow weights; {_WAY_OUT}")
+        raise ScheduleError(f"the model has no attention, so prefill has no KV cache to fill; {WAY_OUT}")
     last_region = max(routine.regions[-1] for routine in caching)
 
     tokens = Buffer("tokens", 0, chunk, 1, "i32")
@@ -76,59 +71,10 @@ def plan_prefill(schedule: Schedule, chunk: int | None = None) -> Prefill:
     last = [phase for phase in final.phases if isinstance(phase, Heads)][-1]
     scratch_bytes = max(buffer.end for loop in loops for buffer in (carry, *sent.values(), *loop.buffers))
     prefill = Prefill(
-        schedule, chunk, _THREADS, tokens, carry, tuple(sent.values()), loops, last_region, last, scratch_bytes
+        schedule, chunk, THREADS, tokens, carry, tuple(sent.values()), loops, last_region, last, scratch_bytes
     )
     check(prefill)
     return prefill
-
-
-def _held_registers(target: Target) -> int:
-    """What a thread may keep through a loop: half of its registers. The others are for what passes through."""
-    return ceil_div(min(target.compute.registers_per_sm // _THREADS, target.compute.max_registers_per_thread), 2)
-
-
-def _sum_registers(target: Target) -> int:
-    """Of one patch product's sums. A patch takes as many."""
-    return PATCH_ROWS * PATCH_ROWS // target.compute.lanes
-
-
-def _choose_tiling(task: Projection, target: Target) -> Tiling:
-    """The most products for each byte that a block copies, and then for each that a warp reads."""
-    warps, room = _THREADS // target.compute.lanes, target.compute.shared_bytes_per_block
-    copied_rows = _THREADS * LANE_BYTES // (STEP_COLUMNS * ELEMENT_BYTES)  # When each thread makes one copy.
-    tilings = (
-        Tiling(down, warps // down, tokens, rows, task.matrices, stages)
-        for down, tokens, rows, stages in product(_PATCH_COUNTS, _PATCH_COUNTS, _PATCH_COUNTS, _STAGES[target.vendor])
-        if down <= warps and tokens * rows * task.matrices * _sum_registers(target) <= _held_registers(target)
-    )
-    fitting = [
-        t for t in tilings if t.shared_bytes <= room and not (t.tokens % copied_rows or t.weight_rows % copied_rows)
-    ]
-    if not fitting:
-        raise ScheduleError(
-            f"{task.name} has {task.matrices} matrices, and no tile of them fits in {room:,} bytes of shared memory "
-            f"and {_held_registers(target)} registers a thread on {target.name}; {_WAY_OUT}"
-        )
-
-    def merit(t: Tiling) -> tuple[float, ...]:
-        def reuse(tokens: int, rows: int) -> float:
-            return tokens * rows / (tokens + rows)
-
-        return reuse(t.tokens, t.weight_rows), reuse(t.token_patches, t.row_patches * t.matrices), t.stages, -t.tokens
-
-    return max(fitting, key=merit)
-
-
-def _shape_attention(task: Attention, target: Target) -> tuple[int, int]:
-    """A warp's patches of tokens and the slices of a head, such that its queries and sums stay in registers."""
-    room = _held_registers(target) // _sum_registers(target) * 3 // 4  # The rest is for scores.
-    queries, sums = ceil_div(task.head_dim, PATCH_COLUMNS), ceil_div(task.head_dim, PATCH_ROWS)
-    if queries >= room:
-        raise ScheduleError(
-            f"a head has {task.head_dim} dimensions, and prefill has registers for {(room - 1) * PATCH_COLUMNS} on "
-            f"{target.name}; {_WAY_OUT}"
-        )
-    return 2 if 2 * (queries + sums) <= room else 1, ceil_div(sums, room - queries)
 
 
 class _Lowering:
@@ -140,9 +86,11 @@ class _Lowering:
         self._schedule, self._target, self._routine = schedule, schedule.target, routine
         self._carry, self._sent, self._names, self._chunk = carry, sent, names, carry.rows
         self._lanes = schedule.target.compute.lanes
-        self._warps = _THREADS // self._lanes
+        self._warps = THREADS // self._lanes
+        self._sweep_split = Split(self._warps * PATCH_ROWS * PATCH_COLUMNS // (LANE_COLUMNS * self._lanes))
         self._buffers: list[Buffer] = []
         self._values: dict[Value, Buffer] = {}
+        self._routing: Routing | None = None
 
     def loop(self, ends: bool) -> Loop:
         """If a pass `ends` in the routine's first region, nothing after its last append is ever needed."""
@@ -153,8 +101,10 @@ class _Lowering:
         for task in tasks:
             name = f"{self._routine.name}_{task.name}"
             if isinstance(task, Projection):
-                phases += self._projection(task, name)
-            elif isinstance(task, Attention):
+                phases += self._mixture(task, name) if task.mixes else self._projection(task, name)
+            elif isinstance(task, Route):
+                phases += self._route(task, name)
+            else:
                 phases.append(heads := self._heads(task, name))
                 if not (ends and task is tasks[-1]):
                     phases.append(self._attend(heads, name))
@@ -173,9 +123,17 @@ class _Lowering:
                 self._values[value] = self._sent[value.link]
             elif value.role == "local" and value not in self._values:
                 name = f"{self._routine.name}_{value.name}"
-                self._values[value] = self._buffer(name, round_up(value.width, LANE_COLUMNS), "f32")
+                self._values[value] = (
+                    self._hidden(value, name)
+                    if value.slots
+                    else self._buffer(name, round_up(value.width, LANE_COLUMNS), "f32")
+                )
             found[value] = self._values.get(value, self._carry)
         return found
+
+    def _hidden(self, value: Value, name: str) -> Buffer:
+        pitch = round_up(value.width, STEP_COLUMNS)
+        return self._buffer(name, pitch, self._schedule.weight_type, self._chunk * value.slots)
 
     def _reads(self, formulas: Iterable[Formula]) -> Buffers:
         formulas = list(formulas)
@@ -184,10 +142,14 @@ class _Lowering:
             one: self._sent[one.link] for formula in formulas for one in formula.attributes("ranks")
         }
 
-    def _batch(self, formula: Formula, width: int) -> int:
-        loads = sum(len(formula.attributes(op)) for op in ("received", "kept", "vector", "lookup"))
+    def _routing_of(self, formulas: Iterable[Formula]) -> Routing | None:
+        return self._routing if any(formula.attributes("mixed_vector") for formula in formulas) else None
+
+    def _batch(self, formula: Formula, width: int, parts: int = 0) -> int:
+        loads = parts + sum(len(formula.attributes(op)) for op in ("received", "kept", "vector", "lookup"))
+        loads += sum(one.chosen for one in formula.attributes("mixed_vector"))
         loads += self._schedule.ranks.count * len(formula.attributes("ranks"))
-        room = _held_registers(self._target) // (2 * _sum_registers(self._target) * max(1, loads))
+        room = held_registers(self._target) // (2 * sum_registers(self._target) * max(1, loads))
         return max(1, min(room, _MAX_BATCH, ceil_div(width, LANE_COLUMNS * self._lanes)))
 
     def _projection(self, task: Projection, name: str) -> Iterator[Phase]:
@@ -195,19 +157,51 @@ class _Lowering:
         swept += [(output.formula, output.value.width) for output in task.outputs if not task.matrices]
         reads = self._reads(formula for formula, _ in swept)
         batches = tuple(self._batch(formula, width) for formula, width in swept)
-        split = Split(self._warps * PATCH_ROWS * PATCH_COLUMNS // (LANE_COLUMNS * self._lanes))
+        split, routing = self._sweep_split, self._routing_of(formula for formula, _ in swept)
         if not task.matrices:
-            yield Sweeps(self._names.new(name), split, reads, self._of(task.values), task, None, batches)
+            yield Sweeps(
+                self._names.new(name), split, reads, self._of(task.values), task, None, batches, routing=routing
+            )
             return
-        tiling, formulas = _choose_tiling(task, self._target), [output.formula for output in task.outputs]
+        tiling, formulas = choose_tiling(task, self._target), [output.formula for output in task.outputs]
         pitch, rows = round_up(task.sweeps[-1].width, STEP_COLUMNS), round_up(self._chunk, tiling.tokens)
         operand = self._buffer(f"{name}_operand", pitch, self._schedule.weight_type, rows)
         wanted = dict.fromkeys(reduction for formula in formulas for reduction in formula.attributes("reduction"))
         totals = {reduction: self._buffer(f"{name}_{reduction.name}", 1, "f32") for reduction in wanted}
-        yield Sweeps(self._names.new(f"{name}_sweeps"), split, reads, totals, task, operand, batches)
-        split = Split(tiling.tokens, groups=sum(map(tiling.strips, task.outputs)))
+        yield Sweeps(self._names.new(f"{name}_sweeps"), split, reads, totals, task, operand, batches, routing=routing)
         reads = {**self._reads(formulas), **totals}
-        yield Product(self._names.new(f"{name}_product"), split, reads, self._of(task.values), task, operand, tiling)
+        yield self._product(task, name, reads, self._of(task.values), operand)
+
+    def _product(self, task: Projection, name: str, reads: Buffers, writes: Buffers, operand: Buffer) -> Product:
+        tiling = choose_tiling(task, self._target)
+        split = Split(tiling.tokens, groups=sum(map(tiling.strips, task.outputs)))
+        routing = self._routing_of(output.formula for output in task.outputs)
+        if task.route:
+            split = ExpertSplit(split.tokens, split.groups, experts=task.route.experts, chosen=task.route.chosen)
+            routing = self._routing
+        return Product(self._names.new(f"{name}_product"), split, reads, writes, task, operand, tiling, routing=routing)
+
+    def _route(self, task: Route, name: str) -> Iterator[Phase]:
+        self._routing = routing = Routing(
+            task,
+            self._buffer(f"{name}_picks", task.chosen, "i32"),
+            self._buffer(f"{name}_weights", task.chosen, "f32"),
+            self._buffer(f"{name}_lists", self._chunk, "i32", task.experts),
+            self._buffer(f"{name}_counts", 1, "i32", task.experts),
+        )
+        yield Choose(self._names.new(name), Split(self._warps), self._reads(task.formulas), {}, task, routing=routing)
+        split = Split(self._chunk, groups=task.experts)
+        yield Sort(self._names.new(f"{name}_sort"), split, {}, {}, task, self._warps, routing=routing)
+
+    def _mixture(self, task: Projection, name: str) -> Iterator[Phase]:
+        """Its operand needs no sweep: the experts' first product has left it in 16 bits."""
+        (hidden,), (output,) = task.sweeps[-1].formula.attributes("received"), task.outputs
+        value, formula = output.value, output.formula
+        parts = self._buffer(f"{name}_parts", round_up(value.width, LANE_COLUMNS), "f32", self._chunk * hidden.slots)
+        yield self._product(task, name, {}, {value: parts}, self._values[hidden])
+        reads, batches = self._reads([formula]), (self._batch(formula, value.width, hidden.slots),)
+        name, split = self._names.new(f"{name}_combine"), self._sweep_split
+        yield Combine(name, split, reads, self._of([value]), task, None, batches, parts, routing=self._routing)
 
     def _heads(self, task: Attention, name: str) -> Heads:
         queries = self._buffer(f"{name}_queries", task.heads * round_up(task.head_dim, self._lanes), "bf16")
@@ -216,6 +210,6 @@ class _Lowering:
 
     def _attend(self, heads: Heads, name: str) -> Attend:
         task = heads.task
-        patches, slices = _shape_attention(task, self._target)
+        patches, slices = shape_attention(task, self._target)
         split = Split(patches * PATCH_ROWS, task.kv_heads, task.heads // task.kv_heads * slices, self._warps)
         return Attend(self._names.new(name), split, {}, self._of(task.values), task, heads.queries, patches, slices)

@@ -7,13 +7,27 @@ from itertools import pairwise
 
 from kogen.errors import ScheduleError
 from kogen.schedule.geometry import LANE_BYTES
-from kogen.schedule.phases import Attend, Buffer, Heads, Loop, Phase, Prefill, Product, Sweeps
+from kogen.schedule.phases import (
+    STEP_COLUMNS,
+    Attend,
+    Buffer,
+    Choose,
+    Combine,
+    Heads,
+    Loop,
+    Phase,
+    Prefill,
+    Product,
+    Sort,
+    Sweeps,
+)
 from kogen.schedule.program import Attention, RankSum, Value
 
 
 def check(prefill: Prefill) -> None:
     faults = [*_fit(prefill), *_order(prefill), *_appends(prefill), *_sums(prefill)]
     faults += (fault for loop in prefill.loops for fault in _layout(prefill, loop))
+    faults += (fault for phase in prefill.phases for fault in _experts(prefill, phase))
     if faults:
         raise ScheduleError("\n  - ".join(["the prefill plan fails its check:", *dict.fromkeys(faults)]))
 
@@ -25,6 +39,13 @@ def _accesses(phase: Phase) -> tuple[list[Buffer], list[Buffer]]:
         (reads if isinstance(phase, Product) else writes).append(phase.operand)
     if isinstance(phase, Heads | Attend):
         (reads if isinstance(phase, Attend) else writes).append(phase.queries)
+    if isinstance(phase, Combine):
+        reads.append(phase.parts)
+    if routing := phase.routing:
+        chosen, listed = [routing.picks, routing.weights], [routing.lists, routing.counts]
+        (writes if isinstance(phase, Choose) else reads).extend(chosen)
+        if isinstance(phase, Sort) or (isinstance(phase, Product) and phase.task.route):
+            (writes if isinstance(phase, Sort) else reads).extend(listed)
     return reads, writes
 
 
@@ -46,17 +67,49 @@ def _layout(prefill: Prefill, loop: Loop) -> Iterator[str]:
     used = (buffer for phase in loop.phases for buffers in _accesses(phase) for buffer in buffers)
     buffers = sorted({prefill.tokens, prefill.carry, *used}, key=lambda buffer: (buffer.offset, buffer.name))
     yield from (f"{a.name} and {b.name} overlap" for a, b in pairwise(buffers) if a.end > b.offset)
+    routings = [phase.routing for phase in loop.phases if phase.routing]
+    by_expert = {buffer for routing in routings for buffer in (routing.lists, routing.counts)}
     for buffer in buffers:
         if buffer.offset % LANE_BYTES or not 0 <= buffer.offset < buffer.end <= prefill.scratch_bytes:
             yield f"{buffer.name}, at {buffer.offset:,}, is misaligned or outside {prefill.scratch_bytes:,} bytes"
-        if buffer.rows < prefill.chunk:
+        if buffer.rows < prefill.chunk and buffer not in by_expert:
             yield f"{buffer.name} has {buffer.rows} rows for {prefill.chunk} tokens"
     for phase in loop.phases:
         for item, buffer in (*phase.reads.items(), *phase.writes.items()):
             if isinstance(item, Value) and buffer.pitch < item.width:
                 yield f"{buffer.name} has {buffer.pitch} columns for {item.width}"
-        if isinstance(phase, Product) and phase.operand.rows % phase.tiling.tokens:
+        if isinstance(phase, Product) and not phase.task.route and phase.operand.rows % phase.tiling.tokens:
             yield f"{phase.name} copies {phase.tiling.tokens} rows at a time of an operand with {phase.operand.rows}"
+
+
+def _experts(prefill: Prefill, phase: Phase) -> Iterator[str]:
+    """Buffers and blocks must do for any routing: every row on one expert, or the picks spread over all."""
+    routing, chunk = phase.routing, prefill.chunk
+    gathers = isinstance(phase, Product) and phase.task.route is not None
+    needs: list[tuple[Buffer, int, int]] = []
+    if routing:
+        experts, chosen = routing.task.experts, routing.task.chosen
+        needs += [(routing.picks, chunk, chosen), (routing.weights, chunk, chosen)]
+        needs += [(routing.lists, experts, chunk), (routing.counts, experts, 1)]
+        if isinstance(phase, Combine):
+            needs.append((phase.parts, chunk * chosen, phase.task.values[0].width))
+        if isinstance(phase, Sort) and phase.split.blocks(chunk) != experts:
+            yield f"{phase.name} has {phase.split.blocks(chunk)} blocks for {experts} experts"
+        if isinstance(phase, Product) and gathers:
+            task, picks = phase.task, chunk * chosen
+            columns = -(-task.sweeps[-1].width // STEP_COLUMNS) * STEP_COLUMNS
+            needs.append((phase.operand, picks if task.mixes else chunk, columns))
+            needs += ((buffer, picks, task.values[0].width) for buffer in phase.writes.values())
+            # An expert's first pick opens a tile, and so does each whole tile of picks after it.
+            opened = min(experts, picks)
+            tiles = opened + min((picks - opened) // phase.tiling.tokens, opened * ((chunk - 1) // phase.tiling.tokens))
+            if (blocks := phase.split.blocks(chunk)) < (most := tiles * phase.tiling.strips(task.outputs[0])):
+                yield f"{phase.name} has {blocks} blocks, but a routing may need {most}"
+    elif gathers or isinstance(phase, Choose | Sort | Combine):
+        yield f"{phase.name} has no routing"
+    for buffer, rows, pitch in needs:
+        if buffer.rows < rows or buffer.pitch < pitch:
+            yield f"{buffer.name} is [{buffer.rows},{buffer.pitch}], but {phase.name} may use [{rows},{pitch}]"
 
 
 def _order(prefill: Prefill) -> Iterator[str]:

@@ -5,7 +5,22 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from kogen.schedule.listing import FORMAT, equations, spans, windows
-from kogen.schedule.phases import PATCH_ROWS, STEP_COLUMNS, Attend, Buffer, Heads, Loop, Phase, Prefill, Product, Sweeps
+from kogen.schedule.memory import expert_bytes
+from kogen.schedule.phases import (
+    PATCH_ROWS,
+    STEP_COLUMNS,
+    Attend,
+    Buffer,
+    Choose,
+    Combine,
+    Heads,
+    Loop,
+    Phase,
+    Prefill,
+    Product,
+    Sort,
+    Sweeps,
+)
 
 
 def listing(prefill: Prefill) -> str:
@@ -24,7 +39,8 @@ def listing(prefill: Prefill) -> str:
         lines += ["", "prologue" if loop is prefill.loops[0] else f"loop {loop.routine.name} layers={layers(loop)}"]
         lines += (f"  {_buffer(buffer)}" for buffer in loop.buffers)
         for phase in loop.phases:
-            lines += [f"  phase {phase.name} blocks<={phase.split.blocks(prefill.chunk)} {' '.join(_facts(phase))}"]
+            facts = " ".join(_facts(phase, target.compute.lanes))
+            lines += [f"  phase {phase.name} blocks<={phase.split.blocks(prefill.chunk)} {facts}"]
             lines[-1] += " after=all_ranks" * phase.reads_peers
             lines += (f"    {line}" for line in work(phase))
     return "\n".join(lines) + "\n"
@@ -37,11 +53,17 @@ def layers(loop: Loop) -> str:
 def work(phase: Phase) -> list[str]:
     """What a phase computes, a line for each formula."""
     match phase:
+        case Combine(task=task):
+            return ["dot0 = sum(parts of the row's picks)", *equations(task)[len(task.sweeps) :]]
+        case Product(task=task) if task.mixes:
+            return [*equations(task)[: len(task.sweeps)], "part = dot0"]
+        case Sort():
+            return ["lists[expert] = its picks, in the order of the rows"]
         case Sweeps(task=task):
             return equations(task)[: len(phase.batches)]
         case Product(task=task):
             return equations(task)[len(task.sweeps) :]
-        case Heads():
+        case Heads() | Choose():
             return equations(phase.task)
     assert isinstance(phase, Attend)
     return [f"{phase.task.value.name} = attention(query, cache)"]
@@ -54,19 +76,25 @@ def _buffer(buffer: Buffer) -> str:
     )
 
 
-def _facts(phase: Phase) -> Iterator[str]:
+def _facts(phase: Phase, lanes: int) -> Iterator[str]:
     match phase:
         case Sweeps():
-            yield f"template=sweeps block_tokens={phase.split.tokens} batches={','.join(map(str, phase.batches))}"
+            yield f"template={'combine' if isinstance(phase, Combine) else 'sweeps'}"
+            yield f"block_tokens={phase.split.tokens} batches={','.join(map(str, phase.batches))}"
         case Product(task=task, tiling=tiling):
             assert task.weights is not None
-            yield f"template=product weights={task.weights.base}+index*{task.weights.stride} matrices={task.matrices}"
+            expert = f"+expert*{expert_bytes(task.weights.copies[0][0], lanes)}" if task.route else ""
+            yield f"template=product weights={task.weights.base}+index*{task.weights.stride}{expert}"
+            yield from [f"encoding={task.encoding}"] * bool(task.encoding)
+            yield f"matrices={task.matrices}" + " rows=picks" * bool(task.route)
             yield f"tile={tiling.tokens}x{tiling.weight_rows}x{STEP_COLUMNS}"
             yield f"warps={tiling.warps_down}x{tiling.warps_across} stages={tiling.stages}"
             yield f"shared_bytes={tiling.shared_bytes}"
+        case Choose(task=route) | Sort(task=route):
+            yield f"template={'route' if isinstance(phase, Choose) else 'sort'} experts={route.chosen}/{route.experts}"
         case Heads():
             yield f"template=heads heads={phase.task.heads}/{phase.task.kv_heads}x{phase.task.head_dim}"
             yield f"units={phase.task.units} cache_offset={phase.task.cache_offset}"
         case Attend():
-            yield f"template=attention window={windows(phase.task)}"
+            yield f"template=attention window={windows(phase.task)}" + " sinks=yes" * bool(phase.task.sinks)
             yield f"warp_tokens={phase.token_patches * PATCH_ROWS} slices={phase.slices}"

@@ -1,0 +1,62 @@
+"""What prefill knows of a decode schedule. It refuses all else, so that nothing is left out of a pass unnoticed."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from dataclasses import fields
+from typing import Any
+
+from kogen.dsl.meaning import ELEMENTWISE
+from kogen.errors import ScheduleError
+from kogen.schedule.formula import Formula
+from kogen.schedule.program import Attention, Output, Projection, Route, Schedule, Sweep, Task, Value
+
+WAY_OUT = "read the prompt through the decode kernel"
+_ANYWHERE = {*ELEMENTWISE, "constant", "received", "vector"}
+_IN_SWEEPS = _ANYWHERE | {"kept", "ranks", "lookup", "reduction", "mixed_vector"}
+_IN_OUTPUTS = _IN_SWEEPS | {"dot", "expert_vector", "expert_weight"}
+_IN_HEADS = _ANYWHERE | {"sum", "max", "rope"}
+_IN_ROUTES = _ANYWHERE | {"sum", "max", "top_k", "top_groups", "hashed"}
+# The fields that prefill follows, or that concern the decode kernel alone. Any other must have its default.
+_FIELDS: dict[type, str] = {
+    Projection: "name sweeps weights matrices outputs tiles group_tiles held_stages route",
+    Attention: "name heads kv_heads head_dim window scale formulas value splits partials cache_offset page_bytes "
+    "units_per_l2 slices run_tokens windows sinks",
+    Route: "name experts chosen formula value",
+    Sweep: "width stages chunk_stages reductions operand formula poll_rows together",
+    Output: "value first_tile formula",
+    Value: "name width role exchange kept node trace link slots",
+}
+
+
+def require_known(schedule: Schedule) -> None:
+    """No pass reaches the epilogue."""
+    for routine in schedule.routines[:-1]:
+        for task in routine.tasks:
+            if unknown := next(_unknown(task), None):
+                raise ScheduleError(f"prefill does not take {unknown}, in {task.name} of {routine.name}; {WAY_OUT}")
+
+
+def _unknown(task: Task) -> Iterator[str]:
+    if type(task) not in _FIELDS:
+        yield f"a task of the kind {type(task).__name__}"
+    yield from _settings([task, *task.values])
+    if isinstance(task, Projection):
+        yield from _settings([*task.sweeps, *task.outputs])
+        yield from _operators((sweep.formula for sweep in task.sweeps), _IN_SWEEPS)
+        yield from _operators((output.formula for output in task.outputs), _IN_OUTPUTS)
+        if task.mixes and [term.op for sweep in task.sweeps for term in sweep.formula.terms] != ["received"]:
+            yield "work between an expert's two products"
+    else:
+        yield from _operators(task.formulas, _IN_ROUTES if isinstance(task, Route) else _IN_HEADS)
+
+
+def _settings(parts: Iterable[Any]) -> Iterator[str]:
+    for part in parts:
+        known = _FIELDS.get(type(part), "").split()
+        others = (one for one in fields(part) if one.name not in known and getattr(part, one.name) != one.default)
+        yield from (f"the setting `{one.name}`" for one in others)
+
+
+def _operators(formulas: Iterable[Formula], known: set[str]) -> Iterator[str]:
+    return (f"the operator `{term.op}`" for formula in formulas for term in formula.terms if term.op not in known)

@@ -7,8 +7,10 @@ from contextlib import closing
 import ml_dtypes
 import numpy as np
 import pytest
-from checkpoints import CASES, EXAMPLES, SMOL, save_checkpoint
+from checkpoints import CASES, EXAMPLES, EXPERT_CASES, SMOL, save_checkpoint
+from narrow_checkpoints import NARROW_CASES
 from test_prefill import unusual
+from test_prefill_experts import hashed
 
 import kogen
 from kogen.compiler import render
@@ -50,9 +52,25 @@ def test_known_models_pass_the_binary_check(model, target):
 
 @pytest.mark.full
 @pytest.mark.parametrize("target", VENDORS)
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", CASES | EXPERT_CASES)
 def test_odd_sizes_pass_the_binary_check(tiny, case, target):
     build(tiny(case), target)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("target", VENDORS)
+@pytest.mark.parametrize("case", NARROW_CASES)
+def test_narrow_weights_pass_the_binary_check(narrow, case, target):
+    assert kogen.build(narrow(case)[0], target, prefill=True).resources.spill_bytes == 0
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("target", VENDORS)
+@pytest.mark.parametrize(
+    ("model", "tp"), [("llama-3.1-8b", 1), ("laneformer-2b", 8), ("qwen3-30b-a3b", 2), ("gpt-oss-120b", 8)]
+)
+def test_shapes_in_fp8_pass_the_binary_check(model, tp, target):
+    assert kogen.build(model, target, tp, prefill=True, weights="fp8").resources.spill_bytes == 0
 
 
 @pytest.mark.full
@@ -62,6 +80,7 @@ def test_other_graphs_pass_the_binary_check(tmp_path, target):
     for head_dim in (34, 96, 200, 256, 352):
         (tmp_path / "config.json").write_text(f'{{"head_dim": {head_dim}}}')
         build(tmp_path / "config.json", target, unusual)
+    build(tmp_path / "config.json", target, hashed)
 
 
 @pytest.mark.full

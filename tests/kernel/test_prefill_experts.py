@@ -1,0 +1,264 @@
+"""Prefill of experts, sinks and narrow weights. The references follow its choices, as they do the decode kernel's."""
+
+import json
+import re
+from contextlib import closing
+
+import numpy as np
+import pytest
+import torch
+from builds import invoke
+from caches import assert_same_cache
+from checkpoints import EXPERT_CASES, ODD, copy_with, edit_tensors, random_ids, save_checkpoint
+from narrow_checkpoints import NARROW_CASES
+from test_prefill import assert_cuts_change_no_bit, cases, load
+from test_ranks import dealt
+
+import kogen
+import kogen.dsl as kg
+from kogen.batching import Batching
+from kogen.bench.accuracy import judge, transformers_reference
+from kogen.bench.trace import trace
+from kogen.bench.verify import verify
+from kogen.engine import prefills
+from kogen.engine.loading import open_runner
+from kogen.models.decoder import Settings, Variant, decoder, gated_mlp, mlp_modules
+from kogen.runtime.packing import placements
+
+CHUNK, PROMPT, FOLLOWING = 24, 31, 6
+ROUTER = "model.layers.0.block_sparse_moe.gate.weight"
+RANKS = pytest.mark.parametrize("tp", [1, 2])
+
+
+@pytest.fixture(autouse=True)
+def short_chunks(monkeypatch):
+    monkeypatch.setattr(prefills, "DEFAULT_CHUNK", CHUNK)
+
+
+def prefilling(model, device, tp=1, **options):
+    machine = {"device": device, "simulation": kogen.Simulation(seed=1)}
+    return kogen.load(model, context=320, prefill=True, **(dealt(machine, tp) if tp > 1 else machine), **options)
+
+
+def judged(engine, folder, prompt=PROMPT):
+    """The accuracy of the logits after a prefilled prompt, and how many choices were neither right nor near-ties."""
+    ids = random_ids(folder, prompt + FOLLOWING)
+    traced = trace(engine._model.graph, engine._runner, ids, prefilled=prompt)
+    reference = transformers_reference(folder, ids, traced.taken)
+    assert all((taken.numbers >= 0).all() for taken in traced.taken[:-1])  # Prefill skips only the last layer's.
+    return judge(traced.logits, reference.fp32[prompt:], reference.bf16[prompt:]), reference.agreement.unexplained
+
+
+def assert_matches(engine, folder, prompt=PROMPT):
+    accuracy, unexplained = judged(engine, folder, prompt)
+    assert accuracy.passed and not unexplained, (accuracy, unexplained)
+
+
+@pytest.mark.full
+@RANKS
+@pytest.mark.parametrize("case", [case for case, sizes in EXPERT_CASES.items() if sizes.get("num_hidden_layers") != 1])
+def test_families_match_transformers(tiny, device, case, tp):
+    with prefilling(tiny(case), device, tp) as engine:
+        assert_matches(engine, tiny(case))
+
+
+def narrow_cases():
+    for case in (case for case, (sizes, *_) in NARROW_CASES.items() if sizes.get("num_hidden_layers") != 1):
+        yield pytest.param(case, 1, marks=() if case == "mxfp4" else pytest.mark.full)
+        yield pytest.param(case, 2, marks=pytest.mark.full)
+
+
+@pytest.mark.parametrize(("case", "tp"), list(narrow_cases()))
+def test_narrow_weights_match_their_dequantised_twins(narrow, device, case, tp):
+    folder, twin = narrow(case)
+    with prefilling(folder, device, tp) as engine:
+        assert "encoding=" in str(engine._runner.launches.kernels.prefills[0].prefill)
+        assert_matches(engine, twin)
+
+
+def test_fp8_experts_on_two_ranks_of_the_mi300x_source(narrow):
+    folder, twin = narrow("fp8-blocks")
+    with prefilling(folder, "sim", 2, target="mi300x") as engine:
+        assert_matches(engine, twin, prompt=17)
+
+
+def glm4_moe(tokens, w, config):
+    """Sigmoid scores, a bias that only steers the choice, groups, and a shared expert."""
+    c = config
+
+    def mlp(h, layer, _):
+        def expert(module):
+            return gated_mlp(h, mlp_modules(module), c.moe_intermediate_size, "silu")
+
+        scores = kg.sigmoid(kg.linear(h, layer.mlp.gate.weight, c.n_routed_experts))
+        steered = scores + layer.mlp.gate.e_score_correction_bias
+        allowed = kg.top_groups(steered, c.n_group, c.topk_group, best=2)
+        chosen = kg.top_k(kg.where(allowed, steered, -1e30), c.num_experts_per_tok)
+        weights = scores / kg.row_sum(scores * chosen) * c.routed_scaling_factor
+        return kg.experts(lambda e: expert(layer.mlp.experts[e]), chosen, weights) + expert(layer.mlp.shared_experts)
+
+    return decoder(tokens, w, config, config.parse(Settings), Variant(mlp=mlp))
+
+
+@pytest.fixture(scope="module")
+def grouped(tmp_path_factory):
+    def steer(tensors):
+        for name in (name for name in tensors if name.endswith("correction_bias")):
+            tensors[name] = 0.2 * torch.randn(12, generator=torch.Generator().manual_seed(1))
+
+    sizes = {"n_routed_experts": 12, "n_group": 4, "topk_group": 2, "num_experts_per_tok": 3, "head_dim": 12}
+    sizes |= {"moe_intermediate_size": 33, "first_k_dense_replace": 0, "routed_scaling_factor": 2.5}
+    folder = save_checkpoint(tmp_path_factory.mktemp("grouped"), "glm4_moe", **ODD, **sizes, partial_rotary_factor=1.0)
+    return edit_tensors(folder, steer)
+
+
+@pytest.mark.parametrize("tp", cases((1, 2), (1,)))
+def test_verify_checks_groups_a_bias_and_a_shared_expert(grouped, device, tp):
+    with prefilling(grouped, device, tp, arch=glm4_moe) as engine:
+        verdict = verify(engine._model, engine._runner, 20)
+    assert verdict.passed and verdict.reference == "transformers", verdict
+    assert verdict.prefill.passed and verdict.prefill_choices.choices == 2 * 2 * 20  # Groups and experts, in two layers.
+
+
+def hashed(tokens, w, c):
+    """Routing by the token, an expert with one first matrix, and a norm of the mixture."""
+
+    def block(x, i):
+        x = x + kg.linear(kg.attention(*(kg.heads(kg.linear(x, w[i].qkv[n], 16), 8) for n in range(3))), w[i].o, 40)
+
+        def expert(e):
+            return kg.linear(kg.gelu(kg.linear(x, w[i].up[e], 65, w[i].lift[e])), w[i].down[e], 40, w[i].shift[e])
+
+        chosen = kg.hashed(tokens, w[i].lists, 19, 3, 7)
+        return kg.rms_norm(x + kg.experts(expert, chosen, kg.sigmoid(kg.linear(x, w[i].router, 7))), None, 1e-6)
+
+    return kg.linear(kg.layers(block, kg.embedding(tokens, w.table, 19, 40), 3), w.head, 19)
+
+
+@pytest.mark.full
+@RANKS
+def test_hashed_routing_has_its_numpy_meaning(tmp_path, device, tp):
+    (tmp_path / "config.json").write_text("{}")
+    with prefilling(tmp_path / "config.json", device, tp, arch=hashed) as engine:
+        verdict = verify(engine._model, engine._runner, 2 * PROMPT)
+    assert verdict.passed and verdict.prefill.passed, verdict
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("weights", [(), ("--weights", "fp8")])
+def test_the_verify_command(tiny, device, weights):
+    result = invoke("verify", tiny("gpt-oss"), "--prefill", "--device", device, "--json", *weights)
+    report = json.loads(result.stdout)
+    assert result.exit_code == 0 and report["passed"] and report["prefill"]["error"] > 0
+    assert report["reference"] == ("NumPy meaning" if weights else "transformers")
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(("experts", "chosen"), [(1, 1), (2, 2), (3, 2), (65, 16)])
+def test_experts_with_more_picks_than_a_tile(tmp_path, device, monkeypatch, experts, chosen):
+    monkeypatch.setattr(prefills, "DEFAULT_CHUNK", 300)
+    folder = save_checkpoint(tmp_path, "mixtral", hidden_size=32, num_local_experts=experts, num_experts_per_tok=chosen)
+    with prefilling(folder, device) as engine:
+        for prompt in (1, 127, 128, 129, 257) if experts == 2 else (257,):
+            assert_matches(engine, folder, prompt)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("size", [31, 32, 33, 64, 65, 127, 128, 129, 257])
+def test_experts_at_the_edge_of_a_patch_a_step_and_a_strip(tmp_path, device, size):
+    sizes = {"hidden_size": size, "intermediate_size": size, "head_dim": 8, "num_local_experts": 3}
+    folder = save_checkpoint(tmp_path, "mixtral", **sizes)
+    with prefilling(folder, device) as engine:
+        assert_matches(engine, folder, prompt=18)
+
+
+@pytest.mark.full
+def test_cuts_change_no_bit(narrow, device):
+    folder, _ = narrow("mxfp4")
+    with load(folder, device) as rig:
+        assert_cuts_change_no_bit(rig, random_ids(folder, 70), (1, 34, 63))
+
+
+@pytest.mark.full
+def test_seats_are_prefilled_alike(tiny, device):
+    folder = tiny("gpt-oss")
+    prompts = [random_ids(folder, length, length) for length in (30, 19)]
+    with prefilling(folder, device, batch=2) as wide, prefilling(folder, device) as single:
+        replies = wide.generate_batch(prompts, 3)
+        assert replies == [single.generate(prompt, 3) for prompt in prompts]
+        assert_same_cache(wide, single, prompts[-1] + replies[-1].token_ids[:-1])
+
+
+@pytest.mark.full
+def test_only_the_picked_experts_count(tiny, device):
+    """The others' weights are NaN in the second pass."""
+    folder = tiny("qwen3-moe")
+    ids = random_ids(folder, 5)
+    with load(folder, device) as rig:
+        with rig.prefiller.recording() as record:
+            rig.read(ids)
+        before, rank = rig.cache(), rig.runner.memory.ranks[0]
+        picked = {int(e) for (_, value), (found,) in record.items() if value.name == "route" for e in found.flat}
+        spoilt = 0
+        for placed in placements(rig.plan.schedule):
+            if (weight := placed.weights[0]).experts and weight.expert not in picked:
+                rig.device.upload(rank.weights.address + placed.offset, np.full(placed.size, 0xFF, np.uint8))
+                spoilt += 1
+        rig.forget()
+        rig.read(ids)
+        np.testing.assert_array_equal(rig.cache(), before)
+    assert spoilt >= 2 * 2 * (70 - len(ids) * 4)
+
+
+@pytest.mark.parametrize("rows", cases(("one", "all"), ("one",)))
+def test_a_nan_router_score_is_an_error(tiny, tmp_path, device, rows):
+    def spoil(tensors):
+        tensors[ROUTER][3 if rows == "one" else ...] = float("nan")
+
+    folder = edit_tensors(copy_with(tiny("mixtral"), tmp_path / "nan"), spoil)
+    with prefilling(folder, device) as engine:
+        prefiller = engine._runner.launches.kernels.prefills[0]
+        with prefiller.recording() as record, pytest.raises(kogen.KogenError, match="not finite"):
+            engine.generate(random_ids(folder, 20), 1)
+    (picks,) = (np.concatenate(found, 1)[0] for (_, value), found in record.items() if value.name == "route")
+    assert len(picks) >= 19 and ((picks[:, 0] >= 0) & (picks[:, 0] < picks[:, 1]) & (picks[:, 1] < 5)).all()
+
+
+FAULTS = {
+    "no sinks": (r"add_sink\(Task::sink\(b, head\)", "add_sink(-INFINITE"),
+    "another slot's weight": (r"\[pick % kChosen\]", "[0]"),
+    "one expert's bias": (r"experts\[slot\] \* pitch", "0"),
+    "another token's operand": (r"own : own / T::kChosen", "own : 0"),
+    "a scale of another fragment": (r"8 \* \(fragment \+ n\)", "8 * n"),
+    "rows that are not swapped back": (r" \^ swizzle\(kLaneRows \* group_of\(b.lane\)\)", ""),
+    "no barrier in the sort": (r"(totals\[b.warp\] = scan.total;\s+)sync_block\(\);", r"\1"),
+}
+
+
+def plant_in_prefill(monkeypatch, pattern, replacement):
+    def faulty(*given, render=prefills.render_prefill):
+        source, count = re.subn(pattern, replacement, render(*given), count=1)
+        assert count == 1
+        return source
+
+    monkeypatch.setattr(prefills, "render_prefill", faulty)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_planted_fault_fails_the_accuracy_rule(narrow, monkeypatch, fault):
+    folder, twin = narrow("mxfp4")
+    plant_in_prefill(monkeypatch, *FAULTS[fault])
+    with prefilling(folder, "sim") as engine:
+        assert not judged(engine, twin)[0].passed
+
+
+@pytest.mark.full
+def test_verify_names_a_wrong_choice_of_prefill(tiny, monkeypatch):
+    """The references follow it, so the logits alone would pass."""
+    plant_in_prefill(monkeypatch, r"router.top_k<2>\(", "router.top_k<2>(-1.0f * ")
+    model, runner, _ = open_runner(tiny("mixtral"), device="sim", batching=Batching(prefill=True))
+    with closing(runner):
+        verdict = verify(model, runner, 20)
+    assert verdict.accuracy.passed and not verdict.passed and verdict.prefill_choices.unexplained
+    assert (verdict.first_difference.region, verdict.first_difference.task) == ("prefill's layer 0", "route")

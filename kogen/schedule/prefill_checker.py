@@ -97,6 +97,8 @@ def _experts(prefill: Prefill, phase: Phase) -> Iterator[str]:
             yield f"{phase.name} has {phase.split.blocks(chunk)} blocks for {experts} experts"
         if isinstance(phase, Product) and gathers:
             task, picks = phase.task, chunk * chosen
+            if task.route != routing.task:
+                yield f"{phase.name} follows another route than its task"
             columns = -(-task.sweeps[-1].width // STEP_COLUMNS) * STEP_COLUMNS
             needs.append((phase.operand, picks if task.mixes else chunk, columns))
             needs += ((buffer, picks, task.values[0].width) for buffer in phase.writes.values())

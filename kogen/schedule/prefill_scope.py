@@ -11,7 +11,18 @@ from kogen.dsl.meaning import ELEMENTWISE
 from kogen.dsl.rotary import Rope
 from kogen.errors import ScheduleError
 from kogen.schedule.formula import Formula
-from kogen.schedule.program import Attention, Output, Projection, RopeTable, Route, Routine, Schedule, Sweep, Task, Value
+from kogen.schedule.program import (
+    Attention,
+    Output,
+    Projection,
+    RopeTable,
+    Route,
+    Routine,
+    Schedule,
+    Sweep,
+    Task,
+    Value,
+)
 
 WAY_OUT = "read the prompt through the decode kernel"
 _ANYWHERE = {*ELEMENTWISE, "constant", "received", "vector"}

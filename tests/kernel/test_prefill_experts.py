@@ -22,8 +22,10 @@ from kogen.bench.trace import trace
 from kogen.bench.verify import verify
 from kogen.engine import prefills
 from kogen.engine.loading import open_runner
+from kogen.errors import ScheduleError
 from kogen.models.decoder import Settings, Variant, decoder, gated_mlp, mlp_modules
 from kogen.runtime.packing import placements
+from kogen.schedule import prefill_scope
 
 CHUNK, PROMPT, FOLLOWING = 24, 31, 6
 ROUTER = "model.layers.0.block_sparse_moe.gate.weight"
@@ -117,7 +119,9 @@ def test_verify_checks_groups_a_bias_and_a_shared_expert(grouped, device, tp):
     with prefilling(grouped, device, tp, arch=glm4_moe) as engine:
         verdict = verify(engine._model, engine._runner, 20)
     assert verdict.passed and verdict.reference == "transformers", verdict
-    assert verdict.prefill.passed and verdict.prefill_choices.choices == 2 * 2 * 20  # Groups and experts, in two layers.
+    assert (
+        verdict.prefill.passed and verdict.prefill_choices.choices == 2 * 2 * 20
+    )  # Groups and experts, in two layers.
 
 
 def hashed(tokens, w, c):
@@ -222,6 +226,18 @@ def test_a_nan_router_score_is_an_error(tiny, tmp_path, device, rows):
             engine.generate(random_ids(folder, 20), 1)
     (picks,) = (np.concatenate(found, 1)[0] for (_, value), found in record.items() if value.name == "route")
     assert len(picks) >= 19 and ((picks[:, 0] >= 0) & (picks[:, 0] < picks[:, 1]) & (picks[:, 1] < 5)).all()
+
+
+def test_an_unknown_operator_leaves_prompts_to_the_decode_kernel(tiny, monkeypatch, caplog):
+    monkeypatch.setattr(prefills, "pays_on", lambda card: True)
+    monkeypatch.setattr(prefill_scope, "_IN_ROUTES", prefill_scope._IN_ROUTES - {"top_k"})
+    folder, refusal = tiny("mixtral"), "prefill does not take the operator `top_k`, in route of layer"
+    with pytest.raises(ScheduleError, match=refusal):
+        prefilling(folder, "sim")
+    with kogen.load(folder, device="sim", context=320) as engine:
+        assert refusal in caplog.text and not engine._runner.launches.kernels.prefills
+        prompt = random_ids(folder, 18)
+        assert engine.generate(prompt, 1).token_ids == [engine.logits(prompt)[-1].argmax()]
 
 
 FAULTS = {

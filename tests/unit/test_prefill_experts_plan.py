@@ -1,0 +1,137 @@
+"""Prefill's plan for experts, its check, and what prefill refuses, with no compiler."""
+
+from dataclasses import field, make_dataclass, replace
+from itertools import product
+
+import pytest
+from test_prefill_plan import schedule_of, with_phases
+
+from kogen.errors import ScheduleError
+from kogen.schedule.formula import Term
+from kogen.schedule.phases import Choose, Combine, ExpertSplit, Product, Sort
+from kogen.schedule.prefill import plan_prefill
+from kogen.schedule.prefill_checker import check
+
+
+@pytest.fixture(scope="module")
+def plan():
+    return plan_prefill(schedule_of("qwen3-30b-a3b"))
+
+
+def gathers(phase):
+    return isinstance(phase, Product) and phase.task.route is not None
+
+
+def test_a_layer_routes_once_and_has_one_launch_for_each_product_of_all_experts(plan):
+    phases = [phase for phase, region, _ in plan.launches() if region == 1 and phase.routing]
+    assert list(map(type, phases)) == [Choose, Sort, Product, Product, Combine]
+    assert "template=sort experts=8/128" in str(plan) and str(plan).count("rows=picks") == 2
+
+
+@pytest.mark.parametrize(("experts", "chosen", "tile"), [(1, 1, 2), (4, 1, 2), (4, 2, 3), (3, 3, 2), (4, 3, 4)])
+def test_there_are_blocks_for_every_routing(experts, chosen, tile):
+    for rows in range(1, 9):
+        routings = (counts for counts in product(range(rows + 1), repeat=experts) if sum(counts) == rows * chosen)
+        most = max(sum(-(-count // tile) for count in counts) for counts in routings)
+        assert ExpertSplit(tile, 5, experts=experts, chosen=chosen).blocks(rows) == 5 * most
+
+
+def without(kind):
+    return lambda phases: (phase for phase in phases if not isinstance(phase, kind))
+
+
+def changing(wanted, change):
+    return lambda phases: (replace(phase, **change(phase)) if wanted(phase) else phase for phase in phases)
+
+
+def with_routing(name, **changes):
+    def change(phase):
+        return {"routing": replace(phase.routing, **{name: replace(getattr(phase.routing, name), **changes)})}
+
+    return changing(lambda phase: phase.routing, change)
+
+
+def combines(phase):
+    return isinstance(phase, Combine)
+
+
+def mixes(phase):
+    return gathers(phase) and phase.task.mixes
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (without(Choose), "layer_route_sort reads layer_route_picks before it is written"),
+        (without(Sort), "layer_gate_up_product reads layer_route_lists before it is written"),
+        (lambda phases: (phase for phase in phases if not mixes(phase)), "reads layer_down_proj_parts before"),
+        (with_routing("lists", pitch=2047), r"layer_route_lists is \[128,2047\], but .* may use \[128,2048\]"),
+        (with_routing("counts", rows=127), r"layer_route_counts is \[127,1\]"),
+        (with_routing("picks", pitch=7), r"layer_route_picks is \[2048,7\]"),
+        (with_routing("weights", pitch=9), "layer_route_weights and layer_route_lists overlap"),
+        (changing(combines, lambda phase: {"parts": replace(phase.parts, rows=2048)}), r"may use \[16384,2048\]"),
+        (changing(mixes, lambda phase: {"operand": replace(phase.operand, rows=2048)}), r"may use \[16384,768\]"),
+        (changing(gathers, lambda phase: {"split": replace(phase.split, experts=1)}), "but a routing may need 1530"),
+        (changing(gathers, lambda phase: {"routing": None}), "layer_gate_up_product has no routing"),
+        (with_routing("task", chosen=7), "layer_gate_up_product follows another route than its task"),
+        (
+            changing(lambda phase: isinstance(phase, Sort), lambda phase: {"split": replace(phase.split, groups=127)}),
+            "127 blocks for 128 experts",
+        ),
+    ],
+)
+def test_the_check_rejects(plan, spoil, message):
+    with pytest.raises(ScheduleError, match=message):
+        check(with_phases(plan, spoil))
+
+
+def with_task(schedule, name, change):
+    prologue, layer, epilogue = schedule.routines
+    tasks = tuple(change(task) if task.name == name else task for task in layer.tasks)
+    return replace(schedule, routines=(prologue, replace(layer, tasks=tasks), epilogue))
+
+
+def with_term(formula, op):
+    return replace(formula, terms=(*formula.terms, Term(op)))
+
+
+def new_in_output(task):
+    return replace(task, outputs=(replace(task.outputs[0], formula=with_term(task.outputs[0].formula, "novel")),))
+
+
+def new_in_sweep(task, op="novel"):
+    return replace(task, sweeps=(replace(task.sweeps[-1], formula=with_term(task.sweeps[-1].formula, op)),))
+
+
+def new_kind(task):
+    return make_dataclass("Novel", [], bases=(type(task),), frozen=True)(**vars(task))
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "message"),
+    [
+        ("o_proj", new_in_output, "the operator `novel`"),
+        ("o_proj", new_in_sweep, "the operator `novel`"),
+        ("route", lambda task: replace(task, formula=with_term(task.formula, "rope")), "the operator `rope`"),
+        ("attention", lambda task: replace(task, formulas=(with_term(task.formulas[0], "dot"),)), "the operator `dot`"),
+        ("attention", new_kind, "a task of the kind Novel"),
+        ("o_proj", lambda task: replace(task, sweeps=(replace(task.sweeps[0], width=8192),)), "a matrix for a part"),
+        ("down_proj", lambda task: new_in_sweep(task, "reduction"), "work on whole rows between"),
+    ],
+)
+def test_what_prefill_does_not_know_is_refused(plan, name, change, message):
+    with pytest.raises(ScheduleError, match=f"does not take {message}.*, in {name} of layer; .* decode kernel"):
+        plan_prefill(with_task(plan.schedule, name, change))
+
+
+@pytest.mark.parametrize("owner", ["rope", "task", "schedule"])
+def test_a_new_setting_is_refused_unless_it_has_its_default(plan, monkeypatch, owner):
+    attention = next(task for _, task in plan.schedule.tasks() if task.name == "attention")
+    part = {"rope": plan.schedule.rope_tables[0].rope, "task": attention, "schedule": plan.schedule}[owner]
+    grown = make_dataclass("Grown", [("novel", int, field(default=0))], bases=(type(part),), frozen=True)
+    monkeypatch.setattr(type(part), "__dataclass_fields__", grown.__dataclass_fields__)
+    monkeypatch.setattr(type(part), "novel", 0, raising=False)
+    assert str(plan_prefill(plan.schedule)) == str(plan)
+    monkeypatch.setattr(type(part), "novel", 1)
+    with pytest.raises(ScheduleError, match="does not take the setting `novel`"):
+        plan_prefill(plan.schedule)

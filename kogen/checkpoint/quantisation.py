@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Annotated, Literal
@@ -12,6 +13,7 @@ from kogen.checkpoint.config import Config
 from kogen.dsl.graph import Encoding
 
 _KEY = "quantization_config"
+_REGULAR = "re:"  # How compressed-tensors marks a regular expression.
 _METHODS = ("fp8", "fbgemm_fp8", "compressed-tensors", "mxfp4")
 _Block = Annotated[list[PositiveInt], Field(min_length=2, max_length=2)]
 
@@ -33,6 +35,7 @@ class _Group(BaseModel):
 class _Settings(BaseModel):
     fmt: Literal["e4m3"] = "e4m3"
     format: Literal["float-quantized", "naive-quantized"] = "float-quantized"
+    expert_dtype: Literal["fp8", "fp4"] | None = None
     weight_block_size: _Block | None = None
     config_groups: dict[str, _Group] = {}
     modules_to_not_convert: list[str] | None = None
@@ -45,12 +48,19 @@ class _Settings(BaseModel):
 class Quantisation:
     """A `block` is the rows and columns of FP8 that share a scale. `skipped` are patterns of modules that are wide."""
 
-    encoding: Encoding
+    dense: Encoding | None
+    experts: Encoding
     block: tuple[int, int] | None
     skipped: tuple[str, ...]
 
     def skips(self, name: str) -> bool:
-        return any(fnmatchcase(f".{name}", f"*.{pattern}.*") for pattern in self.skipped)
+        return any(_matches(name, pattern) for pattern in self.skipped)
+
+
+def _matches(name: str, pattern: str) -> bool:
+    if pattern.startswith(_REGULAR):
+        return bool(re.match(pattern.removeprefix(_REGULAR), name.removesuffix(".weight")))
+    return fnmatchcase(f".{name}.", f"*.{pattern}.*")
 
 
 def read_quantisation(config: Config) -> Quantisation | None:
@@ -64,4 +74,11 @@ def read_quantisation(config: Config) -> Quantisation | None:
     if len(blocks := {(size[0], size[1]) for size in sizes if size}) > 1:
         raise config.fault(_KEY, "its scales have blocks of several sizes; kogen reads one")
     skipped = (*(settings.modules_to_not_convert or ()), *(settings.ignored_layers or ()), *(settings.ignore or ()))
-    return Quantisation("mxfp4" if method == "mxfp4" else "fp8", next(iter(blocks), None), skipped)
+    for pattern in skipped:
+        try:
+            _matches("", pattern)
+        except re.error as cause:
+            raise config.fault(_KEY, f"{pattern!r} is not a regular expression: {cause}") from None
+    halved = method == "mxfp4" or (settings.expert_dtype or config.get("expert_dtype")) == "fp4"
+    dense: Encoding | None = None if method == "mxfp4" else "fp8"
+    return Quantisation(dense, "mxfp4" if halved else "fp8", next(iter(blocks), None), skipped)

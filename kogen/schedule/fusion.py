@@ -146,6 +146,7 @@ def _fill_routing_wait(tasks: list[list[Cut]]) -> list[list[Cut]]:
 def _merge(cuts: list[Cut], region: Region) -> list[list[Cut]]:
     """Join those that project the same input and read nothing else, such as q, k and v."""
     stored = {cut.node for cut in cuts} | {region.carry}
+    routing = set(ordered(cut.node for cut in cuts if cut.node.op == "route"))  # Nothing else may delay these.
 
     def mergeable(cut: Cut) -> bool:
         cone = ordered([cut.node], lambda node: node.op == "linear" or (node in stored and node is not cut.node))
@@ -161,6 +162,8 @@ def _merge(cuts: list[Cut], region: Region) -> list[list[Cut]]:
         )
 
     def joins(cut: Cut, other: Cut) -> bool:
+        if (cut.node in routing) != (other.node in routing):
+            return False
         return len(cut.linears) == len(other.linears) and _alike(cut.linears[0], other.linears[0]) and mergeable(other)
 
     tasks: list[list[Cut]] = []

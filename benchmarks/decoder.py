@@ -115,6 +115,8 @@ def _settings(model: Model) -> Settings:
     c = model.config.parse(Settings)
     nodes = [node for region in model.graph.layers for node in region.nodes]
     lacking = {
+        "experts": bool(model.graph.routes),
+        "narrow weights": any(weight.encoding for weight in model.graph.weights),
         "biases": any(weight.role == "bias" for weight in model.graph.weights),
         "a sliding window": any(node.op == "attention" and node.attribute.window for node in nodes),
         c.hidden_act: c.hidden_act not in ("silu", "swish"),

@@ -51,6 +51,12 @@ class Forecast:
         return self.schedule.target.costs is not None
 
     @property
+    def unmeasured(self) -> list[str]:
+        """The work in the schedule whose costs were fitted on no card."""
+        used = {"routing": self.schedule.routes, "decoding narrow weights": self.schedule.grid.narrow}
+        return [work for work, found in used.items() if found]
+
+    @property
     def has_real_link(self) -> bool:
         return self.schedule.ranks.gpus > 1 and not self.schedule.ranks.emulated
 

@@ -37,6 +37,7 @@ def compare_logits(
         error, exact = relative_error(row, reference), same_sums(candidate, default, position)
         if exact or not error <= BOUND:
             allowed = "these knobs must give the same bits" if exact else f"the limit is {BOUND}"
-            raise Failure("wrong", f"the logits at position {position} differ by {error:.2g}; {allowed}")
+            ties = ", which other choices of experts at near-ties can exceed" * bool(default.routes and not exact)
+            raise Failure("wrong", f"the logits at position {position} differ by {error:.2g}; {allowed}{ties}")
         worst = max(worst, error)
     return worst

@@ -221,7 +221,7 @@ def test_a_draft_model_may_have_experts_too(tiny, machine):
     [
         ({"rows": 8},),
         ({"rows": 3, "blocks": 1},),
-        ({"blocks": 33},),
+        ({"blocks": 12},),
         ({"blocks": 3, "ring_stages": 2, "copies_in_flight": 1},),
         ({"stream": "direct", "exchange": "counter"},),
     ],

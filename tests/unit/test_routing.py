@@ -105,6 +105,11 @@ def graph(tiny):
     return open_model(tiny("gpt-oss"), None, weights=False, quantised="fp8").graph
 
 
+def test_every_block_needs_a_tile_of_the_experts_output(graph):
+    with pytest.raises(kogen.ScheduleError, match="blocks is 13, but the experts' output has 12 tiles"):
+        plan(graph, load_target("h200"), "bf16", Knobs(blocks=13))
+
+
 def test_ranks_share_the_columns_of_every_expert(tiny):
     graph = open_model(tiny("mixtral"), None, weights=False).graph
     *_, first, last = (

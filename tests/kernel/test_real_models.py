@@ -17,6 +17,7 @@ pytestmark = pytest.mark.hub
 # A machine without a network can name a folder that holds the model.
 SMOL_FOLDER = os.environ.get("KOGEN_TEST_SMOLLM2", SMOL)
 GPT2_FOLDER = os.environ.get("KOGEN_TEST_DISTILGPT2", "distilbert/distilgpt2")
+GRANITE_FOLDER = os.environ.get("KOGEN_TEST_GRANITE", "ibm-granite/granite-3.1-1b-a400m-instruct")
 
 
 def test_smollm2_answers_with_transformers_tokens_in_one_launch(device):
@@ -44,6 +45,21 @@ def test_smollm2_gives_transformers_tokens_from_the_mi300x_source():
     prompt = transformers.AutoTokenizer.from_pretrained(folder)("The capital of France is")["input_ids"]
     assert assert_greedy(folder, prompt, reply.token_ids) == 0
     assert reply.text.startswith(" Paris")
+
+
+@pytest.mark.full
+@pytest.mark.timeout(1800)
+def test_granites_experts_give_transformers_greedy_tokens(device):
+    """transformers makes its own choices of experts here."""
+    prompt = "The three largest cities in France are"
+    with kogen.load(GRANITE_FOLDER, device=device, context=64) as engine:
+        reply = engine.generate(prompt, 16)
+        folder = engine._model.folder
+    ids = transformers.AutoTokenizer.from_pretrained(folder)(prompt, return_tensors="pt")
+    reference = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype="float32")
+    expected = reference.generate(**ids, max_new_tokens=16, do_sample=False)[0, ids["input_ids"].shape[1] :]
+    print(f"{len(reply.token_ids)} tokens: {reply.text!r}")
+    assert reply.token_ids == expected.tolist()
 
 
 def test_distilgpt2_runs_from_the_example_and_matches_transformers(device):

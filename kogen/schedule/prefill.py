@@ -105,6 +105,7 @@ class _Lowering:
             elif isinstance(task, Route):
                 phases += self._route(task, name)
             else:
+                assert isinstance(task, Attention)
                 phases.append(heads := self._heads(task, name))
                 if not (ends and task is tasks[-1]):
                     phases.append(self._attend(heads, name))

@@ -4,8 +4,11 @@ from dataclasses import field, make_dataclass, replace
 from itertools import product
 
 import pytest
+from builds import save_config
+from checkpoints import DEEPSEEK_CASES
 from test_prefill_plan import schedule_of, with_phases
 
+import kogen.dsl as kg
 from kogen.errors import ScheduleError
 from kogen.schedule.formula import Term
 from kogen.schedule.phases import Choose, Combine, ExpertSplit, Product, Sort
@@ -135,3 +138,31 @@ def test_a_new_setting_is_refused_unless_it_has_its_default(plan, monkeypatch, o
     monkeypatch.setattr(type(part), "novel", 1)
     with pytest.raises(ScheduleError, match="does not take the setting `novel`"):
         plan_prefill(plan.schedule)
+
+
+OPERATORS = {
+    "the setting `last`": lambda x, w: kg.attention(*[kg.rope(kg.heads(x, 16), kg.Rope(pairs="adjacent", last=4))] * 3),
+    "the setting `groups`": lambda x, w: kg.grouped_linear(x, w.grouped, 32, 2),
+    "the operator `scalar`": lambda x, w: x * kg.scalar(w.gain),
+}
+
+
+@pytest.mark.parametrize("unknown", OPERATORS)
+def test_operators_of_the_decode_kernel_alone_are_refused(tmp_path, unknown):
+    def forward(tokens, w, c):
+        def block(x, i):
+            h = OPERATORS[unknown](kg.linear(x, w[i].up, 32), w[i])
+            return x + kg.linear(kg.attention(*[kg.heads(h, 16)] * 3), w[i].down, 16)
+
+        return kg.linear(kg.layers(block, kg.embedding(tokens, w.table, 9, 16), 2), w.head, 9)
+
+    schedule = schedule_of(save_config(tmp_path / "config.json"), arch=forward)
+    with pytest.raises(ScheduleError, match=f"does not take {unknown}"):
+        plan_prefill(schedule)
+
+
+@pytest.mark.parametrize("case", DEEPSEEK_CASES)
+def test_deepseek_is_refused(tiny, case):
+    schedule = schedule_of(tiny(case))
+    with pytest.raises(ScheduleError, match=r"prefill does not take .* decode kernel"):
+        plan_prefill(schedule)

@@ -146,7 +146,8 @@ def _fill_routing_wait(tasks: list[list[Cut]]) -> list[list[Cut]]:
 def _merge(cuts: list[Cut], region: Region) -> list[list[Cut]]:
     """Join those that project the same input and read nothing else, such as q, k and v."""
     stored = {cut.node for cut in cuts} | {region.carry}
-    routing = set(ordered(cut.node for cut in cuts if cut.node.op == "route"))  # Nothing else may delay these.
+    scores = (source for cut in cuts if cut.node.op == "route" for source in cut.node.inputs)
+    routing = set(ordered(scores, stored.__contains__))  # Nothing else may delay these.
 
     def mergeable(cut: Cut) -> bool:
         cone = ordered([cut.node], lambda node: node.op == "linear" or (node in stored and node is not cut.node))

@@ -10,7 +10,8 @@ from kogen.models.source import Architecture, Model, ModelName, open_model
 from kogen.schedule.geometry import MAX_ROWS
 from kogen.schedule.program import Batch, Drafter
 
-DEFAULT_DRAFT_TOKENS = {"lookup": MAX_ROWS - 1, "model": 3}  # Each of a model's drafts costs a pass of it.
+DEFAULT_DRAFT_TOKENS = {"lookup": MAX_ROWS - 1, "model": 3, "mtp": 1}  # Each of a model's drafts costs a pass of it.
+SPECULATIONS: tuple[Drafter, ...] = ("lookup", "mtp")
 
 
 @dataclass(frozen=True)
@@ -27,18 +28,30 @@ class Batching:
         _count(self.batch, "batch", MAX_ROWS)
         if not isinstance(self.prefill, bool | None):
             raise RequestError(f"prefill must be True or False, not {self.prefill!r}")
-        if self.speculate not in (None, "lookup"):
-            raise RequestError(f"speculate must be lookup, not {self.speculate!r}; for a draft model, give draft")
+        if self.speculate not in (None, *SPECULATIONS):
+            raise RequestError(
+                f"speculate must be lookup or mtp, not {self.speculate!r}; for a draft model, give draft"
+            )
         if self.speculate and self.draft is not None:
-            raise RequestError("drafts come from lookup or from a draft model; give speculate or draft, not both")
+            raise RequestError(
+                f"drafts come from {self.speculate} or from a draft model; give speculate or draft, not both"
+            )
         if self.draft_tokens is not None:
             _count(self.draft_tokens, "draft_tokens", MAX_ROWS - 1)
             if not self._drafter:
                 raise RequestError("draft_tokens is given, but nothing makes drafts; add speculate or draft")
+            if self.mtp and self.draft_tokens > 1:
+                raise RequestError(
+                    f"an MTP layer drafts one token a step, not {self.draft_tokens}; leave out draft_tokens"
+                )
+
+    @property
+    def mtp(self) -> bool:
+        return self.speculate == "mtp"
 
     @property
     def _drafter(self) -> Drafter | None:
-        return "lookup" if self.speculate else "model" if self.draft is not None else None
+        return "model" if self.draft is not None else next((way for way in SPECULATIONS if way == self.speculate), None)
 
     @property
     def plan(self) -> Batch | None:
@@ -50,23 +63,25 @@ class Batching:
     @property
     def labels(self) -> list[str]:
         """For the name of a build folder."""
-        drafts = {"lookup": "lookup", "model": "draft", None: ""}[self._drafter] + str(self.draft_tokens or "")
+        drafts = (self.speculate or "draft" * (self.draft is not None)) + str(self.draft_tokens or "")
         return list(filter(None, (f"batch{self.batch}" * (self.batch > 1), drafts, "prefill" * bool(self.prefill))))
 
     def check_one_kernel(self) -> None:
         if self.prefill and self.plan:
             raise RequestError("prefill has kernels of its own; build it apart from a batch or speculation")
 
-    def open_draft(self, arch: Architecture | None, weights: bool, progress: bool = False) -> Model | None:
+    def open_draft(
+        self, model: Model, arch: Architecture | None, weights: bool, progress: bool = False
+    ) -> Model | None:
         """A draft of a family that is not built in takes the model's own architecture."""
-        return None if self.draft is None else open_model(self.draft, None, weights, progress, otherwise=arch)
+        return model.mtp if self.draft is None else open_model(self.draft, None, weights, progress, otherwise=arch)
 
     def flags(self, draft: str | None = None) -> list[str]:
         """Those of the batch kernel, as on a command line, where the draft model may go by another name."""
         given = {
             "--batch": self.batch if self.batch > 1 else None,
             "--speculate": self.speculate,
-            "--draft": draft or self.draft,
+            "--draft": self.draft and (draft or self.draft),
             "--draft-tokens": self.draft_tokens,
         }
         return [word for flag, value in given.items() if value is not None for word in (flag, str(value))]

@@ -82,8 +82,8 @@ def choose_target(target: TargetName | None) -> Target:
     return (card and bundled_target_for(card)) or load_target(DEFAULT_TARGET)
 
 
-def _open_named(model: ModelName, arch: Architecture | None, weights: str | None) -> Model:
-    opened = open_model(model, arch, weights=False, quantised=weights)
+def _open_named(model: ModelName, arch: Architecture | None, weights: str | None, mtp: bool = False) -> Model:
+    opened = open_model(model, arch, weights=False, quantised=weights, mtp=mtp)
     if opened.folder and Path(model).is_symlink():  # Where a link leads differs between machines.
         return replace(opened, name=Path(model).name)
     return opened
@@ -118,10 +118,10 @@ def render_build(
         return render(model, target, arch, knobs, tuned, parallel, weights)
     batching.check_one_kernel()
     read_knobs(knobs)
-    opened = _open_named(model, arch, weights)
+    opened = _open_named(model, arch, weights, batching.mtp)
     single = plan_model(model, opened, target, arch, knobs, tuned and not batching.prefill, parallel=parallel)
     if batching.plan:
-        draft = batching.open_draft(arch, weights=False)
+        draft = batching.open_draft(opened, arch, weights=False)
         return Rendered.of(plan_batch(single, opened, arch, knobs, batching, draft, parallel))
     prefill = plan_prefill(single.schedule)
     command = " ".join([command_line(opened, target, arch, knobs), *parallel.flags, "--prefill"])

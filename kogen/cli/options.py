@@ -12,7 +12,7 @@ from typing import Any
 
 import click
 
-from kogen.batching import DEFAULT_DRAFT_TOKENS, Batching
+from kogen.batching import DEFAULT_DRAFT_TOKENS, SPECULATIONS, Batching
 from kogen.models.narrowing import QUANTISERS
 from kogen.runtime.cards import DEVICES
 from kogen.runtime.simulator import Simulation
@@ -103,7 +103,9 @@ def batching(command: Command) -> Command:
 
     @click.option("--batch", type=int, default=1, metavar="N", help=f"Requests that run together, up to {MAX_ROWS}.")
     @click.option(
-        "--speculate", type=click.Choice(["lookup"], case_sensitive=False), help="Check drafts found in the context."
+        "--speculate",
+        type=click.Choice(SPECULATIONS, case_sensitive=False),
+        help="Check drafts from the context, or from the model's own MTP layer.",
     )
     @click.option("--draft", metavar="MODEL", help="Check drafts from this smaller model.")
     @click.option("--draft-tokens", type=int, metavar="N", help=f"The most drafts a step. [{drafts}]")

@@ -58,5 +58,8 @@ def pool(values: Tensor, gates: Tensor, bias: Parameter, every: int, overlap: bo
 
 
 def recalled(width: int) -> Tensor:
-    """In a model's `mtp`, before its layers: what the model's own last layer gave for the token before this one."""
+    """In a model's `mtp`, before its layers: what the model's own last layer gave for the token before this one.
+
+    There, a token has the position of the one before it, and the first token is left out.
+    """
     return make("recalled", (), positive(width, "width"))

@@ -106,9 +106,9 @@ class Interpreter:
             return sequences.group_scores(choice.attribute, *(self.evaluate(x, known) for x in choice.inputs))
         return self.evaluate(choice.inputs[0].inputs[0], known)
 
-    def logits(self, graph: Graph) -> Array:
-        """[tokens, vocabulary]"""
-        known: dict[Node, Array] = {}
+    def logits(self, graph: Graph, recalled: Array | None = None) -> Array:
+        """[tokens, vocabulary]. An MTP layer needs what it recalls."""
+        known = {node: recalled for node in graph.prologue.nodes if node.op == "recalled" and recalled is not None}
         value = np.empty(0, np.float32)
         for region in graph.regions:
             values = self._values(region.result, {**known, region.carry: value} if region.carry else known)

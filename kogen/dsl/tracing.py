@@ -79,6 +79,19 @@ def trace(forward: Forward, config: Any) -> Graph:
     return graph
 
 
+def trace_with_mtp(forward: Forward, mtp: Forward | None, config: Any) -> list[Graph]:
+    """The model's graph and, with `mtp`, that of the layer which drafts from its last layer's results."""
+    graph = trace(forward, config)
+    for node in (node for node in graph.prologue.nodes if node.op == "recalled"):
+        raise ModelError(f"{node.where}: kg.recalled belongs in mtp, not in forward")
+    if mtp is None:
+        return [graph]
+    drafter, width = trace(mtp, config), graph.prologue.result.width
+    for node in (node for node in drafter.prologue.nodes if node.op == "recalled" and node.width != width):
+        raise ModelError(f"{node.where}: this recalls {node.width} elements, but the model's layers carry {width}")
+    return [replace(graph, recalled=True), drafter]
+
+
 def authors_error(error: Exception, where: str) -> ModelError:
     """An exception from a model's own Python, placed at its deepest line in the file that `where` names."""
     file = Path(where.rsplit(":", 1)[0])

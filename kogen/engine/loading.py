@@ -72,9 +72,9 @@ def load(
     `kogen tune` found for the model. `tp` deals it to that many GPUs; with `shared_gpu`, they are all played by one.
     `weights="fp8"` quantises the wide matrices of its layers as they are loaded.
 
-    Up to `batch` requests share each pass over the weights. With `speculate="lookup"` or a `draft` model, a pass also
-    checks up to `draft_tokens` guesses. Neither changes a reply. `prefill` reads prompts in wide chunks; by default a
-    GPU does that if the model and its memory allow.
+    Up to `batch` requests share each pass over the weights. With `speculate` (lookup or mtp) or a `draft` model, a
+    pass also checks up to `draft_tokens` guesses. Neither changes a reply. `prefill` reads prompts in wide chunks; by
+    default a GPU does that if the model and its memory allow.
     """
     given = (model, target, device, tp, context, arch, knobs, simulation, progress, tuned)
     batching = Batching(batch, speculate, draft, draft_tokens, prefill)
@@ -110,11 +110,11 @@ def open_runner(
     named = None if target is None else load_target(target)
     card = choose_card(device, named.vendor if named else None)
     cards, real = (choose_cards(card, parallel.gpus), target_on(card, named)) if card else ([], None)
-    opened = open_model(model, arch, weights=True, progress=progress, quantised=weights)
+    opened = open_model(model, arch, weights=True, progress=progress, quantised=weights, mtp=batching.mtp)
     chosen = real or _simulated_target(named, settings, simulation, parallel.hosted(opened.graph.lanes))
     if len(opened.end_tokens) > MAX_END_TOKENS:
         raise CheckpointError(f"{opened.name} has {len(opened.end_tokens)} end tokens; the limit is {MAX_END_TOKENS}")
-    tokenizer, draft = _tokenizer(opened), batching.open_draft(arch, weights=True, progress=progress)
+    tokenizer, draft = _tokenizer(opened), batching.open_draft(opened, arch, weights=True, progress=progress)
     length = choose_context(opened, context, draft)
     if draft and tokenizer and (drafts_own := _tokenizer(draft)) and (token := tokenizer.first_difference(drafts_own)):
         raise CheckpointError(

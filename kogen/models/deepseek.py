@@ -70,7 +70,8 @@ def forward(tokens: kg.Ids, w: kg.Parameter, config: Config) -> kg.Tensor:
 def mtp(tokens: kg.Ids, w: kg.Parameter, config: Config) -> kg.Tensor:
     """One more layer, which guesses from a token and the state that the model chose it in."""
     c = _settings(config)
-    assert isinstance(c, V3Settings)
+    if not isinstance(c, V3Settings):
+        raise config.fault("model_type", "deepseek_v2 has no MTP layer to draft with")
     if (c.num_mtp_layers if c.num_nextn_predict_layers is None else c.num_nextn_predict_layers) == 0:
         raise config.fault("num_nextn_predict_layers", "the model has no MTP layer to draft with")
     (table, head), layer, eps = tables(w, c), w.model.layers[c.num_hidden_layers], c.rms_norm_eps

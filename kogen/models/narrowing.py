@@ -31,9 +31,12 @@ def narrow(graph: Graph, stored: Quantisation | None, files: WeightFiles | None,
     """The files say how each matrix is stored; without them, the settings do. `to_fp8` quantises the wide ones."""
     nodes = [node for region in graph.regions for node in region.nodes]
     tables = {node.attribute.names for node in nodes if node.op == "embedding"}
-    routers = (ordered(route.inputs, lambda node: node.op == "linear") for route in graph.routes)
-    # Embeddings, the head and routers lose most by rounding, and publishers leave them wide too.
-    touchy = {node.attribute.names for cone in routers for node in cone if node.op == "linear"}
+    # Embeddings, the head and what rates or chooses lose most by rounding, and publishers leave them wide too.
+    ratings = [source for node in nodes if node.op in ("route", "sinkhorn", "pool") for source in node.inputs]
+    ratings += (node.inputs[1] for node in nodes if node.op == "select")
+    touchy = {
+        node.attribute.names for node in ordered(ratings, lambda node: node.op == "linear") if node.op == "linear"
+    }
     ordinary = {node.attribute.names for layer in graph.layers for node in layer.nodes if node.op == "linear"} - touchy
     left_wide: dict[str, list[Weight]] = defaultdict(list)
 

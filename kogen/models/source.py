@@ -6,7 +6,7 @@ import logging
 import os
 import re
 import runpy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
@@ -16,7 +16,7 @@ from kogen.checkpoint.quantisation import read_quantisation
 from kogen.checkpoint.weights import WeightFiles
 from kogen.documents import Document, suggestion
 from kogen.dsl.graph import Graph
-from kogen.dsl.tracing import Forward, authors_error, trace
+from kogen.dsl.tracing import Forward, authors_error, trace_with_mtp
 from kogen.errors import CheckpointError, KogenError, ModelError
 from kogen.models import (
     deepseek,
@@ -49,6 +49,7 @@ FAMILIES: dict[str, Forward] = {
     "qwen3": qwen3.forward,
     "qwen3_moe": qwen3_moe.forward,
 }
+_MTP_LAYERS: dict[Forward, Forward] = {deepseek.forward: deepseek.mtp}
 _log = logging.getLogger("kogen")
 ModelName = str | os.PathLike[str]
 Architecture = str | os.PathLike[str] | Forward
@@ -64,6 +65,7 @@ class Model:
     folder: Path | None  # None for a shape or a bare config.json, whose weights are random.
     files: WeightFiles | None  # None too when the weights were not asked for.
     quantised: str | None = None  # What `--weights` asked for.
+    mtp: Model | None = None  # Its own drafter, if that was asked for.
 
 
 def open_model(
@@ -73,6 +75,7 @@ def open_model(
     progress: bool = False,
     otherwise: Architecture | None = None,
     quantised: str | None = None,
+    mtp: bool = False,
 ) -> Model:
     """With `weights`, the checkpoint is fetched and checked against the graph. Without, only its settings are.
 
@@ -102,8 +105,14 @@ def open_model(
 
     if arch is None and str(config.get("model_type")) not in FAMILIES:
         arch = otherwise
-    stored, forward = read_quantisation(config), _architecture(arch, config)
-    graph = trace(forward, config)  # Before the download: an unsupported model costs none.
+    stored, (forward, drafter) = read_quantisation(config), _architecture(arch, config)
+    if mtp and not callable(drafter):
+        raise ModelError(
+            f"{name} has no MTP layer to draft with; an architecture file gives one as mtp(tokens, w, config)"
+        )
+    # Before the download: an unsupported model costs none.
+    graphs = trace_with_mtp(forward, drafter if mtp else None, config)
+    used = [weight for graph in graphs for weight in graph.weights]
     fp16 = config.get("dtype", config.get("torch_dtype")) == "float16"
     configs, files = [config], None
     if folder is not None and weights:
@@ -112,22 +121,24 @@ def open_model(
         if (folder / "generation_config.json").exists():
             configs.append(read_config(folder / "generation_config.json"))
         files = WeightFiles(folder, stored.block if stored else None)
-        files.check(graph.weights)
-        if unused := files.unused(graph.weights):
+        files.check(used)
+        if unused := files.unused(used):
             shown = ", ".join(unused[:3]) + ", ..." * (len(unused) > 3)
             message = f"the architecture does not use {len(unused)} of the checkpoint's tensors: {shown}"
             if forward is laneformer.forward:  # It is a reconstruction, so they may be a part that it lacks.
                 raise CheckpointError(f"{folder}: {message}; correct config.json, or write this variant for --arch")
             _log.warning("%s", message)
-        fp16 = files.all_fp16(graph.weights)
+        fp16 = files.all_fp16(used)
     if stored or quantised or files:
-        graph = narrowing.narrow(graph, stored, files, to_fp8=bool(quantised))
-        fp16 &= not any(weight.encoding for weight in graph.weights)  # Narrow weights are decoded to bf16.
-    ends = tuple(token for token in end_tokens(*configs) if 0 <= token < graph.vocabulary)
-    return Model(name, config, graph, "fp16" if fp16 else "bf16", ends, folder, files, quantised)
+        graphs = [narrowing.narrow(graph, stored, files, to_fp8=bool(quantised)) for graph in graphs]
+        fp16 &= not any(weight.encoding for graph in graphs for weight in graph.weights)  # Codes are decoded to bf16.
+    ends = tuple(token for token in end_tokens(*configs) if 0 <= token < graphs[0].vocabulary)
+    opened = Model(name, config, graphs[0], "fp16" if fp16 else "bf16", ends, folder, files, quantised)
+    return replace(opened, mtp=replace(opened, name=f"the MTP layer of {name}", graph=graphs[1])) if mtp else opened
 
 
-def _architecture(arch: Architecture | None, config: Config) -> Forward:
+def _architecture(arch: Architecture | None, config: Config) -> tuple[Forward, Forward | None]:
+    """The model, and its MTP layer if it may have one."""
     if arch is None:
         family = config.get("model_type")
         if not isinstance(family, str) or family not in FAMILIES:
@@ -135,17 +146,17 @@ def _architecture(arch: Architecture | None, config: Config) -> Forward:
                 "model_type",
                 f"{family!r} is not built in ({', '.join(FAMILIES)}); write it in the DSL and pass --arch FILE.py",
             )
-        return FAMILIES[family]
+        arch = FAMILIES[family]
     if callable(arch):
-        return arch
+        return arch, _MTP_LAYERS.get(arch)
     if not os.path.isfile(arch):
         raise ModelError(f"{arch}: no such architecture file")
     try:
-        forward: Forward | None = runpy.run_path(os.fspath(arch)).get("forward")
+        defined = runpy.run_path(os.fspath(arch))
     except KogenError:
         raise
     except Exception as error:
         raise authors_error(error, f"{arch}:1") from error
-    if not callable(forward):
+    if not callable(forward := defined.get("forward")):
         raise ModelError(f"{arch}: it must define forward(tokens, w, config), which returns the logits")
-    return forward
+    return forward, defined.get("mtp")

@@ -103,6 +103,7 @@ def render_kernel(schedule: Schedule, prelude: Prelude, command: str, profile: b
         first_segments=[0, *accumulate(map(len, streamed))],
         regions=[places[region] for region in sorted(places)],
         used=used,
+        recall=any(value.recall for task in tasks for value in task.values),
         library=_library(schedule, tasks),
         has_select=any(isinstance(task, Select) for task in tasks),
         latent_span=LATENT_SPAN,

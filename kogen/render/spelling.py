@@ -113,6 +113,8 @@ def stores(value: Value) -> list[str]:
         lines.append(f"publish({channel(value)}, {row_start(value)} + column, result);")
     if value.kept is not None:
         lines.append(f"element.kept(b, {value.kept}, mine, column) = result;")
+    if value.recall:
+        lines.append(f"if (b.region == kLayers) remember<{history_type(value.recall)}>(b, row, column, result);")
     if value.role == "logits":
         lines.append("if (row < b.rows) store_own(b.logits(row) + column, result);")
     return [*lines, f"trace(b, {value.trace}, {value.width}, row, column, result);"]

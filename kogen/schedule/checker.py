@@ -28,6 +28,7 @@ from kogen.schedule.program import (
     Task,
     Value,
     awaited,
+    gathers,
     histories,
 )
 
@@ -87,8 +88,12 @@ def _batch_faults(schedule: Schedule) -> Faults:
     batch, draft, rows = schedule.batch, schedule.draft, schedule.grid.rows
     if batch and max(batch.seats, 1 + batch.drafts) > rows:
         yield f"{batch.seats} seats with {batch.drafts} drafts need more than {rows} rows, so some are never served"
-    if (draft is not None) != (batch is not None and batch.drafter == "model"):
+    if (draft is not None) != (batch is not None and batch.drafter in ("model", "mtp")):
         yield "a draft model is waited for but absent, or present but never run"
+    last = next(routine for routine in schedule.routines if schedule.layers in routine.regions).tasks[-1].values[0]
+    recalls = (one for _, task in (draft or schedule).tasks() for one in gathers(task) if not one.sources)
+    if any(one.history is None or (one.history, one.width) != (last.recall, last.width) for one in recalls):
+        yield "the draft recalls what no layer stores, or what another block does"
     shared = ("grid", "stream", "placement", "shared", "exchanges", "weight_type", "ranks", "links")
     for name in (name for name in shared if draft and getattr(draft, name) != getattr(schedule, name)):
         yield f"the draft model counts on another {name} than the kernel has"

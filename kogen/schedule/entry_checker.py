@@ -29,6 +29,8 @@ def entry_faults(task: Task, routine: Routine, schedule: Schedule) -> Iterator[s
             yield f"it waits for elements past the end of {gather.sources[0].name}, which nothing writes"
         if gather.history and gather.sources:
             yield from room(gather.history, _WORD_BYTES * gather.sources[0].width)
+    for value in task.values:
+        yield from room(value.recall, ELEMENT_BYTES * value.width, layers=1) if value.recall else ()
     if isinstance(task, LatentAttention):
         for history in filter(None, (task.entries, task.summaries)):
             yield from room(history, entry_bytes(sum(task.widths)))

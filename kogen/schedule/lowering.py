@@ -70,6 +70,7 @@ class Context:
     knobs: Knobs
     prefix: str  # Of the names of the model's routines and exchanges.
     links: Mapping[Node, Link]
+    recall: History | None  # The result of the first model's last layer.
 
 
 def kept_floats(width: int, grid: Grid) -> int:
@@ -87,8 +88,8 @@ def _loads(formula: Formula, rows: int) -> int:
 
 
 class Lowering:
-    def __init__(self, kind: RegionClass, tasks: list[list[Cut]], context: Context) -> None:
-        self._kind, self._fused, self._context = kind, tasks, context
+    def __init__(self, kind: RegionClass, tasks: list[list[Cut]], context: Context, recalled: bool) -> None:
+        self._kind, self._fused, self._context, self._recalled = kind, tasks, context, recalled
         self._grid, self._memory = context.grid, context.memory
         self._number = {node: index for index, node in enumerate(kind.region.nodes)}
         self._names, self._task_names = Names("carry", "result", "logits", "vote"), Names()
@@ -152,6 +153,8 @@ class Lowering:
                 self._kept_floats += kept_floats(node.width, self._grid)
         elif self._kind.name == "epilogue":
             value = replace(value, name="logits", role="logits", exchange=None, kept=None)
+        elif self._recalled:
+            value = replace(value, recall=self._context.recall)
         return replace(value, link=self._context.links.get(node))
 
     def _global(self, name: str) -> str:
@@ -203,7 +206,7 @@ class Lowering:
             if node.op == "pool":  # A value and its gate share a word.
                 history = self._history(2 * ELEMENT_BYTES * node.inputs[0].width)
                 gather = replace(gather, settings=self._pack(node.attribute.label, [[node]]), history=history)
-            self._gathers[node] = gather
+            self._gathers[node] = replace(gather, history=self._context.recall) if node.op == "recalled" else gather
         return self._gathers[node]
 
     def _history(self, row_bytes: int, every: int = 1) -> History:

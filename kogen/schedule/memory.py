@@ -52,6 +52,7 @@ class DeviceMemory:
     def __init__(self, lanes: int, placement: Placement) -> None:
         self._lanes, self._placement = lanes, placement
         self.packed: dict[tuple[Parts, ...], Packed] = {}
+        self._taken = 0
         self.exchanges: list[Exchange] = []
         self.links: list[Link] = []
         self.inbox_bytes = 0
@@ -63,9 +64,11 @@ class DeviceMemory:
         self._weight_names = Names()
         self._exchange_names, self._link_names = Names(), Names()
 
-    def take_packed(self) -> tuple[Packed, ...]:
-        """Ends a model. The next has tensors of the same names, which are not the same tensors."""
-        packed, self.packed = tuple(self.packed.values()), {}
+    def take_packed(self, same_tensors: bool) -> tuple[Packed, ...]:
+        """Ends a model. The next has tensors of the same names, which are shared only if they are the same."""
+        packed = tuple(self.packed.values())[self._taken :]
+        self.packed = self.packed if same_tensors else {}
+        self._taken = len(self.packed)
         return packed
 
     def pack(self, name: str, copies: tuple[Parts, ...]) -> Packed:

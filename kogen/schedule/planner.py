@@ -11,6 +11,8 @@ from kogen.schedule.checker import check
 from kogen.schedule.classes import RegionClass, align_sends, classify
 from kogen.schedule.fusion import Cut, fuse
 from kogen.schedule.geometry import (
+    ELEMENT_BYTES,
+    LANE_BYTES,
     MAX_BATCH_VOCABULARY,
     MAX_LAYERS,
     MAX_ROWS,
@@ -59,6 +61,8 @@ def plan(
     grid = replace(grid, narrow=any(linear.attribute.encoding for linear in linears))
     placement = place(grid, target, ranks.hosted)
     memory = DeviceMemory(lanes, placement)
+    recall_bytes = round_up(graph.prologue.result.width * ELEMENT_BYTES, LANE_BYTES)
+    recall = memory.history(1, recall_bytes) if graph.recalled else None
 
     def lower(model: Graph, regions: _Fused, knobs: Knobs) -> tuple[tuple[Routine, ...], tuple[Packed, ...]]:
         prefix, first_region = ("", 0) if regions is fused else ("draft_", len(graph.regions))
@@ -69,8 +73,10 @@ def plan(
         # Before its 1/rms, a norm's result can overflow fp16. bf16 has the range of fp32.
         defer_scales = weight_type == "bf16"
         longest = operand_stages(width, grid, target)
-        context = Context(grid, placement, longest, memory, carry, defer_scales, knobs, prefix, links)
-        return tuple(Lowering(kind, tasks, context).routine() for kind, tasks in regions), memory.take_packed()
+        context = Context(grid, placement, longest, memory, carry, defer_scales, knobs, prefix, links, recall)
+        last = len(model.layers) if model.recalled else None
+        lowered = tuple(Lowering(kind, tasks, context, last in kind.members).routine() for kind, tasks in regions)
+        return lowered, memory.take_packed(same_tensors=model.recalled)
 
     routines, packed = lower(graph, fused, knobs)
     drafts, drafts_packed = lower(draft, drafted, replace(knobs, attention_splits=None)) if draft else ((), ())

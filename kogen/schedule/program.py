@@ -128,30 +128,6 @@ class RankSum:
 
 
 @dataclass(frozen=True)
-class Value:
-    """A [rows, width] vector, sharded over the blocks that compute it.
-
-    An `exchange` replicates it to other blocks; `kept` is the offset of the owner's own fp32 copy in shared memory.
-    `node` is its place among its region's nodes, and `trace` its offset in a trace of one position. A `link` takes each
-    element to its owner in every rank. With `slots`, each row has that many: one for each of its experts.
-    """
-
-    name: str
-    width: int
-    role: Literal["local", "carry_in", "carry_out", "logits"]
-    exchange: Exchange | None
-    kept: int | None
-    node: int
-    trace: int
-    link: Link | None = None
-    slots: int = 0
-
-    @property
-    def size(self) -> int:
-        return self.width * (self.slots or 1)
-
-
-@dataclass(frozen=True)
 class History:
     """A part of a request's cache, with a row of `row_bytes` for `every` positions.
 
@@ -163,6 +139,32 @@ class History:
     layers: int
     row_bytes: int
     every: int = 1
+
+
+@dataclass(frozen=True)
+class Value:
+    """A [rows, width] vector, sharded over the blocks that compute it.
+
+    An `exchange` replicates it to other blocks; `kept` is the offset of the owner's own fp32 copy in shared memory.
+    `node` is its place among its region's nodes, and `trace` its offset in a trace of one position. A `link` takes each
+    element to its owner in every rank. With `slots`, each row has that many: one for each of its experts. In the
+    last layer, owners also put it in `recall`, for an MTP layer.
+    """
+
+    name: str
+    width: int
+    role: Literal["local", "carry_in", "carry_out", "logits"]
+    exchange: Exchange | None
+    kept: int | None
+    node: int
+    trace: int
+    link: Link | None = None
+    slots: int = 0
+    recall: History | None = None
+
+    @property
+    def size(self) -> int:
+        return self.width * (self.slots or 1)
 
 
 @dataclass(frozen=True)
@@ -444,7 +446,7 @@ def histories(task: Task) -> list[History]:
         return list(filter(None, (task.entries, task.summaries)))
     if isinstance(task, Select):
         return [task.keys, task.scores]
-    return [gather.history for gather in gathers(task) if gather.history]
+    return list(filter(None, [*(gather.history for gather in gathers(task)), *(value.recall for value in task.values)]))
 
 
 @dataclass(frozen=True)
@@ -540,7 +542,7 @@ class SharedMemory:
     total_bytes: int
 
 
-Drafter = Literal["lookup", "model"]
+Drafter = Literal["lookup", "model", "mtp"]
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,85 @@
+"""A model's own MTP layer as its drafter."""
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from checkpoints import DEEPSEEK_CASES, copy_with, edit_tensors, random_ids, save_checkpoint
+from combinations import on_machines
+from test_ranks import dealt
+from test_speculation import OPTIONS, tireless
+from transformers.modeling_layers import MtpModel
+
+import kogen
+from kogen.bench.accuracy import judge
+
+LAYER = "model.layers.2"
+# Every token takes every expert, so that no near-tie is in the way.
+SIZES = DEEPSEEK_CASES["deepseek-v3"] | {"n_routed_experts": 3, "n_group": 1, "topk_group": 1, "num_hidden_layers": 3}
+WIDTH = SIZES["hidden_size"]
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    def add(tensors):
+        random = torch.Generator().manual_seed(2)
+        for name in ("enorm", "hnorm", "shared_head.norm"):
+            tensors[f"{LAYER}.{name}.weight"] = (1 + 0.3 * torch.randn(WIDTH, generator=random)).bfloat16()
+        tensors[f"{LAYER}.eh_proj.weight"] = (torch.randn(WIDTH, 2 * WIDTH, generator=random) / 12).bfloat16()
+
+    root = tmp_path_factory.mktemp("mtp")
+    return edit_tensors(copy_with(save_checkpoint(root / "long", **SIZES), root / "model", num_hidden_layers=2), add)
+
+
+def reference(folder, ids, dtype):
+    """The MTP layer's logits after the last token."""
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, experts_implementation="eager")
+    model._keys_to_ignore_on_load_unexpected = [LAYER.replace(".", r"\.") + ".*"]
+    layer, tokens = MtpModel.from_pretrained(model).to(dtype), torch.tensor([ids])
+    with torch.no_grad():
+        states = model.model(tokens[:, :-1], use_cache=False).last_hidden_state
+        return layer(tokens[:, 1:], states, None, torch.arange(1, len(ids))[None], None)[1][0, 0].float().numpy()
+
+
+def last_drafts_logits(engine):
+    batch = engine._runner.launches.kernels.batch
+    schedule, parts = batch.schedule, []
+    for rank in batch.memory.ranks:
+        rows = np.empty((2, schedule.grid.rows, schedule.logit_pitch), np.float32)
+        rank.device.download(batch._at[rank]["logits"], rows)
+        parts.append(rows[1, 0])
+    return np.concatenate(parts)[: schedule.vocabulary]
+
+
+@on_machines(["tp"], [(1,), (2,)], quick=[("h200", 1)])
+def test_drafts_are_those_of_transformers_also_after_rejections(folder, machine, tp):
+    found, expected = [], []
+    with kogen.load(folder, speculate="mtp", **(dealt(machine, tp) if tp > 1 else machine)) as engine:
+        for length in (1, 9):
+            prompt = random_ids(folder, length, seed=length)
+            reply = tireless(engine).generate(prompt, 4)
+            assert reply.drafted >= 2 and reply.accepted == 0  # So the layer's last pass had one row.
+            found.append(last_drafts_logits(engine))
+            expected.append(
+                [reference(folder, prompt + reply.token_ids[:-1], x) for x in (torch.float32, torch.bfloat16)]
+            )
+    result = judge(np.array(found), *np.array(expected).swapaxes(0, 1))
+    assert result.passed, result
+
+
+@on_machines([], [()])
+def test_a_layer_that_is_right_has_nearly_every_draft_accepted(folder, machine, tmp_path):
+    def simplify(tensors):
+        """The next token follows from the last alone, in the model and in its MTP layer."""
+        for name, tensor in tensors.items():
+            tensor *= "o_proj" not in name and "down_proj" not in name
+        tensors[f"{LAYER}.enorm.weight"].fill_(1)
+        tensors[f"{LAYER}.shared_head.norm.weight"].copy_(tensors["model.norm.weight"])
+        tensors[f"{LAYER}.eh_proj.weight"].copy_(torch.eye(WIDTH, 2 * WIDTH))
+
+    simple, prompt = edit_tensors(copy_with(folder, tmp_path / folder.name), simplify), [5, 9, 100, 13]
+    with kogen.load(simple, **machine) as plain, kogen.load(simple, speculate="mtp", batch=2, **machine) as engine:
+        for options in OPTIONS[:2]:
+            reply = engine.generate(prompt, 12, **options)
+            assert reply.token_ids == plain.generate(prompt, 12, **options).token_ids
+            assert reply.accepted >= reply.drafted - 1 >= 4

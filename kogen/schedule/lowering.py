@@ -274,6 +274,8 @@ class Lowering:
             return self._context.knobs.held_stages
         loads = sum(sweep.chunk_stages * _loads(sweep.formula, sweep.poll_rows) for sweep in sweeps)
         spare = self._grid.registers - _PROJECTION_REGISTERS - 2 * self._grid.rows - QUAD * loads
+        if self._grid.rows == 1 and sweeps[-1].chunks > 1 and sweeps[-1].reductions:
+            spare //= 2  # They stay through the loop over chunks, beside all that the compiler moves out of it.
         return max(0, min(spare // (QUAD * QUAD), _MAX_HELD_STAGES))
 
     def _label(self, cut: Cut, short: bool) -> str:

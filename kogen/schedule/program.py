@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Literal
 
@@ -629,11 +629,15 @@ class Schedule:
     def tasks(self) -> Iterator[tuple[Routine, Task]]:
         return ((routine, task) for routine in self.routines for task in routine.tasks)
 
-    def bytes_per_token(self, position: int, requests: int = 1) -> int:
-        """What a step must read on a GPU: the weights it uses, without padding, and the keys and values it sees."""
+    def bytes_per_token(self, position: int, requests: int = 1, taken: Mapping[str, float] | None = None) -> int:
+        """What a step must read on a GPU: the weights it uses, without padding, and the keys and values it sees.
+
+        `taken` has the experts that a step reads in a layer of each routine. Without it, chance decides.
+        """
         total = 0.0
         for routine, task in self.tasks():
             experts = next((one.distinct(requests) for one in routine.tasks if isinstance(one, Route)), 1)
+            experts = (taken or {}).get(routine.name, experts)
             vectors = {vector for formula in task.formulas for vector in formula.attributes("vector")}
             used = [vector.first for vector in vectors]
             if isinstance(task, Attention):

@@ -122,11 +122,11 @@ class Layout:
             codes, scales = codes[:, ::2] | codes[:, 1::2] << 4, np.maximum(scales, _EXPONENT_SHIFT) - _EXPONENT_SHIFT
         return Coded(encoding, codes, scales, group)
 
-    def random_codes(self, encoding: Encoding, columns: int) -> dict[str, int]:
-        """What `fill_codes` needs for weights whose deviation is near 1/sqrt(columns)."""
+    def random_codes(self, encoding: Encoding, deviation: float) -> dict[str, int]:
+        """What `fill_codes` needs for weights of about this standard deviation."""
         keep, fixed = _RANDOM_FP8 if encoding == "fp8" else (15, 0)
         spread, codes = _spread(encoding), np.arange(len(VALUES[encoding])) & keep | fixed
-        scale = 1 / math.sqrt(columns * np.mean(VALUES[encoding][codes] ** 2))
+        scale = deviation / math.sqrt(np.mean(VALUES[encoding][codes] ** 2))
         exponents = (round(math.log2(scale)) + E8M0_BIAS + _EXPONENT_SHIFT) * 0x01010101
         return {
             "lane_words": CODE_BITS[encoding] // QUAD,

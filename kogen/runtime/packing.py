@@ -20,11 +20,12 @@ from kogen.runtime.device import Device
 from kogen.runtime.layouts import NARROW, Layout
 from kogen.schedule.geometry import TILE_ROWS, tile_bytes
 from kogen.schedule.memory import expert_bytes
-from kogen.schedule.program import Schedule
+from kogen.schedule.program import Attention, LatentAttention, Projection, Route, Schedule
 
 _PIECE_BYTES = 16 << 20  # The most that is packed on the host at a time.
 _FILL_BLOCKS_PER_SM = 4
 _VECTOR_SPREAD = 0.1
+_DAMPING = 1 / 8
 
 
 @dataclass(frozen=True)
@@ -77,12 +78,12 @@ class DeviceWeights:
     def randomise(self, advance: Callable[[int], None]) -> None:
         """Seeded by each tensor's name. Matrices have standard deviation 1/sqrt(columns) and are made on the device.
 
-        However a tensor is dealt to ranks, it has the same values.
+        However a tensor is dealt to ranks, it has the same values. Those of `_damped` are smaller.
         """
         device, target = self._device, self._schedule.target
         binary = device.compile(render_support(device.prelude, target), target.architecture)
         fill, fill_codes = (device.load(binary, name, SUPPORT_THREADS) for name in ("fill_random", "fill_codes"))
-        blocks = _FILL_BLOCKS_PER_SM * device.sms
+        blocks, damped = _FILL_BLOCKS_PER_SM * device.sms, _damped(self._schedule)
         for placed in placements(self._schedule):
             for number, weight in enumerate(weight.on(self._rank) for weight in placed.weights):
                 if weight.role != "matrix":
@@ -100,11 +101,12 @@ class DeviceWeights:
                     "rows": weight.rows,
                     "columns": weight.columns,
                 }
+                gain = _DAMPING if weight.names in damped else 1
                 if weight.encoding:
-                    codes = self._layout.random_codes(weight.encoding, weight.all_columns)
+                    codes = self._layout.random_codes(weight.encoding, gain / math.sqrt(weight.all_columns))
                     fill_codes.launch(abi.FILL_CODES.native(**matrix, **codes), blocks)
                 else:
-                    fp16, bound = self._schedule.weight_type == "fp16", math.sqrt(3 / weight.all_columns)
+                    fp16, bound = self._schedule.weight_type == "fp16", gain * math.sqrt(3 / weight.all_columns)
                     fill.launch(abi.FILL.native(**matrix, fp16=fp16, bound=bound), blocks)
             advance(placed.size)
 
@@ -140,6 +142,25 @@ class DeviceWeights:
         if weight.encoding:
             return self._layout.pack_coded(files.read_coded(weight))
         return self._layout.pack(files.read(weight), self._schedule.weight_type)
+
+
+def _damped(schedule: Schedule) -> set[tuple[str, ...]]:
+    """In a model with experts, the names of the first matrices after each attention.
+
+    Random attention averages away what differs between tokens and keeps what they share. Undamped, that outgrows the
+    rest within a few layers, and from there on all tokens take much the same experts.
+    """
+    names: set[tuple[str, ...]] = set()
+    if not any(isinstance(task, Route) for _, task in schedule.tasks()):
+        return names
+    attended = False
+    for _, task in schedule.tasks():
+        if isinstance(task, Attention | LatentAttention):
+            attended = True
+        elif attended and isinstance(task, Projection) and task.weights:
+            names.update(weight.names for parts in task.weights.copies for part in parts for weight in part)
+            attended = False
+    return names
 
 
 def _seed(weight: Weight) -> int:

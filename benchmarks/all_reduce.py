@@ -11,7 +11,7 @@ import click
 
 import kogen
 import kogen.dsl as kg
-from kogen.bench.speed import seconds_per_step
+from kogen.bench.speed import time_replies
 from kogen.checkpoint.config import Config
 from kogen.cli import measuring, options
 from kogen.engine.loading import open_runner
@@ -40,7 +40,7 @@ def seconds_per_token(values: int, rounds: int, shared_gpu: bool) -> tuple[str, 
         config.write_text(json.dumps({"values": values, "rounds": rounds, "layers": LAYERS}))
         _, runner, _ = open_runner(config, tp=RANKS, context=TOKENS + 1, arch=forward, shared_gpu=shared_gpu)
     with closing(runner):
-        return runner.memory.device.name, seconds_per_step(runner, 0, TOKENS, REPEATS, Sampling())
+        return runner.memory.device.name, time_replies(runner, 0, TOKENS, REPEATS, Sampling()).step_s
 
 
 @click.command()

@@ -10,6 +10,7 @@ from functools import partial
 
 import numpy as np
 
+from kogen.bench.routing import Routing, distinct, replay, summarise
 from kogen.bench.together import run_together
 from kogen.engine.jobs import Job
 from kogen.engine.runner import Runner
@@ -38,6 +39,14 @@ class DraftStep:
 
 
 @dataclass(frozen=True)
+class Timed:
+    """`replies` are the last that were timed, with their prompts."""
+
+    step_s: float
+    replies: list[list[int]]
+
+
+@dataclass(frozen=True)
 class Reading:
     tokens: int
     first_token_s: float
@@ -62,6 +71,7 @@ class Speed:
     alone_tokens_per_s: float
     draft_step: DraftStep | None
     prompt: Reading | None
+    routing: Routing | None
 
 
 def _median_s(run: Callable[[], object], repeats: int) -> float:
@@ -106,9 +116,9 @@ def _prompt(runner: Runner, length: int, seed: int) -> list[int]:
     return list(np.random.default_rng(seed).integers(runner.resident.schedule.vocabulary, size=length).tolist())
 
 
-def seconds_per_step(
+def time_replies(
     runner: Runner, position: int, tokens: int, repeats: int, sampling: Sampling, batch: int = 1, drafts: bool = False
-) -> float:
+) -> Timed:
     """The median of whole replies that decode `tokens` positions from `position`, timed from the host.
 
     The untimed first reply fills the KV cache below `position`, so each timed one is a launch that only decodes.
@@ -119,7 +129,8 @@ def seconds_per_step(
         jobs[:] = (Job(list(prompt), len(prompt) + tokens, sampling, end_tokens=()) for prompt in prompts)
         run_together(runner, jobs, drafts)
 
-    return _median_s(reply, repeats) / sum(not made.accepted for made in jobs[0].made)
+    seconds = _median_s(reply, repeats)
+    return Timed(seconds / sum(not made.accepted for made in jobs[0].made), [job.tokens for job in jobs])
 
 
 def time_reading(runner: Runner, tokens: int, repeats: int) -> Reading:
@@ -138,16 +149,20 @@ def measure(runner: Runner, position: int, tokens: int, repeats: int, sampling: 
     """Of all the kernels that `runner` has. `prompt` is the length of one to read."""
     schedule, device = runner.resident.schedule, runner.resident.device
     batch, drafting = runner.memory.seats, runner.launches.drafting
-    timed = partial(seconds_per_step, runner, position, tokens, repeats, sampling)
-    alone = timed()
-    seconds = timed(batch) if batch > 1 else alone
+    timed = partial(time_replies, runner, position, tokens, repeats, sampling)
+    single = timed()
+    together = timed(batch) if batch > 1 else single
+    alone, seconds = single.step_s, together.step_s
+    choices = replay(runner, together.replies, position) if schedule.routes else {}
     draft_step = None
     if drafting:
-        checking = timed(drafts=True)
+        checking = timed(drafts=True).step_s
         draft_step = DraftStep(1 + drafting.drafts, checking * 1e6, checking / alone)
     reading = time_reading(runner, prompt, repeats) if prompt else None
-    size = round(statistics.mean(schedule.bytes_per_token(n, batch) for n in range(position, position + tokens)))
+    taken, positions = distinct(choices), range(position, position + tokens)
+    size = round(statistics.mean(schedule.bytes_per_token(n, batch, taken) for n in positions))
     rate = read_rate(device, schedule.target)
     timing = (seconds * 1e6, 1 / seconds, size, rate / 1e9, size / seconds / rate)
     several = (batch, batch / seconds, 1 / alone, draft_step, reading)
-    return Speed(device.name, position, tokens, repeats, *timing, *several)
+    routing = summarise(schedule, choices) if choices else None
+    return Speed(device.name, position, tokens, repeats, *timing, *several, routing)

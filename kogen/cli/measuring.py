@@ -90,6 +90,13 @@ def bench(
             f"  that is each of {result.batch} requests: {result.tokens_per_s / result.alone_tokens_per_s:.1%} of the "
             f"{result.alone_tokens_per_s:,.0f} tokens/s of one alone, and {result.total_tokens_per_s:,.0f} in all"
         )
+    if routing := result.routing:
+        click.echo(f"  a step reads {routing.experts_a_step:.1f} experts a layer")
+        if routing.changed is not None:
+            click.echo(
+                f"  {routing.changed:.0%} of a token's experts were not the last token's; by chance it would be "
+                f"{routing.changed_by_chance:.0%}"
+            )
     if step := result.draft_step:
         click.echo(
             f"  a step of one request that drafts {step.tokens - 1} tokens and checks {step.tokens}: "

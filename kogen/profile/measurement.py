@@ -8,7 +8,7 @@ from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from kogen.bench.speed import seconds_per_step
+from kogen.bench.speed import time_replies
 from kogen.engine import options
 from kogen.engine.loading import open_runner
 from kogen.parallel import ONE_GPU, Parallelism
@@ -46,7 +46,7 @@ def measure(model: str, position: int, tokens: int, how: dict[str, Any], load: d
             timeline = record(runner, position, tokens, sampling)
         _, runner, _ = open_runner(model, **load)
         with closing(runner):
-            seconds = seconds_per_step(runner, position, PLAIN_TOKENS, _PLAIN_REPEATS, sampling)
+            seconds = time_replies(runner, position, PLAIN_TOKENS, _PLAIN_REPEATS, sampling).step_s
     if str(runner.resident.schedule) != str(timeline.schedule):
         _log.warning("the kernels with and without marks have different knobs; pass --no-tuned to compare like ones")
     positions = range(position, position + PLAIN_TOKENS)

@@ -1,0 +1,92 @@
+"""`bench`, `profile` and `tune` with experts and narrow weights. No time here is a GPU's."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+import sweeps
+from builds import invoke, save_config
+from test_experts import choices
+
+import kogen
+from kogen.bench import speed
+from kogen.cli import measuring, profiling
+from kogen.profile import measurement
+from kogen.runtime import packing
+from kogen.tune.winner import read_winner
+
+SMALL = {"model_type": "mixtral", "num_local_experts": 16, "num_experts_per_tok": 2, "intermediate_size": 32}
+EXPERT_BYTES = 3 * 64 * 32 * 2
+
+
+@pytest.fixture
+def bench(monkeypatch, device):
+    """Gives the output, and the replies that were timed last."""
+    timed, time_replies = [], speed.time_replies
+    monkeypatch.setattr(measuring, "require_gpu", lambda *_: None)
+    monkeypatch.setattr(speed, "read_rate", lambda *_: 1e9)
+    monkeypatch.setattr(speed, "time_replies", lambda *given: timed.append(time_replies(*given)) or timed[-1])
+    return lambda *words: (invoke("bench", *words, "--repeats", 1, "--device", device).stdout, timed[-1].replies)
+
+
+@pytest.mark.parametrize("batch", [1, pytest.param(3, marks=pytest.mark.full)])
+def test_bench_counts_the_experts_that_its_replies_took(bench, device, tmp_path, batch):
+    config, timed = save_config(tmp_path / "small.json", **SMALL), slice(3, 21)
+    output, replies = bench(config, "--position", 3, "--tokens", 18, "--batch", batch, "--json")
+    with kogen.load(config, device=device) as engine:
+        taken = np.stack([choices(engine, reply[:-1])[:, timed] for reply in replies], axis=2)
+        alone = np.mean([engine._runner.resident.schedule.bytes_per_token(n) for n in range(21)[timed]])
+    figures = json.loads(output)
+    read = np.mean([len(set(step.flat)) for layer in taken for step in layer])
+    pairs = zip(taken[:, 1:].reshape(-1, 2), taken[:, :-1].reshape(-1, 2), strict=True)
+    changed = np.mean([len(set(now) - set(before)) / 2 for now, before in pairs])
+    assert figures["routing"] == pytest.approx({"changed": changed, "changed_by_chance": 7 / 8, "experts_a_step": read})
+    cache = (batch - 1) * 2 * 2 * 32 * 2 * np.mean(range(4, 22))
+    assert figures["bytes_per_token"] == round(alone + 2 * (read - 2) * EXPERT_BYTES + cache)
+
+
+def test_one_token_has_no_change_to_report(bench, tmp_path):
+    output, _ = bench(save_config(tmp_path / "small.json", **SMALL), "--position", 0, "--tokens", 1)
+    assert "a step reads 2.0 experts a layer" in output and "by chance" not in output
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("weights", [(), ("--weights", "fp8")], ids=["bf16", "fp8"])
+def test_random_weights_route_as_chance_would_in_a_deep_model(bench, tmp_path, monkeypatch, weights):
+    sizes = {**SMALL, "num_hidden_layers": 24, "num_experts_per_tok": 4, "vocab_size": 4096}
+    words = (save_config(tmp_path / "deep.json", **sizes), *weights, "--position", 8, "--tokens", 12, "--json")
+    routing = json.loads(bench(*words)[0])["routing"]
+    assert routing["changed"] > 0.9 * routing["changed_by_chance"]
+    monkeypatch.setattr(packing, "_DAMPING", 1)
+    assert json.loads(bench(*words)[0])["routing"]["changed"] < 0.6 * routing["changed_by_chance"]
+
+
+@pytest.mark.parametrize(
+    "case", ["mxfp4", *(pytest.param(case, marks=pytest.mark.full) for case in ("fp8-blocks", "mxfp4-several-stages"))]
+)
+def test_a_profile_has_the_route_and_the_experts(narrow, device, tmp_path, monkeypatch, case):
+    monkeypatch.setattr(profiling, "require_gpu", lambda *_: None)
+    monkeypatch.setattr(measurement, "PLAIN_TOKENS", 1)
+    words = ("--weights", "fp8", "--device", device, "--position", 2, "-o", tmp_path, "--json")
+    marked = json.loads(invoke("profile", narrow(case)[0] / "config.json", *words).stdout)["with_marks"]
+    tasks = {task["task"]: task for task in marked["tasks"]}
+    assert tasks["route"]["us"] > 0 and tasks["down_proj"]["us_by_phase"]["multiply"] > 0
+    assert sum(task["us"] for task in marked["tasks"]) == pytest.approx(marked["us_per_token"])
+
+
+@pytest.mark.full
+def test_a_sweeps_winner_is_for_its_encoding_alone(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
+    config = save_config(Path("small.json"), **SMALL, num_hidden_layers=1)
+    sweeps.arrange(monkeypatch.setattr, sweeps.SimulatedRig(tmp_path), poll_delay_cycles=[sweeps.WRONG, sweeps.GOOD])
+    words = ("--weights", "fp8", "--json", "--jobs", 1, "--position", 8, "--budget", 500)
+    trials = json.loads(invoke("tune", config, *words).stdout)["trials"]
+    outcomes = {trial["knobs"].get("poll_delay_cycles"): trial["outcome"] for trial in trials}
+    assert outcomes == {None: "timed", sweeps.WRONG: "wrong", sweeps.GOOD: "timed"}
+    winner = read_winner(Path("tuned/small-h200-fp8.yaml"))
+    assert "2 experts a token" in winner.tuned_for.shapes and "16x32x64 in fp8" in winner.tuned_for.shapes
+    for weights, used in (("fp8", True), (None, False)):
+        with kogen.load(config, sweeps.target(), "sim", weights=weights) as engine:
+            assert (engine._runner.resident.schedule.stream.poll_delay_cycles == sweeps.GOOD) == used

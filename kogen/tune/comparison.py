@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from kogen.bench.accuracy import Array, relative_error
-from kogen.schedule.program import Attention, Schedule
+from kogen.schedule.program import Attention, LatentAttention, Schedule
 from kogen.tune.outcomes import Failure
 
 # Another order of sums makes activations round the other way, so two right kernels differ by about their own error.
@@ -18,10 +18,11 @@ def same_sums(candidate: Schedule, default: Schedule, position: int) -> bool:
     """Whether the two add in one order up to `position`, and so must give the same bits."""
 
     def splits(schedule: Schedule) -> list[int]:
-        return [task.splits for _, task in schedule.tasks() if isinstance(task, Attention)]
+        split = (task for _, task in schedule.tasks() if isinstance(task, Attention | LatentAttention))
+        return [task.splits for task in split if not (one_span and isinstance(task, Attention))]
 
     one_span = position < default.grid.consumers
-    return candidate.grid.warps == default.grid.warps and (one_span or splits(candidate) == splits(default))
+    return candidate.grid.warps == default.grid.warps and splits(candidate) == splits(default)
 
 
 def compare_logits(
@@ -37,7 +38,6 @@ def compare_logits(
         error, exact = relative_error(row, reference), same_sums(candidate, default, position)
         if exact or not error <= BOUND:
             allowed = "these knobs must give the same bits" if exact else f"the limit is {BOUND}"
-            ties = ", which other choices of experts at near-ties can exceed" * bool(default.routes and not exact)
-            raise Failure("wrong", f"the logits at position {position} differ by {error:.2g}; {allowed}{ties}")
+            raise Failure("wrong", f"the logits at position {position} differ by {error:.2g}; {allowed}")
         worst = max(worst, error)
     return worst

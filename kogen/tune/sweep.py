@@ -18,6 +18,7 @@ from kogen.schedule.geometry import ceil_div
 from kogen.schedule.knobs import Settings, read_knobs
 from kogen.schedule.planner import plan
 from kogen.schedule.program import Schedule
+from kogen.tune.comparison import same_sums
 from kogen.tune.finals import Standing, choose, standing
 from kogen.tune.outcomes import FAULTS, Failure, Outcome, Trial
 from kogen.tune.processes import Processes
@@ -123,6 +124,11 @@ class Sweep:
         if (schedule.packed, schedule.cache_bytes_per_page) != (default.packed, default.cache_bytes_per_page):
             raise ScheduleError(
                 "these knobs lay out the weights or the KV cache anew, so they cannot share the default's"
+            )
+        if default.routes and not same_sums(schedule, default, self.workload.context - 1):
+            raise ScheduleError(
+                "these knobs add in another order, which changes the experts at near-ties, so the logits cannot be "
+                "checked against the default's; try them with `kogen verify` and `kogen bench`"
             )
         return schedule
 

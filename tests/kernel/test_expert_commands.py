@@ -12,6 +12,7 @@ from test_experts import choices
 import kogen
 from kogen.bench import speed
 from kogen.cli import measuring, profiling
+from kogen.engine import loading
 from kogen.profile import measurement
 from kogen.runtime import packing
 from kogen.tune.winner import read_winner
@@ -24,9 +25,14 @@ EXPERT_BYTES = 3 * 64 * 32 * 2
 def bench(monkeypatch, device):
     """Gives the output, and the replies that were timed last."""
     timed, time_replies = [], speed.time_replies
+
+    def noted(*given, **named):
+        timed.append(time_replies(*given, **named))
+        return timed[-1]
+
     monkeypatch.setattr(measuring, "require_gpu", lambda *_: None)
     monkeypatch.setattr(speed, "read_rate", lambda *_: 1e9)
-    monkeypatch.setattr(speed, "time_replies", lambda *given: timed.append(time_replies(*given)) or timed[-1])
+    monkeypatch.setattr(speed, "time_replies", noted)
     return lambda *words: (invoke("bench", *words, "--repeats", 1, "--device", device).stdout, timed[-1].replies)
 
 
@@ -49,6 +55,16 @@ def test_bench_counts_the_experts_that_its_replies_took(bench, device, tmp_path,
 def test_one_token_has_no_change_to_report(bench, tmp_path):
     output, _ = bench(save_config(tmp_path / "small.json", **SMALL), "--position", 0, "--tokens", 1)
     assert "a step reads 2.0 experts a layer" in output and "by chance" not in output
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    "words", [("--prefill", "--prompt", 8), ("--speculate", "lookup"), ("--tp", 2, "--shared-gpu")]
+)
+def test_bench_finds_the_routing_beside_other_kernels(bench, tmp_path, words):
+    config = save_config(tmp_path / "small.json", **SMALL)
+    routing = json.loads(bench(config, "--position", 40, "--tokens", 8, "--json", *words)[0])["routing"]
+    assert routing["experts_a_step"] == 2 and routing["changed"] > 0.5
 
 
 @pytest.mark.full
@@ -76,17 +92,21 @@ def test_a_profile_has_the_route_and_the_experts(narrow, device, tmp_path, monke
 
 
 @pytest.mark.full
-def test_a_sweeps_winner_is_for_its_encoding_alone(tmp_path, monkeypatch):
+def test_a_sweep_keeps_the_order_of_sums_and_its_winner_is_for_one_encoding(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
     config = save_config(Path("small.json"), **SMALL, num_hidden_layers=1)
-    sweeps.arrange(monkeypatch.setattr, sweeps.SimulatedRig(tmp_path), poll_delay_cycles=[sweeps.WRONG, sweeps.GOOD])
+    delays = [sweeps.WRONG, sweeps.GOOD]
+    sweeps.arrange(monkeypatch.setattr, sweeps.SimulatedRig(tmp_path), poll_delay_cycles=delays, warps=[4])
     words = ("--weights", "fp8", "--json", "--jobs", 1, "--position", 8, "--budget", 500)
     trials = json.loads(invoke("tune", config, *words).stdout)["trials"]
-    outcomes = {trial["knobs"].get("poll_delay_cycles"): trial["outcome"] for trial in trials}
+    reordered = [trial for trial in trials if "warps" in trial["knobs"]]
+    assert {(trial["outcome"], "near-ties" in trial["detail"]) for trial in reordered} == {("refused", True)}
+    outcomes = {one["knobs"].get("poll_delay_cycles"): one["outcome"] for one in trials if one not in reordered}
     assert outcomes == {None: "timed", sweeps.WRONG: "wrong", sweeps.GOOD: "timed"}
     winner = read_winner(Path("tuned/small-h200-fp8.yaml"))
     assert "2 experts a token" in winner.tuned_for.shapes and "16x32x64 in fp8" in winner.tuned_for.shapes
+    monkeypatch.setattr(loading, "SCALED_DOWN_SMS", sweeps.SMS)
     for weights, used in (("fp8", True), (None, False)):
-        with kogen.load(config, sweeps.target(), "sim", weights=weights) as engine:
+        with kogen.load(config, device="sim", weights=weights) as engine:
             assert (engine._runner.resident.schedule.stream.poll_delay_cycles == sweeps.GOOD) == used

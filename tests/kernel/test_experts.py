@@ -134,7 +134,8 @@ def test_experts_that_are_not_chosen_do_not_touch_the_result(tiny, edited, machi
 MOST_READS = 1 << 14
 READS = rf"""extern "C" {{ unsigned long long reads[{MOST_READS}][2], read_count; }}
 inline void note_read(const void* from, int bytes) {{
-  if (bytes > 0 && read_count < {MOST_READS}) reads[read_count][0] = (unsigned long long)from, reads[read_count++][1] = bytes;
+  if (bytes > 0 && read_count < {MOST_READS})
+    reads[read_count][0] = (unsigned long long)from, reads[read_count++][1] = bytes;
 }}
 \g<0>"""
 NOTES = {

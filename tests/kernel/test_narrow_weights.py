@@ -149,3 +149,13 @@ def test_the_commands_take_weights_fp8(narrow, device):
     for model in (folder, folder / "config.json"):
         verdict = json.loads(invoke("verify", model, *common[1:], "--tokens", 4, "--json").stdout)
         assert (verdict["passed"], verdict["weights"]) == (True, "fp8")
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("target", ["h200", "mi300x"])
+@pytest.mark.parametrize(
+    ("shape", "batch"), [("llama-3.1-8b", 1), ("llama-3.1-8b", 8), ("qwen3-30b-a3b", 1), ("gpt-oss-120b", 4)]
+)
+def test_full_sizes_build_in_fp8_without_spills(shape, batch, target):
+    built = kogen.build(shape, target, weights="fp8", batch=batch)
+    assert built.schedule.grid.narrow and (built.resources.spill_bytes, built.resources.stack_bytes) == (0, 0)

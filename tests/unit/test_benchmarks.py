@@ -12,7 +12,7 @@ from checkpoints import LLAMA3, ODD, random_ids, save_checkpoint
 from click.testing import CliRunner
 
 from benchmarks import __main__ as command
-from benchmarks import baseline, decoder, run
+from benchmarks import baseline, decoder, quantised, run
 from benchmarks.rows import DEFAULT_ROWS, TOKENS, read_row
 from kogen.bench.accuracy import relative_error, transformers_logits
 from kogen.errors import DeviceError, KogenError
@@ -65,6 +65,20 @@ def test_the_baseline_computes_the_model(tmp_path, family, sizes, context):
 def test_the_baseline_refuses_what_it_lacks(tiny):
     with pytest.raises(KogenError, match="has biases and a sliding window"):
         decoder.Decoder(open_model(tiny("qwen2-two-classes"), None, weights=False), 128, torch.float32, "cpu")
+
+
+def test_the_baseline_refuses_experts_and_narrow_weights():
+    with pytest.raises(KogenError, match="has experts"):
+        decoder.Decoder(open_model("qwen3-30b-a3b", None, weights=False), 128, torch.float32, "cpu")
+    with pytest.raises(KogenError, match="has narrow weights"):
+        decoder.Decoder(open_model("qwen3-0.6b", None, weights=False, quantised="fp8"), 128, torch.float32, "cpu")
+
+
+def test_the_figures_of_quantising_are_those_of_their_definitions():
+    found, reference = np.log([[0.5, 0.25, 0.25], [0.1, 0.8, 0.1]]), np.log([[0.25, 0.5, 0.25], [0.1, 0.8, 0.1]])
+    figures = quantised.compare(found + 3, reference, [0, 2])
+    assert figures["perplexity"] == pytest.approx((0.5 * 0.1) ** -0.5) and figures["top_1_agreement"] == 0.5
+    assert figures["mean_kl"] == pytest.approx((0.25 * np.log(0.5) + 0.5 * np.log(2)) / 2)
 
 
 def test_a_graph_that_does_not_decode_gets_no_time(tiny, monkeypatch):

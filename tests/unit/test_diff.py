@@ -318,3 +318,12 @@ def test_what_is_no_build_is_refused(base, tmp_path):
     assert "no such folder" in invoke("diff", base, tmp_path / ("x" * 300)).stderr
     assert "is a file" in invoke("diff", base, base / "kernel.cu").stderr
     assert invoke("diff", base, base, "--json", "--markdown").exit_code == 2
+
+
+def test_the_route_and_the_encoding_are_named(tmp_path):
+    experts = {"model_type": "mixtral", "num_local_experts": 8}
+    a = save_build(tmp_path / "a", **experts)
+    b = save_build(tmp_path / "b", **experts, num_experts_per_tok=3, quantization_config={"quant_method": "mxfp4"})
+    text = diff(a, b)
+    assert "layer / route: experts 2/8 -> 3/8" in text and "bytes an expert 32,768 -> 17,408" in text
+    assert "weights bf16 -> mxfp4" in text and "Narrow weights: added" in text

@@ -32,7 +32,7 @@ def test_every_ranks_share_has_the_values_that_transformers_dequantises(narrow, 
     assert open_model(narrow(case)[0], None, weights=False).graph.weights == model.graph.weights
     assert widen(model.graph).weights == twin.graph.weights
     for ranks in (1, 2, 8):
-        for weight in (one for weight in shard(model.graph, ranks).weights for one in weight.each_expert[-2:]):
+        for weight in (one for whole in shard(model.graph, ranks).weights for one in whole.each_expert[-2:]):
             for own in {weight.on(0), weight.on(ranks // 2), weight.on(ranks - 1)}:
                 expected = twin.files.read(own)
                 np.testing.assert_array_equal(model.files.read(own).astype(np.float32), expected)
@@ -138,7 +138,7 @@ def test_a_damaged_checkpoint_is_refused_by_name(narrow, tmp_path, case, damage,
     folder = edit_tensors(copy_with(narrow(case)[0], tmp_path / "m"), damage)
     with pytest.raises(kogen.CheckpointError, match=f"model.safetensors: .*{message}"):
         model = open_model(folder, None, weights=True)
-        for weight in (one for weight in model.graph.weights if weight.encoding for one in weight.each_expert):
+        for weight in (one for whole in model.graph.weights if whole.encoding for one in whole.each_expert):
             model.files.read_coded(weight)
 
 

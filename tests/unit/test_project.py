@@ -378,3 +378,12 @@ def test_a_failed_write_leaves_the_earlier_build_whole(built, monkeypatch):
 def test_a_folder_that_cannot_be_made_is_an_error(project, output):
     assert "cannot write the build" in invoke("build", "models/small.json", "-o", output).stderr
     assert invoke("build", "models/small.json", "-o", output, "--check").exit_code == 1
+
+
+def test_quantised_weights_have_their_own_folder_and_banner(project):
+    Path("kogen.yaml").write_text(PROJECT + "  - {model: models/small.json, target: h200, weights: FP8}\n")
+    made = folders()[-1]
+    assert made.name == "small-h200-fp8" and "--weights fp8" in (made / "kernel.cu").read_text().splitlines()[0]
+    assert " fp8 " in (made / "schedule.txt").read_text() and invoke("build", "--check").exit_code == 0
+    edit(project / "kogen.yaml", "FP8", "int4")
+    assert "kogen.yaml:9: " in invoke("build").stderr

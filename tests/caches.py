@@ -3,7 +3,7 @@
 import numpy as np
 
 from kogen.schedule.geometry import TILE_ROWS, fragment_places
-from kogen.schedule.program import Attention
+from kogen.schedule.tasks import Attention
 
 
 def cached_bits(engine, tokens):

@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 from kogen.engine.runner import Runner
 from kogen.engine.seats import common_prefix
 from kogen.runtime.launcher import Order
-from kogen.schedule.program import Route, Schedule
+from kogen.schedule.program import Schedule
+from kogen.schedule.tasks import Route
 
 _TRACED_TOGETHER = 16  # Positions. A trace takes megabytes for each.
 Choices = Mapping[str, NDArray[np.int64]]  # For each routine with a route: [requests, tokens, layers, chosen].

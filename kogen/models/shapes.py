@@ -52,6 +52,42 @@ _GPT_OSS = {
     "max_position_embeddings": 131072,
     "quantization_config": {"quant_method": "mxfp4"},
 }
+_FP8_BLOCKS = {"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}}
+
+
+def _deepseek(
+    version: int, layers: int, hidden: int, heads: int, experts: int, width: int, **more: Any
+) -> dict[str, Any]:
+    sizes = {"num_hidden_layers": layers, "hidden_size": hidden, "num_attention_heads": heads, "vocab_size": 129280}
+    return {
+        "model_type": f"deepseek_v{version}",
+        **sizes,
+        "n_routed_experts": experts,
+        "moe_intermediate_size": width,
+        **more,
+    }
+
+
+def _stretched(mscale: float) -> dict[str, Any]:
+    rope = {"rope_type": "yarn", "factor": 40.0, "original_max_position_embeddings": 4096}
+    return {"max_position_embeddings": 163840, "rope_parameters": {**rope, "mscale": mscale, "mscale_all_dim": mscale}}
+
+
+_V2_LITE = {
+    "vocab_size": 102400,
+    "intermediate_size": 10944,
+    "q_lora_rank": None,
+    "first_k_dense_replace": 1,
+    "num_experts_per_tok": 6,
+    **_stretched(0.707),
+}
+_V4 = {
+    "max_position_embeddings": 1 << 20,
+    "rope_parameters": {"rope_type": "yarn", "factor": 16.0, "original_max_position_embeddings": 65536},
+    "expert_dtype": "fp4",
+    **_FP8_BLOCKS,
+}
+_V4_PRO = {"q_lora_rank": 1536, "o_groups": 16, "index_topk": 1024, "routed_scaling_factor": 2.5, **_V4}
 
 SHAPES: dict[str, dict[str, Any]] = {
     "llama-3.2-1b": _decoder("llama", 16, 2048, 8192, 32, 64, tie_word_embeddings=True, **_llama3(32.0)),
@@ -64,6 +100,10 @@ SHAPES: dict[str, dict[str, Any]] = {
     ),
     "gpt-oss-20b": _decoder("gpt_oss", 24, 2880, 2880, 64, 64, num_local_experts=32, **_GPT_OSS),
     "gpt-oss-120b": _decoder("gpt_oss", 36, 2880, 2880, 64, 64, num_local_experts=128, **_GPT_OSS),
+    "deepseek-v2-lite": _deepseek(2, 27, 2048, 16, 64, 1408, **_V2_LITE),
+    "deepseek-v3": _deepseek(3, 61, 7168, 128, 256, 2048, intermediate_size=18432, **_stretched(1.0), **_FP8_BLOCKS),
+    "deepseek-v4-flash": _deepseek(4, 43, 4096, 64, 256, 2048, compress_ratios=[0, 0, *[4, 128] * 20, 4], **_V4),
+    "deepseek-v4-pro": _deepseek(4, 61, 7168, 128, 384, 3072, compress_ratios=[128, *[128, 4] * 30], **_V4_PRO),
 }
 DEFAULT_SHAPE = "llama-3.2-1b"
 DEFAULT_BUILDS = {"mi300x": ("laneformer-2b", 8)}  # For a target: the shape that replaces it, and its GPUs.

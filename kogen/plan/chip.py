@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections import defaultdict
 from dataclasses import dataclass
 
-from kogen.schedule.geometry import ceil_div
-from kogen.schedule.program import Attention, Projection, Schedule
+from kogen.schedule.geometry import LATENT_SPAN, ceil_div
+from kogen.schedule.program import Schedule
+from kogen.schedule.tasks import Attention, LatentAttention, Projection
 
 
 @dataclass(frozen=True)
@@ -82,11 +83,14 @@ def _busy_splits(task: Attention, position: int, span: int) -> set[int]:
     return {number % task.splits for number in spans[: task.splits]}
 
 
-def _blocks(schedule: Schedule, task: Attention | None, position: int) -> list[Block]:
+def _blocks(schedule: Schedule, task: Attention | LatentAttention | None, position: int) -> list[Block]:
     grid, l2s = schedule.grid, schedule.placement.l2s
     heads: dict[int, set[int]] = defaultdict(set)
     attending = set()
-    if task:
+    if isinstance(task, LatentAttention):
+        heads.update((block, {0}) for block in range(min(grid.blocks, task.units * task.splits)))
+        attending = set(range(task.units * min(task.splits, ceil_div(task.seen(position), LATENT_SPAN))))
+    elif task:
         busy = _busy_splits(task, position, grid.consumers)
         for unit in range(task.units):
             l2, place = divmod(unit, task.units_per_l2)
@@ -135,7 +139,9 @@ def _sides(schedule: Schedule, clusters: list[Cluster]) -> tuple[Side, ...]:
 
 def lay_out(schedule: Schedule, position: int) -> Chip:
     target, copies = schedule.target, schedule.placement.copies
-    attentions = [(routine, task) for routine, task in schedule.tasks() if isinstance(task, Attention)]
+    attentions = [
+        (routine, task) for routine, task in schedule.tasks() if isinstance(task, Attention | LatentAttention)
+    ]
     blocks = _blocks(schedule, attentions[0][1] if attentions else None, position)
     if copies > 1:
         copied = sum(exchange.copies > 1 for exchange in schedule.exchanges)

@@ -14,7 +14,8 @@ from kogen.errors import DeviceError
 from kogen.render import abi
 from kogen.runtime.launcher import Order, Sampling
 from kogen.schedule.geometry import ceil_div
-from kogen.schedule.program import Attention, LatentAttention, Route, Schedule, Select
+from kogen.schedule.program import Schedule
+from kogen.schedule.tasks import Attention, LatentAttention, Route, Select
 
 SPAN = np.dtype(
     [("block", "u2"), ("step", "u2"), ("region", "u2"), ("task", "u2"), ("phase", "u1"), ("start", "f8"), ("end", "f8")]

@@ -20,7 +20,8 @@ from kogen.render.spelling import (
 from kogen.render.tasks import LONGEST_WINDOW, View, head_leaf, head_loads, head_type
 from kogen.schedule.formula import Formula
 from kogen.schedule.listing import equations
-from kogen.schedule.program import Exchange, LatentAttention, Select
+from kogen.schedule.tasks import LatentAttention, Select
+from kogen.schedule.values import Exchange
 
 _PUTS = {"query": "put_query", "weights": "put_weight"}
 

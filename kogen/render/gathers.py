@@ -5,7 +5,7 @@ from __future__ import annotations
 from kogen.dsl.graph import Sinkhorn, Take
 from kogen.render.spelling import address, channel, history_type, literal, row_start
 from kogen.schedule.formula import Formula
-from kogen.schedule.program import Gather, Packed
+from kogen.schedule.values import Gather, Packed
 
 
 def polls(formula: Formula) -> list[str]:

@@ -18,18 +18,8 @@ from kogen.render.tasks import View, attention_view, projection_view, route_view
 from kogen.resources import TEMPLATES
 from kogen.schedule.geometry import LANE_BITS, LATENT_SPAN, TALLY_BINS, TALLY_ROUNDS, TILE_ROWS, ceil_div, tile_bytes
 from kogen.schedule.listing import spans
-from kogen.schedule.program import (
-    Attention,
-    LatentAttention,
-    Projection,
-    Route,
-    Routine,
-    Schedule,
-    Select,
-    Task,
-    gathers,
-    histories,
-)
+from kogen.schedule.program import Routine, Schedule
+from kogen.schedule.tasks import Attention, LatentAttention, Projection, Route, Select, Task, gathers, histories
 from kogen.target.schema import Strategy, Target
 
 Prelude = Literal["cuda", "hip", "sim"]

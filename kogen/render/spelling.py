@@ -10,7 +10,7 @@ import numpy as np
 from kogen.schedule.formula import Formula, Term
 from kogen.schedule.geometry import QUAD, round_up
 from kogen.schedule.memory import vector_bytes
-from kogen.schedule.program import Exchange, History, Link, Packed, RankSum, Value
+from kogen.schedule.values import Exchange, History, Link, Packed, RankSum, Value
 
 
 @dataclass(frozen=True)

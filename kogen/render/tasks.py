@@ -21,7 +21,8 @@ from kogen.render.spelling import (
 )
 from kogen.schedule.formula import Formula, Term
 from kogen.schedule.listing import equations
-from kogen.schedule.program import Attention, Gather, Output, Projection, Route, Sweep
+from kogen.schedule.tasks import Attention, Output, Projection, Route, Sweep
+from kogen.schedule.values import Gather
 
 View = dict[str, Any]
 LONGEST_WINDOW = 1 << 30

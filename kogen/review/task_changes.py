@@ -136,4 +136,4 @@ def _work(tasks: Sequence[Line]) -> tuple[int, int]:
             match task.fields.get("tiles"), stream.fields.get("matrices"), stream.fields.get("columns"):
                 case int(tiles), int(matrices), int(columns):
                     total += tiles * matrices * columns
-    return total, sum(task.fields.get("template") == "attention" for task in tasks)
+    return total, sum(task.fields.get("template") in ("attention", "latent") for task in tasks)

@@ -20,7 +20,8 @@ from kogen.runtime.device import Device
 from kogen.runtime.layouts import NARROW, Layout
 from kogen.schedule.geometry import TILE_ROWS, tile_bytes
 from kogen.schedule.memory import expert_bytes
-from kogen.schedule.program import Attention, LatentAttention, Projection, Route, Schedule
+from kogen.schedule.program import Schedule
+from kogen.schedule.tasks import Attention, LatentAttention, Projection, Route
 
 _PIECE_BYTES = 16 << 20  # The most that is packed on the host at a time.
 _FILL_BLOCKS_PER_SM = 4

@@ -13,7 +13,7 @@ from kogen.errors import RequestError
 from kogen.render.prefill import pass_struct
 from kogen.runtime.memory import ModelMemory, RankMemory
 from kogen.schedule.phases import Choose, Prefill
-from kogen.schedule.program import Value
+from kogen.schedule.values import Value
 
 _SLOWEST_S = 60.0
 Record = dict[tuple[int, Value], list[NDArray[np.float32]]]

@@ -16,21 +16,19 @@ from kogen.schedule.formula import Formula
 from kogen.schedule.geometry import ELEMENT_BYTES, LANE_BYTES, MAX_LAYERS, QUAD, SLOTS, TILE_ROWS
 from kogen.schedule.link_checker import link_faults
 from kogen.schedule.pacing_checker import pacing_faults
-from kogen.schedule.program import (
+from kogen.schedule.program import Routine, Schedule
+from kogen.schedule.tasks import (
     Attention,
     LatentAttention,
-    Parts,
     Projection,
     Route,
-    Routine,
-    Schedule,
     Select,
     Task,
-    Value,
     awaited,
     gathers,
     histories,
 )
+from kogen.schedule.values import Parts, Value
 
 Faults = Iterator[str]
 Extent = tuple[int, int, str]  # Start, size and owner.

@@ -13,7 +13,9 @@ from typing import Literal, get_args
 
 from kogen.dsl.graph import Sinkhorn
 from kogen.schedule.geometry import LANE_BYTES, LATENT_SPAN, TALLY_ROUNDS, TILE_ROWS, ceil_div
-from kogen.schedule.program import Attention, LatentAttention, Link, Projection, Route, Schedule, Select, gathers
+from kogen.schedule.program import Schedule
+from kogen.schedule.tasks import Attention, LatentAttention, Projection, Route, Select, gathers
+from kogen.schedule.values import Link
 from kogen.target.loading import DEFAULT_TARGET, load_target
 
 Kind = Literal["streaming", "waiting", "attention", "sampling", "arithmetic"]

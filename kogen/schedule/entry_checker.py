@@ -7,7 +7,9 @@ from math import ceil
 
 from kogen.dsl.graph import Take
 from kogen.schedule.geometry import ELEMENT_BYTES, LANE_BYTES, LATENT_SPAN, QUAD, TALLY_BINS, TALLY_ROUNDS
-from kogen.schedule.program import History, LatentAttention, Routine, Schedule, Select, Task, gathers
+from kogen.schedule.program import Routine, Schedule
+from kogen.schedule.tasks import LatentAttention, Select, Task, gathers
+from kogen.schedule.values import History
 
 _WORD_BYTES = 4
 

@@ -7,7 +7,9 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from kogen.schedule.geometry import QUAD
-from kogen.schedule.program import Link, Projection, Schedule
+from kogen.schedule.program import Schedule
+from kogen.schedule.tasks import Projection
+from kogen.schedule.values import Link
 
 _TAGS = 256
 

@@ -14,7 +14,7 @@ from kogen.dsl.graph import Graph, Node, Weight
 from kogen.errors import ScheduleError
 from kogen.schedule.geometry import ALIGNMENT, MAX_LINKED_LAYERS, round_up
 from kogen.schedule.memory import DeviceMemory
-from kogen.schedule.program import Link
+from kogen.schedule.values import Link
 
 
 def plan_links(graph: Graph, rows: int, memory: DeviceMemory, prefix: str, first_region: int) -> dict[Node, Link]:

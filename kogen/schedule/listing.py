@@ -11,20 +11,9 @@ from kogen.schedule.formula import Formula, Term
 from kogen.schedule.geometry import LATENT_SPAN, SLOTS, ceil_div
 from kogen.schedule.memory import expert_bytes
 from kogen.schedule.overlap import exposed_ns
-from kogen.schedule.program import (
-    Attention,
-    Gather,
-    LatentAttention,
-    Projection,
-    Route,
-    Routine,
-    Schedule,
-    Select,
-    Task,
-    Value,
-    awaited,
-    histories,
-)
+from kogen.schedule.program import Routine, Schedule
+from kogen.schedule.tasks import Attention, LatentAttention, Projection, Route, Select, Task, awaited, histories
+from kogen.schedule.values import Gather, Value
 
 FORMAT = 1
 

@@ -8,7 +8,8 @@ from typing import Literal
 from kogen.dsl.graph import Weight
 from kogen.dsl.rotary import Rope
 from kogen.schedule.geometry import ALIGNMENT, SLOTS, TILE_ROWS, ceil_div, round_up, tile_bytes
-from kogen.schedule.program import Exchange, History, Link, Packed, Parts, Placement, RopeTable
+from kogen.schedule.program import Placement
+from kogen.schedule.values import Exchange, History, Link, Packed, Parts, RopeTable
 
 _FLOAT_BYTES = 4
 _LINE_WORDS = ALIGNMENT // 4

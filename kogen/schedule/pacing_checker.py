@@ -8,7 +8,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from kogen.schedule.program import LatentAttention, Projection, Route, Routine, Select, Task, Value, awaited, gathers
+from kogen.schedule.program import Routine
+from kogen.schedule.tasks import LatentAttention, Projection, Route, Select, Task, awaited, gathers
+from kogen.schedule.values import Value
 
 
 def pacing_faults(routine: Routine, blocks: int) -> Iterator[str]:

@@ -7,7 +7,9 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from kogen.schedule.geometry import ELEMENT_BYTES, ceil_div, round_up
-from kogen.schedule.program import Attention, Output, Projection, RankSum, Reduction, Route, Routine, Schedule, Value
+from kogen.schedule.program import Routine, Schedule
+from kogen.schedule.tasks import Attention, Output, Projection, Route
+from kogen.schedule.values import RankSum, Reduction, Value
 
 PATCH_ROWS, PATCH_COLUMNS = 16, 32  # What one patch product takes of the tokens, and of the weights.
 STEP_COLUMNS = 2 * PATCH_COLUMNS

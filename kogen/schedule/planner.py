@@ -25,13 +25,15 @@ from kogen.schedule.geometry import (
 )
 from kogen.schedule.knobs import Knobs
 from kogen.schedule.links import plan_links
-from kogen.schedule.lowering import Context, Lowering, arrivals
+from kogen.schedule.lowering import Lowering
 from kogen.schedule.memory import DeviceMemory
 from kogen.schedule.placement import place
-from kogen.schedule.program import Batch, Packed, Ranks, Routine, Schedule
+from kogen.schedule.program import Batch, Ranks, Routine, Schedule
 from kogen.schedule.resources import choose_grid, operand_stages, size_buffers
+from kogen.schedule.scope import Context, arrivals
 from kogen.schedule.sharding import shard
 from kogen.schedule.stream import choose_strategy, plan_stream, ring_bytes
+from kogen.schedule.values import Packed
 from kogen.target.schema import Target
 
 _VOTE_QUADS = 2

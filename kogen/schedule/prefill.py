@@ -33,7 +33,9 @@ from kogen.schedule.phases import (
 from kogen.schedule.prefill_checker import check
 from kogen.schedule.prefill_scope import WAY_OUT, require_known
 from kogen.schedule.prefill_shapes import THREADS, choose_tiling, held_registers, shape_attention, sum_registers
-from kogen.schedule.program import Attention, Link, Projection, RankSum, Reduction, Route, Routine, Schedule, Value
+from kogen.schedule.program import Routine, Schedule
+from kogen.schedule.tasks import Attention, Projection, Route
+from kogen.schedule.values import Link, RankSum, Reduction, Value
 
 DEFAULT_CHUNK = 2048
 MAX_CHUNK = 1 << 16

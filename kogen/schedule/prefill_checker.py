@@ -21,7 +21,8 @@ from kogen.schedule.phases import (
     Sort,
     Sweeps,
 )
-from kogen.schedule.program import Attention, RankSum, Value
+from kogen.schedule.tasks import Attention
+from kogen.schedule.values import RankSum, Value
 
 
 def check(prefill: Prefill) -> None:

@@ -11,18 +11,9 @@ from kogen.dsl.meaning import ELEMENTWISE
 from kogen.dsl.rotary import Rope
 from kogen.errors import ScheduleError
 from kogen.schedule.formula import Formula
-from kogen.schedule.program import (
-    Attention,
-    Output,
-    Projection,
-    RopeTable,
-    Route,
-    Routine,
-    Schedule,
-    Sweep,
-    Task,
-    Value,
-)
+from kogen.schedule.program import Routine, Schedule
+from kogen.schedule.tasks import Attention, Output, Projection, Route, Sweep, Task
+from kogen.schedule.values import RopeTable, Value
 
 WAY_OUT = "read the prompt through the decode kernel"
 _ANYWHERE = {*ELEMENTWISE, "constant", "received", "vector"}

@@ -8,7 +8,7 @@ from kogen.errors import ScheduleError
 from kogen.schedule.geometry import ELEMENT_BYTES, LANE_BYTES, ceil_div
 from kogen.schedule.phases import PATCH_COLUMNS, PATCH_ROWS, STEP_COLUMNS, Tiling
 from kogen.schedule.prefill_scope import WAY_OUT
-from kogen.schedule.program import Attention, Projection
+from kogen.schedule.tasks import Attention, Projection
 from kogen.target.schema import Target
 
 THREADS = 256

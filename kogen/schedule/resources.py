@@ -7,9 +7,10 @@ from collections.abc import Sequence
 from kogen.errors import ScheduleError
 from kogen.schedule.geometry import QUAD, TILE_ROWS, ceil_div, round_up
 from kogen.schedule.knobs import Knobs
-from kogen.schedule.lowering import kept_floats
 from kogen.schedule.placement import attention_bytes, latent_bytes, select_bytes
-from kogen.schedule.program import Batch, Grid, LatentAttention, Projection, Route, Select, SharedMemory, Task
+from kogen.schedule.program import Batch, Grid, SharedMemory
+from kogen.schedule.scope import kept_floats
+from kogen.schedule.tasks import LatentAttention, Projection, Route, Select, Task
 from kogen.target.schema import Strategy, Target
 
 _FLOAT = 4

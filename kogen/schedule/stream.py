@@ -8,7 +8,8 @@ from dataclasses import replace
 from kogen.errors import ScheduleError
 from kogen.schedule.geometry import LANE_BYTES, QUAD, ceil_div
 from kogen.schedule.knobs import Knobs
-from kogen.schedule.program import Grid, Projection, Routine, Stream
+from kogen.schedule.program import Grid, Routine, Stream
+from kogen.schedule.tasks import Projection
 from kogen.target.schema import Strategy, Target
 
 _SIGNAL_BYTES = 8

@@ -7,7 +7,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from kogen.bench.accuracy import Array, relative_error
-from kogen.schedule.program import Attention, LatentAttention, Schedule
+from kogen.schedule.program import Schedule
+from kogen.schedule.tasks import Attention, LatentAttention
 from kogen.tune.outcomes import Failure
 
 # Another order of sums makes activations round the other way, so two right kernels differ by about their own error.

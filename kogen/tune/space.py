@@ -8,7 +8,7 @@ from typing import Any
 
 from kogen.schedule.geometry import ceil_div
 from kogen.schedule.knobs import Knobs, Settings
-from kogen.schedule.program import Attention, Projection
+from kogen.schedule.tasks import Attention, LatentAttention, Projection
 from kogen.tune.workload import Workload
 
 _FACTORS = (0, 0.5, 0.75, 1.5, 2, 3)
@@ -61,7 +61,7 @@ def _default_of(knob: Field[Any], workload: Workload) -> int | str | None:
     if knob.name == "stream":
         return schedule.stream.strategy
     if knob.name == "attention_splits":
-        return max((task.splits for task in tasks if isinstance(task, Attention)), default=1)
+        return max((task.splits for task in tasks if isinstance(task, Attention | LatentAttention)), default=1)
     if knob.name == "attention_slices":
         return max((task.slices for task in tasks if isinstance(task, Attention)), default=1)
     if knob.name == "held_stages":

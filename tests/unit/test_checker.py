@@ -37,7 +37,7 @@ def swapped(old, new, item=SOUND):
         return new
     if isinstance(item, tuple):
         return tuple(swapped(old, new, part) for part in item)
-    if type(item).__module__ in ("kogen.schedule.program", "kogen.schedule.formula"):
+    if type(item).__module__.removeprefix("kogen.schedule.") in ("program", "tasks", "values", "formula"):
         return replace(item, **{name: swapped(old, new, part) for name, part in vars(item).items()})
     return item
 

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from kogen.schedule.geometry import ceil_div
-from kogen.schedule.program import Attention, Projection, Schedule
+from kogen.schedule.program import Schedule
+from kogen.schedule.tasks import Attention, Projection
 from kogen.target.schema import Compute
 from kogen.toolchain.usage import Usage
 

@@ -26,6 +26,8 @@ _DOT_TILE_ROWS = 16
 _MIN_DOT_TILES = 4
 _PROJECTION_REGISTERS = 104
 _MAX_HELD_STAGES = 6
+# Compilers move constants out of the loop over layers, and so keep about this many for each task beyond a few.
+_HOISTED_REGISTERS, _FEW_TASKS = 2, 24
 
 
 def _loads(formula: Formula, rows: int) -> int:
@@ -113,8 +115,7 @@ class Lowering:
             return self._context.knobs.held_stages
         loads = sum(sweep.chunk_stages * _loads(sweep.formula, sweep.poll_rows) for sweep in sweeps)
         spare = self._grid.registers - _PROJECTION_REGISTERS - 2 * self._grid.rows - QUAD * loads
-        if self._grid.rows == 1 and sweeps[-1].chunks > 1 and sweeps[-1].reductions:
-            spare //= 2  # They stay through the loop over chunks, beside all that the compiler moves out of it.
+        spare -= _HOISTED_REGISTERS * max(0, self._context.tasks - _FEW_TASKS)
         return max(0, min(spare // (QUAD * QUAD), _MAX_HELD_STAGES))
 
     def _label(self, cut: Cut, short: bool) -> str:

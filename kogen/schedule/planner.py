@@ -62,7 +62,7 @@ def plan(
     grid = choose_grid(work, target, strategy, knobs, ranks.hosted, _pacing_tiles([*fused[1:-1], *drafted[1:-1]]))
     grid = replace(grid, narrow=any(linear.attribute.encoding for linear in linears))
     placement = place(grid, target, ranks.hosted)
-    memory = DeviceMemory(lanes, placement)
+    memory, count = DeviceMemory(lanes, placement), sum(len(tasks) for _, tasks in (*fused, *drafted))
     recall_bytes = round_up(graph.prologue.result.width * ELEMENT_BYTES, LANE_BYTES)
     recall = memory.history(1, recall_bytes) if graph.recalled else None
 
@@ -75,7 +75,7 @@ def plan(
         # Before its 1/rms, a norm's result can overflow fp16. bf16 has the range of fp32.
         defer_scales = weight_type == "bf16"
         longest = operand_stages(width, grid, target)
-        context = Context(grid, placement, longest, memory, carry, defer_scales, knobs, prefix, links, recall)
+        context = Context(grid, placement, longest, memory, carry, defer_scales, knobs, prefix, links, recall, count)
         last = len(model.layers) if model.recalled else None
         lowered = tuple(Lowering(kind, tasks, context, last in kind.members).routine() for kind, tasks in regions)
         return lowered, memory.take_packed(same_tensors=model.recalled)

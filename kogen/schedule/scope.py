@@ -36,6 +36,7 @@ class Context:
     prefix: str  # Of the names of the model's routines and exchanges.
     links: Mapping[Node, Link]
     recall: History | None  # The result of the first model's last layer.
+    tasks: int  # Of the whole kernel.
 
 
 def kept_floats(width: int, grid: Grid) -> int:

@@ -15,6 +15,7 @@ from kogen.parallel import Parallelism
 from kogen.target.loading import load_target
 from kogen.toolchain.kernels import compile_kernel
 
+SLOW = ("gpt-oss-20b", "deepseek-v3", "deepseek-v4")
 EM_AMDGPU, MACH_GFX942 = 224, 0x4C  # From the ELF header section of LLVM's AMDGPU guide.
 
 
@@ -28,10 +29,10 @@ def shapes(*quick):
 
 
 def gpus(shape):
-    return 8 if shape == "llama-3.1-70b" else 1
+    return 8 if shape.startswith(("llama-3.1-70b", "deepseek-v3", "deepseek-v4")) else 1
 
 
-@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize("shape", shapes(*(shape for shape in SHAPES if not shape.startswith(SLOW))))
 def test_every_bundled_shape_gives_a_gfx942_code_object(shape):
     built = kogen.build(shape, target="mi300x", tp=gpus(shape))
     assert_gfx942(built.binary)
@@ -43,7 +44,7 @@ def test_every_bundled_shape_gives_a_gfx942_code_object(shape):
 def test_every_bundled_shape_gives_a_listing_for_h200(shape):
     listing = kogen.build(shape, target="h200", tp=gpus(shape)).listing
     assert ("STG.E.64.STRONG.SYS" in listing or "STG.E.128.STRONG.SYS" in listing) == (
-        "70b" in shape or "lane" in shape
+        gpus(shape) > 1 or "lane" in shape
     )
     assert "sm_90a" in listing and "HMMA" in listing and "LDG.E.128.STRONG.GPU" in listing
 

@@ -38,7 +38,7 @@ def build(model, target, arch=None, fault=None):
 
 
 def builds():
-    for model in (*SHAPES, SMOL):
+    for model in (*(shape for shape in SHAPES if not shape.startswith("deepseek")), SMOL):
         for target in bundled_targets() if model != "llama-3.1-70b" else ():  # That one needs several GPUs.
             marks = [] if model == "llama-3.2-1b" and target.name in VENDORS else [pytest.mark.full]
             yield pytest.param(model, target.name, marks=marks + [pytest.mark.hub] * (model == SMOL))

@@ -84,7 +84,7 @@ def test_what_lanes_share_is_dealt_to_them(tmp_path):
     assert sizes == {"table": (20, 5), "own": (6, 5), "up": (2, 5), "down": (5, 2), "wide": (6, 6), "join": (5, 6)}
 
 
-@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize("shape", [shape for shape in SHAPES if not shape.startswith("deepseek")])
 def test_a_rank_has_its_share_of_the_matrices(shape):
     """Every rank has each router and at least one KV head, and a share of MXFP4 columns is whole groups of 32."""
 

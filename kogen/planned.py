@@ -117,7 +117,9 @@ def plan_model(
     """`model` is what `name` opened. With `tuned`, knobs that a sweep found for it go under the explicit ones."""
     explicit, batching = dict(knobs or {}), batching or Batching()
     ranks = parallel.ranks(model.graph.lanes, target)
-    drafter = draft and (widen(draft.graph) if model.weight_type == "fp16" else draft.graph)  # Codes become bf16.
+    drafter = draft.graph if draft else None
+    if drafter and model.weight_type == "fp16":  # Codes become bf16.
+        drafter = widen(drafter)
     if not batching.plan:
         _note_cut_scales(model.graph, ranks.count)
 

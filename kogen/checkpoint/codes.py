@@ -69,14 +69,15 @@ def _nearest_fp8() -> NDArray[np.uint8]:
     """For each bf16. A look-up is several times as fast as the library's cast."""
     with np.errstate(all="ignore"):
         every = np.arange(1 << 16, dtype=np.uint16).view(ml_dtypes.bfloat16).astype(np.float32)
-        return every.astype(ml_dtypes.float8_e4m3fn).view(np.uint8)
+        return np.asarray(every.astype(ml_dtypes.float8_e4m3fn).view(np.uint8))
 
 
 def quantise_fp8(matrix: NDArray[Any]) -> Coded:
     """Each group's largest element gets the largest code. Others round to nearest."""
     (rows, columns), group = matrix.shape, GROUP_COLUMNS["fp8"]
     padded = np.pad(matrix, ((0, 0), (0, -columns % group)))
-    codes, scales = np.empty(padded.shape, np.uint8), np.empty((rows, padded.shape[1] // group), np.float32)
+    width = padded.shape[1]
+    codes, scales = np.empty((rows, width), np.uint8), np.empty((rows, width // group), np.float32)
     for run in row_runs(padded):
         groups = padded[run].astype(np.float32, order="C").reshape(-1, group)
         largest = np.abs(groups).view(np.int32).max(axis=1, keepdims=True).view(np.float32)
@@ -85,8 +86,5 @@ def quantise_fp8(matrix: NDArray[Any]) -> Coded:
             bits = (groups / own).view(np.uint32)
         # The upper half rounds as the whole does, if its last bit says whether the lower half has any.
         upper = ((bits & 0xFFFF) + 0xFFFF | bits) >> 16
-        codes[run], scales[run] = (
-            _nearest_fp8().take(upper).reshape(-1, codes.shape[1]),
-            own.reshape(-1, scales.shape[1]),
-        )
+        codes[run], scales[run] = _nearest_fp8().take(upper).reshape(-1, width), own.reshape(-1, width // group)
     return Coded("fp8", codes[:, :columns], scales, group)

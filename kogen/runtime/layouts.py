@@ -140,7 +140,7 @@ class Layout:
 def _device_scales(coded: Coded) -> NDArray[Any]:
     """The kernel would read a code that is NaN as 480, so its scale becomes NaN, and an error when it is used."""
     if coded.encoding == "mxfp4":
-        return coded.scales + _EXPONENT_SHIFT
+        return np.asarray(coded.scales + _EXPONENT_SHIFT)
     if (sizes := coded.codes & _FP8_NAN).max() < _FP8_NAN:
         return coded.scales
     largest = np.maximum.reduceat(sizes, np.arange(0, sizes.shape[1], coded.group), axis=1)

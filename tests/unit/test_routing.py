@@ -106,7 +106,7 @@ def graph(tiny):
 
 
 def test_every_block_needs_a_tile_of_the_experts_output(graph):
-    with pytest.raises(kogen.ScheduleError, match="blocks is 13, but the experts' output has 12 tiles"):
+    with pytest.raises(kogen.ScheduleError, match="blocks is 13, but each must write one of a layer's 12 last"):
         plan(graph, load_target("h200"), "bf16", Knobs(blocks=13))
 
 

@@ -1,0 +1,47 @@
+"""compute-sanitizer finds no access outside an allocation, and does find one that is planted."""
+
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+pytestmark = [
+    pytest.mark.gpu,
+    pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer"),
+]
+
+# The sanitizer slows a kernel down so much that its own waits would end it.
+SCRIPT = """
+import sys
+import kogen
+from kogen.engine import loading
+from kogen.runtime import launcher
+
+launcher.PATIENCE_S = 120.0
+if sys.argv[2] == "planted":
+    render = loading.render_kernel
+    loading.render_kernel = lambda *given: render(*given).replace("return launch.cache;", "return launch.cache - 256;")
+with kogen.load(sys.argv[1], device="cuda", context=40, knobs={"blocks": 4}, batch=2) as engine:
+    print(len(engine.generate(list(range(30)), 10, temperature=0.8, top_k=5, top_p=0.9, seed=1).token_ids))
+    print([len(reply.token_ids) for reply in engine.generate_batch([[1, 2, 3], [4] * 9], max_tokens=4)])
+"""
+
+
+def memcheck(folder, how):
+    tool = ["compute-sanitizer", "--tool", "memcheck", "--error-exitcode", "9", "--report-api-errors", "no"]
+    return subprocess.run(
+        [*tool, sys.executable, "-c", SCRIPT, folder, how], capture_output=True, text=True, timeout=280
+    )
+
+
+@pytest.mark.parametrize("case", ["llama", "qwen3-moe", "deepseek-v4"])
+def test_memcheck_is_clean_up_to_the_end_of_the_context(tiny, case):
+    result = memcheck(tiny(case), "sound")
+    assert result.returncode == 0 and "ERROR SUMMARY: 0 errors" in result.stdout, result.stdout + result.stderr
+    assert "10\n[4, 4]\n" in result.stdout
+
+
+def test_memcheck_finds_an_access_before_the_cache(tiny):
+    result = memcheck(tiny("llama"), "planted")
+    assert result.returncode != 0 and "Invalid __global__" in result.stdout, result.stdout + result.stderr

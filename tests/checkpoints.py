@@ -192,7 +192,9 @@ def save_checkpoint(folder, family, dtype=torch.bfloat16, shard="1GB", **sizes):
     with torch.no_grad():
         for name, weight in model.named_parameters():
             noise = torch.randn(weight.shape, generator=generator)
-            if weight.ndim == 2:
+            if name.endswith(("_hc.scale", "_hc.base", "position_bias")):  # Small ones would make all shares alike.
+                weight.copy_(noise + 2 * name.endswith("scale"))
+            elif weight.ndim == 2:
                 weight.copy_(noise / weight.shape[1] ** 0.5)
             elif weight.ndim == 3:  # The experts of gpt-oss are transposed.
                 weight.copy_(noise / weight.shape[1 if family == "gpt_oss" else 2] ** 0.5)

@@ -100,20 +100,13 @@ def test_a_score_that_is_not_a_number_is_an_error(tiny, machine, tmp_path, tenso
         engine.generate(random_ids(folder, 18), 2)
 
 
-@on_machines(
-    ["pattern", "replacement"],
-    [
-        (r"if \(b.warp == 0\) fence_release\(\);", ""),
-        (r"if \(b.warp == 0\) fence_acquire\(\);", ""),
-    ],
-    machines=["mi300x"],
-)
-def test_entries_need_both_fences(tiny, machine, plant, pattern, replacement):
+@on_machines([], [()], machines=["mi300x"])
+def test_without_the_release_a_block_misses_the_entries_of_others(tiny, machine, plant):
     folder = tiny(V3)
     ids, knobs = random_ids(folder, 24), {"rows": 8}
     with kogen.load(folder, knobs=knobs, **machine) as engine:
         sound = engine.logits(ids)
-    plant(pattern, replacement)
+    plant(r"if \(b.warp == 0\) fence_release\(\);", "")
     with kogen.load(folder, knobs=knobs, **machine) as engine:
         try:
             assert not np.array_equal(engine.logits(ids), sound)

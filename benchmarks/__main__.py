@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib.util
 import json
 import signal
 import tempfile
@@ -14,6 +13,7 @@ from benchmarks import table
 from benchmarks.rows import DEFAULT_ROWS, read_row
 from benchmarks.run import run
 from kogen.errors import KogenError
+from kogen.extras import require_extra
 from kogen.files import write_file
 from kogen.runtime.cards import find_card
 
@@ -39,8 +39,8 @@ def main(
         rows = [read_row(row) for row in written or DEFAULT_ROWS]
         if find_card() is None:
             raise KogenError("the benchmarks need a GPU; without one, `kogen plan` predicts a speed")
-        if baseline and not importlib.util.find_spec("torch"):
-            raise KogenError('the baseline needs PyTorch; run `pip install ".[reference]"`, or pass --no-baseline')
+        if baseline:
+            require_extra("reference", "the baseline, which --no-baseline leaves out,", "torch")
         if output:
             write_file(output / "results.md", [])  # Fails now, rather than after minutes.
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:

@@ -10,9 +10,10 @@ import click
 import numpy as np
 
 import kogen
-from kogen.bench.accuracy import Array, has_transformers, relative_error, transformers_logits
+from kogen.bench.accuracy import Array, relative_error, transformers_logits
 from kogen.checkpoint.tokenizer import Tokenizer
 from kogen.cli import options
+from kogen.extras import require_extra
 from kogen.models.source import open_model
 from kogen.schedule.geometry import MAX_ROWS
 
@@ -45,9 +46,8 @@ def main(model: str, tokens: int, device: str) -> None:
 
     MODEL needs wide weights and a tokenizer. The reference is transformers in fp32.
     """
-    if not has_transformers():
-        raise click.ClickException("the reference is transformers; run `pip install '.[reference]'`")
     try:
+        require_extra("reference", "this comparison")
         folder = open_model(model, None, weights=True).folder
         if folder is None:
             raise click.ClickException(f"{model} has no checkpoint; give a hub id or a folder")

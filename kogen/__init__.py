@@ -3,11 +3,9 @@
 The names below and `kogen.dsl` are the public interface. Every other module may change.
 """
 
-from kogen.built import Build, Resources
-from kogen.compiler import build
-from kogen.engine.engine import Engine
-from kogen.engine.loading import load
-from kogen.engine.replies import Piece, Reply, Request
+from importlib import import_module
+from typing import TYPE_CHECKING
+
 from kogen.errors import (
     CheckpointError,
     DeviceError,
@@ -18,7 +16,39 @@ from kogen.errors import (
     TargetError,
     ToolchainError,
 )
-from kogen.runtime.simulator import Simulation
+
+# The compiler and its libraries load when one of these is first used.
+_MODULES = {
+    "Build": "built",
+    "Resources": "built",
+    "build": "compiler",
+    "Engine": "engine.engine",
+    "load": "engine.loading",
+    "Piece": "engine.replies",
+    "Reply": "engine.replies",
+    "Request": "engine.replies",
+    "Simulation": "runtime.simulator",
+}
+
+if TYPE_CHECKING:
+    from kogen.built import Build, Resources
+    from kogen.compiler import build
+    from kogen.engine.engine import Engine
+    from kogen.engine.loading import load
+    from kogen.engine.replies import Piece, Reply, Request
+    from kogen.runtime.simulator import Simulation
+else:
+
+    def __getattr__(name: str) -> object:
+        if name == "dsl":
+            return import_module("kogen.dsl")
+        if name not in _MODULES:
+            raise AttributeError(f"module 'kogen' has no attribute {name!r}")
+        return getattr(import_module(f"kogen.{_MODULES[name]}"), name)
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})
+
 
 __all__ = [
     "Build",

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib.util
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -38,10 +37,6 @@ def relative_error(found: Array, expected: Array) -> float:
 
 def judge(found: Array, fp32: Array, bf16: Array) -> Accuracy:
     return Accuracy(relative_error(found, fp32), relative_error(bf16, fp32))
-
-
-def has_transformers() -> bool:
-    return all(importlib.util.find_spec(name) for name in ("torch", "transformers"))
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from itertools import groupby
 import ml_dtypes
 import numpy as np
 
-from kogen.bench.accuracy import Accuracy, Array, has_transformers, judge, transformers_reference
+from kogen.bench.accuracy import Accuracy, Array, judge, transformers_reference
 from kogen.bench.choices import Agreement, shortfall
 from kogen.bench.together import run_together
 from kogen.bench.trace import Trace, trace
@@ -19,6 +19,7 @@ from kogen.dsl.meaning import Interpreter, ReadWeight
 from kogen.engine.jobs import Job
 from kogen.engine.runner import Runner
 from kogen.errors import CheckpointError
+from kogen.extras import require_extra
 from kogen.models.source import Model
 from kogen.runtime.launcher import Sampling
 
@@ -105,8 +106,9 @@ def _reference(
 ) -> tuple[str, tuple[Array, Array], Agreement | None]:
     """Its name, its logits in fp32 and in bf16 with the kernels' choices, and how those agree with its own."""
     narrow = model.quantised or model.config.get("quantization_config")  # transformers would round them otherwise.
-    if model.folder and has_transformers() and model.graph.lanes == 1 and not narrow:
+    if model.folder and model.graph.lanes == 1 and not narrow:
         try:
+            require_extra("reference", "comparing with transformers", error=CheckpointError)
             found = transformers_reference(model.folder, tokens, traced.taken)
             return "transformers", (found.fp32, found.bf16), found.agreement if traced.choices else None
         except CheckpointError as error:

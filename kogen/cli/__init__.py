@@ -3,20 +3,28 @@
 from __future__ import annotations
 
 import logging
+from importlib import import_module
 from typing import Any
 
 import click
 
-from kogen.cli.compiling import build
-from kogen.cli.measuring import bench, verify
-from kogen.cli.planning import plan
-from kogen.cli.profiling import profile
-from kogen.cli.reviewing import diff
-from kogen.cli.setup import doctor, setup
-from kogen.cli.talking import chat, run
-from kogen.cli.targets import targets
-from kogen.cli.tuning import tune
 from kogen.errors import KogenError
+
+# Each command's module and its line in `kogen --help`. Only the module of the command that runs is imported.
+_COMMANDS = {
+    "build": ("compiling", "Write a model's kernel source, schedule and binary."),
+    "diff": ("reviewing", "Say what changed between two builds."),
+    "run": ("talking", "Stream a reply to a prompt."),
+    "chat": ("talking", "Converse with a model."),
+    "verify": ("measuring", "Compare the kernel with the reference."),
+    "plan": ("planning", "Say whether a model fits, and predict its speed."),
+    "bench": ("measuring", "Time decoding on the GPU."),
+    "profile": ("profiling", "Show where a token's time goes on the GPU."),
+    "tune": ("tuning", "Search the scheduler's knobs on the GPU."),
+    "targets": ("targets", "List or check descriptors, or describe the GPU present."),
+    "setup": ("setup", "Fetch a toolchain."),
+    "doctor": ("setup", "Say which compilers, GPUs and libraries are here."),
+}
 
 
 class _Notes(logging.Handler):
@@ -25,6 +33,12 @@ class _Notes(logging.Handler):
 
 
 class _Commands(click.Group):
+    def resolve_command(self, context: click.Context, words: list[str]) -> tuple[Any, Any, list[str]]:
+        name, command, rest = super().resolve_command(context, words)
+        if name in _COMMANDS:
+            command = getattr(import_module(f"kogen.cli.{_COMMANDS[name][0]}"), name)
+        return name, command, rest
+
     def invoke(self, context: click.Context) -> Any:
         log, notes = logging.getLogger("kogen"), _Notes()
         log.addHandler(notes)
@@ -38,9 +52,7 @@ class _Commands(click.Group):
             log.removeHandler(notes)
 
 
-@click.group(
-    cls=_Commands, commands=[build, diff, run, chat, verify, plan, bench, profile, tune, targets, setup, doctor]
-)
+@click.group(cls=_Commands, commands=[click.Command(name, short_help=line) for name, (_, line) in _COMMANDS.items()])
 @click.version_option(package_name="kogen")
 def main() -> None:
     """Compile a language model into one GPU-resident kernel, and run it.

@@ -13,6 +13,7 @@ import rich.progress
 
 from kogen.cli import options
 from kogen.errors import DeviceError, KogenError, ToolchainError
+from kogen.extras import EXTRAS, require_extra
 from kogen.runtime.cards import can_reach, cards_from, find_card
 from kogen.target.card import Card, bundled_target_for
 from kogen.toolchain import hiprtc, nvdisasm, nvrtc
@@ -90,11 +91,9 @@ def _cache() -> str:
     return str(folder)
 
 
-def _transformers() -> str:
-    try:
-        return ", ".join(f"{name} {metadata.version(name)}" for name in ("transformers", "torch"))
-    except metadata.PackageNotFoundError as cause:
-        raise ToolchainError(f"{cause.name} is not installed; run `pip install 'kogen[reference]'`") from None
+def _libraries(extra: str) -> str:
+    require_extra(extra, "it")
+    return ", ".join(f"{name} {metadata.version(name)}" for name in EXTRAS[extra])
 
 
 # Each part, what needs it, and a function that describes it or raises an error with the way out.
@@ -105,7 +104,8 @@ _PARTS: dict[str, tuple[str, Callable[[], str]]] = {
     "c++": ("the simulator", _host_compiler),
     "gpu": ("running at speed", _gpus),
     "cache": ("quick starts", _cache),
-    "transformers": ("kogen verify", _transformers),
+    "transformers": ("kogen verify", lambda: _libraries("reference")),
+    "optuna": ("kogen tune", lambda: _libraries("tune")),
 }
 
 

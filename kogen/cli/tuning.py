@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib.util
 import logging
 import math
 import os
@@ -17,6 +16,7 @@ import click
 
 from kogen.cli import options
 from kogen.errors import DeviceError, KogenError
+from kogen.extras import require_extra
 from kogen.files import check_writable
 from kogen.models.narrowing import describe
 from kogen.models.source import Model, open_model
@@ -78,8 +78,7 @@ def tune(
     if not 0 < budget < math.inf:
         raise click.BadParameter(f"expected a positive number of seconds, not {budget:g}", param_hint="--budget")
     rig, chosen = _choose_rig(device, target)
-    if importlib.util.find_spec("optuna") is None:
-        raise KogenError("tune needs Optuna; run `pip install 'kogen[tune]'`")
+    require_extra("tune", "kogen tune")
     from kogen.tune.study import Study, study_name
     from kogen.tune.sweep import Sweep
 

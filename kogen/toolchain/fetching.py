@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import logging
-import platform
 import shutil
-import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from pathlib import Path
@@ -14,14 +12,16 @@ from pathlib import Path
 import filelock
 
 from kogen.errors import ToolchainError
+from kogen.extras import require_extra
 from kogen.toolchain.rocm import (
     COMPLETE_MARK,
     FETCHED_VERSION,
-    INSTALL_FETCHER,
+    SETUP,
     Rocm,
     fetched_folder,
     find_rocm,
     missing_libraries,
+    require_platform,
 )
 
 CHANNEL = "conda-forge"
@@ -34,8 +34,8 @@ def fetch_rocm(channel: str = CHANNEL, progress: Progress = lambda done, total: 
     """Fetches nothing if there is a ROCm already. The folder counts only once its mark, written last, is there."""
     if rocm := find_rocm():
         return rocm
-    if (sys.platform, platform.machine()) != ("linux", "x86_64"):
-        raise ToolchainError(f"ROCm exists for Linux on x86-64, not for {sys.platform} on {platform.machine()}")
+    require_platform()
+    require_extra("rocm", "fetching ROCm", error=ToolchainError, then=SETUP)
     folder = fetched_folder()
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
@@ -74,11 +74,8 @@ def _replace(folder: Path, channel: str, progress: Progress) -> None:
 
 
 async def _install(folder: Path, downloads: Path, channel: str, progress: Progress) -> None:
-    try:
-        import rattler
-        from rattler.install import InstallerReporter
-    except ImportError:
-        raise ToolchainError(f"fetching ROCm needs py-rattler; run `{INSTALL_FETCHER} && kogen setup rocm`") from None
+    import rattler
+    from rattler.install import InstallerReporter
 
     class Reporter(InstallerReporter):
         def on_populate_cache_start(self, operation: int, package_name: str) -> int:

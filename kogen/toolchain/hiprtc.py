@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from kogen.errors import ToolchainError
+from kogen.extras import install_command
 from kogen.toolchain.cache import Binary, cached, file_identity
 from kogen.toolchain.rocm import require_rocm
 
@@ -31,7 +32,7 @@ def _libraries() -> tuple[Path, Path]:
         from rocm.bindings import amd_comgr, hiprtc
         from rocm.bindings.util.paths import get_library_path
     except ImportError as cause:
-        raise ToolchainError(f"cannot import hip-python ({cause}); run `pip install 'hip-python[compiler]'`") from None
+        raise ToolchainError(f"cannot import hip-python ({cause}); run `{install_command('rocm')}`") from None
     try:
         _call(hiprtc.hiprtcVersion())
         amd_comgr.amd_comgr_get_version()

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-import importlib.util
 import logging
 import os
+import platform
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 
 from kogen.errors import ToolchainError
+from kogen.extras import install_command, missing_modules, require_extra
 
 FETCHED_VERSION = "6.3.3"
 COMPLETE_MARK = ".complete"
-INSTALL_FETCHER = "pip install 'kogen[rocm]'"
+SETUP = "kogen setup rocm"
 _log = logging.getLogger("kogen")
 _VARIABLES = ("ROCM_PATH", "ROCM_HOME")
 _SYSTEM_FOLDER = "/opt/rocm"
@@ -57,13 +59,17 @@ def find_rocm() -> Rocm | None:
     return None
 
 
+def require_platform() -> None:
+    if (sys.platform, platform.machine()) != ("linux", "x86_64"):
+        raise ToolchainError(f"ROCm exists for Linux on x86-64, not for {sys.platform} on {platform.machine()}")
+
+
 def require_rocm() -> Rocm:
-    if importlib.util.find_spec("hip") is None:
-        raise ToolchainError(
-            "AMD targets need hip-python, which exists for Linux on x86-64; run `pip install 'hip-python[compiler]'`"
-        )
-    if rocm := find_rocm():
+    require_platform()
+    rocm = find_rocm()
+    require_extra("rocm", "an AMD target", "hip", "rocm", error=ToolchainError, then="" if rocm else SETUP)
+    if rocm:
         return rocm
-    command = "kogen setup rocm" if importlib.util.find_spec("rattler") else f"{INSTALL_FETCHER} && kogen setup rocm"
+    command = f"{install_command('rocm')} && {SETUP}" if missing_modules("rocm") else SETUP
     way_out = f"run `{command}` to fetch it, or set ROCM_PATH to an installed one"
     raise ToolchainError("; ".join(["AMD targets need ROCm, and none was found", *_misnamed(), way_out]))

@@ -19,9 +19,10 @@ from typing import Any, NamedTuple
 
 from pydantic import BaseModel, StrictInt, StrictStr
 
-from kogen.documents import Document, read_json, read_text
+from kogen.documents import Document, read_json
 from kogen.errors import KogenError
 from kogen.target.schema import Vendor
+from kogen.text_files import read_text
 
 FORMAT = 1
 SCHEDULE, RESOURCES, COMPILER = "schedule.txt", "resources.json", "compiler.json"
@@ -118,7 +119,7 @@ def _read_report(folder: Path) -> dict[str, Any]:
 
 
 def _read_lines(path: Path) -> str:
-    text = read_text(path, KogenError).replace("\r\n", "\n")
+    text = read_text(path, KogenError)
     if conflict := re.search(r"(?m)^<{7} ", text):
         line = text.count("\n", 0, conflict.start()) + 1
         raise KogenError(f"{path}:{line}: this is a merge conflict")

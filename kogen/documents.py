@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-import codecs
 import difflib
 import json
 import re
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import count, islice
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -15,8 +16,15 @@ import pydantic
 import yaml
 
 from kogen.errors import KogenError
+from kogen.text_files import MAX_BYTES, read_text
 
-MAX_BYTES = 64 << 20
+MAX_DEPTH = 32
+MAX_DIGITS = 40  # transformers writes 31 for a length without limit.
+MAX_YAML_BYTES, MAX_YAML_VALUES = 256 << 10, 10_000
+_TOO_DEEP = f"nested too deeply; the limit is {MAX_DEPTH} levels"
+_TOO_LONG = f"an integer has more than the limit of {MAX_DIGITS} digits"
+_JSON_TOKEN = re.compile(r'"((?:[^"\\]|\\.)*+)"(\s*:)?|[][{},]')
+_LOCATED_TOKENS = 500_000  # A fault beyond them is reported without its line.
 Schema = TypeVar("Schema", bound=pydantic.BaseModel)
 Keys = tuple[str | int, ...]
 # Where YAML needs plain spaces, and text that was copied from a web page has no-break ones.
@@ -31,30 +39,8 @@ class Inconsistent(ValueError):
         self.keys = keys
 
 
-def read_text(path: Path, error: type[KogenError]) -> str:
-    """UTF-8 with or without a byte-order mark, or UTF-16 with one."""
-    try:
-        with path.open("rb") as file:
-            data = file.read(MAX_BYTES + 1)
-    except OSError as cause:
-        raise error(f"{path}: cannot read it: {cause.strerror}") from None
-    if len(data) > MAX_BYTES:
-        raise error(f"{path}: larger than the limit of {MAX_BYTES >> 20} MiB")
-    check_not_pointer(path, data, error)
-    try:
-        return data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
-    except UnicodeDecodeError as cause:
-        line = data.count(b"\n", 0, cause.start) + 1
-        raise error(f"{path}:{line}: not UTF-8 text; save the file as UTF-8") from None
-
-
-def check_not_pointer(path: Path, start: bytes, error: type[KogenError]) -> None:
-    if start.startswith(b"version https://git-lfs"):
-        raise error(f"{path}: this is a Git LFS pointer, not the file; run `git lfs pull` in that folder")
-
-
 def suggestion(word: str, known: Iterable[str]) -> str:
-    close = difflib.get_close_matches(word, list(known), n=1)
+    close = difflib.get_close_matches(word[:200], list(known), n=1)
     return f"; did you mean {close[0]}?" if close else ""
 
 
@@ -65,7 +51,11 @@ class Document:
     origin: str
     data: Mapping[str, Any]
     error: type[KogenError]
-    lines: Mapping[Keys, int] = field(default_factory=dict)
+    locate: Callable[[], Mapping[Keys, int]] = dict
+
+    @cached_property
+    def lines(self) -> Mapping[Keys, int]:
+        return self.locate()
 
     def fault(self, keys: Keys, message: str) -> KogenError:
         line = next((self.lines[keys[:n]] for n in range(len(keys), 0, -1) if keys[:n] in self.lines), None)
@@ -101,35 +91,82 @@ class Document:
         raise self.fault((*keys, *first["loc"], *(blamed.keys if isinstance(blamed, Inconsistent) else ())), message)
 
 
-def read_json(path: Path, error: type[KogenError]) -> Document:
-    text = read_text(path, error)
-
-    def line_of(key: str, last: bool = False) -> int:
-        found = [match.start() for match in re.finditer(rf'"{re.escape(key)}"\s*:', text)] or [0]
-        return text.count("\n", 0, found[-1 if last else 0]) + 1
+def read_json(path: Path, error: type[KogenError], most: int = MAX_BYTES) -> Document:
+    text = read_text(path, error, most)
 
     def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         mapping: dict[str, Any] = {}
         for key, value in pairs:
             if mapping.setdefault(key, value) is not value and mapping[key] != value:
-                raise error(f"{path}:{line_of(key, last=True)}: {key}: this key is repeated with another value")
+                line = next((line for keys, line, again in _json_keys(text) if again and keys[-1] == key), 1)
+                raise error(f"{path}:{line}: {key:.60}: this key is repeated with another value")
         return mapping
 
+    def integer(digits: str) -> int:
+        if len(digits.lstrip("-")) > MAX_DIGITS:
+            raise json.JSONDecodeError(_TOO_LONG, text, text.find(digits))
+        return int(digits)
+
     try:
-        data = json.loads(text, object_pairs_hook=unique)
+        data = json.loads(text, object_pairs_hook=unique, parse_int=integer)
     except json.JSONDecodeError as cause:
         raise error(f"{path}:{cause.lineno}: not valid JSON: {cause.msg}") from None
-    except (RecursionError, ValueError):
-        raise error(f"{path}: nested too deeply, or holds a number that is too long") from None
+    except RecursionError:
+        raise error(f"{path}: {_TOO_DEEP}") from None
     if not isinstance(data, dict):
         raise error(f"{path}: expected a JSON object")
-    return Document(str(path), data, error, {(key,): line_of(key) for key in list(data)[:200]})
+    level: list[Any] = [data]
+    for _ in range(MAX_DEPTH):
+        inside = (item for found in level for item in (found.values() if type(found) is dict else found))
+        level = [item for item in inside if type(item) in (dict, list)]
+    if level:
+        raise error(f"{path}: {_TOO_DEEP}")
+    return Document(str(path), data, error, lambda: {keys: line for keys, line, _ in _json_keys(text)})
+
+
+def _json_keys(text: str) -> Iterator[tuple[Keys, int, bool]]:
+    """Each key's path, its line, and whether its object has had it before. `json` keeps no positions."""
+    path: list[str | int] = []
+    seen: set[Keys] = set()
+    line, counted = 1, 0
+    for token in islice(_JSON_TOKEN.finditer(text), _LOCATED_TOKENS):
+        if token[0] in "{[":
+            path.append(0 if token[0] == "[" else "")
+        elif token[0] in "}]":
+            del path[-1:]
+        elif path and token[0] == "," and isinstance(path[-1], int):
+            path[-1] += 1
+        elif path and token[2]:
+            line, counted, path[-1] = line + text.count("\n", counted, token.start()), token.start(), token[1]
+            yield tuple(path), line, tuple(path) in seen
+            seen.add(tuple(path))
+
+
+def _refusal(mark: Any, problem: str) -> yaml.YAMLError:
+    return yaml.MarkedYAMLError(problem=problem, problem_mark=mark)
 
 
 class _Loader(yaml.SafeLoader):
-    """Reads numbers as YAML 1.2 does: `4.8e12` is a float, and `010` is ten."""
+    """Reads numbers as YAML 1.2 does: `4.8e12` is a float, and `010` is ten. It stops at the first limit passed."""
+
+    depth = values = 0
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        self.depth, self.values = self.depth + 1, self.values + 1
+        _check_extent(self.peek_event().start_mark, self.depth - 1, self.values)  # type: ignore[no-untyped-call]
+        node = super().compose_node(parent, index)
+        self.depth -= 1
+        return node
+
+    def construct_object(self, node: Any, deep: bool = False) -> Any:
+        try:
+            return super().construct_object(node, deep)
+        except (ValueError, LookupError, AttributeError, OverflowError, TypeError):  # As from `2024-02-30`.
+            raise _refusal(node.start_mark, f"{node.value!r:.60} is no {node.tag.rpartition(':')[2]}") from None
 
     def construct_decimal(self, node: Any) -> int:
+        if len(node.value.lstrip("+-")) > MAX_DIGITS:
+            raise _refusal(node.start_mark, _TOO_LONG)
         return int(node.value) if node.value.isdigit() else self.construct_yaml_int(node)
 
 
@@ -139,17 +176,27 @@ _Loader.add_implicit_resolver(
 _Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_decimal)
 
 
+def _check_extent(mark: Any, depth: int, values: int) -> None:
+    if depth > MAX_DEPTH:
+        raise _refusal(mark, _TOO_DEEP)
+    if values > MAX_YAML_VALUES:
+        raise _refusal(mark, f"more than the limit of {MAX_YAML_VALUES:,} keys and values, with aliases expanded")
+
+
 def read_yaml(path: Path, error: type[KogenError]) -> Document:
     lines: dict[Keys, int] = {}
-    seen: set[int] = set()
+    values = count(1)
 
     def index(node: yaml.Node, keys: Keys) -> None:
-        if id(node) in seen:  # An alias: its lines are the anchor's.
-            return
-        seen.add(id(node))
+        """It follows aliases, so it meets all that they expand to."""
+        _check_extent(node.start_mark, len(keys), next(values))
         children: list[tuple[str | int, yaml.Node, yaml.Node]] = []
         if isinstance(node, yaml.MappingNode):
-            children = [(str(key.value), key, value) for key, value in node.value]
+            for key, value in node.value:
+                if not isinstance(key, yaml.ScalarNode):
+                    raise _refusal(key.start_mark, "a key is a word, not a list or a mapping")
+                children.append((key.value, key, value))
+                next(values)
         elif isinstance(node, yaml.SequenceNode):
             children = [(number, item, item) for number, item in enumerate(node.value)]
         for name, mark, child in children:
@@ -158,16 +205,20 @@ def read_yaml(path: Path, error: type[KogenError]) -> Document:
             lines[*keys, name] = mark.start_mark.line + 1
             index(child, (*keys, name))
 
+    text = _LAYOUT.sub(lambda match: match[0].replace("\xa0", " "), read_text(path, error, MAX_YAML_BYTES))
     try:
-        loader = _Loader(_LAYOUT.sub(lambda match: match[0].replace("\xa0", " "), read_text(path, error)))
-        root = loader.get_single_node()
-        if not isinstance(root, yaml.MappingNode):
-            raise error(f"{path}: expected YAML `key: value` lines")
-        index(root, ())
-        data = loader.construct_document(root)
+        loader = _Loader(text)
+        if root := loader.get_single_node():
+            index(root, ())
+        data = root and loader.construct_document(root)
     except yaml.MarkedYAMLError as cause:
         line = cause.problem_mark.line + 1 if cause.problem_mark else 1
         raise error(f"{path}:{line}: not valid YAML: {cause.problem}") from None
-    except (yaml.YAMLError, ValueError, RecursionError) as cause:
-        raise error(f"{path}: not valid YAML: {str(cause).splitlines()[0]}") from None
-    return Document(str(path), data, error, lines)
+    except yaml.reader.ReaderError as cause:
+        line = text.count("\n", 0, cause.position) + 1
+        raise error(f"{path}:{line}: not valid YAML: it holds the control character {cause.character:#04x}") from None
+    except (ValueError, OverflowError) as cause:  # As from an escape that is no character.
+        raise error(f"{path}:{loader.line + 1}: not valid YAML: {cause}") from None
+    if not isinstance(data, dict):
+        raise error(f"{path}: expected YAML `key: value` lines")
+    return Document(str(path), data, error, lambda: lines)

@@ -10,6 +10,8 @@ from kogen.documents import Document, Schema, read_json, suggestion
 from kogen.dsl.tensor import caller
 from kogen.errors import CheckpointError, KogenError
 
+MAX_KEYS = 1000
+
 
 class Config:
     """Keys read as attributes: `c.hidden_size`, or `c.get("head_dim", 64)` with a default."""
@@ -43,14 +45,17 @@ class Config:
         if not keys:
             absent = [name for name in schema.model_fields if name not in self._document.data]
             for key in self._document.data:
-                close = difflib.get_close_matches(key.strip().lower(), absent, n=1, cutoff=0.9)
+                close = difflib.get_close_matches(key[:200].strip().lower(), absent, n=1, cutoff=0.9)
                 if close and key not in schema.model_fields:
                     raise self.fault(key, f"unknown key; did you mean {close[0]}?")
         return self._document.parse(schema, *keys)
 
 
 def read_config(path: Path) -> Config:
-    return Config(read_json(path, CheckpointError))
+    document = read_json(path, CheckpointError)
+    if len(document.data) > MAX_KEYS:
+        raise document.fault((), f"it has {len(document.data):,} keys, and the limit is {MAX_KEYS:,}")
+    return Config(document)
 
 
 def end_tokens(*configs: Config) -> tuple[int, ...]:
@@ -60,6 +65,6 @@ def end_tokens(*configs: Config) -> tuple[int, ...]:
         value = config.get("eos_token_id", [])
         ids = value if isinstance(value, list) else [value]
         if not all(type(token) is int for token in ids):
-            raise config.fault("eos_token_id", f"expected a token id or a list of them, not {value!r}")
+            raise config.fault("eos_token_id", f"expected a token id or a list of them, not {value!r:.60}")
         found += ids
     return tuple(dict.fromkeys(found))

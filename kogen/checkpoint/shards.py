@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import json
+import os
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,14 +15,16 @@ import pydantic
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
-from kogen.documents import check_not_pointer, read_json
+from kogen.documents import read_json
 from kogen.errors import CheckpointError
+from kogen.text_files import MAX_TABLE_BYTES, check_not_pointer, spell_bytes
 
 FLOATS: dict[str, Any] = {"BF16": ml_dtypes.bfloat16, "F16": np.float16, "F32": np.float32}
 INTEGERS = ("I32", "I64")
 _TYPES = {**FLOATS, "I32": np.int32, "I64": np.int64, "F8_E8M0": ml_dtypes.float8_e8m0fnu}
 _TYPES |= dict.fromkeys(("F8_E4M3", "U8", "I8"), np.uint8)
 _LENGTH_BYTES = 8
+MAX_SHARDS, MAX_TENSORS, MAX_HEADER_BYTES = 4096, 500_000, 32 << 20
 
 
 class _Index(pydantic.BaseModel):
@@ -45,25 +49,42 @@ class Entry:
 
 
 def read_entries(folder: Path) -> dict[str, Entry]:
-    """It checks every file's header and length."""
-    return {entry.name: entry for file in _shards(folder) for entry in _header(file)}
-
-
-def _shards(folder: Path) -> list[Path]:
+    """It checks every file's header and length. Of a tensor in several shards, the index says which copy counts."""
     single, index = folder / "model.safetensors", folder / "model.safetensors.index.json"
-    if single.exists():
-        return [single]
-    if index.exists():
-        return [
-            folder / name for name in sorted(set(read_json(index, CheckpointError).parse(_Index).weight_map.values()))
-        ]
-    pickles = sorted(file.name for pattern in ("*.bin", "*.pt", "*.pth") for file in folder.glob(pattern))
-    if pickles:
-        raise CheckpointError(
-            f"{folder / pickles[0]}: kogen does not unpickle weights, because a pickle can run code; "
+    if not (os.path.lexists(single) or os.path.lexists(index)):
+        raise _no_weights(single, index)
+    homes = {} if os.path.lexists(single) else _read_index(index)
+    entries: dict[str, Entry] = {}
+    for shard in sorted(set(homes.values())) or [single.name]:
+        for entry in _header(folder / shard):
+            if entry.name not in entries or homes.get(entry.name) == shard:
+                entries[entry.name] = entry
+        if len(entries) > MAX_TENSORS:
+            raise CheckpointError(f"{folder}: the checkpoint has more than the limit of {MAX_TENSORS:,} tensors")
+    return entries
+
+
+def _read_index(path: Path) -> dict[str, str]:
+    document = read_json(path, CheckpointError, MAX_TABLE_BYTES)
+    homes = document.parse(_Index).weight_map
+    shards = {shard: name for name, shard in homes.items()}
+    for noun, found, most in (("tensors", len(homes), MAX_TENSORS), ("shards", len(shards), MAX_SHARDS)):
+        if not 0 < found <= most:
+            raise document.fault(("weight_map",), f"it lists {found:,} {noun}; kogen reads from 1 to {most:,}")
+    for shard, name in shards.items():
+        if re.search(r"[\x00-\x1f\ud800-\udfff]|^/|(^|/)\.\.(/|$)", shard):
+            raise document.fault(("weight_map", name), f"{shard!r:.60} is not a file inside the checkpoint's folder")
+    return homes
+
+
+def _no_weights(single: Path, index: Path) -> CheckpointError:
+    folder = single.parent
+    if pickles := sorted(file for pattern in ("*.bin", "*.pt", "*.pth") for file in folder.glob(pattern)):
+        return CheckpointError(
+            f"{pickles[0]}: kogen does not unpickle weights, because a pickle can run code; "
             "convert the checkpoint to safetensors"
         )
-    raise CheckpointError(
+    return CheckpointError(
         f"{folder}: no {single.name} or {index.name}; for random weights, name the config.json instead of its folder"
     )
 
@@ -71,10 +92,15 @@ def _shards(folder: Path) -> list[Path]:
 def _header(path: Path) -> list[Entry]:
     try:
         with path.open("rb") as raw:
-            check_not_pointer(path, raw.read(64), CheckpointError)
+            check_not_pointer(path, start := raw.read(64), CheckpointError)
+            length = int.from_bytes(start[:_LENGTH_BYTES], "little")
+            if MAX_HEADER_BYTES < length < path.stat().st_size:
+                raise CheckpointError(
+                    f"{path}: its header has {length:,} bytes, and the limit is {spell_bytes(MAX_HEADER_BYTES)}; "
+                    "save the checkpoint in more shards"
+                )
             with safe_open(path, framework="numpy"):
-                raw.seek(0)
-                length = int.from_bytes(raw.read(_LENGTH_BYTES), "little")
+                raw.seek(_LENGTH_BYTES)
                 tensors = json.loads(raw.read(length))
     except OSError as cause:
         raise CheckpointError(f"{path}: cannot read this shard ({cause.strerror}); download it again") from None

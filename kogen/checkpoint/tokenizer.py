@@ -13,8 +13,9 @@ import jinja2.ext
 import jinja2.sandbox
 import tokenizers
 
-from kogen.documents import read_json, read_text
+from kogen.documents import read_json
 from kogen.errors import CheckpointError, RequestError
+from kogen.text_files import MAX_TABLE_BYTES, read_text
 
 Message = Mapping[str, Any]
 
@@ -23,7 +24,7 @@ class Tokenizer:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         path = folder / "tokenizer.json"
-        text = read_text(path, CheckpointError)
+        text = read_text(path, CheckpointError, MAX_TABLE_BYTES)
         try:
             self._backend = tokenizers.Tokenizer.from_str(text)
         except Exception as cause:  # The library raises nothing narrower.

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import os
 import re
 import sys
 import time
 from contextlib import closing
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 import click
@@ -14,15 +16,19 @@ import click
 import kogen
 from kogen.batching import Batching
 from kogen.cli import options
+from kogen.engine import options as checks
 from kogen.engine.replies import Prompt
+from kogen.text_files import read_lines, read_stream, read_text
 
+_PIPE = "standard input"
 _stop = click.option("--stop", multiple=True, metavar="TEXT", help="End the reply before this text. Repeatable.")
 _max_tokens = click.option("--max-tokens", type=int, default=256, show_default=True)
 
 
 @click.command()
 @click.argument("model")
-@click.argument("prompt")
+@click.argument("prompt", required=False)
+@click.option("-f", "--prompt-file", metavar="FILE", help="Read the prompt from this file, or with - from a pipe.")
 @click.option("--chat", is_flag=True, help="Put the prompt in the model's chat template.")
 @click.option("--ids", is_flag=True, help="PROMPT is token ids, such as '1 15 7', and so is the reply.")
 @_max_tokens
@@ -33,7 +39,8 @@ _max_tokens = click.option("--max-tokens", type=int, default=256, show_default=T
 @options.loading
 def run(
     model: str,
-    prompt: str,
+    prompt: str | None,
+    prompt_file: str | None,
     chat: bool,
     ids: bool,
     as_json: bool,
@@ -41,14 +48,16 @@ def run(
     batching: Batching,
     **request: Any,
 ) -> None:
-    """Stream a reply to PROMPT."""
+    """Stream a reply to PROMPT, or to the text of a file. With - for PROMPT, it reads standard input."""
     if chat and ids:
         raise click.UsageError("--chat takes text, so it cannot be combined with --ids")
+    _check_request(**request)
+    prompt = _read_prompt(prompt, prompt_file)
     given: Prompt = [{"role": "user", "content": prompt}] if chat else prompt
     if ids:
         if not re.fullmatch(r"\[?[0-9,\s]*\]?", prompt.strip()):
-            raise click.UsageError(f"with --ids the prompt is numbers, such as '1 15 7', not {prompt!r}")
-        given = [int(number[:20]) for number in re.findall("[0-9]+", prompt)]
+            raise click.UsageError(f"with --ids the prompt is numbers, such as '1 15 7', not {prompt!r:.60}")
+        given = [int(number.lstrip("0")[:20] or 0) for number in re.findall("[0-9]+", prompt)]
     with kogen.load(model, **load, **vars(batching)) as engine:
         reply, figures = _answer(engine, given, request, "none" if as_json else "ids" if ids else "text")
     if as_json:
@@ -65,12 +74,14 @@ def run(
 @options.loading
 def chat(model: str, system: str | None, load: dict[str, Any], batching: Batching, **request: Any) -> None:
     """Converse, reusing the KV cache. /reset forgets, Ctrl-C stops a reply, Ctrl-D leaves."""
+    _check_request(**request)
+    lines = iter(sys.stdin) if sys.stdin.isatty() else read_lines(sys.stdin.buffer, _PIPE, kogen.RequestError)
     opening = [{"role": "system", "content": system}] if system else []
     history = opening
     with kogen.load(model, **load, **vars(batching)) as engine:
         while True:
             click.echo("> ", nl=False, err=True)
-            line = sys.stdin.readline()
+            line = next(lines, "")
             if not line:
                 return
             if line.strip() == "/reset":
@@ -86,6 +97,28 @@ def chat(model: str, system: str | None, load: dict[str, Any], batching: Batchin
                     if not sys.stdin.isatty():
                         raise
                     click.echo(f"Error: {error}. /reset starts a new conversation.", err=True)
+
+
+def _check_request(max_tokens: int, stop: tuple[str, ...], **sampling: Any) -> None:
+    """Now, because a model may take minutes to load."""
+    checks.integer(max_tokens, "max_tokens", 1)
+    checks.stop_strings(stop)
+    checks.sampling(**sampling, vocabulary=1)
+
+
+def _read_prompt(prompt: str | None, file: str | None) -> str:
+    """The newline that ends a file is the editor's, and no part of the prompt."""
+    if prompt is not None and file is None and prompt != "-":
+        return prompt
+    if (prompt is None) == (file is None):
+        raise click.UsageError("give either PROMPT or --prompt-file FILE; - for either reads standard input")
+    if file is None or file == "-":
+        file, text = _PIPE, read_stream(sys.stdin.buffer, _PIPE, kogen.RequestError)
+    else:
+        text = read_text(Path(os.path.expanduser(file)), kogen.RequestError)
+    if not (text := text.removesuffix("\n")):
+        raise kogen.RequestError(f"{file}: the prompt is empty")
+    return text
 
 
 def _answer(

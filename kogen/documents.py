@@ -39,6 +39,13 @@ class Inconsistent(ValueError):
         self.keys = keys
 
 
+def not_boolean(value: Any) -> Any:
+    """A schema's validator: pydantic would take true for 1."""
+    if isinstance(value, bool):
+        raise ValueError(f"expected a number, not {value}")
+    return value
+
+
 def suggestion(word: str, known: Iterable[str]) -> str:
     close = difflib.get_close_matches(word[:200], list(known), n=1)
     return f"; did you mean {close[0]}?" if close else ""

@@ -14,6 +14,7 @@ from kogen.dsl.graph import Encoding
 
 _KEY = "quantization_config"
 _REGULAR = "re:"  # How compressed-tensors marks a regular expression.
+_WILDCARDS = frozenset("*?[")
 _METHODS = ("fp8", "fbgemm_fp8", "compressed-tensors", "mxfp4")
 _Block = Annotated[list[PositiveInt], Field(min_length=2, max_length=2)]
 
@@ -60,6 +61,8 @@ class Quantisation:
 def _matches(name: str, pattern: str) -> bool:
     if pattern.startswith(_REGULAR):
         return bool(re.match(pattern.removeprefix(_REGULAR), name.removesuffix(".weight")))
+    if not _WILDCARDS.intersection(pattern):  # Some checkpoints list thousands of these.
+        return f".{pattern}." in f".{name}."
     return fnmatchcase(f".{name}.", f"*.{pattern}.*")
 
 
@@ -77,8 +80,8 @@ def read_quantisation(config: Config) -> Quantisation | None:
     for pattern in skipped:
         try:
             _matches("", pattern)
-        except re.error as cause:
-            raise config.fault(_KEY, f"{pattern!r} is not a regular expression: {cause}") from None
+        except (re.error, OverflowError, RecursionError) as cause:
+            raise config.fault(_KEY, f"{pattern!r:.60} is not a regular expression: {cause}") from None
     halved = method == "mxfp4" or (settings.expert_dtype or config.get("expert_dtype")) == "fp4"
     dense: Encoding | None = None if method == "mxfp4" else "fp8"
     return Quantisation(dense, "mxfp4" if halved else "fp8", next(iter(blocks), None), skipped)

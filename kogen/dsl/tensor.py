@@ -11,7 +11,7 @@ from numbers import Integral, Real
 from pathlib import Path
 from typing import Any, Literal, NoReturn
 
-from kogen.dsl.graph import EXPERT, Node, Role, Weight
+from kogen.dsl.graph import EXPERT, MAX_COUNT, MAX_HEADS, MAX_WIDTH, Node, Role, Weight
 from kogen.dsl.meaning import ELEMENTWISE
 from kogen.errors import ModelError
 
@@ -34,16 +34,22 @@ def refuse(message: str) -> NoReturn:
 def positive(value: Any, what: str) -> int:
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < 1:
         refuse(f"{what} must be a positive integer, not {value!r}")
-    return int(value)
+    return natural(value, what)
 
 
 def natural(value: Any, what: str) -> int:
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < 0:
         refuse(f"{what} must be an integer from 0, not {value!r}")
+    if int(value) > MAX_COUNT:
+        refuse(f"{what} is above the limit of {MAX_COUNT:,}")
     return int(value)
 
 
 def make(op: str, inputs: tuple[Node, ...], width: int, heads: int = 0, attribute: Any = None) -> Tensor:
+    if heads > MAX_HEADS:
+        refuse(f"{op} gives {heads:,} heads, and the limit is {MAX_HEADS:,}")
+    if (elements := width * (heads or 1)) > MAX_WIDTH:
+        refuse(f"{op} gives {elements:,} elements a token, and the limit is {MAX_WIDTH:,}")
     slots = max((source.slots for source in inputs), default=0)
     if slots and op not in ELEMENTWISE and not (op == "linear" and attribute.experts):
         refuse(

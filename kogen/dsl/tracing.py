@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from kogen.dsl.graph import CHOICES, Graph, Node, Region, ordered
+from kogen.dsl.graph import CHOICES, MAX_LAYERS, MAX_OPERATORS, Graph, Node, Region, ordered
 from kogen.dsl.tensor import Ids, Parameter, Tensor, caller, make, node_of, positive, refuse
 from kogen.errors import KogenError, ModelError
 
@@ -40,12 +40,17 @@ def layers(block: Callable[[Tensor, int], Tensor], x: Tensor, count: int) -> Ten
     if first.heads or not first.width:
         refuse(f"layers carry one vector a token, not {first.shape}")
     regions.append(Region(None, first))
-    for index in range(positive(count, "the number of layers")):
+    if positive(count, "the number of layers") > MAX_LAYERS:
+        refuse(f"the model has {count:,} layers; the limit is {MAX_LAYERS}")
+    operators = 0
+    for index in range(count):
         carry = make("carry", (), first.width)
         result = block(carry, index)
         if not isinstance(result, Tensor) or (result.node.width, result.node.heads) != (first.width, 0):
             refuse(f"layer {index} returns {result!r}; it must return a tensor like the one it takes, {first.shape}")
         regions.append(_region(carry.node, result))
+        if (operators := operators + len(regions[-1].nodes)) > MAX_OPERATORS:
+            refuse(f"the first {index + 1} layers have more than the limit of {MAX_OPERATORS:,} operators")
     last = make("carry", (), first.width)
     record.last = last.node
     return last

@@ -193,7 +193,8 @@ def choose_context(model: Model, context: int | None, draft: Model | None = None
     tables = {name: rows for name, owner in owners if owner and (rows := owner.graph.table_rows("positions"))}
     if context is None:
         trained = model.config.get("max_position_embeddings")
-        return min(DEFAULT_CONTEXT, *tables.values(), trained if type(trained) is int else DEFAULT_CONTEXT)
+        own = trained if type(trained) is int and trained > 0 else DEFAULT_CONTEXT
+        return min(DEFAULT_CONTEXT, *tables.values(), own)
     context = options.integer(context, "context", 1, MAX_CONTEXT)
     for name, rows in tables.items():
         if context > rows:

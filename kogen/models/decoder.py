@@ -6,10 +6,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, PositiveInt
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
 import kogen.dsl as kg
 from kogen.checkpoint.config import Config
+from kogen.documents import not_boolean
+from kogen.dsl.graph import MAX_COUNT, MAX_HEADS, MAX_LAYERS, MAX_WIDTH
 from kogen.models.rope import read_rope
 
 ACTIVATIONS: dict[str, Callable[[kg.Tensor], kg.Tensor]] = {
@@ -20,7 +22,10 @@ ACTIVATIONS: dict[str, Callable[[kg.Tensor], kg.Tensor]] = {
     "gelu_new": lambda x: kg.gelu(x, approximate=True),
     "gelu_pytorch_tanh": lambda x: kg.gelu(x, approximate=True),
 }
-Size = Annotated[int, Field(gt=0, le=1 << 24)]
+Count = Annotated[int, Field(gt=0, le=MAX_COUNT), BeforeValidator(not_boolean)]
+Size = Annotated[int, Field(gt=0, le=MAX_WIDTH), BeforeValidator(not_boolean)]
+Heads = Annotated[int, Field(gt=0, le=MAX_HEADS), BeforeValidator(not_boolean)]
+Layers = Annotated[int, Field(gt=0, le=MAX_LAYERS), BeforeValidator(not_boolean)]
 LayerTypes = list[Literal["full_attention", "sliding_attention"]]
 
 
@@ -32,12 +37,12 @@ class Settings(BaseModel):
     vocab_size: Size
     hidden_size: Size
     intermediate_size: Size
-    num_hidden_layers: Annotated[int, Field(gt=0, le=1024)]
-    num_attention_heads: Size
+    num_hidden_layers: Layers
+    num_attention_heads: Heads
     num_key_value_heads: Size | None = None
     head_dim: Size | None = None
     hidden_act: str = "silu"
-    max_position_embeddings: PositiveInt = 2048
+    max_position_embeddings: Count = 2048
     rms_norm_eps: Annotated[float, Field(ge=0, le=1)] = 1e-6
     tie_word_embeddings: bool = False
     rope_theta: Annotated[float, Field(gt=1)] | None = None

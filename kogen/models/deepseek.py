@@ -5,11 +5,11 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Annotated, Literal
 
-from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeInt, PositiveFloat
 
 import kogen.dsl as kg
 from kogen.checkpoint.config import Config
-from kogen.models.decoder import Settings, Size, check_activation, gated_mlp, mlp_modules, tables
+from kogen.models.decoder import Count, Settings, Size, check_activation, gated_mlp, mlp_modules, tables
 from kogen.models.mixture import Chosen, Experts, check_chosen
 from kogen.models.rope import read_rope, score_gain
 
@@ -30,10 +30,10 @@ class V2Settings(Settings):
     moe_layer_freq: Literal[1] = 1
     moe_intermediate_size: Size = 1407
     n_routed_experts: Experts = 64
-    n_shared_experts: PositiveInt = 2
+    n_shared_experts: Count = 2
     num_experts_per_tok: Chosen
-    n_group: PositiveInt | None = None
-    topk_group: PositiveInt | None = None
+    n_group: Count | None = None
+    topk_group: Count | None = None
     topk_method: Literal["greedy", "group_limited_greedy", "noaux_tc"] = "greedy"
     scoring_func: Literal["softmax", "sigmoid"] = "softmax"
     routed_scaling_factor: PositiveFloat = 1.0
@@ -42,14 +42,14 @@ class V2Settings(Settings):
 
 
 class V3Settings(V2Settings):
-    max_position_embeddings: PositiveInt = 4096
+    max_position_embeddings: Count = 4096
     first_k_dense_replace: NonNegativeInt = 3
     moe_intermediate_size: Size = 2048
     n_routed_experts: Experts = 256
-    n_shared_experts: PositiveInt = 1
+    n_shared_experts: Count = 1
     num_experts_per_tok: Chosen = 8
-    n_group: PositiveInt | None = 8
-    topk_group: PositiveInt | None = 4
+    n_group: Count | None = 8
+    topk_group: Count | None = 4
     topk_method: Literal["noaux_tc"] = "noaux_tc"
     scoring_func: Literal["sigmoid"] = "sigmoid"
     routed_scaling_factor: PositiveFloat = 2.5

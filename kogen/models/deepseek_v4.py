@@ -7,12 +7,13 @@ from dataclasses import replace
 from functools import reduce
 from typing import Annotated, Literal
 
-from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeInt, PositiveFloat
 
 import kogen.dsl as kg
 from kogen.checkpoint.config import Config
 from kogen.dsl.gathers import MAX_SINKHORN_SIZE
-from kogen.models.decoder import ACTIVATIONS, Settings, Size, check_activation
+from kogen.dsl.graph import MAX_LAYERS
+from kogen.models.decoder import ACTIVATIONS, Count, Settings, Size, check_activation
 from kogen.models.mixture import Chosen, Experts, check_chosen
 from kogen.models.rope import RopeSettings, build_rope, rope_key, rope_settings
 
@@ -27,9 +28,10 @@ Rate = Annotated[int, Field(gt=0, le=4096)]
 class V4Settings(Settings):
     """Published files have `compress_ratios`, `num_hash_layers` and `qk_rope_head_dim`; transformers writes others."""
 
+    num_hidden_layers: Annotated[Count, Field(le=MAX_LAYERS // 2)]  # Each is two of the DSL's.
     intermediate_size: Size = 2048
     moe_intermediate_size: Size = 2048
-    max_position_embeddings: PositiveInt = 1 << 20
+    max_position_embeddings: Count = 1 << 20
     num_key_value_heads: Literal[1] = 1
     attention_bias: Literal[False] = False
     mlp_bias: Literal[False] = False
@@ -40,7 +42,7 @@ class V4Settings(Settings):
     q_lora_rank: Size = 1024
     o_groups: Size = 8
     o_lora_rank: Size = 1024
-    sliding_window: PositiveInt = 128
+    sliding_window: Count = 128
     layer_types: list[Literal["sliding_attention"] | Compressed] | None = None
     compress_ratios: list[Literal[0, 4, 128]] | None = None
     compress_rates: dict[Compressed, Rate] | None = None
@@ -48,7 +50,7 @@ class V4Settings(Settings):
     compress_rate_hca: Rate | None = None
     index_n_heads: Size = 64
     index_head_dim: Size = 128
-    index_topk: PositiveInt = 512
+    index_topk: Count = 512
     hc_mult: Annotated[int, Field(gt=0, le=MAX_SINKHORN_SIZE)] = 4
     hc_sinkhorn_iters: Annotated[int, Field(gt=0, le=1000)] = 20
     hc_eps: Annotated[float, Field(ge=0, le=1)] = 1e-6

@@ -2,22 +2,22 @@
 
 from typing import Annotated
 
-from pydantic import Field, PositiveFloat, PositiveInt
+from pydantic import Field, PositiveFloat
 
 import kogen.dsl as kg
 from kogen.checkpoint.config import Config
-from kogen.models.decoder import LayerTypes, Settings, Size, Variant, decoder
+from kogen.models.decoder import Count, LayerTypes, Settings, Size, Variant, decoder
 from kogen.models.mixture import Chosen, Experts, check_chosen, softmax_mixture
 
 
 class GptOssSettings(Settings):
     num_key_value_heads: Size | None = 8
     head_dim: Size | None = 64
-    max_position_embeddings: PositiveInt = 131072
+    max_position_embeddings: Count = 131072
     rms_norm_eps: Annotated[float, Field(ge=0, le=1)] = 1e-5
     rope_theta: Annotated[float, Field(gt=1)] | None = 150000.0
     attention_bias: bool = True
-    sliding_window: PositiveInt | None = 128
+    sliding_window: Count | None = 128
     layer_types: LayerTypes | None = None
     num_local_experts: Experts = 128
     num_experts_per_tok: Chosen = 4

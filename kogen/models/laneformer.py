@@ -7,13 +7,13 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, PositiveInt, StrictInt
+from pydantic import BaseModel, ConfigDict, Field, StrictInt
 
 import kogen.dsl as kg
 from kogen.checkpoint.config import Config
 from kogen.documents import suggestion
 from kogen.dsl.graph import MAX_LANES
-from kogen.models.decoder import LayerTypes, Size
+from kogen.models.decoder import Count, Heads, Layers, LayerTypes, Size
 from kogen.models.rope import read_rope
 
 # Keys that leave the logits as they are.
@@ -32,11 +32,11 @@ class LaneformerSettings(BaseModel):
     vocab_size: Size
     hidden_size: Size
     intermediate_size: Size
-    num_hidden_layers: Annotated[int, Field(gt=0, le=1024)]
-    num_attention_heads: Size
+    num_hidden_layers: Layers
+    num_attention_heads: Heads
     num_key_value_heads: Size | None = None
     head_dim: Size | None = None
-    max_position_embeddings: PositiveInt = 131072
+    max_position_embeddings: Count = 131072
     norm_eps: Annotated[float, Field(ge=0, le=1)] = 1e-5
     rope_theta: Annotated[float, Field(gt=1)] | None = None
     rope_scaling: dict[str, Any] | None = None
@@ -53,7 +53,7 @@ class LaneformerSettings(BaseModel):
     replicated_rmsn_scale: bool = True
     tie_word_embeddings: bool = False
 
-    sliding_window: PositiveInt | None = None
+    sliding_window: Count | None = None
     swa_layers: list[StrictInt] | None = None
     layer_types: LayerTypes | None = None
     sliding_window_n_layers: StrictInt | None = None  # The first n, or the last -n.

@@ -1,16 +1,14 @@
 """Mistral: the plain decoder, with a sliding window."""
 
-from pydantic import PositiveInt
-
 import kogen.dsl as kg
 from kogen.checkpoint.config import Config
-from kogen.models.decoder import LayerTypes, Settings, Size, Variant, decoder
+from kogen.models.decoder import Count, LayerTypes, Settings, Size, Variant, decoder
 
 
 class MistralSettings(Settings):
     num_key_value_heads: Size | None = 8
-    max_position_embeddings: PositiveInt = 131072
-    sliding_window: PositiveInt | None = 4096
+    max_position_embeddings: Count = 131072
+    sliding_window: Count | None = 4096
     layer_types: LayerTypes | None = None
 
 

@@ -1,15 +1,15 @@
 """Qwen2: biases on q, k and v, and a window on the later layers."""
 
-from pydantic import NonNegativeInt, PositiveInt
+from pydantic import NonNegativeInt
 
 import kogen.dsl as kg
 from kogen.checkpoint.config import Config
-from kogen.models.decoder import LayerTypes, Settings, Size, Variant, decoder
+from kogen.models.decoder import Count, LayerTypes, Settings, Size, Variant, decoder
 
 
 class Qwen2Settings(Settings):
     num_key_value_heads: Size | None = 32
-    max_position_embeddings: PositiveInt = 32768
+    max_position_embeddings: Count = 32768
     use_sliding_window: bool = False
     sliding_window: NonNegativeInt | None = 4096
     max_window_layers: NonNegativeInt = 28

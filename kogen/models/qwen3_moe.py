@@ -1,25 +1,25 @@
 """Qwen3-MoE: Qwen3, with experts for the MLP of all or some layers."""
 
-from pydantic import NonNegativeInt, PositiveInt
+from pydantic import NonNegativeInt
 
 import kogen.dsl as kg
 from kogen.checkpoint.config import Config
-from kogen.models.decoder import Settings, Size, Variant, decoder, gated_mlp, mlp_modules
+from kogen.models.decoder import Count, Settings, Size, Variant, decoder, gated_mlp, mlp_modules
 from kogen.models.mixture import Chosen, Experts, check_chosen, softmax_mixture
 
 
 class Qwen3MoeSettings(Settings):
     num_key_value_heads: Size | None = 4
-    max_position_embeddings: PositiveInt = 32768
+    max_position_embeddings: Count = 32768
     attention_bias: bool = False
     use_sliding_window: bool = False
-    sliding_window: PositiveInt | None = 4096
+    sliding_window: Count | None = 4096
     moe_intermediate_size: Size = 768
     num_experts: Experts = 128
     num_local_experts: Experts | None = None  # As transformers 5 writes it.
     num_experts_per_tok: Chosen = 8
     norm_topk_prob: bool = False
-    decoder_sparse_step: PositiveInt = 1
+    decoder_sparse_step: Count = 1
     mlp_only_layers: list[NonNegativeInt] | None = None
 
 

@@ -111,7 +111,14 @@ def open_model(
             f"{name} has no MTP layer to draft with; an architecture file gives one as mtp(tokens, w, config)"
         )
     # Before the download: an unsupported model costs none.
-    graphs = trace_with_mtp(forward, drafter if mtp else None, config)
+    try:
+        graphs = trace_with_mtp(forward, drafter if mtp else None, config)
+    except ModelError as error:
+        if arch is not None:
+            raise
+        file = folder / "config.json" if folder else model
+        reason = re.sub(r"^.*?(\w+\.py:\d+): (.*)", r"\2 (\1)", str(error))
+        raise ModelError(f"{file}: kogen cannot compile these settings: {reason}") from None
     used = [weight for graph in graphs for weight in graph.weights]
     fp16 = config.get("dtype", config.get("torch_dtype")) == "float16"
     configs, files = [config], None

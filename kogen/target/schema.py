@@ -16,7 +16,7 @@ from pydantic import (
     model_validator,
 )
 
-from kogen.documents import Inconsistent
+from kogen.documents import Inconsistent, not_boolean
 
 FORMAT = 1
 Vendor = Literal["nvidia", "amd"]
@@ -35,12 +35,6 @@ def required_architecture(vendor: Vendor, architecture: str) -> str | None:
     return None if re.fullmatch(pattern, architecture) else described
 
 
-def _not_boolean(value: Any) -> Any:
-    if isinstance(value, bool):
-        raise ValueError(f"expected a number, not {value}")
-    return value
-
-
 def _listed(value: Any) -> Any:
     if not isinstance(value, list | tuple):
         raise ValueError(f"expected a list in brackets, not {value!r:.60}")
@@ -55,8 +49,8 @@ def _word(value: Any) -> Any:
 
 
 _LIST, _CHOICE = BeforeValidator(_listed), BeforeValidator(_word)
-Count = Annotated[int, BeforeValidator(_not_boolean), Field(gt=0)]
-Amount = Annotated[float, BeforeValidator(_not_boolean), Field(gt=0)]
+Count = Annotated[int, BeforeValidator(not_boolean), Field(gt=0)]
+Amount = Annotated[float, BeforeValidator(not_boolean), Field(gt=0)]
 _Bits = Annotated[tuple[Annotated[Count, Field(lt=64)], ...], Field(min_length=1), _LIST]
 
 

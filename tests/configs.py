@@ -1,0 +1,48 @@
+"""A small config.json for each built-in family, with the keys that the family reads."""
+
+from builds import CONFIG
+
+_YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128, "beta_fast": 32, "beta_slow": 1}
+_LLAMA3 = {"type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+_SHARED = {"head_dim": 16, "rms_norm_eps": 1e-5, "rope_theta": 1e4, "eos_token_id": [2, 7], "hidden_act": "silu"}
+_WINDOW = {"use_sliding_window": True, "sliding_window": 16}
+_TYPES = {"layer_types": ["sliding_attention", "full_attention"]}
+_EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
+_ROUTED = {"n_routed_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "routed_scaling_factor": 2.0}
+_LATENT = {
+    **_ROUTED,
+    **{"num_key_value_heads": 4, "q_lora_rank": 32, "kv_lora_rank": 32, "v_head_dim": 16, "n_shared_experts": 1},
+    **{"qk_nope_head_dim": 16, "qk_rope_head_dim": 8, "first_k_dense_replace": 1, "n_group": 2, "topk_group": 1},
+    "rope_scaling": {**_YARN, "mscale": 0.7, "mscale_all_dim": 0.7},
+}
+_OWN = {
+    "llama": {"rope_scaling": _LLAMA3, "attention_bias": True, "tie_word_embeddings": True, "dtype": "float16"},
+    "mistral": {"sliding_window": 16, "rope_parameters": {"rope_type": "linear", "factor": 2.0}},
+    "qwen2": {**_WINDOW, "max_window_layers": 1, "rope_scaling": _YARN},
+    "qwen3": {**_WINDOW, **_TYPES},
+    "mixtral": {**_EXPERTS, "sliding_window": 16},
+    "qwen3_moe": {**_EXPERTS, "moe_intermediate_size": 32, "mlp_only_layers": [0], "decoder_sparse_step": 1},
+    "granitemoe": {**_EXPERTS, "attention_multiplier": 0.2, "residual_multiplier": 0.5, "logits_scaling": 3.0},
+    "gpt_oss": {**_EXPERTS, **_TYPES, "sliding_window": 16, "swiglu_limit": 7.0, "rope_scaling": _YARN},
+    "deepseek_v2": {**_LATENT, "topk_method": "group_limited_greedy"},
+    "deepseek_v3": {**_LATENT, "num_nextn_predict_layers": 1},
+    "deepseek_v4": {
+        **_ROUTED,
+        **{"num_hidden_layers": 1, "num_key_value_heads": 1, "compress_ratios": [4], "compress_rate_csa": 4},
+        **{"q_lora_rank": 32, "o_groups": 2, "o_lora_rank": 16, "qk_rope_head_dim": 8, "sliding_window": 16},
+        **{"index_n_heads": 2, "index_head_dim": 16, "index_topk": 4, "hc_mult": 2, "num_hash_layers": 1},
+        "rope_scaling": _YARN,
+    },
+}
+CONFIGS = {family: {**CONFIG, **_SHARED, "model_type": family, **own} for family, own in _OWN.items()}
+CONFIGS["laneformer"] = {
+    **CONFIG,
+    **{"model_type": "laneformer", "num_lanes": 2, "broadcast_delay": 1, "use_early_comm": False},
+    **{"lm_head_type": "vocab_parallel", "sliding_window": 16, "swa_layers": [0], "norm_eps": 1e-5},
+}
+_SCHEME = {"type": "float", "num_bits": 8, "strategy": "block", "block_structure": [128, 128]}
+QUANTISATIONS = [
+    {"quant_method": "fp8", "weight_block_size": [128, 128], "modules_to_not_convert": ["lm_head"]},
+    {"quant_method": "mxfp4", "modules_to_not_convert": ["model.layers.*.self_attn"]},
+    {"quant_method": "compressed-tensors", "config_groups": {"0": {"weights": _SCHEME}}, "ignore": ["re:.*gate$"]},
+]

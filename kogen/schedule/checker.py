@@ -9,11 +9,11 @@ from collections.abc import Iterable, Iterator
 from itertools import pairwise
 from math import ceil
 
-from kogen.dsl.graph import Weight
+from kogen.dsl.graph import MAX_LAYERS, Weight
 from kogen.errors import ScheduleError
 from kogen.schedule.entry_checker import entry_faults
 from kogen.schedule.formula import Formula
-from kogen.schedule.geometry import ELEMENT_BYTES, LANE_BYTES, MAX_LAYERS, QUAD, SLOTS, TILE_ROWS
+from kogen.schedule.geometry import ELEMENT_BYTES, LANE_BYTES, QUAD, SLOTS, TILE_ROWS
 from kogen.schedule.link_checker import link_faults
 from kogen.schedule.pacing_checker import pacing_faults
 from kogen.schedule.program import Routine, Schedule

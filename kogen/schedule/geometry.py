@@ -15,7 +15,6 @@ QUAD = 4  # Exchanged words that one thread polls with one load; also the fragme
 MAX_ROWS = 8  # Tokens that one matrix instruction serves.
 MAX_BATCH_VOCABULARY = 1 << 26  # The bits above a token's id tell the host about drafts.
 SLOTS = 2  # Of each exchange buffer, used in turn.
-MAX_LAYERS = 500  # A reader may be a whole token early, and 8-bit tags on two slots repeat after 512 uses.
 MAX_LINKED_LAYERS = 250  # A slot between ranks may rest for a whole token, and its tag counts every region.
 LATENT_SPAN = 64  # The entries that a block attends to at a time, and the dimensions that a warp weighs at a time.
 TALLY_ROUNDS, TALLY_BINS = 3, 256  # A selection finds its lowest score a byte at a time.

@@ -14,7 +14,6 @@ from kogen.schedule.geometry import (
     ELEMENT_BYTES,
     LANE_BYTES,
     MAX_BATCH_VOCABULARY,
-    MAX_LAYERS,
     MAX_ROWS,
     QUAD,
     SLOTS,
@@ -149,6 +148,4 @@ def _work(cuts: list[Cut], layers: int, lanes: int) -> tuple[int, int]:
 
 
 def _fuse(graph: Graph) -> _Fused:
-    if len(graph.layers) > MAX_LAYERS:
-        raise ScheduleError(f"the model has {len(graph.layers)} layers; the limit is {MAX_LAYERS}")
     return [(kind, fuse(kind.region, repeated=kind.region in graph.layers)) for kind in classify(graph)]

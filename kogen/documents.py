@@ -20,7 +20,7 @@ from kogen.text_files import MAX_BYTES, read_text
 
 MAX_DEPTH = 32
 MAX_DIGITS = 40  # transformers writes 31 for a length without limit.
-MAX_YAML_BYTES, MAX_YAML_VALUES = 256 << 10, 10_000
+MAX_YAML_BYTES, MAX_YAML_VALUES = 256 << 10, 5000
 _TOO_DEEP = f"nested too deeply; the limit is {MAX_DEPTH} levels"
 _TOO_LONG = f"an integer has more than the limit of {MAX_DIGITS} digits"
 _JSON_TOKEN = re.compile(r'"((?:[^"\\]|\\.)*+)"(\s*:)?|[][{},]')
@@ -117,7 +117,8 @@ def read_json(path: Path, error: type[KogenError], most: int = MAX_BYTES) -> Doc
     try:
         data = json.loads(text, object_pairs_hook=unique, parse_int=integer)
     except json.JSONDecodeError as cause:
-        raise error(f"{path}:{cause.lineno}: not valid JSON: {cause.msg}") from None
+        found = repr(text[cause.pos : cause.pos + 20].partition("\n")[0]) if text[cause.pos :] else "the end"
+        raise error(f"{path}:{cause.lineno}: not valid JSON: {cause.msg}, at {found}") from None
     except RecursionError:
         raise error(f"{path}: {_TOO_DEEP}") from None
     if not isinstance(data, dict):

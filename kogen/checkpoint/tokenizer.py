@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from datetime import datetime
 from pathlib import Path
 from typing import Any, NoReturn
@@ -23,12 +24,9 @@ Message = Mapping[str, Any]
 class Tokenizer:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        path = folder / "tokenizer.json"
-        text = read_text(path, CheckpointError, MAX_TABLE_BYTES)
-        try:
+        text = read_text(folder / "tokenizer.json", CheckpointError, MAX_TABLE_BYTES)
+        with self._blamed():
             self._backend = tokenizers.Tokenizer.from_str(text)
-        except Exception as cause:  # The library raises nothing narrower.
-            raise CheckpointError(f"{path}: not a valid tokenizer: {cause}") from None
         # Settings left over from training would cut or pad a prompt without a word.
         self._backend.no_truncation()
         self._backend.no_padding()
@@ -39,15 +37,17 @@ class Tokenizer:
             text.encode()
         except UnicodeEncodeError as cause:
             raise RequestError(f"the prompt is not valid Unicode at character {cause.start}; send UTF-8") from None
-        return list(self._backend.encode(text, add_special_tokens=add_special_tokens).ids)
+        with self._blamed():
+            return list(self._backend.encode(text, add_special_tokens=add_special_tokens).ids)
 
     def decode(self, token_ids: Sequence[int]) -> str:
-        return str(self._backend.decode(list(token_ids), skip_special_tokens=True))
+        with self._blamed():
+            return str(self._backend.decode(list(token_ids), skip_special_tokens=True))
 
     def encode_chat(self, messages: Sequence[Message]) -> list[int]:
         """The ids of a conversation, ready for the assistant's turn. The template alone adds special tokens."""
         special = {
-            key: value["content"] if isinstance(value, dict) else value
+            key: value.get("content", "") if isinstance(value, dict) else value
             for key, value in self._settings.items()
             if key.endswith("_token") and isinstance(value, str | dict)
         }
@@ -64,6 +64,16 @@ class Tokenizer:
         differing = (token for token, number in ours.items() if theirs.get(token, number) != number)
         return min(differing, key=ours.__getitem__, default=None)
 
+    @contextmanager
+    def _blamed(self) -> Iterator[None]:
+        """The library raises a plain Exception, or for a panic something that is not even that."""
+        try:
+            yield
+        except BaseException as cause:
+            if not isinstance(cause, Exception) and type(cause).__name__ != "PanicException":
+                raise
+            raise CheckpointError(f"{self._folder / 'tokenizer.json'}: not a valid tokenizer: {cause}") from None
+
     def _optional(self, name: str) -> Mapping[str, Any]:
         path = self._folder / name
         return read_json(path, CheckpointError).data if path.exists() else {}
@@ -73,7 +83,8 @@ class Tokenizer:
         source = read_text(path, CheckpointError) if path.exists() else self._settings.get("chat_template")
         source = source or self._optional("chat_template.json").get("chat_template")
         if isinstance(source, list):
-            source = next((item.get("template") for item in source if item.get("name") == "default"), None)
+            named = (item for item in source if isinstance(item, dict))
+            source = next((item.get("template") for item in named if item.get("name") == "default"), None)
         if not isinstance(source, str):
             raise RequestError(f"{self._folder} has no chat template; give a plain prompt, or use an instruct model")
         sandbox = jinja2.sandbox.ImmutableSandboxedEnvironment(
@@ -85,6 +96,8 @@ class Tokenizer:
             return sandbox.from_string(source)
         except jinja2.TemplateSyntaxError as cause:
             raise CheckpointError(f"{self._folder}: chat template, line {cause.lineno}: {cause.message}") from None
+        except (RecursionError, SyntaxError, MemoryError):  # Python's own limits, met as Jinja compiles.
+            raise CheckpointError(f"{self._folder}: the chat template is nested too deeply") from None
 
 
 class _GenerationTag(jinja2.ext.Extension):

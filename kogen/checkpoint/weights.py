@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from functools import partial
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -98,9 +99,9 @@ class WeightFiles:
     def _find(self, weight: Weight) -> list[Stored]:
         # A checkpoint of the bare model, saved without its head, lacks the first part of each name.
         own = weight.stored_names
-        for names in (own, [name.partition(".")[2] for name in own]):
-            if found := list(filter(None, (find_stored(name, weight, self._entries, self._block) for name in names))):
-                return found
+        find = partial(find_stored, weight=weight, entries=self._entries, block=self._block)
+        if found := list(filter(None, (find(name) or find(name.partition(".")[2]) for name in own))):
+            return found
         tieable = own[0].endswith("lm_head.weight") and not weight.lanes
         hint = "; if the head is tied, set tie_word_embeddings in config.json" if tieable else ""
         raise CheckpointError(f"{self._folder}: the checkpoint has no tensor {' or '.join(own)}{hint}")

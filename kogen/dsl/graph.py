@@ -11,7 +11,8 @@ CHOICES = ("top_k", "top_groups", "hashed")
 GATHERS = ("take", "sinkhorn", "pool", "recalled")  # An element needs others, of this token or of earlier ones.
 MAX_LANES = 8
 MAX_LAYERS = 500  # A reader may be a whole token early, and 8-bit tags on two slots repeat after 512 uses.
-MAX_WIDTH, MAX_HEADS, MAX_OPERATORS = 1 << 24, 4096, 100_000  # Planning takes time in proportion to each.
+# Planning takes ever more time with each of these.
+MAX_WIDTH, MAX_HEADS, MAX_OPERATORS, MAX_REGION_OPERATORS = 1 << 24, 4096, 100_000, 1000
 MAX_COUNT = 1 << 30  # The kernel adds such a number to a position in 32 bits.
 EXPERT = "*"  # Stands for an expert's number in a weight's name.
 Role = Literal["matrix", "gain", "bias", "table"]

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from kogen.dsl.tensor import natural, positive, refuse
 
 SCALINGS = ("default", "linear", "llama3", "yarn")
+_LEAST, _MOST = 1e-9, 1e30  # Between them, every table is finite in fp32.
 
 
 @dataclass(frozen=True)
@@ -51,8 +52,8 @@ class Rope:
         needed += ["amplitude"] * (self.amplitude is not None)
         for name in needed:
             value = getattr(self, name)
-            if not (isinstance(value, Real) and 0 < float(value) < math.inf):
-                refuse(f"Rope {name} must be a positive number, not {value!r}")
+            if not (isinstance(value, Real) and _LEAST <= float(value) <= _MOST):
+                refuse(f"Rope {name} must be a positive number, from {_LEAST:g} to {_MOST:g}, not {value!r}")
         if self.theta <= 1 or self.high_freq_factor <= self.low_freq_factor:
             refuse("Rope needs theta above 1 and high_freq_factor above low_freq_factor")
         natural(self.lag, "Rope lag")

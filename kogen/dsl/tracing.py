@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from kogen.dsl.graph import CHOICES, MAX_LAYERS, MAX_OPERATORS, Graph, Node, Region, ordered
+from kogen.dsl.graph import CHOICES, MAX_LAYERS, MAX_OPERATORS, MAX_REGION_OPERATORS, Graph, Node, Region, ordered
 from kogen.dsl.tensor import Ids, Parameter, Tensor, caller, make, node_of, positive, refuse
 from kogen.errors import KogenError, ModelError
 
@@ -65,7 +65,7 @@ def trace(forward: Forward, config: Any) -> Graph:
         logits = forward(Ids("tokens"), Parameter(), config)
     except KogenError:
         raise
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         raise authors_error(error, where) from error
     finally:
         recording.reset(reset)
@@ -97,10 +97,12 @@ def trace_with_mtp(forward: Forward, mtp: Forward | None, config: Any) -> list[G
     return [replace(graph, recalled=True), drafter]
 
 
-def authors_error(error: Exception, where: str) -> ModelError:
+def authors_error(error: Exception | SystemExit, where: str) -> ModelError:
     """An exception from a model's own Python, placed at its deepest line in the file that `where` names."""
     file = Path(where.rsplit(":", 1)[0])
     lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if Path(frame.filename) == file]
+    if isinstance(error, SyntaxError | ValueError) and not lines and "null bytes" in str(error):
+        return ModelError(f"{file}:1: not UTF-8 text; save it as UTF-8")
     if isinstance(error, SyntaxError) and not lines:
         return ModelError(f"{file}:{error.lineno}: SyntaxError: {error.msg}")
     return ModelError(f"{f'{file}:{lines[-1]}' if lines else where}: {type(error).__name__}: {error}")
@@ -121,7 +123,11 @@ def _with_sends(regions: list[Region]) -> list[Region]:
 
 
 def _check_region(region: Region, index: int, record: Recording) -> None:
-    nodes = region.nodes
+    if len(nodes := region.nodes) > MAX_REGION_OPERATORS:
+        raise ModelError(
+            f"{region.result.where}: this takes {len(nodes):,} operators; the limit is {MAX_REGION_OPERATORS:,} in a "
+            "layer, and before and after the layers"
+        )
     for node in nodes:
         foreign = any(source.op == "carry" and source is not region.carry for source in node.inputs)
         if foreign or record.sums.get(node, index) != index:

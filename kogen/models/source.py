@@ -162,7 +162,7 @@ def _architecture(arch: Architecture | None, config: Config) -> tuple[Forward, F
         defined = runpy.run_path(os.fspath(arch))
     except KogenError:
         raise
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         raise authors_error(error, f"{arch}:1") from error
     if not callable(forward := defined.get("forward")):
         raise ModelError(f"{arch}: it must define forward(tokens, w, config), which returns the logits")

@@ -15,7 +15,7 @@ import yaml
 from builds import invoke, save_build, save_config
 from configs import CONFIGS, QUANTISATIONS
 from damage import damaged_bytes, damaged_data, damaged_lines, damaged_text
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 from safetensors.numpy import save
 from tokenizer_files import add_tokenizer
@@ -42,7 +42,9 @@ PROJECT = {
 
 def fuzzed(examples):
     quiet = list(HealthCheck)
-    patient = settings(max_examples=examples * SCALE, derandomize=SCALE == 1, suppress_health_check=quiet)
+    patient = settings(
+        max_examples=examples * SCALE, derandomize=SCALE == 1, suppress_health_check=quiet, phases=[Phase.generate]
+    )
     return lambda test: patient(given(data=st.data())(test))
 
 
@@ -86,7 +88,7 @@ def test_documents(tmp_path, read, write, data):
 
 def test_the_sound_configs_have_every_family_and_plan(tmp_path):
     assert {FAMILIES[family] for family in CONFIGS} == set(FAMILIES.values())
-    for config, quantisation in zip(CONFIGS.values(), cycle(QUANTISATIONS)):
+    for config, quantisation in zip(CONFIGS.values(), cycle([*QUANTISATIONS, None])):
         (tmp_path / "config.json").write_bytes(as_json({**config, "quantization_config": quantisation}))
         result = invoke("plan", tmp_path / "config.json", "--target", "h200", "--no-tuned", "--tokens", 1)
         assert result.exit_code == 0, result.stderr

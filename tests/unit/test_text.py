@@ -1,5 +1,7 @@
 """Tokenizers, chat templates, streamed text and stop strings."""
 
+import json
+
 import pytest
 import transformers
 from hypothesis import given
@@ -39,12 +41,22 @@ def test_ids_equal_those_of_transformers_with_one_bos(folder):
         (None, kogen.RequestError, "no chat template"),
         ("{{ raise_exception('roles must alternate') }}", kogen.RequestError, "roles must alternate"),
         ("{{ messages.__class__.__mro__ }}", kogen.RequestError, "unsafe"),
+        ([True, {"name": "tools"}], kogen.RequestError, "no chat template"),
+        pytest.param("{{" + "(" * 999 + "1" + ")" * 999 + "}}", kogen.CheckpointError, "too deeply", id="nested"),
         ("\n{% if %}", kogen.CheckpointError, "line 2"),
     ],
 )
 def test_faulty_templates(tmp_path, template, error, message):
     with pytest.raises(error, match=message):
         Tokenizer(add_tokenizer(tmp_path, template)).encode_chat(MESSAGES)
+
+
+def test_a_tokenizer_that_names_an_absent_token(tmp_path):
+    settings = json.loads((add_tokenizer(tmp_path) / "tokenizer.json").read_text())
+    settings["post_processor"]["special_tokens"] = {}
+    (tmp_path / "tokenizer.json").write_text(json.dumps(settings))
+    with pytest.raises(kogen.CheckpointError, match=r"tokenizer\.json: not a valid tokenizer"):
+        Tokenizer(tmp_path).encode("hi")
 
 
 def test_a_character_split_over_tokens_comes_out_whole(folder):

@@ -1,0 +1,130 @@
+"""Each kind of bad input, through every command and every family that can meet it."""
+
+import json
+
+import pytest
+from builds import invoke, save_config
+from checkpoints import DEEPSEEK_CASES, copy_with
+from configs import CONFIGS
+
+import kogen
+from kogen import resources
+from kogen.cli import measuring, profiling, tuning
+from kogen.engine import loading
+from kogen.models.source import open_model
+from kogen.runtime.cards import find_card
+from kogen.target.loading import load_target
+
+LOADING = ["run", "chat", "verify", "bench", "profile"]
+SCHEDULING = ["build", "plan", *LOADING]
+# A published layout of each family and encoding that is not a plain decoder.
+CHECKPOINTS = ["mixtral", "qwen3-moe", "granitemoe", "gpt-oss", *DEEPSEEK_CASES, "fp8-blocks", "mxfp4"]
+
+
+@pytest.fixture
+def refusal(tmp_path, monkeypatch):
+    """A command's message. It must come before there is a device, and leave no file."""
+    (work := tmp_path / "work").mkdir()
+    monkeypatch.chdir(work)
+    monkeypatch.setattr(loading, "simulate_gpus", None)
+    for module in (measuring, profiling):
+        monkeypatch.setattr(module, "require_gpu", lambda *given: None)
+    monkeypatch.setattr(tuning, "_choose_rig", lambda device, target: (None, load_target(target)))
+
+    def message(command, model, *words, target="H200"):
+        own = ["hi"] * (command == "run") + ["--device", "sim"] * (command in LOADING)
+        result = invoke(command, model, *own, "--target", target, *words)
+        assert result.exit_code and not result.stdout and not list(work.iterdir())
+        return result.stderr
+
+    return message
+
+
+@pytest.fixture
+def checkpoint(request, tiny, narrow):
+    return narrow(request.param)[0] if "fp" in request.param else tiny(request.param)
+
+
+@pytest.mark.parametrize("command", [*SCHEDULING, "tune"])
+def test_every_command_names_the_line_of_a_bad_file(refusal, tmp_path, command):
+    model = save_config(tmp_path / "config.json")
+    descriptor = (resources.TARGETS / "h200.yaml").read_text()
+    (card := tmp_path / "card.yaml").write_text(descriptor.replace("  sms:", "  smss:"), "utf-16", newline="\r\n")
+    assert "card.yaml:11: compute.smss: unknown" in refusal(command, model, target=card)
+    card.write_text(descriptor.replace("format: 1", "format: 2"))
+    assert "card.yaml:3: format: version 2 needs a newer kogen" in refusal(command, model, target=card)
+    (arch := tmp_path / "arch.py").write_text("import sys\nsys.exit(0)\n")
+    assert "arch.py:2: SystemExit" in refusal(command, model, "--arch", arch)
+    arch.write_text("forward = 1\n", "utf-16")
+    assert "arch.py:1: not UTF-8" in refusal(command, model, "--arch", arch)
+    model.write_text(model.read_text()[:-1] + ',\n"rope_scaling": {\n"type": "longrope"}}', "utf-8-sig", newline="\r\n")
+    assert "config.json:3: rope_scaling.type" in refusal(command, model)
+    model.write_text('{\n// mine\n"a": 1}')
+    assert "config.json:2: not valid JSON: Expecting property name" in refusal(command, model)
+
+
+@pytest.mark.parametrize("command", SCHEDULING)
+def test_every_command_refuses_what_the_card_cannot_hold(refusal, tmp_path, command):
+    model = save_config(tmp_path / "config.json")
+    assert all(number in refusal(command, model, "--set", "blocks=133") for number in ("133", "132"))
+    assert "allows 232,448" in refusal(command, save_config(model, head_dim=1 << 16))
+
+
+@pytest.mark.parametrize("command", LOADING)
+def test_every_command_that_loads_names_a_damaged_checkpoint(refusal, tmp_path, command):
+    folder = save_config(tmp_path / "model/config.json").parent
+    (folder / "pytorch_model.bin").touch()
+    assert "does not unpickle" in refusal(command, folder)
+    (folder / "model.safetensors").symlink_to("lost")
+    assert "model.safetensors: cannot read this shard" in refusal(command, folder)
+    (folder / "generation_config.json").write_text('{\n"eos_token_id": [2,]}')
+    assert "generation_config.json:2: not valid JSON" in refusal(command, folder)
+
+
+@pytest.mark.parametrize("command", ["run", "chat", "bench", "profile"])
+def test_a_bad_sampling_option_is_refused_before_the_model_loads(refusal, tmp_path, command):
+    assert "top_p must be" in refusal(command, save_config(tmp_path / "config.json"), "--top-p", 2)
+
+
+@pytest.mark.skipif(find_card() is not None, reason="needs a machine without a GPU")
+@pytest.mark.parametrize("words", ["bench qwen3-0.6b", "profile qwen3-0.6b", "tune qwen3-0.6b", "targets --probe"])
+def test_what_needs_a_gpu_says_so(words):
+    result = invoke(*words.split())
+    assert result.exit_code == 1 and "GPU" in result.stderr
+
+
+@pytest.mark.parametrize("family", CONFIGS)
+def test_every_family_reads_each_spelling_of_rope(tmp_path, family):
+    def ropes(**changes):
+        config = {**CONFIGS[family], "rope_scaling": None, "rope_parameters": None, **changes}
+        (tmp_path / "config.json").write_text(json.dumps(config))
+        graph = open_model(tmp_path / "config.json", None, weights=False).graph
+        return [node.attribute for layer in graph.layers for node in layer.nodes if node.op == "rope"]
+
+    yarn = {"factor": 4.0, "original_max_position_embeddings": 64}
+    old = ropes(rope_scaling={"type": "yarn", **yarn})
+    assert old == ropes(rope_parameters={"rope_type": "yarn", **yarn}) and old[0].factor == 4
+    for key in ("rope_scaling", "rope_parameters"):
+        with pytest.raises(kogen.CheckpointError, match=f"{key}.rope_type.*longrope"):
+            ropes(**{key: {"rope_type": "longrope"}})
+
+
+@pytest.mark.parametrize("family", CONFIGS)
+def test_every_family_refuses_a_misspelt_key(tmp_path, family):
+    path = save_config(tmp_path / "config.json", **CONFIGS[family], tie_word_embedding=True)
+    path.write_text(path.read_text().replace('"tie_word_embeddings": true, ', ""))
+    with pytest.raises(kogen.CheckpointError, match="did you mean tie_word_embeddings"):
+        open_model(path, None, weights=False)
+
+
+@pytest.mark.parametrize("checkpoint", CHECKPOINTS, indirect=True)
+def test_every_layout_has_its_ties_end_tokens_and_length_checked(checkpoint, tmp_path):
+    tied = json.loads((checkpoint / "config.json").read_text())["tie_word_embeddings"]
+    with pytest.raises(kogen.CheckpointError, match="no tensor lm_head.weight" if tied else "is tied to .* differs"):
+        open_model(copy_with(checkpoint, tmp_path / "tie", tie_word_embeddings=not tied), None, weights=True)
+    folder = copy_with(checkpoint, tmp_path / "ends", eos_token_id=2)
+    (folder / "generation_config.json").write_text('{"eos_token_id": [2, 7]}', "utf-16")
+    assert open_model(folder, None, weights=True).end_tokens == (2, 7)
+    (shard := folder / "model.safetensors").write_bytes(shard.read_bytes()[:-1])
+    with pytest.raises(kogen.CheckpointError, match=r"model\.safetensors: truncated"):
+        open_model(folder, None, weights=True)

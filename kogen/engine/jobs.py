@@ -24,6 +24,7 @@ class Job:
     error: KogenError | None = None
     made: list[Made] = field(default_factory=list)
     taken: int = 0  # Of `made`, by its reader.
+    reused: int = 0  # The positions that its seat held already.
 
     # The thread that reads it, and when that last stopped waiting for a token.
     reader: int = 0

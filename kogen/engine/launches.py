@@ -51,6 +51,7 @@ class Launches:
         """The launch must have ended."""
         seat.keep_for(job.tokens, self._prefilled(job))
         seat.job, seat.used_at, self.reused = job, time.monotonic(), len(seat.tokens)
+        job.reused = self.reused
 
     def collect(self) -> bool:
         """Give the jobs what the launch has made since the last call, and say if there was any."""

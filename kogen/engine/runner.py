@@ -54,8 +54,8 @@ class Runner:
             self._release()
             self._turn.notify_all()
 
-    def wait(self, jobs: Sequence[Job]) -> None:
-        """Until one of `jobs` has news."""
+    def wait(self, jobs: Sequence[Job], unless: threading.Event | None = None) -> None:
+        """Until one of `jobs` has news, or another thread sets `unless`."""
         waiter = list(jobs)
         for job in jobs:
             job.reader, job.read_at = threading.get_ident(), math.inf
@@ -65,7 +65,7 @@ class Runner:
                 try:
                     while True:
                         self._attend()
-                        if any(job.has_news for job in jobs):
+                        if any(job.has_news for job in jobs) or (unless and unless.is_set()):
                             return
                         self._turn.wait(_POLL_S if self._waiting[0] is waiter else _FOLLOW_S)
                 finally:

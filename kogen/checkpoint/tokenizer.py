@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime
 from pathlib import Path
 from typing import Any, NoReturn
@@ -38,24 +38,38 @@ class Tokenizer:
             text.encode()
         except UnicodeEncodeError as cause:
             raise RequestError(f"the prompt is not valid Unicode at character {cause.start}; send UTF-8") from None
-        return list(self._backend.encode(text, add_special_tokens=add_special_tokens).ids)
+        # Unlike `encode`, this lets other threads run.
+        return list(self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids)
 
     def decode(self, token_ids: Sequence[int]) -> str:
         return str(self._backend.decode(list(token_ids), skip_special_tokens=True))
 
+    def decoder_showing(self, marks: Sequence[str]) -> Callable[[Sequence[int]], str]:
+        """As `decode`, but the special tokens among `marks` keep their text."""
+        added = self._backend.get_added_tokens_decoder()
+        hidden = {number for number, token in added.items() if token.special and token.content not in marks}
+        return lambda ids: str(self._backend.decode([n for n in ids if n not in hidden], skip_special_tokens=False))
+
     def encode_chat(self, messages: Sequence[Message]) -> list[int]:
         """The ids of a conversation, ready for the assistant's turn. The template alone adds special tokens."""
+        source = self.chat_template()
+        if source is None:
+            raise RequestError(f"{self._folder} has no chat template; give a plain prompt, or use an instruct model")
+        template = compile_template(source, str(self._folder))
+        try:
+            text = template.render(self.chat_variables(), messages=messages)
+        except Exception as cause:  # A template is a program: it can fail in any way.
+            raise RequestError(f"the chat template rejects these messages: {cause}") from None
+        return self.encode(text, add_special_tokens=False)
+
+    def chat_variables(self) -> dict[str, Any]:
+        """What a template is given beside the messages."""
         special = {
             key: value["content"] if isinstance(value, dict) else value
             for key, value in self._settings.items()
             if key.endswith("_token") and isinstance(value, str | dict)
         }
-        template = self._template()
-        try:
-            text = template.render(messages=messages, add_generation_prompt=True, tools=None, documents=None, **special)
-        except Exception as cause:  # A template is a program: it can fail in any way.
-            raise RequestError(f"the chat template rejects these messages: {cause}") from None
-        return self.encode(text, add_special_tokens=False)
+        return {**special, "add_generation_prompt": True, "tools": None, "documents": None}
 
     def first_difference(self, other: Tokenizer) -> str | None:
         """The first token that both know, but by different ids. Either may have added tokens of its own."""
@@ -67,23 +81,26 @@ class Tokenizer:
         path = self._folder / name
         return read_json(path, CheckpointError).data if path.exists() else {}
 
-    def _template(self) -> jinja2.Template:
+    def chat_template(self, name: str = "default") -> str | None:
+        """Its source. A checkpoint that has only one gives that for any `name`."""
         path = self._folder / "chat_template.jinja"
         source = read_text(path, CheckpointError) if path.exists() else self._settings.get("chat_template")
         source = source or self._optional("chat_template.json").get("chat_template")
         if isinstance(source, list):
-            source = next((item.get("template") for item in source if item.get("name") == "default"), None)
-        if not isinstance(source, str):
-            raise RequestError(f"{self._folder} has no chat template; give a plain prompt, or use an instruct model")
-        sandbox = jinja2.sandbox.ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=[jinja2.ext.loopcontrols, _GenerationTag]
-        )
-        sandbox.filters["tojson"] = lambda value, **options: json.dumps(value, **{"ensure_ascii": False, **options})
-        sandbox.globals.update(raise_exception=_reject, strftime_now=lambda form: datetime.now().strftime(form))
-        try:
-            return sandbox.from_string(source)
-        except jinja2.TemplateSyntaxError as cause:
-            raise CheckpointError(f"{self._folder}: chat template, line {cause.lineno}: {cause.message}") from None
+            source = next((item.get("template") for item in source if item.get("name") == name), None)
+        return source if isinstance(source, str) else None
+
+
+def compile_template(source: str, origin: str) -> jinja2.Template:
+    sandbox = jinja2.sandbox.ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=[jinja2.ext.loopcontrols, _GenerationTag]
+    )
+    sandbox.filters["tojson"] = lambda value, **options: json.dumps(value, **{"ensure_ascii": False, **options})
+    sandbox.globals.update(raise_exception=_reject, strftime_now=lambda form: datetime.now().strftime(form))
+    try:
+        return sandbox.from_string(source)
+    except jinja2.TemplateSyntaxError as cause:
+        raise CheckpointError(f"{origin}: chat template, line {cause.lineno}: {cause.message}") from None
 
 
 class _GenerationTag(jinja2.ext.Extension):

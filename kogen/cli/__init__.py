@@ -12,6 +12,7 @@ from kogen.cli.measuring import bench, verify
 from kogen.cli.planning import plan
 from kogen.cli.profiling import profile
 from kogen.cli.reviewing import diff
+from kogen.cli.serving import serve
 from kogen.cli.setup import doctor, setup
 from kogen.cli.talking import chat, run
 from kogen.cli.targets import targets
@@ -39,7 +40,7 @@ class _Commands(click.Group):
 
 
 @click.group(
-    cls=_Commands, commands=[build, diff, run, chat, verify, plan, bench, profile, tune, targets, setup, doctor]
+    cls=_Commands, commands=[build, diff, run, chat, serve, verify, plan, bench, profile, tune, targets, setup, doctor]
 )
 @click.version_option(package_name="kogen")
 def main() -> None:

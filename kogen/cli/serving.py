@@ -1,0 +1,91 @@
+"""`kogen serve`."""
+
+from __future__ import annotations
+
+import importlib.util
+import ipaddress
+import logging
+import math
+import os
+import re
+import signal
+from contextlib import closing
+from typing import Any
+
+import click
+
+from kogen.batching import Batching
+from kogen.cli import options
+from kogen.errors import KogenError
+from kogen.serve.backend import Backend
+from kogen.serve.settings import KEY_VARIABLE, Settings
+
+_EXTRAS = {"serve": ("fastapi", "uvicorn", "prometheus_client"), "ray": ("ray",)}
+_log = logging.getLogger("kogen")
+
+
+def _require(extra: str) -> None:
+    if missing := [name for name in _EXTRAS[extra] if importlib.util.find_spec(name) is None]:
+        raise KogenError(f"this needs {', '.join(missing)}; run `pip install 'kogen[{extra}]'`")
+
+
+def _key(context: click.Context, parameter: click.Parameter, given: str | None) -> str | None:
+    """An empty variable is more likely a slip than a wish for no key."""
+    key = os.environ.get(KEY_VARIABLE) if given is None else given
+    if key is not None and not re.fullmatch(r"[!-~]+", key.strip()):
+        raise click.BadParameter(f"the key, from here or ${KEY_VARIABLE}, must be ASCII with no spaces, and not empty")
+    return key and key.strip()
+
+
+@click.command()
+@click.argument("model")
+@click.option("--host", default="127.0.0.1", show_default=True, help="The address to listen on.")
+@click.option("--port", type=click.IntRange(0, 65535), default=8000, show_default=True, help="0 takes a free one.")
+@click.option("--name", help="The model's name in the API. [its hub id, or its folder's name]")
+@click.option("--api-key", metavar="KEY", callback=_key, help=f"Require this key. [${KEY_VARIABLE}]")
+@click.option(
+    "--allow-host", "allowed_hosts", multiple=True, metavar="NAME", help="With no key, answer to this name too."
+)
+@click.option(
+    "--queue", type=click.IntRange(min=0), default=Settings.queue, show_default=True, help="Requests that may wait."
+)
+@click.option("--max-request-bytes", type=click.IntRange(min=1), default=Settings.max_request_bytes, show_default=True)
+@click.option(
+    "--grace",
+    "grace_s",
+    type=click.FloatRange(0, 3600),
+    default=Settings.grace_s,
+    show_default=True,
+    metavar="SECONDS",
+    help="The time that requests have to finish at shutdown.",
+)
+@options.batching
+@options.loading
+def serve(
+    model: str,
+    host: str,
+    port: int,
+    allowed_hosts: tuple[str, ...],
+    load: dict[str, Any],
+    batching: Batching,
+    **given: Any,
+) -> None:
+    """Serve OpenAI's API and a playground. Up to --batch requests run together."""
+    if math.isnan(given["grace_s"]):
+        raise click.BadParameter("expected a number of seconds, not nan", param_hint="--grace")
+    _require("serve")
+    from kogen.serve.local import LocalBackend
+    from kogen.serve.server import Server, listen, url_of
+
+    settings = Settings(allowed_hosts=(host, *allowed_hosts), **given)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # While the model loads.
+    with listen(host, port) as listener:
+        if not (settings.api_key or ipaddress.ip_address(listener.getsockname()[0]).is_loopback):
+            _log.warning("anyone who can reach %s can use the model; set $%s to prevent it", host, KEY_VARIABLE)
+        backend: Backend = LocalBackend.load(model, load, batching)
+        with closing(backend):
+            server = Server(backend, settings)
+            for number in (signal.SIGINT, signal.SIGTERM):
+                signal.signal(number, server.handle_exit)
+            click.echo(f"Serving {settings.name or backend.about.name} on {backend.about.device} at {url_of(listener)}")
+            server.run([listener])

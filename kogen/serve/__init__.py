@@ -1,0 +1,1 @@
+"""An OpenAI-compatible server over one engine, or over replicas of it."""

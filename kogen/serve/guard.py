@@ -1,0 +1,64 @@
+"""Decides who may use the server."""
+
+from __future__ import annotations
+
+import hashlib
+import hmac
+import ipaddress
+import re
+
+from starlette.datastructures import Headers
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from kogen.serve.playground import FILES
+from kogen.serve.refusals import ApiError
+from kogen.serve.settings import Settings
+
+_OPEN = {"/health", *FILES}
+_HOST = re.compile(r"(?:\[([0-9a-f:.]+)\]|([a-z0-9._-]+))(?::[0-9]{1,5})?")
+
+
+class Guard:
+    """With a key, all but the playground's files and /health need it.
+
+    Without one, the danger is a web page in the browser of someone who can reach the server. It gives itself away by
+    its Origin or, if it has pointed its own name at the server's address, by the Host.
+    """
+
+    def __init__(self, app: ASGIApp, settings: Settings) -> None:
+        self._app = app
+        self._key = None if settings.api_key is None else _digest(settings.api_key)
+        self._names = {"localhost", *(name.lower() for name in settings.allowed_hosts)}
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        refusal = self._refusal(scope["path"], Headers(scope=scope)) if scope["type"] == "http" else None
+        await (refusal.response() if refusal else self._app)(scope, receive, send)
+
+    def _refusal(self, path: str, headers: Headers) -> ApiError | None:
+        if self._key is not None:
+            scheme, _, given = headers.get("authorization", "").partition(" ")
+            if path in _OPEN or (hmac.compare_digest(_digest(given.strip()), self._key) and scheme.lower() == "bearer"):
+                return None
+            message = "the API key is missing or wrong; send `Authorization: Bearer KEY`"
+            return ApiError(message, code="invalid_api_key", status=401)
+        host, origin = headers.get("host", "localhost").lower(), headers.get("origin")
+        if not self._knows(host):
+            message = f"this server does not answer to {host[:100]!r}; use its address, --allow-host or an API key"
+            return ApiError(message, code="host_not_allowed", status=403)
+        if origin is not None and origin.lower() not in (f"http://{host}", f"https://{host}"):
+            return ApiError("pages of other origins may not use this server", code="origin_not_allowed", status=403)
+        return None
+
+    def _knows(self, host: str) -> bool:
+        if not (match := _HOST.fullmatch(host)):
+            return False
+        try:
+            ipaddress.ip_address(match[1] or match[2])
+        except ValueError:
+            return match[2] in self._names
+        return True
+
+
+def _digest(key: str) -> bytes:
+    """Digests are all of one length, so the time to compare them does not give away the key's."""
+    return hashlib.sha256(key.encode()).digest()

@@ -1,0 +1,77 @@
+"""The backend whose engine is in this process."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import AsyncGenerator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any, Self
+
+from kogen.batching import Batching
+from kogen.checkpoint.tokenizer import Tokenizer
+from kogen.engine.loading import open_runner
+from kogen.engine.runner import Runner
+from kogen.errors import DeviceError
+from kogen.models.source import Model
+from kogen.serve.backend import About, Ask, Chat, Health, Update
+from kogen.serve.driver import Driver
+from kogen.serve.prompts import Prompts
+from kogen.serve.tickets import Ticket
+
+# An event costs both ends far more than a token does. So after the first, tokens gather for this long.
+GATHER_S = 0.005
+
+
+class LocalBackend:
+    def __init__(self, model: Model, runner: Runner, tokenizer: Tokenizer | None, gather_s: float = GATHER_S) -> None:
+        memory = runner.memory
+        self.about = About(model.name, memory.device.name, memory.context, memory.seats, tokenizer is not None)
+        self._devices = [device for device in memory.devices if device.prelude != "sim"]
+        self._prompts, self._gather_s = Prompts(model, tokenizer, memory.context), gather_s
+        self._preparing = ThreadPoolExecutor(2, "kogen-prompts")
+        self._driver = Driver(runner)
+
+    @classmethod
+    def load(cls, model: str, load: Mapping[str, Any], batching: Batching, gather_s: float = GATHER_S) -> Self:
+        """`load` has keywords of `kogen.load`."""
+        opened, runner, tokenizer = open_runner(model, **load, batching=batching, reads_prompts=True)
+        try:
+            return cls(opened, runner, tokenizer, gather_s)
+        except BaseException:
+            runner.close()
+            raise
+
+    async def reply(self, ask: Ask) -> AsyncGenerator[Update, None]:
+        writer, reader = await asyncio.wrap_future(self._preparing.submit(self._prompts.prepare, ask))
+        ticket, job, gather_s, finish = Ticket(writer), writer.job, 0.0, None
+        self._driver.submit(ticket)
+        try:
+            while not finish:
+                pieces = await ticket.take(gather_s)
+                text, finish, gather_s = "".join(pieces), pieces[-1].finish_reason, self._gather_s
+                if finish == "length":  # It may have cut a character in two.
+                    text = "".join(pieces[:-1]) + pieces[-1].rstrip("\N{REPLACEMENT CHARACTER}")
+                tokens = [piece.token_ids[0] for piece in pieces]
+                update = Update(reader.push(text) if reader else text, tokens, job.prompt_length, job.reused, finish)
+                if finish and reader and isinstance(ask.prompt, Chat):
+                    rest, calls = reader.finish()
+                    update = replace(update, text=update.text + rest, calls=calls[:1] if ask.prompt.one_call else calls)
+                    update = replace(update, finish_reason="tool_calls") if calls and finish == "stop" else update
+                yield update
+        finally:
+            if not finish:
+                self._driver.cancel(ticket)
+
+    async def health(self) -> Health:
+        fault, free = self._driver.fault, None
+        if self._devices:
+            with suppress(DeviceError):
+                free = await asyncio.to_thread(lambda: sum(device.free_bytes() for device in self._devices))
+        return Health(int(fault is None), fault, free)
+
+    def close(self) -> None:
+        self._driver.close()
+        self._preparing.shutdown(cancel_futures=True)
+        self._prompts.close()

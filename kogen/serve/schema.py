@@ -1,0 +1,208 @@
+"""The fields of OpenAI's two completion requests. What is not listed here is refused."""
+
+from __future__ import annotations
+
+import json
+from typing import Annotated, Any, Literal, Self, TypeVar
+
+import pydantic
+from pydantic import Field
+
+from kogen.documents import suggestion
+from kogen.serve.backend import Ask, Chat
+from kogen.serve.bodies import parse_object
+from kogen.serve.refusals import ApiError, unsupported
+
+MAX_STOPS, MAX_STOP_CHARACTERS = 16, 256
+
+# Options that kogen lacks, each with the values that ask for nothing.
+_NEUTRAL: dict[str, tuple[Any, ...]] = {
+    "n": (1,),
+    "best_of": (1,),
+    "presence_penalty": (0,),
+    "frequency_penalty": (0,),
+    "repetition_penalty": (1,),
+    "min_p": (0,),
+    "logit_bias": ({},),
+    "logprobs": (False,),
+    "top_logprobs": (0,),
+    "echo": (False,),
+    "suffix": ("",),
+    "store": (False,),
+    "response_format": ({"type": "text"},),
+    "modalities": (["text"],),
+    "service_tier": ("auto", "default"),
+}
+_LABELS = ("user", "metadata", "safety_identifier", "prompt_cache_key")  # They have no bearing on a reply.
+
+Item = TypeVar("Item")
+Items = Annotated[list[Item], Field(fail_fast=True)]
+Count = Annotated[int, Field(ge=1)]
+ToolName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.-]{1,128}$")]
+
+
+class _Fields(pydantic.BaseModel):
+    model_config = pydantic.ConfigDict(strict=True, extra="forbid")
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _null_is_absent(cls, data: Any) -> Any:
+        return {key: value for key, value in data.items() if value is not None} if isinstance(data, dict) else data
+
+
+class _StreamOptions(_Fields):
+    include_usage: bool = False
+    include_obfuscation: Literal[False] = False
+
+
+class Completion(_Fields):
+    """What both endpoints take."""
+
+    model: str
+    max_tokens: Count | None = None
+    temperature: float = Field(1.0, ge=0, allow_inf_nan=False)
+    top_p: float = Field(1.0, gt=0, le=1)
+    top_k: int | None = Field(None, ge=-1)
+    seed: int | None = Field(None, ge=-(2**63), lt=2**64)
+    stop: Items[Annotated[str, Field(min_length=1, max_length=MAX_STOP_CHARACTERS)]] = Field([], max_length=MAX_STOPS)
+    stream: bool = False
+    stream_options: _StreamOptions | None = None
+    ignore_eos: bool = False
+    return_token_ids: bool = False
+
+    @pydantic.field_validator("stop", mode="before")
+    @classmethod
+    def _one_stop(cls, stop: Any) -> Any:
+        return [stop] if isinstance(stop, str) else stop
+
+    @classmethod
+    def read(cls, body: dict[str, Any]) -> Self:
+        for name, neutral in _NEUTRAL.items():
+            value = body.get(name)
+            # True equals 1, and `logprobs: 0` asks for those of the chosen tokens.
+            if value is not None and (value not in neutral or isinstance(value, bool) != isinstance(neutral[0], bool)):
+                raise unsupported(name, f"{name} is not supported; leave it out, or set it to {json.dumps(neutral[0])}")
+        try:
+            read = cls.model_validate({key: body[key] for key in body if key not in _NEUTRAL and key not in _LABELS})
+        except pydantic.ValidationError as cause:
+            fault = min(cause.errors(include_url=False), key=lambda fault: fault["type"] != "extra_forbidden")
+            place = "".join(f"[{key}]" if isinstance(key, int) else f".{key[:60]}" for key in fault["loc"])[1:]
+            if fault["type"] == "extra_forbidden":
+                hint = suggestion(place, cls.model_fields) or "; leave it out"
+                raise unsupported(place, f"{place} is unknown or not supported{hint}") from None
+            problem = "Input should be an object" if fault["type"] == "model_type" else fault["msg"]
+            raise ApiError(f"{place}: {problem.removeprefix('Value error, ')}", place) from None
+        if read.stream_options and not read.stream:
+            raise ApiError("stream_options needs `stream: true`", "stream_options")
+        return read
+
+    def ask(self) -> Ask:
+        raise NotImplementedError
+
+    def _ask(self, prompt: str | list[int] | Chat, max_tokens: int | None) -> Ask:
+        seed = None if self.seed is None else self.seed % 2**64
+        top_k = None if self.top_k == -1 else self.top_k
+        return Ask(prompt, max_tokens, self.temperature, top_k, self.top_p, seed, self.stop, self.ignore_eos)
+
+
+class TextCompletion(Completion):
+    prompt: Any
+
+    def ask(self) -> Ask:
+        prompt = self.prompt
+        if isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list):
+            if len(prompt) > 1:
+                raise unsupported("prompt", "a request takes one prompt; send several requests, which run together")
+            prompt = prompt[0]
+        if not (isinstance(prompt, str) or (isinstance(prompt, list) and all(type(item) is int for item in prompt))):
+            raise ApiError("prompt must be text or a list of token ids", "prompt")
+        return self._ask(prompt, self.max_tokens or 16)
+
+
+class _Invocation(_Fields):
+    name: ToolName
+    arguments: str
+    parsed_arguments: Any = None  # The official client adds this to a message that is sent back.
+
+
+class _ToolCall(_Fields):
+    id: str
+    type: Literal["function"] = "function"
+    function: _Invocation
+    index: int = 0  # Left over from a stream.
+
+
+class _Message(_Fields):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: str | None = None
+    name: str | None = None
+    tool_calls: Items[_ToolCall] = []
+    tool_call_id: str | None = None
+    annotations: list[Any] = Field([], max_length=0)
+
+    @pydantic.field_validator("content", mode="before")
+    @classmethod
+    def _join_parts(cls, content: Any) -> Any:
+        if not isinstance(content, list):
+            return content
+        for part in content:
+            if not (isinstance(part, dict) and part.get("type") == "text" and isinstance(part.get("text"), str)):
+                raise ValueError('only text is supported, as parts of the form {"type": "text", "text": "..."}')
+        return "\n".join(part["text"] for part in content)
+
+    @pydantic.model_validator(mode="after")
+    def _fits_role(self) -> Self:
+        if self.tool_calls and self.role != "assistant":
+            raise ValueError("only the assistant makes tool_calls")
+        if (self.role == "tool") != (self.tool_call_id is not None):
+            raise ValueError("a message has a tool_call_id if, and only if, its role is tool")
+        if self.content is None and self.role != "assistant":
+            raise ValueError("content is missing")
+        return self
+
+    def for_template(self, place: str) -> dict[str, Any]:
+        """Templates know no `developer`, and take a call's arguments as an object."""
+        message = self.model_dump(include={"name", "tool_call_id"}, exclude_none=True)
+        message |= {"role": "system" if self.role == "developer" else self.role, "content": self.content or ""}
+        for number, call in enumerate(self.tool_calls):
+            param = f"{place}.tool_calls[{number}].function.arguments"
+            arguments = parse_object(call.function.arguments or "{}", param, param)
+            function = {"name": call.function.name, "arguments": arguments}
+            message.setdefault("tool_calls", []).append({"id": call.id, "type": "function", "function": function})
+        return message
+
+
+class _Function(_Fields):
+    name: ToolName
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+    strict: bool = Field(False, exclude=True)
+
+
+class _Tool(_Fields):
+    type: Literal["function"]
+    function: _Function
+
+
+class ChatCompletion(Completion):
+    messages: Items[_Message] = Field(min_length=1)
+    max_completion_tokens: Count | None = None
+    tools: Items[_Tool] = []
+    tool_choice: Any = "auto"
+    parallel_tool_calls: bool = True
+    chat_template_kwargs: dict[str, Any] = {}
+
+    def ask(self) -> Ask:
+        limits = {self.max_tokens, self.max_completion_tokens} - {None}
+        if len(limits) > 1:
+            raise ApiError("max_tokens and max_completion_tokens differ; give one of them", "max_tokens")
+        if self.tool_choice not in ("auto", "none"):
+            raise unsupported("tool_choice", 'kogen cannot force a call, so tool_choice must be "auto" or "none"')
+        for number, tool in enumerate(self.tools):
+            if tool.function.strict:
+                message = "kogen cannot hold a call's arguments to a schema; leave out strict, and check them"
+                raise unsupported(f"tools[{number}].function.strict", message)
+        messages = [message.for_template(f"messages[{number}]") for number, message in enumerate(self.messages)]
+        tools = [tool.model_dump(exclude_none=True) for tool in self.tools if self.tool_choice == "auto"]
+        chat = Chat(messages, tools, self.chat_template_kwargs, not self.parallel_tool_calls)
+        return self._ask(chat, next(iter(limits), None))

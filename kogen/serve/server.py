@@ -1,0 +1,68 @@
+"""Listens, and shuts down in order."""
+
+from __future__ import annotations
+
+import asyncio
+import socket
+from types import FrameType
+
+import uvicorn
+
+from kogen.errors import KogenError
+from kogen.serve.app import create_app
+from kogen.serve.backend import Backend
+from kogen.serve.settings import Settings
+
+_LAST_WORDS_S = 2  # For the errors of the requests that were ended to reach their clients.
+
+
+def listen(host: str, port: int) -> socket.socket:
+    try:
+        family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        listener = socket.create_server(address, family=family)
+    except (OSError, UnicodeError) as cause:
+        reason = getattr(cause, "strerror", None) or str(cause)
+        raise KogenError(
+            f"cannot listen on {host!r}, port {port}: {reason.partition(' (')[0]}; choose another --host or --port"
+        ) from None
+    # Connections inherit this. Without it, a small event can wait 40 ms for the last one to be acknowledged.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
+
+
+def url_of(listener: socket.socket) -> str:
+    host, port = listener.getsockname()[:2]
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+class Server(uvicorn.Server):
+    """After a signal, requests have a time of grace, which a second signal ends. Then they get an error."""
+
+    def __init__(self, backend: Backend, settings: Settings) -> None:
+        app = create_app(backend, settings)
+        self._completions, self._grace_s = app.state.completions, settings.grace_s
+        config = uvicorn.Config(
+            app,
+            lifespan="off",
+            ws="none",
+            log_level="warning",
+            access_log=False,
+            proxy_headers=False,
+            server_header=False,
+            timeout_keep_alive=75,  # Longer than clients keep theirs, so none sends on a connection as it closes.
+            timeout_graceful_shutdown=int(settings.grace_s) + 1 + _LAST_WORDS_S,
+        )
+        super().__init__(config)
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        if self.should_exit:
+            self._grace_s = 0.0
+        self.should_exit = True
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        loop, closing = asyncio.get_running_loop(), asyncio.create_task(super().shutdown(sockets))
+        start = loop.time()
+        while not closing.done() and loop.time() < start + self._grace_s:
+            await asyncio.wait([closing], timeout=0.05)
+        self._completions.end_all()
+        await closing

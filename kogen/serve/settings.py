@@ -1,0 +1,19 @@
+"""How a server is set up, apart from its model."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+KEY_VARIABLE = "KOGEN_API_KEY"
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The fields are options of `kogen serve`."""
+
+    name: str | None = None
+    api_key: str | None = field(default=None, repr=False)
+    allowed_hosts: tuple[str, ...] = ()
+    queue: int = 64
+    max_request_bytes: int = 2 << 20
+    grace_s: float = 10.0

@@ -1,0 +1,1 @@
+"""Measures `kogen serve` from outside, with a client that needs only the standard library."""

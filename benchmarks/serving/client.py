@@ -1,0 +1,112 @@
+"""Starts a server on loopback, and talks to it."""
+
+from __future__ import annotations
+
+import http.client
+import json
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+from prometheus_client.parser import text_string_to_metric_families
+
+from kogen.errors import KogenError
+from kogen.serve.settings import KEY_VARIABLE
+
+_TIMEOUT_S = 300.0
+
+
+@dataclass
+class Received:
+    """Two are equal if the replies are. Times count from the sending of the request."""
+
+    status: int
+    text: str = ""
+    token_ids: list[int] = field(default_factory=list)
+    finish_reason: str | None = None
+    error: str | None = None
+    events: int = field(default=0, compare=False)
+    first_s: float = field(default=0.0, compare=False)
+    total_s: float = field(default=0.0, compare=False)
+
+    def add(self, data: Mapping[str, Any]) -> None:
+        self.events += 1
+        self.error = data["error"]["message"] if "error" in data else None
+        for choice in data.get("choices", ()):
+            self.text += choice["text"] if "text" in choice else (choice.get("delta") or choice["message"])["content"]
+            self.token_ids += choice.get("token_ids", ())
+            self.finish_reason = choice["finish_reason"]
+
+
+class Client:
+    """One connection, kept open between requests."""
+
+    def __init__(self, port: int) -> None:
+        self._connection = http.client.HTTPConnection("127.0.0.1", port, timeout=_TIMEOUT_S)
+
+    def send(self, body: Mapping[str, Any] | bytes) -> None:
+        path = "/v1/chat/completions" if isinstance(body, Mapping) and "messages" in body else "/v1/completions"
+        data = body if isinstance(body, bytes) else json.dumps(body).encode()
+        self._connection.request("POST", path, data, {"Content-Type": "application/json"})
+
+    def ask(self, body: Mapping[str, Any] | bytes, most_events: int | None = None) -> Received:
+        """After `most_events` of a stream it hangs up."""
+        start = time.perf_counter()
+        self.send(body)
+        with self._connection.getresponse() as response:
+            received = Received(response.status)
+            if response.headers["Content-Type"] != "text/event-stream":
+                received.add(json.load(response))
+            for line in response:
+                if line.startswith(b"data: {"):
+                    received.first_s = received.first_s or time.perf_counter() - start
+                    received.add(json.loads(line.removeprefix(b"data: ")))
+                    if received.events == most_events:
+                        self.close()
+                        break
+        received.total_s = time.perf_counter() - start
+        return received
+
+    def get(self, path: str) -> str:
+        self._connection.request("GET", path)
+        return self._connection.getresponse().read().decode()
+
+    def card(self) -> dict[str, Any]:
+        return dict(json.loads(self.get("/v1/models"))["data"][0])
+
+    def metrics(self) -> dict[str, float]:
+        """Those that have no labels."""
+        families = text_string_to_metric_families(self.get("/metrics"))
+        return {sample.name: sample.value for family in families for sample in family.samples if not sample.labels}
+
+    def close(self) -> None:
+        """The next request connects again."""
+        self._connection.close()
+
+
+@contextmanager
+def started(*command: str) -> Iterator[tuple[subprocess.Popen[str], int]]:
+    """Runs `python -m COMMAND`, a server that prints its address, and gives it with its port."""
+    environment = {name: value for name, value in os.environ.items() if name != KEY_VARIABLE}
+    with subprocess.Popen(
+        [sys.executable, "-m", *command], stdout=subprocess.PIPE, text=True, env=environment
+    ) as server:
+        try:
+            line = next((line for line in server.stdout or () if line.startswith("Serving ")), None)
+            if line is None:
+                raise KogenError(f"`python -m {' '.join(command)}` ended before it served")
+            port = int(line.rpartition(":")[2])
+            with closing(Client(port)) as client:
+                client.get("/health")
+            yield server, port
+        finally:
+            server.terminate()
+            try:
+                server.wait(60)
+            except subprocess.TimeoutExpired:
+                server.kill()

@@ -1,0 +1,85 @@
+"""A stand-in for the kernels, whose tokens come by the clock. Everything above them is kogen's own.
+
+`python -m benchmarks.serving.paced MODEL RATE BATCH` serves it.
+"""
+
+from __future__ import annotations
+
+import sys
+import time
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from types import SimpleNamespace
+from typing import Any, cast
+
+from kogen.checkpoint.tokenizer import Tokenizer
+from kogen.engine.launches import Kernels
+from kogen.engine.runner import Runner
+from kogen.models.source import open_model
+from kogen.render.abi import Finish
+from kogen.runtime.launcher import Order, Outcome
+from kogen.serve.local import LocalBackend
+from kogen.serve.server import Server, listen, url_of
+from kogen.serve.settings import Settings
+
+Script = Callable[[Order, int], int]  # The token at a position.
+
+
+class PacedKernel:
+    """Plays both kernels and their memory. Each seat gets `rate` tokens a second, and prompts take no time."""
+
+    def __init__(self, script: Script, rate: float, seats: int, context: int) -> None:
+        self.script, self.rate, self.seats, self.context = script, rate, seats, context
+        self.memory, self.device, self.devices = self, SimpleNamespace(name="a stand-in", prelude="sim"), ()
+        self._orders: dict[int, tuple[Order, int]] = {}  # Each with its length at the start.
+        self._start = self._end = 0.0
+
+    def start(self, orders: Order | Sequence[Order], *drafting: float) -> None:
+        orders = [orders] if isinstance(orders, Order) else orders
+        self._orders = {order.seat: (order, len(order.tokens)) for order in orders}
+        self._start, self._end = time.perf_counter(), float("inf")
+
+    def new_tokens(self, seat: int, known: int, limit: int) -> list[int]:
+        order, tokens = self._orders[seat][0], list[int]()
+        if known > self._orders[seat][1] and order.tokens[known - 1] in order.end_tokens:
+            return tokens
+        for position in range(known, self._length(seat)):
+            tokens.append(self.script(order, position))
+            if tokens[-1] in order.end_tokens:
+                break
+        return tokens
+
+    def busy(self) -> bool:
+        return any(self._length(seat) < order.limit for seat, (order, _) in self._orders.items())
+
+    def stop(self) -> None:
+        self._end = min(self._end, time.perf_counter())
+
+    def outcomes(self) -> dict[int, Outcome]:
+        return {seat: Outcome(self._length(seat) - 1, Finish.LEFT) for seat in self._orders}
+
+    def outcome(self) -> Outcome:
+        return next(iter(self.outcomes().values()))
+
+    def _length(self, seat: int) -> int:
+        order, length = self._orders[seat]
+        return min(order.limit, length + int((min(self._end, time.perf_counter()) - self._start) * self.rate))
+
+
+def paced_backend(model: str, kernel: PacedKernel) -> LocalBackend:
+    """MODEL gives the tokenizer, the chat template and the end tokens."""
+    opened = open_model(model, None, weights=True)
+    tokenizer = Tokenizer(opened.folder) if opened.folder and (opened.folder / "tokenizer.json").exists() else None
+    return LocalBackend(opened, Runner(Kernels(cast(Any, kernel), cast(Any, kernel))), tokenizer)
+
+
+def _serve(model: str, rate: float, batch: int) -> None:
+    vocabulary = open_model(model, None, weights=False).graph.vocabulary
+    kernel = PacedKernel(lambda order, position: position * 7919 % vocabulary, rate, batch, 1 << 16)
+    with listen("127.0.0.1", 0) as listener, closing(paced_backend(model, kernel)) as backend:
+        print(f"Serving a stand-in at {url_of(listener)}", flush=True)
+        Server(backend, Settings()).run([listener])
+
+
+if __name__ == "__main__":
+    _serve(sys.argv[1], float(sys.argv[2]), int(sys.argv[3]))

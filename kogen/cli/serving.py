@@ -9,7 +9,8 @@ import math
 import os
 import re
 import signal
-from contextlib import closing
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from typing import Any
 
 import click
@@ -20,7 +21,8 @@ from kogen.errors import KogenError
 from kogen.serve.backend import Backend
 from kogen.serve.settings import KEY_VARIABLE, Settings
 
-_EXTRAS = {"serve": ("fastapi", "uvicorn", "prometheus_client"), "ray": ("ray",)}
+_SERVE = ("fastapi", "uvicorn", "prometheus_client")
+_EXTRAS = {"serve": _SERVE, "ray": (*_SERVE, "ray")}
 _log = logging.getLogger("kogen")
 
 
@@ -35,6 +37,24 @@ def _key(context: click.Context, parameter: click.Parameter, given: str | None) 
     if key is not None and not re.fullmatch(r"[!-~]+", key.strip()):
         raise click.BadParameter(f"the key, from here or ${KEY_VARIABLE}, must be ASCII with no spaces, and not empty")
     return key and key.strip()
+
+
+@contextmanager
+def _backend(
+    model: str, load: dict[str, Any], batching: Batching, replicas: int | None, ray_address: str | None
+) -> Iterator[Backend]:
+    from kogen.serve.cluster import ray_cluster
+    from kogen.serve.local import LocalBackend
+
+    if not replicas:
+        with closing(LocalBackend.load(model, load, batching)) as local:
+            yield local
+        return
+    with ray_cluster(ray_address):
+        from kogen.serve.replicas import ReplicaBackend
+
+        with closing(ReplicaBackend(model, load, batching, replicas)) as backend:
+            yield backend
 
 
 @click.command()
@@ -59,6 +79,8 @@ def _key(context: click.Context, parameter: click.Parameter, given: str | None) 
     metavar="SECONDS",
     help="The time that requests have to finish at shutdown.",
 )
+@click.option("--replicas", type=click.IntRange(1, 1024), metavar="N", help="Run this many engines on Ray Serve.")
+@click.option("--ray-address", metavar="HOST:PORT", help="The Ray cluster of the replicas. [a new one, on loopback]")
 @options.batching
 @options.loading
 def serve(
@@ -66,6 +88,8 @@ def serve(
     host: str,
     port: int,
     allowed_hosts: tuple[str, ...],
+    replicas: int | None,
+    ray_address: str | None,
     load: dict[str, Any],
     batching: Batching,
     **given: Any,
@@ -73,17 +97,17 @@ def serve(
     """Serve OpenAI's API and a playground. Up to --batch requests run together."""
     if math.isnan(given["grace_s"]):
         raise click.BadParameter("expected a number of seconds, not nan", param_hint="--grace")
-    _require("serve")
-    from kogen.serve.local import LocalBackend
+    if ray_address is not None and not replicas:
+        raise click.UsageError("--ray-address needs --replicas")
+    _require("ray" if replicas else "serve")
     from kogen.serve.server import Server, listen, url_of
 
     settings = Settings(allowed_hosts=(host, *allowed_hosts), **given)
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # While the model loads.
     with listen(host, port) as listener:
+        signal.signal(signal.SIGTERM, signal.default_int_handler)  # While the model loads.
         if not (settings.api_key or ipaddress.ip_address(listener.getsockname()[0]).is_loopback):
             _log.warning("anyone who can reach %s can use the model; set $%s to prevent it", host, KEY_VARIABLE)
-        backend: Backend = LocalBackend.load(model, load, batching)
-        with closing(backend):
+        with _backend(model, load, batching, replicas, ray_address) as backend:
             server = Server(backend, settings)
             for number in (signal.SIGINT, signal.SIGTERM):
                 signal.signal(number, server.handle_exit)

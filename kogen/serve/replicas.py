@@ -1,0 +1,182 @@
+"""The backend whose engines are replicas of a Ray Serve deployment."""
+
+from __future__ import annotations
+
+import asyncio
+import hashlib
+import logging
+import re
+import secrets
+import threading
+import time
+from collections.abc import AsyncGenerator, Mapping
+from contextlib import aclosing, suppress
+from dataclasses import replace
+from itertools import takewhile
+from typing import Any
+
+import ray
+from ray import serve
+from ray.exceptions import RayError
+from ray.serve.config import RequestRouterConfig
+from ray.serve.exceptions import RayServeException
+
+from kogen.batching import Batching
+from kogen.errors import DeviceError, KogenError
+from kogen.parallel import Parallelism
+from kogen.serve.backend import About, Ask, Chat, Health, Update
+from kogen.serve.local import LocalBackend
+from kogen.serve.refusals import ApiError
+
+_GATHER_S = 0.02  # An update costs more through Ray.
+_WATCH_S, _SILENCE_S = 0.5, 30.0
+_TRIES = 3
+_OPENING = 64  # The tokens by which a plain prompt is routed; of text, four characters for each.
+_ROUTER = "ray.serve.experimental.consistent_hash_router.ConsistentHashRouter"
+_log = logging.getLogger("kogen")
+
+
+class Replica:
+    """It lives in a process of Ray's, which sees only its own GPUs."""
+
+    def __init__(self, model: str, load: Mapping[str, Any], batching: Batching) -> None:
+        self._backend = LocalBackend.load(model, load, batching, _GATHER_S)
+
+    async def about(self) -> About:
+        return self._backend.about
+
+    async def reply(self, ask: Ask) -> AsyncGenerator[Update | ApiError, None]:
+        try:
+            async with aclosing(self._backend.reply(ask)) as updates:
+                async for update in updates:
+                    yield update
+        except ApiError as error:  # Raised, it would be logged as a failure of the replica.
+            yield error
+
+    async def check_health(self) -> None:
+        """Serve replaces a replica that fails this three times in a row."""
+        if error := (await self._backend.health()).error:
+            raise DeviceError(error)
+
+
+class ReplicaBackend:
+    """The turns of a conversation go to one replica, which has their prefix, unless its seats are all taken.
+
+    A request that loses its replica before its first token goes to another. After that it gets an error.
+    """
+
+    def __init__(self, model: str, load: Mapping[str, Any], batching: Batching, replicas: int) -> None:
+        self._name = f"kogen-{secrets.token_hex(4)}"
+        deployment = serve.deployment(
+            Replica,
+            num_replicas=replicas,
+            ray_actor_options={"num_cpus": 0, "num_gpus": _gpus_each(load, replicas)},
+            max_ongoing_requests=batching.batch,
+            max_constructor_retry_count=2,
+            health_check_period_s=2,
+            graceful_shutdown_wait_loop_s=0.1,
+            graceful_shutdown_timeout_s=5,
+            logging_config={"enable_access_log": False},
+            request_router_config=RequestRouterConfig(
+                request_router_class=_ROUTER,
+                request_router_kwargs={"num_fallback_replicas": replicas - 1},
+                initial_backoff_s=0.005,
+                max_backoff_s=0.05,
+            ),
+        )
+        logging.getLogger("ray.serve").addFilter(lambda record: record.levelno >= logging.ERROR)
+        serve.start(proxy_location="Disabled")
+        try:
+            bound = deployment.bind(model, {**load, "progress": False}, batching)
+            self._handle = serve.run(bound, name=self._name, route_prefix=None)
+            self.about: About = replace(self._handle.about.remote().result(), replicas=replicas)
+        except BaseException as cause:
+            self._delete()
+            if not isinstance(cause, RuntimeError):
+                raise
+            ours = re.findall(r"kogen\.errors\.\w+: (.*)", str(cause))
+            raise KogenError(f"a replica could not start: {ours[-1] if ours else cause}") from None
+        self._seats = asyncio.Semaphore(replicas * batching.batch)  # Serve's own queue does not keep the order.
+        self._ready, self._heard_at, self._closing = replicas, time.monotonic(), threading.Event()
+        self._watcher = threading.Thread(target=self._watch, name="kogen-replicas", daemon=True)
+        self._watcher.start()
+
+    async def reply(self, ask: Ask) -> AsyncGenerator[Update, None]:
+        handle, begun = self._handle.options(method_name="reply", stream=True, session_id=_session(ask)), False
+        async with self._seats:
+            for _ in range(_TRIES):
+                updates = handle.remote(ask)
+                try:
+                    while True:
+                        update = await self._next(updates)
+                        begun = True
+                        yield update
+                        if update.finish_reason:
+                            return
+                except (RayError, RayServeException) as error:
+                    _log.warning("a request lost its replica: %s", type(error).__name__)
+                    if begun:
+                        break
+                finally:
+                    updates.cancel()
+        raise ApiError("the replica that had this request was lost; send it again", code="replica_lost", status=503)
+
+    async def health(self) -> Health:
+        if time.monotonic() - self._heard_at > _SILENCE_S:
+            return Health(0, f"Ray has not answered for over {_SILENCE_S:.0f} s")
+        down = self.about.replicas - self._ready
+        return Health(self._ready, f"{down} of {self.about.replicas} replicas are being replaced" if down > 0 else None)
+
+    def close(self) -> None:
+        self._closing.set()
+        self._watcher.join(_SILENCE_S)
+        self._delete()
+
+    async def _next(self, updates: Any) -> Update:
+        """Serve would wait without end for a replica to appear."""
+        coming = asyncio.ensure_future(anext(updates))
+        try:
+            while not (await asyncio.wait([coming], timeout=_WATCH_S))[0]:
+                if not (health := await self.health()).ready:
+                    raise ApiError(f"no replica is ready: {health.error}", code="no_replica", status=503)
+        finally:
+            coming.cancel()
+        update: Update | ApiError = coming.result()
+        if isinstance(update, ApiError):
+            raise update
+        return update
+
+    def _watch(self) -> None:
+        while not self._closing.wait(_WATCH_S):
+            with suppress(RayError, RayServeException, KeyError):
+                states = serve.status().applications[self._name].deployments[Replica.__name__].replica_states
+                self._ready, self._heard_at = states.get("RUNNING", 0), time.monotonic()
+
+    def _delete(self) -> None:
+        """A cluster that was joined outlives the server."""
+        with suppress(RayError, RayServeException, TimeoutError):
+            serve.delete(self._name)
+
+
+def _gpus_each(load: Mapping[str, Any], replicas: int) -> int:
+    present = int(ray.cluster_resources().get("GPU", 0))
+    if load["device"] == "sim":
+        return 0
+    if load["device"] == "auto" and not present:
+        _log.warning("Ray has no GPU, so the replicas run in the simulator, thousands of times slower")
+        return 0
+    each = Parallelism(load["tp"], load["shared_gpu"]).gpus
+    if each * replicas > present:
+        raise DeviceError(f"{replicas} replicas need {each * replicas} GPUs, but Ray has {present}; lower --replicas")
+    return each
+
+
+def _session(ask: Ask) -> str:
+    """The same for all turns of a conversation."""
+    prompt = ask.prompt
+    opening: object
+    if isinstance(prompt, Chat):
+        opening = list(takewhile(lambda message: message["role"] != "assistant", prompt.messages))
+    else:
+        opening = prompt[: _OPENING * (4 if isinstance(prompt, str) else 1)]
+    return hashlib.sha256(ascii(opening).encode()).hexdigest()

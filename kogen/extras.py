@@ -9,6 +9,8 @@ from kogen.errors import KogenError
 # What each one makes importable.
 EXTRAS = {
     "rocm": ("hip", "rocm", "rattler"),
+    "serve": ("fastapi", "uvicorn", "prometheus_client"),
+    "ray": ("fastapi", "uvicorn", "prometheus_client", "ray"),
     "tune": ("optuna", "sqlalchemy"),
     "reference": ("torch", "transformers"),
 }

@@ -16,6 +16,7 @@ _COMMANDS = {
     "diff": ("reviewing", "Say what changed between two builds."),
     "run": ("talking", "Stream a reply to a prompt."),
     "chat": ("talking", "Converse with a model."),
+    "serve": ("serving", "Serve OpenAI's API and a playground."),
     "verify": ("measuring", "Compare the kernel with the reference."),
     "plan": ("planning", "Say whether a model fits, and predict its speed."),
     "bench": ("measuring", "Time decoding on the GPU."),

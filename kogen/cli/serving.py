@@ -1,0 +1,107 @@
+"""`kogen serve`."""
+
+from __future__ import annotations
+
+import ipaddress
+import logging
+import math
+import os
+import re
+import signal
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from typing import Any
+
+import click
+
+from kogen.batching import Batching
+from kogen.cli import options
+from kogen.extras import require_extra
+from kogen.serve.backend import Backend
+from kogen.serve.settings import KEY_VARIABLE, Settings
+
+_log = logging.getLogger("kogen")
+
+
+def _key(context: click.Context, parameter: click.Parameter, given: str | None) -> str | None:
+    """An empty variable is more likely a slip than a wish for no key."""
+    key = os.environ.get(KEY_VARIABLE) if given is None else given
+    if key is not None and not re.fullmatch(r"[!-~]+", key.strip()):
+        raise click.BadParameter(f"the key, from here or ${KEY_VARIABLE}, must be ASCII with no spaces, and not empty")
+    return key and key.strip()
+
+
+@contextmanager
+def _backend(
+    model: str, load: dict[str, Any], batching: Batching, replicas: int | None, ray_address: str | None
+) -> Iterator[Backend]:
+    from kogen.serve.cluster import ray_cluster
+    from kogen.serve.local import LocalBackend
+
+    if not replicas:
+        with closing(LocalBackend.load(model, load, batching)) as local:
+            yield local
+        return
+    with ray_cluster(ray_address):
+        from kogen.serve.replicas import ReplicaBackend
+
+        with closing(ReplicaBackend(model, load, batching, replicas)) as backend:
+            yield backend
+
+
+@click.command()
+@click.argument("model")
+@click.option("--host", default="127.0.0.1", show_default=True, help="The address to listen on.")
+@click.option("--port", type=click.IntRange(0, 65535), default=8000, show_default=True, help="0 takes a free one.")
+@click.option("--name", help="The model's name in the API. [its hub id, or its folder's name]")
+@click.option("--api-key", metavar="KEY", callback=_key, help=f"Require this key. [${KEY_VARIABLE}]")
+@click.option(
+    "--allow-host", "allowed_hosts", multiple=True, metavar="NAME", help="With no key, answer to this name too."
+)
+@click.option(
+    "--queue", type=click.IntRange(min=0), default=Settings.queue, show_default=True, help="Requests that may wait."
+)
+@click.option("--max-request-bytes", type=click.IntRange(min=1), default=Settings.max_request_bytes, show_default=True)
+@click.option(
+    "--grace",
+    "grace_s",
+    type=click.FloatRange(0, 3600),
+    default=Settings.grace_s,
+    show_default=True,
+    metavar="SECONDS",
+    help="The time that requests have to finish at shutdown.",
+)
+@click.option("--replicas", type=click.IntRange(1, 1024), metavar="N", help="Run this many engines on Ray Serve.")
+@click.option("--ray-address", metavar="HOST:PORT", help="The Ray cluster of the replicas. [a new one, on loopback]")
+@options.batching
+@options.loading
+def serve(
+    model: str,
+    host: str,
+    port: int,
+    allowed_hosts: tuple[str, ...],
+    replicas: int | None,
+    ray_address: str | None,
+    load: dict[str, Any],
+    batching: Batching,
+    **given: Any,
+) -> None:
+    """Serve OpenAI's API and a playground. Up to --batch requests run together."""
+    if math.isnan(given["grace_s"]):
+        raise click.BadParameter("expected a number of seconds, not nan", param_hint="--grace")
+    if ray_address is not None and not replicas:
+        raise click.UsageError("--ray-address needs --replicas")
+    require_extra(*(("ray", "--replicas") if replicas else ("serve", "serving")))
+    from kogen.serve.server import Server, listen, url_of
+
+    settings = Settings(allowed_hosts=(host, *allowed_hosts), **given)
+    with listen(host, port) as listener:
+        signal.signal(signal.SIGTERM, signal.default_int_handler)  # While the model loads.
+        if not (settings.api_key or ipaddress.ip_address(listener.getsockname()[0]).is_loopback):
+            _log.warning("anyone who can reach %s can use the model; set $%s to prevent it", host, KEY_VARIABLE)
+        with _backend(model, load, batching, replicas, ray_address) as backend:
+            server = Server(backend, settings)
+            for number in (signal.SIGINT, signal.SIGTERM):
+                signal.signal(number, server.handle_exit)
+            click.echo(f"Serving {settings.name or backend.about.name} on {backend.about.device} at {url_of(listener)}")
+            server.run([listener])

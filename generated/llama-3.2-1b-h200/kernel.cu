@@ -842,8 +842,8 @@ template <int kWidth, int kChunk, int kPoll = kRows> struct Sweep {
     }
   };
   // All loads go out together, and then all tags are tested. Idle rows are written, to keep their tags fresh, but
-  // not read.
-  DEVICE Received receive(Channel from, int top = 0) const {
+  // not read. Its columns may be those from `first` on, of rows of kRowWords.
+  template <int kRowWords = kPitch> DEVICE Received receive(Channel from, int top = 0, int first = 0) const {
     await_arrivals(b, from);
     const auto wanted = [&](int row) { return row == 0 || (top + row < kRows && b.live(top + row)); };
     Received x{};
@@ -855,7 +855,7 @@ template <int kWidth, int kChunk, int kPoll = kRows> struct Sweep {
       for (int row = 0; row < kPollRows; ++row)
 #pragma unroll
         for (int stage = 0; stage < kChunkStages && wanted(row); ++stage)
-          x.words[row][stage] = poll(from, (top + row) * kPitch + clamped(stage));
+          x.words[row][stage] = poll(from, (top + row) * kRowWords + first + clamped(stage));
 #pragma unroll
       for (int n = 0; n < kPollRows * kChunkStages; ++n)
 #pragma unroll
@@ -1034,12 +1034,14 @@ template <int kDim, bool kHalves> struct Head {
     for (int i = 0; i < kCount; ++i) x.at[i] = from[clamped(i)];
     return x;
   }
-  // Cosines in the even items, sines in the odd ones.
-  DEVICE Values angles(int table, int row) const {
-    const float* from = b.launch.rope + u64(table) * b.launch.context + u64(b.positions(row)) * kDim;
+  // Cosines in the even items, sines in the odd ones. Only the last kTurned elements have an angle.
+  template <int kTurned = kDim> DEVICE Values angles(int table, int row) const {
+    constexpr int kStill = (kDim - kTurned) / 2;
+    const float* from = b.launch.rope + u64(table) * b.launch.context + u64(b.positions(row)) * kTurned;
     Values x;
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) x.at[i] = from[2 * lesser(pair(i), kPairs - 1) + i % 2];
+    for (int i = 0; i < kCount; ++i)
+      x.at[i] = kStill && pair(i) < kStill ? 1 - i % 2 : from[2 * (lesser(pair(i), kPairs - 1) - kStill) + i % 2];
     return x;
   }
 
@@ -1109,6 +1111,44 @@ template <class... Expected> DEVICE void await_heads(Block& b, Expected&... head
   } while (late >= 0 && !patience.spent(b, late));
   sync_warp();
   mark(b, Phase::wait);
+}
+
+// A pair from each of the senders from `first` on. Those that do not exist give zero and `absent`.
+template <int kBatch, class Index>
+DEVICE void await_pairs(Block& b, Channel from, Words (&parts)[kBatch], int first, int senders, u32 absent, Index index) {
+  bool ready;
+  Patience patience;
+  do {
+    ready = true;
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      parts[i] = {0, from.tag, absent, from.tag};
+      if (first + i < senders) parts[i] = poll_two(from, index(first + i));
+    }
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) ready &= tagged(parts[i], from);
+  } while (!ready && !patience.spent(b, from.id));
+}
+
+// Joins the sharers' results for one element, in their order. Each comes with the logarithm of its mass.
+template <int kSplits, class Index> DEVICE float merged(Block& b, Channel from, int sharers, Index index) {
+  constexpr int kBatch = lesser(kSplits, kBatchLoads);
+  float peak = -INFINITE, mass = 0.0f, sum = 0.0f;
+#pragma unroll 1
+  for (int first = 0; first < sharers; first += kBatch) {
+    Words parts[kBatch];
+    await_pairs(b, from, parts, first, sharers, as_bits(-INFINITE), index);
+    const float before = peak;
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) peak = fmaxf(peak, as_float(parts[i].at[2]));
+    mass *= fast_exp2(before - peak), sum *= fast_exp2(before - peak);
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      const float weight = fast_exp2(as_float(parts[i].at[2]) - peak);
+      mass += weight, sum += weight * as_float(parts[i].at[0]);
+    }
+  }
+  return sum / mass;
 }
 
 // ---- Attention ----
@@ -1359,37 +1399,12 @@ template <class Task, int kSlices> struct AttentionJob {
 
   // Joins the sharers' results for one token, oldest first.
   DEVICE void merge() const {
-    constexpr int kBatch = lesser(kSplits, kBatchLoads);
     const Channel from = Task::partials(b);
 #pragma unroll 1
     for (int element = first_to_merge() + b.thread; element < heads * kDim; element += kSplits * kConsumers) {
-      float peak = -INFINITE, mass = 0.0f, sum = 0.0f;
-#pragma unroll 1
-      for (int first = 0; first < sharers; first += kBatch) {
-        Words parts[kBatch];
-        bool ready;
-        Patience patience;
-        do {
-          ready = true;
-#pragma unroll
-          for (int i = 0; i < kBatch; ++i) {
-            parts[i] = {0, from.tag, as_bits(-INFINITE), from.tag};
-            if (first + i < sharers) parts[i] = poll_two(from, partial_index(0, first + i, element));
-          }
-#pragma unroll
-          for (int i = 0; i < kBatch; ++i) ready &= tagged(parts[i], from);
-        } while (!ready && !patience.spent(b, from.id));
-        const float before = peak;
-#pragma unroll
-        for (int i = 0; i < kBatch; ++i) peak = fmaxf(peak, as_float(parts[i].at[2]));
-        mass *= fast_exp2(before - peak), sum *= fast_exp2(before - peak);
-#pragma unroll
-        for (int i = 0; i < kBatch; ++i) {
-          const float weight = fast_exp2(as_float(parts[i].at[2]) - peak);
-          mass += weight, sum += weight * as_float(parts[i].at[0]);
-        }
-      }
-      Task::store(b, row, first_head * kDim + element, sum / mass);
+      const auto index = [&](int sharer) { return partial_index(0, sharer, element); };
+      const float result = merged<kSplits>(b, from, sharers, index);
+      Task::store(b, row, first_head * kDim + element, result);
     }
     sync_warp();
     mark(b, Phase::merge);

@@ -18,6 +18,7 @@ test: $(VENV)/.installed-dev rocm
 	$(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal -m "not full and not gpu"
 
 test-full: $(VENV)/.installed-dev rocm
+	$(BIN)/pip install --quiet -e ".[ray]"
 	$(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal -m "not gpu"
 
 # For an NVIDIA or an AMD card. /dev/kfd is AMD's driver.
@@ -45,7 +46,7 @@ $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/.installed: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --quiet -e ".[rocm]"
+	$(BIN)/pip install --quiet -e ".[rocm,serve]"
 	@touch $@
 
 $(VENV)/.installed-dev: pyproject.toml | $(BIN)/pip

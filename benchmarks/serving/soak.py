@@ -32,7 +32,10 @@ def make_cases(client: Client, count: int, vocabulary: int, tokens: int, draw: r
     """Some go on from an earlier one and its reply. Text and chats are among them if the model takes those."""
     card, cases = client.card(), list[Case]()
     room = card["max_model_len"] - tokens - 1
-    trials = {"text": {"prompt": "a"}, "chat": {"messages": [{"role": "user", "content": "a"}]}}
+    trials: dict[str, dict[str, Any]] = {
+        "text": {"prompt": "a"},
+        "chat": {"messages": [{"role": "user", "content": "a"}]},
+    }
     forms = [
         form for form, body in trials.items() if not client.ask({**body, "model": card["id"], "max_tokens": 1}).error
     ]

@@ -105,6 +105,8 @@ _PARTS: dict[str, tuple[str, Callable[[], str]]] = {
     "gpu": ("running at speed", _gpus),
     "cache": ("quick starts", _cache),
     "transformers": ("kogen verify", lambda: _libraries("reference")),
+    "fastapi": ("kogen serve", lambda: _libraries("serve")),
+    "ray": ("serve --replicas", lambda: _libraries("ray")),
     "optuna": ("kogen tune", lambda: _libraries("tune")),
 }
 

@@ -8,7 +8,6 @@ from selenium import webdriver
 from selenium.webdriver.common.keys import Keys
 from servers import speaking, until
 
-pytestmark = pytest.mark.full
 MARKUP = '<img src=x onerror="document.title=1"><script>document.title=1</script> **東京**'
 
 

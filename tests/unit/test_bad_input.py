@@ -15,7 +15,7 @@ from kogen.models.source import open_model
 from kogen.runtime.cards import find_card
 from kogen.target.loading import load_target
 
-LOADING = ["run", "chat", "verify", "bench", "profile"]
+LOADING = ["run", "chat", "serve", "verify", "bench", "profile"]
 SCHEDULING = ["build", "plan", *LOADING]
 # A published layout of each family and encoding that is not a plain decoder.
 CHECKPOINTS = ["mixtral", "qwen3-moe", "granitemoe", "gpt-oss", *DEEPSEEK_CASES, "fp8-blocks", "mxfp4"]
@@ -32,7 +32,8 @@ def refusal(tmp_path, monkeypatch):
     monkeypatch.setattr(tuning, "_choose_rig", lambda device, target: (None, load_target(target)))
 
     def message(command, model, *words, target="H200"):
-        own = ["hi"] * (command == "run") + ["--device", "sim"] * (command in LOADING)
+        own = ["hi"] * (command == "run") + ["--port=0"] * (command == "serve")
+        own += ["--device", "sim"] * (command in LOADING)
         result = invoke(command, model, *own, "--target", target, *words)
         assert result.exit_code and not result.stdout and not list(work.iterdir())
         return result.stderr

@@ -92,4 +92,4 @@ def test_each_missing_extra_names_its_command(tmp_path, monkeypatch):
     monkeypatch.setattr(rocm, "find_rocm", lambda: rocm.Rocm(tmp_path, fetched=False))
     monkeypatch.setattr("kogen.cli.setup.compile_simulated", lambda *source: None)
     report = invoke("doctor").stdout
-    assert all(f"`{install_command(extra)}`" in report for extra in ("rocm", "tune", "reference"))
+    assert all(f"`{install_command(extra)}`" in report for extra in EXTRAS)

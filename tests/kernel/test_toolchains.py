@@ -109,7 +109,7 @@ def test_doctor_names_what_it_finds(monkeypatch):
     card = Card("AMD Instinct MI300X", "gfx942", 304, 65536, 131072, 1 << 22, 192 << 30)
     monkeypatch.setattr(commands, "find_card", lambda vendor: card if vendor == "amd" else None)
     report = json.loads(doctor("--json"))
-    assert list(report) == ["nvrtc", "nvdisasm", "rocm", "c++", "gpu", "cache", "transformers", "optuna"]
+    assert " ".join(report) == "nvrtc nvdisasm rocm c++ gpu cache transformers fastapi ray optuna"
     assert all(part["found"] for part in report.values())
     assert report["rocm"]["detail"].startswith("hiprtc ") and report["gpu"]["detail"].endswith("target mi300x")
 

@@ -12,8 +12,9 @@ from kogen.models.source import Architecture, Model, ModelName, open_model
 from kogen.parallel import ONE_GPU, Parallelism
 from kogen.planned import Planned, command_line, plan_batch, plan_model
 from kogen.prefill_build import RenderedPrefill
-from kogen.render.kernel import Prelude, render_kernel
+from kogen.render.kernel import render_kernel
 from kogen.render.prefill import render_prefill
+from kogen.render.sources import Prelude
 from kogen.runtime.cards import find_card
 from kogen.schedule.cost import TYPICAL_POSITION, predict
 from kogen.schedule.knobs import Settings, read_knobs

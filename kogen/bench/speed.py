@@ -15,7 +15,7 @@ from kogen.bench.together import run_together
 from kogen.engine.jobs import Job
 from kogen.engine.runner import Runner
 from kogen.render import abi
-from kogen.render.kernel import SUPPORT_THREADS, render_support
+from kogen.render.support import SUPPORT_THREADS, render_support
 from kogen.runtime.device import Device
 from kogen.runtime.launcher import Sampling
 from kogen.schedule.geometry import TILE_ROWS, tile_bytes

@@ -25,8 +25,9 @@ from kogen.review.changes import count
 from kogen.review.drift import Drift, find_drift, find_strays
 from kogen.review.jobs import Selection, select
 from kogen.review.project import PROJECT_FILE, Job
-from kogen.review.wording import printable, text_lines
+from kogen.review.wording import text_lines
 from kogen.schedule.knobs import Settings
+from kogen.terminal import printable
 
 
 @click.command()

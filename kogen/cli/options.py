@@ -109,7 +109,9 @@ def batching(command: Command) -> Command:
     )
     @click.option("--draft", metavar="MODEL", help="Check drafts from this smaller model.")
     @click.option("--draft-tokens", type=int, metavar="N", help=f"The most drafts a step. [{drafts}]")
-    @click.option("--prefill/--no-prefill", default=None, help="Read prompts in wide chunks. [run, chat: on a GPU]")
+    @click.option(
+        "--prefill/--no-prefill", default=None, help="Read prompts in wide chunks. [run, chat, serve: on a GPU]"
+    )
     @functools.wraps(command)
     def wrapped(**given: Any) -> None:
         command(batching=Batching(**{field.name: given.pop(field.name) for field in fields(Batching)}), **given)

@@ -13,7 +13,7 @@ from kogen.files import check_writable
 from kogen.planned import folder_name
 from kogen.profile import measurement, report
 from kogen.profile.files import PAGE, TRACE, write_profile
-from kogen.review.wording import printable
+from kogen.terminal import printable
 
 _PARENT = Path("profiles")
 

@@ -21,13 +21,13 @@ from kogen.files import check_writable
 from kogen.models.narrowing import describe
 from kogen.models.source import Model, open_model
 from kogen.planned import folder_name, plan_model
-from kogen.review.wording import printable
 from kogen.runtime.cards import choose_card, find_card
 from kogen.schedule.knobs import Settings
 from kogen.settings import spell_settings
 from kogen.target.card import target_on
 from kogen.target.loading import load_target
 from kogen.target.schema import Target
+from kogen.terminal import printable
 from kogen.tune.lookup import PROJECT_FOLDER, find_tuning
 from kogen.tune.outcomes import Trial
 from kogen.tune.rig import GpuRig, Rig

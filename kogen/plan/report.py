@@ -11,8 +11,8 @@ from kogen.models.narrowing import describe
 from kogen.pages.tables import kind_table, task_figures, task_table
 from kogen.plan.chip import Block, Chip
 from kogen.plan.forecast import CALIBRATED_ON, Forecast
-from kogen.review.wording import printable
 from kogen.schedule.program import Schedule
+from kogen.terminal import printable
 
 _BOTTLENECKS = {
     "memory": "memory; only fewer bytes or a faster card would gain much",

@@ -8,7 +8,7 @@ from kogen.models.narrowing import describe
 from kogen.pages.tables import Row, Table
 from kogen.plan import report
 from kogen.plan.scaling import SCHEMES, Point, Scaling, Scheme
-from kogen.review.wording import printable
+from kogen.terminal import printable
 
 _MEANINGS: dict[Scheme, str] = {
     "TP": "tensor parallelism, where every sum over ranks is awaited at once",

@@ -9,7 +9,7 @@ from kogen.pages.tables import Table, kind_table, task_figures, task_table
 from kogen.profile.measurement import Profile
 from kogen.profile.recording import Timeline
 from kogen.profile.summary import breakdown, phase_times
-from kogen.review.wording import printable
+from kogen.terminal import printable
 
 
 def _phases(timeline: Timeline) -> list[dict[str, float]]:

@@ -1,46 +1,21 @@
-"""Renders whole source files."""
+"""Renders a monokernel."""
 
 from __future__ import annotations
 
-import re
-from collections import Counter
-from collections.abc import Iterable, Iterator
-from functools import cache
+from collections.abc import Iterator
 from itertools import accumulate
-from typing import Any, Literal
-
-import jinja2
 
 from kogen.render import abi
 from kogen.render.entries import latent_view, select_view
+from kogen.render.sources import Prelude, fill, in_comment, prelude_view
 from kogen.render.spelling import FUNCTIONS, camel, exchange_constant, link_constant
 from kogen.render.tasks import View, attention_view, projection_view, route_view
-from kogen.resources import TEMPLATES
-from kogen.schedule.geometry import LANE_BITS, LATENT_SPAN, TALLY_BINS, TALLY_ROUNDS, TILE_ROWS, ceil_div, tile_bytes
+from kogen.schedule.geometry import LATENT_SPAN, TALLY_BINS, TALLY_ROUNDS, ceil_div, tile_bytes
 from kogen.schedule.listing import spans
 from kogen.schedule.program import Routine, Schedule
 from kogen.schedule.tasks import Attention, LatentAttention, Projection, Route, Select, Task, gathers, histories
-from kogen.target.schema import Strategy, Target
 
-Prelude = Literal["cuda", "hip", "sim"]
-SUPPORT_THREADS = 512
 _COARSEST_TIMER_US = 2  # How long a profile waits for the timer to move.
-
-
-@cache
-def _environment() -> jinja2.Environment:
-    # Without a template cache, which would trust file times.
-    return jinja2.Environment(
-        loader=jinja2.FileSystemLoader(TEMPLATES),
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        keep_trailing_newline=True,
-        cache_size=0,
-    )
-
-
-def _render(template: str, **values: Any) -> str:
-    return re.sub(r"(?m)^ +#pragma", "#pragma", _environment().get_template(template).render(values))
 
 
 def render_kernel(schedule: Schedule, prelude: Prelude, command: str, profile: bool = False) -> str:
@@ -68,10 +43,10 @@ def render_kernel(schedule: Schedule, prelude: Prelude, command: str, profile: b
         )
     request = abi.SEATED if schedule.batch else abi.REQUEST
     launch = abi.launch_struct(schedule.batch is not None, schedule.ranks.count)
-    return _render(
+    return fill(
         "kernel.j2",
-        command=re.sub(r"[^ -~]|\\", "?", command),
-        **_prelude_view(prelude, schedule.target, schedule.stream.strategy, schedule.ranks.count > 1),
+        command=in_comment(command),
+        **prelude_view(prelude, schedule.target, schedule.stream.strategy, schedule.ranks.count > 1),
         ranks=schedule.ranks,
         links=_link_views(schedule),
         grid=schedule.grid,
@@ -127,41 +102,6 @@ def _library(schedule: Schedule, tasks: list[Task]) -> list[str]:
         "experts": route,
     }
     return [name for name, wanted in needed.items() if wanted]
-
-
-def render_support(prelude: Prelude, target: Target) -> str:
-    view = _prelude_view(prelude, target, "direct")
-    return _render("support.j2", **view, structs=(abi.FILL, abi.FILL_CODES, abi.READ), threads=SUPPORT_THREADS)
-
-
-def render_machine(lanes: int) -> str:
-    return _render("simulator/machine.j2", lanes=lanes)
-
-
-def _prelude_view(prelude: Prelude, target: Target, strategy: Strategy, linked: bool = False) -> View:
-    row_bits, part_bits = LANE_BITS[target.compute.lanes]
-
-    def moved(name: str, sources: Iterable[int], places: Iterable[int]) -> str:
-        """An expression that takes each of the `sources` bits of `name` to its place."""
-        masks: Counter[int] = Counter()
-        for source, place in zip(sources, places, strict=True):
-            masks[place - source] |= 1 << place
-        shifts = {n: f" << {n}" if n > 0 else f" >> {-n}" if n else "" for n in masks}
-        return " | ".join(f"({name}{shifts[n]} & {mask})" for n, mask in masks.items())
-
-    rows, parts = range(len(row_bits)), range(len(part_bits))
-    return {
-        "prelude": prelude,
-        "vendor": target.vendor,
-        "strategy": strategy,
-        "linked": linked,
-        "lanes": target.compute.lanes,
-        "tile_rows": TILE_ROWS,
-        "ticks_per_ms": ceil_div(target.compute.timer_mhz * 1000, 1024),
-        "row_of_lane": moved("lane", row_bits, rows),
-        "part_of_lane": moved("lane", part_bits, parts),
-        "lane_of_place": f"{moved('row', rows, row_bits)} | {moved('part', parts, part_bits)}",
-    }
 
 
 def _constants(schedule: Schedule) -> list[str]:

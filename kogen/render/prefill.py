@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import re
 from functools import cache
 from itertools import accumulate
 
 from kogen.render.abi import Field, Struct
-from kogen.render.kernel import Prelude, _prelude_view, _render
+from kogen.render.sources import Prelude, fill, in_comment, prelude_view
 from kogen.render.spelling import FUNCTIONS, address, camel, choice, expert_pitch, literal, statements
 from kogen.render.tasks import View, window_view
 from kogen.schedule.formula import Formula, Term
@@ -57,10 +56,10 @@ def render_prefill(prefill: Prefill, prelude: Prelude, command: str) -> str:
     used = {term.op for task in tasks for formula in task.formulas for term in formula.terms}
     buffers = (prefill.carry, *prefill.sent, *(buffer for loop in prefill.loops for buffer in loop.buffers))
     sinks = any(isinstance(phase, Attend) and phase.task.sinks for phase in prefill.phases)
-    return _render(
+    return fill(
         "prefill/kernels.j2",
-        command=re.sub(r"[^ -~]|\\", "?", command),
-        **_prelude_view(prelude, schedule.target, "direct", schedule.ranks.count > 1),
+        command=in_comment(command),
+        **prelude_view(prelude, schedule.target, "direct", schedule.ranks.count > 1),
         chunk=prefill.chunk,
         threads=prefill.threads,
         sinks=sinks,

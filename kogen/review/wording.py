@@ -8,6 +8,7 @@ from dataclasses import replace
 from itertools import groupby
 
 from kogen.review.changes import Area, Change
+from kogen.terminal import printable
 
 _HEADINGS: dict[Area, str] = {
     "build": "Build",
@@ -20,11 +21,6 @@ _HEADINGS: dict[Area, str] = {
     "source": "Source",
 }
 _PLAIN_WORD = re.compile(r"[+-]?[0-9][0-9,]*(\.[0-9]+)?%?|[A-Za-z]+|/")
-
-
-def printable(text: str) -> str:
-    """Control characters, which could rewrite a terminal's lines, become escapes."""
-    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
 
 
 def _merged(changes: Iterable[Change]) -> Iterator[Change]:

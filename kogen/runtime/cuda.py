@@ -7,7 +7,7 @@ from typing import Any, Self
 from cuda.bindings import driver
 
 from kogen.errors import DeviceError
-from kogen.render.kernel import Prelude
+from kogen.render.sources import Prelude
 from kogen.runtime.gpu import DriverCall, GpuDevice, GpuKernel
 from kogen.target.card import Card
 

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from kogen.render.kernel import Prelude
+from kogen.render.sources import Prelude
 
 
 class Kernel(Protocol):

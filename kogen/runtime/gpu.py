@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kogen.errors import DeviceError
-from kogen.render.kernel import Prelude
+from kogen.render.sources import Prelude
 from kogen.target.card import Card
 from kogen.toolchain.kernels import compile_source
 

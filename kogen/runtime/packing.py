@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from kogen.checkpoint.weights import WeightFiles
 from kogen.dsl.graph import Weight
 from kogen.render import abi
-from kogen.render.kernel import SUPPORT_THREADS, render_support
+from kogen.render.support import SUPPORT_THREADS, render_support
 from kogen.runtime.device import Device
 from kogen.runtime.layouts import NARROW, Layout
 from kogen.schedule.geometry import TILE_ROWS, tile_bytes

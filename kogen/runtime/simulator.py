@@ -15,7 +15,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kogen.errors import DeviceError, RequestError, ToolchainError
-from kogen.render.kernel import Prelude, render_machine
+from kogen.render.sources import Prelude
+from kogen.render.support import render_machine
 from kogen.target.schema import Target
 from kogen.toolchain.host import compile_simulated
 

@@ -9,7 +9,7 @@ import pytest
 
 import kogen
 from kogen.compiler import render
-from kogen.render import kernel
+from kogen.render import kernel, sources
 from kogen.resources import TARGETS, TEMPLATES
 from kogen.schedule import lowering
 from kogen.target.loading import load_target
@@ -45,7 +45,7 @@ def test_the_simulator_runs_the_same_source_below_the_prelude():
 
 def test_an_edited_template_with_its_old_time_is_rebuilt(tiny, tmp_path, monkeypatch):
     shutil.copytree(TEMPLATES, tmp_path / "templates")
-    monkeypatch.setattr(kernel._environment().loader, "searchpath", [str(tmp_path / "templates")])
+    monkeypatch.setattr(sources._environment().loader, "searchpath", [str(tmp_path / "templates")])
     before = kogen.build(tiny("llama"), target="h200").binary
     prelude = tmp_path / "templates" / "prelude" / "cuda.j2"
     times = prelude.stat()

@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 import kogen
-from kogen.render.kernel import render_support
+from kogen.render.support import render_support
 from kogen.runtime.simulator import SimulatedDevice
 from kogen.target.loading import load_target
 

@@ -16,8 +16,8 @@ import kogen
 from kogen.compiler import render
 from kogen.errors import ToolchainError
 from kogen.models.shapes import SHAPES
-from kogen.render.kernel import render_support
 from kogen.render.prefill import render_prefill
+from kogen.render.support import render_support
 from kogen.resources import TEMPLATES
 from kogen.runtime.simulator import SimulatedDevice
 from kogen.schedule.prefill import plan_prefill

@@ -1,0 +1,18 @@
+"""Renders the sources that no schedule shapes: the kernels that fill and read memory, and the simulator's machine."""
+
+from __future__ import annotations
+
+from kogen.render import abi
+from kogen.render.sources import Prelude, fill, prelude_view
+from kogen.target.schema import Target
+
+SUPPORT_THREADS = 512
+
+
+def render_support(prelude: Prelude, target: Target) -> str:
+    view = prelude_view(prelude, target, "direct")
+    return fill("support.j2", **view, structs=(abi.FILL, abi.FILL_CODES, abi.READ), threads=SUPPORT_THREADS)
+
+
+def render_machine(lanes: int) -> str:
+    return fill("simulator/machine.j2", lanes=lanes)

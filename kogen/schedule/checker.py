@@ -88,9 +88,10 @@ def _batch_faults(schedule: Schedule) -> Faults:
         yield f"{batch.seats} seats with {batch.drafts} drafts need more than {rows} rows, so some are never served"
     if (draft is not None) != (batch is not None and batch.drafter in ("model", "mtp")):
         yield "a draft model is waited for but absent, or present but never run"
-    last = next(routine for routine in schedule.routines if schedule.layers in routine.regions).tasks[-1].values[0]
+    lasts = [routine.tasks[-1].values[0] for routine in schedule.routines if schedule.layers in routine.regions]
+    stored = {(last.recall, last.width) for last in lasts}
     recalls = (one for _, task in (draft or schedule).tasks() for one in gathers(task) if not one.sources)
-    if any(one.history is None or (one.history, one.width) != (last.recall, last.width) for one in recalls):
+    if any(one.history is None or (one.history, one.width) not in stored for one in recalls):
         yield "the draft recalls what no layer stores, or what another block does"
     shared = ("grid", "stream", "placement", "shared", "exchanges", "weight_type", "ranks", "links")
     for name in (name for name in shared if draft and getattr(draft, name) != getattr(schedule, name)):

@@ -81,4 +81,6 @@ def _operators(region: Region, windows: bool) -> Hashable:
             else found
         )
 
-    return tuple((n.op, tuple(number[x] for x in n.inputs), n.width, n.heads, n.slots, attribute(n)) for n in number)
+    return tuple(
+        (n.op, tuple(number[x] for x in n.inputs), n.width, n.heads, n.slots, n.groups, attribute(n)) for n in number
+    )

@@ -330,6 +330,7 @@ class TestWithHiprtc:
         cards.find_card()  # The mock is loaded from here on, and the other libraries are still to be found.
         monkeypatch.setenv("ROCM_PATH", os.environ["REAL_ROCM_PATH"])
         machine.kernels["fill_random"] = abi.FILL.native, lambda given: None
+        machine.kernels["fill_codes"] = abi.FILL_CODES.native, lambda given: None
         machine.kernels["read_plain"] = abi.READ.native, lambda given: time.sleep(1e-3)
 
     @pytest.mark.parametrize(("cus", "xcds"), [(304, 8), (76, 2)])
@@ -344,7 +345,7 @@ class TestWithHiprtc:
         machine.kernels["generate"] = abi.LAUNCH.native, generate
         sizes = {"hidden_size": 128, "intermediate_size": 256, "num_attention_heads": 2, "num_hidden_layers": 1}
         (tmp_path / "config.json").write_text(json.dumps({"model_type": "llama", "vocab_size": 256, **sizes}))
-        with kogen.load(tmp_path / "config.json", device="hip", context=64) as engine:
+        with kogen.load(tmp_path / "config.json", device="hip", context=64, prefill=False) as engine:
             schedule = engine._runner.resident.schedule
             with closing(engine.stream([5, 40], max_tokens=9)) as pieces:
                 assert next(pieces).token_ids == [41] and engine._runner.resident.device.busy()

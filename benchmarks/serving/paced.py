@@ -30,7 +30,7 @@ class PacedKernel:
 
     def __init__(self, script: Script, rate: float, seats: int, context: int) -> None:
         self.script, self.rate, self.seats, self.context = script, rate, seats, context
-        self.memory, self.device, self.devices = self, SimpleNamespace(name="a stand-in", prelude="sim"), ()
+        self.memory, self.device, self.devices = self, SimpleNamespace(name="a stand-in", prelude=None), ()
         self._orders: dict[int, tuple[Order, int]] = {}  # Each with its length at the start.
         self._start = self._end = 0.0
 

@@ -23,6 +23,7 @@ from kogen.runtime.memory import ModelMemory
 from kogen.runtime.peers import close_devices
 
 _POLL_S, _FOLLOW_S = 5e-5, 0.02
+_SIMULATOR_POLL_S = 2e-3  # Looking more often would take a core from it.
 _LOGIT_BYTES = 256 << 20  # The most device memory that logits take at a time.
 
 
@@ -46,6 +47,7 @@ class Runner:
         self._turn = threading.Condition()
         self._waiting: list[Sequence[Job]] = []
         self._inside = False
+        self._poll_s = _SIMULATOR_POLL_S if self.memory.device.prelude == "sim" else _POLL_S
         self._release = weakref.finalize(self, _release, self.memory, closing)
 
     def close(self) -> None:
@@ -67,7 +69,7 @@ class Runner:
                         self._attend()
                         if any(job.has_news for job in jobs) or (unless and unless.is_set()):
                             return
-                        self._turn.wait(_POLL_S if self._waiting[0] is waiter else _FOLLOW_S)
+                        self._turn.wait(self._poll_s if self._waiting[0] is waiter else _FOLLOW_S)
                 finally:
                     self._waiting = [other for other in self._waiting if other is not waiter]
                     self._turn.notify_all()

@@ -18,6 +18,10 @@ kogen_switch_stack:
 
 inline void switch_context(Context& from, Context& to) { kogen_switch_stack(&from.stack_pointer, to.stack_pointer); }
 
+inline void prefetch_context(const Context& context) {
+  for (int line = 0; line < 4; ++line) __builtin_prefetch((const char*)context.stack_pointer + 64 * line);
+}
+
 // `entry` must not return. It starts with the stack aligned as if it had been called.
 inline void make_context(Context& context, char* stack, size_t bytes, void (*entry)()) {
   void** top = reinterpret_cast<void**>(stack + bytes);
@@ -32,6 +36,7 @@ inline void make_context(Context& context, char* stack, size_t bytes, void (*ent
 using Context = ucontext_t;
 
 inline void switch_context(Context& from, Context& to) { swapcontext(&from, &to); }
+inline void prefetch_context(const Context&) {}
 
 inline void make_context(Context& context, char* stack, size_t bytes, void (*entry)()) {
   getcontext(&context);

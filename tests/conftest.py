@@ -6,6 +6,7 @@ Tests that take `device` run in the simulator, and again on the GPU, of either v
 
 import functools
 import os
+import re
 import sys
 
 import pytest
@@ -36,6 +37,18 @@ def pytest_configure(config):
     for name, module in list(sys.modules.items()):
         if name.startswith("kogen.") and getattr(module, "read_knobs", None) is original:
             patch.setattr(module, "read_knobs", lambda given=None: original({"stream": stream, **(given or {})}))
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    kept = {}
+    for item in items:
+        if (quick := item.get_closest_marker("quick")) and not item.get_closest_marker("gpu"):
+            if not re.search(quick.args[0], item.callspec.id):
+                item.add_marker("full")
+            kept[item.function] = kept.get(item.function) or not item.get_closest_marker("full")
+    if not any("::" in argument for argument in config.args):
+        assert all(kept.values()), f"no case is quick in {[test.__name__ for test in kept if not kept[test]]}"
 
 
 def pytest_runtest_setup(item):

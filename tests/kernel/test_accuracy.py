@@ -30,6 +30,7 @@ def test_matches_transformers(tiny, device, case):
 @pytest.mark.parametrize(
     ("case", "rows"), [("llama-several-stages", 8), ("qwen3-two-classes", 8), ("llama-tied-fp16", 3)]
 )
+@pytest.mark.quick("qwen3|fp16")
 def test_several_rows_a_step_give_the_same_bits_as_one(tiny, device, case, rows):
     folder = tiny(case)
     ids = random_ids(folder, 21)
@@ -51,6 +52,7 @@ def test_several_rows_a_step_give_the_same_bits_as_one(tiny, device, case, rows)
         ("mistral-long-window", {"blocks": 1}),  # One block has every head.
     ],
 )
+@pytest.mark.quick("knobs[023]")
 def test_attention_split_over_blocks(tiny, device, case, knobs):
     folder = tiny(case)
     ids = random_ids(folder, 400)

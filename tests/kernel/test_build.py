@@ -24,6 +24,7 @@ def cold_cache(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("shape", ["llama-3.2-1b", "llama-3.1-8b", "qwen3-0.6b"])
+@pytest.mark.quick("8b")
 def test_a_cold_build_is_quick_short_and_does_not_spill(cold_cache, shape):
     start = time.process_time()
     built = kogen.build(shape, target="h200")
@@ -33,6 +34,7 @@ def test_a_cold_build_is_quick_short_and_does_not_spill(cold_cache, shape):
     assert built.resources.registers == built.schedule.grid.launch_registers
 
 
+@pytest.mark.full
 def test_eight_rows_do_not_spill():
     assert kogen.build("llama-3.2-1b", target="h100", knobs={"rows": 8}).resources.spill_bytes == 0
 
@@ -85,6 +87,7 @@ def test_compiler_errors_are_kogen_errors(tiny, monkeypatch):
         kogen.load(tiny("llama"), device="sim")
 
 
+@pytest.mark.full
 def test_defaults_that_spill_give_way_to_lighter_ones(monkeypatch, caplog):
     monkeypatch.setattr(lowering, "_PROJECTION_REGISTERS", -100)
     monkeypatch.setattr(lowering, "_MAX_HELD_STAGES", 12)

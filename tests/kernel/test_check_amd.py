@@ -262,6 +262,7 @@ REAL_FAULTS = [
     ("function", "body", "fault"),
     [pytest.param(*row, marks=pytest.mark.full if n % 4 else ()) for n, row in enumerate(REAL_FAULTS)],
 )
+@pytest.mark.quick("^publish_word")
 def test_a_fault_in_any_one_function_of_a_real_kernel_fails(function, body, fault):
     source, count = re.subn(rf"(DEVICE \w+ {function}\([^)]*\) {{).*", rf"\1 {body} }}", real().source, count=1)
     assert count == 1
@@ -277,6 +278,7 @@ def test_a_fault_in_any_one_function_of_a_real_kernel_fails(function, body, faul
         ("poll(from.words, from.to_read(word))", "load_own((Words*)(from.words + from.to_read(word)))"),
     ],
 )
+@pytest.mark.quick("^poll_word")
 def test_an_exchange_that_goes_round_the_prelude_fails(old, new):
     with pytest.raises(ToolchainError, match="makes no access with a scope"):
         compile_kernel(edited(old, new, real().source), real().schedule)

@@ -72,6 +72,7 @@ def test_every_poll_and_publish_of_the_prelude_is_known(built):
     "name",
     [pytest.param(name, marks=() if name in ("poll", "publish_host") else pytest.mark.full) for name in ACCESSORS],
 )
+@pytest.mark.quick("^poll$")
 def test_a_narrower_scope_in_any_one_function_fails(built, name):
     narrower = ".relaxed.gpu.global" if name.endswith("_host") else ".relaxed.cta.global"
     assert f"accesses of {name} that are not STRONG" in sole_fault(
@@ -170,6 +171,7 @@ def test_static_and_planned_shared_memory_must_fit_together(built):
     assert "232,449 bytes of shared memory" in sole_fault(source, planning(232_448 - 1023))
 
 
+@pytest.mark.full
 def test_line_tables_leave_the_code_as_it_is(built, monkeypatch):
     def instructions():
         listing = nvdisasm.disassemble(compile_source(built.source, "sm_90a").code)

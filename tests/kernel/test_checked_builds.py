@@ -33,6 +33,7 @@ def gpus(shape):
 
 
 @pytest.mark.parametrize("shape", shapes(*(shape for shape in SHAPES if not shape.startswith(SLOW))))
+@pytest.mark.quick("1b|8b|0.6b|30b")
 def test_every_bundled_shape_gives_a_gfx942_code_object(shape):
     built = kogen.build(shape, target="mi300x", tp=gpus(shape))
     assert_gfx942(built.binary)
@@ -41,6 +42,7 @@ def test_every_bundled_shape_gives_a_gfx942_code_object(shape):
 
 
 @pytest.mark.parametrize("shape", shapes("llama-3.2-1b", "llama-3.1-70b"))
+@pytest.mark.quick("1b")
 def test_every_bundled_shape_gives_a_listing_for_h200(shape):
     listing = kogen.build(shape, target="h200", tp=gpus(shape)).listing
     assert ("STG.E.64.STRONG.SYS" in listing or "STG.E.128.STRONG.SYS" in listing) == (

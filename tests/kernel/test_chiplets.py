@@ -25,6 +25,7 @@ def logits_of(folder, ids, simulation=None, **options):
 
 
 @pytest.mark.parametrize("case", CASES)
+@pytest.mark.quick("^llama$|fp16|several|^mistral-window|14-over|128")
 def test_matches_transformers(tiny, case):
     folder, number = tiny(case), list(CASES).index(case)
     ids = random_ids(folder, 41)
@@ -37,6 +38,7 @@ def test_matches_transformers(tiny, case):
 
 
 @pytest.mark.parametrize(("case", "blocks"), [("qwen2-14-over-2", 17), ("mistral-long-window", 24)])
+@pytest.mark.quick("mistral")
 def test_attention_split_over_the_blocks_of_an_l2(tiny, case, blocks):
     folder = tiny(case)
     ids = random_ids(folder, 280)

@@ -41,6 +41,7 @@ def test_marks_are_compiled_out_of_other_kernels():
 
 
 @pytest.mark.parametrize("rows", [1, 8])
+@pytest.mark.quick("8")
 def test_counters_change_no_bit(tiny, device, rows):
     folder = tiny("qwen3-two-classes")
     ids, found = random_ids(folder, 11), []

@@ -88,6 +88,7 @@ def test_one_gpu_for_all_ranks_changes_no_bit(engine, tiny, machine):
 
 
 @pytest.mark.parametrize("drafter", ["draft", pytest.param("speculate", marks=pytest.mark.full)])
+@pytest.mark.quick("^mi300x")
 def test_batches_drafts_and_prefill_keep_working(tiny, machine, drafter):
     folder, options = tiny(MODEL), {**dealt(machine, 2), "context": 64, "prefill": True}
     requests = [kogen.Request(random_ids(folder, 9) * 2, 6), kogen.Request([3], 5, 1.0, top_k=9, seed=1)]

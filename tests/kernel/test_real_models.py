@@ -62,6 +62,7 @@ def test_granites_experts_give_transformers_greedy_tokens(device):
     assert reply.token_ids == expected.tolist()
 
 
+@pytest.mark.full
 def test_distilgpt2_runs_from_the_example_and_matches_transformers(device):
     arch = EXAMPLES / "gpt2.py"
     command = [

@@ -125,6 +125,7 @@ def test_an_end_token_inside_an_accepted_run(counter, machine, tmp_path, place):
         assert engine._runner.launches.seats[0].tokens == prompt + reply.token_ids[:-1]
 
 
+@pytest.mark.quick("^mi300x")
 def test_lookup_follows_the_context_over_an_edit(lookup):
     prompt = [*span(10, 21), 99, *span(23, 36), 10, 11]
     reply = lookup.generate(prompt, 24)
@@ -133,6 +134,7 @@ def test_lookup_follows_the_context_over_an_edit(lookup):
     assert (reply.drafted, reply.accepted) == (17, 16)
 
 
+@pytest.mark.quick("^h200")
 def test_lookup_takes_the_longest_match_and_then_the_latest(lookup):
     right, wrong = span(13, 16), [90, 91, 92]
     for prompt in ([7, 11, 12, *right, 11, 12, *wrong, 7, 11, 12], [11, 12, *wrong, 11, 12, *right, 11, 12]):
@@ -142,6 +144,7 @@ def test_lookup_takes_the_longest_match_and_then_the_latest(lookup):
     assert lookup.generate([12, *wrong, 12], 4).drafted == 0  # One token is no match.
 
 
+@pytest.mark.quick("^h200")
 def test_lookup_backs_off_to_the_plain_kernel_and_comes_back(lookup):
     """The host watches the plain kernel's tokens, so how soon it sees a repeat depends on its pace."""
     prompt, launches = [*span(60, 130), 20], lookup._runner.launches
@@ -153,6 +156,7 @@ def test_lookup_backs_off_to_the_plain_kernel_and_comes_back(lookup):
 
 
 @pytest.mark.parametrize("draft", ["mistral-long-window", pytest.param("llama-tied-fp16", marks=pytest.mark.full)])
+@pytest.mark.quick("^h200")
 def test_a_useless_draft_model_of_another_shape_is_given_up(plain, tiny, machine, draft):
     with drafting(tiny(MODEL), tiny(draft), machine, draft_tokens=2) as engine:
         reply = engine.generate(PROMPT, 40)
@@ -161,6 +165,7 @@ def test_a_useless_draft_model_of_another_shape_is_given_up(plain, tiny, machine
         assert not engine._runner.launches._wide
 
 
+@pytest.mark.quick("^h200")
 def test_a_draft_model_that_gives_nan_only_wastes_time(plain, tiny, machine, tmp_path):
     def poison(tensors):
         tensors["model.embed_tokens.weight"][PROMPT[1]] = float("nan")
@@ -170,6 +175,7 @@ def test_a_draft_model_that_gives_nan_only_wastes_time(plain, tiny, machine, tmp
     assert reply == plain.generate(PROMPT, 6) and reply.acceptance is None
 
 
+@pytest.mark.quick("^h200")
 def test_a_nan_in_a_draft_or_in_an_earlier_request_fails_no_sound_one(counter, machine, tmp_path):
     def poison(tensors):
         tensors["model.embed_tokens.weight"][50] = float("nan")

@@ -117,6 +117,7 @@ def test_each_bad_candidate_has_an_outcome_and_only_a_good_one_wins(tune):
     assert tuned.stdout == invoke(*words, "--no-tuned").stdout
 
 
+@pytest.mark.full
 def test_sound_knobs_pass_the_check_across_spans(tune, monkeypatch):
     monkeypatch.setattr(sweep, "PREDICTED_LIMIT", 100)
     monkeypatch.setattr("kogen.tune.proposals._TPE_DRAWS", 0)
@@ -138,6 +139,7 @@ def test_pruned_candidates_are_never_compiled(tune, monkeypatch):
     assert figures["file"] is None and not WINNER.exists()
 
 
+@pytest.mark.full
 def test_a_gain_within_noise_loses_to_the_default(tune):
     figures = tune(poll_delay_cycles=[LEVEL])
     assert [finalist["knobs"] for finalist in figures["finalists"]] == [{"poll_delay_cycles": LEVEL}]
@@ -171,6 +173,7 @@ def test_a_load_goes_on_without_tuned_knobs_that_do_not_compile(tune, monkeypatc
     assert f"going on without {WINNER}" in caplog.text
 
 
+@pytest.mark.full
 def test_a_new_study_keeps_the_knobs_in_use_unless_it_beats_them(tune):
     first = tune(poll_delay_cycles=[GOOD])
     second = tune("--position", "9", poll_delay_cycles=[FAIR])
@@ -178,6 +181,7 @@ def test_a_new_study_keeps_the_knobs_in_use_unless_it_beats_them(tune):
     assert read_winner(WINNER).knobs == {"poll_delay_cycles": GOOD}
 
 
+@pytest.mark.full
 def test_the_budget_ends_a_sweep_and_the_next_goes_on(tune):
     assert by_delay(tune("--budget", "0.001", poll_delay_cycles=[GOOD])).keys() == {None}
     assert not WINNER.exists()
@@ -186,6 +190,7 @@ def test_the_budget_ends_a_sweep_and_the_next_goes_on(tune):
 
 
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL], ids=["interrupt", "kill"])
+@pytest.mark.quick("kill")
 def test_nothing_is_lost(tune, ending):
     with tuning_process([GOOD, HANGING, FAIR], "--jobs", "1") as process:
         assert any(f"poll_delay_cycles={GOOD}:" in line for line in process.stderr)
@@ -205,6 +210,7 @@ def test_nothing_is_lost(tune, ending):
     assert read_winner(WINNER).knobs == {"poll_delay_cycles": GOOD}
 
 
+@pytest.mark.full
 def test_two_cards_of_unequal_speed_share_a_study(tune):
     delays, storage = [SLOW, LEVEL, FAIR, GOOD], ("--storage", "sqlite:///shared.db", "--jobs", "1")
     with tuning_process(delays, *storage) as one, tuning_process(delays, *storage, pace=1.25) as other:

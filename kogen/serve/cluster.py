@@ -35,6 +35,16 @@ def ray_cluster(address: str | None) -> Iterator[None]:
         ray.shutdown()
 
 
+def bind_replica_to_node() -> None:
+    """For a replica's constructor. Serve then opens a port on every interface, whatever the node's address is."""
+    import ray
+    from ray._common.network_utils import build_address
+    from ray.serve._private import replica
+
+    add_port, own = replica.add_port_to_grpc_server, build_address(ray.util.get_node_ip_address(), 0)
+    replica.add_port_to_grpc_server = lambda server, address: add_port(server, own)
+
+
 @contextmanager
 def _without_dashboard() -> Iterator[None]:
     """With the dashboard and statistics off, Ray still starts their process, which queries clouds' metadata services.

@@ -25,6 +25,7 @@ from kogen.batching import Batching
 from kogen.errors import DeviceError, KogenError
 from kogen.parallel import Parallelism
 from kogen.serve.backend import About, Ask, Chat, Health, Update
+from kogen.serve.cluster import bind_replica_to_node
 from kogen.serve.local import LocalBackend
 from kogen.serve.refusals import ApiError
 
@@ -40,6 +41,7 @@ class Replica:
     """It lives in a process of Ray's, which sees only its own GPUs."""
 
     def __init__(self, model: str, load: Mapping[str, Any], batching: Batching) -> None:
+        bind_replica_to_node()
         self._backend = LocalBackend.load(model, load, batching, _GATHER_S)
 
     async def about(self) -> About:
@@ -91,11 +93,11 @@ class ReplicaBackend:
             self._handle = serve.run(bound, name=self._name, route_prefix=None)
             self.about: About = replace(self._handle.about.remote().result(), replicas=replicas)
         except BaseException as cause:
+            reason = self._reason(cause) if isinstance(cause, RuntimeError) else None
             self._delete()
-            if not isinstance(cause, RuntimeError):
+            if reason is None:
                 raise
-            ours = re.findall(r"kogen\.errors\.\w+: (.*)", str(cause))
-            raise KogenError(f"a replica could not start: {ours[-1] if ours else cause}") from None
+            raise KogenError(f"a replica could not start: {reason}") from None
         self._seats = asyncio.Semaphore(replicas * batching.batch)  # Serve's own queue does not keep the order.
         self._ready, self._heard_at, self._closing = replicas, time.monotonic(), threading.Event()
         self._watcher = threading.Thread(target=self._watch, name="kogen-replicas", daemon=True)
@@ -135,6 +137,7 @@ class ReplicaBackend:
     async def _next(self, updates: Any) -> Update:
         """Serve would wait without end for a replica to appear."""
         coming = asyncio.ensure_future(anext(updates))
+        coming.add_done_callback(lambda done: done.cancelled() or done.exception())  # Serve makes a cancel an error.
         try:
             while not (await asyncio.wait([coming], timeout=_WATCH_S))[0]:
                 if not (health := await self.health()).ready:
@@ -149,8 +152,17 @@ class ReplicaBackend:
     def _watch(self) -> None:
         while not self._closing.wait(_WATCH_S):
             with suppress(RayError, RayServeException, KeyError):
-                states = serve.status().applications[self._name].deployments[Replica.__name__].replica_states
-                self._ready, self._heard_at = states.get("RUNNING", 0), time.monotonic()
+                self._ready, self._heard_at = self._status().replica_states.get("RUNNING", 0), time.monotonic()
+
+    def _status(self) -> Any:
+        return serve.status().applications[self._name].deployments[Replica.__name__]
+
+    def _reason(self, failure: RuntimeError) -> str:
+        """The replica's own error is only in the traceback that Serve keeps."""
+        told = str(failure)
+        with suppress(RayError, RayServeException, KeyError):
+            told = self._status().message or told
+        return str([told, *re.findall(r"kogen\.errors\.\w+: (.*)", told)][-1])
 
     def _delete(self) -> None:
         """A cluster that was joined outlives the server."""

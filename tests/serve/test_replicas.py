@@ -64,7 +64,7 @@ def test_turns_find_their_prefix(site):
 
 
 def test_limits_and_cancels_are_those_of_one_engine(site):
-    with pytest.raises(openai.BadRequestError, match="context_length_exceeded"):
+    with pytest.raises(openai.BadRequestError, match="no room for a reply"):
         site.chat([{"role": "user", "content": "a" * 3000}], stream=True)
     for _ in range(2):  # The second round has seats only if the replicas gave up the first.
         with ExitStack() as stack:
@@ -115,7 +115,7 @@ def test_with_every_replica_gone_a_request_does_not_hang(site):
     for process in site.processes():
         if "ServeReplica" in " ".join(process.cmdline()):
             process.kill()
-    with pytest.raises(openai.InternalServerError, match=r"no_replica|replica_lost"):
+    with pytest.raises(openai.InternalServerError, match=r"no replica is ready|was lost"):
         site.chat(max_tokens=1)
     until(lambda: site.fetch("/health")[1]["status"] != "ok", 60)
     until(lambda: site.fetch("/health")[1]["status"] == "ok", 120)

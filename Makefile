@@ -14,7 +14,7 @@ run: $(VENV)/.installed
 	set -x; $(BIN)/kogen run "$(MODEL)" "$(PROMPT)" --chat $$options
 
 test: $(VENV)/.installed-dev rocm
-	$(BIN)/pytest -q -m "gpu and not full"
+	if $(BIN)/kogen targets | grep -q 'is present'; then $(BIN)/pytest -q -m "gpu and not full"; fi
 	$(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal -m "not full and not gpu"
 
 test-full: $(VENV)/.installed-dev rocm

@@ -17,6 +17,7 @@ def logits_of(folder, ids, device, simulation=SHUFFLED, **options):
 
 
 @pytest.mark.parametrize("case", CASES)
+@pytest.mark.quick("^(?!.*several-stages)")
 def test_matches_transformers(tiny, device, case):
     folder = tiny(case)
     ids = random_ids(folder, 41)
@@ -52,7 +53,7 @@ def test_several_rows_a_step_give_the_same_bits_as_one(tiny, device, case, rows)
         ("mistral-long-window", {"blocks": 1}),  # One block has every head.
     ],
 )
-@pytest.mark.quick("knobs[023]")
+@pytest.mark.quick("knobs[23]")
 def test_attention_split_over_blocks(tiny, device, case, knobs):
     folder = tiny(case)
     ids = random_ids(folder, 400)

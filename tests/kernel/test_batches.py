@@ -38,6 +38,7 @@ def running(engine):
     return len([job for job in engine._runner.launches._running.values() if job.live])
 
 
+@pytest.mark.quick("^h200")
 def test_each_request_has_its_own_options_and_gets_what_it_would_alone(engine, alone, tiny):
     folder = tiny(MODEL)
     requests = [

@@ -278,7 +278,7 @@ def test_a_fault_in_any_one_function_of_a_real_kernel_fails(function, body, faul
         ("poll(from.words, from.to_read(word))", "load_own((Words*)(from.words + from.to_read(word)))"),
     ],
 )
-@pytest.mark.quick("^poll_word")
+@pytest.mark.full
 def test_an_exchange_that_goes_round_the_prelude_fails(old, new):
     with pytest.raises(ToolchainError, match="makes no access with a scope"):
         compile_kernel(edited(old, new, real().source), real().schedule)

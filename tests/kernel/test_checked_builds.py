@@ -33,7 +33,7 @@ def gpus(shape):
 
 
 @pytest.mark.parametrize("shape", shapes(*(shape for shape in SHAPES if not shape.startswith(SLOW))))
-@pytest.mark.quick("1b|8b|0.6b|30b")
+@pytest.mark.quick("1b|30b")
 def test_every_bundled_shape_gives_a_gfx942_code_object(shape):
     built = kogen.build(shape, target="mi300x", tp=gpus(shape))
     assert_gfx942(built.binary)
@@ -73,6 +73,7 @@ SEVERAL = [
 @pytest.mark.parametrize(
     "options", [SEVERAL[0], *(pytest.param(x, marks=pytest.mark.full) for x in SEVERAL[1:])], ids=str
 )
+@pytest.mark.quick("mi300x")
 def test_kernels_for_several_tokens_and_ranks_pass_the_check(target, options):
     assert kogen.build("llama-3.2-1b", target, **options).resources.spill_bytes == 0
 
@@ -92,6 +93,7 @@ def test_a_link_with_the_wrong_access_fails_the_check(tiny, target, old, new, me
         compile_kernel(re.sub(old, new, rendered.source, count=1), rendered.schedule)
 
 
+@pytest.mark.full
 def test_knobs_that_spill_are_a_build_error():
     lightest = {"held_stages": 0, "attention_slices": 1}  # So that there is nothing to fall back to.
     with pytest.raises(kogen.ToolchainError, match=r"it spills .* lower warps \(now 16\)"):

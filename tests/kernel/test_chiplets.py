@@ -25,7 +25,7 @@ def logits_of(folder, ids, simulation=None, **options):
 
 
 @pytest.mark.parametrize("case", CASES)
-@pytest.mark.quick("^llama$|fp16|several|^mistral-window|14-over|128")
+@pytest.mark.quick("^llama$|several|^mistral-window|14-over")
 def test_matches_transformers(tiny, case):
     folder, number = tiny(case), list(CASES).index(case)
     ids = random_ids(folder, 41)
@@ -59,6 +59,7 @@ def test_more_parts_than_one_batch_of_polls_merges(tmp_path):
     assert judge(logits[-300:], *(part[-300:] for part in transformers_logits(folder, ids))).passed
 
 
+@pytest.mark.full
 def test_rows_knobs_and_placement_change_no_bit(tiny):
     folder = tiny("llama")
     ids, found = random_ids(folder, 9), []

@@ -45,7 +45,7 @@ def test_eight_gpus_match_pytorch(engine, folder):
 
 
 @pytest.mark.parametrize("tp", [2, pytest.param(1, marks=pytest.mark.full), pytest.param(4, marks=pytest.mark.full)])
-@pytest.mark.quick("^h200")
+@pytest.mark.full
 def test_the_number_of_gpus_changes_no_bit(engine, folder, machine, tp):
     if len(engine._runner.memory.devices) == 1:
         pytest.skip("needs 8 GPUs")

@@ -30,7 +30,7 @@ def test_a_bundled_descriptor_is_right_in_the_simulator(tiny, target):
     ],
     ids=lambda card: card.architecture,
 )
-@pytest.mark.quick("sm_86|gfx942")
+@pytest.mark.quick("sm_86")
 def test_a_probed_descriptor_builds(tmp_path, card):
     (tmp_path / "card.yaml").write_text(probe(card, lambda draft: 500e9))
     built = kogen.build("qwen3-0.6b", tmp_path / "card.yaml")
@@ -43,7 +43,7 @@ def test_a_probed_descriptor_builds(tmp_path, card):
     ("heads", "kv_heads", "head_dim", "rows"),
     [(8, 4, 256, 1), *(pytest.param(*sizes, marks=pytest.mark.full) for sizes in [(28, 4, 128, 8), (32, 32, 96, 1)])],
 )
-@pytest.mark.quick("h200")
+@pytest.mark.full
 def test_unusual_heads_do_not_spill(tmp_path, target, heads, kv_heads, head_dim, rows):
     sizes = {"num_attention_heads": heads, "num_key_value_heads": kv_heads, "head_dim": head_dim}
     rest = {"hidden_size": 3584, "intermediate_size": 18944, "num_hidden_layers": 4, "vocab_size": 50000}

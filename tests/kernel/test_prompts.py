@@ -55,6 +55,7 @@ def test_all_but_the_last_token_is_read_in_chunks(engine, tiny, passes, length, 
     assert passes == expected
 
 
+@pytest.mark.quick("^h200")
 def test_a_turn_goes_on_from_the_last_prompt_and_earlier_requests_change_no_bit(engine, tiny, passes):
     """What decode wrote for the last reply is read again, since prefill rounds it differently."""
     engine._runner.forget()

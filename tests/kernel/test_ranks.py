@@ -57,6 +57,7 @@ def test_logits_match_transformers(tiny, machine, case, tp):
     assert result.passed, result
 
 
+@pytest.mark.quick("^mi300x")
 def test_a_reply_is_one_launch_with_transformers_tokens(engine, tiny):
     prompt, before = random_ids(tiny(MODEL), 5), engine._runner.memory.launches
     assert_greedy(tiny(MODEL), prompt, engine.generate(prompt, 8).token_ids)
@@ -78,6 +79,7 @@ def test_a_cancel_ends_every_rank(engine):
     assert engine.generate([1, 2], 3).token_ids[:1] == first
 
 
+@pytest.mark.quick("^h200")
 def test_one_gpu_for_all_ranks_changes_no_bit(engine, tiny, machine):
     if len(engine._runner.memory.devices) == 1:
         pytest.skip("needs 4 GPUs")

@@ -46,7 +46,7 @@ def chi_square_is_small(counts, probabilities):
     ],
     ids=str,
 )
-@pytest.mark.quick("1.0|'top_k': 12")
+@pytest.mark.quick("'top_k': 12")
 def test_frequencies_follow_the_exact_distribution(engine, options):
     logits = engine.logits(PROMPT)
     (probabilities,) = exact(logits, **options)

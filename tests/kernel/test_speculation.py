@@ -82,6 +82,7 @@ def span(first, last):
 
 
 @pytest.mark.parametrize("options", OPTIONS[:2], ids=["greedy", "sampled"])
+@pytest.mark.quick("^h200|greedy")
 def test_right_drafts_are_all_accepted_in_one_launch(exact, plain, options):
     exact.generate(PROMPT, 1)  # A step that still reads the prompt has no rows to spare.
     before = exact._runner.memory.launches

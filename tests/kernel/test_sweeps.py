@@ -129,6 +129,7 @@ def test_sound_knobs_pass_the_check_across_spans(tune, monkeypatch):
     assert "logits within" in details["warps"]
 
 
+@pytest.mark.full
 def test_pruned_candidates_are_never_compiled(tune, monkeypatch):
     compiled, compile_it = [], sweep.Processes.compile
     monkeypatch.setattr(sweep.Processes, "compile", lambda *given: compiled.append(given[1]) or compile_it(*given))
@@ -146,6 +147,7 @@ def test_a_gain_within_noise_loses_to_the_default(tune):
     assert read_winner(WINNER).knobs == {}
 
 
+@pytest.mark.full
 def test_a_finalist_that_fails_late_never_wins(tune):
     figures = tune(poll_delay_cycles=[sweeps.FLAKY, FAIR])
     assert [trial["outcome"] for trial in figures["trials"]] == ["timed", "timed", "timed", "crashed"]
@@ -163,6 +165,7 @@ def test_a_worker_gives_back_each_kernels_memory(tmp_path):
     assert set(worker._device._allocations) == before
 
 
+@pytest.mark.full
 def test_a_load_goes_on_without_tuned_knobs_that_do_not_compile(tune, monkeypatch, caplog):
     tune(poll_delay_cycles=[GOOD])
     render = loading.render_kernel

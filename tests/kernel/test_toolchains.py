@@ -110,7 +110,7 @@ def test_doctor_names_what_it_finds(monkeypatch):
     monkeypatch.setattr(commands, "find_card", lambda vendor: card if vendor == "amd" else None)
     report = json.loads(doctor("--json"))
     assert " ".join(report) == "nvrtc nvdisasm rocm c++ gpu cache transformers fastapi ray optuna"
-    assert all(part["found"] for part in report.values())
+    assert all(part["found"] for name, part in report.items() if name != "ray")  # Only the full suite installs it.
     assert report["rocm"]["detail"].startswith("hiprtc ") and report["gpu"]["detail"].endswith("target mi300x")
 
 
@@ -119,6 +119,7 @@ def test_doctor_gives_a_way_out_for_each_missing_part(tmp_path, monkeypatch):
     for name, value in {"KOGEN_CACHE": tmp_path / "file", "CXX": "no-such-compiler", "PATH": tmp_path}.items():
         monkeypatch.setenv(name, str(value))
     monkeypatch.setattr("kogen.toolchain.rocm.find_rocm", lambda: None)
+    monkeypatch.setitem(sys.modules, "ray", None)
     monkeypatch.setattr(nvdisasm, "_packaged", lambda: None)
     monkeypatch.setattr(commands, "find_card", lambda vendor: None)
     missing = {line.split()[0]: line for line in doctor().splitlines() if line.split()[1] == "missing"}
@@ -128,5 +129,6 @@ def test_doctor_gives_a_way_out_for_each_missing_part(tmp_path, monkeypatch):
         "c++": "install g++",
         "gpu": "--device sim",
         "cache": "KOGEN_CACHE",
+        "ray": "kogen[ray]",
     }
     assert missing.keys() == ways_out.keys() and all(ways_out[name] in line for name, line in missing.items())

@@ -143,6 +143,7 @@ def test_git_takes_the_reviewable_files_only_and_keeps_their_bytes(built, tmp_pa
     assert invoke("build", "--check").exit_code == 0
 
 
+@pytest.mark.full
 def test_output_is_the_same_in_any_process_folder_and_locale(project, tmp_path):
     """Each copy has another name, and reaches its checkpoint through a link to a folder of another name."""
     save_config(
@@ -199,6 +200,7 @@ def crlf(path):
         (lambda: (FIRST / "kernel.cu").write_text(""), "damaged", "the file is empty"),
     ],
 )
+@pytest.mark.quick("ring|conclude|lacks schedule|no build|empty")
 def test_drift_fails_the_check_and_the_command_that_it_names_cures_it(built, spoil, kind, phrase):
     spoil()
     before = snapshot(built)

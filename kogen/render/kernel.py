@@ -97,6 +97,7 @@ def _library(schedule: Schedule, tasks: list[Task]) -> list[str]:
         "attention": attention,
         "entries": latent,
         "latent": latent,
+        "scan": select,
         "select": select,
         "routing": route,
         "experts": route,

@@ -123,13 +123,20 @@ def read_json(path: Path, error: type[KogenError], most: int = MAX_BYTES) -> Doc
         raise error(f"{path}: {_TOO_DEEP}") from None
     if not isinstance(data, dict):
         raise error(f"{path}: expected a JSON object")
-    level: list[Any] = [data]
-    for _ in range(MAX_DEPTH):
-        inside = (item for found in level for item in (found.values() if type(found) is dict else found))
-        level = [item for item in inside if type(item) in (dict, list)]
-    if level:
+    if nests_deeper(data, MAX_DEPTH):
         raise error(f"{path}: {_TOO_DEEP}")
     return Document(str(path), data, error, lambda: {keys: line for keys, line, _ in _json_keys(text)})
+
+
+def nests_deeper(data: dict[str, Any], levels: int) -> bool:
+    """`data` is parsed JSON, and is the first level."""
+    level: list[Any] = [data]
+    for _ in range(levels):
+        inside = (item for found in level for item in (found.values() if type(found) is dict else found))
+        level = [item for item in inside if type(item) in (dict, list)]
+        if not level:
+            return False
+    return True
 
 
 def _json_keys(text: str) -> Iterator[tuple[Keys, int, bool]]:

@@ -9,6 +9,7 @@ from typing import Any
 import pydantic_core
 from starlette.requests import Request
 
+from kogen.documents import nests_deeper
 from kogen.serve.refusals import ApiError
 
 MAX_DEPTH = 64
@@ -44,13 +45,9 @@ def parse_object(text: str | bytes, what: str, param: str | None = None) -> dict
         raise ApiError(f"{what} is not valid JSON: {cause}", param) from None
     if not isinstance(data, dict):
         raise ApiError(f"{what} must be a JSON object", param)
-    level: list[Any] = [data]
-    for _ in range(MAX_DEPTH):
-        members = (one.values() if type(one) is dict else one for one in level)
-        level = [item for items in members for item in items if type(item) in (dict, list)]
-        if not level:
-            return data
-    raise _too_deep(what, param)
+    if nests_deeper(data, MAX_DEPTH):
+        raise _too_deep(what, param)
+    return data
 
 
 def _too_deep(what: str, param: str | None) -> ApiError:

@@ -12,8 +12,8 @@ from contextlib import closing
 from types import SimpleNamespace
 from typing import Any, cast
 
-from kogen.checkpoint.tokenizer import Tokenizer
 from kogen.engine.launches import Kernels
+from kogen.engine.loading import tokenizer_of
 from kogen.engine.runner import Runner
 from kogen.models.source import open_model
 from kogen.render.abi import Finish
@@ -69,8 +69,7 @@ class PacedKernel:
 def paced_backend(model: str, kernel: PacedKernel) -> LocalBackend:
     """MODEL gives the tokenizer, the chat template and the end tokens."""
     opened = open_model(model, None, weights=True)
-    tokenizer = Tokenizer(opened.folder) if opened.folder and (opened.folder / "tokenizer.json").exists() else None
-    return LocalBackend(opened, Runner(Kernels(cast(Any, kernel), cast(Any, kernel))), tokenizer)
+    return LocalBackend(opened, Runner(Kernels(cast(Any, kernel), cast(Any, kernel))), tokenizer_of(opened))
 
 
 def _serve(model: str, rate: float, batch: int) -> None:

@@ -114,9 +114,14 @@ def open_runner(
     chosen = real or _simulated_target(named, settings, simulation, parallel.hosted(opened.graph.lanes))
     if len(opened.end_tokens) > MAX_END_TOKENS:
         raise CheckpointError(f"{opened.name} has {len(opened.end_tokens)} end tokens; the limit is {MAX_END_TOKENS}")
-    tokenizer, draft = _tokenizer(opened), batching.open_draft(opened, arch, weights=True, progress=progress)
+    tokenizer, draft = tokenizer_of(opened), batching.open_draft(opened, arch, weights=True, progress=progress)
     length = choose_context(opened, context, draft)
-    if draft and tokenizer and (drafts_own := _tokenizer(draft)) and (token := tokenizer.first_difference(drafts_own)):
+    if (
+        draft
+        and tokenizer
+        and (drafts_own := tokenizer_of(draft))
+        and (token := tokenizer.first_difference(drafts_own))
+    ):
         raise CheckpointError(
             f"{draft.name} cannot draft for {opened.name}: their tokenizers give {token!r} different ids; "
             "choose a draft model of the same family"
@@ -161,7 +166,7 @@ def open_runner(
     return opened, Runner(kernels, plan_drafting(single.schedule, widest)), tokenizer
 
 
-def _tokenizer(model: Model) -> Tokenizer | None:
+def tokenizer_of(model: Model) -> Tokenizer | None:
     return Tokenizer(model.folder) if model.folder and (model.folder / "tokenizer.json").exists() else None
 
 

@@ -162,7 +162,8 @@ class ReplicaBackend:
         told = str(failure)
         with suppress(RayError, RayServeException, KeyError):
             told = self._status().message or told
-        return str([told, *re.findall(r"kogen\.errors\.\w+: (.*)", told)][-1])
+        own: list[str] = re.findall(r"kogen\.errors\.\w+: (.*)", told)
+        return own[-1] if own else told
 
     def _delete(self) -> None:
         """A cluster that was joined outlives the server."""

@@ -258,11 +258,8 @@ REAL_FAULTS = [
 ]  # fmt: skip
 
 
-@pytest.mark.parametrize(
-    ("function", "body", "fault"),
-    [pytest.param(*row, marks=pytest.mark.full if n % 4 else ()) for n, row in enumerate(REAL_FAULTS)],
-)
-@pytest.mark.quick("^publish_word")
+@pytest.mark.parametrize(("function", "body", "fault"), REAL_FAULTS)
+@pytest.mark.quick("^publish_word.*make publish_word")
 def test_a_fault_in_any_one_function_of_a_real_kernel_fails(function, body, fault):
     source, count = re.subn(rf"(DEVICE \w+ {function}\([^)]*\) {{).*", rf"\1 {body} }}", real().source, count=1)
     assert count == 1

@@ -15,7 +15,6 @@ from kogen.parallel import Parallelism
 from kogen.target.loading import load_target
 from kogen.toolchain.kernels import compile_kernel
 
-SLOW = ("gpt-oss-20b", "deepseek-v3", "deepseek-v4")
 EM_AMDGPU, MACH_GFX942 = 224, 0x4C  # From the ELF header section of LLVM's AMDGPU guide.
 
 
@@ -24,15 +23,11 @@ def assert_gfx942(code):
     assert (code[:4], machine, flags & 0xFF) == (b"\x7fELF", EM_AMDGPU, MACH_GFX942)
 
 
-def shapes(*quick):
-    return [pytest.param(shape, marks=() if shape in quick else pytest.mark.full) for shape in SHAPES]
-
-
 def gpus(shape):
     return 8 if shape.startswith(("llama-3.1-70b", "deepseek-v3", "deepseek-v4")) else 1
 
 
-@pytest.mark.parametrize("shape", shapes(*(shape for shape in SHAPES if not shape.startswith(SLOW))))
+@pytest.mark.parametrize("shape", SHAPES)
 @pytest.mark.quick("1b|30b")
 def test_every_bundled_shape_gives_a_gfx942_code_object(shape):
     built = kogen.build(shape, target="mi300x", tp=gpus(shape))
@@ -41,7 +36,7 @@ def test_every_bundled_shape_gives_a_gfx942_code_object(shape):
     assert (built.resources.spill_bytes, built.resources.stack_bytes) == (0, 0)
 
 
-@pytest.mark.parametrize("shape", shapes("llama-3.2-1b", "llama-3.1-70b"))
+@pytest.mark.parametrize("shape", SHAPES)
 @pytest.mark.quick("1b")
 def test_every_bundled_shape_gives_a_listing_for_h200(shape):
     listing = kogen.build(shape, target="h200", tp=gpus(shape)).listing
@@ -70,10 +65,8 @@ SEVERAL = [
 
 
 @pytest.mark.parametrize("target", ["h200", "mi300x"])
-@pytest.mark.parametrize(
-    "options", [SEVERAL[0], *(pytest.param(x, marks=pytest.mark.full) for x in SEVERAL[1:])], ids=str
-)
-@pytest.mark.quick("mi300x")
+@pytest.mark.parametrize("options", SEVERAL, ids=str)
+@pytest.mark.quick("'batch': 4.*mi300x")
 def test_kernels_for_several_tokens_and_ranks_pass_the_check(target, options):
     assert kogen.build("llama-3.2-1b", target, **options).resources.spill_bytes == 0
 

@@ -44,7 +44,7 @@ def test_eight_gpus_match_pytorch(engine, folder):
     assert result.passed, result
 
 
-@pytest.mark.parametrize("tp", [2, pytest.param(1, marks=pytest.mark.full), pytest.param(4, marks=pytest.mark.full)])
+@pytest.mark.parametrize("tp", [2, 1, 4])
 @pytest.mark.full
 def test_the_number_of_gpus_changes_no_bit(engine, folder, machine, tp):
     if len(engine._runner.memory.devices) == 1:

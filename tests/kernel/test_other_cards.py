@@ -39,10 +39,7 @@ def test_a_probed_descriptor_builds(tmp_path, card):
 
 
 @pytest.mark.parametrize("target", ["h200", "a100", "mi300x"])
-@pytest.mark.parametrize(
-    ("heads", "kv_heads", "head_dim", "rows"),
-    [(8, 4, 256, 1), *(pytest.param(*sizes, marks=pytest.mark.full) for sizes in [(28, 4, 128, 8), (32, 32, 96, 1)])],
-)
+@pytest.mark.parametrize(("heads", "kv_heads", "head_dim", "rows"), [(8, 4, 256, 1), (28, 4, 128, 8), (32, 32, 96, 1)])
 @pytest.mark.full
 def test_unusual_heads_do_not_spill(tmp_path, target, heads, kv_heads, head_dim, rows):
     sizes = {"num_attention_heads": heads, "num_key_value_heads": kv_heads, "head_dim": head_dim}

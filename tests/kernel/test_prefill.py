@@ -9,12 +9,11 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from architectures import cohere, olmo2, unusual
 from checkpoints import CASES, EXAMPLES, random_ids, save_checkpoint
-from test_language import cohere, olmo2
 from test_real_models import SMOL_FOLDER
 
 import kogen
-import kogen.dsl as kg
 from kogen.bench.accuracy import judge, relative_error, transformers_logits
 from kogen.engine.loading import open_runner
 from kogen.models.source import open_model
@@ -146,25 +145,6 @@ def test_a_real_model(device):
     with load(SMOL_FOLDER, device, chunk=20, knobs={"rows": 6}) as rig:
         result = rig.accuracy(folder, ids)
     assert result.passed, result
-
-
-def unusual(tokens, w, c):
-    """Two attentions a layer, 10 query heads on one KV head, three matrices a task, maps, and a lookup in a product."""
-
-    def attend(x, w, heads, size, **options):
-        q, k, v = (kg.heads(kg.linear(x, w[n], count * size), size) for n, count in enumerate((heads, 1, 1)))
-        if size % 2 == 0:
-            q, k = kg.rope(q, kg.Rope(50.0)), kg.rope(k, kg.Rope(900.0, pairs="adjacent"))
-        return kg.attention(q / (1 + kg.row_max(abs(q))), k, v, **options)
-
-    def block(x, i):
-        h = x + kg.linear(attend(kg.rms_norm(x, None, 1e-6), w[i].first, 10, 5), w[i].join, 37)
-        a, b, gate = (kg.linear(h / (1 + kg.row_max(abs(h))), w[i].mlp[n], 70) for n in range(3))
-        wide = attend(kg.tanh(a) * b + kg.sigmoid(gate), w[i].second, 2, c.head_dim, window=6, scale=-0.1)
-        return kg.layer_norm(x + kg.linear(wide, w[i].down, 37), w[i].gain, w[i].bias, 1e-6)
-
-    x = kg.linear(kg.embedding(tokens, w.table, 19, 13), w.widen, 37) + kg.embedding(kg.positions(), w.places, 320, 37)
-    return kg.linear(kg.layers(block, x, 2), w.head, 19)
 
 
 @pytest.mark.parametrize("head_dim", cases((34, 200), (34,)))

@@ -7,10 +7,9 @@ from contextlib import closing
 import ml_dtypes
 import numpy as np
 import pytest
+from architectures import hashed, unusual
 from checkpoints import CASES, EXAMPLES, EXPERT_CASES, SMOL, save_checkpoint
 from narrow_checkpoints import NARROW_CASES
-from test_prefill import unusual
-from test_prefill_experts import hashed
 
 import kogen
 from kogen.compiler import render

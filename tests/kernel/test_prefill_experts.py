@@ -7,6 +7,7 @@ from contextlib import closing
 import numpy as np
 import pytest
 import torch
+from architectures import hashed
 from builds import invoke
 from caches import assert_same_cache
 from checkpoints import EXPERT_CASES, ODD, copy_with, edit_tensors, random_ids, save_checkpoint
@@ -122,21 +123,6 @@ def test_verify_checks_groups_a_bias_and_a_shared_expert(grouped, device, tp):
     assert (
         verdict.prefill.passed and verdict.prefill_choices.choices == 2 * 2 * 20
     )  # Groups and experts, in two layers.
-
-
-def hashed(tokens, w, c):
-    """Routing by the token, an expert with one first matrix, and a norm of the mixture."""
-
-    def block(x, i):
-        x = x + kg.linear(kg.attention(*(kg.heads(kg.linear(x, w[i].qkv[n], 16), 8) for n in range(3))), w[i].o, 40)
-
-        def expert(e):
-            return kg.linear(kg.gelu(kg.linear(x, w[i].up[e], 65, w[i].lift[e])), w[i].down[e], 40, w[i].shift[e])
-
-        chosen = kg.hashed(tokens, w[i].lists, 19, 3, 7)
-        return kg.rms_norm(x + kg.experts(expert, chosen, kg.sigmoid(kg.linear(x, w[i].router, 7))), None, 1e-6)
-
-    return kg.linear(kg.layers(block, kg.embedding(tokens, w.table, 19, 40), 3), w.head, 19)
 
 
 @pytest.mark.full

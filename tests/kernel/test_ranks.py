@@ -5,10 +5,10 @@ from contextlib import closing
 
 import numpy as np
 import pytest
+from architectures import cohere, olmo2
 from builds import invoke
 from checkpoints import CASES, EXAMPLES, accuracy, assert_greedy, random_ids, save_checkpoint
 from laneformers import save_laneformer
-from test_language import cohere, olmo2
 
 import kogen
 from kogen.bench.accuracy import relative_error

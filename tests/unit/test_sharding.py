@@ -6,8 +6,8 @@ from fractions import Fraction
 
 import numpy as np
 import pytest
+from architectures import cohere, everything, olmo2
 from checkpoints import CASES, EXAMPLES, random_ids, save_checkpoint
-from kernel.test_language import cohere, everything, olmo2
 from safetensors.numpy import save_file
 
 import kogen

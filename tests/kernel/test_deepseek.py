@@ -4,8 +4,7 @@ import numpy as np
 import pytest
 from checkpoints import DEEPSEEK_CASES, copy_with, edit_tensors, random_ids, routed_accuracy, save_checkpoint
 from combinations import on_machines
-from test_ranks import dealt
-from test_speculation import tireless
+from engines import dealt, tireless
 
 import kogen
 from kogen.bench.accuracy import judge, transformers_reference

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import sweeps
 from builds import invoke, save_config
-from test_experts import choices
+from engines import choices
 
 import kogen
 from kogen.bench import speed

@@ -10,8 +10,8 @@ import torch
 from caches import assert_same_cache
 from checkpoints import EXPERT_CASES, accuracy, copy_with, edit_tensors, random_ids, routed_accuracy
 from combinations import on_machines
+from engines import choices, dealt
 from narrow_checkpoints import save_tensors
-from test_ranks import dealt
 
 import kogen
 import kogen.dsl as kg
@@ -31,11 +31,6 @@ SAMPLED = {"temperature": 1.0, "seed": 4}
 def edited(tiny, tmp_path):
     """A changed copy of the model. It keeps the name, so its kernel is compiled once."""
     return lambda edit: edit_tensors(copy_with(tiny(MODEL), tmp_path / tiny(MODEL).name), edit)
-
-
-def choices(engine, ids):
-    """[layer, token, slot]"""
-    return np.stack([taken.numbers for taken in trace(engine._model.graph, engine._runner, ids).taken])
 
 
 @on_machines(

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 from builds import invoke
 from checkpoints import accuracy, random_ids, save_checkpoint
+from engines import dealt
 from laneformers import OPTIONS, laneformer_from_llama, laneformer_logits, save_laneformer
-from test_ranks import dealt
 
 import kogen
 from benchmarks import all_reduce

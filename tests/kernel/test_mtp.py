@@ -6,8 +6,7 @@ import torch
 import transformers
 from checkpoints import DEEPSEEK_CASES, copy_with, edit_tensors, random_ids, save_checkpoint
 from combinations import on_machines
-from test_ranks import dealt
-from test_speculation import OPTIONS, tireless
+from engines import SAMPLINGS, dealt, tireless
 from transformers.modeling_layers import MtpModel
 
 import kogen
@@ -79,7 +78,7 @@ def test_a_layer_that_is_right_has_nearly_every_draft_accepted(folder, machine, 
 
     simple, prompt = edit_tensors(copy_with(folder, tmp_path / folder.name), simplify), [5, 9, 100, 13]
     with kogen.load(simple, **machine) as plain, kogen.load(simple, speculate="mtp", batch=2, **machine) as engine:
-        for options in OPTIONS[:2]:
+        for options in SAMPLINGS[:2]:
             reply = engine.generate(prompt, 12, **options)
             assert reply.token_ids == plain.generate(prompt, 12, **options).token_ids
             assert reply.accepted >= reply.drafted - 1 >= 4

@@ -8,6 +8,7 @@ import pytest
 from architectures import cohere, olmo2
 from builds import invoke
 from checkpoints import CASES, EXAMPLES, accuracy, assert_greedy, random_ids, save_checkpoint
+from engines import dealt
 from laneformers import save_laneformer
 
 import kogen
@@ -17,23 +18,10 @@ from kogen.engine.jobs import Job
 from kogen.engine.loading import open_runner
 from kogen.profile.recording import record
 from kogen.render.abi import Phase
-from kogen.runtime.cards import find_card
 from kogen.runtime.launcher import Sampling
-from kogen.runtime.peers import choose_cards
 
 MODEL = "qwen2-two-classes"
 FILTERS = [{}, {"top_k": 5}, {"top_p": 0.6}, {"top_k": 200, "top_p": 0.9}]
-
-
-def dealt(machine, tp):
-    """Keywords of `kogen.load`. Where there are too few cards, one plays them all."""
-    if machine["device"] == "sim":
-        return {**machine, "tp": tp, "knobs": {"blocks": 3}}
-    try:
-        choose_cards(find_card(), tp)
-    except kogen.DeviceError:
-        return {**machine, "tp": tp, "shared_gpu": True}
-    return {**machine, "tp": tp}
 
 
 @pytest.fixture(scope="module")

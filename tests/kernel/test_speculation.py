@@ -7,6 +7,7 @@ import pytest
 import torch
 from caches import assert_same_cache
 from checkpoints import EXAMPLES, assert_greedy, copy_with, edit_tensors, random_ids
+from engines import SAMPLINGS, tireless
 from tokenizer_files import add_tokenizer
 
 import kogen
@@ -14,7 +15,6 @@ from kogen.runtime.batch import CREDIT_STEPS
 
 MODEL, CONTEXT = "qwen2-two-classes", 96
 PROMPT = [5, 9, 200, 13]
-OPTIONS = [{}, {"temperature": 0.8, "seed": 1}, {"temperature": 1.0, "top_k": 9, "top_p": 0.8, "seed": 2}]
 
 
 @pytest.fixture(scope="module")
@@ -47,12 +47,6 @@ def rough(tiny, machine, tmp_path_factory):
         yield tireless(engine)
 
 
-def tireless(engine):
-    launches = engine._runner.launches
-    launches.drafting = type(launches.drafting)(launches.drafting.drafter, launches.drafting.drafts, 0.0)
-    return engine
-
-
 @pytest.fixture(scope="module")
 def counter(tiny, tmp_path_factory):
     """A model whose greedy reply counts up from the last token, whatever came before."""
@@ -81,7 +75,7 @@ def span(first, last):
     return list(range(first, last + 1))
 
 
-@pytest.mark.parametrize("options", OPTIONS[:2], ids=["greedy", "sampled"])
+@pytest.mark.parametrize("options", SAMPLINGS[:2], ids=["greedy", "sampled"])
 @pytest.mark.quick("^h200|greedy")
 def test_right_drafts_are_all_accepted_in_one_launch(exact, plain, options):
     exact.generate(PROMPT, 1)  # A step that still reads the prompt has no rows to spare.
@@ -92,7 +86,7 @@ def test_right_drafts_are_all_accepted_in_one_launch(exact, plain, options):
     assert exact._runner.memory.launches == before + 1
 
 
-@pytest.mark.parametrize("options", [OPTIONS[0], *full(*OPTIONS[1:])], ids=["greedy", "sampled", "filtered"])
+@pytest.mark.parametrize("options", [SAMPLINGS[0], *full(*SAMPLINGS[1:])], ids=["greedy", "sampled", "filtered"])
 def test_wrong_drafts_are_rolled_back(rough, plain, tiny, options):
     """The reply crosses the edge of a page on either vendor, and its window is shorter than a few steps."""
     prompt = random_ids(tiny(MODEL), 57)
@@ -196,7 +190,7 @@ def test_a_nan_in_a_draft_or_in_an_earlier_request_fails_no_sound_one(counter, m
 @pytest.mark.full
 def test_a_batch_shares_its_spare_rows_among_drafts(plain, tiny, machine):
     folder = tiny(MODEL)
-    requests = [kogen.Request(random_ids(folder, 3 + 9 * n, n), 14 - 3 * n, **OPTIONS[n % 3]) for n in range(4)]
+    requests = [kogen.Request(random_ids(folder, 3 + 9 * n, n), 14 - 3 * n, **SAMPLINGS[n % 3]) for n in range(4)]
     with drafting(folder, folder, machine, batch=3) as engine:
         replies = engine.generate_batch(requests)
         assert replies == [plain.generate(**vars(request)) for request in requests]
@@ -206,10 +200,10 @@ def test_a_batch_shares_its_spare_rows_among_drafts(plain, tiny, machine):
 
 @pytest.mark.full
 def test_a_stream_with_drafts_resumes_after_another_request(rough, plain):
-    stream = rough.stream(PROMPT, 20, **OPTIONS[1])
+    stream = rough.stream(PROMPT, 20, **SAMPLINGS[1])
     pieces = [next(stream)]
     assert rough.generate([1, 2, 3], 4) == plain.generate([1, 2, 3], 4)
-    assert kogen.Reply.of([*pieces, *stream]) == plain.generate(PROMPT, 20, **OPTIONS[1])
+    assert kogen.Reply.of([*pieces, *stream]) == plain.generate(PROMPT, 20, **SAMPLINGS[1])
 
 
 def test_a_planted_fault_in_the_roll_back_shows(counter, machine, plant):

@@ -1,6 +1,7 @@
 """Tiny random checkpoints, written by transformers, whose weights are large enough to show faults."""
 
 import json
+import os
 import shutil
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from kogen.bench.trace import trace
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMOL_FOLDER = os.environ.get("KOGEN_TEST_SMOLLM2", SMOL)  # For a machine without a network.
 
 transformers.logging.disable_progress_bar()
 

@@ -1,4 +1,4 @@
-"""Runs a test's cases on every `machine`, and leaves most of the pairs to `make test-full`."""
+"""Runs a test's cases on every `machine`, and leaves most cases to `make test-full`."""
 
 import pytest
 
@@ -15,3 +15,8 @@ def on_machines(names, cases, quick=(), machines=MACHINES):
 
     marked = [pytest.param(*values, marks=marks(values)) for values in every]
     return pytest.mark.parametrize(["machine", *names], marked, indirect=["machine"])
+
+
+def cases(names, quick):
+    """Parameters that are `full` unless they are in `quick`, on a GPU too."""
+    return [pytest.param(name, marks=() if name in quick else pytest.mark.full) for name in names]

@@ -11,9 +11,10 @@ from architectures import hashed
 from builds import invoke
 from caches import assert_same_cache
 from checkpoints import EXPERT_CASES, ODD, copy_with, edit_tensors, random_ids, save_checkpoint
+from combinations import cases
 from engines import dealt
 from narrow_checkpoints import NARROW_CASES
-from test_prefill import assert_cuts_change_no_bit, cases, load
+from prefill_rig import assert_cuts_change_no_bit, load
 
 import kogen
 import kogen.dsl as kg

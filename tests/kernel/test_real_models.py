@@ -5,7 +5,7 @@ import os
 
 import pytest
 import transformers
-from checkpoints import EXAMPLES, SMOL, accuracy, assert_greedy
+from checkpoints import EXAMPLES, SMOL_FOLDER, accuracy, assert_greedy
 from click.testing import CliRunner
 
 import kogen
@@ -15,7 +15,6 @@ from kogen.models.source import open_model
 pytestmark = pytest.mark.hub
 
 # A machine without a network can name a folder that holds the model.
-SMOL_FOLDER = os.environ.get("KOGEN_TEST_SMOLLM2", SMOL)
 GPT2_FOLDER = os.environ.get("KOGEN_TEST_DISTILGPT2", "distilbert/distilgpt2")
 GRANITE_FOLDER = os.environ.get("KOGEN_TEST_GRANITE", "ibm-granite/granite-3.1-1b-a400m-instruct")
 

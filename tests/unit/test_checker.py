@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 from hypothesis import given, reject
 from plans import machines, model_sizes
+from schedules import changed
 
 import kogen
 from kogen.checkpoint.config import Config
@@ -31,79 +32,75 @@ def with_task(index, **changes):
     return with_tasks(*(replace(task, **changes) if n == index else task for n, task in enumerate(TASKS)))
 
 
-def swapped(old, new, item=SOUND):
-    """The schedule with `old` replaced wherever it is mentioned, as a consistent planner's mistake would have it."""
-    if type(item) is type(old) and item == old:
-        return new
-    if isinstance(item, tuple):
-        return tuple(swapped(old, new, part) for part in item)
-    if type(item).__module__.removeprefix("kogen.schedule.") in ("program", "tasks", "values", "formula"):
-        return replace(item, **{name: swapped(old, new, part) for name, part in vars(item).items()})
-    return item
-
-
-def changed(item, **changes):
-    return swapped(item, replace(item, **changes))
-
-
 def without_wait(index):
     term = next(term for term in TASKS[index].sweeps[0].formula.terms if term.op == "received")
-    return changed(term, op="kept")
+    return changed(SOUND, term, op="kept")
 
 
 (RESIDUAL,), (HIDDEN,), (Q, K, _) = TASKS[OUT].values, TASKS[GATE_UP].values, TASKS[QKV].values
 MUTANTS = {
     "a dropped wait": (lambda: without_wait(GATE_UP), "reads all of o_proj without waiting"),
-    "a dropped publish": (lambda: changed(HIDDEN, exchange=None), "gate_up, which is never published"),
-    "a dropped owner's copy": (lambda: changed(RESIDUAL, kept=None), "without waiting for the block that owns it"),
+    "a dropped publish": (lambda: changed(SOUND, HIDDEN, exchange=None), "gate_up, which is never published"),
+    "a dropped owner's copy": (
+        lambda: changed(SOUND, RESIDUAL, kept=None),
+        "without waiting for the block that owns it",
+    ),
     "a dropped task": (lambda: with_tasks(*TASKS[:OUT], *TASKS[OUT + 1 :]), "o_proj, which nothing writes"),
     "a repeated task": (lambda: with_tasks(TASKS[QKV], *TASKS), "q is written twice"),
     "tasks out of order": (lambda: with_tasks(TASKS[1], TASKS[0], *TASKS[2:]), "a cycle of waits"),
-    "a result written early": (lambda: changed(RESIDUAL, role="carry_out"), "the last task, and no other"),
-    "an exchange reused": (lambda: changed(K, exchange=Q.exchange), "exchange q is reused while it may be read"),
-    "an owner's copy reused": (lambda: changed(RESIDUAL, kept=0), "owner's copies: .* overlaps"),
-    "a stage reused": (lambda: changed(SOUND.stream, copies_in_flight=99), "reuse a stage"),
-    "a task that runs ahead": (lambda: changed(TASKS[GATE_UP].sweeps[0].formula, terms=()), "waits for nothing"),
-    "exchanges overlap": (lambda: changed(K.exchange, offset=K.exchange.offset - 1), "q overlaps k"),
-    "an exchange too short": (lambda: changed(Q.exchange, words=Q.width - 4), "q overlaps the next slot"),
-    "weights overlap": (lambda: changed(TASKS[DOWN].weights, stride=512), r"down_proj\[0\] overlaps down_proj\[1\]"),
+    "a result written early": (lambda: changed(SOUND, RESIDUAL, role="carry_out"), "the last task, and no other"),
+    "an exchange reused": (lambda: changed(SOUND, K, exchange=Q.exchange), "exchange q is reused while it may be read"),
+    "an owner's copy reused": (lambda: changed(SOUND, RESIDUAL, kept=0), "owner's copies: .* overlaps"),
+    "a stage reused": (lambda: changed(SOUND, SOUND.stream, copies_in_flight=99), "reuse a stage"),
+    "a task that runs ahead": (lambda: changed(SOUND, TASKS[GATE_UP].sweeps[0].formula, terms=()), "waits for nothing"),
+    "exchanges overlap": (lambda: changed(SOUND, K.exchange, offset=K.exchange.offset - 1), "q overlaps k"),
+    "an exchange too short": (lambda: changed(SOUND, Q.exchange, words=Q.width - 4), "q overlaps the next slot"),
+    "weights overlap": (
+        lambda: changed(SOUND, TASKS[DOWN].weights, stride=512),
+        r"down_proj\[0\] overlaps down_proj\[1\]",
+    ),
     "the wrong weights": (lambda: with_task(DOWN, weights=TASKS[OUT].weights), "does not hold the tiles"),
-    "tiles overlap": (lambda: changed(TASKS[QKV].outputs[1], first_tile=1), "not every element is written once"),
+    "tiles overlap": (lambda: changed(SOUND, TASKS[QKV].outputs[1], first_tile=1), "not every element is written once"),
     "a tile left out": (lambda: with_task(OUT, tiles=TASKS[OUT].tiles - 1), "not every element is written once"),
     "a group too large": (lambda: with_task(OUT, group_tiles=33), "never written"),
     "the cache too short": (lambda: with_task(ATTENTION, cache_offset=16), "KV cache: .* overlaps the end"),
     "too many splits": (lambda: with_task(ATTENTION, splits=17), "a cycle of waits"),
-    "a reduction left out": (lambda: changed(TASKS[QKV].sweeps[0], reductions=()), "sum0 before its sweep"),
-    "the workspace too small": (lambda: changed(SOUND.shared, workspace_bytes=128), "operand overlaps"),
-    "a ring too deep": (lambda: changed(SOUND.stream, ring_stages=15), "the ring and the workspace overlap"),
-    "too many blocks": (lambda: changed(SOUND.grid, blocks=133), "only 132 can be resident"),
-    "too many registers": (lambda: changed(SOUND.grid, registers=232), "more registers"),
+    "a reduction left out": (lambda: changed(SOUND, TASKS[QKV].sweeps[0], reductions=()), "sum0 before its sweep"),
+    "the workspace too small": (lambda: changed(SOUND, SOUND.shared, workspace_bytes=128), "operand overlaps"),
+    "a ring too deep": (lambda: changed(SOUND, SOUND.stream, ring_stages=15), "the ring and the workspace overlap"),
+    "too many blocks": (lambda: changed(SOUND, SOUND.grid, blocks=133), "only 132 can be resident"),
+    "too many registers": (lambda: changed(SOUND, SOUND.grid, registers=232), "more registers"),
     "too many stages held": (lambda: with_task(OUT, held_stages=3), "wait for ones that never come"),
     "slices under a window": (lambda: with_task(ATTENTION, window=9), "keys that they never wrote"),
-    "a count never reached": (lambda: changed(HIDDEN.exchange, counter=0, arrivals=129), "wait for 129 arrivals"),
-    "a layer left out": (lambda: changed(SOUND.routines[1], regions=(1, 2)), "each region once"),
+    "a count never reached": (
+        lambda: changed(SOUND, HIDDEN.exchange, counter=0, arrivals=129),
+        "wait for 129 arrivals",
+    ),
+    "a layer left out": (lambda: changed(SOUND, SOUND.routines[1], regions=(1, 2)), "each region once"),
 }
 
 
 AMD = plan(open_model("qwen3-0.6b", None, weights=False).graph, load_target("mi300x"), "bf16", Knobs())
 
 
-def on_amd(item, **changes):
-    return swapped(item, replace(item, **changes), AMD)
-
-
 AMD_ATTENTION = AMD.routines[1].tasks[ATTENTION]
 MUTANTS |= {
-    "a stage without a feeder": (lambda: on_amd(AMD.stream, copies_in_flight=5), "none of the 4 feeder warps loads"),
-    "half a stage loaded": (lambda: on_amd(AMD.stream, stage_loads=8), "each byte of a stage once"),
-    "copies overlap": (lambda: on_amd(AMD.exchanges[1], offset=8), "carry overlaps q"),
+    "a stage without a feeder": (
+        lambda: changed(AMD, AMD.stream, copies_in_flight=5),
+        "none of the 4 feeder warps loads",
+    ),
+    "half a stage loaded": (lambda: changed(AMD, AMD.stream, stage_loads=8), "each byte of a stage once"),
+    "copies overlap": (lambda: changed(AMD, AMD.exchanges[1], offset=8), "carry overlaps q"),
     "too little room for copies": (lambda: replace(AMD, copied_bytes=AMD.copied_bytes - 4), "overlaps the end"),
-    "a copy left unwritten": (lambda: on_amd(AMD.exchanges[1], copies=2), "a copy that nothing writes"),
-    "a map that leaves the copies": (lambda: on_amd(AMD.placement, flips=(4096, 0)), "outside an exchange's copies"),
-    "splits beyond one L2": (lambda: on_amd(AMD_ATTENTION, splits=39), "a cycle of waits"),
-    "heads without an L2": (lambda: on_amd(AMD.placement, l2s=4), "some heads have no block"),
-    "pages overlap": (lambda: on_amd(AMD_ATTENTION, page_bytes=16384), "a page of its cache overlaps"),
-    "too many threads": (lambda: on_amd(AMD.grid, warps=16), "1280 threads exceed 1024"),
+    "a copy left unwritten": (lambda: changed(AMD, AMD.exchanges[1], copies=2), "a copy that nothing writes"),
+    "a map that leaves the copies": (
+        lambda: changed(AMD, AMD.placement, flips=(4096, 0)),
+        "outside an exchange's copies",
+    ),
+    "splits beyond one L2": (lambda: changed(AMD, AMD_ATTENTION, splits=39), "a cycle of waits"),
+    "heads without an L2": (lambda: changed(AMD, AMD.placement, l2s=4), "some heads have no block"),
+    "pages overlap": (lambda: changed(AMD, AMD_ATTENTION, page_bytes=16384), "a page of its cache overlaps"),
+    "too many threads": (lambda: changed(AMD, AMD.grid, warps=16), "1280 threads exceed 1024"),
 }
 
 GRAPHS = [open_model(name, None, weights=False).graph for name in ("llama-3.2-1b", "qwen3-0.6b")]
@@ -111,33 +108,38 @@ WIDE = plan(GRAPHS[0], load_target("h200"), "bf16", Knobs(), Batch(2, "model", 3
 WIDE_TASKS, DRAFT_TASKS = (model.routines[1].tasks for model in WIDE.models)
 
 
-def in_batch(item, **changes):
-    return swapped(item, replace(item, **changes), WIDE)
-
-
 MUTANTS |= {
-    "more drafts than rows": (lambda: in_batch(WIDE.batch, drafts=8), "need more than 8 rows"),
+    "more drafts than rows": (lambda: changed(WIDE, WIDE.batch, drafts=8), "need more than 8 rows"),
     "no draft model": (lambda: replace(WIDE, draft=None), "waited for but absent"),
     "a draft with its own ring": (
         lambda: replace(WIDE, draft=replace(WIDE.draft, stream=replace(WIDE.stream, copies_in_flight=1))),
         "another stream",
     ),
-    "a draft over the model's cache": (lambda: in_batch(DRAFT_TASKS[ATTENTION], cache_offset=0), "KV cache: .* over"),
-    "a draft over the model's weights": (lambda: in_batch(DRAFT_TASKS[OUT].weights, base=0), "weights: .* overlaps"),
+    "a draft over the model's cache": (
+        lambda: changed(WIDE, DRAFT_TASKS[ATTENTION], cache_offset=0),
+        "KV cache: .* over",
+    ),
+    "a draft over the model's weights": (
+        lambda: changed(WIDE, DRAFT_TASKS[OUT].weights, base=0),
+        "weights: .* overlaps",
+    ),
     "a draft on the model's exchange": (
-        lambda: in_batch(DRAFT_TASKS[QKV].values[0], exchange=WIDE_TASKS[QKV].values[0].exchange),
+        lambda: changed(WIDE, DRAFT_TASKS[QKV].values[0], exchange=WIDE_TASKS[QKV].values[0].exchange),
         "exchange q is reused",
     ),
-    "slices with roll-back": (lambda: in_batch(WIDE_TASKS[ATTENTION], slices=2), "may be rolled back"),
-    "a run too long": (lambda: in_batch(WIDE_TASKS[ATTENTION], run_tokens=3), "more query heads than"),
-    "a poll beyond the rows": (lambda: in_batch(WIDE_TASKS[OUT].sweeps[0], poll_rows=9), "polls rows that nothing"),
+    "slices with roll-back": (lambda: changed(WIDE, WIDE_TASKS[ATTENTION], slices=2), "may be rolled back"),
+    "a run too long": (lambda: changed(WIDE, WIDE_TASKS[ATTENTION], run_tokens=3), "more query heads than"),
+    "a poll beyond the rows": (
+        lambda: changed(WIDE, WIDE_TASKS[OUT].sweeps[0], poll_rows=9),
+        "polls rows that nothing",
+    ),
 }
 
 
 @pytest.mark.parametrize("name", MUTANTS)
 def test_a_mutant_is_rejected(name):
     mutate, message = MUTANTS[name]
-    check(swapped(SOUND.grid, SOUND.grid))
+    check(changed(SOUND, SOUND.grid))
     with pytest.raises(kogen.ScheduleError, match=message):
         check(mutate())
 

@@ -1,9 +1,7 @@
 """A mistake in a model is reported at its author's line."""
 
-import inspect
-import re
-
 import pytest
+from schedules import at_its_line
 
 import kogen
 import kogen.dsl as kg
@@ -15,6 +13,8 @@ from kogen.target.loading import load_target
 
 
 def compile_block(block):
+    """A Python exception is placed in the file of `forward`, so that must be this one."""
+
     def forward(tokens, w, c):
         return kg.linear(kg.layers(lambda x, i: block(x, w), kg.embedding(tokens, w.e, 9, 12), 2), w.head, 9)
 
@@ -51,8 +51,7 @@ MISTAKES = [
 
 @pytest.mark.parametrize(("block", "message"), MISTAKES, ids=[message for _, message in MISTAKES])
 def test_the_error_points_at_the_line(block, message):
-    line = inspect.getsourcelines(block)[1]
-    with pytest.raises(kogen.KogenError, match=f"^{re.escape(__file__)}:{line}: .*{message}"):
+    with at_its_line(block, message):
         compile_block(block)
 
 

@@ -1,9 +1,9 @@
 """A mistake with lanes is reported at its author's line."""
 
-import inspect
 import re
 
 import pytest
+from schedules import at_its_line
 
 import kogen
 import kogen.dsl as kg
@@ -31,11 +31,6 @@ def shard_model(block=lambda x, w, lanes, old: x, head=lambda x, w, lanes: kg.li
     return shard(trace(forward, None), 2)
 
 
-def at_its_line(function, message):
-    line = inspect.getsourcelines(function)[1]
-    return pytest.raises(kogen.ModelError, match=f"^{re.escape(__file__)}:{line}: .*{message}")
-
-
 MISTAKES = [
     (lambda x, w, lanes, old: kg.Lanes(1), "from 2 to 8 lanes, not 1"),
     (lambda x, w, lanes, old: kg.Lanes(9), "from 2 to 8 lanes, not 9"),
@@ -60,7 +55,7 @@ MISTAKES = [
 
 @pytest.mark.parametrize(("block", "message"), MISTAKES, ids=[message for _, message in MISTAKES])
 def test_the_error_points_at_the_line(block, message):
-    with at_its_line(block, message):
+    with at_its_line(block, message, kogen.ModelError):
         shard_model(block)
 
 
@@ -70,7 +65,7 @@ def test_lanes_must_agree_on_the_logits():
         lambda x, w, lanes: kg.linear(lanes.sum_of_others(x), w.head, 9),
         lambda x, w, lanes: kg.linear(lanes.sum(x), lanes.own(w.head), 9),
     ):
-        with at_its_line(head, "each lane has its own logits"):
+        with at_its_line(head, "each lane has its own logits", kogen.ModelError):
             shard_model(head=head)
 
 

@@ -9,7 +9,7 @@ import torch
 import transformers
 from checkpoints import DEEPSEEK_CASES, copy_with, random_ids
 from click.testing import CliRunner
-from test_checker import swapped
+from schedules import changed
 
 import kogen
 import kogen.dsl as kg
@@ -175,7 +175,7 @@ def test_an_mtp_layer_shares_the_models_tables_and_needs_its_last_results(tmp_pa
     assert not {"embed_tokens", "lm_head"} & {packed.first.label for packed in both.draft.packed}
     result = both.routines[-2].tasks[-1].values[0]
     with pytest.raises(kogen.ScheduleError, match="recalls what no layer stores"):
-        check(swapped(result, replace(result, recall=None), both))
+        check(changed(both, result, recall=None))
 
 
 def sparse():
@@ -215,7 +215,7 @@ POOL, TAKE = gathers(TASKS["pool"])[0], gathers(TASKS["map"])[0]
 )
 def test_the_checker_finds_one_thing_wrong(part, changes, message):
     with pytest.raises(kogen.ScheduleError, match=message):
-        check(swapped(part, replace(part, **changes), SOUND))
+        check(changed(SOUND, part, **changes))
 
 
 def test_the_table_of_forecasts_has_sizes_fits_and_speeds():

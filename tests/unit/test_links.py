@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from test_checker import swapped
+from schedules import changed, swapped
 
 import kogen
 import kogen.dsl as kg
@@ -28,10 +28,6 @@ def planned(model, target="h200", **options):
 TP, DTP = planned("llama-3.1-8b", tp=8), planned("laneformer-2b", tp=8)
 OUT, SUM = TP.routines[1].tasks[2:4]
 (NOW,), (LATE,) = (task.formulas[-1].attributes("ranks") for task in (SUM, DTP.routines[2].tasks[3]))
-
-
-def changed(schedule, item, **changes):
-    return swapped(item, replace(item, **changes), schedule)
 
 
 def reordered():

@@ -6,7 +6,7 @@ from itertools import product
 import pytest
 from builds import save_config
 from checkpoints import DEEPSEEK_CASES
-from test_prefill_plan import schedule_of, with_phases
+from schedules import schedule_of, with_phases
 
 import kogen.dsl as kg
 from kogen.errors import ScheduleError

@@ -6,18 +6,13 @@ import sys
 from dataclasses import replace
 
 import pytest
+from schedules import schedule_of, with_phases
 
 import kogen.dsl as kg
-from kogen.compiler import render
 from kogen.errors import ScheduleError
 from kogen.schedule.phases import Heads, Product
 from kogen.schedule.prefill import plan_prefill
 from kogen.schedule.prefill_checker import check
-from kogen.target.loading import load_target
-
-
-def schedule_of(model="llama-3.2-1b", target="h200", arch=None):
-    return render(model, load_target(target), arch, None, tuned=False).schedule
 
 
 @pytest.fixture(scope="module")
@@ -72,11 +67,6 @@ def test_graphs_that_prefill_cannot_take(tmp_path, head_dim, matrices, message):
     schedule = schedule_of(tmp_path / "config.json", arch=forward)
     with pytest.raises(ScheduleError, match=f"{message}.* decode kernel"):
         plan_prefill(schedule)
-
-
-def with_phases(plan, change):
-    prologue, loop = plan.loops
-    return replace(plan, loops=(prologue, replace(loop, phases=tuple(change(loop.phases)))))
 
 
 def with_operand(plan, **changes):

@@ -1,20 +1,19 @@
 """Routing in the DSL and in the schedule, without a compiler."""
 
-import inspect
 import re
 from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from test_checker import swapped
-from test_dsl import compile_block
+from schedules import at_its_line, changed
 
 import kogen
 import kogen.dsl as kg
 from kogen.bench.choices import Follower, agreement
 from kogen.dsl.graph import Choice, Node
 from kogen.dsl.meaning import Interpreter
+from kogen.dsl.tracing import trace
 from kogen.models.source import open_model
 from kogen.schedule.checker import check
 from kogen.schedule.knobs import Knobs
@@ -49,6 +48,13 @@ def test_only_a_gap_that_bf16_explains_is_a_near_tie():
     assert (found.choices, found.near_ties, found.unexplained) == (3, 1, 1)
 
 
+def compile_block(block):
+    def forward(tokens, w, c):
+        return kg.linear(kg.layers(lambda x, i: block(x, w), kg.embedding(tokens, w.e, 9, 12), 2), w.head, 9)
+
+    return plan(trace(forward, None), load_target("h200"), "bf16", Knobs())
+
+
 def mlp(x, own):
     return kg.linear(kg.relu(kg.linear(x, own.up, 8)), own.down, 12)
 
@@ -78,8 +84,7 @@ MISTAKES = [
 
 @pytest.mark.parametrize(("block", "message"), MISTAKES, ids=[message for _, message in MISTAKES])
 def test_the_error_points_at_the_line(block, message):
-    line = inspect.getsourcelines(block)[1]
-    with pytest.raises(kogen.KogenError, match=f"^{re.escape(__file__)}:{line}: .*{message}"):
+    with at_its_line(block, message):
         compile_block(block)
 
 
@@ -175,4 +180,4 @@ def test_a_mutant_of_the_tasks_is_rejected(sound, name):
 def test_a_mutant_of_the_sizes_is_rejected(sound, find, changes, message):
     item = find(sound, named_tasks(sound))
     with pytest.raises(kogen.ScheduleError, match=message):
-        check(swapped(item, replace(item, **changes), sound))
+        check(changed(sound, item, **changes))

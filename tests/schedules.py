@@ -1,0 +1,41 @@
+"""Makes schedules without a compiler, and spoils them."""
+
+import inspect
+import re
+from dataclasses import replace
+
+import pytest
+
+import kogen
+from kogen.compiler import render
+from kogen.target.loading import load_target
+
+
+def schedule_of(model="llama-3.2-1b", target="h200", arch=None):
+    return render(model, load_target(target), arch, None, tuned=False).schedule
+
+
+def at_its_line(function, message, error=kogen.KogenError):
+    """Expects an error that starts with the file and the line of `function`."""
+    file, line = inspect.getfile(function), inspect.getsourcelines(function)[1]
+    return pytest.raises(error, match=f"^{re.escape(file)}:{line}: .*{message}")
+
+
+def swapped(old, new, item):
+    """The schedule with `old` replaced wherever it is mentioned, as a consistent planner's mistake would have it."""
+    if type(item) is type(old) and item == old:
+        return new
+    if isinstance(item, tuple):
+        return tuple(swapped(old, new, part) for part in item)
+    if type(item).__module__.removeprefix("kogen.schedule.") in ("program", "tasks", "values", "formula"):
+        return replace(item, **{name: swapped(old, new, part) for name, part in vars(item).items()})
+    return item
+
+
+def changed(schedule, item, **changes):
+    return swapped(item, replace(item, **changes), schedule)
+
+
+def with_phases(plan, change):
+    prologue, loop = plan.loops
+    return replace(plan, loops=(prologue, replace(loop, phases=tuple(change(loop.phases)))))

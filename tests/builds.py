@@ -1,6 +1,7 @@
 """Small models as configurations, and build folders made without a compiler."""
 
 import json
+import re
 import subprocess
 
 from click.testing import CliRunner
@@ -23,8 +24,8 @@ CONFIG = {
 }
 
 
-def invoke(*words):
-    return CliRunner().invoke(main, [str(word) for word in words], catch_exceptions=False)
+def invoke(*words, **options):
+    return CliRunner().invoke(main, [str(word) for word in words], catch_exceptions=False, **options)
 
 
 def save_config(path, **changes):
@@ -51,6 +52,13 @@ def edit(path, old, new):
     text = path.read_text()
     assert old in text
     path.write_text(text.replace(old, new, 1))
+
+
+def with_fault(source, pattern, replacement):
+    """Replaces the first match, which must exist."""
+    source, count = re.subn(pattern, replacement, source, count=1)
+    assert count == 1, pattern
+    return source
 
 
 def snapshot(folder):

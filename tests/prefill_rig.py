@@ -1,10 +1,10 @@
 """Runs prefill and the decode kernel by hand, on one KV cache."""
 
-import re
 from contextlib import closing, contextmanager
 
 import ml_dtypes
 import numpy as np
+from builds import with_fault
 
 import kogen
 from kogen.bench.accuracy import judge, relative_error, transformers_logits
@@ -41,8 +41,7 @@ class Rig:
         self.plan = plan_prefill(schedule, chunk)
         source = render_prefill(self.plan, self.device.prelude, "a test")
         if fault:
-            source, count = re.subn(*fault, source, count=1)
-            assert count == 1
+            source = with_fault(source, *fault)
         if self.device.prelude == "sim":
             binary = self.device.compile(source, schedule.target.architecture)
         else:

@@ -1,9 +1,10 @@
 """`kogen tune` on the simulator, with a scripted clock. A candidate's poll delay selects its time and its fault."""
 
 import os
-import re
 from dataclasses import replace
 from pathlib import Path
+
+from builds import with_fault
 
 from kogen.cli import main, tuning
 from kogen.render.kernel import render_kernel
@@ -45,8 +46,7 @@ class SimulatedRig:
     def compile(self, schedule):
         source = render_kernel(schedule, "sim", "kogen tune")
         if fault := FAULTS.get(schedule.stream.poll_delay_cycles):
-            source, count = re.subn(*fault, source, count=1)
-            assert count == 1
+            source = with_fault(source, *fault)
         return SimulatedDevice(target(), Simulation()).compile(source, "")
 
     def open(self):

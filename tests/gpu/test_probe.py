@@ -2,10 +2,9 @@
 
 import numpy as np
 import pytest
-from click.testing import CliRunner
+from builds import invoke
 
 import kogen
-from kogen.cli import main
 from kogen.runtime.cards import find_card
 from kogen.target.loading import load_target
 
@@ -14,7 +13,7 @@ pytestmark = pytest.mark.gpu
 
 def test_a_probed_descriptor_runs_a_model(tiny, gpu, tmp_path):
     path, card = tmp_path / "card.yaml", find_card()
-    result = CliRunner().invoke(main, ["targets", "--probe", "-o", str(path)], catch_exceptions=False)
+    result = invoke("targets", "--probe", "-o", path)
     assert (result.exit_code, result.stdout) == (0, ""), result.stderr
     print(path.read_text())
     target = load_target(path)

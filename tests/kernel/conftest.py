@@ -1,6 +1,5 @@
-import re
-
 import pytest
+from builds import with_fault
 
 from kogen.engine import loading, prefills
 
@@ -13,11 +12,8 @@ def plant(monkeypatch):
         render = loading.render_kernel
 
         def faulty(schedule, *arguments):
-            if batch and not schedule.batch:
-                return render(schedule, *arguments)
-            source, count = re.subn(pattern, replacement, render(schedule, *arguments), count=1)
-            assert count == 1
-            return source
+            source = render(schedule, *arguments)
+            return source if batch and not schedule.batch else with_fault(source, pattern, replacement)
 
         monkeypatch.setattr(loading, "render_kernel", faulty)
 

@@ -1,11 +1,11 @@
 """The binary check on gfx942. Each fault is planted in source, a small kernel's or a real one's, and compiled."""
 
-import re
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import cache
 
 import pytest
+from builds import with_fault
 
 import kogen
 from kogen import ToolchainError
@@ -261,8 +261,7 @@ REAL_FAULTS = [
 @pytest.mark.parametrize(("function", "body", "fault"), REAL_FAULTS)
 @pytest.mark.quick("^publish_word.*make publish_word")
 def test_a_fault_in_any_one_function_of_a_real_kernel_fails(function, body, fault):
-    source, count = re.subn(rf"(DEVICE \w+ {function}\([^)]*\) {{).*", rf"\1 {body} }}", real().source, count=1)
-    assert count == 1
+    source = with_fault(real().source, rf"(DEVICE \w+ {function}\([^)]*\) {{).*", rf"\1 {body} }}")
     with pytest.raises(ToolchainError, match=fault):
         compile_kernel(source, real().schedule)
 

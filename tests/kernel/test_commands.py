@@ -5,12 +5,11 @@ import subprocess
 import sys
 
 import pytest
+from builds import invoke
 from checkpoints import EXAMPLES, copy_with, edit_tensors
-from click.testing import CliRunner
 from tokenizer_files import add_tokenizer
 
 import kogen
-from kogen.cli import main
 from kogen.engine.launches import Launches
 from kogen.runtime.cuda import find_card
 
@@ -18,10 +17,6 @@ from kogen.runtime.cuda import find_card
 @pytest.fixture(scope="module")
 def talker(tiny, tmp_path_factory):
     return add_tokenizer(copy_with(tiny("llama"), tmp_path_factory.mktemp("talker") / "model"))
-
-
-def invoke(*words, **options):
-    return CliRunner().invoke(main, [str(word) for word in words], catch_exceptions=False, **options)
 
 
 def test_run_streams_what_the_api_returns_and_says_where(talker, device):

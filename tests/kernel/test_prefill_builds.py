@@ -8,6 +8,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 from architectures import hashed, unusual
+from builds import with_fault
 from checkpoints import CASES, EXAMPLES, EXPERT_CASES, SMOL, save_checkpoint
 from narrow_checkpoints import NARROW_CASES
 
@@ -31,8 +32,7 @@ def build(model, target, arch=None, fault=None):
     plan = plan_prefill(render(model, target, arch, None, tuned=False).schedule)
     source = render_prefill(plan, "hip" if target.vendor == "amd" else "cuda", "a test")
     if fault:
-        source, count = re.subn(*fault, source, count=1)
-        assert count == 1
+        source = with_fault(source, *fault)
     return compile_prefill(source, plan)
 
 

@@ -1,14 +1,13 @@
 """Prefill of experts, sinks and narrow weights. The references follow its choices, as they do the decode kernel's."""
 
 import json
-import re
 from contextlib import closing
 
 import numpy as np
 import pytest
 import torch
 from architectures import hashed
-from builds import invoke
+from builds import invoke, with_fault
 from caches import assert_same_cache
 from checkpoints import EXPERT_CASES, ODD, copy_with, edit_tensors, random_ids, save_checkpoint
 from combinations import cases
@@ -239,12 +238,8 @@ FAULTS = {
 
 
 def plant_in_prefill(monkeypatch, pattern, replacement):
-    def faulty(*given, render=prefills.render_prefill):
-        source, count = re.subn(pattern, replacement, render(*given), count=1)
-        assert count == 1
-        return source
-
-    monkeypatch.setattr(prefills, "render_prefill", faulty)
+    render = prefills.render_prefill
+    monkeypatch.setattr(prefills, "render_prefill", lambda *given: with_fault(render(*given), pattern, replacement))
 
 
 @pytest.mark.full

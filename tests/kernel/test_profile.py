@@ -12,19 +12,15 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from click.testing import CliRunner
+from builds import invoke
 
-from kogen.cli import main, profiling
+from kogen.cli import profiling
 from kogen.engine.loading import open_runner
 from kogen.plan.chip import lay_out
 from kogen.plan.fit import find_fit
 from kogen.profile import files, measurement, trace
 from kogen.render.abi import Phase
 from kogen.runtime.simulator import SimulatedDevice
-
-
-def invoke(*words):
-    return CliRunner().invoke(main, ["profile", *map(str, words)], catch_exceptions=False)
 
 
 @pytest.fixture(scope="module")
@@ -37,7 +33,7 @@ def profiled(tiny, device, tmp_path_factory):
         patch.setattr(measurement, "measure", lambda *given: found.append(measure(*given)) or found[0])
         config = tiny("qwen2-two-classes") / "config.json"
         sampling = ("--temperature", 0.8, "--top-k", 5)
-        result = invoke(config, "--device", device, "--position", 3, *sampling, "-o", folder, "--json")
+        result = invoke("profile", config, "--device", device, "--position", 3, *sampling, "-o", folder, "--json")
     assert result.stderr.count("weights are random") == 1
     return json.loads(result.stdout), folder, found[0]
 
@@ -60,7 +56,7 @@ def test_the_text_gives_both_speeds_a_layer_and_the_token(profiled, tmp_path, mo
     monkeypatch.setattr(profiling, "require_gpu", lambda *_: None)
     monkeypatch.setattr(measurement, "measure", lambda *_: profile)
     monkeypatch.chdir(tmp_path)
-    text, marked = invoke("model").stdout, figures["with_marks"]
+    text, marked = invoke("profile", "model").stdout, figures["with_marks"]
     assert f"without marks: {profile.plain_us:,.1f} us" in text
     assert f"with marks: {marked['us_per_token']:,.1f} us" in text
     layers = sum(task["us"] for task in marked["tasks"] if task["routine"] == "layer1")
@@ -141,10 +137,10 @@ def test_the_page_draws_in_a_browser(profiled, tmp_path):
 
 
 def test_bad_input_is_refused_before_any_work(tmp_path, monkeypatch):
-    assert "profile needs a GPU" in invoke("llama-3.2-1b", "--device", "sim").stderr
+    assert "profile needs a GPU" in invoke("profile", "llama-3.2-1b", "--device", "sim").stderr
     monkeypatch.setattr(profiling, "require_gpu", lambda *_: None)
     monkeypatch.delattr(measurement, "open_runner")
     (tmp_path / "file").touch()
-    assert "is not a folder" in invoke("llama-3.2-1b", "-o", tmp_path / "file").stderr
-    assert "top_p must be" in invoke("llama-3.2-1b", "--top-p", 2).stderr
-    assert "needs a context of 257 tokens" in invoke("llama-3.2-1b", "--context", 200).stderr
+    assert "is not a folder" in invoke("profile", "llama-3.2-1b", "-o", tmp_path / "file").stderr
+    assert "top_p must be" in invoke("profile", "llama-3.2-1b", "--top-p", 2).stderr
+    assert "needs a context of 257 tokens" in invoke("profile", "llama-3.2-1b", "--context", 200).stderr

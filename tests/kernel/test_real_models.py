@@ -5,11 +5,10 @@ import os
 
 import pytest
 import transformers
+from builds import invoke
 from checkpoints import EXAMPLES, SMOL_FOLDER, accuracy, assert_greedy
-from click.testing import CliRunner
 
 import kogen
-from kogen.cli import main
 from kogen.models.source import open_model
 
 pytestmark = pytest.mark.hub
@@ -64,19 +63,7 @@ def test_granites_experts_give_transformers_greedy_tokens(device):
 @pytest.mark.full
 def test_distilgpt2_runs_from_the_example_and_matches_transformers(device):
     arch = EXAMPLES / "gpt2.py"
-    command = [
-        "run",
-        GPT2_FOLDER,
-        "The moon is",
-        "--arch",
-        str(arch),
-        "--max-tokens",
-        "6",
-        "--device",
-        device,
-        "--json",
-    ]
-    result = CliRunner().invoke(main, command, catch_exceptions=False)
+    result = invoke("run", GPT2_FOLDER, "The moon is", "--arch", arch, "--max-tokens", 6, "--device", device, "--json")
     reply = json.loads(result.stdout)
     folder = open_model(GPT2_FOLDER, arch, weights=True).folder
     prompt = transformers.AutoTokenizer.from_pretrained(folder)("The moon is")["input_ids"]

@@ -7,10 +7,9 @@ import subprocess
 import sys
 
 import pytest
-from click.testing import CliRunner
+from builds import invoke
 
 from kogen import ToolchainError
-from kogen.cli import main
 from kogen.target.card import Card
 from kogen.toolchain import code_object, hiprtc, nvdisasm
 from kogen.toolchain.cache import file_identity
@@ -100,7 +99,7 @@ def test_an_nvidia_build_imports_nothing_of_amds():
 
 
 def doctor(*arguments):
-    result = CliRunner().invoke(main, ["doctor", *arguments], catch_exceptions=False)
+    result = invoke("doctor", *arguments)
     assert result.exit_code == 0
     return result.stdout
 

@@ -5,9 +5,8 @@ from xml.etree import ElementTree
 
 import pytest
 import yaml
-from click.testing import CliRunner
+from builds import invoke
 
-from kogen.cli import main
 from kogen.models.shapes import SHAPES
 from kogen.parallel import Parallelism
 from kogen.plan.chip import lay_out
@@ -41,8 +40,7 @@ def card(tmp_path):
 
 
 def plan(*words):
-    words = "plan", "--target", "h200", "--tokens", 1, *words
-    return CliRunner().invoke(main, list(map(str, words)), catch_exceptions=False)
+    return invoke("plan", "--target", "h200", "--tokens", 1, *words)
 
 
 def figures(*words):

@@ -4,10 +4,10 @@ from contextlib import nullcontext
 from types import SimpleNamespace
 
 import pytest
-from click.testing import CliRunner
+from builds import invoke
 
 import kogen
-from kogen.cli import main, talking
+from kogen.cli import talking
 
 TEXT = "Café 😀\n  second line \n"
 
@@ -24,7 +24,7 @@ def asked(monkeypatch, tmp_path):
     def run(line, data):
         prompts.clear()
         (tmp_path / "prompt.txt").write_bytes(data)
-        result = CliRunner().invoke(main, line.split(), input=data, catch_exceptions=False)
+        result = invoke(*line.split(), input=data)
         return prompts, result.stderr
 
     return run

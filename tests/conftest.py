@@ -90,16 +90,8 @@ def tiny(tmp_path_factory):
     """The folder of a named tiny checkpoint, made once. Copy it before changing it."""
     from checkpoints import CASES, DEEPSEEK_CASES, EXPERT_CASES, save_checkpoint
 
-    folders = {}
-
-    def folder(name):
-        if name not in folders:
-            folders[name] = save_checkpoint(
-                tmp_path_factory.mktemp(name), **(CASES | EXPERT_CASES | DEEPSEEK_CASES)[name]
-            )
-        return folders[name]
-
-    return folder
+    cases = CASES | EXPERT_CASES | DEEPSEEK_CASES
+    return functools.cache(lambda name: save_checkpoint(tmp_path_factory.mktemp(name), **cases[name]))
 
 
 @pytest.fixture(scope="session")

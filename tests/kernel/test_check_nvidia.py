@@ -68,10 +68,7 @@ def test_every_poll_and_publish_of_the_prelude_is_known(built):
     assert {one.name for one in find_accessors(built.source)} == set(ACCESSORS)
 
 
-@pytest.mark.parametrize(
-    "name",
-    [pytest.param(name, marks=() if name in ("poll", "publish_host") else pytest.mark.full) for name in ACCESSORS],
-)
+@pytest.mark.parametrize("name", ACCESSORS)
 @pytest.mark.quick("^poll$")
 def test_a_narrower_scope_in_any_one_function_fails(built, name):
     narrower = ".relaxed.gpu.global" if name.endswith("_host") else ".relaxed.cta.global"

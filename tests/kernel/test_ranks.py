@@ -115,7 +115,8 @@ FAULTS = {
 }
 
 
-@pytest.mark.parametrize("fault", [pytest.param(name, marks=pytest.mark.full) for name in FAULTS])
+@pytest.mark.full
+@pytest.mark.parametrize("fault", FAULTS)
 def test_the_simulator_sees_a_narrow_scope(tiny, plant, fault):
     target, *change = FAULTS[fault]
     plant(*change)

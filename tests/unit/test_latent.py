@@ -16,8 +16,11 @@ import kogen.dsl as kg
 from benchmarks import forecasts
 from kogen.batching import Batching
 from kogen.bench.accuracy import relative_error
+from kogen.checkpoint.config import Config
+from kogen.documents import Document
 from kogen.dsl.meaning import Interpreter
 from kogen.dsl.tracing import trace, trace_with_mtp
+from kogen.models import deepseek_v4
 from kogen.models.shapes import SHAPES
 from kogen.models.source import open_model
 from kogen.schedule.checker import check
@@ -101,7 +104,7 @@ def test_ranks_share_heads_and_groups_and_all_keep_the_entries(tmp_path):
     )
 
 
-def test_a_cache_has_the_latent_vector_alone_and_a_choice_bounds_what_is_read(tmp_path):
+def test_a_cache_has_the_latent_vector_alone_and_a_choice_bounds_what_is_read():
     lite = plan(open_model("deepseek-v2-lite", None, False).graph, H200, "bf16", Knobs())
     assert lite.cache_bytes_per_page == 27 * (512 + 64) * 2 * lite.grid.lanes
     assert lite.bytes_per_token(1100) - lite.bytes_per_token(100) == 1000 * 27 * (512 + 64) * 2
@@ -179,12 +182,9 @@ def test_an_mtp_layer_shares_the_models_tables_and_needs_its_last_results(tmp_pa
 
 
 def sparse():
-    from kogen.checkpoint.config import Config
-    from kogen.documents import Document
-    from kogen.models.deepseek_v4 import forward
-
     settings = SHAPES["deepseek-v4-flash"] | {"num_hidden_layers": 1, "compress_ratios": [4]}
-    return plan(trace(forward, Config(Document("v4", settings, kogen.CheckpointError))), H200, "bf16", Knobs(rows=2))
+    config = Config(Document("v4", settings, kogen.CheckpointError))
+    return plan(trace(deepseek_v4.forward, config), H200, "bf16", Knobs(rows=2))
 
 
 SOUND = sparse()

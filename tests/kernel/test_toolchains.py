@@ -1,6 +1,5 @@
 """Finding the compilers and disassemblers, their errors, and their cache keys."""
 
-import importlib
 import json
 import os
 import subprocess
@@ -10,12 +9,12 @@ import pytest
 from builds import invoke
 
 from kogen import ToolchainError
+from kogen.cli import setup as commands
 from kogen.target.card import Card
 from kogen.toolchain import code_object, hiprtc, nvdisasm
 from kogen.toolchain.cache import file_identity
 from kogen.toolchain.kernels import compile_source
 
-commands = importlib.import_module("kogen.cli.setup")
 KERNEL = 'extern "C" __global__ void generate(float* x) { x[0] = x[1] * x[2] + x[3] / x[4]; }'
 
 

@@ -4,7 +4,6 @@ It needs a process of its own, because hip-python loads one runtime for good.
 """
 
 import ctypes
-import importlib
 import json
 import os
 import threading
@@ -19,6 +18,7 @@ from hip import hip
 from machine import LIBRARY, Machine, word
 
 import kogen
+from kogen.cli.targets import targets
 from kogen.render import abi
 from kogen.runtime import cards, cuda, gpu, peers
 from kogen.target.card import Card, target_on
@@ -356,8 +356,8 @@ class TestWithHiprtc:
 
     def test_the_card_is_probed(self, machine, tmp_path):
         machine.state.memory_bytes = 1 << 30
-        command, path = importlib.import_module("kogen.cli.targets").targets, tmp_path / "card.yaml"
-        assert CliRunner().invoke(command, ["--probe", "-o", str(path)], catch_exceptions=False).exit_code == 0
+        path = tmp_path / "card.yaml"
+        assert CliRunner().invoke(targets, ["--probe", "-o", str(path)], catch_exceptions=False).exit_code == 0
         target = load_target(path)
         assert (target.architecture, target.compute.sms, target.xcds) == ("gfx942", 304, 8)
         assert 0 < target.memory.read_bytes_per_s < (1 << 29) / 1e-3  # Half of the memory, in a millisecond or more.

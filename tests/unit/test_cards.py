@@ -1,6 +1,5 @@
 """Which card and which target are chosen, and what `kogen targets` says, with cards that are made up."""
 
-import importlib
 import re
 import subprocess
 import sys
@@ -10,12 +9,12 @@ import pytest
 from click.testing import CliRunner
 
 import kogen
+from kogen.cli import targets as command
 from kogen.runtime import cards, cuda
 from kogen.target.card import Card, bundled_target_for, target_on
 from kogen.target.loading import load_target
 from kogen.target.probe import probe
 
-command = importlib.import_module("kogen.cli.targets")
 H200 = Card("NVIDIA H200", "sm_90", 132, 232448, 65536, 60 << 20, 141 * 10**9, 1024, 1980, 4814 * 10**9)
 A100 = Card("NVIDIA A100-PCIE-40GB", "sm_80", 108, 166912, 65536, 40 << 20, 40 << 30, 1024, 1410, 1555 * 10**9)
 L40S = Card("NVIDIA L40S", "sm_89", 142, 101376, 65536, 96 << 20, 48 * 10**9, 1024, 2520, 864 * 10**9)

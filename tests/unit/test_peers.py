@@ -1,6 +1,5 @@
 """Several NVIDIA GPUs, on a fake of the driver that keeps track of contexts. tests/mock_hip has AMD's."""
 
-import importlib
 from collections import Counter
 from dataclasses import dataclass, field
 from itertools import count, permutations
@@ -9,11 +8,11 @@ import pytest
 from cuda.bindings import driver as bindings
 
 from kogen import DeviceError
+from kogen.cli import setup as commands
 from kogen.render import abi
 from kogen.runtime import cards, cuda, gpu
 from kogen.runtime.peers import choose_cards, close_devices, open_devices
 
-commands = importlib.import_module("kogen.cli.setup")
 Status = bindings.CUresult
 WAYS_OUT = ".*CUDA_VISIBLE_DEVICES.* lower --tp, or pass --shared-gpu"
 

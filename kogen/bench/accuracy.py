@@ -52,6 +52,16 @@ def transformers_logits(folder: Path, token_ids: Sequence[int]) -> tuple[Array, 
     return found.fp32, found.bf16
 
 
+def _mend(model: Any) -> None:
+    """Makes transformers 5.17 compute what 5.27 does, for which this changes nothing."""
+    for module in model.modules():
+        if type(module).__name__ == "GptOssExperts":  # It ignores these two settings.
+            module.limit = getattr(model.config, "swiglu_limit", module.limit)
+            module.alpha = getattr(model.config, "swiglu_alpha", module.alpha)
+        elif type(module).__name__ == "DeepseekV4RMSNorm":  # It hands fp32 to projections in bf16, which raise.
+            module.forward = lambda x, norm=module.forward: norm(x.float()).to(x.dtype)
+
+
 def transformers_reference(folder: Path, token_ids: Sequence[int], choices: Sequence[Taken] = ()) -> Reference:
     """On the CPU, with a kernel's `choices`."""
     import torch
@@ -64,6 +74,7 @@ def transformers_reference(folder: Path, token_ids: Sequence[int], choices: Sequ
             )
         except Exception as cause:  # Its checks of a configuration raise errors of many types.
             raise CheckpointError(f"transformers cannot load {folder}: {str(cause).partition(chr(10))[0]}") from None
+        _mend(model)
         if choices:
             model.set_experts_implementation("eager")  # The others restrict the experts' sizes.
         with torch.no_grad(), following(choices) as follower:

@@ -37,7 +37,8 @@ def reference(folder, ids, dtype):
     layer, tokens = MtpModel.from_pretrained(model).to(dtype), torch.tensor([ids])
     with torch.no_grad():
         states = model.model(tokens[:, :-1], use_cache=False).last_hidden_state
-        return layer(tokens[:, 1:], states, None, torch.arange(1, len(ids))[None], None)[1][0, 0].float().numpy()
+        mask, positions = torch.ones_like(tokens[:, 1:]), torch.arange(1, len(ids))[None]
+        return layer(tokens[:, 1:], states, mask, positions, None)[1][0, 0].float().numpy()
 
 
 def last_drafts_logits(engine):

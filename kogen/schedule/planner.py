@@ -58,7 +58,8 @@ def plan(
     work = [_work(cuts, len(kind.members), lanes) for kind, tasks in fused for cuts in tasks]
     linears = [cut.linears[0] for _, tasks in (*fused, *drafted) for cuts in tasks for cut in cuts if cut.linears]
     strategy = choose_strategy(target, knobs)
-    grid = choose_grid(work, target, strategy, knobs, ranks.hosted, _pacing_tiles([*fused[1:-1], *drafted[1:-1]]))
+    pacing_tiles, routed = _pacing_tiles([*fused[1:-1], *drafted[1:-1]]), any(linear.slots for linear in linears)
+    grid = choose_grid(work, target, strategy, knobs, ranks.hosted, pacing_tiles, routed)
     grid = replace(grid, narrow=any(linear.attribute.encoding for linear in linears))
     placement = place(grid, target, ranks.hosted)
     memory, count = DeviceMemory(lanes, placement), sum(len(tasks) for _, tasks in (*fused, *drafted))

@@ -17,6 +17,7 @@ _FLOAT = 4
 _CONSUMERS = 256
 _REGISTER_STEP = 8
 _FEEDER_REGISTERS = 56
+_HOSTED_ROUTED_FEEDER_REGISTERS = 88
 _WORKING_REGISTERS = 144  # What attention needs beside the fragments that it holds.
 _CONTROL_BYTES = 64
 _SEAT_BYTES = 96
@@ -32,10 +33,11 @@ def choose_grid(
     knobs: Knobs,
     hosted: int = 1,
     pacing_tiles: int | None = None,
+    routed: bool = False,
 ) -> Grid:
     """`work` has the tiles of each projection, and the bytes that one of them streams for a token.
 
-    `hosted` ranks share the GPU. Every block needs one of the `pacing_tiles`.
+    `hosted` ranks share the GPU. Every block needs one of the `pacing_tiles`. If `routed`, experts are streamed.
     """
     compute = target.compute
     if (wanted := knobs.blocks or 1) * hosted > compute.sms:
@@ -67,9 +69,11 @@ def choose_grid(
     if launch < _FEEDER_REGISTERS:
         raise ScheduleError(f"{warps} warps leave a thread {launch} registers on {target.name}; lower warps")
     # A feeder of bulk copies needs few registers. They move between groups of warps that have one warp in each bank.
-    spare = launch - _FEEDER_REGISTERS if strategy == "bulk" else 0
+    # Its cursors are longer with experts, and where a block must look up its rank, they get no uniform registers.
+    needed = min(launch, _HOSTED_ROUTED_FEEDER_REGISTERS if routed and hosted > 1 else _FEEDER_REGISTERS)
+    spare = launch - needed if strategy == "bulk" else 0
     registers = min(launch + spare // groups, compute.max_registers_per_thread) // _REGISTER_STEP * _REGISTER_STEP
-    feeder = _FEEDER_REGISTERS if registers > launch else launch
+    feeder = needed if registers > launch else launch
     loads = registers * 2 // 7 // QUAD
     held = knobs.held_fragments or max(2, min(loads, (registers - _WORKING_REGISTERS) // QUAD))
     return Grid(blocks, warps, banks, compute.lanes, knobs.rows, launch, feeder, registers, loads, held)

@@ -71,6 +71,28 @@ def test_kernels_for_several_tokens_and_ranks_pass_the_check(target, options):
     assert kogen.build("llama-3.2-1b", target, **options).resources.spill_bytes == 0
 
 
+SHARED_EXPERTS = [
+    ("mixtral", {"tp": 2}),
+    ("gpt-oss", {"tp": 2}),
+    ("gpt-oss", {"tp": 4}),
+    ("gpt-oss", {"tp": 2, "batch": 4, "speculate": "lookup"}),
+    ("gpt-oss", {"tp": 4, "batch": 4, "speculate": "lookup"}),
+    ("qwen3-moe", {"tp": 8}),
+    ("fp8-blocks", {"tp": 2}),
+    ("fp8-whole", {"tp": 2}),
+    ("fp8-with-fp4-experts", {"tp": 2}),
+    ("deepseek-v3", {"tp": 4}),
+    ("deepseek-v4", {"tp": 2}),
+]
+
+
+@pytest.mark.parametrize(("case", "options"), SHARED_EXPERTS, ids=str)
+@pytest.mark.quick("mixtral")
+def test_ranks_with_experts_that_share_a_gpu_do_not_spill(tiny, narrow, case, options):
+    folder = narrow(case)[0] if case.startswith("fp8") else tiny(case)
+    assert kogen.build(folder, "h200", shared_gpu=True, **options).resources.spill_bytes == 0
+
+
 @pytest.mark.full
 @pytest.mark.parametrize(
     ("target", "old", "new", "message"),

@@ -83,3 +83,8 @@ def test_a_layer_that_is_right_has_nearly_every_draft_accepted(folder, machine, 
             reply = engine.generate(prompt, 12, **options)
             assert reply.token_ids == plain.generate(prompt, 12, **options).token_ids
             assert reply.accepted >= reply.drafted - 1 >= 4
+
+
+@pytest.mark.full
+def test_ranks_that_share_a_gpu_do_not_spill(folder):
+    assert kogen.build(folder, "h200", tp=2, shared_gpu=True, speculate="mtp").resources.spill_bytes == 0

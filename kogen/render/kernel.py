@@ -70,7 +70,6 @@ def render_kernel(schedule: Schedule, prelude: Prelude, command: str, profile: b
         used=used,
         recall=any(value.recall for task in tasks for value in task.values),
         library=_library(schedule, tasks),
-        has_select=any(isinstance(task, Select) for task in tasks),
         latent_span=LATENT_SPAN,
         tally_rounds=TALLY_ROUNDS,
         tally_bins=TALLY_BINS,

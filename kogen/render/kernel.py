@@ -75,6 +75,7 @@ def render_kernel(schedule: Schedule, prelude: Prelude, command: str, profile: b
         tally_bins=TALLY_BINS,
         sinks=sinks,
         routed=bool(schedule.routes),
+        in_turns=schedule.stream.in_turns,
         shares_pages=schedule.shares_pages,
         routines=routines,
         models=models,

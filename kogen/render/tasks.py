@@ -43,17 +43,20 @@ def projection_view(task: Projection, name: str, rows: int) -> View:
         "code": camel(task.encoding or ""),
         "slots": task.route and not task.mixes,
         "mixture": _mixture(task) if task.mixes else "",
-        "sweeps": [
-            _sweep_view(sweep, n, rows, loaded) for n, sweep in enumerate(task.sweeps[: len(task.sweeps) - task.mixes])
-        ],
+        "sweeps": [_sweep_view(task, n, rows, loaded) for n in range(len(task.sweeps) - task.mixes)],
         "outputs": [_output_view(task, output) for output in task.outputs],
     }
+
+
+def _sweep_type(task: Projection, sweep: Sweep, *poll_rows: int) -> str:
+    wide = f"Sweep<{', '.join(map(str, (sweep.width, sweep.chunk_stages, *poll_rows)))}>"
+    return f"NarrowSweep<{camel(task.encoding)}, {wide}>" if task.encoding and sweep.operand else wide
 
 
 def _mixture(task: Projection) -> str:
     sweep = task.sweeps[-1]
     (operand,) = sweep.formula.attributes("received")
-    sizes = f"{sweep.width}, {sweep.chunk_stages}, {sweep.together}, {operand.slots}"
+    sizes = f"{_sweep_type(task, sweep)}, {sweep.together}, {operand.slots}"
     return f"Mixture<{sizes}> mixture{{b, {channel(operand)}, streamed_experts(b)}}"
 
 
@@ -72,8 +75,9 @@ def route_view(task: Route, name: str) -> View:
     return {"kind": "route", "name": name, "comment": equations(task), **sizes, "early": early, "body": body}
 
 
-def _sweep_view(sweep: Sweep, number: int, rows: int, loaded: set[object]) -> View:
+def _sweep_view(task: Projection, number: int, rows: int, loaded: set[object]) -> View:
     """`loaded` has what earlier sweeps left in registers, where they could hold all of it."""
+    sweep = task.sweeps[number]
     name, chunked, in_turns = f"sweep{number}", sweep.chunks > 1, sweep.poll_rows < rows
 
     def fresh(op: str, in_parts: bool) -> list[Any]:
@@ -107,7 +111,7 @@ def _sweep_view(sweep: Sweep, number: int, rows: int, loaded: set[object]) -> Vi
     return {
         "name": name,
         "type": camel(name),
-        "sizes": (sweep.width, sweep.chunk_stages, *[sweep.poll_rows] * in_turns),
+        "spelling": _sweep_type(task, sweep, *[sweep.poll_rows] * in_turns),
         "in_turns": in_turns,
         "skips_rows": rows > 1,
         "chunked": chunked,

@@ -17,11 +17,11 @@ from kogen.schedule.geometry import CODE_BITS, QUAD, TILE_ROWS, ceil_div, fragme
 NARROW: dict[str, Any] = {"bf16": ml_dtypes.bfloat16, "fp16": np.float16}
 Bytes = NDArray[np.uint8]
 _LANE_COLUMNS = 8
-# For each code in 16 bits, where its bits lie, lowest first. templates/library/codes.j2 says why. Two such halves make
-# a word: the first has the even columns, the second the odd ones.
-_PLACES: dict[Encoding, tuple[tuple[int, ...], ...]] = {
-    "fp8": ((4, 5, 6, 7, 8, 9, 10, 15), (0, 1, 2, 3, 12, 13, 14, 11)),
-    "mxfp4": ((6, 7, 8, 15), (3, 4, 5, 12), (0, 1, 2, 9), (13, 10, 11, 14)),
+_MXFP4_HALF = ((6, 7, 8, 15), (3, 4, 5, 12), (0, 1, 2, 9), (13, 10, 11, 14))  # templates/library/codes.j2 says why.
+# For each column of a word, where its code's bits lie, lowest first.
+_PLACES: dict[Encoding, list[list[int]]] = {
+    "fp8": [list(range(first, first + 8)) for first in range(0, 32, 8)],
+    "mxfp4": [[bit + half for bit in bits] for bits in _MXFP4_HALF for half in (0, 16)],
 }
 _EXPONENT_SHIFT = 254 - LARGEST_MXFP4_SCALE  # From an e8m0 scale to the exponent that the kernel multiplies by.
 _SCALE_ORDER = {"fp8": (0, 2, 3, 4, 1), "mxfp4": (0, 2, 1, 4, 3)}
@@ -29,20 +29,20 @@ _FP8_NAN = 0x7F
 _RANDOM_FP8 = (0x9F, 0x40)  # The bits of a random code that are kept, and those that are set.
 
 
-def _spread(encoding: Encoding) -> NDArray[np.uint16]:
-    """[place, code]"""
+def _spread(encoding: Encoding) -> NDArray[np.uint32]:
+    """[column, code]"""
     codes = np.arange(len(VALUES[encoding]))
-    return np.array([sum((codes >> n & 1) << bit for n, bit in enumerate(bits)) for bits in _PLACES[encoding]], "u2")
+    return np.array([sum((codes >> n & 1) << bit for n, bit in enumerate(bits)) for bits in _PLACES[encoding]], "u4")
 
 
 @cache
 def _word_tables(encoding: Encoding) -> NDArray[np.uint32]:
     """For either half of a stored word and each value of it, its bits in the kernel's word."""
-    bits, spread, halves = CODE_BITS[encoding], _spread(encoding).astype(np.uint32), np.arange(1 << 16)
+    bits, spread, halves = CODE_BITS[encoding], _spread(encoding), np.arange(1 << 16)
     tables = np.zeros((2, len(halves)), np.uint32)
     for column in range(32 // bits):
         half, shift = divmod(column * bits, 16)
-        tables[half] |= spread[column // 2, halves >> shift & (1 << bits) - 1] << 16 * (column % 2)
+        tables[half] |= spread[column, halves >> shift & (1 << bits) - 1]
     return tables
 
 
@@ -107,12 +107,10 @@ class Layout:
     def unpack_coded(self, tiles: Bytes, encoding: Encoding) -> Coded:
         pieces = tiles.reshape(len(tiles), -1, piece_bytes(self._lanes, encoding))
         size, fragments = QUAD * self._lanes * CODE_BITS[encoding], 16 // CODE_BITS[encoding]
-        words = (
-            pieces[..., :size].copy().view(np.uint16).reshape(len(tiles), -1, self._lanes, fragments, 8 // fragments)
-        )
-        halves = words.transpose(0, 1, 3, 2, 4).reshape(len(tiles), -1, self._lanes, 4 // fragments, 1, 2)
-        found = [sum((halves >> bit & 1) << n for n, bit in enumerate(bits)) for bits in _PLACES[encoding]]
-        codes = self._collect(np.concatenate(found, 4).astype(np.uint8).reshape(*halves.shape[:3], _LANE_COLUMNS))
+        words = pieces[..., :size].copy().view("u4").reshape(len(tiles), -1, self._lanes, fragments, 4 // fragments)
+        words = words.transpose(0, 1, 3, 2, 4).reshape(len(tiles), -1, self._lanes, 4 // fragments)
+        found = [sum((words >> bit & 1) << n for n, bit in enumerate(bits)) for bits in _PLACES[encoding]]
+        codes = self._collect(np.stack(found, 4).astype(np.uint8).reshape(*words.shape[:3], _LANE_COLUMNS))
 
         group, laid = GROUP_COLUMNS[encoding], pieces[..., size:].copy().view("f4" if encoding == "fp8" else "u1")
         scales = np.empty((len(codes), codes.shape[1] // group), laid.dtype)
@@ -131,14 +129,14 @@ class Layout:
         return {
             "lane_words": CODE_BITS[encoding] // QUAD,
             "piece_words": piece_bytes(self._lanes, encoding) // 4,
-            "keep": int(spread[:, keep].sum()) * 0x10001,
-            "set": int(spread[:, fixed].sum()) * 0x10001,
+            "keep": int(spread[:, keep].sum()),
+            "set": int(spread[:, fixed].sum()),
             "scale": int(np.float32(scale).view(np.uint32)) if encoding == "fp8" else exponents,
         }
 
 
 def _device_scales(coded: Coded) -> NDArray[Any]:
-    """The kernel would read a code that is NaN as 480, so its scale becomes NaN, and an error when it is used."""
+    """Some kernels would read a code that is NaN as 480, so its scale becomes NaN, and an error when it is used."""
     if coded.encoding == "mxfp4":
         return np.asarray(coded.scales + _EXPONENT_SHIFT)
     if (sizes := coded.codes & _FP8_NAN).max() < _FP8_NAN:

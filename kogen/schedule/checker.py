@@ -13,7 +13,7 @@ from kogen.dsl.graph import MAX_LAYERS, Weight
 from kogen.errors import ScheduleError
 from kogen.schedule.entry_checker import entry_faults
 from kogen.schedule.formula import Formula
-from kogen.schedule.geometry import ELEMENT_BYTES, LANE_BYTES, QUAD, SLOTS, TILE_ROWS
+from kogen.schedule.geometry import ELEMENT_BYTES, LANE_BYTES, QUAD, SLOTS, TILE_ROWS, packing
 from kogen.schedule.link_checker import link_faults
 from kogen.schedule.pacing_checker import pacing_faults
 from kogen.schedule.program import Routine, Schedule
@@ -73,6 +73,8 @@ def _block_faults(schedule: Schedule) -> Faults:
             yield "the feeders' loads do not write each byte of a stage once"
     elif not 1 <= stream.copies_in_flight <= stream.ring_stages:
         yield f"{stream.copies_in_flight} copies in flight reuse a stage of a ring of {stream.ring_stages}"
+    elif stream.in_turns and stream.copies_in_flight > min(grid.feeder_warps, stream.ring_stages - 1):
+        yield "a turn has no feeder, or a feeder could miss the landing of its last copy"
     if shared.total_bytes > compute.shared_bytes_per_block:
         yield f"shared memory: {shared.total_bytes} bytes exceed {compute.shared_bytes_per_block}"
     if stream.ring_stages * grid.stage_bytes + shared.workspace_bytes > shared.total_bytes:
@@ -211,8 +213,8 @@ def _routing_faults(routine: Routine, schedule: Schedule) -> Faults:
             yield f"{task.name}: its route does not choose among the experts that its stream holds"
         if task.route and (task.route not in routine.tasks[: routine.tasks.index(task)] or task.held_stages):
             yield f"{task.name}: its weights wait for a route that comes later: a cycle of waits"
-        if task.encoding and (task.held_stages or not schedule.grid.narrow):
-            yield f"{task.name}: its narrow stages overlap the next place of the ring, or are held as wide ones"
+        if task.encoding and not schedule.grid.narrow:
+            yield f"{task.name}: its narrow stages overlap the next place of the ring"
     if routes and not any(task.mixes and task.tiles >= schedule.grid.blocks for task in routed):
         yield "a block with no expert's tile can overwrite a route while its feeders read it"
 
@@ -299,7 +301,8 @@ def _size_faults(task: Task, schedule: Schedule) -> Faults:
     if grouped and (task.tiles % task.sweeps[-1].groups or (task.sweeps[-1].chunks > 1 and task.group_tiles > 1)):
         yield "some tiles would meet the operand of another group, or stages in another order than the stream's"
     fewest = 1 if grouped else min(task.group_tiles, max(1, task.tiles // grid.blocks))
-    if task.held_stages > fewest * task.matrices * max((sweep.chunk_stages for sweep in task.sweeps[-1:]), default=0):
+    places = task.matrices and ceil(task.sweeps[-1].chunk_stages / packing(task.encoding))
+    if task.held_stages > fewest * task.matrices * places:
         yield "a block would hold stages that are not its first group's, or wait for ones that never come"
     if task.group_tiles * TILE_ROWS * grid.rows > grid.consumers:
         yield "a group has more elements than the block has threads, so some are never written"

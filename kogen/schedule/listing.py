@@ -81,7 +81,7 @@ def _stream(schedule: Schedule) -> Iterator[str]:
     yield (
         f"ring strategy={stream.strategy} stages={stream.ring_stages} stage_bytes={schedule.grid.stage_bytes} "
         f"copies_in_flight={stream.copies_in_flight} taken_together={stream.taken_together}"
-    )
+    ) + f" feeders={stream.copies_in_flight}" * stream.in_turns
     if stream.strategy == "bulk":
         ahead = f"into=l2 stages={stream.prefetch_stages} gap_cycles={stream.prefetch_gap_cycles}"
     else:

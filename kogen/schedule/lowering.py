@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import reduce
 
-from kogen.dsl.graph import REDUCTIONS, Latent, Node, Weight, ordered
+from kogen.dsl.graph import REDUCTIONS, Encoding, Latent, Node, Weight, ordered
 from kogen.errors import ScheduleError
 from kogen.schedule.classes import RegionClass
 from kogen.schedule.formula import Formula, Term
@@ -14,6 +14,7 @@ from kogen.schedule.geometry import (
     QUAD,
     TILE_ROWS,
     ceil_div,
+    packing,
 )
 from kogen.schedule.head_tasks import attention, latent_attention, select
 from kogen.schedule.program import Routine
@@ -25,9 +26,11 @@ from kogen.schedule.values import Reduction
 _DOT_TILE_ROWS = 16
 _MIN_DOT_TILES = 4
 _PROJECTION_REGISTERS = 104
+_REGISTER_BYTES = 4
 _MAX_HELD_STAGES = 6
+_MAX_HELD_PLACES = 3  # Of narrow weights, whose products take much more code.
 # Compilers move constants out of the loop over layers, and so keep about this many for each task beyond a few.
-_HOISTED_REGISTERS, _FEW_TASKS = 2, 24
+_HOISTED_REGISTERS, _NARROW_HOISTED_REGISTERS, _FEW_TASKS = 2, 7, 24
 
 
 def _loads(formula: Formula, rows: int) -> int:
@@ -89,10 +92,10 @@ class Lowering:
         first_tiles = (
             1 if groups > 1 else min(group, max(1, tiles // self._grid.blocks))
         )  # No block that has any has fewer.
-        held = min(first_tiles * matrices * sweeps[-1].chunk_stages, self._room_for_stages(sweeps)) if matrices else 0
-        route = self._route if weights and weights.first.experts else None
-        if route or (weights and weights.first.encoding):
-            held = 0
+        route, held = self._route if weights and weights.first.experts else None, 0
+        if weights and not route:
+            places = ceil_div(sweeps[-1].chunk_stages, packing(weights.first.encoding))
+            held = min(first_tiles * matrices * places, self._room_for_stages(sweeps, weights.first.encoding))
         return Projection(name, sweeps, weights, matrices, outputs, tiles, group, held, route)
 
     def _routing(self, node: Node) -> Route:
@@ -109,14 +112,17 @@ class Lowering:
         )
         return self._route
 
-    def _room_for_stages(self, sweeps: Sequence[Sweep]) -> int:
+    def _room_for_stages(self, sweeps: Sequence[Sweep], encoding: Encoding | None) -> int:
         """In the registers that the task's polls and vectors leave."""
         if self._context.knobs.held_stages is not None:
             return self._context.knobs.held_stages
         loads = sum(sweep.chunk_stages * _loads(sweep.formula, sweep.poll_rows) for sweep in sweeps)
         spare = self._grid.registers - _PROJECTION_REGISTERS - 2 * self._grid.rows - QUAD * loads
-        spare -= _HOISTED_REGISTERS * max(0, self._context.tasks - _FEW_TASKS)
-        return max(0, min(spare // (QUAD * QUAD), _MAX_HELD_STAGES))
+        hoisted = _NARROW_HOISTED_REGISTERS if self._grid.narrow else _HOISTED_REGISTERS
+        spare -= hoisted * max(0, self._context.tasks - _FEW_TASKS)
+        spare -= QUAD * QUAD * packing(encoding) if encoding else 0  # The operand of a place stays in registers.
+        each = ceil_div(self._grid.coded_stage_bytes(encoding), _REGISTER_BYTES * self._grid.consumers)
+        return max(0, min(spare // each, _MAX_HELD_PLACES if encoding else _MAX_HELD_STAGES))
 
     def _label(self, cut: Cut, short: bool) -> str:
         if self._kind.name == "epilogue" and cut.node is self._kind.region.result:

@@ -109,6 +109,7 @@ class Stream:
     stage_warps: int
     stage_loads: int
     taken_together: int = 1  # Of the stages that a task holds.
+    in_turns: bool = False  # Whether each bulk copy in flight has a feeder of its own.
 
 
 @dataclass(frozen=True)

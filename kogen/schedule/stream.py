@@ -40,8 +40,8 @@ def plan_stream(
     grid = replace(grid, blocks=hosted * grid.blocks)  # Memory and the L2 serve every rank of the GPU.
     streamed = [[task for task in layer.tasks if isinstance(task, Projection) and task.matrices] for layer in layers]
     # A poll that leaves before the stores have landed only delays the one that would find them. Moving a few stages to
-    # registers takes about as long as they do.
-    busy = all(task.held_stages > 1 for tasks in streamed for task in tasks)
+    # registers takes about as long as they do. Experts hold none, and a delay only slows them.
+    busy = all(task.held_stages > 1 or task.route for tasks in streamed for task in tasks)
     delay = 0 if busy else round(target.latency.store_to_load_ns * target.compute.clock_mhz / 1e3)
     delay = delay if knobs.poll_delay_cycles is None else knobs.poll_delay_cycles
     if strategy == "direct":
@@ -85,14 +85,16 @@ def _bulk(fixed: int, delay: int, layer_bytes: int, routed: bool, grid: Grid, ta
     if in_flight > ring:
         raise ScheduleError(f"copies_in_flight is {in_flight}, but the ring has {ring} stages; lower copies_in_flight")
     # Layers that are larger than the L2 seldom leave the ring full, and lose more by prefetches than they gain.
-    # But memory would be idle while a router decides.
-    prefetch = min(_stages_in_l2(grid, target), 2 * ring) if routed or layer_bytes <= target.l2.bytes else 0
+    prefetch = min(_stages_in_l2(grid, target), 2 * ring) if layer_bytes <= target.l2.bytes else 0
     prefetch = prefetch if knobs.prefetch_stages is None else knobs.prefetch_stages
     # Prefetches leave a little faster than memory can serve them, so that no queue builds up before the exchanges.
     gap = 0.8 * grid.blocks * grid.stage_bytes / target.memory.read_bytes_per_s * target.compute.clock_mhz * 1e6
     # Where the ring is mostly full, stages are taken a few at a time: a turn has the same latency for one as for three.
-    together = max(1, ring // 4) if layer_bytes <= target.l2.bytes else 1
-    return Stream("bulk", ring, in_flight, prefetch, knobs.prefetch_gap_cycles or round(gap), delay, 0, 0, together)
+    together = max(1, ring // 4) if routed or layer_bytes <= target.l2.bytes else 1
+    # With experts, finding a stage takes one feeder longer than memory takes to bring it.
+    in_turns = routed and 1 < in_flight <= min(grid.feeder_warps, ring - 1)
+    gap = knobs.prefetch_gap_cycles or round(gap)
+    return Stream("bulk", ring, in_flight, prefetch, gap, delay, 0, 0, together, in_turns)
 
 
 def _direct(fixed: int, delay: int, grid: Grid, target: Target, knobs: Knobs) -> Stream:

@@ -8,8 +8,8 @@ import torch
 from builds import invoke
 from checkpoints import accuracy, copy_with, edit_tensors, random_ids, routed_accuracy
 from combinations import on_machines
+from engines import dealt
 from narrow_checkpoints import NARROW_CASES, mxfp4, save_tensors
-from test_ranks import dealt
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 import kogen

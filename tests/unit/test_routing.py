@@ -141,7 +141,6 @@ MUTANTS = {
         "does not choose among",
     ),
     "experts held before the route": (lambda t: {t.gate_up: replace(t.gate_up, held_stages=1)}, "a cycle of waits"),
-    "narrow stages held": (lambda t: {t.o_proj: replace(t.o_proj, held_stages=1)}, "held as wide ones"),
 }
 
 
@@ -181,3 +180,24 @@ def test_a_mutant_of_the_sizes_is_rejected(sound, find, changes, message):
     item = find(sound, named_tasks(sound))
     with pytest.raises(kogen.ScheduleError, match=message):
         check(changed(sound, item, **changes))
+
+
+def test_narrow_weights_are_held_by_the_place():
+    """4 tiles of 4 stages lie in 8 places."""
+    graph = open_model("llama-3.1-8b", None, weights=False, quantised="fp8").graph
+    schedule = plan(graph, load_target("h200"), "bf16", Knobs(held_stages=12))
+    task = named_tasks(schedule).o_proj
+    assert task.held_stages == 8
+    with pytest.raises(kogen.ScheduleError, match="wait for ones that never come"):
+        check(changed(schedule, task, held_stages=9))
+
+
+@pytest.mark.parametrize(
+    ("copies", "ring", "in_turns"), [(1, 9, False), (2, 3, True), (4, 9, True), (3, 3, False), (5, 9, False)]
+)
+def test_feeders_take_turns_if_each_copy_has_one(graph, copies, ring, in_turns):
+    schedule = plan(graph, load_target("h200"), "bf16", Knobs(copies_in_flight=copies, ring_stages=ring))
+    assert schedule.stream.in_turns == in_turns == (f"feeders={copies}" in str(schedule))
+    if copies > 1 and not in_turns:
+        with pytest.raises(kogen.ScheduleError, match="a turn has no feeder, or a feeder could miss"):
+            check(changed(schedule, schedule.stream, in_turns=True))

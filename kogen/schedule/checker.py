@@ -304,6 +304,8 @@ def _size_faults(task: Task, schedule: Schedule) -> Faults:
     places = task.matrices and ceil(task.sweeps[-1].chunk_stages / packing(task.encoding))
     if task.held_stages > fewest * task.matrices * places:
         yield "a block would hold stages that are not its first group's, or wait for ones that never come"
+    if task.encoding and task.held_stages % places:
+        yield "it holds part of a narrow tile, which would then be read from the next"
     if task.group_tiles * TILE_ROWS * grid.rows > grid.consumers:
         yield "a group has more elements than the block has threads, so some are never written"
     if task.group_tiles * task.matrices > shared.dot_tiles or any(

@@ -28,7 +28,8 @@ _MIN_DOT_TILES = 4
 _PROJECTION_REGISTERS = 104
 _REGISTER_BYTES = 4
 _MAX_HELD_STAGES = 6
-_MAX_HELD_PLACES = 3  # Of narrow weights, whose products take much more code.
+# Narrow weights meet a chunk of the operand that stays in registers. More held places cost more in code than they gain.
+_NARROW_CHUNK_STAGES, _MAX_HELD_PLACES = 4, 2
 # Compilers move constants out of the loop over layers, and so keep about this many for each task beyond a few.
 _HOISTED_REGISTERS, _NARROW_HOISTED_REGISTERS, _FEW_TASKS = 2, 7, 24
 
@@ -65,7 +66,8 @@ class Lowering:
         found = [node for node in self._scope.cone(roots) if node.op in REDUCTIONS]
         reductions = {node: Reduction(f"{node.op}{number}", node.op) for number, node in enumerate(found)}
         groups = cuts[0].linears[0].groups if matrices else 1
-        sweeps = self._sweeps(operand, reductions, groups)
+        narrow = bool(matrices and cuts[0].linears[0].attribute.encoding)
+        sweeps = self._sweeps(operand, reductions, groups, narrow)
 
         formulas, tiles, firsts = [], 0, []
         for cut in cuts:
@@ -96,6 +98,7 @@ class Lowering:
         if weights and not route:
             places = ceil_div(sweeps[-1].chunk_stages, packing(weights.first.encoding))
             held = min(first_tiles * matrices * places, self._room_for_stages(sweeps, weights.first.encoding))
+            held -= held % places if narrow else 0
         return Projection(name, sweeps, weights, matrices, outputs, tiles, group, held, route)
 
     def _routing(self, node: Node) -> Route:
@@ -120,7 +123,6 @@ class Lowering:
         spare = self._grid.registers - _PROJECTION_REGISTERS - 2 * self._grid.rows - QUAD * loads
         hoisted = _NARROW_HOISTED_REGISTERS if self._grid.narrow else _HOISTED_REGISTERS
         spare -= hoisted * max(0, self._context.tasks - _FEW_TASKS)
-        spare -= QUAD * QUAD * packing(encoding) if encoding else 0  # The operand of a place stays in registers.
         each = ceil_div(self._grid.coded_stage_bytes(encoding), _REGISTER_BYTES * self._grid.consumers)
         return max(0, min(spare // each, _MAX_HELD_PLACES if encoding else _MAX_HELD_STAGES))
 
@@ -155,7 +157,9 @@ class Lowering:
 
         return reduce(multiply, vectors), reduce(multiply, scales)
 
-    def _sweeps(self, operand: Node | None, reductions: dict[Node, Reduction], groups: int) -> tuple[Sweep, ...]:
+    def _sweeps(
+        self, operand: Node | None, reductions: dict[Node, Reduction], groups: int, narrow: bool
+    ) -> tuple[Sweep, ...]:
         """Reductions go in the earliest pass that can take them, or with the operand if only the epilogue waits."""
         needs = {node: [x for x in self._scope.cone(node.inputs) if x in reductions] for node in reductions}
         awaited = {x for needed in needs.values() for x in needed} | set(self._scope.cone([operand] if operand else []))
@@ -183,12 +187,15 @@ class Lowering:
             room = self._grid.batch_loads
             slots = roots[0].slots  # Then all rows are polled at once, for as many experts as there is room for.
             most = max(1, room // max(1, _loads(formula, self._grid.rows if slots else 1)))
-            length = ceil_div(stages, ceil_div(stages, min(most, self._context.operand_stages) if operands else most))
+            most = min(most, self._context.operand_stages) if operands else most
+            length = ceil_div(stages, ceil_div(stages, most))
+            if operands and narrow and length > _NARROW_CHUNK_STAGES:
+                length = _NARROW_CHUNK_STAGES
             fitting = max(n for n in range(1, self._grid.rows + 1) if n == 1 or length * _loads(formula, n) <= room)
             rows = ceil_div(self._grid.rows, ceil_div(self._grid.rows, fitting))
             found = tuple(reductions[node] for node in nodes)
             if slots:
-                together = min(most, self._context.operand_stages) // stages or 1
+                together = most // stages if length == stages else 1
                 together = ceil_div(self._grid.rows * slots, ceil_div(self._grid.rows * slots, together))
                 return Sweep(roots[0].width, stages, length, found, True, formula, self._grid.rows, together)
             return Sweep(roots[0].width // parts, stages, length, found, bool(operands), formula, rows, groups=parts)

@@ -189,7 +189,9 @@ def test_narrow_weights_are_held_by_the_place():
     task = named_tasks(schedule).o_proj
     assert task.held_stages == 8
     with pytest.raises(kogen.ScheduleError, match="wait for ones that never come"):
-        check(changed(schedule, task, held_stages=9))
+        check(changed(schedule, task, held_stages=10))
+    with pytest.raises(kogen.ScheduleError, match="part of a narrow tile"):
+        check(changed(schedule, task, held_stages=7))
 
 
 @pytest.mark.parametrize(

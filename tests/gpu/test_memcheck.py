@@ -20,8 +20,10 @@ from kogen.runtime import launcher
 
 launcher.PATIENCE_S = 120.0
 if sys.argv[2] == "planted":
-    render = loading.render_kernel
-    loading.render_kernel = lambda *given: render(*given).replace("return launch.cache;", "return launch.cache - 256;")
+    def planted(*given, render=loading.render_kernel):
+        before, after = render(*given).split("return launch.cache")
+        return f"{before}return launch.cache - 256{after}"
+    loading.render_kernel = planted
 with kogen.load(sys.argv[1], device="cuda", context=40, knobs={"blocks": 4}, batch=2) as engine:
     print(len(engine.generate(list(range(30)), 10, temperature=0.8, top_k=5, top_p=0.9, seed=1).token_ids))
     print([len(reply.token_ids) for reply in engine.generate_batch([[1, 2, 3], [4] * 9], max_tokens=4)])
@@ -30,6 +32,7 @@ with kogen.load(sys.argv[1], device="cuda", context=40, knobs={"blocks": 4}, bat
 
 def memcheck(folder, how):
     tool = ["compute-sanitizer", "--tool", "memcheck", "--error-exitcode", "9", "--report-api-errors", "no"]
+    tool += ["--padding", "256"]  # Else the bytes before an allocation may be its neighbour's.
     return subprocess.run(
         [*tool, sys.executable, "-c", SCRIPT, folder, how], capture_output=True, text=True, timeout=280
     )

@@ -181,7 +181,7 @@ def _note_cut_scales(graph: Graph, ranks: int) -> None:
     narrow = {weight.names for weight in graph.weights if weight.encoding}
     if narrow and ranks > 1:
         cut = (weight for weight in shard(graph, ranks).weights if weight.column_share and not weight.encoding)
-        why = f"the shares of {ranks} ranks cut through the columns of a scale"
+        why = f"the shares of {ranks} ranks cut through a group of their columns"
         note_wide((weight for weight in cut if weight.names in narrow), why)
 
 

@@ -95,7 +95,7 @@ _MXFP4 = {"quant_method": "mxfp4", "modules_to_not_convert": ["model.layers.*.se
 # The wide model, how a matrix is stored, and `quantization_config`.
 NARROW_CASES = {
     "fp8-blocks": (_QWEN, _blocks, _FP8),
-    "fp8-channels": (_LLAMA, _channels(torch.bfloat16), _COMPRESSED),
+    "fp8-channels": ({**_LLAMA, "intermediate_size": 1184}, _channels(torch.bfloat16), _COMPRESSED),
     "fp8-whole": (
         {**_LLAMA, "family": "mixtral", "num_local_experts": 3},
         _whole,

@@ -14,14 +14,16 @@ from numpy.typing import NDArray
 from kogen.dsl.graph import GROUP_COLUMNS, Encoding
 
 # FP8 is e4m3fn on every GPU, as checkpoints have it. MXFP4 is e2m1, with scales that are biased powers of two.
+_E4M3 = np.arange(256, dtype=np.uint8).view(ml_dtypes.float8_e4m3fn).astype(np.float32)
 VALUES: dict[Encoding, NDArray[np.float32]] = {
-    "fp8": np.arange(256, dtype=np.uint8).view(ml_dtypes.float8_e4m3fn).astype(np.float32),
+    "fp8": _E4M3,
+    "fp8_blocks": _E4M3,
     "mxfp4": np.arange(16, dtype=np.uint8).view(ml_dtypes.float4_e2m1fn).astype(np.float32),
 }
-CODES_A_BYTE: dict[Encoding, int] = {"fp8": 1, "mxfp4": 2}
+CODES_A_BYTE: dict[Encoding, int] = {"fp8": 1, "fp8_blocks": 1, "mxfp4": 2}
 E8M0_BIAS = 127
 LARGEST_MXFP4_SCALE = 160  # In e8m0. The kernel folds a scale into a bf16 that has no room for more.
-_LARGEST_FP8 = np.nanmax(VALUES["fp8"])
+_LARGEST_FP8 = np.nanmax(_E4M3)
 _CACHED_ELEMENTS = 1 << 16  # Passes over so many stay in the processor's cache.
 
 
@@ -49,13 +51,13 @@ class Coded:
     def rows(self, wanted: NDArray[Any] | slice) -> Coded:
         return replace(self, codes=self.codes[wanted], scales=self.scales[wanted])
 
-    def columns(self, span: range, width: int) -> Coded:
-        """In the kernel's groups, one of which `span` starts, and with zeros up to `width`."""
-        group, each = GROUP_COLUMNS[self.encoding], CODES_A_BYTE[self.encoding]
+    def columns(self, span: range, width: int, encoding: Encoding) -> Coded:
+        """In the groups of `encoding`, one of which `span` starts, and with zeros up to `width`."""
+        group, each = width if encoding == "fp8" else GROUP_COLUMNS[encoding], CODES_A_BYTE[encoding]
         codes = np.zeros((len(self.codes), width // each), np.uint8)
         codes[:, : len(span) // each] = self.codes[:, span.start // each : span.stop // each]
         groups = np.arange(span.start, span.start + width, group) // self.group
-        return Coded(self.encoding, codes, self.scales.take(groups, axis=1, mode="clip"), group)
+        return Coded(encoding, codes, self.scales.take(groups, axis=1, mode="clip"), group)
 
 
 def row_runs(matrix: NDArray[Any]) -> Iterator[slice]:
@@ -72,19 +74,15 @@ def _nearest_fp8() -> NDArray[np.uint8]:
         return np.asarray(every.astype(ml_dtypes.float8_e4m3fn).view(np.uint8))
 
 
-def quantise_fp8(matrix: NDArray[Any]) -> Coded:
-    """Each group's largest element gets the largest code. Others round to nearest."""
-    (rows, columns), group = matrix.shape, GROUP_COLUMNS["fp8"]
-    padded = np.pad(matrix, ((0, 0), (0, -columns % group)))
-    width = padded.shape[1]
-    codes, scales = np.empty((rows, width), np.uint8), np.empty((rows, width // group), np.float32)
-    for run in row_runs(padded):
-        groups = padded[run].astype(np.float32, order="C").reshape(-1, group)
-        largest = np.abs(groups).view(np.int32).max(axis=1, keepdims=True).view(np.float32)
+def quantise_fp8(matrix: NDArray[Any], wanted: slice = slice(None)) -> Coded:
+    """The `wanted` columns. Each whole row's largest element gets the largest code, and others round to nearest."""
+    codes, scales = np.empty(matrix[:, wanted].shape, np.uint8), np.empty((len(matrix), 1), np.float32)
+    for run in row_runs(matrix):
+        rows = matrix[run].astype(np.float32, order="C")
+        largest = np.abs(rows).view(np.int32).max(axis=1, keepdims=True).view(np.float32)
         with np.errstate(all="ignore"):
-            own = np.maximum(largest / _LARGEST_FP8, np.finfo(np.float32).tiny)
-            bits = (groups / own).view(np.uint32)
+            scales[run] = np.maximum(largest / _LARGEST_FP8, np.finfo(np.float32).tiny)
+            bits = (rows[:, wanted] / scales[run]).view(np.uint32)
         # The upper half rounds as the whole does, if its last bit says whether the lower half has any.
-        upper = ((bits & 0xFFFF) + 0xFFFF | bits) >> 16
-        codes[run], scales[run] = _nearest_fp8().take(upper).reshape(-1, width), own.reshape(-1, width // group)
-    return Coded("fp8", codes[:, :columns], scales, group)
+        codes[run] = _nearest_fp8().take(((bits & 0xFFFF) + 0xFFFF | bits) >> 16)
+    return Coded("fp8", codes, scales, matrix.shape[1])

@@ -23,7 +23,7 @@ _E8M0_NAN = 0xFF
 
 @dataclass(frozen=True)
 class Stored:
-    """A scale serves `block` rows and columns."""
+    """A scale serves `block` rows and columns. The `encoding` of FP8 is `fp8`, whatever its block."""
 
     entry: Entry
     encoding: Encoding | None = None

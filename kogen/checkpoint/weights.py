@@ -63,10 +63,13 @@ class WeightFiles:
     def read_coded(self, weight: Weight) -> Coded:
         """The same, of a weight that stays narrow."""
         stored, span = self.stored(weight), weight.read_columns
+        assert weight.encoding
         if stored.encoding:
-            return stored.coded_rows(weight).rows(_repeating_last(weight)).columns(span, weight.columns)
-        found = stored.wide_rows(weight, slice(span.start, span.stop))[_repeating_last(weight)]
-        return quantise_fp8(np.pad(found, ((0, 0), (0, weight.columns - len(span)))))
+            coded = stored.coded_rows(weight)
+        else:
+            coded = quantise_fp8(stored.wide_rows(weight, slice(None)), slice(span.start, span.stop))
+            span = range(len(span))
+        return coded.rows(_repeating_last(weight)).columns(span, weight.columns, weight.encoding)
 
     def _coded(self, stored: Stored, weight: Weight) -> Coded | None:
         if stored.encoding:

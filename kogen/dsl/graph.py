@@ -16,8 +16,9 @@ MAX_WIDTH, MAX_HEADS, MAX_OPERATORS, MAX_REGION_OPERATORS = 1 << 24, 4096, 100_0
 MAX_COUNT = 1 << 30  # The kernel adds such a number to a position in 32 bits.
 EXPERT = "*"  # Stands for an expert's number in a weight's name.
 Role = Literal["matrix", "gain", "bias", "table"]
-Encoding = Literal["fp8", "mxfp4"]
-GROUP_COLUMNS: dict[Encoding, int] = {"fp8": 128, "mxfp4": 32}  # Of a row, that share a scale on the device.
+Encoding = Literal["fp8", "fp8_blocks", "mxfp4"]
+# The columns of a row that ranks cannot split. They share a scale; in `fp8`, so does the whole row.
+GROUP_COLUMNS: dict[Encoding, int] = {"fp8": 32, "fp8_blocks": 128, "mxfp4": 32}
 
 
 @dataclass(frozen=True)

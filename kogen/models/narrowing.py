@@ -39,6 +39,8 @@ def narrow(graph: Graph, stored: Quantisation | None, files: WeightFiles | None,
     }
     ordinary = {node.attribute.names for layer in graph.layers for node in layer.nodes if node.op == "linear"} - touchy
     left_wide: dict[str, list[Weight]] = defaultdict(list)
+    # A model has one kind of FP8, so that its matrices can share tasks. Blocks can hold a row's scale too.
+    fp8: Encoding = "fp8_blocks" if stored and stored.block else "fp8"
 
     def forms(weight: Weight) -> set[_Form]:
         if files:
@@ -55,7 +57,8 @@ def narrow(graph: Graph, stored: Quantisation | None, files: WeightFiles | None,
             return weight
         found = forms(weight)
         quantised = to_fp8 and weight.names in ordinary and not any(encoding for encoding, _ in found)
-        found = {("fp8", GROUP_COLUMNS["fp8"])} if quantised else found
+        found = {("fp8", weight.all_columns)} if quantised else found
+        found = {(fp8 if encoding == "fp8" else encoding, columns) for encoding, columns in found}
         if why := _obstacle(weight, found):
             left_wide[why].append(weight)
             return weight

@@ -11,28 +11,38 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kogen.checkpoint.codes import CODES_A_BYTE, E8M0_BIAS, LARGEST_MXFP4_SCALE, VALUES, Coded, row_runs
-from kogen.dsl.graph import GROUP_COLUMNS, Encoding
-from kogen.schedule.geometry import CODE_BITS, QUAD, TILE_ROWS, ceil_div, fragment_places, piece_bytes
+from kogen.dsl.graph import Encoding
+from kogen.schedule.geometry import (
+    BUNDLE_PIECES,
+    CODE_BITS,
+    QUAD,
+    TILE_ROWS,
+    bundle_groups,
+    ceil_div,
+    fragment_places,
+    piece_bytes,
+    scale_bytes,
+    tile_bytes,
+)
 
 NARROW: dict[str, Any] = {"bf16": ml_dtypes.bfloat16, "fp16": np.float16}
 Bytes = NDArray[np.uint8]
 _LANE_COLUMNS = 8
 _MXFP4_HALF = ((6, 7, 8, 15), (3, 4, 5, 12), (0, 1, 2, 9), (13, 10, 11, 14))  # templates/library/codes.j2 says why.
-# For each column of a word, where its code's bits lie, lowest first.
-_PLACES: dict[Encoding, list[list[int]]] = {
-    "fp8": [list(range(first, first + 8)) for first in range(0, 32, 8)],
-    "mxfp4": [[bit + half for bit in bits] for bits in _MXFP4_HALF for half in (0, 16)],
+# By the bits of a code: for each column of a word, where they lie, lowest first.
+_PLACES = {
+    8: [list(range(first, first + 8)) for first in range(0, 32, 8)],
+    4: [[bit + half for bit in bits] for bits in _MXFP4_HALF for half in (0, 16)],
 }
 _EXPONENT_SHIFT = 254 - LARGEST_MXFP4_SCALE  # From an e8m0 scale to the exponent that the kernel multiplies by.
-_SCALE_ORDER = {"fp8": (0, 2, 3, 4, 1), "mxfp4": (0, 2, 1, 4, 3)}
 _FP8_NAN = 0x7F
 _RANDOM_FP8 = (0x9F, 0x40)  # The bits of a random code that are kept, and those that are set.
 
 
 def _spread(encoding: Encoding) -> NDArray[np.uint32]:
     """[column, code]"""
-    codes = np.arange(len(VALUES[encoding]))
-    return np.array([sum((codes >> n & 1) << bit for n, bit in enumerate(bits)) for bits in _PLACES[encoding]], "u4")
+    codes, places = np.arange(len(VALUES[encoding])), _PLACES[CODE_BITS[encoding]]
+    return np.array([sum((codes >> n & 1) << bit for n, bit in enumerate(bits)) for bits in places], "u4")
 
 
 @cache
@@ -79,59 +89,66 @@ class Layout:
         fragments = 16 // CODE_BITS[encoding]  # In a lane's Words.
         return parts.reshape(-1, fragments, self._lanes).transpose(0, 2, 1).reshape(-1)
 
+    def _bundle_bytes(self, encoding: Encoding) -> int:
+        return scale_bytes(self._lanes, encoding) + BUNDLE_PIECES[encoding] * piece_bytes(self._lanes, encoding)
+
     def pack_coded(self, coded: Coded) -> Bytes:
-        encoding, columns, (rows, width) = coded.encoding, QUAD * self._lanes, coded.codes.shape
-        size = columns // CODES_A_BYTE[encoding]
-        tiles, pieces = ceil_div(rows, TILE_ROWS), ceil_div(width, size)
-        padded = np.zeros((tiles * TILE_ROWS, pieces * size), np.uint8)
+        encoding, (rows, width) = coded.encoding, coded.codes.shape
+        columns = width * CODES_A_BYTE[encoding]
+        tiles, bundles = ceil_div(rows, TILE_ROWS), ceil_div(columns, BUNDLE_PIECES[encoding] * QUAD * self._lanes)
+        pieces = bundles * BUNDLE_PIECES[encoding]
+        padded = np.zeros((tiles * TILE_ROWS, pieces * piece_bytes(self._lanes, encoding) // TILE_ROWS), np.uint8)
         padded[:rows, :width] = coded.codes
         halves, words, (low, high) = padded.view(np.uint16), padded.view(np.uint32), _word_tables(encoding)
         for run in row_runs(padded):
             words[run] = low.take(halves[run, ::2]) | high.take(halves[run, 1::2])
         items = padded.view(f"u{CODE_BITS[encoding]}").reshape(tiles, -1)  # Eight codes have a byte for each bit.
-        codes = items.take(self._lane_order(pieces, encoding), axis=1).view(np.uint8).reshape(tiles, pieces, -1)
+        codes = items.take(self._lane_order(pieces, encoding), axis=1).view(np.uint8).reshape(tiles, bundles, -1)
 
-        own = _device_scales(coded)
-        scales = np.zeros((tiles * TILE_ROWS, pieces * columns // coded.group), own.dtype)
+        own = _device_scales(coded).repeat(bundles if encoding == "fp8" else 1, axis=1)
+        scales = np.zeros((tiles * TILE_ROWS, bundles * bundle_groups(self._lanes, encoding)), own.dtype)
         scales[: len(own), : own.shape[1]] = own
-        laid = self._scale_axes(scales, encoding).transpose(_SCALE_ORDER[encoding])
-        after = np.ascontiguousarray(laid).reshape(tiles, pieces, -1).view(np.uint8)
-        return np.concatenate([codes, after], axis=2).reshape(tiles, -1)
+        laid = np.ascontiguousarray(self._in_bundles(scales, encoding)).reshape(tiles, bundles, -1).view(np.uint8)
+        whole = np.concatenate([laid, codes], axis=2).reshape(tiles, -1)
+        return whole[:, : tile_bytes(columns, self._lanes, encoding)]
 
-    def _scale_axes(self, scales: NDArray[Any], encoding: Encoding) -> NDArray[Any]:
-        """[tile, row, piece, fragment or 1, group]"""
-        fragments = QUAD if encoding == "mxfp4" else 1
-        groups = QUAD * self._lanes // GROUP_COLUMNS[encoding] // fragments
-        return scales.reshape(len(scales) // TILE_ROWS, TILE_ROWS, -1, fragments, groups)
+    def _in_bundles(self, scales: NDArray[Any], encoding: Encoding) -> NDArray[Any]:
+        """A view of [rows, groups] in the kernel's order. MXFP4 has a word for a group of each of four fragments."""
+        tiles, groups = len(scales) // TILE_ROWS, bundle_groups(self._lanes, encoding)
+        if encoding == "mxfp4":
+            return scales.reshape(tiles, TILE_ROWS, -1, QUAD, groups // QUAD).transpose(0, 2, 1, 4, 3)
+        return scales.reshape(tiles, TILE_ROWS, -1, groups).transpose(0, 2, 3, 1)
 
     def unpack_coded(self, tiles: Bytes, encoding: Encoding) -> Coded:
-        pieces = tiles.reshape(len(tiles), -1, piece_bytes(self._lanes, encoding))
-        size, fragments = QUAD * self._lanes * CODE_BITS[encoding], 16 // CODE_BITS[encoding]
-        words = pieces[..., :size].copy().view("u4").reshape(len(tiles), -1, self._lanes, fragments, 4 // fragments)
-        words = words.transpose(0, 1, 3, 2, 4).reshape(len(tiles), -1, self._lanes, 4 // fragments)
-        found = [sum((words >> bit & 1) << n for n, bit in enumerate(bits)) for bits in _PLACES[encoding]]
+        size, first, bits = self._bundle_bytes(encoding), scale_bytes(self._lanes, encoding), CODE_BITS[encoding]
+        bundles = np.pad(tiles, ((0, 0), (0, -tiles.shape[1] % size))).reshape(len(tiles), -1, size)
+        words = bundles[..., first:].copy().view("u4").reshape(len(tiles), -1, self._lanes, 16 // bits, bits // 4)
+        words = words.transpose(0, 1, 3, 2, 4).reshape(len(tiles), -1, self._lanes, bits // 4)
+        found = [sum((words >> bit & 1) << n for n, bit in enumerate(places)) for places in _PLACES[bits]]
         codes = self._collect(np.stack(found, 4).astype(np.uint8).reshape(*words.shape[:3], _LANE_COLUMNS))
 
-        group, laid = GROUP_COLUMNS[encoding], pieces[..., size:].copy().view("f4" if encoding == "fp8" else "u1")
-        scales = np.empty((len(codes), codes.shape[1] // group), laid.dtype)
-        view = self._scale_axes(scales, encoding).transpose(_SCALE_ORDER[encoding])
+        laid = bundles[..., :first].copy().view("u1" if encoding == "mxfp4" else "f4")
+        scales = np.empty((len(codes), laid.size // len(codes)), laid.dtype)
+        view, group = self._in_bundles(scales, encoding), codes.shape[1] // scales.shape[1]
         view[...] = laid.reshape(view.shape)
         if encoding == "mxfp4":
             codes, scales = codes[:, ::2] | codes[:, 1::2] << 4, np.maximum(scales, _EXPONENT_SHIFT) - _EXPONENT_SHIFT
         return Coded(encoding, codes, scales, group)
 
-    def random_codes(self, encoding: Encoding, deviation: float) -> dict[str, int]:
+    def random_codes(self, encoding: Encoding, columns: int, deviation: float) -> dict[str, int]:
         """What `fill_codes` needs for weights of about this standard deviation."""
-        keep, fixed = _RANDOM_FP8 if encoding == "fp8" else (15, 0)
+        keep, fixed = (15, 0) if encoding == "mxfp4" else _RANDOM_FP8
         spread, codes = _spread(encoding), np.arange(len(VALUES[encoding])) & keep | fixed
         scale = deviation / math.sqrt(np.mean(VALUES[encoding][codes] ** 2))
         exponents = (round(math.log2(scale)) + E8M0_BIAS + _EXPONENT_SHIFT) * 0x01010101
         return {
             "lane_words": CODE_BITS[encoding] // QUAD,
-            "piece_words": piece_bytes(self._lanes, encoding) // 4,
+            "scale_words": scale_bytes(self._lanes, encoding) // 4,
+            "bundle_words": self._bundle_bytes(encoding) // 4,
+            "tile_words": tile_bytes(columns, self._lanes, encoding) // 4,
             "keep": int(spread[:, keep].sum()),
             "set": int(spread[:, fixed].sum()),
-            "scale": int(np.float32(scale).view(np.uint32)) if encoding == "fp8" else exponents,
+            "scale": exponents if encoding == "mxfp4" else int(np.float32(scale).view(np.uint32)),
         }
 
 

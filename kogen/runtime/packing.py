@@ -104,7 +104,8 @@ class DeviceWeights:
                 }
                 gain = _DAMPING if weight.names in damped else 1
                 if weight.encoding:
-                    codes = self._layout.random_codes(weight.encoding, gain / math.sqrt(weight.all_columns))
+                    deviation = gain / math.sqrt(weight.all_columns)
+                    codes = self._layout.random_codes(weight.encoding, weight.columns, deviation)
                     fill_codes.launch(abi.FILL_CODES.native(**matrix, **codes), blocks)
                 else:
                     fp16, bound = self._schedule.weight_type == "fp16", gain * math.sqrt(3 / weight.all_columns)
@@ -174,7 +175,7 @@ def read_back(ranks: Sequence[DeviceWeights], weight: Weight) -> NDArray[Any]:
     held = ranks[0].placed
     if weight.on(0) in held:
         return ranks[weight.rank].read(weight)
-    whole = replace(weight, encoding=None)  # A share that cuts through a scale's columns is wide.
+    whole = replace(weight, encoding=None)  # A share that cuts through a group of columns is wide.
     dealt = next(
         x
         for x in held

@@ -110,8 +110,12 @@ def _region_faults(schedule: Schedule) -> Faults:
 
 def _packed_bytes(parts: Parts, lanes: int) -> int:
     def row_bytes(w: Weight) -> int:
-        unit, per_128 = {None: (lanes, 256), "fp8": (QUAD * lanes, 132), "mxfp4": (QUAD * lanes, 68)}[w.encoding]
-        return ceil(w.columns / unit) * unit * per_128 // 128
+        if not w.encoding:
+            return 2 * lanes * ceil(w.columns / lanes)
+        pieces = ceil(w.columns / (QUAD * lanes))
+        if w.encoding == "fp8":
+            return pieces * QUAD * lanes + 4 * ceil(pieces / 4)
+        return pieces * QUAD * lanes * {"fp8_blocks": 132, "mxfp4": 68}[w.encoding] // 128
 
     return sum(
         (w.experts or 1) * (ceil(w.rows / TILE_ROWS) * TILE_ROWS * row_bytes(w) if w.role == "matrix" else 4 * w.rows)
@@ -213,7 +217,7 @@ def _routing_faults(routine: Routine, schedule: Schedule) -> Faults:
             yield f"{task.name}: its route does not choose among the experts that its stream holds"
         if task.route and (task.route not in routine.tasks[: routine.tasks.index(task)] or task.held_stages):
             yield f"{task.name}: its weights wait for a route that comes later: a cycle of waits"
-        if task.encoding and not schedule.grid.narrow:
+        if task.encoding and task.encoding not in schedule.grid.encodings:
             yield f"{task.name}: its narrow stages overlap the next place of the ring"
     if routes and not any(task.mixes and task.tiles >= schedule.grid.blocks for task in routed):
         yield "a block with no expert's tile can overwrite a route while its feeders read it"

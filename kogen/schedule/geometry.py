@@ -2,7 +2,8 @@
 
 A fragment is one tile's rows over as many columns as a warp has lanes: 16 bytes for each lane. A page, the keys and
 values that one warp attends to at a time, has as many positions. Narrow weights come in pieces: the codes of
-the fragments that a warp takes from a stage, and then their scales.
+the fragments that a warp takes from a stage. A bundle is some scales and the pieces that they serve; a tile's last
+bundle may lack pieces.
 """
 
 from kogen.dsl.graph import GROUP_COLUMNS, Encoding
@@ -18,8 +19,9 @@ SLOTS = 2  # Of each exchange buffer, used in turn.
 MAX_LINKED_LAYERS = 250  # A slot between ranks may rest for a whole token, and its tag counts every region.
 LATENT_SPAN = 64  # The entries that a block attends to at a time, and the dimensions that a warp weighs at a time.
 TALLY_ROUNDS, TALLY_BINS = 3, 256  # A selection finds its lowest score a byte at a time.
-CODE_BITS: dict[Encoding | None, int] = {None: 16, "fp8": 8, "mxfp4": 4}
-SCALE_BYTES: dict[Encoding, int] = {"fp8": 4, "mxfp4": 1}
+CODE_BITS: dict[Encoding | None, int] = {None: 16, "fp8": 8, "fp8_blocks": 8, "mxfp4": 4}
+SCALE_BYTES: dict[Encoding, int] = {"fp8": 4, "fp8_blocks": 4, "mxfp4": 1}
+BUNDLE_PIECES: dict[Encoding, int] = {"fp8": 4, "fp8_blocks": 1, "mxfp4": 1}  # No block has fewer than 4 warps.
 
 # Where the matrix instruction wants a fragment: the bits of a lane's number that hold its row, and those that say
 # which eight columns of that row it has. Lowest bits first.
@@ -35,13 +37,24 @@ def round_up(count: int, unit: int) -> int:
 
 
 def piece_bytes(lanes: int, encoding: Encoding) -> int:
-    columns = QUAD * lanes
-    return TILE_ROWS * (columns * CODE_BITS[encoding] // 8 + columns // GROUP_COLUMNS[encoding] * SCALE_BYTES[encoding])
+    return TILE_ROWS * QUAD * lanes * CODE_BITS[encoding] // 8
+
+
+def bundle_groups(lanes: int, encoding: Encoding) -> int:
+    """The scales that a bundle has for each row. Every bundle of `fp8` repeats the row's one."""
+    return 1 if encoding == "fp8" else QUAD * lanes // GROUP_COLUMNS[encoding]
+
+
+def scale_bytes(lanes: int, encoding: Encoding) -> int:
+    """Of a bundle."""
+    return TILE_ROWS * bundle_groups(lanes, encoding) * SCALE_BYTES[encoding]
 
 
 def tile_bytes(columns: int, lanes: int, encoding: Encoding | None = None) -> int:
     if encoding:
-        return ceil_div(columns, QUAD * lanes) * piece_bytes(lanes, encoding)
+        pieces = ceil_div(columns, QUAD * lanes)
+        bundles = ceil_div(pieces, BUNDLE_PIECES[encoding])
+        return pieces * piece_bytes(lanes, encoding) + bundles * scale_bytes(lanes, encoding)
     return round_up(columns, lanes) * TILE_ROWS * ELEMENT_BYTES
 
 

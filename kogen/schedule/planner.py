@@ -60,7 +60,7 @@ def plan(
     strategy = choose_strategy(target, knobs)
     pacing_tiles, routed = _pacing_tiles([*fused[1:-1], *drafted[1:-1]]), any(linear.slots for linear in linears)
     grid = choose_grid(work, target, strategy, knobs, ranks.hosted, pacing_tiles, routed)
-    grid = replace(grid, narrow=any(linear.attribute.encoding for linear in linears))
+    grid = replace(grid, encodings=tuple(sorted({linear.attribute.encoding for linear in linears} - {None})))
     placement = place(grid, target, ranks.hosted)
     memory, count = DeviceMemory(lanes, placement), sum(len(tasks) for _, tasks in (*fused, *drafted))
     recall_bytes = round_up(graph.prologue.result.width * ELEMENT_BYTES, LANE_BYTES)

@@ -68,7 +68,11 @@ class Grid:
     registers: int
     batch_loads: int  # The 16-byte loads that a thread may hold while it waits.
     held_fragments: int  # The same, for fragments of a KV page.
-    narrow: bool = False  # Whether any weights are.
+    encodings: tuple[Encoding, ...] = ()  # Of its narrow weights.
+
+    @property
+    def narrow(self) -> bool:
+        return bool(self.encodings)
 
     @property
     def consumers(self) -> int:
@@ -85,7 +89,7 @@ class Grid:
     @property
     def stage_bytes(self) -> int:
         """Of a place in the ring. Narrow weights bring their scales."""
-        return max(map(self.coded_stage_bytes, (None, *GROUP_COLUMNS) if self.narrow else (None,)))
+        return max(map(self.coded_stage_bytes, (None, *self.encodings)))
 
     def coded_stage_bytes(self, encoding: Encoding | None) -> int:
         return tile_bytes(packing(encoding) * self.stage_columns, self.lanes, encoding)
@@ -97,8 +101,8 @@ class Grid:
 
 @dataclass(frozen=True)
 class Stream:
-    """With `bulk`, one thread has stages copied into the ring. With `direct`, `stage_warps` feeder warps load a stage
-    into their registers, `stage_loads` loads a lane, and store it when its place in the ring is free."""
+    """With `bulk`, one thread has stages copied into the ring, or several do `in_turns`. With `direct`, `stage_warps`
+    feeder warps load a stage into their registers, `stage_loads` loads a lane, and store it when its place is free."""
 
     strategy: Strategy
     ring_stages: int

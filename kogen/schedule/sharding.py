@@ -158,7 +158,7 @@ def _head_shares(axis: list[Node], ranks: int) -> dict[Node, Share]:
 
 
 def _with_columns(weight: Weight, share: Share) -> Weight:
-    """A matrix is widened if its shares cut through the columns of a scale."""
+    """A matrix is widened if its shares cut through a group of its columns."""
     starts = (start for start, stop in share.spans if start < stop)
     whole = weight.encoding and all(start % GROUP_COLUMNS[weight.encoding] == 0 for start in starts)
     return replace(weight, column_share=share, encoding=weight.encoding if whole else None)

@@ -20,6 +20,7 @@ SIZE = 256
 COLUMNS = list(range(0, SIZE, 17))  # Each place in a lane's words, in every fragment.
 NAN_BYTES = (0x7F, 0xFF)
 BOTH_VENDORS = [("h200",), ("mi300x",)]
+ENCODINGS = {"fp8-blocks": {"fp8_blocks"}, "fp8-with-fp4-experts": {"fp8_blocks", "mxfp4"}}
 
 
 def encodings(engine):
@@ -35,9 +36,7 @@ def test_a_published_layout_matches_transformers(narrow, machine, case, tp):
     folder, twin = narrow(case)
     with kogen.load(folder, **dealt(machine, tp)) as engine:
         result = routed_accuracy(engine, twin, random_ids(twin, 8))
-        assert encodings(engine) == set(
-            ["fp8", "mxfp4"] if "fp4-experts" in case else ["mxfp4" if "mxfp4" in case else "fp8"]
-        )
+        assert encodings(engine) == ENCODINGS.get(case, {"mxfp4" if "mxfp4" in case else "fp8"})
     assert result.passed, result
 
 
@@ -58,9 +57,8 @@ def test_quantising_at_load_matches_transformers_on_the_rounded_weights(narrow, 
     def round_to_fp8(tensors):
         for name, tensor in tensors.items():
             if ".layers." in name and tensor.ndim > 1 and not name.endswith((".gate.weight", "router.weight", "_bias")):
-                for group in tensor.split(128, dim=1):  # The inputs, also where experts are stacked and transposed.
-                    scale = group.abs().amax(1, keepdim=True) / 448
-                    group.copy_((group / scale).to(torch.float8_e4m3fn).float() * scale)
+                scale = tensor.abs().amax(1, keepdim=True) / 448  # Of the inputs, also in stacked, transposed experts.
+                tensor.copy_((tensor / scale).to(torch.float8_e4m3fn).float() * scale)
 
     wide = narrow(case)[1]
     rounded, ids = edit_tensors(copy_with(wide, tmp_path / "m"), round_to_fp8), random_ids(wide, 8)
@@ -86,11 +84,11 @@ def column_of_head(tokens, w, c):
     return kg.linear(x, w.head.weight, SIZE)
 
 
-def load_head(folder, machine, codes, scales):
+def load_head(folder, machine, codes, scales, block=(1, 128)):
     """A model whose logits for token n are column n of this matrix."""
     tensors = {f"{name}.weight": torch.eye(SIZE, dtype=torch.bfloat16) for name in ("table", "same")}
     tensors |= {"head.weight": codes, "head.scale": scales}
-    save_tensors(folder, tensors, quantization_config={"quant_method": "fp8", "weight_block_size": [1, 128]})
+    save_tensors(folder, tensors, quantization_config={"quant_method": "fp8", "weight_block_size": block})
     return kogen.load(folder, arch=column_of_head, **machine)
 
 
@@ -107,19 +105,20 @@ def test_every_fp8_byte_has_its_ocp_value(machine, tmp_path):
     codes, scales = every_byte()
     scales[:, 0] = 1
     with load_head(tmp_path, machine, codes.view(torch.float8_e4m3fn), scales) as engine:
-        assert encodings(engine) == {"fp8"}
+        assert encodings(engine) == {"fp8_blocks"}
         found = engine.logits(COLUMNS)
     expected = codes.view(torch.float8_e4m3fn).float() * scales.repeat_interleave(128, 1)
     np.testing.assert_array_equal(found, expected.T[COLUMNS])
     assert found[0, [0x01, 0x38, 0x7E, 0x80, 0xFE]].tolist() == [2**-9, 1, 448, 0, -448]
 
 
-@on_machines([], [()], BOTH_VENDORS)
-def test_an_fp8_byte_or_scale_that_is_not_finite_is_an_error(machine, tmp_path):
+@on_machines(["each"], [("block",), ("row",)], [("h200", "row"), ("mi300x", "block")])
+def test_an_fp8_byte_or_scale_that_is_not_finite_is_an_error(machine, tmp_path, each):
     codes, scales = every_byte()
     codes[9, 3], codes[70, 200] = NAN_BYTES
     scales[100, 0], scales[255, 1] = float("nan"), float("inf")
-    with load_head(tmp_path, machine, codes.view(torch.float8_e4m3fn), scales) as engine:
+    stored = (scales,) if each == "block" else (scales.prod(1), None)
+    with load_head(tmp_path, machine, codes.view(torch.float8_e4m3fn), *stored) as engine:
         assert np.flatnonzero(~np.isfinite(engine._runner.logits([5])[0])).tolist() == [9, 70, 100, 255]
         with pytest.raises(kogen.DeviceError, match="not finite"):
             engine.generate([5], 1)

@@ -52,7 +52,7 @@ def test_the_test_checkpoints_are_laid_out_as_transformers_expects(narrow):
 
 
 def test_experts_can_be_narrower_than_the_rest_and_the_setting_has_two_places(narrow, tmp_path):
-    expected = ATTENTION | dict.fromkeys(["gate_proj", "up_proj", "down_proj"], "mxfp4")
+    expected = dict.fromkeys(ATTENTION, "fp8_blocks") | dict.fromkeys(["gate_proj", "up_proj", "down_proj"], "mxfp4")
     assert encodings(open_model(narrow("fp8-with-fp4-experts")[0], None, weights=True)) == expected
     outside = copy_with(narrow("fp8-blocks")[0], tmp_path / "m", expert_dtype="fp4")
     assert encodings(open_model(outside, None, weights=False)) == expected
@@ -81,11 +81,12 @@ def test_quantising_rounds_as_pytorch_does():
     halfway = np.concatenate([(every[1:] + every[:-1]) / 2, [448, -448]], dtype=np.float32)
     for row, towards in enumerate((halfway, 0, 448)):
         matrix[row, :128] = np.nextafter(halfway, np.float32(towards))
-    groups = torch.from_numpy(matrix).reshape(600, 2, 128)
-    scales = groups.abs().amax(-1, keepdim=True) / 448
-    coded = quantise_fp8(matrix)
-    np.testing.assert_array_equal(coded.scales, scales[..., 0])
-    np.testing.assert_array_equal(coded.codes, (groups / scales).to(torch.float8_e4m3fn).view(torch.uint8).flatten(1))
+    rows = torch.from_numpy(matrix)
+    scales = rows.abs().amax(-1, keepdim=True) / 448
+    for wanted in (slice(None), slice(64, 96)):  # A rank's columns have the whole row's scale.
+        coded = quantise_fp8(matrix, wanted)
+        np.testing.assert_array_equal(coded.scales, scales)
+        np.testing.assert_array_equal(coded.codes, (rows / scales).to(torch.float8_e4m3fn).view(torch.uint8)[:, wanted])
 
 
 @pytest.mark.parametrize("bad", [np.nan, np.inf])
@@ -93,16 +94,18 @@ def test_quantising_keeps_zeros_and_hides_no_broken_weight(bad):
     matrix = np.zeros((2, 160), np.float32)
     matrix[1, 150] = bad
     values = quantise_fp8(matrix).values()
-    assert not values[0].any() and not values[1, :128].any() and np.isnan(values[1, 150])
+    assert not values[0].any() and np.isnan(values[1, 150])
 
 
 @pytest.mark.parametrize("lanes", [32, 64])
-@pytest.mark.parametrize("encoding", ["fp8", "mxfp4"])
+@pytest.mark.parametrize("encoding", ["fp8", "fp8_blocks", "mxfp4"])
 @pytest.mark.parametrize("rows", [1, TILE_ROWS, TILE_ROWS + 1])
 def test_packing_can_be_undone(lanes, encoding, rows):
     random, layout = np.random.default_rng(rows), Layout(lanes)
-    for columns in (32, 4 * lanes - 32, 4 * lanes, 4 * lanes + 32):
+    for columns in (32, 4 * lanes - 32, 4 * lanes, 4 * lanes + 32, 16 * lanes, 36 * lanes + 32):
         coded = quantise_fp8(random.normal(size=(rows, columns)))
+        if encoding == "fp8_blocks":
+            coded = Coded(encoding, coded.codes, random.random((rows, -(-columns // 128)), np.float32), 128)
         if encoding == "mxfp4":
             codes = random.integers(256, size=(rows, columns // 2), dtype=np.uint8)
             scales = random.integers(LARGEST_MXFP4_SCALE + 1, size=(rows, columns // 32), dtype=np.uint8)

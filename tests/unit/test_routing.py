@@ -169,7 +169,7 @@ def test_a_mutant_of_the_tasks_is_rejected(sound, name):
     ("find", "changes", "message"),
     [
         (lambda s, t: s.grid, {"blocks": 100}, "a block with no expert's tile"),
-        (lambda s, t: s.grid, {"narrow": False}, "narrow stages overlap"),
+        (lambda s, t: s.grid, {"encodings": ()}, "narrow stages overlap"),
         (lambda s, t: t.gate_up.values[0].exchange, {"words": 160}, "gate_up overlaps the next slot"),
         (lambda s, t: t.down_proj.weights.first, {"experts": 7}, "weights: .* overlaps"),
         (lambda s, t: t.down_proj.sweeps[-1], {"together": 999}, "operand overlaps"),

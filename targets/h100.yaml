@@ -53,8 +53,9 @@ costs:
   stage_cycles: 420               # [fitted] taking a stage that has landed, and multiplying it
   hold_cycles: 450                # [fitted] only taking it
   product_cycles: 70              # [fitted] only multiplying it
-  decode_cycles: 150              # [assumed] widening a stage's columns of narrow weights
-  choice_cycles: 150              # [assumed] choosing one of a token's experts
+  fp8_cycles: 160                 # [assumed] the H200's: widening a stage's columns of FP8
+  mxfp4_cycles: 270               # [assumed] the H200's: the same, of MXFP4
+  choice_cycles: 300              # [assumed] the H200's: choosing one of a token's experts
   feeder_cycles: 2400             # [fitted] a direct feeder's work between two stages
   attention_cycles: 1550          # [fitted] making the heads, and joining the warps' sums
   fragment_cycles: 140            # [fitted] one fragment of a KV page

@@ -16,7 +16,6 @@ from kogen.planned import Planned, plan_model
 from kogen.schedule.cost import KINDS, Prediction, Sums, predict
 from kogen.schedule.knobs import Settings, read_knobs
 from kogen.schedule.program import Schedule
-from kogen.schedule.tasks import LatentAttention
 from kogen.target.loading import DEFAULT_TARGET
 from kogen.target.schema import Target
 from kogen.tune.lookup import Tuning
@@ -50,13 +49,6 @@ class Forecast:
     def calibrated(self) -> bool:
         """Whether the descriptor has costs of its own."""
         return self.schedule.target.costs is not None
-
-    @property
-    def unmeasured(self) -> list[str]:
-        """The work in the schedule whose costs were fitted on no card."""
-        used = {"routing": self.schedule.routes, "decoding narrow weights": self.schedule.grid.narrow}
-        used["latent attention"] = any(isinstance(task, LatentAttention) for _, task in self.schedule.tasks())
-        return [work for work, found in used.items() if found]
 
     @property
     def has_real_link(self) -> bool:

@@ -87,8 +87,7 @@ def link_words(schedule: Schedule) -> str:
 def caveats(plan: Forecast) -> list[str]:
     other = f"the cost model was calibrated on another card ({CALIBRATED_ON}); these costs are assumed"
     link = "the costs of sums over ranks were fitted to an emulated link; no real one was measured"
-    work = f"the costs of {' and of '.join(plan.unmeasured)} are assumed; they were fitted on no card"
-    return [other] * (not plan.calibrated) + [work] * bool(plan.unmeasured) + [link] * plan.has_real_link
+    return [other] * (not plan.calibrated) + [link] * plan.has_real_link
 
 
 def headlines(plan: Forecast) -> list[str]:
@@ -172,7 +171,6 @@ def calibration_figures(plan: Forecast) -> dict[str, Any]:
         "calibrated_on": CALIBRATED_ON,
         "costs_assumed": not plan.calibrated,
         "link_uncalibrated": plan.has_real_link,
-        "unmeasured": plan.unmeasured,
     }
 
 

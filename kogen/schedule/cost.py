@@ -137,7 +137,8 @@ class _Block:
             interval = max(self.read(everyones / stages), self._round_trip / self._in_flight)
         stage_cycles = costs.stage_cycles
         if task.encoding:
-            stage_cycles += costs.decode_cycles * task.sweeps[-1].stages / task.tile_stages
+            decoding = costs.mxfp4_cycles if task.encoding == "mxfp4" else costs.fp8_cycles
+            stage_cycles += decoding * task.sweeps[-1].stages / task.tile_stages
         if task.route:
             self._served = max(self._served, self._routed_at + self._round_trip - interval)
         polls = sum(sweep.stages * len(sweep.formula.attributes("received")) for sweep in task.sweeps)
@@ -161,6 +162,8 @@ class _Block:
             self.await_link("waiting", landed + self.target.latency.store_to_load_ns)
         passes = ceil_div(tiles, task.group_tiles) + max(0, len(task.sweeps) - 1)
         self.work("arithmetic", costs.task_cycles * passes)
+        if any(formula.attributes(op) for formula in task.formulas for op in ("expert_vector", "mixed_vector")):
+            self.until("waiting", self.now + passes * costs.loaded_read_ns)  # Nothing fetches experts' biases ahead.
         self._sent |= {(value.link, region): self.now for value in task.values if value.link}
 
     def route(self, task: Route) -> None:

@@ -170,7 +170,8 @@ class Costs(Section):
     stage_cycles: Amount
     hold_cycles: Amount
     product_cycles: Amount
-    decode_cycles: Amount
+    fp8_cycles: Amount
+    mxfp4_cycles: Amount
     choice_cycles: Amount
     feeder_cycles: Amount
     attention_cycles: Amount

@@ -13,8 +13,9 @@ from kogen.target.loading import load_target
 SHAPES = Path(__file__).parents[2] / "benchmarks" / "shapes"
 
 
-def predicted(model, position=192, target="h200", **knobs):
-    return predict(plan(open_model(model, None, False).graph, load_target(target), "bf16", Knobs(**knobs)), position)
+def predicted(model, position=192, target="h200", weights=None, **knobs):
+    graph = open_model(model, None, False, quantised=weights).graph
+    return predict(plan(graph, load_target(target), "bf16", Knobs(**knobs)), position)
 
 
 @pytest.mark.parametrize(
@@ -32,6 +33,23 @@ def predicted(model, position=192, target="h200", **knobs):
 def test_it_is_within_a_tenth_of_the_card(model, position, h200_us, h100_us):
     assert predicted(model, position).us_per_token == pytest.approx(h200_us, rel=0.1)
     assert predicted(model, position, "h100").us_per_token == pytest.approx(h100_us, rel=0.1)
+
+
+@pytest.mark.parametrize(
+    ("model", "weights", "position", "h200_us"),
+    [
+        ("llama-3.1-8b", "fp8", 192, 1882),
+        ("llama-3.2-1b", "fp8", 192, 416),
+        ("qwen3-30b-a3b", None, 1088, 1910),
+        ("gpt-oss-20b", None, 192, 1345),
+        ("gpt-oss-120b", None, 192, 1895),
+        ("deepseek-v2-lite", None, 192, 1548),
+        (SHAPES / "deepseek-v4-flash-8-layers.json", None, 192, 1165),
+        (SHAPES / "deepseek-v4-flash-8-layers.json", None, 4160, 1246),
+    ],
+)
+def test_experts_and_narrow_weights_are_within_a_tenth_of_the_card(model, weights, position, h200_us):
+    assert predicted(model, position, weights=weights).us_per_token == pytest.approx(h200_us, rel=0.1)
 
 
 @pytest.mark.parametrize("target", ["h100", "mi300x", "rtx4090"])

@@ -148,5 +148,3 @@ def test_all_experts_must_fit_and_a_token_reads_the_chosen(config):
     assert more["bytes_per_token"] - few["bytes_per_token"] == 2 * 8 * router_row
     assert busier["bytes_per_token"] - few["bytes_per_token"] == 2 * expert
     assert few["bytes_per_token"] - narrow["bytes_per_token"] == 2 * expert + attention
-    unmeasured = [found["predicted"]["unmeasured"] for found in (figures(config()), few, narrow)]
-    assert unmeasured == [[], ["routing"], ["routing", "decoding narrow weights"]]

@@ -148,7 +148,7 @@ DEVICE void publish_wide_peer(u32* to, int at, Words w) {
                ::"l"(to + at), "l"(u64(w.at[1]) << 32 | w.at[0]), "l"(u64(w.at[3]) << 32 | w.at[2]) : "memory");
 }
 
-// Data that this block wrote, or an earlier launch. It is read once a token, so it passes L1 by.
+// Data from this block, an earlier launch or before a fence. It is read once a token, so it passes L1 by.
 DEVICE Words load_own(const Words* from) {
   Words w;
   asm volatile("ld.global.cg.v4.u32 { %0, %1, %2, %3 }, [%4];"
@@ -169,7 +169,7 @@ DEVICE Words load_once(const Words* from) {
                : "=r"(w.at[0]), "=r"(w.at[1]), "=r"(w.at[2]), "=r"(w.at[3]) : "l"(from) : "memory");
   return w;
 }
-// A block's own data. Its threads share an L1, so a barrier between them is enough.
+// Data as for `load_own` above, through L1. A block's threads share that, so a barrier between them is enough.
 template <class T> DEVICE T load_own(const T* from) { return *from; }
 template <class T> DEVICE void store_own(T* to, T x) { *to = x; }
 
@@ -337,6 +337,11 @@ template <class T> DEVICE constexpr T larger(T a, T b) { return a > b ? a : b; }
 DEVICE constexpr int ceil_div(int count, int unit) { return (count + unit - 1) / unit; }
 DEVICE int lowest_bit(u32 bits) { return as_bits(float(bits & -bits)) / (1 << 23) - 127; }  // By its exponent.
 DEVICE float shuffle_xor(float x, int lanes) { return as_float(shuffle_xor(as_bits(x), lanes)); }
+// An integer that orders as the float does.
+DEVICE u32 rank_of(float x) {
+  const u32 bits = as_bits(x + 0.0f);
+  return bits >> 31 ? ~bits : bits | 1u << 31;
+}
 
 template <int kCount> struct Pack { float at[kCount]; };
 using Quad = Pack<4>;
@@ -372,7 +377,7 @@ template <class... A> DEVICE auto sigmoid(A... a) {
 }
 }  // namespace op
 
-// Reductions. Both carry a NaN through.
+// Reductions. Those of floats carry a NaN through.
 struct Sum {
   static DEVICE float neutral() { return 0.0f; }
   static DEVICE float join(float a, float b) { return a + b; }
@@ -380,6 +385,9 @@ struct Sum {
 struct Max {
   static DEVICE float neutral() { return -INFINITE; }
   static DEVICE float join(float a, float b) { return a > b || a != a ? a : b; }
+};
+struct Union {
+  static DEVICE u32 join(u32 a, u32 b) { return a | b; }
 };
 
 // Over groups of `kWidth` neighbouring lanes. Every lane gets the same bits.
@@ -432,7 +440,7 @@ struct Scratch {
 
 struct Shared {
   Words ring[kRingStages][kStageBytes / sizeof(Words)];
-  Words workspace[kWorkspaceBytes / sizeof(Words)];  // A projection's operand or attention's buffers, by turns.
+  Words workspace[kWorkspaceBytes / sizeof(Words)];  // The running task's operand or buffers.
   Scratch scratch[2];
   float kept[kKeptFloats];  // The owner's fp32 copies; the carry's comes first.
   Signal landed[kRingStages], freed[kRingStages];
@@ -479,7 +487,6 @@ struct Block {
     const Progress& p = shared.start;
     return { {warp_uniform(p.position), warp_uniform(p.length), warp_uniform(p.limit), kFinishNone} };
   }
-  DEVICE int seat(int) const { return 0; }
   DEVICE int place(int row) const { return row; }  // Among the rows of its request.
   DEVICE int position_of(int row) const { return position + row; }
   DEVICE int token_of(int row) const { return token >= 0 ? token : launch.tokens[position_of(row)]; }
@@ -707,8 +714,8 @@ DEVICE bool tagged(Words two, Round from) { return ((two.at[1] ^ from.tag) | (tw
 
 // ---- The weight stream ----
 //
-// Feeders bring the block's weights into the ring in the order in which they are used. They wait for free stages
-// only, never for a value, so they run ahead through exchanges, layers and tokens.
+// Feeders bring the block's weights into the ring in the order in which they are used. They wait only for free
+// stages and, at experts, for the route. So they run ahead through exchanges, layers and tokens.
 
 // One projection's weights. A block takes its tiles a group at a time, and a group a chunk of columns at a time.
 struct Segment {
@@ -973,11 +980,11 @@ template <int kWidth, int kChunk, int kPoll = kRows> struct Sweep {
   DEVICE Words* operand(int stage, int fragment, int row) const {
     return b.shared.workspace + (((b.warp * kChunkStages + stage) * kWarpFragments + fragment) * kRows + row) * kParts;
   }
-  DEVICE void store_operand(int row, int stage, Quad x) const {
+  template <Narrow kType = kWeightType> DEVICE void store_operand(int row, int stage, Quad x) const {
     x = clip(stage, x, 0.0f);
     u32* words = operand(stage, b.lane / (2 * kParts), row)[b.lane / 2 % kParts].at;
 #pragma unroll
-    for (int i = 0; i < 2; ++i) words[operand_word(b.lane % 2 * 2 + i)] = narrow<kWeightType>(x.at[2 * i], x.at[2 * i + 1]);
+    for (int i = 0; i < 2; ++i) words[operand_word(b.lane % 2 * 2 + i)] = narrow<kType>(x.at[2 * i], x.at[2 * i + 1]);
   }
 
   DEVICE StagePart operand_part(int stage) const {
@@ -1112,6 +1119,8 @@ DEVICE constexpr int value_place(int position, int dimension) {
 // ---- Work on one head, by one warp ----
 
 constexpr int kFreshPlaces = kRows == 1 ? 1 : 8;  // For each dimension of the values that a step makes.
+// A query is the operand of an inner product, and takes its order.
+DEVICE constexpr u32 query_place(u32 i) { return i / 8 * 8 + 2 * operand_word(i % 8 / 2) + i % 2; }
 
 // Each lane holds whole pairs, so RoPE needs no shuffle. `kHalves` pairs i with i + kDim / 2, else 2i with 2i + 1.
 template <int kDim, bool kHalves> struct Head {
@@ -1191,8 +1200,7 @@ template <int kDim, bool kHalves> struct Head {
       if (inside(i)) to[place(index(i))] = u16(narrow<Narrow::bf16>(x.at[i], 0.0f));
     if (kDim % kFragmentColumns && kDim % kFragmentColumns + b.lane < kFragmentColumns) to[place(kDim + b.lane)] = 0;
   }
-  // A query is the operand of an inner product, and takes its order.
-  DEVICE void store_query(u16* to, Values x) const { store(to, x, [](u32 i) { return i / 8 * 8 + 2 * operand_word(i % 8 / 2) + i % 2; }); }
+  DEVICE void store_query(u16* to, Values x) const { store(to, x, [](u32 i) { return query_place(i); }); }
   DEVICE void store_key(u16* to, Values x) const { store(to, x, [](u32 i) { return i; }); }
   DEVICE void store_value(u16* to, Values x) const { store(to, x, [](u32 i) { return kFreshPlaces * i; }); }
 };
@@ -1570,12 +1578,6 @@ struct Census {
   static DEVICE Ballot neutral() { return {}; }
   static DEVICE Ballot join(Ballot a, Ballot b) { return {a.score + b.score, a.id + b.id, a.amount + b.amount, a.flags | b.flags}; }
 };
-
-// An integer that orders as the float does.
-DEVICE u32 rank_of(float x) {
-  const u32 bits = as_bits(x + 0.0f);
-  return bits >> 31 ? ~bits : bits | 1u << 31;
-}
 
 DEVICE Ballot among_warps(Block& b, Ballot best) {
   best = reduce_lanes<Election>(best);

@@ -520,6 +520,7 @@ struct Patience {
     if (spins == kSpinsPerCheck) since = now_ticks();
     const int ring = awaited == kRingWait;
     if (now_ticks() - since < (b.launch.patience_ms * kTicksPerMs << ring) && !poll_word(b.launch.alarm, ring)) return false;
+    awaited = opaque(awaited);  // Otherwise each wait's record is made before the loop over layers, and keeps two registers.
     if (!b.shared.failed) b.launch.faults[b.index] = {1, b.position, b.region, awaited, missing};
     b.shared.failed = 1;
     publish_word(b.launch.alarm, 0, 1);

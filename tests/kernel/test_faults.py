@@ -79,6 +79,17 @@ def test_the_simulator_reports(tiny, plant, pattern, replacement, message):
             engine.generate([token], 3)
 
 
+def test_the_simulator_reports_a_feeder_in_turns_that_leaves_before_its_copy(tiny, plant):
+    plant(r"if \(in_flight\) await_copy\(b, last\);\n\}", "}")
+    knobs = {"ring_stages": 3, "copies_in_flight": 2}  # In a longer ring, all that precedes the route lands early.
+    with (
+        kogen.load(tiny("mixtral"), device="sim", knobs=knobs, simulation=kogen.Simulation(seed=1)) as engine,
+        pytest.raises(kogen.DeviceError, match="copy still in flight"),
+    ):
+        for token in range(20):
+            engine.generate([token], 3)
+
+
 @pytest.mark.parametrize(
     ("pattern", "replacement"),
     [

@@ -5,9 +5,8 @@ import statistics
 from xml.etree import ElementTree
 
 import pytest
-from click.testing import CliRunner
+from builds import invoke
 
-from kogen.cli import main
 from kogen.models.shapes import SHAPES
 from kogen.plan.chip import lay_out
 from kogen.plan.forecast import forecast
@@ -29,7 +28,7 @@ def config(tmp_path):
 
 
 def plan(*words):
-    return CliRunner().invoke(main, ["plan", "--target", "h200", *map(str, words)], catch_exceptions=False)
+    return invoke("plan", "--target", "h200", *words)
 
 
 def figures(*words):

@@ -118,7 +118,7 @@ def plan_model(
     explicit, batching = dict(knobs or {}), batching or Batching()
     ranks = parallel.ranks(model.graph.lanes, target)
     drafter = draft.graph if draft else None
-    if drafter and model.weight_type == "fp16":  # Codes become bf16.
+    if drafter and model.weight_type == "fp16":  # Narrow weights go with bf16 alone.
         drafter = widen(drafter)
     if not batching.plan:
         _note_cut_scales(model.graph, ranks.count)

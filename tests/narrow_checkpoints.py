@@ -3,7 +3,7 @@
 import json
 
 import torch
-from checkpoints import EXPERT_CASES, copy_with, edit_tensors, save_checkpoint
+from checkpoints import DEEPSEEK_CASES, EXPERT_CASES, copy_with, edit_tensors, save_checkpoint
 from safetensors.torch import save_file
 from torch.nn import functional
 from transformers.integrations.finegrained_fp8 import Fp8Dequantize
@@ -106,21 +106,44 @@ NARROW_CASES = {
     "mxfp4-several-stages": ({**EXPERT_CASES["gpt-oss"], **_LONG}, _stacked_mxfp4, _MXFP4),
     "fp8-with-fp4-experts": (_QWEN, _fp8_and_pairs, {**_FP8, "scale_fmt": "ue8m0", "expert_dtype": "fp4"}),
 }
+_V3 = {
+    "kv_lora_rank": 128,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 4,
+    "qk_nope_head_dim": 64,
+    "v_head_dim": 64,
+}
+_V3 |= {"intermediate_size": 288, "moe_intermediate_size": 256}
+_V4 = {
+    "num_attention_heads": 8,
+    "head_dim": 64,
+    "o_lora_rank": 128,
+    "intermediate_size": 64,
+    "moe_intermediate_size": 64,
+}
+_WIDTHS = {"hidden_size": 160, "q_lora_rank": 160}
+# Apart, since prefill does not take them.
+NARROW_DEEPSEEK_CASES = {
+    "v3-fp8": (DEEPSEEK_CASES["deepseek-v3"] | _WIDTHS | _V3, _blocks, _FP8),
+    "v4-fp8-fp4": (DEEPSEEK_CASES["deepseek-v4"] | _WIDTHS | _V4, _fp8_and_pairs, {**_FP8, "expert_dtype": "fp4"}),
+}
+_WIDE_MODULES = ("hc_", "compressor", "weights_proj")
 
 
 def save_narrow(folder, case):
     """The narrow checkpoint's folder, and its twin's."""
-    sizes, store, settings = NARROW_CASES[case]
+    sizes, store, settings = (NARROW_CASES | NARROW_DEEPSEEK_CASES)[case]
     wide, stored = save_checkpoint(folder / "wide", **sizes), {}
     left_wide = (".gate.weight", ".router.weight", "_bias", *[".1.mlp.up_proj.weight"] * (settings is _COMPRESSED))
 
     def dequantise(tensors):
         for name, tensor in tensors.items():
             parts = {name: tensor}
-            if ".layers." in name and tensor.ndim > 1 and not name.endswith(left_wide):
+            is_matrix = ".layers." in name and tensor.ndim > 1 and tensor.is_floating_point()
+            if is_matrix and not name.endswith(left_wide) and not any(module in name for module in _WIDE_MODULES):
                 parts, tensor = store(name, tensor)
             stored.update(parts)
-            tensors[name] = tensor.float().contiguous()
+            tensors[name] = tensor.float().contiguous() if tensor.is_floating_point() else tensor
 
     with torch.random.fork_rng():
         torch.manual_seed(0)

@@ -33,10 +33,15 @@ class _Group(BaseModel):
     weights: _Scheme
 
 
-class _Settings(BaseModel):
+class _Experts(BaseModel):
+    """DeepSeek-V4 has this key beside `quantization_config`, and other files within it."""
+
+    expert_dtype: Literal["fp8", "fp4"] | None = None
+
+
+class _Settings(_Experts):
     fmt: Literal["e4m3"] = "e4m3"
     format: Literal["float-quantized", "naive-quantized"] = "float-quantized"
-    expert_dtype: Literal["fp8", "fp4"] | None = None
     weight_block_size: _Block | None = None
     config_groups: dict[str, _Group] = {}
     modules_to_not_convert: list[str] | None = None
@@ -82,6 +87,6 @@ def read_quantisation(config: Config) -> Quantisation | None:
             _matches("", pattern)
         except (re.error, OverflowError, RecursionError) as cause:
             raise config.fault(_KEY, f"{pattern!r:.60} is not a regular expression: {cause}") from None
-    halved = method == "mxfp4" or (settings.expert_dtype or config.get("expert_dtype")) == "fp4"
+    halved = method == "mxfp4" or (settings.expert_dtype or config.parse(_Experts).expert_dtype) == "fp4"
     dense: Encoding | None = None if method == "mxfp4" else "fp8"
     return Quantisation(dense, "mxfp4" if halved else "fp8", next(iter(blocks), None), skipped)

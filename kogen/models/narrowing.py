@@ -80,7 +80,7 @@ def _obstacle(weight: Weight, forms: set[_Form]) -> str | None:
         if not encoding:
             continue
         if weight.turned:
-            return "the model uses them transposed"
+            return "those of their rows that the model uses transposed"
         if weight.all_columns % _WHOLE_COLUMNS:
             return f"their columns are no multiple of {_WHOLE_COLUMNS}"
         if columns % GROUP_COLUMNS[encoding] and columns < weight.all_columns:

@@ -108,7 +108,7 @@ def open_model(
     stored, (forward, drafter) = read_quantisation(config), _architecture(arch, config)
     if mtp and not callable(drafter):
         raise ModelError(
-            f"{name} has no MTP layer to draft with; an architecture file gives one as mtp(tokens, w, config)"
+            f"{name} has no MTP layer that kogen knows; an architecture file gives one as mtp(tokens, w, config)"
         )
     # Before the download: an unsupported model costs none.
     try:
@@ -138,7 +138,7 @@ def open_model(
         fp16 = files.all_fp16(used)
     if stored or quantised or files:
         graphs = [narrowing.narrow(graph, stored, files, to_fp8=bool(quantised)) for graph in graphs]
-        fp16 &= not any(weight.encoding for graph in graphs for weight in graph.weights)  # Codes are decoded to bf16.
+        fp16 &= not any(weight.encoding for graph in graphs for weight in graph.weights)  # MXFP4 and prefill need bf16.
     ends = tuple(token for token in end_tokens(*configs) if 0 <= token < graphs[0].vocabulary)
     opened = Model(name, config, graphs[0], "fp16" if fp16 else "bf16", ends, folder, files, quantised)
     return replace(opened, mtp=replace(opened, name=f"the MTP layer of {name}", graph=graphs[1])) if mtp else opened

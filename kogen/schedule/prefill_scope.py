@@ -37,6 +37,7 @@ _FIELDS: dict[type, str] = {
     Rope: "theta pairs scaling factor original_context low_freq_factor high_freq_factor beta_fast beta_slow truncate "
     "amplitude",
 }
+_IN_WORDS = {"groups": "a grouped projection", "last": "a partial rotation"}
 
 
 def require_known(schedule: Schedule) -> None:
@@ -70,7 +71,7 @@ def _settings(parts: Iterable[Any]) -> Iterator[str]:
     for part in parts:
         known = _FIELDS.get(type(part), "").split()
         others = (one for one in fields(part) if one.name not in known and getattr(part, one.name) != one.default)
-        yield from (f"the setting `{one.name}`" for one in others)
+        yield from (_IN_WORDS.get(one.name, f"the setting `{one.name}`") for one in others)
 
 
 def _operators(formulas: Iterable[Formula], known: set[str]) -> Iterator[str]:

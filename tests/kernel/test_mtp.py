@@ -18,16 +18,20 @@ SIZES = DEEPSEEK_CASES["deepseek-v3"] | {"n_routed_experts": 3, "n_group": 1, "t
 WIDTH = SIZES["hidden_size"]
 
 
+def add_joint(tensors, width=WIDTH):
+    """What an MTP layer has beside a plain layer's tensors."""
+    random = torch.Generator().manual_seed(2)
+    for name in ("enorm", "hnorm", "shared_head.norm"):
+        tensors[f"{LAYER}.{name}.weight"] = (1 + 0.3 * torch.randn(width, generator=random)).bfloat16()
+    tensors[f"{LAYER}.eh_proj.weight"] = (torch.randn(width, 2 * width, generator=random) / 12).bfloat16()
+
+
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    def add(tensors):
-        random = torch.Generator().manual_seed(2)
-        for name in ("enorm", "hnorm", "shared_head.norm"):
-            tensors[f"{LAYER}.{name}.weight"] = (1 + 0.3 * torch.randn(WIDTH, generator=random)).bfloat16()
-        tensors[f"{LAYER}.eh_proj.weight"] = (torch.randn(WIDTH, 2 * WIDTH, generator=random) / 12).bfloat16()
-
     root = tmp_path_factory.mktemp("mtp")
-    return edit_tensors(copy_with(save_checkpoint(root / "long", **SIZES), root / "model", num_hidden_layers=2), add)
+    return edit_tensors(
+        copy_with(save_checkpoint(root / "long", **SIZES), root / "model", num_hidden_layers=2), add_joint
+    )
 
 
 def reference(folder, ids, dtype):
@@ -51,19 +55,36 @@ def last_drafts_logits(engine):
     return np.concatenate(parts)[: schedule.vocabulary]
 
 
+def drafts_accuracy(engine, folder):
+    found, expected = [], []
+    for length in (1, 9):
+        prompt = random_ids(folder, length, seed=length)
+        reply = tireless(engine).generate(prompt, 4)
+        assert reply.drafted >= 2 and reply.accepted == 0  # So the layer's last pass had one row.
+        found.append(last_drafts_logits(engine))
+        expected.append([reference(folder, prompt + reply.token_ids[:-1], x) for x in (torch.float32, torch.bfloat16)])
+    return judge(np.array(found), *np.array(expected).swapaxes(0, 1))
+
+
 @on_machines(["tp"], [(1,), (2,)], quick=[("h200", 1)])
 def test_drafts_are_those_of_transformers_also_after_rejections(folder, machine, tp):
-    found, expected = [], []
     with kogen.load(folder, speculate="mtp", **(dealt(machine, tp) if tp > 1 else machine)) as engine:
-        for length in (1, 9):
-            prompt = random_ids(folder, length, seed=length)
-            reply = tireless(engine).generate(prompt, 4)
-            assert reply.drafted >= 2 and reply.accepted == 0  # So the layer's last pass had one row.
-            found.append(last_drafts_logits(engine))
-            expected.append(
-                [reference(folder, prompt + reply.token_ids[:-1], x) for x in (torch.float32, torch.bfloat16)]
-            )
-    result = judge(np.array(found), *np.array(expected).swapaxes(0, 1))
+        result = drafts_accuracy(engine, folder)
+    assert result.passed, result
+
+
+@on_machines([], [()])
+def test_a_layer_in_fp8_drafts_as_transformers_does(narrow, machine, tmp_path):
+    def add(tensors):
+        for name in [name for name in tensors if ".layers.1." in name]:
+            tensors[name.replace("model.layers.1", LAYER)] = tensors[name].clone()
+        add_joint(tensors, len(tensors["model.norm.weight"]))
+
+    every = {"num_experts_per_tok": DEEPSEEK_CASES["deepseek-v3"]["n_routed_experts"], "n_group": 1, "topk_group": 1}
+    stored, twin = (edit_tensors(copy_with(one, tmp_path / one.name, **every), add) for one in narrow("v3-fp8"))
+    with kogen.load(stored, speculate="mtp", **machine) as engine:
+        assert "fp8_blocks" in str(engine._runner.launches.kernels.batch.schedule.draft)
+        result = drafts_accuracy(engine, twin)
     assert result.passed, result
 
 

@@ -9,7 +9,7 @@ from builds import invoke
 from checkpoints import accuracy, copy_with, edit_tensors, random_ids, routed_accuracy
 from combinations import on_machines
 from engines import dealt
-from narrow_checkpoints import NARROW_CASES, mxfp4, save_tensors
+from narrow_checkpoints import NARROW_CASES, NARROW_DEEPSEEK_CASES, mxfp4, save_tensors
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 import kogen
@@ -37,6 +37,15 @@ def test_a_published_layout_matches_transformers(narrow, machine, case, tp):
     with kogen.load(folder, **dealt(machine, tp)) as engine:
         result = routed_accuracy(engine, twin, random_ids(twin, 8))
         assert encodings(engine) == ENCODINGS.get(case, {"mxfp4" if "mxfp4" in case else "fp8"})
+    assert result.passed, result
+
+
+@on_machines(["case", "tp"], [(case, tp) for case in NARROW_DEEPSEEK_CASES for tp in (1, 2)])
+def test_deepseek_as_published_matches_transformers(narrow, machine, case, tp):
+    folder, twin = narrow(case)
+    with kogen.load(folder, **dealt(machine, tp)) as engine:
+        result = routed_accuracy(engine, twin, random_ids(twin, 18))
+        assert encodings(engine) == {"fp8_blocks", *["mxfp4"] * ("fp4" in case)}
     assert result.passed, result
 
 

@@ -56,6 +56,8 @@ def test_experts_can_be_narrower_than_the_rest_and_the_setting_has_two_places(na
     assert encodings(open_model(narrow("fp8-with-fp4-experts")[0], None, weights=True)) == expected
     outside = copy_with(narrow("fp8-blocks")[0], tmp_path / "m", expert_dtype="fp4")
     assert encodings(open_model(outside, None, weights=False)) == expected
+    with pytest.raises(kogen.CheckpointError, match=r"config.json:.*expert_dtype.*fp4"):
+        open_model(copy_with(outside, tmp_path / "other", expert_dtype="int4"), None, weights=False)
 
 
 def test_quantising_leaves_the_embedding_the_head_the_router_and_narrow_weights_alone(narrow):

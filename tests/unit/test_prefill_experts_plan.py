@@ -141,8 +141,8 @@ def test_a_new_setting_is_refused_unless_it_has_its_default(plan, monkeypatch, o
 
 
 OPERATORS = {
-    "the setting `last`": lambda x, w: kg.attention(*[kg.rope(kg.heads(x, 16), kg.Rope(pairs="adjacent", last=4))] * 3),
-    "the setting `groups`": lambda x, w: kg.grouped_linear(x, w.grouped, 32, 2),
+    "a partial rotation": lambda x, w: kg.attention(*[kg.rope(kg.heads(x, 16), kg.Rope(pairs="adjacent", last=4))] * 3),
+    "a grouped projection": lambda x, w: kg.grouped_linear(x, w.grouped, 32, 2),
     "the operator `scalar`": lambda x, w: x * kg.scalar(w.gain),
 }
 

@@ -16,6 +16,7 @@ from kogen import Simulation
 from kogen.engine import loading
 from kogen.runtime.cards import find_card
 from kogen.schedule import knobs
+from kogen.target.loading import DEFAULT_TARGET
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
@@ -68,6 +69,15 @@ def device(request):
         if request.param == "sim-mi300x":
             patch.setattr(loading, "DEFAULT_TARGET", "mi300x")
         yield request.getfixturevalue("gpu") if request.param == "gpu" else "sim"
+
+
+@pytest.fixture(autouse=True)
+def _default_target(request):
+    """`device` lives as long as its module, and must not reach the tests there that do not ask for it."""
+    with pytest.MonkeyPatch.context() as patch:
+        if "device" not in request.fixturenames:
+            patch.setattr(loading, "DEFAULT_TARGET", DEFAULT_TARGET)
+        yield
 
 
 @pytest.fixture(scope="module", params=["h200", "mi300x", pytest.param("gpu", marks=pytest.mark.gpu)])

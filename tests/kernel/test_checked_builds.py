@@ -1,9 +1,9 @@
 """Real kernels pass the binary check."""
 
-import re
 import struct
 
 import pytest
+from builds import with_fault
 from checkpoints import CASES
 from click.testing import CliRunner
 
@@ -99,13 +99,13 @@ def test_ranks_with_experts_that_share_a_gpu_do_not_spill(tiny, narrow, case, op
     [
         ("h200", r'sys(.global.u32 \[%0\], %1;" ::"l"\(to \+ at)', r"gpu\1", "publish_peer that are not STRONG.SYS"),
         ("mi300x", r"load_dword<kSc0 \| kSc1>", "load_dword<kSc1>", "make poll_peer that instruction"),
-        ("mi300x", r"argument_item\(&launch, 0\)", "launch", "flat accesses"),
+        ("mi300x", r"argument_item\(launch.of, (role / kBlocks)\)", r"launch.of[\1]", "flat accesses"),
     ],
 )
 def test_a_link_with_the_wrong_access_fails_the_check(tiny, target, old, new, message):
-    rendered = render(tiny("llama"), load_target(target), None, None, parallel=Parallelism(2))
+    rendered = render(tiny("llama"), load_target(target), None, None, parallel=Parallelism(2, shared_gpu=True))
     with pytest.raises(kogen.ToolchainError, match=message):
-        compile_kernel(re.sub(old, new, rendered.source, count=1), rendered.schedule)
+        compile_kernel(with_fault(rendered.source, old, new), rendered.schedule)
 
 
 @pytest.mark.full

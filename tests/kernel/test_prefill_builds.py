@@ -25,6 +25,7 @@ from kogen.target.loading import bundled_targets, load_target
 from kogen.toolchain.kernels import compile_prefill
 
 VENDORS = ("h200", "mi300x")
+TOO_LARGE = {("qwen3-30b-a3b", "rtx4090"), ("gpt-oss-120b", "rtx4090")}
 
 
 def build(model, target, arch=None, fault=None):
@@ -39,6 +40,8 @@ def build(model, target, arch=None, fault=None):
 def builds():
     for model in (*(shape for shape in SHAPES if not shape.startswith("deepseek")), SMOL):
         for target in bundled_targets() if model != "llama-3.1-70b" else ():  # That one needs several GPUs.
+            if (model, target.name) in TOO_LARGE:
+                continue
             marks = [] if model == "llama-3.2-1b" and target.name in VENDORS else [pytest.mark.full]
             yield pytest.param(model, target.name, marks=marks + [pytest.mark.hub] * (model == SMOL))
 

@@ -112,8 +112,9 @@ _V3 = {
     "num_key_value_heads": 4,
     "qk_nope_head_dim": 64,
     "v_head_dim": 64,
+    "intermediate_size": 288,
+    "moe_intermediate_size": 256,
 }
-_V3 |= {"intermediate_size": 288, "moe_intermediate_size": 256}
 _V4 = {
     "num_attention_heads": 8,
     "head_dim": 64,

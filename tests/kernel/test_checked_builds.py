@@ -95,15 +95,21 @@ def test_ranks_with_experts_that_share_a_gpu_do_not_spill(tiny, narrow, case, op
 
 @pytest.mark.full
 @pytest.mark.parametrize(
-    ("target", "old", "new", "message"),
+    ("target", "shared", "old", "new", "message"),
     [
-        ("h200", r'sys(.global.u32 \[%0\], %1;" ::"l"\(to \+ at)', r"gpu\1", "publish_peer that are not STRONG.SYS"),
-        ("mi300x", r"load_dword<kSc0 \| kSc1>", "load_dword<kSc1>", "make poll_peer that instruction"),
-        ("mi300x", r"argument_item\(launch.of, (role / kBlocks)\)", r"launch.of[\1]", "flat accesses"),
+        (
+            "h200",
+            False,
+            r'sys(.global.u32 \[%0\], %1;" ::"l"\(to \+ at)',
+            r"gpu\1",
+            "publish_peer that are not STRONG.SYS",
+        ),
+        ("mi300x", False, r"load_dword<kSc0 \| kSc1>", "load_dword<kSc1>", "make poll_peer that instruction"),
+        ("mi300x", True, r"argument_item\(launch.of, (role / kBlocks)\)", r"launch.of[\1]", "flat accesses"),
     ],
 )
-def test_a_link_with_the_wrong_access_fails_the_check(tiny, target, old, new, message):
-    rendered = render(tiny("llama"), load_target(target), None, None, parallel=Parallelism(2, shared_gpu=True))
+def test_a_link_with_the_wrong_access_fails_the_check(tiny, target, shared, old, new, message):
+    rendered = render(tiny("llama"), load_target(target), None, None, parallel=Parallelism(2, shared_gpu=shared))
     with pytest.raises(kogen.ToolchainError, match=message):
         compile_kernel(with_fault(rendered.source, old, new), rendered.schedule)
 

@@ -52,6 +52,15 @@ def test_one_block_more_than_the_card_holds_is_refused_before_launch(tiny, gpu):
         assert runner.logits([1]).any()
 
 
+def assert_reported(folder, message, **options):
+    with (
+        kogen.load(folder, device="sim", simulation=kogen.Simulation(seed=1), **options) as engine,
+        pytest.raises(kogen.DeviceError, match=message),
+    ):
+        for token in range(20):
+            engine.generate([token], 3)
+
+
 @pytest.mark.parametrize(
     ("pattern", "replacement", "message"),
     [
@@ -71,23 +80,13 @@ def test_one_block_more_than_the_card_holds_is_refused_before_launch(tiny, gpu):
 )
 def test_the_simulator_reports(tiny, plant, pattern, replacement, message):
     plant(pattern, replacement)
-    with (
-        kogen.load(tiny("llama"), device="sim", simulation=kogen.Simulation(seed=1)) as engine,
-        pytest.raises(kogen.DeviceError, match=message),
-    ):
-        for token in range(20):
-            engine.generate([token], 3)
+    assert_reported(tiny("llama"), message)
 
 
 def test_the_simulator_reports_a_feeder_in_turns_that_leaves_before_its_copy(tiny, plant):
     plant(r"if \(in_flight\) await_copy\(b, last\);\n\}", "}")
-    knobs = {"ring_stages": 3, "copies_in_flight": 2}  # In a longer ring, all that precedes the route lands early.
-    with (
-        kogen.load(tiny("mixtral"), device="sim", knobs=knobs, simulation=kogen.Simulation(seed=1)) as engine,
-        pytest.raises(kogen.DeviceError, match="copy still in flight"),
-    ):
-        for token in range(20):
-            engine.generate([token], 3)
+    # In a longer ring, all that precedes the route lands early.
+    assert_reported(tiny("mixtral"), "copy still in flight", knobs={"ring_stages": 3, "copies_in_flight": 2})
 
 
 @pytest.mark.parametrize(

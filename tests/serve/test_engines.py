@@ -35,7 +35,7 @@ def folder(tiny, tmp_path_factory):
 def site(folder, device):
     backend = LocalBackend.load(str(folder), {"device": device}, Batching(batch=4))
     with serving(backend) as site:
-        site.launches = backend._driver._runner.launches
+        site.driver, site.launches = backend._driver, backend._driver._runner.launches
         yield site
 
 
@@ -57,9 +57,18 @@ def test_a_turn_reuses_its_prefix(site):
     assert [reply.usage.prompt_tokens_details.cached_tokens for reply in (first, second)] == [0, 6]
 
 
-def test_a_request_is_cancelled_while_its_prompt_is_read(site):
+def test_a_request_is_cancelled_while_its_prompt_is_read(site, monkeypatch):
+    seen, start = [], site.launches._start
+
+    def start_once_the_client_has_left(jobs):  # Else a GPU may finish the whole reply first.
+        monkeypatch.undo()
+        seen.extend(jobs.values())
+        until(lambda: site.driver._running[0].cancelled)
+        start(jobs)
+
+    monkeypatch.setattr(site.launches, "_start", start_once_the_client_has_left)
     with closing(site.send("/v1/completions", {"prompt": [1] * 1000, "max_tokens": 1000})):
-        job = until(lambda: next(iter(site.launches._live().values()), None))
+        (job,) = until(lambda: seen)
     until(lambda: not job.live)
     assert len(job.tokens) < job.limit and site.complete("a", max_tokens=1).usage.completion_tokens == 1
 

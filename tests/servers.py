@@ -70,8 +70,9 @@ class Site:
 @contextmanager
 def serving(backend, **settings):
     with listen("127.0.0.1", 0) as listener, closing(backend):
-        server = Server(backend, Settings(name="m", grace_s=0, **settings))
         site = Site(listener.getsockname()[1], settings.get("api_key", "none"))
+        site.server = server = Server(backend, Settings(**{"name": "m", "grace_s": 0, **settings}))
+        site.listener = listener
         thread = threading.Thread(target=server.run, args=([listener],))
         thread.start()
         try:

@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 
 import jinja2
 import jinja2.ext
+import jinja2.meta
 import jinja2.sandbox
 import tokenizers
 
@@ -31,6 +32,8 @@ class Tokenizer:
         self._backend.no_truncation()
         self._backend.no_padding()
         self._settings = {**self._optional("special_tokens_map.json"), **self._optional("tokenizer_config.json")}
+        added = self._backend.get_added_tokens_decoder()
+        self.special = {token.content: number for number, token in added.items() if token.special}
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         try:
@@ -45,10 +48,15 @@ class Tokenizer:
             return str(self._backend.decode(list(token_ids), skip_special_tokens=True))
 
     def decoder_showing(self, marks: Sequence[str]) -> Callable[[Sequence[int]], str]:
-        """As `decode`, but the special tokens among `marks` keep their text."""
-        added = self._backend.get_added_tokens_decoder()
-        hidden = {number for number, token in added.items() if token.special and token.content not in marks}
-        return lambda ids: str(self._backend.decode([n for n in ids if n not in hidden], skip_special_tokens=False))
+        """As `decode`, but the special tokens that occur in `marks` keep their text."""
+        text = "\0".join(marks)
+        hidden = {number for content, number in self.special.items() if content not in text}
+
+        def decode(token_ids: Sequence[int]) -> str:
+            with self._blamed():
+                return str(self._backend.decode([n for n in token_ids if n not in hidden], skip_special_tokens=False))
+
+        return decode if len(hidden) < len(self.special) else self.decode
 
     def encode_chat(self, messages: Sequence[Message]) -> list[int]:
         """The ids of a conversation, ready for the assistant's turn. The template alone adds special tokens."""
@@ -114,6 +122,11 @@ def compile_template(source: str, origin: str) -> jinja2.Template:
         raise CheckpointError(f"{origin}: chat template, line {cause.lineno}: {cause.message}") from None
     except (RecursionError, SyntaxError, MemoryError):  # Python's own limits, met as Jinja compiles.
         raise CheckpointError(f"{origin}: the chat template is nested too deeply") from None
+
+
+def template_inputs(source: str, origin: str) -> set[str]:
+    """The variables that it may read without having set them."""
+    return jinja2.meta.find_undeclared_variables(compile_template(source, origin).environment.parse(source))
 
 
 class _GenerationTag(jinja2.ext.Extension):

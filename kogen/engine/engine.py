@@ -129,7 +129,7 @@ class Engine:
     def _encode(self, prompt: Prompt) -> list[int]:
         if isinstance(prompt, str):
             prompt = self._text_tools("a text prompt needs").encode(prompt)
-        elif isinstance(prompt, Sequence) and prompt and all(isinstance(item, Mapping) for item in prompt):
+        elif _is_chat(prompt):
             messages = cast(Sequence[Message], prompt)
             if not all(isinstance(message.get("role"), str) and "content" in message for message in messages):
                 raise RequestError('each chat message needs a "role" and a "content"')
@@ -149,8 +149,8 @@ class Engine:
         stops = options.stop_strings(request.stop)
         if stops:
             self._text_tools("stop strings need")
-        decode = self._tokenizer.decode if self._tokenizer else lambda tokens: ""
-        return Writer(Job(tokens, limit, sampling, self._model.end_tokens), decode, stops)
+        job = Job(tokens, limit, sampling, self._model.end_tokens)
+        return Writer(job, self._tokenizer, stops, _is_chat(request.prompt))
 
     def _pieces(self, writer: Writer) -> Generator[Piece, None, None]:
         job = writer.job
@@ -184,3 +184,7 @@ class Engine:
         finally:
             self._runner.dismiss([writer.job for writer in running])
         return list(written.values())
+
+
+def _is_chat(prompt: Prompt) -> bool:
+    return isinstance(prompt, Sequence) and bool(prompt) and all(isinstance(item, Mapping) for item in prompt)

@@ -25,6 +25,7 @@ class Job:
     made: list[Made] = field(default_factory=list)
     taken: int = 0  # Of `made`, by its reader.
     reused: int = 0  # The positions that its seat held already.
+    cancelled: bool = False  # Any thread may set this. It cuts prefill short; the job must still be dismissed.
 
     # The thread that reads it, and when that last stopped waiting for a token.
     reader: int = 0

@@ -155,6 +155,9 @@ class Launches:
         orders = []
         for seat, job in jobs.items():
             self._prefill(seat, job, drafts > 0)
+            if job.cancelled:  # The next look starts the others.
+                job.finish = Finish.LEFT
+                return
             request = (job.limit, job.sampling, job.end_tokens, seat.number, len(seat.draft_tokens))
             orders.append(Order(job.tokens, len(seat.tokens), *request))
         if kernels.batch and wide:
@@ -168,11 +171,12 @@ class Launches:
 
     def _prefill(self, seat: Seat, job: Job, drafts: bool) -> None:
         prefills = self.kernels.prefills
-        while len(seat.tokens) < (end := self._prefilled(job)):
+        while len(seat.tokens) < (end := self._prefilled(job)) and not job.cancelled:
             chunk = self.read_chunk(prefills[0], seat, job.tokens[:end], len(seat.tokens))
             seat.prefilled = len(seat.tokens) + len(chunk)
             seat.tokens += chunk
-        while drafts and len(prefills) > 1 and len(seat.draft_tokens) + SHORTEST_PREFILL < len(job.tokens):
+        drafts = drafts and len(prefills) > 1
+        while drafts and len(seat.draft_tokens) + SHORTEST_PREFILL < len(job.tokens) and not job.cancelled:
             seat.draft_tokens += self.read_chunk(prefills[1], seat, job.tokens[:-1], len(seat.draft_tokens))
 
     def read_chunk(self, prefiller: Prefiller, seat: Seat, tokens: list[int], start: int) -> list[int]:

@@ -6,9 +6,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Literal, Self, cast
 
-from kogen.checkpoint.tokenizer import Message
+from kogen.checkpoint.tokenizer import Message, Tokenizer
 from kogen.engine.jobs import Job
-from kogen.engine.text import Decode, Detokenizer, StopFilter
+from kogen.engine.text import Channels, Decode, Detokenizer, StopFilter
 from kogen.render.abi import Finish
 
 Prompt = str | Sequence[int] | Sequence[Message]
@@ -82,12 +82,21 @@ class Piece(str):
 
 
 class Writer:
-    """Makes a job's pieces."""
+    """Makes a job's pieces. A `chat`'s reply is a text of its own; any other goes on from its prompt.
 
-    def __init__(self, job: Job, decode: Decode, stops: Sequence[str]) -> None:
+    Special tokens have no text, unless they occur in `stops` or `marks`.
+    """
+
+    def __init__(
+        self, job: Job, tokenizer: Tokenizer | None, stops: Sequence[str], chat: bool, marks: Sequence[str] = ()
+    ) -> None:
         self.job = job
         self.finished = False
-        self._decoder, self._text = Detokenizer(decode), StopFilter(stops)
+        decode: Decode = tokenizer.decoder_showing([*stops, *marks]) if tokenizer else lambda tokens: ""
+        self._decoder, self._text = Detokenizer(decode, () if chat else job.tokens), StopFilter(stops)
+        self._channels = None
+        if chat and tokenizer and tokenizer.special.keys() >= set(Channels.MARKS):
+            self._channels = Channels([tokenizer.special[mark] for mark in Channels.MARKS], decode, job.tokens)
         self._length = len(job.tokens)
 
     def pieces(self) -> Iterator[Piece]:
@@ -97,7 +106,8 @@ class Writer:
             self._length += 1
             ended = token in job.end_tokens
             last = ended or self._length == job.limit
-            piece = text.push(("" if ended else decoder.push(token)) + (decoder.rest() if last else ""))
+            shown = not ended and (self._channels is None or self._channels.in_answer(token))
+            piece = text.push((decoder.push(token) if shown else "") + (decoder.rest() if last else ""))
             if last or text.stopped:
                 self.finished = True
                 yield Piece(

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 Decode = Callable[[Sequence[int]], str]
+_LOOK_BACK = 8  # Tokens: two characters, if each byte is one.
 
 
 class Detokenizer:
@@ -12,12 +13,16 @@ class Detokenizer:
 
     A token's text can depend on the one before it, and a character can span tokens. So new tokens are decoded behind
     the last ones that gave text, and text that ends in half a character waits.
+
+    Text that goes on from the tokens `before` keeps its first space, which some decoders strip.
     """
 
-    def __init__(self, decode: Decode) -> None:
+    def __init__(self, decode: Decode, before: Sequence[int] = ()) -> None:
         self._decode = decode
-        self._window: list[int] = []
-        self._shown = 0  # Tokens of the window whose text is out.
+        endings = (list(before[-count:]) for count in range(1, min(len(before), _LOOK_BACK) + 1))
+        whole = (end for end in endings if (text := decode(end)) and "\N{REPLACEMENT CHARACTER}" not in text)
+        self._window = next(whole, list[int]())
+        self._shown = len(self._window)  # Tokens of the window whose text is out.
 
     def push(self, token: int) -> str:
         self._window.append(token)
@@ -30,6 +35,30 @@ class Detokenizer:
 
     def rest(self) -> str:
         return self._decode(self._window)[len(self._decode(self._window[: self._shown])) :]
+
+
+class Channels:
+    """Tells the answer from the reasoning, in a chat whose messages each name a channel (the harmony format)."""
+
+    MARKS = ("<|channel|>", "<|message|>", "<|end|>")
+
+    def __init__(self, marks: Sequence[int], decode: Decode, prompt: Sequence[int]) -> None:
+        (self._channel, self._message, self._end), self._decode = marks, decode
+        self._name: list[int] = []
+        self._in_answer = False
+        for token in prompt:  # A template may open the answer itself.
+            self.in_answer(token)
+
+    def in_answer(self, token: int) -> bool:
+        """Takes each token in turn."""
+        inside = self._in_answer
+        if token in (self._channel, self._end):
+            self._name, self._in_answer = [], False
+        elif token == self._message:
+            self._in_answer = self._decode(self._name).split()[:1] == ["final"]
+        else:
+            self._name.append(token)
+        return inside
 
 
 class StopFilter:

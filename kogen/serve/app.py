@@ -27,7 +27,7 @@ def create_app(backend: Backend, settings: Settings) -> FastAPI:
 
     app = FastAPI(openapi_url=None, redirect_slashes=False)
     app.state.completions = completions
-    app.add_middleware(Guard, settings=settings)
+    app.add_middleware(Guard, settings=settings, metrics=metrics)
     app.router.routes += [Route(path, completions, methods=["POST"]) for path in ENDPOINTS]
     app.router.routes += [Route(path, playground.page_file) for path in playground.FILES]
 
@@ -40,7 +40,7 @@ def create_app(backend: Backend, settings: Settings) -> FastAPI:
         completions.check_model(name)
         return card
 
-    @app.get("/health")
+    @app.api_route("/health", methods=["GET", "HEAD"])
     async def health() -> Response:
         found = await backend.health()
         status = "ok" if found.ready >= about.replicas else "degraded" if found.ready else "failed"

@@ -44,7 +44,7 @@ class Driver:
 
     def cancel(self, ticket: Ticket) -> None:
         with self._lock, suppress(ValueError):
-            ticket.cancelled = True
+            ticket.writer.job.cancelled = True
             self._queue.remove(ticket)
         self._changed.set()
 
@@ -69,7 +69,7 @@ class Driver:
             ticket.fail(shutting_down())
 
     def _step(self) -> None:
-        for ticket in [ticket for ticket in self._running if ticket.cancelled]:
+        for ticket in [ticket for ticket in self._running if ticket.writer.job.cancelled]:
             self._runner.dismiss([ticket.writer.job])
             self._running.remove(ticket)
         with self._lock:

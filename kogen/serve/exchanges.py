@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import logging
 import time
 from contextlib import aclosing, suppress
 
@@ -15,19 +14,18 @@ from kogen.serve.answers import Answer, event
 from kogen.serve.backend import Backend
 from kogen.serve.bodies import read_body
 from kogen.serve.metrics import Metrics
-from kogen.serve.refusals import ApiError, shutting_down
+from kogen.serve.refusals import ApiError, refusal_for, shutting_down
 from kogen.serve.schema import ChatCompletion, Completion, TextCompletion
 from kogen.serve.settings import Settings
 
 ENDPOINTS: dict[str, type[Completion]] = {"/v1/chat/completions": ChatCompletion, "/v1/completions": TextCompletion}
 _DISCONNECTED = 499
-_SEND_S = 60.0  # A client that takes nothing for this long loses its place.
+SEND_S = 60.0  # A client that takes nothing for this long loses its place.
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream"),
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),
 ]
-_log = logging.getLogger("kogen")
 
 
 class _Client:
@@ -39,7 +37,7 @@ class _Client:
 
     async def send(self, message: Message) -> None:
         try:
-            async with asyncio.timeout(_SEND_S):
+            async with asyncio.timeout(SEND_S):
                 await self._send(message)
         except OSError:  # The timeout is one too.
             raise ClientDisconnect from None
@@ -85,9 +83,7 @@ class Completions:
         except ClientDisconnect:
             status = _DISCONNECTED
         except Exception as cause:
-            if not isinstance(cause, ApiError):
-                _log.exception("a request failed: %r", cause)
-            error = cause if isinstance(cause, ApiError) else ApiError("the server failed; see its log", status=500)
+            error = refusal_for(cause)
             status = error.status
             await client.refuse(error)
         self._metrics.requests.labels(scope["path"], status).inc()

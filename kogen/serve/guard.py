@@ -10,6 +10,8 @@ import re
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from kogen.serve.exchanges import ENDPOINTS
+from kogen.serve.metrics import Metrics
 from kogen.serve.playground import FILES
 from kogen.serve.refusals import ApiError
 from kogen.serve.settings import Settings
@@ -25,13 +27,15 @@ class Guard:
     its Origin or, if it has pointed its own name at the server's address, by the Host.
     """
 
-    def __init__(self, app: ASGIApp, settings: Settings) -> None:
-        self._app = app
+    def __init__(self, app: ASGIApp, settings: Settings, metrics: Metrics) -> None:
+        self._app, self._metrics = app, metrics
         self._key = None if settings.api_key is None else _digest(settings.api_key)
         self._names = {"localhost", *(name.lower() for name in settings.allowed_hosts)}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         refusal = self._refusal(scope["path"], Headers(scope=scope)) if scope["type"] == "http" else None
+        if refusal and scope["path"] in ENDPOINTS:
+            self._metrics.requests.labels(scope["path"], refusal.status).inc()
         await (refusal.response() if refusal else self._app)(scope, receive, send)
 
     def _refusal(self, path: str, headers: Headers) -> ApiError | None:

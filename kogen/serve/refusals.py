@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import logging
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +13,7 @@ from kogen.errors import KogenError
 
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "1"}}
+_log = logging.getLogger("kogen")
 
 
 @dataclass(eq=False)
@@ -39,6 +41,14 @@ class ApiError(KogenError):
 
 def unsupported(param: str, message: str) -> ApiError:
     return ApiError(message, param, "unsupported_parameter")
+
+
+def refusal_for(cause: Exception) -> ApiError:
+    """Any other error is the server's own fault, and is logged."""
+    if isinstance(cause, ApiError):
+        return cause
+    _log.error("a request failed: %r", cause, exc_info=cause)
+    return ApiError("the server failed; see its log", status=500)
 
 
 def shutting_down() -> ApiError:

@@ -27,7 +27,7 @@ from kogen.parallel import Parallelism
 from kogen.serve.backend import About, Ask, Chat, Health, Update
 from kogen.serve.cluster import bind_replica_to_node
 from kogen.serve.local import LocalBackend
-from kogen.serve.refusals import ApiError
+from kogen.serve.refusals import ApiError, refusal_for
 
 _GATHER_S = 0.02  # An update costs more through Ray.
 _WATCH_S, _SILENCE_S = 0.5, 30.0
@@ -52,8 +52,8 @@ class Replica:
             async with aclosing(self._backend.reply(ask)) as updates:
                 async for update in updates:
                     yield update
-        except ApiError as error:  # Raised, it would be logged as a failure of the replica.
-            yield error
+        except Exception as cause:  # Raised, it would be taken for the loss of the replica.
+            yield refusal_for(cause)
 
     async def check_health(self) -> None:
         """Serve replaces a replica that fails this three times in a row."""

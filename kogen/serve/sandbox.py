@@ -19,7 +19,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from kogen.checkpoint.tokenizer import compile_template
+from kogen.checkpoint.tokenizer import compile_template, template_inputs
+from kogen.errors import CheckpointError
 from kogen.serve.refusals import ApiError, shutting_down
 
 TIME_S, MEMORY_BYTES, MAX_CHARACTERS = 2.0, 512 << 20, 8 << 20
@@ -33,6 +34,13 @@ class Sandbox:
         self._process = self._start()
 
     def render(self, source: str, variables: Mapping[str, Any]) -> str:
+        return self._ask(source, variables)
+
+    def inputs(self, source: str) -> set[str]:
+        """The variables that the template reads. Raises if it does not compile."""
+        return set(self._ask(source, None).split())
+
+    def _ask(self, source: str, variables: Mapping[str, Any] | None) -> str:
         with self._turn:
             if self._closed:
                 raise shutting_down()
@@ -77,16 +85,20 @@ class Sandbox:
         )
 
 
-def _render(source: str, variables: Mapping[str, Any]) -> tuple[str, str | None]:
-    """The text, or the reason why there is none."""
+def _render(source: str, variables: Mapping[str, Any] | None) -> tuple[str, str | None]:
+    """The text, or with no variables the names of its inputs; or the reason why there is none."""
     pieces, length = [], 0
     try:
+        if variables is None:
+            return " ".join(template_inputs(source, "the model")), None
         for piece in _compiled(source, "the model").generate(variables):
             pieces.append(piece)
             if (length := length + len(piece)) > MAX_CHARACTERS:
                 return "", f"the chat template wrote more than the limit of {MAX_CHARACTERS:,} characters"
     except MemoryError:
         return "", f"the chat template needs more than the limit of {MEMORY_BYTES >> 20} MiB of memory"
+    except CheckpointError as error:
+        return "", str(error).removeprefix("the model: ")[:500]
     except Exception as cause:  # A template is a program: it can fail in any way.
         return "", f"the chat template rejects these messages: {str(cause)[:500]}"
     return "".join(pieces), None

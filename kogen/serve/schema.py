@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from itertools import groupby
 from typing import Annotated, Any, Literal, Self, TypeVar
 
 import pydantic
@@ -41,13 +42,17 @@ Count = Annotated[int, Field(ge=1)]
 ToolName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.-]{1,128}$")]
 
 
+def _without_nulls(data: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in data.items() if value is not None}
+
+
 class _Fields(pydantic.BaseModel):
     model_config = pydantic.ConfigDict(strict=True, extra="forbid")
 
     @pydantic.model_validator(mode="before")
     @classmethod
     def _null_is_absent(cls, data: Any) -> Any:
-        return {key: value for key, value in data.items() if value is not None} if isinstance(data, dict) else data
+        return _without_nulls(data) if isinstance(data, dict) else data
 
 
 class _StreamOptions(_Fields):
@@ -146,7 +151,8 @@ class _Message(_Fields):
         if not isinstance(content, list):
             return content
         for part in content:
-            if not (isinstance(part, dict) and part.get("type") == "text" and isinstance(part.get("text"), str)):
+            text = part.get("text") if isinstance(part, dict) else None
+            if not (isinstance(text, str) and _without_nulls(part) == {"type": "text", "text": text}):
                 raise ValueError('only text is supported, as parts of the form {"type": "text", "text": "..."}')
         return "\n".join(part["text"] for part in content)
 
@@ -204,5 +210,21 @@ class ChatCompletion(Completion):
                 raise unsupported(f"tools[{number}].function.strict", message)
         messages = [message.for_template(f"messages[{number}]") for number, message in enumerate(self.messages)]
         tools = [tool.model_dump(exclude_none=True) for tool in self.tools if self.tool_choice == "auto"]
-        chat = Chat(messages, tools, self.chat_template_kwargs, not self.parallel_tool_calls)
+        chat = Chat(_results_in_order(messages), tools, self.chat_template_kwargs, not self.parallel_tool_calls)
         return self._ask(chat, next(iter(limits), None))
+
+
+def _results_in_order(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Most templates show no ids, so the model can only pair results with calls by their order."""
+    ordered: list[dict[str, Any]] = []
+    for are_results, run in groupby(messages, lambda message: message["role"] == "tool"):
+        group = list(run)
+        if are_results:
+            calls = [call["id"] for message in ordered[-1:] for call in message.get("tool_calls", ())]
+            if sorted(calls) != sorted(result["tool_call_id"] for result in group):
+                message = "tool messages must follow the assistant's tool_calls, and answer each call's id once"
+                raise ApiError(message, f"messages[{len(ordered)}].tool_call_id")
+            places = {call: number for number, call in enumerate(calls)}
+            group.sort(key=lambda result: places[result["tool_call_id"]])
+        ordered += group
+    return ordered

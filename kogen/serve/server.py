@@ -9,6 +9,7 @@ from types import FrameType
 import uvicorn
 
 from kogen.errors import KogenError
+from kogen.serve import exchanges
 from kogen.serve.app import create_app
 from kogen.serve.backend import Backend
 from kogen.serve.settings import Settings
@@ -27,6 +28,8 @@ def listen(host: str, port: int) -> socket.socket:
         ) from None
     # Connections inherit this. Without it, a small event can wait 40 ms for the last one to be acknowledged.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    # Closing a connection waits for its client to read what was sent. This ends one that never does.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(1000 * exchanges.SEND_S))
     return listener
 
 

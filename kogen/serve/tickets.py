@@ -15,7 +15,6 @@ class Ticket:
 
     def __init__(self, writer: Writer) -> None:
         self.writer = writer
-        self.cancelled = False
         self._loop, self._news = asyncio.get_running_loop(), asyncio.Event()
         self._pieces: deque[Piece] = deque()
         self._error: ApiError | None = None

@@ -41,6 +41,10 @@ def deltas(stream):
     return [chunk.choices[0].delta.content for chunk in stream]
 
 
+def result(call, content):
+    return {"role": "tool", "tool_call_id": call, "content": content}
+
+
 def test_a_chat_whole_and_streamed(site):
     whole = site.chat()
     assert (whole.choices[0].message.content, whole.choices[0].finish_reason) == ("Hello", "stop")
@@ -107,10 +111,14 @@ def test_tool_calls_and_their_results(site):
         assert (message.content, reply.choices[0].finish_reason) == ("Let me see.", "tool_calls")
         assert [json.loads(call.function.arguments)["city"] for call in message.tool_calls] == ["Oslo", "東京"]
         assert len({call.id for call in message.tool_calls}) == 2 and json.dumps([WEATHER]) in site.kernel.prompts[0]
-        result = {"role": "tool", "tool_call_id": message.tool_calls[0].id, "content": "rain"}
+        first, second = (call.id for call in message.tool_calls)
+        results = [result(second, "sun"), result(first, "rain")]
         for sent_back in (message, message.model_dump()):
-            site.chat([*HELLO, sent_back, result], tools=[WEATHER], max_tokens=1)
-            assert f'{{"city": "東京"}}}}</tool_call>;tool:rain{result["tool_call_id"]};' in site.kernel.prompts[-1]
+            site.chat([*HELLO, sent_back, *results], tools=[WEATHER], max_tokens=1)
+            assert f'{{"city": "東京"}}}}</tool_call>;tool:rain{first};tool:sun{second};' in site.kernel.prompts[-1]
+    for wrong in (results[:1], [*results, result(first, "snow")], [results[0], result("other", "snow")]):
+        with pytest.raises(openai.BadRequestError, match="answer each call's id once"):
+            site.chat([*HELLO, message, *wrong], tools=[WEATHER])
 
 
 def test_tool_choices(site):
@@ -121,6 +129,8 @@ def test_tool_choices(site):
     assert "weather" not in site.kernel.prompts[-1]
     cut = site.chat(tools=[WEATHER], max_tokens=20).choices[0]
     assert (cut.message.content, cut.message.tool_calls, cut.finish_reason) == (CALL[:20], None, "length")
+    cut = site.chat(tools=[WEATHER], max_tokens=len(CALL) + 5).choices[0]
+    assert (len(cut.message.tool_calls), cut.finish_reason) == (1, "length")
 
 
 def test_neutral_options_parts_and_template_settings(site):
@@ -153,10 +163,13 @@ def test_neutral_options_parts_and_template_settings(site):
         ({"tools": [WEATHER], "tool_choice": WEATHER}, "tool_choice"),
         ({"tools": [{"type": "function", "function": {"name": "f", "strict": True}}]}, "tools[0].function.strict"),
         ({"chat_template_kwargs": {"unread": 1}}, "chat_template_kwargs"),
+        ({"chat_template_kwargs": {"Call": 1}}, "chat_template_kwargs"),  # A word of the template's text.
         ({"chat_template_kwargs": {"messages": []}}, "chat_template_kwargs"),
         ({"messages": []}, "messages"),
         ({"messages": [{"role": "tool", "content": "a"}]}, "messages[0]"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "messages[0].content"),
+        ({"messages": [{"role": "user", "content": [{"type": "text", "text": "", "x": 1}]}]}, "messages[0].content"),
+        ({"messages": [*HELLO, result("unknown", "a")]}, "messages[1].tool_call_id"),
         ({"messages": [{"role": "user", "content": "a" * 5000}], "stream": True}, "messages"),
         *(({"prompt": prompt}, "prompt") for prompt in ([], [257], [-1], [1.0], [True], ["a", "b"], 7, None)),
     ],
@@ -216,6 +229,9 @@ def test_a_body_that_never_comes_loses_its_place(site, monkeypatch):
 
 def test_other_routes_fail_in_the_same_shape(site):
     assert [site.fetch(path)[0] for path in ("/v1/embeddings", "/docs", CHAT)] == [404, 404, 405]
+    with closing(http.client.HTTPConnection("127.0.0.1", site.port)) as connection:
+        connection.request("HEAD", "/health")
+        assert connection.getresponse().status == 200
     assert "POST /v1/completions" in site.fetch("/v1/responses", {})[1]["error"]["message"]
 
 
@@ -247,6 +263,23 @@ def test_a_key_and_a_template_without_tools(tiny, tmp_path):
         assert [site.fetch(path)[0] for path in ("/", "/playground.js", "/health", "/metrics")] == [200, 200, 200, 401]
         with pytest.raises(openai.BadRequestError, match="has no tool calls of a form that kogen reads"):
             site.chat(tools=[WEATHER])
+        assert 'status="401"} 4.0' in site.fetch("/metrics", None, {"Authorization": "Bearer sesame"})[1]
+
+
+def test_documents_reach_a_template_that_reads_them_and_tools_that_it_drops_are_refused(tiny, tmp_path):
+    with speaking(tiny("llama"), tmp_path, "<tool_call>{{ documents }}{{ messages[0].content }}") as site:
+        site.chat(extra_body={"chat_template_kwargs": {"documents": ["d"]}})
+        assert site.kernel.prompts == ["<tool_call>['d']Hi"]
+        with pytest.raises(openai.BadRequestError, match="does not show tools"):
+            site.chat([{"role": "user", "content": "The weather?"}], tools=[WEATHER])
+
+
+def test_a_broken_template_is_the_servers_fault_and_fails_only_chats(tiny, tmp_path, caplog):
+    with speaking(tiny("llama"), tmp_path, "\n{% if %}") as site:
+        assert "chat template, line 2" in caplog.text
+        with pytest.raises(openai.InternalServerError, match="chat template, line 2"):
+            site.chat()
+        assert site.complete("a").choices[0].text == "Hello"
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -297,10 +330,12 @@ def test_a_device_error_fails_its_requests_and_shows_until_it_is_gone(site, monk
 
 
 def test_metrics_count_tokens(site):
-    names = ("prompt_tokens_total", "completion_tokens_total", "first_token_seconds_count", "request_seconds_count")
+    names = [f"{kind}_tokens_total" for kind in ("prompt", "cached", "completion")]
+    names += ["first_token_seconds_count", "request_seconds_count"]
+    site.chat()
     before = [site.metric(name) for name in names]
     site.chat()
-    assert [site.metric(name) - old for name, old in zip(names, before, strict=True)] == [10, 6, 1, 1]
+    assert [site.metric(name) - old for name, old in zip(names, before, strict=True)] == [10, 9, 6, 1, 1]
 
 
 def test_the_playground_allows_nothing_from_outside(site):

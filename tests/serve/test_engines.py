@@ -19,6 +19,7 @@ from benchmarks.serving.__main__ import main as benchmark
 from benchmarks.serving.client import started
 from kogen.batching import Batching
 from kogen.cli import main
+from kogen.engine import prefills
 from kogen.serve.local import LocalBackend
 from kogen.serve.server import listen
 
@@ -35,19 +36,20 @@ def folder(tiny, tmp_path_factory):
 def site(folder, device):
     backend = LocalBackend.load(str(folder), {"device": device}, Batching(batch=4))
     with serving(backend) as site:
-        site.driver, site.launches = backend._driver, backend._driver._runner.launches
+        site.launches = backend._driver._runner.launches
         yield site
 
 
 def test_requests_share_the_batch_and_get_the_engines_replies(site, folder, device, monkeypatch):
     asks = [{"prompt": f"p{seed % 2}", "max_tokens": 12, "temperature": 0.9, "seed": seed} for seed in range(6)]
+    filters = [{}, {}, {"top_k": 2}, {"top_k": 2}, {"top_p": 0.1}, {"top_p": 0.1}]
     with kogen.load(folder, device=device) as engine:
-        expected = [engine.generate(**ask).token_ids for ask in asks]
+        expected = [engine.generate(**ask, **cut).token_ids for ask, cut in zip(asks, filters, strict=True)]
     widths, start = [], site.launches._start
     monkeypatch.setattr(site.launches, "_start", lambda jobs: (widths.append(len(jobs)), start(jobs)))
     with ThreadPoolExecutor(6) as pool:
-        replies = pool.map(lambda ask: site.complete(**ask, extra_body=IDS).choices[0].token_ids, asks)
-    assert list(replies) == expected and len(set(map(tuple, expected))) == 6
+        replies = pool.map(lambda ask, cut: site.complete(**ask, extra_body=IDS | cut), asks, filters)
+    assert [reply.choices[0].token_ids for reply in replies] == expected and len(set(map(tuple, expected))) == 6
     assert max(widths) > 1 or device != "sim"  # A GPU may end each before the next has come.
 
 
@@ -57,20 +59,37 @@ def test_a_turn_reuses_its_prefix(site):
     assert [reply.usage.prompt_tokens_details.cached_tokens for reply in (first, second)] == [0, 6]
 
 
-def test_a_request_is_cancelled_while_its_prompt_is_read(site, monkeypatch):
-    seen, start = [], site.launches._start
+def test_a_disconnect_stops_a_kernel_that_still_reads_the_prompt(folder):
+    backend = LocalBackend.load(str(folder), {"device": "sim"}, Batching())
+    with serving(backend) as site:
+        with closing(site.send("/v1/completions", {"prompt": [1] * 1000, "max_tokens": 1000})):
+            job = until(lambda: next(iter(backend._driver._runner.launches._running.values()), None))
+        until(lambda: not job.live)
+        assert len(job.tokens) < job.limit and site.complete("a", max_tokens=1).usage.completion_tokens == 1
 
-    def start_once_the_client_has_left(jobs):  # Else a GPU may finish the whole reply first.
-        monkeypatch.undo()
-        seen.extend(jobs.values())
-        until(lambda: site.driver._running[0].cancelled)
-        start(jobs)
 
-    monkeypatch.setattr(site.launches, "_start", start_once_the_client_has_left)
-    with closing(site.send("/v1/completions", {"prompt": [1] * 1000, "max_tokens": 1000})):
-        (job,) = until(lambda: seen)
-    until(lambda: not job.live)
-    assert len(job.tokens) < job.limit and site.complete("a", max_tokens=1).usage.completion_tokens == 1
+def test_a_disconnect_cuts_prefill_short(folder, device, monkeypatch):
+    monkeypatch.setattr(prefills, "DEFAULT_CHUNK", 32)
+    backend = LocalBackend.load(str(folder), {"device": device}, Batching(prefill=True))
+    launches, calls = backend._driver._runner.launches, []
+    read_chunk = launches.read_chunk
+
+    def once_the_client_has_left(*arguments):
+        calls.append(launches.seats[0].job)
+        until(lambda: calls[0].cancelled)
+        return read_chunk(*arguments)
+
+    with serving(backend) as site:
+        ask = {"prompt": list(range(40)), "max_tokens": 3, "temperature": 0, "extra_body": IDS}
+        expected = site.complete(**ask).choices[0].token_ids
+        site.complete("a", max_tokens=1)  # Else the prompt would still be in the cache.
+        with monkeypatch.context() as patch:
+            patch.setattr(launches, "read_chunk", once_the_client_has_left)
+            with closing(site.send("/v1/completions", {"prompt": list(range(200)) * 5, "max_tokens": 1000})):
+                until(lambda: calls)
+            until(lambda: not calls[0].live)
+        assert len(calls) == 1
+        assert site.complete(**ask).choices[0].token_ids == expected
 
 
 def test_a_small_soak_finds_no_wrong_reply_but_would(site, monkeypatch):

@@ -19,6 +19,7 @@ from kogen.serve.refusals import ApiError
 from kogen.serve.tools import FORMATS, CallReader, find_format
 
 F = '{"name": "f", "arguments": {"a": 1}}'
+THOUGHT = f"<think>Perhaps <tool_call>{F}</tool_call>?</think>"
 
 
 def read(form, pieces):
@@ -36,6 +37,8 @@ def read(form, pieces):
         ("Qwen", '<tool_call>{"name":"f","arguments":{"a":"</tool_call>"}}</tool_call>', "", [{"a": "</tool_call>"}]),
         ("Qwen", r'<tool_call>{"name": "f", "arguments": "{\"a\": 2}"}</tool_call>', "", [{"a": 2}]),
         ("Granite", f"<|tool_call|>[{F}, {F}]", "", [{"a": 1}] * 2),
+        ("Granite", '<tool_call>[{"arguments": {"city": "Oslo"}, "name": "f"}]', "", [{"city": "Oslo"}]),
+        ("Qwen", f"{THOUGHT}\n<tool_call>{F}", THOUGHT, [{"a": 1}]),
         ("Mistral", '[TOOL_CALLS] [{"name": "f"}]', "", [{}]),
         ("Llama 3", f' {{"name": "f", "parameters": {{}}}}; {F}', "", [{}, {"a": 1}]),
         ("Llama 3", f"<|python_tag|>{F}", "", [{"a": 1}]),
@@ -52,6 +55,12 @@ def test_calls(form, reply, text, calls):
         ("Qwen", 'a <tool_call>{"name": "f", "argu'),
         ("Qwen", '<tool_call>{"name": "g"}</tool_call> '),
         ("Qwen", '<tool_call>{"name": "f", "arguments": {"a": NaN}}'),
+        ("Qwen", '<tool_call>{"name": "f", "args": {"a": 1}}'),
+        ("Qwen", '<tool_call>{"name": "f", "arguments": null}'),
+        ("Qwen", r'<tool_call>{"name": "f", "arguments": {"a": "\ud83d"}}'),
+        ("Qwen", '<tool_call>{"name": "f", "arguments": ' + '{"a":' * 65 + "1" + "}" * 66),
+        ("Qwen", f"{THOUGHT} No."),
+        ("Qwen", THOUGHT.removesuffix("</think>")),
         ("Granite", "<|tool_call|>[]"),
         ("Granite", "<|tool_call|>" + "[" * 5000),
         ("Llama 3", '{"name": "Ada"}'),
@@ -66,9 +75,18 @@ def test_what_is_no_call_stays_text(form, reply):
 @pytest.mark.parametrize("form", FORMATS)
 @given(data=st.data())
 def test_the_split_makes_no_difference(form, data):
-    opening, closing = FORMATS[form].opening, FORMATS[form].closing
-    parts = data.draw(st.lists(st.sampled_from([opening, opening[:3], closing, F, f"[{F}]", " ", "a"]), max_size=7))
+    marks = [*FORMATS[form].openings, FORMATS[form].openings[0][:3], FORMATS[form].closing, "<think>", "</think>"]
+    parts = data.draw(st.lists(st.sampled_from([*marks, F, f"[{F}]", " ", "a"]), max_size=7))
     assert read(form, parts) == read(form, "".join(parts)) == read(form, ["".join(parts)])
+
+
+@pytest.mark.parametrize(("opening", "calls"), [("<think>\n", 0), ("", 1)])
+def test_a_thought_that_the_prompt_opens(tiny, tmp_path, opening, calls):
+    folder = add_tokenizer(copy_with(tiny("llama"), tmp_path / "m"), "<tool_call>{{ tools }}" + opening)
+    with closing(Prompts(open_model(folder, None, weights=False), Tokenizer(folder), 200)) as prompts:
+        _, reader = prompts.prepare(Ask(Chat(HELLO, [{"function": {"name": "f"}}])))
+    reader.push(THOUGHT.removeprefix("<think>"))
+    assert len(reader.finish()[1]) == calls
 
 
 def test_another_syntax_behind_a_known_opening_is_not_taken_for_it():

@@ -8,11 +8,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tokenizer_files import BOS, add_tokenizer
 from tokenizers import Tokenizer as Backend
-from tokenizers import decoders, models
+from tokenizers import decoders, models, pre_tokenizers
 
 import kogen
 from kogen.checkpoint.tokenizer import Tokenizer
+from kogen.engine.jobs import Job
+from kogen.engine.replies import Reply, Writer
 from kogen.engine.text import Detokenizer, StopFilter
+from kogen.runtime.batch import Made
+from kogen.runtime.launcher import Sampling
 
 MESSAGES = [{"role": "user", "content": "café?"}, {"role": "assistant", "content": "oui"}]
 
@@ -76,6 +80,59 @@ def test_pieces_keep_the_spaces_that_a_decoder_strips_at_the_start(ids):
     backend.add_special_tokens(["<s>"])
     backend.decoder = decoders.Sequence([decoders.Replace("▁", " "), decoders.Fuse(), decoders.Strip(" ", 1, 0)])
     assert "".join(streamed(backend.decode, ids)) == backend.decode(ids)
+
+
+def written(tokenizer, prompt, reply, chat, stops=()):
+    prompt, reply = (tokenizer.encode(text, add_special_tokens=False) for text in (prompt, reply))
+    writer = Writer(Job(prompt, len(prompt + reply), Sampling(), ()), tokenizer, stops, chat)
+    writer.job.extend(list(map(Made, reply)))
+    return Reply.of(list(writer.pieces())).text
+
+
+@pytest.fixture(scope="module")
+def sentence_pieces(tmp_path_factory):
+    """As Llama 2's and Mistral's: a word brings its space, and other characters are bytes."""
+    pieces = ["<s>", "▁", "a", "▁a", *(f"<0x{byte:02X}>" for byte in range(256))]
+    backend = Backend(models.BPE({piece: n for n, piece in enumerate(pieces)}, [("▁", "a")], byte_fallback=True))
+    backend.add_special_tokens(["<s>"])
+    backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="never")
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
+    backend.decoder = decoders.Sequence(steps)
+    folder = tmp_path_factory.mktemp("pieces")
+    backend.save(str(folder / "tokenizer.json"))
+    return Tokenizer(folder)
+
+
+@given(prompt=st.text("a 東🙂", max_size=4), reply=st.text("a 東", min_size=1, max_size=4))
+def test_a_prompt_and_its_continuation_join_with_every_space(sentence_pieces, prompt, reply):
+    assert written(sentence_pieces, f"<s>a{prompt}", reply, chat=False) == reply
+
+
+def test_the_first_space_is_no_part_of_a_chats_reply_and_may_be_part_of_a_stop(sentence_pieces):
+    assert written(sentence_pieces, "a", " a a", chat=True) == "a a"
+    assert written(sentence_pieces, "a", " a a", chat=False, stops=[" a"]) == ""
+
+
+def test_a_special_token_can_be_a_stop_string(folder):
+    assert [written(Tokenizer(folder), "a", "b<s>c", True, stops) for stops in (["<s>"], ["d"])] == ["b", "bc"]
+
+
+@pytest.mark.parametrize(
+    ("prompt", "reply", "text"),
+    [
+        ("", "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant<|channel|>final<|message|>Hi 東", "Hi 東"),
+        ("", "<|channel|>analysis<|message|>The final word", ""),
+        ("", "<|channel|>final<|message|>Hi<|end|><|start|>assistant", "Hi"),
+        ("<|channel|>final<|message|>", "Hi", "Hi"),
+    ],
+)
+def test_a_chat_in_channels_gives_only_the_answer(tmp_path, prompt, reply, text):
+    backend = Backend.from_file(str(add_tokenizer(tmp_path) / "tokenizer.json"))
+    backend.add_special_tokens(["<|start|>", "<|channel|>", "<|message|>", "<|end|>"])
+    backend.save(str(tmp_path / "tokenizer.json"))
+    earlier = "<|start|>assistant<|channel|>final<|message|>Yes<|end|><|start|>user<|message|>final<|end|>"
+    assert written(Tokenizer(tmp_path), f"{earlier}<|start|>assistant{prompt}", reply, chat=True) == text
+    assert written(Tokenizer(tmp_path), "a", "b", chat=False) == "b"
 
 
 @pytest.mark.parametrize(("second", "shown", "stopped"), [("b", "", True), ("c", "ac", False)])

@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 
 from pydantic import BaseModel, StrictInt, StrictStr
 
-from kogen.documents import Document, read_json
+from kogen.documents import Document, read_json, too_new
 from kogen.errors import KogenError
 from kogen.target.schema import Vendor
 from kogen.text_files import read_text
@@ -105,8 +105,7 @@ def _read_versioned(path: Path) -> Document:
     document = read_json(path, KogenError)
     version = document.data.get("format")
     if type(version) is int and version > FORMAT:
-        message = f"version {version} needs a newer kogen; this one reads up to {FORMAT}"
-        raise NewerFormat(str(document.fault(("format",), message)))
+        raise NewerFormat(str(document.fault(("format",), too_new(version, FORMAT))))
     if type(version) is not int or version < 1:
         raise document.fault(("format",), "expected the version of a kogen build folder")
     return document

@@ -39,11 +39,8 @@ class Inconsistent(ValueError):
         self.keys = keys
 
 
-def not_boolean(value: Any) -> Any:
-    """A schema's validator: pydantic would take true for 1."""
-    if isinstance(value, bool):
-        raise ValueError(f"expected a number, not {value}")
-    return value
+def too_new(version: int | str, newest: int) -> str:
+    return f"version {version} needs a newer kogen; this one reads up to {newest}"
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:
@@ -72,7 +69,7 @@ class Document:
     def refuse_newer(self, version: object, newest: int) -> None:
         """`version` is the document's `format`. Any other fault in it is left to the schema."""
         if isinstance(version, int) and version > newest:
-            raise self.fault(("format",), f"version {version} needs a newer kogen; this one reads up to {newest}")
+            raise self.fault(("format",), too_new(version, newest))
 
     def parse(self, schema: type[Schema], *keys: str) -> Schema:
         """The mapping under `keys`, validated."""
@@ -182,7 +179,7 @@ class _Loader(yaml.SafeLoader):
     def construct_decimal(self, node: Any) -> int:
         if len(node.value.lstrip("+-")) > MAX_DIGITS:
             raise _refusal(node.start_mark, _TOO_LONG)
-        return int(node.value) if node.value.isdigit() else self.construct_yaml_int(node)
+        return int(node.value) if node.value.lstrip("+-").isdigit() else self.construct_yaml_int(node)
 
 
 _Loader.add_implicit_resolver(

@@ -97,6 +97,7 @@ def laneformer_from_llama(llama_folder, folder, lanes):
     kept = [key for key in (*DEFAULTS, "head_dim", "rope_parameters", "rope_scaling") if key in llama]
     c = {**DEFAULTS, **{key: llama[key] for key in kept}, "model_type": "laneformer", "norm_eps": llama["rms_norm_eps"]}
     c |= {"num_lanes": lanes, "broadcast_delay": 0, "lm_head_type": "replicate"}
+    c["rope_theta"] = llama["rope_parameters"]["rope_theta"]
     assert c["num_key_value_heads"] % lanes == c["intermediate_size"] % lanes == 0, "lanes take equal shares"
 
     def rows(weight):

@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import difflib
+import logging
+from functools import reduce
+from operator import getitem
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +14,7 @@ from kogen.dsl.tensor import caller
 from kogen.errors import CheckpointError, KogenError
 
 MAX_KEYS = 1000
+_log = logging.getLogger("kogen")
 
 
 class Config:
@@ -43,12 +47,16 @@ class Config:
         setting that would otherwise take its default.
         """
         if not keys:
-            absent = [name for name in schema.model_fields if name not in self._document.data]
+            absent = [name for name in schema.model_fields if self.get(name) is None]
             for key in self._document.data:
                 close = difflib.get_close_matches(key[:200].strip().lower(), absent, n=1, cutoff=0.9)
                 if close and key not in schema.model_fields:
                     raise self.fault(key, f"unknown key; did you mean {close[0]}?")
-        return self._document.parse(schema, *keys)
+        parsed = self._document.parse(schema, *keys)
+        for key, given in reduce(getitem, keys, self._document.data).items():
+            if isinstance(given, bool) and key in schema.model_fields and not isinstance(getattr(parsed, key), bool):
+                raise self._document.fault((*keys, key), f"expected a number, not {given}")
+        return parsed
 
 
 def read_config(path: Path) -> Config:
@@ -63,6 +71,8 @@ def end_tokens(*configs: Config) -> tuple[int, ...]:
     found: list[int] = []
     for config in configs:
         value = config.get("eos_token_id", [])
+        if config.get("eos_token_ids", value) not in (value, [value]):
+            _log.warning("%s", config.fault("eos_token_ids", "this key is not read; did you mean eos_token_id?"))
         ids = value if isinstance(value, list) else [value]
         if not all(type(token) is int for token in ids):
             raise config.fault("eos_token_id", f"expected a token id or a list of them, not {value!r:.60}")

@@ -67,7 +67,7 @@ class Tokenizer:
         try:
             text = template.render(self.chat_variables(), messages=messages)
         except Exception as cause:  # A template is a program: it can fail in any way.
-            raise RequestError(f"the chat template rejects these messages: {cause}") from None
+            raise RequestError(f"the chat template rejects these messages: {str(cause) or repr(cause)}") from None
         return self.encode(text, add_special_tokens=False)
 
     def chat_variables(self) -> dict[str, Any]:

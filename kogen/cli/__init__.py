@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import errno
+import io
 import logging
+import sys
 from importlib import import_module
 from typing import Any
 
@@ -43,12 +46,19 @@ class _Commands(click.Group):
     def invoke(self, context: click.Context) -> Any:
         log, notes = logging.getLogger("kogen"), _Notes()
         log.addHandler(notes)
+        sys.stdin = sys.stdin or io.TextIOWrapper(io.BytesIO())  # A closed one is as an empty one.
+        if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
+            sys.stdout.reconfigure(errors="replace")
         try:
             return super().invoke(context)
         except KogenError as error:
             raise click.ClickException(str(error)) from None
         except MemoryError:
             raise click.ClickException("the host is out of memory; lower --context, or use a smaller model") from None
+        except OSError as error:
+            if error.errno != errno.ENOSPC:
+                raise
+            raise click.ClickException(f"cannot write {error.filename or 'the output'}: {error.strerror}") from None
         finally:
             log.removeHandler(notes)
 

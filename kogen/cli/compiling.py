@@ -33,7 +33,7 @@ from kogen.terminal import printable
 @click.command()
 @click.argument("model", required=False)
 @options.compiling
-@click.option("-o", "--output", type=click.Path(path_type=Path), help="The folder to write. [build/MODEL-TARGET]")
+@options.output("The folder to write. [build/MODEL-TARGET]")
 @click.option("--check", is_flag=True, help="Write nothing. Exit with 1 if the folders are not what would be written.")
 @options.as_json
 @options.batching

@@ -65,7 +65,7 @@ def bench(
     `kogen run` reports that.
     """
     require_gpu(load, "bench")
-    checks.sampling(**how, vocabulary=1)  # Before the model loads.
+    options.check_sampling(**how)
     parallel = Parallelism(load["tp"], load["shared_gpu"], emulated_link_us)
     prompt = prompt or _PREFILL_PROMPT * bool(batching.prefill)
     fit_context(load, max(position + tokens, prompt) + 1)

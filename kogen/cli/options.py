@@ -4,21 +4,26 @@ from __future__ import annotations
 
 import functools
 import json
+import logging
 import math
+import os
 import re
 from collections.abc import Callable
 from dataclasses import fields
+from pathlib import Path
 from typing import Any
 
 import click
 
 from kogen.batching import DEFAULT_DRAFT_TOKENS, SPECULATIONS, Batching
+from kogen.engine import options as checks
 from kogen.models.narrowing import QUANTISERS
 from kogen.runtime.cards import DEVICES
 from kogen.runtime.simulator import Simulation
 from kogen.schedule.geometry import MAX_ROWS
 
 Command = Callable[..., None]
+_log = logging.getLogger("kogen")
 
 
 def _knobs(context: click.Context, parameter: click.Parameter, settings: tuple[str, ...]) -> dict[str, int | str]:
@@ -29,6 +34,11 @@ def _knobs(context: click.Context, parameter: click.Parameter, settings: tuple[s
             raise click.BadParameter(f"expected KNOB=VALUE, not {setting!r}")
         knobs[name.replace("-", "_")] = int(value) if re.fullmatch(r"[-+]?[0-9]{1,18}", value) else value.lower()
     return knobs
+
+
+def _path(text: str) -> Path:
+    """A shell leaves the ~ of --output=~/x as it is."""
+    return Path(os.path.expanduser(text))
 
 
 def _all(*options: Callable[[Command], Command]) -> Callable[[Command], Command]:
@@ -74,6 +84,17 @@ emulated_link = click.option(
     help="With --tp: one GPU alone, which gets its own messages back after this many microseconds.",
 )
 as_json = click.option("--json", "as_json", is_flag=True, help="Print the figures as JSON.")
+
+
+def output(help: str, metavar: str = "PATH") -> Callable[[Command], Command]:
+    return click.option("-o", "--output", type=_path, metavar=metavar, help=help)
+
+
+def check_sampling(temperature: float, top_k: int | None, top_p: float, seed: int | None) -> None:
+    """Now, because a model may take minutes to load."""
+    checks.sampling(temperature, top_k, top_p, seed, vocabulary=1)
+    if temperature == 0 and (top_k not in (None, 0, 1) or top_p < 1 or seed is not None):
+        _log.warning("--top-k, --top-p and --seed do nothing to a greedy reply; give a --temperature above 0")
 
 
 def loading(command: Command) -> Command:

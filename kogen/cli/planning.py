@@ -28,7 +28,7 @@ from kogen.plan.scaling import scale
 @click.option("--tokens", type=click.IntRange(1, 4096), default=128, show_default=True, help="Positions to average.")
 @click.option("--context", type=int, help="The most tokens of prompt and reply. [the model's, up to 8192]")
 @click.option("--scaling", is_flag=True, help="Compare 1, 2, 4 and 8 GPUs, for TP and DTP. -o plots that.")
-@click.option("-o", "--output", type=click.Path(path_type=Path), metavar="FILE.svg", help="Write the picture too.")
+@options.output("Write the picture too.", metavar="FILE.svg")
 @options.as_json
 def plan(
     model: str,

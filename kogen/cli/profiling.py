@@ -24,7 +24,7 @@ _PARENT = Path("profiles")
 @click.option("--tokens", type=click.IntRange(1, 64), default=2, show_default=True, help="Tokens to record.")
 @options.emulated_link
 @options.sampling
-@click.option("-o", "--output", type=click.Path(path_type=Path), help="The folder to write. [profiles/MODEL-TARGET]")
+@options.output("The folder to write. [profiles/MODEL-TARGET]")
 @options.as_json
 @options.loading
 def profile(
@@ -33,6 +33,7 @@ def profile(
     """Show where a token's time goes on the GPU, and write a Perfetto trace and an HTML timeline."""
     require_gpu(load, "profile")
     load["emulated_link_us"] = how.pop("emulated_link_us")
+    options.check_sampling(**how)
     fit_context(load, measurement.context_needed(position, tokens))
     for name in (TRACE, PAGE):
         check_writable((output or _PARENT) / name)

@@ -100,10 +100,9 @@ def chat(model: str, system: str | None, load: dict[str, Any], batching: Batchin
 
 
 def _check_request(max_tokens: int, stop: tuple[str, ...], **sampling: Any) -> None:
-    """Now, because a model may take minutes to load."""
     checks.integer(max_tokens, "max_tokens", 1)
     checks.stop_strings(stop)
-    checks.sampling(**sampling, vocabulary=1)
+    options.check_sampling(**sampling)
 
 
 def _read_prompt(prompt: str | None, file: str | None) -> str:

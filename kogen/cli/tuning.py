@@ -51,7 +51,7 @@ _log = logging.getLogger("kogen")
 )
 @click.option("--storage", metavar="URL", help="A database that holds the study. [a SQLite file of this user's]")
 @click.option("--jobs", type=click.IntRange(1, 256), help=f"Compilers at a time. [cores less 2, up to {_MOST_JOBS}]")
-@click.option("-o", "--output", type=click.Path(path_type=Path), help="The file to write. [tuned/MODEL-TARGET.yaml]")
+@options.output("The file to write. [tuned/MODEL-TARGET.yaml]")
 @options.target
 @options.arch
 @options.weights

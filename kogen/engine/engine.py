@@ -133,6 +133,8 @@ class Engine:
             messages = cast(Sequence[Message], prompt)
             if not all(isinstance(message.get("role"), str) and "content" in message for message in messages):
                 raise RequestError('each chat message needs a "role" and a "content"')
+            if not all(isinstance(message["content"], str) or message.get("tool_calls") for message in messages):
+                raise RequestError('the "content" of a chat message must be text')
             prompt = self._text_tools("chat messages need").encode_chat(messages)
         return options.token_ids(prompt, self._embedded)
 

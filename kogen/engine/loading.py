@@ -5,10 +5,11 @@ from __future__ import annotations
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import rich.console
 import rich.progress
+from pydantic import PositiveInt, TypeAdapter, ValidationError
 
 from kogen.batching import Batching
 from kogen.checkpoint.tokenizer import Tokenizer
@@ -107,6 +108,8 @@ def open_runner(
     if emulated_link_us is not None and batching.prefill:
         raise RequestError("prefill reads its peers' memory, which an emulated link lacks; leave out --prefill")
     settings, simulation = read_knobs(knobs), simulation or Simulation()
+    if not isinstance(simulation, Simulation):
+        raise RequestError(f"simulation must be a kogen.Simulation, not {simulation!r:.60}")
     named = None if target is None else load_target(target)
     card = choose_card(device, named.vendor if named else None)
     cards, real = (choose_cards(card, parallel.gpus), target_on(card, named)) if card else ([], None)
@@ -197,8 +200,9 @@ def choose_context(model: Model, context: int | None, draft: Model | None = None
     owners = (("model", model), ("draft model", draft))
     tables = {name: rows for name, owner in owners if owner and (rows := owner.graph.table_rows("positions"))}
     if context is None:
-        trained = model.config.get("max_position_embeddings")
-        own = trained if type(trained) is int and trained > 0 else DEFAULT_CONTEXT
+        own = DEFAULT_CONTEXT
+        with suppress(ValidationError):  # An architecture of the user's own may mean anything by this key.
+            own = TypeAdapter(PositiveInt).validate_python(model.config.get("max_position_embeddings"))
         return min(DEFAULT_CONTEXT, *tables.values(), own)
     context = options.integer(context, "context", 1, MAX_CONTEXT)
     for name, rows in tables.items():

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import secrets
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from numbers import Integral, Real
 from typing import Any
 
@@ -24,7 +24,7 @@ def integer(value: Any, name: str, low: int, high: int | None = None) -> int:
 
 def token_ids(ids: Any, vocabulary: int) -> list[int]:
     ids = ids.tolist() if hasattr(ids, "tolist") else ids
-    if isinstance(ids, str | bytes) or not isinstance(ids, Iterable):
+    if isinstance(ids, str | bytes | Mapping) or not isinstance(ids, Iterable):
         raise RequestError(f"expected a sequence of token ids, not {type(ids).__name__}")
     checked = [integer(token, f"token {index}", 0, vocabulary - 1) for index, token in enumerate(ids)]
     if not checked:

@@ -6,11 +6,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field
 
 import kogen.dsl as kg
 from kogen.checkpoint.config import Config
-from kogen.documents import not_boolean
 from kogen.dsl.graph import MAX_COUNT, MAX_HEADS, MAX_LAYERS, MAX_WIDTH
 from kogen.models.rope import read_rope
 
@@ -22,10 +21,10 @@ ACTIVATIONS: dict[str, Callable[[kg.Tensor], kg.Tensor]] = {
     "gelu_new": lambda x: kg.gelu(x, approximate=True),
     "gelu_pytorch_tanh": lambda x: kg.gelu(x, approximate=True),
 }
-Count = Annotated[int, Field(gt=0, le=MAX_COUNT), BeforeValidator(not_boolean)]
-Size = Annotated[int, Field(gt=0, le=MAX_WIDTH), BeforeValidator(not_boolean)]
-Heads = Annotated[int, Field(gt=0, le=MAX_HEADS), BeforeValidator(not_boolean)]
-Layers = Annotated[int, Field(gt=0, le=MAX_LAYERS), BeforeValidator(not_boolean)]
+Count = Annotated[int, Field(gt=0, le=MAX_COUNT)]
+Size = Annotated[int, Field(gt=0, le=MAX_WIDTH)]
+Heads = Annotated[int, Field(gt=0, le=MAX_HEADS)]
+Layers = Annotated[int, Field(gt=0, le=MAX_LAYERS)]
 LayerTypes = list[Literal["full_attention", "sliding_attention"]]
 
 

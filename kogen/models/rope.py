@@ -59,7 +59,22 @@ def read_rope(config: Config, theta: float | None, max_positions: int) -> kg.Rop
     p = rope_settings(config)
     if (p.partial_rotary_factor or config.get("partial_rotary_factor", 1)) != 1:
         raise config.fault("partial_rotary_factor", "rotating a part of each head is not supported")
-    return build_rope(config, p, theta, max_positions)
+    rope = build_rope(config, p, theta, max_positions)
+    _check_spellings_agree(config, p, rope.theta)
+    return rope
+
+
+def _check_spellings_agree(config: Config, p: RopeSettings, theta: float) -> None:
+    """transformers lets one win without a word, so a hand edit can cost a model its base."""
+    if p.type and p.rope_type and p.type != p.rope_type:
+        raise config.fault(rope_key(config), f"its type is {p.type}, but its rope_type is {p.rope_type}; keep one")
+    if p.rope_theta and float(config.get("rope_theta", theta)) != theta:
+        raise config.fault("rope_theta", f"{rope_key(config)} has another, {theta:g}; keep one")
+    if config.get("rope_scaling") and config.get("rope_parameters"):
+        lost = config.parse(RopeSettings, "rope_parameters").rope_theta
+        if lost and lost != theta:
+            message = f"it replaces rope_parameters, whose rope_theta of {lost:g} would become {theta:g}; merge the two"
+            raise config.fault("rope_scaling", message)
 
 
 def build_rope(config: Config, p: RopeSettings, theta: float | None, max_positions: int) -> kg.Rope:

@@ -50,6 +50,7 @@ FAMILIES: dict[str, Forward] = {
     "qwen3_moe": qwen3_moe.forward,
 }
 _MTP_LAYERS: dict[Forward, Forward] = {deepseek.forward: deepseek.mtp}
+_WEIGHT_SUFFIXES = (".safetensors", ".gguf", ".bin", ".pt", ".pth")
 _log = logging.getLogger("kogen")
 ModelName = str | os.PathLike[str]
 Architecture = str | os.PathLike[str] | Forward
@@ -90,6 +91,8 @@ def open_model(
         name = name.lower()
         config = Config(Document(name, SHAPES[name], CheckpointError))
     elif os.path.isfile(path):
+        if path.suffix.lower() in _WEIGHT_SUFFIXES:
+            raise CheckpointError(f"{path} is a file of weights; name a folder that has config.json and safetensors")
         name, config = path.name, read_config(path)
     elif name and os.path.isdir(path):
         name, folder = path.resolve().name, path
@@ -139,7 +142,10 @@ def open_model(
     if stored or quantised or files:
         graphs = [narrowing.narrow(graph, stored, files, to_fp8=bool(quantised)) for graph in graphs]
         fp16 &= not any(weight.encoding for graph in graphs for weight in graph.weights)  # MXFP4 and prefill need bf16.
-    ends = tuple(token for token in end_tokens(*configs) if 0 <= token < graphs[0].vocabulary)
+    named = end_tokens(*configs)
+    ends = tuple(token for token in named if 0 <= token < graphs[0].vocabulary)
+    if files and (beyond := [token for token in named if token >= graphs[0].vocabulary]):
+        _log.warning("the end token %d is beyond the vocabulary of %s, so it ends no reply", beyond[0], name)
     opened = Model(name, config, graphs[0], "fp16" if fp16 else "bf16", ends, folder, files, quantised)
     return replace(opened, mtp=replace(opened, name=f"the MTP layer of {name}", graph=graphs[1])) if mtp else opened
 
@@ -156,10 +162,10 @@ def _architecture(arch: Architecture | None, config: Config) -> tuple[Forward, F
         arch = FAMILIES[family]
     if callable(arch):
         return arch, _MTP_LAYERS.get(arch)
-    if not os.path.isfile(arch):
+    if not os.path.isfile(arch := os.path.expanduser(arch)):
         raise ModelError(f"{arch}: no such architecture file")
     try:
-        defined = runpy.run_path(os.fspath(arch))
+        defined = runpy.run_path(arch)
     except KogenError:
         raise
     except (Exception, SystemExit) as error:

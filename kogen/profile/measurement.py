@@ -38,7 +38,6 @@ def context_needed(position: int, tokens: int) -> int:
 
 def measure(model: str, position: int, tokens: int, how: dict[str, Any], load: dict[str, Any]) -> Profile:
     """`how` has the sampling options, and `load` those of `open_runner`. One kernel is on the device at a time."""
-    options.sampling(**how, vocabulary=1)  # Refuses bad options before anything is compiled.
     with _each_note_once():
         opened, runner, _ = open_runner(model, **load, profile=True)
         with closing(runner):

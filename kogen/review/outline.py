@@ -11,6 +11,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from kogen.build_folder import NewerFormat
+from kogen.documents import too_new
 from kogen.errors import KogenError
 from kogen.review.changes import Field, differing, number_or_text
 from kogen.schedule.listing import FORMAT
@@ -53,7 +54,7 @@ def read_outline(text: str, origin: str) -> list[Line]:
     if not version:
         raise KogenError(f"{origin}:1: expected `schedule format {FORMAT}`")
     if int(version[1]) > FORMAT:
-        raise NewerFormat(f"{origin}:1: version {version[1]} needs a newer kogen; this one reads up to {FORMAT}")
+        raise NewerFormat(f"{origin}:1: {too_new(version[1], FORMAT)}")
     top: list[Line] = []
     open_lines = [(-1, top)]
     for number, raw in enumerate(rest, start=2):

@@ -108,7 +108,11 @@ def folder_key(folder: Path) -> Path:
 
 def find_project(folder: Path) -> Project | None:
     path = folder / PROJECT_FILE
-    return read_project(path) if os.path.lexists(path) else None
+    if os.path.lexists(path):
+        return read_project(path)
+    if os.path.lexists(misnamed := path.with_suffix(".yml")):
+        raise KogenError(f"{misnamed} is not read; rename it to {PROJECT_FILE}")
+    return None
 
 
 def read_project(path: Path) -> Project:

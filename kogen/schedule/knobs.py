@@ -40,6 +40,8 @@ class Knobs:
 
 def read_knobs(settings: Settings | None) -> Knobs:
     known = {knob.name: knob.metadata for knob in fields(Knobs)}
+    if not isinstance(settings or {}, Mapping):
+        raise ScheduleError(f'knobs are a mapping, such as {{"rows": 2}}, not {settings!r:.60}')
     given: dict[str, Any] = dict(settings or {})
     for name, value in given.items():
         if name not in known:

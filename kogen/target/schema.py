@@ -16,7 +16,7 @@ from pydantic import (
     model_validator,
 )
 
-from kogen.documents import Inconsistent, not_boolean
+from kogen.documents import Inconsistent
 
 FORMAT = 1
 Vendor = Literal["nvidia", "amd"]
@@ -49,8 +49,17 @@ def _word(value: Any) -> Any:
 
 
 _LIST, _CHOICE = BeforeValidator(_listed), BeforeValidator(_word)
-Count = Annotated[int, BeforeValidator(not_boolean), Field(gt=0)]
-Amount = Annotated[float, BeforeValidator(not_boolean), Field(gt=0)]
+
+
+def _not_boolean(value: object) -> object:
+    """pydantic would take true for 1."""
+    if isinstance(value, bool):
+        raise ValueError(f"expected a number, not {value}")
+    return value
+
+
+Count = Annotated[int, BeforeValidator(_not_boolean), Field(gt=0)]
+Amount = Annotated[float, BeforeValidator(_not_boolean), Field(gt=0)]
 _Bits = Annotated[tuple[Annotated[Count, Field(lt=64)], ...], Field(min_length=1), _LIST]
 
 

@@ -124,6 +124,8 @@ def test_prompts_at_the_edge_of_the_context(engine, tiny, device):
         (None, {}, "sequence of token ids"),
         ("text", {}, "tokenizer.json"),
         ([{"role": "user"}], {}, "content"),
+        ([{"role": "user", "content": None}], {}, "must be text"),
+        ({"role": "user", "content": "Hi"}, {}, "not dict"),
         ([1], {"stop": "x"}, "tokenizer.json"),
         ([1], {"stop": [""]}, "non-empty"),
         ([1], {"max_tokens": 0}, "max_tokens"),

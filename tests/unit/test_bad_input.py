@@ -1,6 +1,9 @@
 """Each kind of bad input, through every command and every family that can meet it."""
 
 import json
+import shlex
+import subprocess
+import sys
 
 import pytest
 from builds import invoke, save_config
@@ -76,6 +79,7 @@ def test_every_command_that_loads_names_a_damaged_checkpoint(refusal, tmp_path, 
     folder = save_config(tmp_path / "model/config.json").parent
     (folder / "pytorch_model.bin").touch()
     assert "does not unpickle" in refusal(command, folder)
+    assert "a file of weights; name a folder" in refusal(command, folder / "pytorch_model.bin")
     (folder / "model.safetensors").symlink_to("lost")
     assert "model.safetensors: cannot read this shard" in refusal(command, folder)
     (folder / "generation_config.json").write_text('{\n"eos_token_id": [2,]}')
@@ -85,6 +89,62 @@ def test_every_command_that_loads_names_a_damaged_checkpoint(refusal, tmp_path, 
 @pytest.mark.parametrize("command", ["run", "chat", "bench", "profile"])
 def test_a_bad_sampling_option_is_refused_before_the_model_loads(refusal, tmp_path, command):
     assert "top_p must be" in refusal(command, save_config(tmp_path / "config.json"), "--top-p", 2)
+
+
+@pytest.mark.parametrize("command", ["run", "chat", "bench", "profile"])
+def test_sampling_options_without_a_temperature_get_a_note(refusal, command):
+    assert "do nothing to a greedy reply" in refusal(command, "absent", "--top-k", 50)
+    assert "greedy" not in refusal(command, "absent", "--top-k", 50, "--temperature", 1)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"), [({"knobs": "rows=2"}, "a mapping"), ({"simulation": {"seed": 1}}, "kogen.Simulation")]
+)
+def test_keywords_of_the_wrong_type(options, message):
+    with pytest.raises(kogen.KogenError, match=message):
+        kogen.load("qwen3-0.6b", device="sim", **options)
+
+
+@pytest.mark.parametrize("length", [8, 8.0, "8"])
+def test_a_models_length_is_its_context_however_it_is_written(tmp_path, length):
+    path = save_config(tmp_path / "config.json", max_position_embeddings=length)
+    assert loading.choose_context(open_model(path, None, weights=False), None) == 8
+
+
+@pytest.mark.parametrize(
+    ("settings", "note"),
+    [({"eos_token_ids": [7]}, "did you mean eos_token_id?"), ({"eos_token_id": 257}, "beyond the vocabulary")],
+)
+def test_an_end_token_that_ends_nothing_gets_a_note(tiny, tmp_path, caplog, settings, note):
+    folder = copy_with(tiny("llama"), tmp_path / "m")
+    open_model(folder, None, weights=True)
+    assert not caplog.text
+    (folder / "generation_config.json").write_text(json.dumps(settings))
+    open_model(folder, None, weights=True)
+    assert note in caplog.text
+
+
+def test_a_tilde_is_the_home_in_every_path(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.chdir(save_config(tmp_path / "work/config.json").parent)
+    (tmp_path / "arch.py").write_text("from kogen.models.llama import forward\n")
+    assert invoke("plan", "~/work/config.json", "--arch=~/arch.py", "--output=~/plan.svg").exit_code == 0
+    assert (tmp_path / "plan.svg").exists()
+
+
+@pytest.mark.parametrize(
+    ("line", "status", "message"),
+    [
+        ("$KOGEN run qwen3-0.6b - <&-", 1, "the prompt is empty"),
+        ("$KOGEN targets >/dev/full", 1, "cannot write the output: No space left"),
+        ("PYTHONIOENCODING=latin1 $KOGEN plan 東.json", 0, "?.json"),
+    ],
+)
+def test_standard_streams_that_are_closed_full_or_not_utf8(tmp_path, line, status, message):
+    save_config(tmp_path / "東.json")
+    line = line.replace("$KOGEN", shlex.join([sys.executable, "-m", "kogen"]))
+    done = subprocess.run(line, shell=True, cwd=tmp_path, capture_output=True, encoding="latin1")
+    assert done.returncode == status and message in done.stdout + done.stderr and "Traceback" not in done.stderr
 
 
 @pytest.mark.skipif(find_card() is not None, reason="needs a machine without a GPU")

@@ -69,6 +69,11 @@ def test_aliases_and_merges_within_the_limit_are_expanded(tmp_path):
     assert read_yaml(tmp_path / "file", KogenError).data["b"] == {"k": 1, "j": 2}
 
 
+def test_a_leading_zero_never_makes_a_number_octal(tmp_path):
+    (path := tmp_path / "a.yaml").write_text("a: [010, +010, -010]")
+    assert read_yaml(path, KogenError).data == {"a": [10, 10, -10]}
+
+
 def test_a_config_of_too_many_keys(tmp_path):
     with refused_quickly("limit is 1,000"):
         read_config(save_config(tmp_path / "config.json", **dict.fromkeys(map(str, range(1000)))))

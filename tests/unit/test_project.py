@@ -287,6 +287,11 @@ def test_a_compilers_error_names_the_entry(project, monkeypatch):
     assert not SECOND.exists()
 
 
+def test_a_project_file_with_the_other_suffix_is_not_passed_over(project):
+    Path("kogen.yaml").rename("kogen.yml")
+    assert "rename it to kogen.yaml" in invoke("build", "--check").stderr
+
+
 def test_a_hand_edited_project_file_means_the_same(project):
     plain = read_project(Path("kogen.yaml"))
     edited = PROJECT.replace("models/", ".\\models\\").replace("rows: 2", "rows: '2'").replace("h200", "' H200 '")

@@ -49,6 +49,7 @@ $(VENV)/.installed: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet -e ".[rocm,serve]"
 	@touch $@
 
-$(VENV)/.installed-dev: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --quiet -e ".[dev,rocm]"
-	@touch $@ $(VENV)/.installed
+# Byte-compiling torch and transformers takes longer than installing them, and the tests import little of either.
+$(VENV)/.installed-dev: $(VENV)/.installed
+	$(BIN)/pip install --quiet --no-compile -e ".[dev,rocm]"
+	@touch $@

@@ -31,7 +31,7 @@ def test_matches_transformers(tiny, device, case):
 @pytest.mark.parametrize(
     ("case", "rows"), [("llama-several-stages", 8), ("qwen3-two-classes", 8), ("llama-tied-fp16", 3)]
 )
-@pytest.mark.quick("qwen3|fp16")
+@pytest.mark.quick("qwen3")
 def test_several_rows_a_step_give_the_same_bits_as_one(tiny, device, case, rows):
     folder = tiny(case)
     ids = random_ids(folder, 21)

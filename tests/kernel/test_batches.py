@@ -61,6 +61,7 @@ def test_requests_of_one_length_are_one_launch(engine, alone):
     assert engine.generate_batch([]) == []
 
 
+@pytest.mark.quick("^mi300x")
 def test_a_cancelled_request_leaves_its_neighbours_as_they_were(engine, alone):
     prompts = [[7, 8], [9], [10, 11, 12]]
     streams = [engine.stream(prompt, LONG, **SAMPLED) for prompt in prompts]

@@ -40,7 +40,7 @@ def test_eight_rows_do_not_spill():
 
 
 def test_the_simulator_runs_the_same_source_below_the_prelude():
-    built = kogen.build("qwen3-0.6b", target="h200")
+    built = kogen.build("llama-3.2-1b", target="h200")
     marker = "// ---- The schedule ----"
     assert kernel.render_kernel(built.schedule, "sim", "").split(marker)[1] == built.source.split(marker)[1]
 

@@ -141,6 +141,7 @@ def test_dropping_one_sc1_is_caught(tiny, plant, instruction):
 
 
 @pytest.mark.parametrize("target", ["mi300x", "h200"])
+@pytest.mark.quick("mi300x")
 def test_a_kv_cache_that_changes_hands_reads_stale_without_scope(tiny, plant, target):
     folder = tiny("llama")
     ids = random_ids(folder, 6)

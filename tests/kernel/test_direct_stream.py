@@ -20,6 +20,7 @@ def logits_of(folder, ids, device, target=None, **knobs):
 @pytest.mark.parametrize(
     "knobs", [{}, {"ring_stages": 1, "rows": 8}, {"ring_stages": 3, "copies_in_flight": 2, "blocks": 5}], ids=str
 )
+@pytest.mark.quick("ring_stages")
 def test_it_gives_the_bits_of_the_default_stream(tiny, device, knobs):
     folder = tiny("llama-several-stages")
     ids = random_ids(folder, 9)
@@ -47,6 +48,7 @@ def test_feeders_with_few_registers_share_a_stage(tiny, tmp_path):
     [(r"slot.pass \* kWarps\)", "slot.pass * kWarps - 1)"), (r"\(slot.pass \+ 1\) \* kStageWarps", "slot.pass")],
     ids=["stage overwritten while read", "stage read before it is stored"],
 )
+@pytest.mark.quick("overwritten.*a100|stored.*mi300x")
 def test_a_weakened_signal_shows(tiny, plant, target, pattern, replacement):
     folder = tiny("llama-several-stages")
     sound = logits_of(folder, [1], "sim", target)

@@ -38,6 +38,7 @@ def engine(folder, machine):
         yield engine
 
 
+@pytest.mark.quick("^mi300x")
 def test_eight_gpus_match_pytorch(engine, folder):
     ids = random_ids(folder, TOKENS)
     result = judge(engine.logits(ids), *laneformer_logits(folder, ids))

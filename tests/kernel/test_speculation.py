@@ -67,10 +67,6 @@ def lookup(counter, machine):
         yield engine
 
 
-def full(*values):
-    return [pytest.param(value, marks=pytest.mark.full) for value in values]
-
-
 def span(first, last):
     return list(range(first, last + 1))
 
@@ -86,7 +82,8 @@ def test_right_drafts_are_all_accepted_in_one_launch(exact, plain, options):
     assert exact._runner.memory.launches == before + 1
 
 
-@pytest.mark.parametrize("options", [SAMPLINGS[0], *full(*SAMPLINGS[1:])], ids=["greedy", "sampled", "filtered"])
+@pytest.mark.parametrize("options", SAMPLINGS, ids=["greedy", "sampled", "filtered"])
+@pytest.mark.quick("^mi300x-greedy")
 def test_wrong_drafts_are_rolled_back(rough, plain, tiny, options):
     """The reply crosses the edge of a page on either vendor, and its window is shorter than a few steps."""
     prompt = random_ids(tiny(MODEL), 57)
@@ -98,7 +95,8 @@ def test_wrong_drafts_are_rolled_back(rough, plain, tiny, options):
         assert_greedy(tiny(MODEL), prompt, reply.token_ids)
 
 
-@pytest.mark.parametrize("room", [3, *full(1, 2, 4, 5, 6)])
+@pytest.mark.parametrize("room", range(1, 7))
+@pytest.mark.quick("^h200-3")
 def test_drafts_stop_at_the_end_of_the_context(exact, rough, plain, tiny, room):
     prompt = random_ids(tiny(MODEL), CONTEXT)[:-room]
     expected = plain.generate(prompt, 99)
@@ -109,6 +107,7 @@ def test_drafts_stop_at_the_end_of_the_context(exact, rough, plain, tiny, room):
 
 
 @pytest.mark.parametrize("place", [0, 1, 2, 3])
+@pytest.mark.quick("^h200")
 def test_an_end_token_inside_an_accepted_run(counter, machine, tmp_path, place):
     folder = copy_with(counter, tmp_path / "model", eos_token_id=13 + place)
     (folder / "generation_config.json").unlink()

@@ -21,13 +21,13 @@ def predicted(model, position=192, target="h200", weights=None, **knobs):
 @pytest.mark.parametrize(
     ("model", "position", "h200_us", "h100_us"),
     [
-        ("llama-3.2-1b", 192, 558, 793),
-        ("llama-3.2-1b", 4160, 666, 898),
-        ("qwen3-0.6b", 192, 364, 429),
-        ("llama-3.1-8b", 192, 3305, 4776),
-        (SHAPES / "llama-3b.json", 192, 1454, 2076),
-        (SHAPES / "qwen2-1.5b.json", 192, 826, 1087),
-        (SHAPES / "qwen3-1.7b.json", 192, 799, 1125),
+        ("llama-3.2-1b", 192, 558, 792),
+        ("llama-3.2-1b", 4160, 664, 895),
+        ("qwen3-0.6b", 192, 364, 424),
+        ("llama-3.1-8b", 192, 3306, 4775),
+        (SHAPES / "llama-3b.json", 192, 1455, 2078),
+        (SHAPES / "qwen2-1.5b.json", 192, 829, 1084),
+        (SHAPES / "qwen3-1.7b.json", 192, 798, 1122),
     ],
 )
 def test_it_is_within_a_tenth_of_the_card(model, position, h200_us, h100_us):
@@ -38,14 +38,14 @@ def test_it_is_within_a_tenth_of_the_card(model, position, h200_us, h100_us):
 @pytest.mark.parametrize(
     ("model", "weights", "position", "h200_us"),
     [
-        ("llama-3.1-8b", "fp8", 192, 1882),
-        ("llama-3.2-1b", "fp8", 192, 416),
-        ("qwen3-30b-a3b", None, 1088, 1910),
-        ("gpt-oss-20b", None, 192, 1345),
-        ("gpt-oss-120b", None, 192, 1895),
-        ("deepseek-v2-lite", None, 192, 1548),
-        (SHAPES / "deepseek-v4-flash-8-layers.json", None, 192, 1165),
-        (SHAPES / "deepseek-v4-flash-8-layers.json", None, 4160, 1246),
+        ("llama-3.1-8b", "fp8", 192, 1886),
+        ("llama-3.2-1b", "fp8", 192, 415),
+        ("qwen3-30b-a3b", None, 1088, 1911),
+        ("gpt-oss-20b", None, 192, 1346),
+        ("gpt-oss-120b", None, 192, 1894),
+        ("deepseek-v2-lite", None, 192, 1527),
+        (SHAPES / "deepseek-v4-flash-8-layers.json", None, 192, 1160),
+        (SHAPES / "deepseek-v4-flash-8-layers.json", None, 4160, 1242),
     ],
 )
 def test_experts_and_narrow_weights_are_within_a_tenth_of_the_card(model, weights, position, h200_us):

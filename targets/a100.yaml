@@ -1,5 +1,6 @@
 # NVIDIA A100 SXM, 80 GB. This project has not run this card, and nothing here was measured on one.
-# Sources: [guide] NVIDIA's Ampere tuning guide, [datasheet] NVIDIA's, [assumed] a guess with no source.
+# Sources: [guide] NVIDIA's Ampere tuning guide, [datasheet] NVIDIA's, [reported] published by others,
+# [assumed] a guess with no source.
 # With the card at hand, `kogen targets --probe` gives its own figures, those of the 40 GB and PCIe cards included.
 format: 1
 name: a100
@@ -29,7 +30,7 @@ l2:
   partitions: 2                   # [datasheet]
 
 memory:
-  bytes: 80e9                     # [datasheet]
+  bytes: 85899345920              # [reported] 81,920 MiB in nvidia-smi; sold as 80 GB
   peak_bytes_per_s: 2.039e12      # [datasheet]
   read_bytes_per_s: 1.88e12       # [assumed] 92% of the peak, as on the H100
   bytes_in_flight_per_sm: 32768   # [assumed] 1.7 us at the peak rate, between the H200's 1.4 and the H100's 1.9

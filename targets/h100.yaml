@@ -28,7 +28,7 @@ l2:
   partitions: 2                   # [datasheet]
 
 memory:
-  bytes: 80e9                     # [datasheet]
+  bytes: 85520809984              # [driver] 81,559 MiB in nvidia-smi; sold as 80 GB
   peak_bytes_per_s: 3.35e12       # [datasheet]
   read_bytes_per_s: 3.09e12       # [measured] plain 16-byte loads
   bytes_in_flight_per_sm: 49152   # [measured] fills HBM without queueing exchanges behind weights

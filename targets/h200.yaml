@@ -28,7 +28,7 @@ l2:
   partitions: 2                   # [datasheet]
 
 memory:
-  bytes: 141e9                    # [datasheet]
+  bytes: 150754820096             # [driver] 143,771 MiB in nvidia-smi; sold as 141 GB
   peak_bytes_per_s: 4.8e12        # [datasheet]
   read_bytes_per_s: 4.6e12        # [measured] plain 16-byte loads; 4.42 to 4.63 by card
   bytes_in_flight_per_sm: 49152   # [measured] fills HBM without queueing exchanges behind weights

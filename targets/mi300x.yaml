@@ -37,7 +37,7 @@ l2:
   shared_by: xcd                  # [rocm] and not coherent between XCDs
 
 memory:
-  bytes: 192e9                    # [datasheet]
+  bytes: 206141652992             # [reported] 196,592 MiB in rocm-smi; sold as 192 GB
   peak_bytes_per_s: 5.3e12        # [datasheet]
   read_bytes_per_s: 4.3e12        # [reported] up to 4.9e12 with non-temporal loads
   bytes_in_flight_per_sm: 40960   # [derived] about twice what 1 us at the peak rate gives each compute unit

@@ -1,5 +1,6 @@
 # NVIDIA GeForce RTX 4090. This project has not run this card, and nothing here was measured on one.
-# Sources: [datasheet] NVIDIA's published figures for the card and for sm_89, [assumed] a guess with no source.
+# Sources: [datasheet] NVIDIA's published figures for the card and for sm_89, [reported] published by others,
+# [assumed] a guess with no source.
 # With the card at hand, `kogen targets --probe` gives its own figures.
 format: 1
 name: rtx4090
@@ -29,7 +30,7 @@ l2:
   partitions: 1                   # [assumed]
 
 memory:
-  bytes: 25769803776              # [datasheet] 24 GiB
+  bytes: 25757220864              # [reported] 24,564 MiB in nvidia-smi; sold as 24 GB
   peak_bytes_per_s: 1.008e12      # [datasheet] 384 bits at 21 Gbit/s
   read_bytes_per_s: 0.93e12       # [assumed] 92% of the peak, as on the H100
   bytes_in_flight_per_sm: 16384   # [assumed] 2.1 us at the peak rate, near the H100's 1.9

@@ -45,14 +45,17 @@ def xcds_of(card: Card, target: Target) -> int:
     return min(target.xcds, math.ceil(card.sms * target.xcds / target.compute.sms))
 
 
+def _with_memory_of(card: Card, target: Target) -> Target:
+    """Cards of one name are sold with different amounts, and a partition has only a part."""
+    return target.with_memory(card.memory_bytes or target.memory.bytes)
+
+
 def bundled_target_for(card: Card) -> Target | None:
     """The bundled descriptor of the card, else one of its architecture, fitted to the card's SMs and memory."""
     fitting = [target for target in bundled_targets() if runs_on(target, card)]
     if not fitting:
         return None
-    target = max(fitting, key=lambda target: names(target, card))
-    if not names(target, card):
-        target = target.model_copy(update={"memory": target.memory.model_copy(update={"bytes": card.memory_bytes})})
+    target = _with_memory_of(card, max(fitting, key=lambda target: names(target, card)))
     return target.with_sms(card.sms, xcds_of(card, target)) if card.sms < target.compute.sms else target
 
 
@@ -80,7 +83,10 @@ def check_card(target: Target, card: Card) -> None:
 
 
 def target_on(card: Card, named: Target | None) -> Target:
-    """What to schedule for: the named target if the card can run it, and with none named the card's own."""
+    """What to schedule for: the named target if the card can run it, and with none named the card's own.
+
+    Either has the card's memory.
+    """
     check_supported(card)
     target = named or bundled_target_for(card)
     if target is None:
@@ -89,4 +95,4 @@ def target_on(card: Card, named: Target | None) -> Target:
             "`kogen targets --probe -o card.yaml` and pass --target card.yaml, or use --device sim"
         )
     check_card(target, card)
-    return target
+    return _with_memory_of(card, target)

@@ -243,6 +243,10 @@ class Target(Section):
         """The caches that are not coherent with each other."""
         return {"device": 1, "iod": min(self.iods, self.xcds), "xcd": self.xcds}[self.l2.shared_by]
 
+    def with_memory(self, size: int) -> Target:
+        """A copy with `size` bytes of device memory. That decides what fits, and changes no schedule."""
+        return self.model_copy(update={"memory": self.memory.model_copy(update={"bytes": size})})
+
     def with_sms(self, sms: int, xcds: int | None = None) -> Target:
         """A copy with fewer SMs. Each keeps its share of the L2 and of the read rate, so plans stay alike.
 

@@ -28,7 +28,7 @@ _DETAIL_LENGTH = 400
 
 def study_name(graph: Graph, workload: Workload, card: str) -> str:
     """Equal only for sweeps whose trials can be compared."""
-    target = workload.default.target
+    target = workload.default.target.with_memory(0)  # Its size differs between drivers, and changes no trial.
     knobs = [(knob.name, dict(knob.metadata)) for knob in fields(Knobs)]
     parts = (_FORMAT, graph, target.model_dump_json(), card, workload.tokens, knobs, source_of(workload.default))
     return f"{target.name}-{workload.position}-{hashlib.sha256(chr(0).join(map(str, parts)).encode()).hexdigest()[:16]}"

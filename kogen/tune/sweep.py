@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Callable
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from kogen.errors import DeviceError, KogenError, ScheduleError
@@ -240,5 +240,6 @@ class Sweep:
 
 
 def _digest(schedule: Schedule) -> str:
-    """Of every field. The listing leaves some out."""
+    """Of every field, since the listing leaves some out, except the memory's size, which differs between drivers."""
+    schedule = replace(schedule, target=schedule.target.with_memory(0))
     return hashlib.sha256(repr(schedule).encode()).hexdigest()[:16]

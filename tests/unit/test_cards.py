@@ -107,7 +107,7 @@ def test_a_partition_is_scheduled_for_its_own_dies(cus, xcds):
 def test_another_card_of_an_architecture_keeps_its_own_memory():
     target = bundled_target_for(L40S)
     assert (target.name, target.compute.sms, target.memory.bytes) == ("rtx4090", 128, L40S.memory_bytes)
-    assert bundled_target_for(A100) == load_target("a100")
+    assert bundled_target_for(A100) == load_target("a100").with_memory(40 << 30)
 
 
 def probed(tmp_path, card, rate):

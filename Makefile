@@ -33,6 +33,7 @@ bench: $(VENV)/.installed-dev
 # Fails if generated/ is not what the templates give now.
 check-generated: $(VENV)/.installed-dev
 	$(BIN)/kogen build --check
+	$(BIN)/python -m tools.digests
 
 rocm: $(VENV)/.installed-dev
 	$(BIN)/kogen setup rocm

@@ -13,3 +13,8 @@ builds:
     target: mi300x
   - model: llama-3.2-1b
     target: h200
+  - model: llama-3.2-1b
+    target: h200
+    prefill: true
+  - model: gpt-oss-20b
+    target: h200

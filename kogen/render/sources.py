@@ -6,9 +6,11 @@ import re
 from collections import Counter
 from collections.abc import Iterable
 from functools import cache
+from types import CodeType
 from typing import Any, Literal
 
 import jinja2
+from jinja2.bccache import Bucket
 
 from kogen.render.tasks import View
 from kogen.resources import TEMPLATES
@@ -18,15 +20,28 @@ from kogen.target.schema import Strategy, Target
 Prelude = Literal["cuda", "hip", "sim"]
 
 
+class _CompiledTemplates(jinja2.BytecodeCache):
+    """Keyed on a template's text. Jinja's own cache of templates would trust file times."""
+
+    def __init__(self) -> None:
+        self._code: dict[tuple[str, str], CodeType | None] = {}
+
+    def load_bytecode(self, bucket: Bucket) -> None:
+        bucket.code = self._code.get((bucket.key, bucket.checksum))
+
+    def dump_bytecode(self, bucket: Bucket) -> None:
+        self._code[bucket.key, bucket.checksum] = bucket.code
+
+
 @cache
 def _environment() -> jinja2.Environment:
-    # Without a template cache, which would trust file times.
     return jinja2.Environment(
         loader=jinja2.FileSystemLoader(TEMPLATES),
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         keep_trailing_newline=True,
         cache_size=0,
+        bytecode_cache=_CompiledTemplates(),
     )
 
 

@@ -1,0 +1,1 @@
+"""Tools for contributors. They are not part of the package."""

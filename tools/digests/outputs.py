@@ -1,0 +1,120 @@
+"""Renders the builds, without a compiler or a GPU."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, cast
+
+from numpy.typing import NDArray
+
+from kogen.compiler import Rendered, render_build
+from kogen.models.source import open_model
+from kogen.render.kernel import render_kernel
+from kogen.render.prefill import render_prefill
+from kogen.render.sources import Prelude
+from kogen.render.support import render_machine, render_support
+from kogen.runtime.device import Device
+from kogen.runtime.packing import DeviceWeights
+from kogen.schedule.program import Schedule
+from kogen.target.loading import load_target
+from tools.digests.builds import BUILDS, SPEED, Build
+from tools.digests.checkpoints import TINY, write_checkpoint
+
+ROOT = Path(__file__).parents[2]
+
+
+@dataclass(frozen=True)
+class Output:
+    """The text of each part of a build. `architecture` is None if its source is for the simulator."""
+
+    name: str
+    parts: dict[str, str]
+    architecture: str | None = None
+    figures: tuple[str, ...] = ()
+
+    @property
+    def digests(self) -> dict[str, str]:
+        return {part: hashlib.sha256(text.encode()).hexdigest()[:12] for part, text in self.parts.items()}
+
+
+def render_all(pattern: str = "") -> list[Output]:
+    """The builds whose names contain `pattern`."""
+    with tempfile.TemporaryDirectory(prefix="kogen-") as scratch:
+        outputs = [_render(build, Path(scratch)) for build in BUILDS if pattern in build.name]
+    return outputs + [output for output in _support() if pattern in output.name]
+
+
+def _render(build: Build, scratch: Path) -> Output:
+    target, arch = load_target(build.target), build.arch and str(ROOT / build.arch)
+    model = str(ROOT / build.model) if build.model.endswith(".json") else build.model
+    if build.model in TINY:
+        model = str(scratch / build.model)
+        if not Path(model).exists():
+            write_checkpoint(build.model, Path(model), arch)
+    rendered = render_build(
+        model, target, arch, build.knobs, build.tuned, build.batching, build.parallel, build.weights
+    )
+    contents = rendered.contents
+    parts = {"source": contents.source, "schedule": contents.schedule, "resources": json.dumps(contents.resources)}
+    if isinstance(rendered, Rendered):
+        schedule = rendered.schedule
+        if build.simulated or build.profile:
+            prelude = "sim" if build.simulated else _prelude(build.target)
+            parts["source"] = render_kernel(schedule, prelude, rendered.planned.command, build.profile)
+        parts["weights"] = "".join(_weight_layout(schedule))
+        if build.model in TINY:
+            parts["weights"] += _packed_bytes(build, model, arch, schedule)
+    elif build.simulated:
+        parts["source"] = render_prefill(rendered.prefill, "sim", "kogen.load")
+    return Output(build.name, parts, None if build.simulated else target.architecture, build.figures)
+
+
+def _prelude(target: str) -> Prelude:
+    return "hip" if load_target(target).vendor == "amd" else "cuda"
+
+
+def _weight_layout(schedule: Schedule) -> Iterator[str]:
+    for packed in (packed for model in schedule.models for packed in model.packed):
+        for member, parts in enumerate(packed.copies):
+            for weight in (weight for part in parts for weight in part):
+                last = weight.on(schedule.ranks.count - 1)
+                columns = last.read_columns if weight.role == "matrix" else ""
+                yield f"{packed.base + member * packed.stride} {weight} {last.read_rows} {columns} {weight.encoding}\n"
+
+
+class _Uploads:
+    """Stands for a device, and keeps a line for each upload."""
+
+    def __init__(self) -> None:
+        self.lines: list[str] = []
+
+    def allocate(self, size: int) -> int:
+        return 0
+
+    def upload(self, address: int, data: NDArray[Any]) -> None:
+        self.lines.append(f"{address} {hashlib.sha256(data.tobytes()).hexdigest()}\n")
+
+
+def _packed_bytes(build: Build, folder: str, arch: str | None, schedule: Schedule) -> str:
+    files = open_model(folder, arch, weights=True, quantised=build.weights, mtp=build.batching.mtp).files
+    assert files is not None
+    uploads = _Uploads()
+    for model in schedule.models:
+        for rank in range(schedule.ranks.count):
+            DeviceWeights(cast(Device, uploads), model, rank=rank).upload(files, lambda size: None)
+    return "".join(uploads.lines)
+
+
+def _support() -> Iterator[Output]:
+    """One of the support kernels measures the read rate of which every share is a part."""
+    for name, figures in (("h200", (SPEED,)), ("mi300x", ())):
+        target = load_target(name)
+        source = render_support(_prelude(name), target)
+        yield Output(f"support-{name}", {"source": source}, target.architecture, figures)
+        yield Output(f"support-{name}-simulated", {"source": render_support("sim", target)})
+        yield Output(f"simulator-{name}", {"source": render_machine(target.compute.lanes)})

@@ -159,7 +159,7 @@ class Launches:
                 job.finish = Finish.LEFT
                 return
             request = (job.limit, job.sampling, job.end_tokens, seat.number, len(seat.draft_tokens))
-            orders.append(Order(job.tokens, len(seat.tokens), *request))
+            orders.append(Order(job.tokens, len(seat.tokens), *request, prompt_length=job.prompt_length))
         if kernels.batch and wide:
             kernels.batch.start(
                 orders, drafts, self.drafting.break_even * drafts / self.drafting.drafts if self.drafting else 0.0

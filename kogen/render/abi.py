@@ -32,6 +32,7 @@ class Finish(IntEnum):
 
 
 MAX_END_TOKENS = 256
+IN_PROMPT = 1 << 30  # In the `uses` of a TokenState.
 GUESSED_BIT = (MAX_BATCH_VOCABULARY - 1).bit_length()  # Of a token for the host. Above it is a count of drafts.
 PHASE_MARK, TIMER_MARK = 1 << 30, 1 << 31  # In a mark's label. Below the second are the timer's low bits.
 
@@ -59,8 +60,8 @@ class Field:
 class Struct:
     """`native` is the ctypes form; the other attributes are for the templates."""
 
-    def __init__(self, name: str, comment: str, *fields: Field) -> None:
-        self.name, self.comment, self.fields = name, comment, fields
+    def __init__(self, name: str, comment: str, *fields: Field, alignment: int | None = None) -> None:
+        self.name, self.comment, self.fields, self.alignment = name, comment, fields, alignment
         typed = (field.declaration.rsplit(" ", 1) for field in fields)
         members = [_member(kind, member) for kind, member in typed]
         self.native: type[ctypes.Structure] = type(name, (ctypes.Structure,), {"_fields_": members})
@@ -94,6 +95,25 @@ FAULT = Struct(
     Field("u32 missing", "For a link, a bit for some of the ranks whose words had not come."),
 )
 MARK = Struct("Mark", "A moment in a profile.", Field("u32 cycles"), Field("u32 label"))
+TOKEN_STATE = Struct(
+    "TokenState",
+    "What the logits processor knows of one token of the vocabulary, for one request.",
+    Field("int id"),
+    Field("float bias"),
+    Field("int suppressed_below", "The first position at which it may be sampled."),
+    Field("u32 uses", "Its count in the reply, plus kInPrompt if the prompt has it."),
+    alignment=16,
+)
+_SAMPLING = (
+    Field("int top_k", "0 for none."),
+    Field("float top_p"),
+    Field("float min_p"),
+    Field("float temperature", "0 for greedy."),
+    Field("int state_count", "The length of the host's list of token states. With 0, the logits stay as they are."),
+    Field("float repetition_penalty"),
+    Field("float presence_penalty"),
+    Field("float frequency_penalty"),
+)
 _MEMORY = (
     Field("const char* weights"),
     Field("const float* rope", "Each table as [context][pair][cos, sin]."),
@@ -114,6 +134,8 @@ LAUNCH = Struct(
     Field("u32* host_tokens", "Mapped host memory, which the host reads while the kernel runs."),
     Field("const u32* host_cancel", "Mapped host memory; when it is set, the kernel leaves at a token boundary."),
     Field("float* logits"),
+    Field("const TokenState* listed_states"),
+    Field("TokenState* token_states", "One for each logit."),
     Field("float* trace", "Null, or room for every stored value at every position."),
     Field("Mark* marks", "Null, or `mark_room` for each block, interleaved."),
     Field("u64 seed"),
@@ -121,9 +143,7 @@ LAUNCH = Struct(
     Field("int context"),
     Field("int keep_from", "Keep the logits of every position from this one; -1 for none."),
     Field("int end_count"),
-    Field("int top_k", "0 for none."),
-    Field("float top_p"),
-    Field("float temperature", "0 for greedy."),
+    *_SAMPLING,
     Field("u32 patience_ms", "How long any wait may last."),
 )
 SEATED = Struct(
@@ -133,9 +153,7 @@ SEATED = Struct(
     *REQUEST.fields,
     Field("int draft_position", "The next token for the draft model to read."),
     Field("int end_count"),
-    Field("int top_k", "0 for none."),
-    Field("float top_p"),
-    Field("float temperature", "0 for greedy."),
+    *_SAMPLING,
 )
 BATCH_LAUNCH = Struct(
     "Launch",
@@ -147,6 +165,8 @@ BATCH_LAUNCH = Struct(
     Field("u32* host_tokens", "For each seat `context`, in mapped host memory, which the host reads meanwhile."),
     Field("const u32* host_cancel", "Mapped host memory; when it is set, the kernel leaves after a pass."),
     Field("float* logits"),
+    Field("const TokenState* listed_states", "For each seat kVocabulary; null if no request has any."),
+    Field("TokenState* token_states", "One for each logit of each seat, then the same for a draft model."),
     Field("Mark* marks", "Null, or `mark_room` for each block, interleaved."),
     Field("u64 seat_bytes", "From one seat's KV cache to the next."),
     Field("u32 mark_room"),

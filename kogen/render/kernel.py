@@ -55,7 +55,7 @@ def render_kernel(schedule: Schedule, prelude: Prelude, command: str, profile: b
         mode="batch" if schedule.batch else "single",
         batch=schedule.batch,
         draft=schedule.draft is not None,
-        structs=(request, abi.FAULT, abi.MARK, launch),
+        structs=(request, abi.FAULT, abi.MARK, abi.TOKEN_STATE, launch),
         phases=[phase.name.lower() for phase in abi.Phase],
         profiling=profile,
         mark_bit=hex(abi.PHASE_MARK),
@@ -113,11 +113,11 @@ def _constants(schedule: Schedule) -> list[str]:
     lines: list[dict[str, int]] = [
         {
             "layers": schedule.layers,
-            "vocabulary": _vocabulary(schedule),
+            "vocabulary": schedule.sampled_vocabulary,
             "own_logits": schedule.own_logits,
             "trace_floats": schedule.trace_floats,
         },
-        {"sample_task": len(schedule.routines[-1].tasks), "seats": schedule.seats},
+        {"sample_task": len(schedule.routines[-1].tasks), "seats": schedule.seats, "in_prompt": abi.IN_PROMPT},
         *_batch_constants(schedule),
         *_rank_constants(schedule),
         *([{"most_chosen": max(route.chosen for route in schedule.routes)}] if schedule.routes else []),
@@ -138,11 +138,6 @@ def _constants(schedule: Schedule) -> list[str]:
         *(f"constexpr int {', '.join(f'k{camel(name)} = {value}' for name, value in line.items())};" for line in lines),
         f"constexpr Narrow kWeightType = Narrow::{schedule.weight_type};",
     ]
-
-
-def _vocabulary(model: Schedule) -> int:
-    """Ranks that are only emulated have no tokens."""
-    return min(model.vocabulary, model.ranks.present * model.own_logits)
 
 
 def _rank_constants(schedule: Schedule) -> Iterator[dict[str, int]]:
@@ -179,7 +174,7 @@ def _batch_constants(schedule: Schedule) -> Iterator[dict[str, int]]:
         last = schedule.models[-1]
         yield {
             "logit_pitch": schedule.logit_pitch,
-            "draft_vocabulary": _vocabulary(last),
+            "draft_vocabulary": last.sampled_vocabulary,
             "draft_logits": last.own_logits,
         }
     if draft := schedule.draft:

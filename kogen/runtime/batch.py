@@ -11,6 +11,7 @@ from kogen.render import abi
 from kogen.runtime.footprint import token_pitch
 from kogen.runtime.launcher import Launcher, Order, Outcome
 from kogen.runtime.memory import RankMemory
+from kogen.runtime.token_states import token_states
 
 CREDIT_STEPS = 16  # The steps in a row that may accept nothing before the kernel gives drafts up.
 
@@ -40,10 +41,17 @@ class ResidentBatch(Launcher):
 
         requests = [abi.SEATED.native(finish=abi.Finish.LEFT)] * seats
         ends = np.zeros((seats, abi.MAX_END_TOKENS), np.int32)
+        vocabulary = self.schedule.sampled_vocabulary
+        lists = {order.seat: listed for order in orders if len(listed := token_states(order, vocabulary))}
         for order in orders:
-            sizes = {"position": order.position, "length": len(order.tokens), "limit": order.limit}
             requests[order.seat] = abi.SEATED.native(
-                **sizes, draft_position=order.draft_position, end_count=len(order.end_tokens), **vars(order.sampling)
+                position=order.position,
+                length=len(order.tokens),
+                limit=order.limit,
+                draft_position=order.draft_position,
+                end_count=len(order.end_tokens),
+                state_count=len(lists.get(order.seat, ())),
+                **order.sampling.scalars,
             )
             ends[order.seat, : len(order.end_tokens)] = order.end_tokens
         states = np.frombuffer(b"".join(map(bytes, requests)), np.int32)
@@ -54,11 +62,16 @@ class ResidentBatch(Launcher):
             for seat, history in histories.items():
                 rank.device.upload(tokens_at + 4 * pitch * seat, history)
             rank.device.upload(requests_at, np.concatenate([states, ends.ravel()]))
+            lists_at = self._at[rank]["listed_states"]
+            for seat, listed in lists.items():
+                rank.device.upload(lists_at + seat * vocabulary * abi.TOKEN_STATE.size, listed)
             return {
                 "requests": requests_at,
                 "tokens": tokens_at,
                 "end_tokens": requests_at + states.nbytes,
                 "logits": self._at[rank]["logits"],
+                "listed_states": lists_at if lists else 0,
+                "token_states": self._at[rank]["token_states"],
                 "seat_bytes": self.memory.seat_bytes,
                 "token_pitch": pitch,
                 "draft_reads": draft_reads,

@@ -37,6 +37,8 @@ def kernel_buffers(schedule: Schedule, context: int) -> dict[str, int]:
     request = abi.SEATED if schedule.batch else abi.REQUEST
     return {
         "logits": 4 * len(schedule.models) * schedule.grid.rows * schedule.logit_pitch,
+        "listed_states": abi.TOKEN_STATE.size * schedule.seats * schedule.sampled_vocabulary,
+        "token_states": abi.TOKEN_STATE.size * len(schedule.models) * schedule.seats * schedule.logit_pitch,
         "control": exchanges_at(schedule) + schedule.exchange_bytes,
         "copies": schedule.copied_bytes + schedule.placement.page_bytes,
         "inbox": schedule.inbox_bytes,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -22,10 +22,27 @@ PATIENCE_S = 5.0
 
 @dataclass(frozen=True)
 class Sampling:
+    """`suppressed_below` gives, for a token, the first position at which it may be sampled."""
+
     temperature: float = 0.0
     top_k: int = 0
     top_p: float = 1.0
     seed: int = 0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    suppressed_below: Mapping[int, int] = field(default_factory=dict)
+
+    @property
+    def penalises(self) -> bool:
+        return (self.repetition_penalty, self.presence_penalty, self.frequency_penalty) != (1, 0, 0)
+
+    @property
+    def scalars(self) -> dict[str, float]:
+        """The settings that the kernel takes as fields of the same names."""
+        return {name: value for name, value in vars(self).items() if not isinstance(value, Mapping)}
 
 
 @dataclass(frozen=True)
@@ -39,6 +56,7 @@ class Order:
     end_tokens: Sequence[int] = ()
     seat: int = 0
     draft_position: int = 0  # Where a draft model reads from.
+    prompt_length: int = 0  # The tokens after these are the reply so far.
 
 
 @dataclass(frozen=True)

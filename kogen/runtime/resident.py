@@ -9,6 +9,7 @@ import numpy as np
 from kogen.render import abi
 from kogen.runtime.launcher import Launcher, Order, Outcome
 from kogen.runtime.memory import RankMemory
+from kogen.runtime.token_states import token_states
 
 
 class Resident(Launcher):
@@ -24,10 +25,13 @@ class Resident(Launcher):
         ends[: len(order.end_tokens)] = order.end_tokens
         request = np.frombuffer(bytes(abi.REQUEST.native(order.position, len(order.tokens), order.limit)), np.int32)
         words = np.concatenate([request, ends, np.asarray(order.tokens, np.int32)])
+        listed = token_states(order, self.schedule.sampled_vocabulary)
 
         def fields(rank: RankMemory) -> dict[str, float]:
             at = self._at[rank]["request"]
             rank.device.upload(at, words)
+            if len(listed):
+                rank.device.upload(self._at[rank]["listed_states"], listed)
             return {
                 "request": at,
                 "end_tokens": at + request.nbytes,
@@ -38,7 +42,10 @@ class Resident(Launcher):
                 "mark_room": 0 if rank.number else marks[1],
                 "keep_from": order.position if logits else -1,
                 "end_count": len(order.end_tokens),
-                **vars(order.sampling),
+                "listed_states": self._at[rank]["listed_states"],
+                "token_states": self._at[rank]["token_states"],
+                "state_count": len(listed),
+                **order.sampling.scalars,
             }
 
         self._launch(order.seat, fields)

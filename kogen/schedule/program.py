@@ -215,6 +215,11 @@ class Schedule:
         return self.routines[-1].tasks[-1].values[0].width
 
     @property
+    def sampled_vocabulary(self) -> int:
+        """The tokens that can be sampled. Ranks that are only emulated have none."""
+        return min(self.vocabulary, self.ranks.present * self.own_logits)
+
+    @property
     def logit_pitch(self) -> int:
         return max(model.own_logits for model in self.models)
 

@@ -236,7 +236,7 @@ DEVICE u32 warp_max(u32 x) { return __reduce_max_sync(~0u, x); }
 // ---- The schedule ----
 
 constexpr int kLayers = 24, kVocabulary = 201088, kOwnLogits = 201088, kTraceFloats = 840832;
-constexpr int kSampleTask = 1, kSeats = 1;
+constexpr int kSampleTask = 1, kSeats = 1, kInPrompt = 1073741824;
 constexpr int kMostChosen = 4;
 constexpr int kBlocks = 131, kWarps = 8, kConsumers = 256, kThreads = 384, kRows = 1;
 constexpr int kXcds = 1, kL2s = 1, kCopies = 1;
@@ -278,6 +278,15 @@ struct Mark {
 };
 static_assert(sizeof(Mark) == 8, "the host's layout differs");
 
+// What the logits processor knows of one token of the vocabulary, for one request.
+struct alignas(16) TokenState {
+  int id;
+  float bias;
+  int suppressed_below;  // The first position at which it may be sampled.
+  u32 uses;  // Its count in the reply, plus kInPrompt if the prompt has it.
+};
+static_assert(sizeof(TokenState) == 16, "the host's layout differs");
+
 // The kernel's argument.
 struct Launch {
   const char* weights;
@@ -294,6 +303,8 @@ struct Launch {
   u32* host_tokens;  // Mapped host memory, which the host reads while the kernel runs.
   const u32* host_cancel;  // Mapped host memory; when it is set, the kernel leaves at a token boundary.
   float* logits;
+  const TokenState* listed_states;
+  TokenState* token_states;  // One for each logit.
   float* trace;  // Null, or room for every stored value at every position.
   Mark* marks;  // Null, or `mark_room` for each block, interleaved.
   u64 seed;
@@ -303,10 +314,15 @@ struct Launch {
   int end_count;
   int top_k;  // 0 for none.
   float top_p;
+  float min_p;
   float temperature;  // 0 for greedy.
+  int state_count;  // The length of the host's list of token states. With 0, the logits stay as they are.
+  float repetition_penalty;
+  float presence_penalty;
+  float frequency_penalty;
   u32 patience_ms;  // How long any wait may last.
 };
-static_assert(sizeof(Launch) == 168, "the host's layout differs");
+static_assert(sizeof(Launch) == 208, "the host's layout differs");
 
 // Which lane has which part of which row. The matrix instruction dictates it, and weights are packed to match.
 DEVICE constexpr int row_of(int lane) { return (lane >> 2 & 7); }
@@ -2047,11 +2063,78 @@ template <class Part, int kTogether, int kChosen> struct Mixture {
   }
 };
 
+// ---- The logits processor ----
+//
+// Biases, penalties and suppressed tokens are one pass over a row's logits, ahead of sampling. The pass reads a table
+// with a TokenState for each token. A block touches only the entries of the tokens whose logits it makes, so the table
+// needs no exchange and no fence. A request that uses none of this has a `state_count` of 0, and skips all of it.
+
+// The logit of a suppressed token. It is finite, since sampling reports any other as a fault of the model.
+constexpr float kSuppressed = -0x1.fffffep127f;
+
+struct LogitsProcessor {
+  const Block& b;
+  const Options& how;
+  TokenState* table;  // The block's part, which starts with the token `mine.begin`.
+  Range mine;         // Token ids.
+
+  DEVICE bool owns(int id) const { return id >= mine.begin && id < mine.end; }
+
+  // Fills the table from the host's list, which leaves out the tokens whose state is all zero.
+  DEVICE void open(const TokenState* listed) const {
+#pragma unroll 1
+    for (int id = mine.begin + b.thread; id < mine.end; id += kConsumers) store_own(table + (id - mine.begin), TokenState{id, 0.0f, 0, 0});
+    sync_consumers();
+#pragma unroll 1
+    for (int i = b.thread; i < how.state_count; i += kConsumers)
+      if (const TokenState state = load_own(listed + i); owns(state.id)) store_own(table + (state.id - mine.begin), state);
+  }
+
+  // One thread calls this for each new token of the reply. Barriers lie between that and the next `apply`.
+  DEVICE void count(int id) const {
+    if (!owns(id)) return;
+    u32* uses = &table[id - mine.begin].uses;
+    store_own(uses, load_own(uses) + 1);
+  }
+
+  // In the order of transformers: the bias, the penalties, then suppression. A logit that is not finite stays so.
+  DEVICE float adjusted(float logit, const TokenState& state, int position) const {
+    if (position < state.suppressed_below && fabsf(logit) < INFINITE) return kSuppressed;
+    logit += state.bias;
+    if (state.uses) logit = logit < 0.0f ? logit * how.repetition_penalty : logit / how.repetition_penalty;
+    const u32 in_reply = state.uses & ~kInPrompt;
+    return in_reply ? logit - (in_reply * how.frequency_penalty + how.presence_penalty) : logit;
+  }
+
+  // Rewrites the logits for the token at `position`. The table counts accepted tokens only, so the `drafts` that come
+  // before that position are counted here, and a rejected draft leaves nothing to roll back.
+  DEVICE void apply(float* logits, int position, const int* drafted = nullptr, int drafts = 0) const {
+    constexpr int kBatch = 4;  // Loads that travel together. Those past the end repeat the first.
+#pragma unroll 1
+    for (int first = mine.begin + b.thread; first < mine.end; first += kBatch * kConsumers) {
+      TokenState states[kBatch];
+      Pack<kBatch> x;
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) {
+        const int id = first + i * kConsumers < mine.end ? first + i * kConsumers : first;
+        states[i] = load_own(table + (id - mine.begin)), x.at[i] = load_own(logits + id);
+      }
+#pragma unroll 1
+      for (int draft = 0; draft < drafts; ++draft)
+#pragma unroll
+        for (TokenState& state : states) state.uses += drafted[draft] == state.id;
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i)
+        if (const int id = first + i * kConsumers; id < mine.end) store_own(logits + id, adjusted(x.at[i], states[i], position));
+    }
+  }
+};
+
 // ---- Sampling ----
 //
 // Logits stay with the blocks that made them, and blocks exchange small ballots. A draw is the highest of
-// logit + temperature x Gumbel noise among the tokens that top-k and top-p allow. The noise is keyed on seed, position
-// and token, so the token does not depend on the number of blocks or on the rounds that finding it took.
+// logit + temperature x Gumbel noise among the tokens that top-k, top-p and min-p allow. The noise is keyed on seed,
+// position and token, so the token does not depend on the number of blocks or on the rounds that finding it took.
 
 constexpr u32 kCancelled = 1, kNotFinite = 2, kFailed = 4;
 constexpr int kNoToken = 0x7fffffff;
@@ -2086,7 +2169,7 @@ DEVICE Ballot among_warps(Block& b, Ballot best) {
   return reduce_lanes<Election, kWarps>(warps.ballots[b.lane % kWarps]);
 }
 
-DEVICE bool has_filters(const Options& how) { return how.temperature > 0.0f && (how.top_k > 0 || how.top_p < 1.0f); }
+DEVICE bool has_filters(const Options& how) { return how.temperature > 0.0f && (how.top_k > 0 || how.top_p < 1.0f || how.min_p > 0.0f); }
 
 // The tokens whose logits the block made. Each rank has `own` logits, the last of which may be padding.
 DEVICE Range tokens_of(const Block& b, int vocabulary, int own, bool any = true) {
@@ -2094,7 +2177,7 @@ DEVICE Range tokens_of(const Block& b, int vocabulary, int own, bool any = true)
   return {tiles.begin * kTileRows, lesser(tiles.end * kTileRows, vocabulary)};
 }
 // A row's logits, by token id.
-DEVICE const float* logits_of(const Block& b, int row, int own) { return b.logits(row) - b.rank() * own; }
+DEVICE float* logits_of(const Block& b, int row, int own) { return b.logits(row) - b.rank() * own; }
 
 // Finds the token at `position`.
 struct Sampler {
@@ -2141,6 +2224,9 @@ struct Sampler {
     const float uniform = (float(u32(scramble(key + id) >> 32)) + 0.5f) * 0x1p-32f;
     return -logf(-log1pf(-lesser(uniform, 0x1.fffffep-1f)));
   }
+
+  // The lowest rank that min-p allows, given the highest logit.
+  DEVICE u32 min_p_floor(float top) const { return how.min_p > 0.0f ? rank_of(top + how.temperature * logf(how.min_p)) : 0; }
 
   // A load takes far longer than its comparison, so many travel together. Those past the end repeat the last.
   template <int kStep> DEVICE Ballot nominate_greedily(int first) const {
@@ -2233,7 +2319,7 @@ struct Sampler {
     return cut;
   }
 
-  // One round: every block gets the whole shortlist, a token a thread, and applies both filters and the draw to it.
+  // One round: every block gets the whole shortlist, a token a thread, and applies the filters and the draw to it.
   // Masses are integers, so the order of the list changes nothing.
   DEVICE Ballot draw_from_shortlist(Cut cut, float top) const {
     const Channel list = wide_channel(b, SHORTLIST_EXCHANGE, b.votes);
@@ -2263,7 +2349,8 @@ struct Sampler {
     float total = 0.0f;
 #pragma unroll
     for (int warp = 0; warp < kWarps; ++warp) total += masses.ballots[warp].id;
-    const bool allowed = in_top_k && (above == 0 || how.top_p >= 1.0f || mass_above < how.top_p * total);
+    const bool in_nucleus = above == 0 || how.top_p >= 1.0f || mass_above < how.top_p * total;
+    const bool allowed = in_top_k && in_nucleus && rank >= min_p_floor(top);
 
     const int id = own.at[2];
     Ballot best = allowed ? Ballot{logit + temperature * gumbel(id), id, logit, 0} : Election::neutral();
@@ -2284,10 +2371,10 @@ struct Sampler {
       choice.flags = flags |= choice.flags;
       if (!filters || flags & (kNotFinite | kFailed)) return choice;
       if (scouting) {
-        top = choice.amount;
+        top = choice.amount, floor = min_p_floor(top);
         if (how.top_k <= 0) continue;
         const Cut cut = top_k_cut(top, flags);
-        floor = allowed = cut.floor;
+        allowed = cut.floor, floor = larger(floor, allowed);  // Top-p weighs what top-k allows, before min-p.
         if (cut.count > kConsumers || flags & kFailed) continue;
         choice = draw_from_shortlist(cut, top);
         return choice.flags |= flags, choice;
@@ -3010,7 +3097,16 @@ DEVICE void run_layers(Block& b) {
   }
 }
 
+DEVICE LogitsProcessor processor_of(const Block& b) {
+  const Range ids = tokens_of(b, kVocabulary, kOwnLogits);
+  return {b, b.launch, b.launch.token_states + (ids.begin - b.rank() * kOwnLogits), ids};
+}
+
 DEVICE Ballot sample(Block& b, bool samples) {
+  if (samples && b.launch.state_count) {
+    sync_consumers();  // The block's logits are written.
+    processor_of(b).apply(logits_of(b, b.rows - 1, kOwnLogits), b.position + b.rows);
+  }
   const Range ids = tokens_of(b, kVocabulary, kOwnLogits, samples);
   const Ballot choice = Sampler{b, b.launch, b.position + b.rows, logits_of(b, b.rows - 1, kOwnLogits), ids}.choose(samples);
   return {choice.score, warp_uniform(choice.id), choice.amount, u32(warp_uniform(choice.flags))};
@@ -3024,6 +3120,7 @@ DEVICE int conclude(Block& b, Progress& progress, Ballot choice) {
   if (last && !sampled) return progress.position = progress.length, kFinishLength;
   b.token = sampled ? choice.id : -1;
   if (sampled && b.meets_host() && b.thread == 0) publish_host(b.launch.host_tokens + progress.length, choice.id);
+  if (sampled && b.launch.state_count && b.thread == 0) processor_of(b).count(choice.id);
   progress.advance();
 #pragma unroll 1
   for (int i = 0; sampled && i < b.launch.end_count; ++i)
@@ -3035,6 +3132,7 @@ DEVICE int conclude(Block& b, Progress& progress, Ballot choice) {
 DEVICE void read_requests(Block& b) { b.shared.start = {*b.launch.request}; }
 
 DEVICE void serve(Block& b) {
+  if (b.launch.state_count) processor_of(b).open(b.launch.listed_states);
   Progress progress = b.start();
   for (u32 epilogues = 0; progress.finish == kFinishNone; ++b.steps) {
     b.position = progress.position, b.rows = progress.rows();

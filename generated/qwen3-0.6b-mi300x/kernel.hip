@@ -86,22 +86,37 @@ template <Narrow kType> DEVICE float widen(u16 bits) {
 namespace gcn {
 using Vector = u32 __attribute__((ext_vector_type(4)));
 
+#if __has_builtin(__builtin_amdgcn_raw_buffer_load_b128)
+using Buffer = __amdgpu_buffer_rsrc_t;
+#define BUFFER_ACCESS(name) __builtin_amdgcn_raw_buffer_##name
+DEVICE Buffer describe(u64 address, int bytes, int flags) { return __builtin_amdgcn_make_buffer_rsrc((void*)address, 0, bytes, flags); }
+#else
+// The clang of AMD's ROCm 6 lacks these builtins. It has LLVM's intrinsics, which take the descriptor as four words.
+using Buffer = Vector;
+#define BUFFER_ACCESS(name) raw_buffer_##name
+DEVICE Buffer describe(u64 address, int bytes, int flags) { return {u32(address), u32(address >> 32) & 0xffff, u32(bytes), u32(flags)}; }
+__device__ u32 raw_buffer_load_b32(Buffer, int, int, int) asm("llvm.amdgcn.raw.buffer.load.i32");
+__device__ Vector raw_buffer_load_b128(Buffer, int, int, int) asm("llvm.amdgcn.raw.buffer.load.v4i32");
+__device__ void raw_buffer_store_b32(u32, Buffer, int, int, int) asm("llvm.amdgcn.raw.buffer.store.i32");
+__device__ void raw_buffer_store_b128(Vector, Buffer, int, int, int) asm("llvm.amdgcn.raw.buffer.store.v4i32");
+#endif
+
 // `base` and `bytes` are the same in all lanes. A load beyond `bytes` touches no memory.
-DEVICE auto buffer(const void* base, int bytes = 0x7fffffff) {
+DEVICE Buffer buffer(const void* base, int bytes = 0x7fffffff) {
   const u64 address = u64(u32(warp_uniform(u64(base) >> 32))) << 32 | u32(warp_uniform(u64(base)));
-  return __builtin_amdgcn_make_buffer_rsrc((void*)address, 0, warp_uniform(bytes), 0x20000);  // Raw 32-bit data.
+  return describe(address, warp_uniform(bytes), 0x20000);  // Raw 32-bit data.
 }
 template <int kBits> DEVICE u32 buffer_load_dword(const void* base, u32 offset) {
-  return __builtin_amdgcn_raw_buffer_load_b32(buffer(base), offset, 0, kBits);
+  return BUFFER_ACCESS(load_b32)(buffer(base), offset, 0, kBits);
 }
 template <int kBits> DEVICE Words buffer_load_dwordx4(const void* base, u32 offset, int bytes = 0x7fffffff) {
-  return __builtin_bit_cast(Words, __builtin_amdgcn_raw_buffer_load_b128(buffer(base, bytes), offset, 0, kBits));
+  return __builtin_bit_cast(Words, BUFFER_ACCESS(load_b128)(buffer(base, bytes), offset, 0, kBits));
 }
 template <int kBits> DEVICE void buffer_store_dword(void* base, u32 offset, u32 word) {
-  __builtin_amdgcn_raw_buffer_store_b32(word, buffer(base), offset, 0, kBits);
+  BUFFER_ACCESS(store_b32)(word, buffer(base), offset, 0, kBits);
 }
 template <int kBits> DEVICE void buffer_store_dwordx4(void* base, u32 offset, Words w) {
-  __builtin_amdgcn_raw_buffer_store_b128(__builtin_bit_cast(Vector, w), buffer(base), offset, 0, kBits);
+  BUFFER_ACCESS(store_b128)(__builtin_bit_cast(Vector, w), buffer(base), offset, 0, kBits);
 }
 DEVICE void buffer_wbl2_sc1() { __builtin_amdgcn_fence(__ATOMIC_RELEASE, "agent"); }
 DEVICE void buffer_inv_sc1() { __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "agent"); }

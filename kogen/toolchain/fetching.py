@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import logging
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 
@@ -60,20 +60,25 @@ def _lock(path: Path) -> AbstractContextManager[object]:
 
 
 def _replace(folder: Path, channel: str, progress: Progress) -> None:
-    downloads = folder.with_name(f"{folder.name}.downloads")
-    (folder / COMPLETE_MARK).unlink(missing_ok=True)
-    for leftover in (folder, downloads):
-        shutil.rmtree(leftover, ignore_errors=True)
-    try:
-        asyncio.run(_install(folder, downloads, channel, progress))
-    finally:
-        shutil.rmtree(downloads, ignore_errors=True)
+    install_packages([_PACKAGE], folder, channel, progress)
     if missing := missing_libraries(folder):
         raise ToolchainError(f"{_PACKAGE} of {channel} has no {', '.join(missing)}; name another --channel")
     (folder / COMPLETE_MARK).touch()
 
 
-async def _install(folder: Path, downloads: Path, channel: str, progress: Progress) -> None:
+def install_packages(packages: Sequence[str], folder: Path, channel: str, progress: Progress) -> None:
+    """Replaces `folder` with these conda packages and what they depend on."""
+    downloads = folder.with_name(f"{folder.name}.downloads")
+    (folder / COMPLETE_MARK).unlink(missing_ok=True)
+    for leftover in (folder, downloads):
+        shutil.rmtree(leftover, ignore_errors=True)
+    try:
+        asyncio.run(_install(folder, downloads, packages, channel, progress))
+    finally:
+        shutil.rmtree(downloads, ignore_errors=True)
+
+
+async def _install(folder: Path, downloads: Path, packages: Sequence[str], channel: str, progress: Progress) -> None:
     import rattler
     from rattler.install import InstallerReporter
 
@@ -93,11 +98,11 @@ async def _install(folder: Path, downloads: Path, channel: str, progress: Progre
     try:
         gateway = rattler.Gateway(cache_dir=downloads / "index")
         machine = rattler.VirtualPackage.detect()
-        records = await rattler.solve([channel], [_PACKAGE], gateway=gateway, virtual_packages=machine)
+        records = await rattler.solve([channel], packages, gateway=gateway, virtual_packages=machine)
         await rattler.install(records, folder, cache_dir=downloads / "packages", reporter=reporter)
     except Exception as cause:  # py-rattler's errors have no common base.
         reason = " ".join(str(cause).split())[:400]
         raise ToolchainError(
-            f"cannot fetch {_PACKAGE} from {channel} ({reason}); check the network and the disk and run "
+            f"cannot fetch {', '.join(packages)} from {channel} ({reason}); check the network and the disk and run "
             "`kogen setup rocm` again, name a mirror with --channel, or set ROCM_PATH to an installed ROCm"
         ) from None

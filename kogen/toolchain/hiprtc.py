@@ -15,7 +15,7 @@ from kogen.toolchain.rocm import require_rocm
 
 ISA_PREFIX = "amdgcn-amd-amdhsa--"
 # As for NVRTC: no contraction into FMAs, and division and square roots without their slow, exact forms.
-_OPTIONS = ("-O3", "-std=c++17", "-ffp-contract=off", "-fno-hip-fp32-correctly-rounded-divide-sqrt")
+OPTIONS = ("-O3", "-std=c++17", "-ffp-contract=off", "-fno-hip-fp32-correctly-rounded-divide-sqrt")
 
 
 def _call(result: tuple[Any, ...]) -> Any:
@@ -65,7 +65,7 @@ def architectures() -> tuple[str, ...]:
 
 
 def compile_hip(source: str, architecture: str) -> Binary:
-    options = (f"--offload-arch={architecture}", *_OPTIONS)
+    options = (f"--offload-arch={architecture}", *OPTIONS)
     if architecture not in architectures():  # hiprtc would crash the process.
         known = ", ".join(name for name in architectures() if re.fullmatch(r"gfx9[4-9].", name))
         raise ToolchainError(

@@ -19,6 +19,7 @@ Role = Literal["matrix", "gain", "bias", "table"]
 Encoding = Literal["fp8", "fp8_blocks", "mxfp4"]
 # The columns of a row that ranks cannot split. They share a scale; in `fp8`, so does the whole row.
 GROUP_COLUMNS: dict[Encoding, int] = {"fp8": 32, "fp8_blocks": 128, "mxfp4": 32}
+_UNLISTED = {"listed": False}  # Marks a field that changes no result, or that the sizes in a schedule give.
 
 
 @dataclass(frozen=True)
@@ -52,14 +53,14 @@ class Weight:
     """
 
     names: tuple[str, ...]
-    shape: tuple[int, ...]
-    role: Role
-    start: int
-    stop: int
+    shape: tuple[int, ...] = field(metadata=_UNLISTED)
+    role: Role = field(metadata=_UNLISTED)
+    start: int = 0
+    stop: int = field(default=0, metadata=_UNLISTED)
     transposed: bool = False
     lanes: int = 0
-    row_share: Share | None = None
-    column_share: Share | None = None
+    row_share: Share | None = field(default=None, metadata=_UNLISTED)
+    column_share: Share | None = field(default=None, metadata=_UNLISTED)
     rank: int = 0
     experts: int = 0
     expert: int = 0
@@ -215,7 +216,7 @@ class LaneSum:
     port: int
     delay: int
     own: bool
-    source: Node = field(compare=False, repr=False)
+    source: Node = field(compare=False, repr=False, metadata=_UNLISTED)
 
 
 @dataclass(frozen=True, eq=False, repr=False)

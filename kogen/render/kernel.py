@@ -11,8 +11,8 @@ from kogen.render.sources import Prelude, fill, in_comment, prelude_view
 from kogen.render.spelling import FUNCTIONS, camel, exchange_constant, link_constant
 from kogen.render.tasks import View, attention_view, projection_view, route_view
 from kogen.schedule.geometry import LATENT_SPAN, TALLY_BINS, TALLY_ROUNDS, ceil_div, tile_bytes
-from kogen.schedule.listing import spans
 from kogen.schedule.program import Routine, Schedule
+from kogen.schedule.settings import spans
 from kogen.schedule.tasks import Attention, LatentAttention, Projection, Route, Select, Task, gathers, histories
 
 _COARSEST_TIMER_US = 2  # How long a profile waits for the timer to move.

@@ -16,7 +16,7 @@ from kogen.errors import KogenError
 from kogen.review.changes import Field, differing, number_or_text
 from kogen.schedule.listing import FORMAT
 
-_NAMED = ("exchange", "loop", "task", "value")
+_NAMED = ("exchange", "loop", "settings", "task", "value")
 _MAX_DEPTH = 16
 _ADDRESS = re.compile(r"(?P<offset>[0-9]+)\+index\*(?P<stride>[0-9]+)(?:\+expert\*(?P<expert_stride>[0-9]+))?")
 

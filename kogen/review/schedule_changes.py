@@ -15,8 +15,13 @@ _AREAS: dict[str, Area] = {"target": "build", "weights": "memory", "exchange": "
 
 
 def schedule_changes(before: Sequence[Line], after: Sequence[Line]) -> list[Change]:
+    changes = []
+    if _has_settings(before) != _has_settings(after):
+        summary = f"not compared: the {'first' if _has_settings(after) else 'second'} schedule lists none"
+        changes.append(Change("tasks", "changed", "operators' settings", summary))
+        before, after = _without_settings(before), _without_settings(after)
     old, new = ([line for line in side if not _is_routine(line)] for side in (before, after))
-    changes = [change for pair in pair_lines(old, new) for change in _setting(*pair)]
+    changes += (change for pair in pair_lines(old, new) for change in _setting(*pair))
     for was, now in _pair_routines(before, after):
         changes += _routine(was, now)
     moved = [change for change in changes if change.kind == "moved"]
@@ -25,6 +30,15 @@ def schedule_changes(before: Sequence[Line], after: Sequence[Line]) -> list[Chan
         offsets = tuple(replace(change.fields[0], name=change.subject) for change in moved)
         changes.append(Change("memory", "moved", "weight offsets", f"moved in {count(len(moved), 'task')}", offsets))
     return changes
+
+
+def _has_settings(lines: Sequence[Line]) -> bool:
+    """The first schedules of format 1 have none."""
+    return any(line.kind == "settings" or _has_settings(line.children) for line in lines)
+
+
+def _without_settings(lines: Sequence[Line]) -> list[Line]:
+    return [replace(line, children=_without_settings(line.children)) for line in lines if line.kind != "settings"]
 
 
 def _is_routine(line: Line) -> bool:

@@ -77,7 +77,9 @@ def _one_task(subject: str, before: Line, after: Line) -> Iterator[Change]:
     )
     offsets = [field for field in fields if field.name == "stream offset"]
     fields = [field for field in fields if field not in offsets]
-    phrases = [str(replace(field, name=_LABELS.get(field.name, field.name))) for field in fields]
+    settings = [field for field in fields if field.name.startswith("settings ")]
+    others = (field for field in fields if field not in settings)
+    phrases = [str(replace(field, name=_LABELS.get(field.name, field.name))) for field in others]
     kind: Kind = "changed"
     if before.name != after.name:
         kind, fields = "renamed", [Field("name", before.name, after.name), *fields]
@@ -85,6 +87,7 @@ def _one_task(subject: str, before: Line, after: Line) -> Iterator[Change]:
     if lines:
         formulas = all(line.split()[2:3] == ["="] for line in lines)
         phrases.append("formulas changed" if formulas else "lines changed")
+    phrases += (str(field).removeprefix("settings ") for field in settings)
     if phrases:
         yield Change("tasks", kind, subject, "; ".join(phrases), tuple(fields), tuple(lines))
     if offsets:

@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kogen.render import abi
-from kogen.schedule.listing import spans
 from kogen.schedule.program import Schedule
+from kogen.schedule.settings import spans
 
 
 def describe_faults(faults: NDArray[np.int32], schedule: Schedule, patience_s: float) -> str:

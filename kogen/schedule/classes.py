@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable
 from dataclasses import dataclass, replace
+from typing import Any
 
 from kogen.dsl.graph import Attention, Graph, Node, Region, Weight
 
@@ -23,6 +24,7 @@ class RegionClass:
     members: tuple[int, ...]
     weights: dict[Node, tuple[Weight, ...]]
     windows: dict[Node, tuple[int | None, ...]]
+    settings: dict[Node, list[Any]]
 
 
 def align_sends(graph: Graph) -> Graph:
@@ -51,7 +53,7 @@ def classify(graph: Graph) -> list[RegionClass]:
         }
         weights = {node: tuple(found) for node, found in twins.items() if isinstance(node.attribute, Weight)}
         windows = {node: tuple(one.window for one in found) for node, found in twins.items() if node.op == "attention"}
-        classes.append(RegionClass(name, graph.regions[members[0]], tuple(members), weights, windows))
+        classes.append(RegionClass(name, graph.regions[members[0]], tuple(members), weights, windows, twins))
     return classes
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from itertools import groupby
 
 from kogen.dsl.graph import Sinkhorn, Take
@@ -12,6 +12,7 @@ from kogen.schedule.geometry import LATENT_SPAN, SLOTS, ceil_div
 from kogen.schedule.memory import expert_bytes
 from kogen.schedule.overlap import exposed_ns
 from kogen.schedule.program import Routine, Schedule
+from kogen.schedule.settings import spans
 from kogen.schedule.tasks import Attention, LatentAttention, Projection, Route, Select, Task, awaited, histories
 from kogen.schedule.values import Gather, Value
 
@@ -100,13 +101,6 @@ def _title(routine: Routine, schedule: Schedule) -> str:
     return f"loop {routine.name} layers={spans([region - 1 for region in routine.regions])}"
 
 
-def spans(numbers: Sequence[int]) -> str:
-    """`0-3,6`"""
-    starts = [n for n in numbers if n - 1 not in numbers]
-    ends = [n for n in numbers if n + 1 not in numbers]
-    return ",".join(str(a) if a == b else f"{a}-{b}" for a, b in zip(starts, ends, strict=True))
-
-
 def windows(task: Attention) -> str:
     """`2048*8,-*5` is eight layers with a window and five without."""
     runs = ((str(window or "-"), len(list(run))) for window, run in groupby(task.windows or [task.window]))
@@ -182,7 +176,7 @@ def _task(task: Task, routine: Routine, schedule: Schedule, exposed: dict[tuple[
             f"  reduce {one.link.name} delay={one.delay} own={'yes' if one.own else 'no'} link_ns={link_ns:.0f} "
             f"hidden_by_stream_ns={link_ns - late:.0f} exposed_ns={late:.0f}"
         )
-    yield from (f"  {line}" for line in equations(task))
+    yield from (f"  {line}" for line in (*equations(task), *routine.settings_of(task)))
     yield from (f"  {_value(value, grid.rows)}" for value in task.values if not isinstance(task, Route))
 
 

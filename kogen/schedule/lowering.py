@@ -19,6 +19,7 @@ from kogen.schedule.geometry import (
 from kogen.schedule.head_tasks import attention, latent_attention, select
 from kogen.schedule.program import Routine
 from kogen.schedule.scope import Context, Scope
+from kogen.schedule.settings import settings_lines
 from kogen.schedule.tasks import Output, Projection, Route, Sweep, Task
 from kogen.schedule.values import Reduction
 
@@ -46,8 +47,13 @@ class Lowering:
         self._route: Route | None = None
 
     def routine(self) -> Routine:
-        tasks = [self._task(cuts) for cuts in self._fused]
-        return Routine(self._context.prefix + self._kind.name, self._kind.members, tuple(tasks))
+        tasks, settings, layers = [], [], [region - 1 for region in self._kind.members]
+        for cuts in self._fused:
+            stored = set(self._scope.values)
+            nodes = [node for node in ordered((cut.node for cut in cuts), stored.__contains__) if node not in stored]
+            tasks.append(task := self._task(cuts))
+            settings += [(task.name, line) for line in settings_lines(nodes, self._kind.settings, layers)]
+        return Routine(self._context.prefix + self._kind.name, self._kind.members, tuple(tasks), tuple(settings))
 
     def _task(self, cuts: list[Cut]) -> Task:
         match (node := cuts[0].node).op:

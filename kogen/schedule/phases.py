@@ -8,7 +8,7 @@ from typing import Literal
 
 from kogen.schedule.geometry import ELEMENT_BYTES, ceil_div, round_up
 from kogen.schedule.program import Routine, Schedule
-from kogen.schedule.tasks import Attention, Output, Projection, Route
+from kogen.schedule.tasks import Attention, Output, Projection, Route, Task
 from kogen.schedule.values import RankSum, Reduction, Value
 
 PATCH_ROWS, PATCH_COLUMNS = 16, 32  # What one patch product takes of the tokens, and of the weights.
@@ -131,6 +131,7 @@ class Phase:
     split: Split
     reads: Buffers
     writes: Buffers
+    task: Task
     routing: Routing | None = field(default=None, kw_only=True)
 
     @property

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from kogen.schedule.listing import FORMAT, equations, spans, windows
+from kogen.schedule.listing import FORMAT, equations, windows
 from kogen.schedule.memory import expert_bytes
 from kogen.schedule.phases import (
     PATCH_ROWS,
@@ -21,6 +21,7 @@ from kogen.schedule.phases import (
     Sort,
     Sweeps,
 )
+from kogen.schedule.settings import spans
 
 
 def listing(prefill: Prefill) -> str:
@@ -38,11 +39,14 @@ def listing(prefill: Prefill) -> str:
     for loop in prefill.loops:
         lines += ["", "prologue" if loop is prefill.loops[0] else f"loop {loop.routine.name} layers={layers(loop)}"]
         lines += (f"  {_buffer(buffer)}" for buffer in loop.buffers)
+        last_phases = {phase.task.name: phase for phase in loop.phases}
         for phase in loop.phases:
             facts = " ".join(_facts(phase, target.compute.lanes))
             lines += [f"  phase {phase.name} blocks<={phase.split.blocks(prefill.chunk)} {facts}"]
             lines[-1] += " after=all_ranks" * phase.reads_peers
             lines += (f"    {line}" for line in work(phase))
+            if phase is last_phases[phase.task.name]:
+                lines += (f"    {line}" for line in loop.routine.settings_of(phase.task))
     return "\n".join(lines) + "\n"
 
 

@@ -25,7 +25,7 @@ _IN_ROUTES = _ANYWHERE | {"sum", "max", "top_k", "top_groups", "hashed"}
 _FIELDS: dict[type, str] = {
     Schedule: "target weight_type grid stream placement shared routines packed exchanges rope_tables vocabulary "
     "weight_bytes exchange_bytes copied_bytes cache_bytes_per_page trace_floats batch draft ranks links inbox_bytes",
-    Routine: "name regions tasks",
+    Routine: "name regions tasks settings",
     Projection: "name sweeps weights matrices outputs tiles group_tiles held_stages route",
     Attention: "name heads kv_heads head_dim window scale formulas value splits partials cache_offset page_bytes "
     "units_per_l2 slices run_tokens windows sinks",

@@ -49,11 +49,18 @@ class Ranks:
 
 @dataclass(frozen=True)
 class Routine:
-    """The tasks of the prologue, the epilogue or a class of like layers. `regions` index `Graph.regions`."""
+    """The tasks of the prologue, the epilogue or a class of like layers. `regions` index `Graph.regions`.
+
+    `settings` has the name of a task and a line of text for each of its operators' settings.
+    """
 
     name: str
     regions: tuple[int, ...]
     tasks: tuple[Task, ...]
+    settings: tuple[tuple[str, str], ...]
+
+    def settings_of(self, task: Task) -> list[str]:
+        return [line for name, line in self.settings if name == task.name]
 
 
 @dataclass(frozen=True)

@@ -68,9 +68,10 @@ class Site:
 
 
 @contextmanager
-def serving(backend, **settings):
+def serving(backend, api_key=None, **settings):
+    keys = settings.setdefault("api_keys", (api_key,) if api_key else ())
     with listen("127.0.0.1", 0) as listener, closing(backend):
-        site = Site(listener.getsockname()[1], settings.get("api_key", "none"))
+        site = Site(listener.getsockname()[1], keys[0] if keys else "none")
         site.server = server = Server(backend, Settings(**{"name": "m", "grace_s": 0, **settings}))
         site.listener = listener
         thread = threading.Thread(target=server.run, args=([listener],))

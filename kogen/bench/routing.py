@@ -8,8 +8,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from kogen.engine.reuse import common_prefix
 from kogen.engine.runner import Runner
-from kogen.engine.seats import common_prefix
 from kogen.runtime.launcher import Order
 from kogen.schedule.program import Schedule
 from kogen.schedule.tasks import Route

@@ -18,17 +18,24 @@ from kogen.batching import Batching
 from kogen.cli import options
 from kogen.extras import require_extra
 from kogen.serve.backend import Backend
-from kogen.serve.settings import KEY_VARIABLE, Settings
+from kogen.serve.settings import KEY_VARIABLE, KEYS_VARIABLE, Settings
 
 _log = logging.getLogger("kogen")
 
 
-def _key(context: click.Context, parameter: click.Parameter, given: str | None) -> str | None:
-    """An empty variable is more likely a slip than a wish for no key."""
-    key = os.environ.get(KEY_VARIABLE) if given is None else given
-    if key is not None and not re.fullmatch(r"[!-~]+", key.strip()):
-        raise click.BadParameter(f"the key, from here or ${KEY_VARIABLE}, must be ASCII with no spaces, and not empty")
-    return key and key.strip()
+def _keys(context: click.Context, parameter: click.Parameter, given: tuple[str, ...]) -> tuple[str, ...]:
+    """An empty variable is more likely a slip than a wish for no key. A single key may contain commas."""
+    keys = list(given)
+    if not given and KEY_VARIABLE in os.environ:
+        keys.append(os.environ[KEY_VARIABLE])
+    if not given and KEYS_VARIABLE in os.environ:
+        keys += os.environ[KEYS_VARIABLE].replace(",", " ").split() or [""]
+    if not all(re.fullmatch(r"[!-~]+", key.strip()) for key in keys):
+        raise click.BadParameter(
+            f"each key, from here, ${KEY_VARIABLE} or ${KEYS_VARIABLE}, must be ASCII with no spaces, and not empty; "
+            f"for several, repeat --api-key or list them in ${KEYS_VARIABLE}"
+        )
+    return tuple(key.strip() for key in keys)
 
 
 @contextmanager
@@ -54,7 +61,14 @@ def _backend(
 @click.option("--host", default="127.0.0.1", show_default=True, help="The address to listen on.")
 @click.option("--port", type=click.IntRange(0, 65535), default=8000, show_default=True, help="0 takes a free one.")
 @click.option("--name", help="The model's name in the API. [its hub id, or its folder's name]")
-@click.option("--api-key", metavar="KEY", callback=_key, help=f"Require this key. [${KEY_VARIABLE}]")
+@click.option(
+    "--api-key",
+    "api_keys",
+    multiple=True,
+    metavar="KEY",
+    callback=_keys,
+    help=f"Require this key; repeat it for several. [${KEY_VARIABLE}, ${KEYS_VARIABLE}]",
+)
 @click.option(
     "--allow-host", "allowed_hosts", multiple=True, metavar="NAME", help="With no key, answer to this name too."
 )
@@ -97,7 +111,7 @@ def serve(
     settings = Settings(allowed_hosts=(host, *allowed_hosts), **given)
     with listen(host, port) as listener:
         signal.signal(signal.SIGTERM, signal.default_int_handler)  # While the model loads.
-        if not (settings.api_key or ipaddress.ip_address(listener.getsockname()[0]).is_loopback):
+        if not (settings.api_keys or ipaddress.ip_address(listener.getsockname()[0]).is_loopback):
             _log.warning("anyone who can reach %s can use the model; set $%s to prevent it", host, KEY_VARIABLE)
         with _backend(model, load, batching, replicas, ray_address) as backend:
             server = Server(backend, settings)

@@ -139,6 +139,7 @@ class Engine:
         return options.token_ids(prompt, self._embedded)
 
     def _writer(self, request: Request) -> Writer:
+        self._runner.check_process()
         tokens = self._encode(request.prompt)
         if len(tokens) >= self.context:
             raise RequestError(

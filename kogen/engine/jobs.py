@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from kogen.engine.reuse import Turn
 from kogen.errors import DeviceError, KogenError
 from kogen.render.abi import Finish
 from kogen.runtime.batch import Made
@@ -25,6 +26,7 @@ class Job:
     made: list[Made] = field(default_factory=list)
     taken: int = 0  # Of `made`, by its reader.
     reused: int = 0  # The positions that its seat held already.
+    turn: Turn | None = None  # A server sets this, to keep its clients apart in the prefix cache.
     cancelled: bool = False  # Any thread may set this. It cuts prefill short; the job must still be dismissed.
 
     # The thread that reads it, and when that last stopped waiting for a token.

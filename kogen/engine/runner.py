@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 import threading
 import time
 import weakref
@@ -36,6 +37,7 @@ class Runner:
 
     def __init__(self, kernels: Kernels, drafting: Drafting | None = None) -> None:
         self.resident, self.memory = kernels.single, kernels.single.memory
+        self._process = os.getpid()
         self._closing = closing = threading.Event()
 
         def check_open() -> None:
@@ -48,9 +50,23 @@ class Runner:
         self._waiting: list[Sequence[Job]] = []
         self._inside = False
         self._poll_s = _SIMULATOR_POLL_S if self.memory.device.prelude == "sim" else _POLL_S
-        self._release = weakref.finalize(self, _release, self.memory, closing)
+        self._release = weakref.finalize(self, _release, self.memory, closing, self._process)
+
+    @property
+    def _forked(self) -> bool:
+        """A child has copies of the locks and handles, but the threads, the kernel and the memory are its parent's."""
+        return os.getpid() != self._process
+
+    def check_process(self) -> None:
+        if self._forked:
+            raise RequestError(
+                f"this engine belongs to process {self._process}, and cannot be used after a fork; start the child "
+                "with multiprocessing's `spawn` method and load the model there, or use threads"
+            )
 
     def close(self) -> None:
+        if self._forked:
+            return
         self._closing.set()  # A thread that reads a long prompt sees this and gives way.
         with self._turn:
             self._release()
@@ -58,6 +74,7 @@ class Runner:
 
     def wait(self, jobs: Sequence[Job], unless: threading.Event | None = None) -> None:
         """Until one of `jobs` has news, or another thread sets `unless`."""
+        self.check_process()
         waiter = list(jobs)
         for job in jobs:
             job.reader, job.read_at = threading.get_ident(), math.inf
@@ -79,6 +96,8 @@ class Runner:
 
     def dismiss(self, jobs: Sequence[Job]) -> None:
         """Nobody will read `jobs` again. Other jobs go on."""
+        if self._forked:
+            return
         with self._turn:
             for job in jobs:
                 job.finish = Finish.LEFT if job.live else job.finish
@@ -112,7 +131,7 @@ class Runner:
         step = min(len(tokens), max(1, _LOGIT_BYTES // (4 * schedule.vocabulary)))
         with self.alone(), self.memory.borrow(4 * step * schedule.own_logits) as addresses:
             seat = find_seat(launches.seats, tokens, threading.get_ident()) or launches.seats[0]
-            seat.job = None
+            seat.job = seat.turn = None
             seat.forget()
             read = 0
             while read < prefilled:
@@ -128,6 +147,7 @@ class Runner:
 
     @contextmanager
     def _working(self) -> Iterator[None]:
+        self.check_process()
         with self._turn:
             self._check_open()
             self._inside = True
@@ -142,17 +162,20 @@ class Runner:
             news = launches.collect()
             seated = [seat.job for seat in launches.seats]
             for job in [job for waiter in self._waiting for job in waiter if not job.has_news and job not in seated]:
-                if find_seat(launches.seats, job.tokens, job.reader):
+                if find_seat(launches.seats, job.tokens, job.reader, job.turn):
                     launches.end()  # Only then is it known what each seat holds.
                     news = True
-                    if seat := find_seat(launches.seats, job.tokens, job.reader):
+                    if seat := find_seat(launches.seats, job.tokens, job.reader, job.turn):
+                        seat.hand_to(job.turn)
                         launches.seat(job, seat)
             launches.keep_going()
             if news:
                 self._turn.notify_all()
 
 
-def _release(memory: ModelMemory, closing: threading.Event) -> None:
+def _release(memory: ModelMemory, closing: threading.Event, process: int) -> None:
+    if os.getpid() != process:
+        return
     closing.set()
     try:
         memory.stop()

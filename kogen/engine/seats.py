@@ -8,13 +8,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from kogen.engine.jobs import Job
+from kogen.engine.reuse import Turn, common_prefix, continues, reusable
 
 _IDLE_S = 0.5  # A stream that has not been read for this long gives way to another thread's request.
-
-
-def common_prefix(a: Sequence[int], b: Sequence[int]) -> int:
-    length = min(len(a), len(b))
-    return length if a[:length] == b[:length] else next(n for n in range(length) if a[n] != b[n])
 
 
 @dataclass(eq=False)
@@ -27,10 +23,20 @@ class Seat:
     prefilled: int = 0
     draft_tokens: list[int] = field(default_factory=list)
     used_at: float = 0.0
+    turn: Turn | None = None  # Whose the tokens are.
 
     @property
     def taken(self) -> bool:
         return self.job is not None and self.job.live
+
+    def hand_to(self, turn: Turn | None) -> None:
+        """Forget what `turn` may not reuse, in the draft model's cache too."""
+        allowed = reusable(turn, self.turn)
+        del self.tokens[allowed:], self.draft_tokens[allowed:]
+        self.prefilled = min(self.prefilled, allowed)
+        if turn:
+            turn.follow(self.turn)
+        self.turn = turn
 
     def keep_for(self, tokens: Sequence[int], prefilled: int) -> None:
         """Forget what a request with `tokens` cannot use. Its last token is always read again, for its logits.
@@ -48,14 +54,14 @@ class Seat:
         self.tokens, self.prefilled, self.draft_tokens = [], 0, []
 
 
-def find_seat(seats: Sequence[Seat], tokens: Sequence[int], reader: int) -> Seat | None:
+def find_seat(seats: Sequence[Seat], tokens: Sequence[int], reader: int, turn: Turn | None = None) -> Seat | None:
     """A free one, else that of a stream which nobody waits for; else the request must wait for its turn."""
 
     def worth(seat: Seat) -> tuple[int, float]:
         # What a seat shares is saved now. The rest is lost, but may never be wanted again. If nothing is gained, the
         # seat that has been unused the longest goes.
-        shared = common_prefix(seat.tokens, tokens)
-        lost = 0 if shared == len(tokens) else len(seat.tokens) - shared
+        shared = common_prefix(seat.tokens[: reusable(turn, seat.turn)], tokens)
+        lost = 0 if shared == len(tokens) or continues(turn, seat.turn) else len(seat.tokens) - shared
         return max(0, 2 * shared - lost), -seat.used_at
 
     if free := [seat for seat in seats if not seat.taken]:

@@ -6,6 +6,8 @@ from collections.abc import AsyncGenerator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
 
+from kogen.engine.reuse import CacheScope
+
 
 @dataclass(frozen=True)
 class Chat:
@@ -29,6 +31,7 @@ class Ask:
     seed: int | None = None
     stop: Sequence[str] = ()
     ignore_eos: bool = False
+    cache_scope: CacheScope = field(default_factory=CacheScope, kw_only=True)
 
 
 @dataclass(frozen=True)

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import asyncio
 import codecs
+from itertools import chain, islice
 from typing import Any
 
 import pydantic_core
 from starlette.requests import Request
 
-from kogen.documents import nests_deeper
 from kogen.serve.refusals import ApiError
 
 MAX_DEPTH = 64
+MAX_CONTAINERS = 100_000  # An empty array or object takes 3 bytes to send, and over 20 times as many to keep.
+_CONTAINERS = (dict, list)
 _ARRIVAL_S = 30.0
 
 
@@ -45,9 +47,23 @@ def parse_object(text: str | bytes, what: str, param: str | None = None) -> dict
         raise ApiError(f"{what} is not valid JSON: {cause}", param) from None
     if not isinstance(data, dict):
         raise ApiError(f"{what} must be a JSON object", param)
-    if nests_deeper(data, MAX_DEPTH):
+    if check_containers(data, what, param) > MAX_DEPTH:
         raise _too_deep(what, param)
     return data
+
+
+def check_containers(data: dict[str, Any], what: str, param: str | None) -> int:
+    """Refuses too many arrays and objects. Returns how deeply they nest."""
+    level: list[Any] = [data]
+    count = depth = 0
+    while level:
+        count, depth = count + len(level), depth + 1
+        if count > MAX_CONTAINERS:
+            message = f"{what} has more than the limit of {MAX_CONTAINERS:,} arrays and objects; send fewer"
+            raise ApiError(message, param)
+        inside = chain.from_iterable(found.values() if type(found) is dict else found for found in level)
+        level = list(islice((item for item in inside if type(item) in _CONTAINERS), MAX_CONTAINERS))
+    return depth
 
 
 def _too_deep(what: str, param: str | None) -> ApiError:

@@ -5,17 +5,18 @@ from __future__ import annotations
 import asyncio
 import time
 from contextlib import aclosing, suppress
+from dataclasses import replace
 
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
 
 from kogen.serve.answers import Answer, event
-from kogen.serve.backend import Backend
+from kogen.serve.backend import Ask, Backend
 from kogen.serve.bodies import read_body
 from kogen.serve.metrics import Metrics
 from kogen.serve.refusals import ApiError, refusal_for, shutting_down
-from kogen.serve.schema import ChatCompletion, Completion, TextCompletion
+from kogen.serve.schema import ChatCompletion, Completion, TextCompletion, cache_scope
 from kogen.serve.settings import Settings
 
 ENDPOINTS: dict[str, type[Completion]] = {"/v1/chat/completions": ChatCompletion, "/v1/completions": TextCompletion}
@@ -98,7 +99,8 @@ class Completions:
             body = await read_body(client.request, self._settings.max_request_bytes)
             asked = ENDPOINTS[client.request.scope["path"]].read(body)
             self.check_model(asked.model)
-            work = asyncio.create_task(self._answer(asked, client, arrival))
+            ask = replace(asked.ask(), cache_scope=cache_scope(body, client.request.state.key))
+            work = asyncio.create_task(self._answer(asked, ask, client, arrival))
             left, ending = asyncio.create_task(client.left()), asyncio.create_task(self._ending.wait())
             try:
                 done, _ = await asyncio.wait((work, left, ending), return_when=asyncio.FIRST_COMPLETED)
@@ -113,13 +115,13 @@ class Completions:
             self._taken -= 1
         await (client.stream(last, True) if asked.stream else client.respond(_json(last)))
 
-    async def _answer(self, asked: Completion, client: _Client, arrival: float) -> bytes:
+    async def _answer(self, asked: Completion, ask: Ask, client: _Client, arrival: float) -> bytes:
         """Returns the last bytes unsent: a client that has them may ask again at once, and must find its place free."""
         metrics, chat = self._metrics, isinstance(asked, ChatCompletion)
         shows_ids = asked.return_token_ids or not self._backend.about.has_tokenizer
         answer = Answer(self.name, chat, shows_ids, bool(asked.stream_options and asked.stream_options.include_usage))
         updates = []
-        async with aclosing(self._backend.reply(asked.ask())) as reply:
+        async with aclosing(self._backend.reply(ask)) as reply:
             with metrics.waiting.track_inprogress():
                 update = await anext(reply)
             metrics.first_token.observe(time.perf_counter() - arrival)

@@ -21,7 +21,7 @@ _HOST = re.compile(r"(?:\[([0-9a-f:.]+)\]|([a-z0-9._-]+))(?::[0-9]{1,5})?")
 
 
 class Guard:
-    """With a key, all but the playground's files and /health need it.
+    """With keys, all but the playground's files and /health need one.
 
     Without one, the danger is a web page in the browser of someone who can reach the server. It gives itself away by
     its Origin or, if it has pointed its own name at the server's address, by the Host.
@@ -29,19 +29,27 @@ class Guard:
 
     def __init__(self, app: ASGIApp, settings: Settings, metrics: Metrics) -> None:
         self._app, self._metrics = app, metrics
-        self._key = None if settings.api_key is None else _digest(settings.api_key)
+        self._keys = [_digest(key) for key in settings.api_keys]
         self._names = {"localhost", *(name.lower() for name in settings.allowed_hosts)}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        refusal = self._refusal(scope["path"], Headers(scope=scope)) if scope["type"] == "http" else None
+        headers = Headers(scope=scope)
+        scope["state"]["key"] = key = self._key_number(headers)
+        refusal = self._refusal(scope["path"], headers, key)
         if refusal and scope["path"] in ENDPOINTS:
             self._metrics.requests.labels(scope["path"], refusal.status).inc()
         await (refusal.response() if refusal else self._app)(scope, receive, send)
 
-    def _refusal(self, path: str, headers: Headers) -> ApiError | None:
-        if self._key is not None:
-            scheme, _, given = headers.get("authorization", "").partition(" ")
-            if path in _OPEN or (hmac.compare_digest(_digest(given.strip()), self._key) and scheme.lower() == "bearer"):
+    def _key_number(self, headers: Headers) -> int:
+        """Which key the request has, counting from 1; or 0."""
+        scheme, _, given = headers.get("authorization", "").partition(" ")
+        digest = _digest(given.strip())
+        matches = [number for number, key in enumerate(self._keys, 1) if hmac.compare_digest(digest, key)]
+        return matches[0] if matches and scheme.lower() == "bearer" else 0
+
+    def _refusal(self, path: str, headers: Headers, key: int) -> ApiError | None:
+        if self._keys:
+            if key or path in _OPEN:
                 return None
             message = "the API key is missing or wrong; send `Authorization: Bearer KEY`"
             return ApiError(message, code="invalid_api_key", status=401)

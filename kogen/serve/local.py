@@ -11,7 +11,10 @@ from typing import Any, Self
 
 from kogen.batching import Batching
 from kogen.checkpoint.tokenizer import Tokenizer
+from kogen.engine.jobs import Job
 from kogen.engine.loading import open_runner
+from kogen.engine.replies import Writer
+from kogen.engine.reuse import ChatTurn, PlainTurn, Turn
 from kogen.engine.runner import Runner
 from kogen.errors import DeviceError
 from kogen.models.source import Model
@@ -19,6 +22,7 @@ from kogen.serve.backend import About, Ask, Chat, Health, Update
 from kogen.serve.driver import Driver
 from kogen.serve.prompts import Prompts
 from kogen.serve.tickets import Ticket
+from kogen.serve.tools import CallReader
 
 # An event costs both ends far more than a token does. So after the first, tokens gather for this long.
 GATHER_S = 0.005
@@ -44,8 +48,9 @@ class LocalBackend:
             raise
 
     async def reply(self, ask: Ask) -> AsyncGenerator[Update, None]:
-        writer, reader = await asyncio.wrap_future(self._preparing.submit(self._prompts.prepare, ask))
+        writer, reader = await asyncio.wrap_future(self._preparing.submit(self._prepare, ask))
         ticket, job, gather_s, finish = Ticket(writer), writer.job, 0.0, None
+        said: list[Update] = []
         self._driver.submit(ticket)
         try:
             while not finish:
@@ -59,6 +64,9 @@ class LocalBackend:
                     rest, calls = reader.finish()
                     update = replace(update, text=update.text + rest, calls=calls[:1] if ask.prompt.one_call else calls)
                     update = replace(update, finish_reason="tool_calls") if calls and finish == "stop" else update
+                said.append(update)
+                if finish:
+                    _note_reply(job, said)
                 yield update
         finally:
             if not finish:
@@ -75,3 +83,24 @@ class LocalBackend:
         self._driver.close()
         self._preparing.shutdown(cancel_futures=True)
         self._prompts.close()
+
+    def _prepare(self, ask: Ask) -> tuple[Writer, CallReader | None]:
+        writer, reader = self._prompts.prepare(ask)
+        writer.job.turn = _turn(ask, writer.job)
+        return writer, reader
+
+
+def _turn(ask: Ask, job: Job) -> Turn:
+    prompt = ask.prompt
+    if isinstance(prompt, Chat):
+        # A switch such as `enable_thinking` holds no text to guess, and may change between turns.
+        variables = {name: value for name, value in prompt.variables.items() if not isinstance(value, bool)}
+        return ChatTurn(ask.cache_scope, job.tokens, prompt.messages, [prompt.tools, variables])
+    text = prompt if isinstance(prompt, str) else None
+    return PlainTurn(ask.cache_scope, job.tokens, text, greedy=job.sampling.temperature == 0)
+
+
+def _note_reply(job: Job, updates: list[Update]) -> None:
+    tokens = [token for update in updates for token in update.token_ids if token not in job.end_tokens]
+    if job.turn:
+        job.turn.replied(tokens, "" if updates[-1].calls else "".join(update.text for update in updates))

@@ -185,11 +185,11 @@ def _gpus_each(load: Mapping[str, Any], replicas: int) -> int:
 
 
 def _session(ask: Ask) -> str:
-    """The same for all turns of a conversation."""
+    """The same for all turns of a conversation. It depends on this request alone, so it tells nothing of others."""
     prompt = ask.prompt
     opening: object
     if isinstance(prompt, Chat):
         opening = list(takewhile(lambda message: message["role"] != "assistant", prompt.messages))
     else:
         opening = prompt[: _OPENING * (4 if isinstance(prompt, str) else 1)]
-    return hashlib.sha256(ascii(opening).encode()).hexdigest()
+    return hashlib.sha256(ascii((ask.cache_scope, opening)).encode()).hexdigest()

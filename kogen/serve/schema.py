@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import json
 from itertools import groupby
 from typing import Annotated, Any, Literal, Self, TypeVar
@@ -10,11 +11,14 @@ import pydantic
 from pydantic import Field
 
 from kogen.documents import suggestion
+from kogen.engine.reuse import CacheScope
 from kogen.serve.backend import Ask, Chat
-from kogen.serve.bodies import parse_object
+from kogen.serve.bodies import check_containers, parse_object
 from kogen.serve.refusals import ApiError, unsupported
 
 MAX_STOPS, MAX_STOP_CHARACTERS = 16, 256
+# Chat templates commonly take a time that grows with the square of these.
+MAX_TOOLS, MAX_MESSAGES, MAX_CALLS = 512, 4096, 4096
 
 # Options that kogen lacks, each with the values that ask for nothing.
 _NEUTRAL: dict[str, tuple[Any, ...]] = {
@@ -34,7 +38,8 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "modalities": (["text"],),
     "service_tier": ("auto", "default"),
 }
-_LABELS = ("user", "metadata", "safety_identifier", "prompt_cache_key")  # They have no bearing on a reply.
+_SCOPE_FIELDS = ("cache_salt", "prompt_cache_key", "user", "safety_identifier")
+_LABELS = ("metadata", *_SCOPE_FIELDS)  # They have no bearing on a reply.
 
 Item = TypeVar("Item")
 Items = Annotated[list[Item], Field(fail_fast=True)]
@@ -52,7 +57,18 @@ class _Fields(pydantic.BaseModel):
     @pydantic.model_validator(mode="before")
     @classmethod
     def _null_is_absent(cls, data: Any) -> Any:
-        return _without_nulls(data) if isinstance(data, dict) else data
+        """Of the unknown fields only the first stays, since pydantic would write an error for each."""
+        if not isinstance(data, dict):
+            return data
+        known, given = cls.model_fields, _without_nulls(data)
+        unknown = next((key for key in given if key not in known), None)
+        return {key: value for key, value in given.items() if key in known or key == unknown}
+
+
+def cache_scope(body: dict[str, Any], key: int) -> CacheScope:
+    """Requests share a scope if they have the same API key and agree in all four fields. An empty field is unset."""
+    named = {name: body[name] for name in _SCOPE_FIELDS if body.get(name) not in (None, "")}
+    return CacheScope(key, hashlib.sha256(json.dumps(named).encode()).hexdigest() if named else None)
 
 
 class _StreamOptions(_Fields):
@@ -198,6 +214,16 @@ class ChatCompletion(Completion):
     parallel_tool_calls: bool = True
     chat_template_kwargs: dict[str, Any] = {}
 
+    @classmethod
+    def read(cls, body: dict[str, Any]) -> Self:
+        """The lists are counted before their items are validated."""
+        messages = _list_in(body, "messages")
+        _check_count(len(_list_in(body, "tools")), MAX_TOOLS, "tools", "tools")
+        _check_count(len(messages), MAX_MESSAGES, "messages", "messages")
+        calls = sum(len(_list_in(message, "tool_calls")) for message in messages)
+        _check_count(calls, MAX_CALLS, "tool calls", "messages")
+        return super().read(body)
+
     def ask(self) -> Ask:
         limits = {self.max_tokens, self.max_completion_tokens} - {None}
         if len(limits) > 1:
@@ -209,9 +235,20 @@ class ChatCompletion(Completion):
                 message = "kogen cannot hold a call's arguments to a schema; leave out strict, and check them"
                 raise unsupported(f"tools[{number}].function.strict", message)
         messages = [message.for_template(f"messages[{number}]") for number, message in enumerate(self.messages)]
+        check_containers({"messages": messages}, "the chat, with its calls' arguments,", "messages")
         tools = [tool.model_dump(exclude_none=True) for tool in self.tools if self.tool_choice == "auto"]
         chat = Chat(_results_in_order(messages), tools, self.chat_template_kwargs, not self.parallel_tool_calls)
         return self._ask(chat, next(iter(limits), None))
+
+
+def _list_in(data: Any, name: str) -> list[Any]:
+    found = data.get(name) if isinstance(data, dict) else None
+    return found if isinstance(found, list) else []
+
+
+def _check_count(count: int, limit: int, what: str, param: str) -> None:
+    if count > limit:
+        raise ApiError(f"the request has {count:,} {what}, more than the limit of {limit:,}; send fewer", param)
 
 
 def _results_in_order(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:

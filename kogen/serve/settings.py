@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-KEY_VARIABLE = "KOGEN_API_KEY"
+KEY_VARIABLE, KEYS_VARIABLE = "KOGEN_API_KEY", "KOGEN_API_KEYS"
 
 
 @dataclass(frozen=True)
@@ -12,7 +12,7 @@ class Settings:
     """The fields are options of `kogen serve`."""
 
     name: str | None = None
-    api_key: str | None = field(default=None, repr=False)
+    api_keys: tuple[str, ...] = field(default=(), repr=False)
     allowed_hosts: tuple[str, ...] = ()
     queue: int = 64
     max_request_bytes: int = 2 << 20

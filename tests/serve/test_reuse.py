@@ -1,0 +1,224 @@
+"""Clients learn nothing of each other's text from the prefix cache, and conversations still reuse their turns."""
+
+import openai
+import pytest
+from click.testing import CliRunner
+from hypothesis import given
+from hypothesis import strategies as st
+from servers import speaking, until
+
+from kogen.cli import main
+from kogen.cli import serving as command
+from kogen.engine.reuse import CacheScope, ChatTurn, PlainTurn
+from kogen.engine.seats import Seat, find_seat
+
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # What the client says of /v1/completions.
+# As Qwen3's does, it drops earlier thoughts, and its generation prompt is not how a finished turn begins.
+TEMPLATE = (
+    "{{ tools | tojson if tools }}{{ documents or '' }}{% for m in messages %}"
+    "{{ m.role }}:{{ m.content.split('</think>')[-1] }};{% endfor %}assistant:{{ '<think>' if think }}{# <tool_call> #}"
+)
+SECRET = "pin=4711"
+GUESSES = ["pin=", "pin=4", "pin=47", "pin=471", "pin=4712", "pin=5", "pin=4711 "]
+FIELDS = ["cache_salt", "prompt_cache_key", "user", "safety_identifier"]
+
+
+@pytest.fixture(scope="module")
+def server(tiny, tmp_path_factory):
+    with speaking(tiny("llama"), tmp_path_factory.mktemp("reuse"), TEMPLATE, api_keys=("one", "two")) as site:
+        yield site
+
+
+@pytest.fixture
+def site(server):
+    server.kernel.say("Hello")
+    for filler in "xy":
+        cached(server, filler)
+    return server
+
+
+def user(text):
+    return {"role": "user", "content": text}
+
+
+def assistant(text):
+    return {"role": "assistant", "content": text}
+
+
+def cached(site, prompt, key="one", **fields):
+    """What the reply says was reused, which must be what the kernel did not read."""
+    chat = isinstance(prompt[0], dict)
+    path, body = ("/v1/chat/completions", {"messages": prompt}) if chat else ("/v1/completions", {"prompt": prompt})
+    status, reply = site.fetch(path, body | fields, {"Authorization": f"Bearer {key}"})
+    assert status == 200, reply
+    count = reply["usage"]["prompt_tokens_details"]["cached_tokens"]
+    assert [order.position for order, _ in site.kernel._orders.values()] == [count]
+    return count
+
+
+def with_tool(text):
+    tools = [{"type": "function", "function": {"name": "f", "description": text}}]
+    return {"prompt": [user("Hi")], "tools": tools}
+
+
+FORMS = {
+    "text": lambda text: {"prompt": text},
+    "ids": lambda text: {"prompt": list(text.encode())},
+    "chat": lambda text: {"prompt": [user(text)]},
+    "system": lambda text: {"prompt": [{"role": "system", "content": text}, user("Hi")]},
+    "tool": with_tool,
+    "documents": lambda text: {"prompt": [user("Hi")], "chat_template_kwargs": {"documents": text}},
+}
+
+
+@pytest.mark.parametrize("form", FORMS.values(), ids=FORMS)
+def test_no_guess_reuses_a_secret_and_no_secret_reuses_a_planted_guess(site, form):
+    for guess in GUESSES:
+        assert (cached(site, **form(SECRET)), cached(site, **form(guess))) == (0, 0)
+        cached(site, "x")
+
+
+def test_a_planted_guess_is_evicted_whether_it_is_right_or_wrong(site):
+    for older, newer in [("pin=4", "pin=5"), ("pin=5", "pin=4")]:
+        for prompt in ("x", "y", older, newer, SECRET):
+            cached(site, prompt)
+        assert (cached(site, newer), cached(site, older)) == (5, 0)
+
+
+def test_a_short_sampled_reply_cannot_stand_for_the_next_guess(site):
+    site.kernel.say("7")
+    cached(site, "pin=4")
+    assert cached(site, SECRET) == 0
+    site.kernel.say("7ENDxxxx")
+    cached(site, "pin=4", stop="END")
+    assert cached(site, "pin=4712") == 0
+
+
+def test_a_plain_prompt_is_no_way_into_a_chat(site):
+    site.kernel.say("n=4711")
+    cached(site, site.kernel._tokenizer.encode("user:pi", add_special_tokens=False), temperature=0)
+    assert cached(site, [user(SECRET)]) == 0
+    assert cached(site, site.kernel._tokenizer.encode("user:pin=47", add_special_tokens=False)) == 0
+
+
+def test_a_known_prompt_does_not_give_away_its_reply_or_later_turns(site):
+    site.kernel.say(SECRET)
+    first = len("user:Hi;assistant:")
+    for guess in GUESSES[:-1]:
+        cached(site, [user("Hi")])
+        assert cached(site, [user("Hi"), assistant(guess), user("?")]) == first
+        cached(site, [user("Hi")])
+        cached(site, [user("Hi"), assistant("a"), user(SECRET)])
+        assert cached(site, [user("Hi"), assistant("a"), user(guess)]) == first
+
+
+def test_a_cancelled_request_tells_no_more(site):
+    site.kernel.say("x" * 4000, rate=100)
+    site.complete(SECRET, max_tokens=4000, stream=True).close()
+    until(lambda: site.kernel._end < float("inf"))
+    site.kernel.say("Hello")
+    assert (cached(site, "pin=47"), cached(site, SECRET)) == (0, len(SECRET))
+
+
+@pytest.mark.parametrize("field", FIELDS)
+def test_a_named_scope_shares_any_prefix_and_only_within_itself(site, field):
+    other = FIELDS[FIELDS.index(field) - 1]
+    for outsider in [{}, {field: "b"}, {other: "a"}, {field: "a", other: "a"}, {field: "a", "key": "two"}]:
+        cached(site, SECRET, **{field: "a"})
+        assert cached(site, SECRET, **outsider) == 0
+        assert cached(site, "pin=48", **{field: "a"}) == len("pin=4") + 1
+    cached(site, "other=1", **{field: ""})
+    assert cached(site, "other=2", **{field: ""}) == 0
+
+
+def test_keys_share_nothing(site):
+    assert [cached(site, SECRET, key) for key in ("one", "two", "one", "two")] == [0, 0, 8, 8]
+    with pytest.raises(openai.AuthenticationError):
+        site.client.with_options(api_key="one,two").models.list()
+
+
+def test_interleaved_chats_reuse_their_turns_and_regenerate(site):
+    chats = [[user("a")], [user("b")]]
+    for turn in range(3):
+        for chat in chats:
+            before = sum(len(f"{message['role']}:{message['content']};") for message in chat[:-1])
+            assert cached(site, chat) == (before - 1 if turn else 0)
+            assert cached(site, chat) == before + len(f"user:{chat[-1]['content']};assistant:") - 1
+            chat += [assistant("Hello"), user("more")]
+
+
+def test_a_chat_reuses_its_turns_when_the_template_rewrites_them(site):
+    reply = "hm " * 50 + "</think>Hello"
+    site.kernel.say(reply, rate=20_000)
+    assert cached(site, [user("Hi")], chat_template_kwargs={"think": True}) == 0
+    chat = [user("Hi"), assistant(reply), user("more")]
+    assert cached(site, chat, chat_template_kwargs={"think": False}) == len("user:Hi;assistant:")
+    assert cached(site, [*chat, user("no answer?")]) == len("user:Hi;assistant:Hello;user:more;")
+
+
+def test_a_plain_conversation_reuses_its_turns(site):
+    cached(site, "Q:")
+    assert cached(site, "Q:Hello Q:") == len("Q:Hello") + 1
+    site.kernel.say(" Hello\n")
+    cached(site, "R:")
+    assert cached(site, "R:Hello R:") == len("R:") + 1
+    cached(site, [1, 2], max_tokens=1, temperature=0)
+    assert cached(site, [1, 2, *site.kernel._reply[:1], 3]) == 2
+
+
+def filled(turn, number=0):
+    tokens = list(turn.tokens)
+    return Seat(number, tokens=tokens, prefilled=len(tokens) - 1, draft_tokens=list(tokens), turn=turn)
+
+
+def test_a_reply_that_is_tokenised_anew_keeps_what_still_agrees():
+    scope, messages = CacheScope(), [user("a"), assistant("bcde"), user("f")]
+    pairs = [
+        (PlainTurn(scope, [1, 2], "a", False), PlainTurn(scope, [1, 2, 3, 9, 7], "abcdef", False)),
+        (ChatTurn(scope, [1, 2], messages[:1], None), ChatTurn(scope, [1, 2, 3, 9, 7], messages, None)),
+    ]
+    for last, turn in pairs:
+        last.replied([3, 4, 5, 6], "bcde")
+        seat = Seat(0, tokens=[1, 2, 3, 4, 5], turn=last)
+        seat.hand_to(turn)
+        seat.keep_for(list(turn.tokens), 0)
+        assert seat.tokens == [1, 2, 3]
+
+
+def test_a_later_turn_that_a_template_moves_forward_is_not_exposed():
+    scope, first = CacheScope(), [user("a")]
+    seat = filled(ChatTurn(scope, [1, 2, 3, 4], first, None))
+    seat.hand_to(ChatTurn(scope, [1, 7, 7, 7, 7], [*first, assistant(SECRET)], None))
+    seat.tokens = [1, 7, 7, 7, 7]
+    seat.hand_to(ChatTurn(scope, [1, 7, 7, 8], [*first, assistant("pin=48")], None))
+    assert seat.tokens == [1]
+
+
+_ids = st.lists(st.integers(0, 1), min_size=1, max_size=6)
+
+
+@given(st.lists(_ids, min_size=2, max_size=2), _ids)
+def test_the_slot_and_the_work_do_not_depend_on_other_prompts(secrets, guess):
+    seats = [filled(PlainTurn(CacheScope(), [*ids, 2], None, True), number) for number, ids in enumerate(secrets)]
+    seats[0].used_at, turn = 1.0, PlainTurn(CacheScope(), guess, None, True)
+    seat = find_seat(seats, guess, 0, turn)
+    seat.hand_to(turn)
+    assert (seat.number, seat.tokens, seat.prefilled, seat.draft_tokens) == (1, [], 0, [])
+
+
+@pytest.mark.parametrize(
+    ("options", "environment", "keys"),
+    [
+        (["--api-key=a,b", "--api-key=c"], {"KOGEN_API_KEY": "d", "KOGEN_API_KEYS": "e"}, ("a,b", "c")),
+        ([], {"KOGEN_API_KEY": "a,b\n"}, ("a,b",)),
+        ([], {"KOGEN_API_KEY": "a", "KOGEN_API_KEYS": "b, c\r\nd,"}, ("a", "b", "c", "d")),
+        ([], {"KOGEN_API_KEYS": " ,"}, None),
+        ([], {"KOGEN_API_KEY": "open sesame"}, None),
+        (["--api-key=a", "--api-key="], {}, None),
+    ],
+)
+def test_keys_come_from_options_or_the_environment(monkeypatch, options, environment, keys):
+    found = []
+    monkeypatch.setattr(command, "Settings", lambda **given: found.append(given["api_keys"]) or 1 / 0)
+    result = CliRunner().invoke(main, ["serve", "m", *options], env=environment)
+    assert found == [keys] if keys else "not empty" in result.stderr

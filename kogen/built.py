@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from kogen.build_folder import Contents, write_folder
+from kogen.io.authorship import Refusal
 from kogen.schedule.phases import Prefill
 from kogen.schedule.program import Schedule
 
@@ -41,9 +42,15 @@ class Build:
     resources: Resources
     _contents: Contents = field(repr=False, compare=False)
 
-    def write(self, folder: str | os.PathLike[str]) -> None:
-        """Write a build folder: source, schedule, resource report, binary, ISA listing and the compiler's report."""
-        write_folder(Path(folder), self._contents, self.binary, self.listing)
+    def write(self, folder: str | os.PathLike[str], *, force: bool = False) -> None:
+        """Write a build folder: source, schedule, resource report, binary, ISA listing and the compiler's report.
+
+        It refuses to replace or delete a file that kogen did not write, or one edited since, unless `force` is set.
+        """
+        try:
+            write_folder(Path(folder), self._contents, self.binary, self.listing, force=force)
+        except Refusal as refusal:
+            raise Refusal(refusal.obstacles, "force=True") from None
 
 
 def report_head(model: str, schedule: Schedule, blocks: int, threads: int, shared_bytes: int) -> dict[str, str | int]:

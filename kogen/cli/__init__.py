@@ -56,7 +56,7 @@ class _Commands(click.Group):
         except MemoryError:
             raise click.ClickException("the host is out of memory; lower --context, or use a smaller model") from None
         except OSError as error:
-            if error.errno != errno.ENOSPC:
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
                 raise
             raise click.ClickException(f"cannot write {error.filename or 'the output'}: {error.strerror}") from None
         finally:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import shlex
 import time
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
@@ -14,11 +15,13 @@ import click
 from click.core import ParameterSource
 
 from kogen.batching import Batching
-from kogen.build_folder import add_git_rules
+from kogen.build_folder import all_files, find_obstacles, write_folder
 from kogen.built import Build
 from kogen.cli import options
 from kogen.compiler import Rendered
 from kogen.errors import KogenError
+from kogen.io.authorship import Obstacle, refuse
+from kogen.io.outputs import check_folder
 from kogen.parallel import Parallelism
 from kogen.prefill_build import RenderedPrefill
 from kogen.review.changes import count
@@ -34,6 +37,7 @@ from kogen.terminal import printable
 @click.argument("model", required=False)
 @options.compiling
 @options.output("The folder to write. [build/MODEL-TARGET]")
+@options.force
 @click.option("--check", is_flag=True, help="Write nothing. Exit with 1 if the folders are not what would be written.")
 @options.as_json
 @options.batching
@@ -47,6 +51,7 @@ def build(
     knobs: Settings,
     tuned: bool,
     output: Path | None,
+    force: bool,
     check: bool,
     as_json: bool,
     batching: Batching,
@@ -58,6 +63,8 @@ def build(
 
     With --batch, --speculate or --draft it builds the kernel for several tokens a step, and with --prefill those that
     read prompts.
+
+    Without --force, it replaces only files that kogen wrote and that have not been edited since.
     """
     asked = shared_gpu or click.get_current_context().get_parameter_source("tp") is not ParameterSource.DEFAULT
     parallel = Parallelism(tp, shared_gpu) if asked else None
@@ -71,25 +78,33 @@ def build(
         _check(selection, _refresh_command(model, target, arch, knobs, output, flags), as_json)
         return
     rendered = [job.render() for job in selection.jobs]  # A bad entry stops the command before anything is written.
-    figures = []
-    for job, kernel in zip(selection.jobs, rendered, strict=True):
-        built, written = _write(job, kernel)
-        figures.append(written)
+    _check_folders(selection.jobs, [kernel.contents.committed_files() for kernel in rendered], force)
+    compiled = [_compile(job, kernel) for job, kernel in zip(selection.jobs, rendered, strict=True)]
+    _check_folders(selection.jobs, [all_files(b._contents, b.binary, b.listing) for b, _ in compiled], force)
+    for job, (built, written) in zip(selection.jobs, compiled, strict=True):
+        write_folder(job.folder, built._contents, built.binary, built.listing, force=force, git_rules=job.committed)
         if not as_json:
             if len(rendered) == 1:
                 click.echo(built.schedule)
-            click.echo(_summary(**figures[-1]))
+            click.echo(_summary(**written))
+    figures = [written for _, written in compiled]
     if as_json:
         options.print_json({"builds": figures} if model is None else figures[0])
 
 
-def _write(job: Job, kernel: Rendered | RenderedPrefill) -> tuple[Build, dict[str, Any]]:
+def _check_folders(jobs: Sequence[Job], files: Sequence[Mapping[str, bytes]], force: bool) -> None:
+    """One refusal covers all folders, so that it names every file and comes before any folder is written."""
+    obstacles = []
+    for job, written in zip(jobs, files, strict=True):
+        check_folder(job.folder, f"the build to {job.folder}")
+        obstacles += find_obstacles(job.folder, written)
+    refuse(obstacles, force)
+
+
+def _compile(job: Job, kernel: Rendered | RenderedPrefill) -> tuple[Build, dict[str, Any]]:
     start = time.perf_counter()
     with job.blamed():
         built = kernel.compile()
-    built.write(job.folder)
-    if job.committed:
-        add_git_rules(job.folder)
     return built, {
         **built._contents.resources,
         **asdict(built.resources),
@@ -125,9 +140,8 @@ def _refresh_command(
     return shlex.join(["kogen", "build", *([model] if model else []), *words, *flags])
 
 
-def _drifts(job: Job) -> list[Drift]:
+def _drifts(job: Job, kernel: Rendered | RenderedPrefill) -> list[Drift]:
     """If the folder holds a kernel that a build falls back to, only the compiler can say whether it had to."""
-    kernel = job.render()
     drifts = list(find_drift(job.folder, kernel.contents))
     if drifts and isinstance(kernel, Rendered):
         with suppress(KogenError):
@@ -139,13 +153,20 @@ def _drifts(job: Job) -> list[Drift]:
 
 
 def _check(selection: Selection, refresh: str, as_json: bool) -> None:
-    drifts = [drift for job in selection.jobs for drift in _drifts(job)]
+    drifts: list[Drift] = []
+    obstacles: list[Obstacle] = []
+    for job in selection.jobs:
+        kernel = job.render()
+        if found := _drifts(job, kernel):
+            drifts += found
+            obstacles += find_obstacles(job.folder, kernel.contents.committed_files())
     drifts += find_strays(selection.project) if selection.project else []
     folders = [str(job.folder) for job in selection.jobs]
     curable = any(drift.kind != "stray" for drift in drifts)
     if as_json:
         verdict = {"passed": not drifts, "checked": folders, "refresh": refresh if curable else None}
-        options.print_json({**verdict, "drift": list(map(asdict, drifts))})
+        needs_force = [str(obstacle.path) for obstacle in obstacles]
+        options.print_json({**verdict, "needs_force": needs_force, "drift": list(map(asdict, drifts))})
     else:
         for folder in folders:
             if all(drift.path != folder for drift in drifts):
@@ -154,8 +175,12 @@ def _check(selection: Selection, refresh: str, as_json: bool) -> None:
             click.echo(printable(f"{drift.path}: {drift.summary}"))
             for line in text_lines(drift.changes):
                 click.echo(f"  {line}")
+        for obstacle in obstacles:
+            click.echo(printable(str(obstacle)))
         if drifts:
             way_out = f" To refresh, run: {refresh}" if curable else ""
+            if curable and obstacles:
+                way_out = f" To refresh, and discard what is named above, run: {refresh} --force"
             click.echo(printable(f"Drift in {count(len(drifts), 'place')}.{way_out}"))
     if drifts:
         raise SystemExit(1)

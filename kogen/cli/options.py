@@ -83,6 +83,7 @@ emulated_link = click.option(
     metavar="US",
     help="With --tp: one GPU alone, which gets its own messages back after this many microseconds.",
 )
+force = click.option("--force", is_flag=True, help="Replace files that kogen did not write, or that were edited since.")
 as_json = click.option("--json", "as_json", is_flag=True, help="Print the figures as JSON.")
 
 

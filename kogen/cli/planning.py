@@ -12,7 +12,8 @@ from click.core import ParameterSource
 from kogen.cli import options
 from kogen.compiler import choose_target
 from kogen.errors import KogenError
-from kogen.files import check_writable, write_file
+from kogen.io.digests import with_digest
+from kogen.io.outputs import check_file, is_stdout, is_stream, write_file
 from kogen.parallel import Parallelism
 from kogen.plan import picture, report, scaling_plot, scaling_report
 from kogen.plan.chip import lay_out
@@ -29,6 +30,7 @@ from kogen.plan.scaling import scale
 @click.option("--context", type=int, help="The most tokens of prompt and reply. [the model's, up to 8192]")
 @click.option("--scaling", is_flag=True, help="Compare 1, 2, 4 and 8 GPUs, for TP and DTP. -o plots that.")
 @options.output("Write the picture too.", metavar="FILE.svg")
+@options.force
 @options.as_json
 def plan(
     model: str,
@@ -38,6 +40,7 @@ def plan(
     emulated_link_us: float | None,
     scaling: bool,
     output: Path | None,
+    force: bool,
     as_json: bool,
     **request: Any,
 ) -> None:
@@ -47,9 +50,9 @@ def plan(
         raise KogenError("--scaling tries every number of GPUs; leave out --tp, --shared-gpu and --emulate-link")
     parallel = Parallelism(tp, shared_gpu, emulated_link_us)
     if output:
-        if output.suffix.lower() != ".svg":
+        if output.suffix.lower() != ".svg" and not is_stream(output):
             raise KogenError(f"the picture is an SVG, so -o takes a name that ends in .svg, not {str(output)!r}")
-        check_writable(output)
+        check_file(output, force)
     card = choose_target(target)
     if scaling:
         scaled = scale(lambda each: forecast(model, card, **request, parallel=each))
@@ -61,8 +64,8 @@ def plan(
         text, figures = report.as_text(found, chip), report.as_figures(found, chip)
         draw = partial(picture.draw, found, chip)
     if output:
-        write_file(output, [draw()])
+        write_file(output, with_digest(draw(), "markup"), force)
     if as_json:
         options.print_json({**figures, "picture": output and str(output)})
     else:
-        click.echo(text)
+        click.echo(text, err=bool(output and is_stdout(output)))

@@ -9,7 +9,9 @@ import click
 
 from kogen.cli import options
 from kogen.cli.measuring import fit_context, require_gpu
-from kogen.files import check_writable
+from kogen.compiler import choose_target
+from kogen.io.outputs import check_files
+from kogen.parallel import Parallelism
 from kogen.planned import folder_name
 from kogen.profile import measurement, report
 from kogen.profile.files import PAGE, TRACE, write_profile
@@ -25,23 +27,31 @@ _PARENT = Path("profiles")
 @options.emulated_link
 @options.sampling
 @options.output("The folder to write. [profiles/MODEL-TARGET]")
+@options.force
 @options.as_json
 @options.loading
 def profile(
-    model: str, position: int, tokens: int, output: Path | None, as_json: bool, load: dict[str, Any], **how: Any
+    model: str,
+    position: int,
+    tokens: int,
+    output: Path | None,
+    force: bool,
+    as_json: bool,
+    load: dict[str, Any],
+    **how: Any,
 ) -> None:
     """Show where a token's time goes on the GPU, and write a Perfetto trace and an HTML timeline."""
     require_gpu(load, "profile")
     load["emulated_link_us"] = how.pop("emulated_link_us")
     options.check_sampling(**how)
     fit_context(load, measurement.context_needed(position, tokens))
-    for name in (TRACE, PAGE):
-        check_writable((output or _PARENT) / name)
+    parallel = Parallelism(load["tp"], load["shared_gpu"], load["emulated_link_us"])
+    folder = output or _PARENT / folder_name(model, choose_target(load["target"]), None, parallel, load["weights"])
+    check_files(folder, {TRACE: None, PAGE: None}, force)
     found = measurement.measure(model, position, tokens, how, load)
-    folder = output or _PARENT / folder_name(model, found.timeline.schedule.target, None, found.parallel, found.weights)
     if not as_json:
         click.echo(report.as_text(found))
-    write_profile(found, folder)
+    write_profile(found, folder, force)
     if as_json:
         options.print_json({**report.as_figures(found), "trace": str(folder / TRACE), "timeline": str(folder / PAGE)})
     else:

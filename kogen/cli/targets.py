@@ -10,7 +10,9 @@ import click
 
 from kogen.bench import speed
 from kogen.cli import options
-from kogen.errors import DeviceError, TargetError
+from kogen.errors import DeviceError
+from kogen.io.digests import with_digest
+from kogen.io.outputs import check_file, write_file
 from kogen.runtime.cards import find_card, open_device
 from kogen.target.card import bundled_target_for
 from kogen.target.loading import bundled_targets, load_target
@@ -21,9 +23,10 @@ from kogen.target.schema import Target
 @click.command()
 @click.argument("names", metavar="[NAME|FILE]...", nargs=-1)
 @click.option("--probe", "probing", is_flag=True, help="Measure the GPU present, and print a descriptor for it.")
-@click.option("-o", "--output", metavar="FILE", help="With --probe: a new file to write the descriptor to.")
+@click.option("-o", "--output", metavar="FILE", help="With --probe: the file to write the descriptor to.")
+@options.force
 @options.as_json
-def targets(names: tuple[str, ...], probing: bool, output: str | None, as_json: bool) -> None:
+def targets(names: tuple[str, ...], probing: bool, output: str | None, force: bool, as_json: bool) -> None:
     """List the bundled targets, check and show the ones named, or describe the GPU present."""
     if probing and (names or as_json):
         raise click.UsageError("--probe writes YAML for the GPU present, so it takes no names and no --json")
@@ -32,7 +35,7 @@ def targets(names: tuple[str, ...], probing: bool, output: str | None, as_json: 
     if probing and output in (None, "-"):
         click.echo(_probe_card(), nl=False)
     elif output is not None:
-        _probe_to(Path(os.path.expanduser(output)))
+        _probe_to(Path(os.path.expanduser(output)), force)
     else:
         _show([load_target(name) for name in names] or bundled_targets(), as_json)
 
@@ -49,18 +52,12 @@ def _probe_card() -> str:
         with closing(open_device(card)) as device:
             return speed.read_rate(device, draft)
 
-    return probe(card, read_rate)
+    return with_digest(probe(card, read_rate), "hash")
 
 
-def _probe_to(path: Path) -> None:
-    if os.path.lexists(path):
-        raise TargetError(f"{path} exists; remove it, or name a new file")
-    descriptor = _probe_card()
-    try:
-        with path.open("x", encoding="utf-8") as file:
-            file.write(descriptor)
-    except OSError as cause:
-        raise TargetError(f"cannot write {path}: {cause.strerror}") from None
+def _probe_to(path: Path, force: bool) -> None:
+    check_file(path, force)
+    write_file(path, _probe_card(), force)
     click.echo(f"Wrote {path}; pass it as --target.", err=True)
 
 

@@ -17,7 +17,7 @@ import click
 from kogen.cli import options
 from kogen.errors import DeviceError, KogenError
 from kogen.extras import require_extra
-from kogen.files import check_writable
+from kogen.io.outputs import check_file
 from kogen.models.narrowing import describe
 from kogen.models.source import Model, open_model
 from kogen.planned import folder_name, plan_model
@@ -32,7 +32,7 @@ from kogen.tune.lookup import PROJECT_FOLDER, find_tuning
 from kogen.tune.outcomes import Trial
 from kogen.tune.rig import GpuRig, Rig
 from kogen.tune.space import derive_space
-from kogen.tune.winner import Measured, TunedFor, Winner, shapes_of, write_winner
+from kogen.tune.winner import Measured, TunedFor, Winner, shapes_of, winner_text, write_winner
 from kogen.tune.workload import plan_workload
 
 if TYPE_CHECKING:
@@ -52,6 +52,7 @@ _log = logging.getLogger("kogen")
 @click.option("--storage", metavar="URL", help="A database that holds the study. [a SQLite file of this user's]")
 @click.option("--jobs", type=click.IntRange(1, 256), help=f"Compilers at a time. [cores less 2, up to {_MOST_JOBS}]")
 @options.output("The file to write. [tuned/MODEL-TARGET.yaml]")
+@options.force
 @options.target
 @options.arch
 @options.weights
@@ -64,6 +65,7 @@ def tune(
     storage: str | None,
     jobs: int | None,
     output: Path | None,
+    force: bool,
     target: str | None,
     arch: str | None,
     weights: str | None,
@@ -89,7 +91,7 @@ def tune(
             f"tune takes models of one rank, and {opened.name} has lanes; try knobs with `kogen bench --set`"
         )
     output = output or PROJECT_FOLDER / f"{name}.yaml"
-    check_writable(output)
+    check_file(output, force)
     workload = plan_workload(opened.graph, plan_model(model, opened, chosen, arch, {}, tuned=False).schedule, position)
     study = Study(storage, study_name(opened.graph, workload, rig.name))
     _say(f"{title} on {rig.name}: study {study.name} in {study.shown}, with {len(study.trials())} trials so far")
@@ -103,6 +105,7 @@ def tune(
         raise SystemExit(130) from None
 
     timed = sum(trial.outcome == "timed" and bool(trial.knobs) for trial in result.trials)
+    failure = None
     if written := bool(timed or result.finalists):
         words = ["kogen", "tune", opened.name, "--target", chosen.name, *(["--arch", Path(arch).name] if arch else [])]
         words += ["--weights", weights] if weights else []
@@ -120,7 +123,10 @@ def tune(
         winner = Winner(
             format=1, model=opened.name, target=chosen.name, tuned_for=subject, knobs=knobs, measured=measured
         )
-        write_winner(output, winner)
+        try:
+            write_winner(output, winner, force)
+        except KogenError as error:  # The file was edited during the search, or the disk has filled up.
+            written, failure = False, KogenError(f"{error}\n{_rescue(winner, study.name)}")
     else:
         _log.warning("no candidate was timed, so nothing is written; run again with a larger --budget")
     if as_json:
@@ -136,6 +142,20 @@ def tune(
     else:
         click.echo(printable(f"{title} on {rig.name}, positions {position}-{position + workload.tokens - 1}"))
         _report(result, output if written else None)
+    if failure:
+        raise failure
+
+
+def _rescue(winner: Winner, study_name: str) -> str:
+    """Keeps a result that its own file cannot take, and says where it is."""
+    from kogen.tune.storage import state_folder
+
+    spare = state_folder() / f"{study_name}.yaml"
+    try:
+        write_winner(spare, winner)
+    except KogenError:
+        return f"The search has finished. Save these lines as its result:\n{winner_text(winner).rstrip()}"
+    return f"The search has finished, and its result is kept in {spare}; copy that file to where you want it."
 
 
 def _choose_rig(device: str, target: str | None) -> tuple[Rig, Target]:

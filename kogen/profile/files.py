@@ -5,7 +5,8 @@ from __future__ import annotations
 import logging
 from pathlib import Path
 
-from kogen.files import write_file
+from kogen.io.digests import with_digest
+from kogen.io.outputs import write_files
 from kogen.profile import page, report, trace
 from kogen.profile.measurement import Profile
 from kogen.profile.recording import Timeline
@@ -22,8 +23,9 @@ def _within(timeline: Timeline, most_spans: int, name: str) -> Timeline:
     return shown
 
 
-def write_profile(profile: Profile, folder: Path) -> None:
+def write_profile(profile: Profile, folder: Path, force: bool = False) -> None:
     timeline, title = profile.timeline, report.title(profile)
-    write_file(folder / TRACE, trace.trace_pieces(_within(timeline, trace.MOST_SPANS, TRACE), title))
+    events = "".join(trace.trace_pieces(_within(timeline, trace.MOST_SPANS, TRACE), title))
     shown = _within(timeline, page.MOST_SPANS, PAGE)
-    write_file(folder / PAGE, [page.timeline_page(shown, title, report.speeds(profile), report.tables(timeline))])
+    html = page.timeline_page(shown, title, report.speeds(profile), report.tables(timeline))
+    write_files(folder, {TRACE: with_digest(events, "json"), PAGE: with_digest(html, "markup")}, force)

@@ -10,6 +10,8 @@ from typing import Literal
 
 from kogen.build_folder import COMMITTED, Contents, NewerFormat, is_generated_source, read_folder
 from kogen.errors import KogenError
+from kogen.io.authorship import read_output
+from kogen.io.digests import without_digest
 from kogen.review.changes import Change
 from kogen.review.comparison import compare
 from kogen.review.project import Project, folder_key
@@ -28,7 +30,7 @@ class Drift:
 
 def find_drift(folder: Path, expected: Contents) -> Iterator[Drift]:
     files = expected.committed_files()
-    stale = [name for name, content in files.items() if not _holds(folder / name, content)]
+    stale = sorted(name for name, content in files.items() if not _holds(folder / name, content))
     missing = [name for name in stale if not os.path.lexists(folder / name)]
     current = expected.kernel_files.source
     if len(missing) == len(files):
@@ -54,10 +56,8 @@ def find_drift(folder: Path, expected: Contents) -> Iterator[Drift]:
 
 
 def _holds(path: Path, content: bytes) -> bool:
-    try:
-        return path.is_file() and path.stat().st_size == len(content) and path.read_bytes() == content
-    except OSError:
-        return False
+    """An older kogen wrote the same file without its digest."""
+    return read_output(path) in (content, without_digest(content.decode()).encode())
 
 
 def find_strays(project: Project) -> Iterator[Drift]:

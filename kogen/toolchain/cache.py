@@ -12,6 +12,8 @@ from pathlib import Path
 
 import filelock
 
+from kogen.io.atomic import write_atomically
+
 _log = logging.getLogger("kogen")
 _MAGIC = b"kogen cache 1\n"
 _DIGEST_BYTES = 32
@@ -67,6 +69,4 @@ def _read(path: Path) -> Binary | None:
 
 def _write(path: Path, binary: Binary) -> None:
     body = binary.log.encode() + b"\0" + binary.code
-    partial = path.with_suffix(".partial")
-    partial.write_bytes(_MAGIC + hashlib.sha256(body).digest() + body)
-    partial.replace(path)
+    write_atomically(path, _MAGIC + hashlib.sha256(body).digest() + body)

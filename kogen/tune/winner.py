@@ -13,7 +13,8 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StringConstr
 from kogen.documents import read_yaml
 from kogen.dsl.graph import Graph
 from kogen.errors import KogenError
-from kogen.files import write_file
+from kogen.io.digests import with_digest
+from kogen.io.outputs import write_file
 from kogen.settings import read_settings, unquoted
 
 FORMAT = 1
@@ -78,6 +79,11 @@ def read_winner(path: Path) -> Winner:
     return winner.model_copy(update={"knobs": read_settings(winner.knobs, document, ("knobs",))})
 
 
-def write_winner(path: Path, winner: Winner) -> None:
+def winner_text(winner: Winner) -> str:
+    header = "# Written by `kogen tune`. --set overrides a knob, and --no-tuned ignores the file.\n"
     text = yaml.safe_dump(winner.model_dump(exclude_none=True), sort_keys=False, allow_unicode=True, width=1000)
-    write_file(path, ["# Written by `kogen tune`. --set overrides a knob, and --no-tuned ignores the file.\n", text])
+    return with_digest(header + text, "hash")
+
+
+def write_winner(path: Path, winner: Winner, force: bool = False) -> None:
+    write_file(path, winner_text(winner), force)

@@ -11,6 +11,7 @@ from tokenizer_files import add_tokenizer
 
 import kogen
 from kogen.engine.launches import Launches
+from kogen.io.digests import without_digest
 from kogen.runtime.cuda import find_card
 
 
@@ -85,8 +86,8 @@ def test_build_writes_a_versioned_folder(tiny, tmp_path):
     assert b"EXIT" in files["kernel.sass"]
     report, compiled = json.loads(files["resources.json"]), json.loads(files["compiler.json"])
     assert report["format"] == compiled["format"] == 1
-    assert compiled["registers"] > 0 and report.keys() & compiled.keys() == {"format"}
-    assert files["schedule.txt"].decode() in result.stdout
+    assert compiled["registers"] > 0 and report.keys() & compiled.keys() == {"format", "digest"}
+    assert without_digest(files["schedule.txt"].decode()) in result.stdout
     assert str(tiny("qwen2-two-classes").parent).encode() not in files["kernel.cu"]
 
 

@@ -12,8 +12,9 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from builds import invoke
+from builds import invoke, snapshot
 
+from kogen import KogenError
 from kogen.cli import profiling
 from kogen.engine.loading import open_runner
 from kogen.plan.chip import lay_out
@@ -96,6 +97,30 @@ def test_the_page_holds_every_span_escapes_names_and_loads_nothing(profiled, tmp
         [region, profile.timeline.task_name(region, task)] for region, task in spans[["region", "task"]].tolist()
     ]
     assert [data["places"][place] for place in places] == expected
+
+
+def test_only_an_unedited_profile_is_replaced(profiled, tmp_path):
+    folder, other = shutil.copytree(profiled[1], tmp_path / "copy"), replace(profiled[2], model="other")
+    files.write_profile(other, folder)
+    (folder / files.PAGE).write_text((folder / files.PAGE).read_text().replace("other", "mine"))
+    before = snapshot(folder)
+    with pytest.raises(KogenError, match=r"timeline\.html has been edited"):
+        files.write_profile(profiled[2], folder)
+    assert snapshot(folder) == before
+    files.write_profile(profiled[2], folder, force=True)
+    assert snapshot(folder) == snapshot(profiled[1])
+
+
+@pytest.mark.parametrize("words", [("-o", "profiles/llama-3.2-1b-h200"), ()])
+def test_another_trace_is_refused_before_any_work(tmp_path, monkeypatch, words):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(profiling, "require_gpu", lambda *_: None)
+    monkeypatch.delattr(measurement, "open_runner")
+    (folder := tmp_path / "profiles/llama-3.2-1b-h200").mkdir(parents=True)
+    (folder / files.TRACE).write_text('{"traceEvents": []}')
+    result = invoke("profile", "llama-3.2-1b", "--target", "h200", *words)
+    assert "trace.json was not written by kogen" in result.stderr and "--force" in result.stderr
+    assert snapshot(folder) == {files.TRACE: b'{"traceEvents": []}'}
 
 
 def test_a_long_trace_keeps_whole_tokens(profiled, tmp_path, monkeypatch, caplog):

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 import sweeps
-from builds import invoke, save_config
+from builds import invoke, save_config, snapshot
 from sweeps import FAIR, GOOD, HANGING, LEVEL, SLOW
 
 import kogen
@@ -227,6 +227,36 @@ def test_two_cards_of_unequal_speed_share_a_study(tune):
     assert ratios == [(delay, pytest.approx(sweeps.SPEED[delay])) for delay in sorted(delays)]
     assert figures["winner"]["knobs"] == {"poll_delay_cycles": GOOD}
     assert not Path("state").exists()
+
+
+def test_a_users_file_is_refused_before_the_search(tmp_path, monkeypatch):
+    sweeps.arrange(monkeypatch.setattr, sweeps.SimulatedRig(tmp_path), poll_delay_cycles=[GOOD])
+    Path("kogen.yaml").write_text("mine")
+    result = invoke(*TUNE, "-o", "kogen.yaml")
+    assert result.exit_code == 1 and "kogen.yaml was not written by kogen" in result.stderr
+    assert sorted(snapshot(tmp_path)) == ["kogen.yaml", "small.json"] and Path("kogen.yaml").read_text() == "mine"
+
+
+def test_a_result_is_kept_when_its_file_is_taken_during_the_search(tmp_path, monkeypatch):
+    results, search = [], sweep.Sweep.run
+
+    def search_once_and_take_the_file(self):
+        results.append(results[0] if results else search(self))
+        Path("mine.yaml").write_text("mine")
+        return results[0]
+
+    sweeps.arrange(monkeypatch.setattr, sweeps.SimulatedRig(tmp_path), poll_delay_cycles=[GOOD])
+    monkeypatch.setattr(sweep.Sweep, "run", search_once_and_take_the_file)
+    result = invoke(*TUNE, "-o", "mine.yaml")
+    (spare,) = Path(tmp_path, "state").rglob("*.yaml")
+    assert result.exit_code == 1 and f"kept in {spare}" in result.stderr and Path("mine.yaml").read_text() == "mine"
+    assert read_winner(spare).knobs == json.loads(result.stdout)["winner"]["knobs"] == {"poll_delay_cycles": GOOD}
+
+    kept = spare.read_text()
+    spare.write_text("mine too")
+    Path("mine.yaml").unlink()
+    assert kept in invoke(*TUNE, "-o", "mine.yaml").stderr
+    assert invoke(*TUNE, "-o", "mine.yaml", "--force").exit_code == 0 and Path("mine.yaml").read_text() == kept
 
 
 @pytest.mark.gpu

@@ -16,6 +16,7 @@ from benchmarks import baseline, decoder, quantised, run
 from benchmarks.rows import DEFAULT_ROWS, TOKENS, read_row
 from kogen.bench.accuracy import relative_error, transformers_logits
 from kogen.errors import DeviceError, KogenError
+from kogen.io.digests import without_digest
 from kogen.models.source import open_model
 
 SCALED = {"rope_parameters": {"rope_type": "llama3", "rope_theta": 500.0, **LLAMA3}, "tie_word_embeddings": True}
@@ -125,8 +126,14 @@ def test_a_failure_costs_one_figure(benchmarks, tmp_path):
         ("hangs", "baseline"): "not done in 2 s; raise --timeout",
         ("unknown", "kogen"): "exit status 1: no such model",
     }
-    assert json.loads((tmp_path / "results.json").read_text()) == found
+    assert json.loads(without_digest((tmp_path / "results.json").read_text())) == found
     assert re.search(r"`unknown` \| failed \| - \| - \| 1,000 \| - \| - \|", (tmp_path / "results.md").read_text())
+
+
+def test_results_of_another_origin_are_kept(benchmarks, tmp_path):
+    (tmp_path / "results.md").write_text("mine")
+    assert "results.md was not written by kogen" in benchmarks("shape", "-o", tmp_path).stderr
+    assert (tmp_path / "results.md").read_text() == "mine"
 
 
 def test_bad_input(benchmarks, monkeypatch):

@@ -197,13 +197,17 @@ def test_probe_prints_the_descriptor_or_writes_a_new_file(targets, tmp_path):
     assert row.split() == ["nvidia-geforce-rtx-3090", "sm_86", "82", "101,376", "6", "26", "850", "direct"]
 
 
-def test_probe_overwrites_nothing(targets, tmp_path):
-    (tmp_path / "card.yaml").write_text("mine")
-    with pytest.raises(kogen.TargetError, match=r"card\.yaml exists"):
+def test_probe_replaces_only_its_own_unedited_descriptor(targets, tmp_path):
+    path = tmp_path / "card.yaml"
+    path.write_text("mine")
+    with pytest.raises(kogen.KogenError, match=r"card\.yaml was not written by kogen"):
         targets("--probe", "-o", "card.yaml")
-    assert (tmp_path / "card.yaml").read_text() == "mine" and not targets.closed
-    with pytest.raises(kogen.TargetError, match=r"cannot write absent/card\.yaml: No such file"):
-        targets("--probe", "-o", "absent/card.yaml")
+    assert path.read_text() == "mine" and not targets.closed
+    assert targets("--probe", "-o", "card.yaml", "--force").exit_code == 0
+    assert targets("--probe", "-o", "card.yaml").exit_code == 0
+    path.write_text(path.read_text().replace("sms: 82", "sms: 80"))
+    with pytest.raises(kogen.KogenError, match=r"card\.yaml has been edited"):
+        targets("--probe", "-o", "card.yaml")
 
 
 def test_probe_needs_a_gpu(targets, present, tmp_path):

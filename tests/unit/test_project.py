@@ -206,15 +206,18 @@ def test_drift_fails_the_check_and_the_command_that_it_names_cures_it(built, spo
     before = snapshot(built)
     result, report = invoke("build", "--check"), json.loads(invoke("build", "--check", "--json").stdout)
     assert result.exit_code == 1 and phrase in result.stdout, result.stdout
-    assert result.stdout.endswith("To refresh, run: kogen build\n")
+    force = ["--force"] if report["needs_force"] else []
+    assert bool(force) == any(word in phrase for word in ("conclude", "blocks", "JSON"))
+    assert result.stdout.endswith(f"run: {shlex.join(['kogen', 'build', *force])}\n")
     assert (report["passed"], [drift["kind"] for drift in report["drift"]]) == (False, [kind])
     assert snapshot(built) == before
-    assert invoke(*shlex.split(report["refresh"])[1:]).exit_code == invoke("build", "--check").exit_code == 0
+    assert invoke(*shlex.split(report["refresh"])[1:], *force).exit_code == invoke("build", "--check").exit_code == 0
 
 
 @pytest.mark.parametrize("stray", ["generated/old-h200", "generated/hopper/old", f"{FIRST}/kernel.hip"])
 def test_what_no_entry_makes_is_drift_and_is_never_deleted(built, stray):
-    shutil.copy(FIRST / "kernel.cu", stray) if stray.endswith(".hip") else shutil.copytree(FIRST, stray)
+    port = (FIRST / "kernel.cu").read_text() + "// ported\n"
+    Path(stray).write_text(port) if stray.endswith(".hip") else shutil.copytree(FIRST, stray)
     assert invoke("build").exit_code == 0 and Path(stray).exists()
     result = invoke("build", "--check", "--target", "h200")
     assert result.exit_code == 1 and f"{stray}: " in result.stdout and "delete it" in result.stdout
@@ -344,7 +347,7 @@ def test_a_port_by_hand_beside_a_build_is_kept(nvidia_and_amd, tmp_path, caplog)
     before = snapshot(folder)
     write_folder(folder, nvidia, b"cubin", "sass")
     assert "kernel.hip is not part of this build" in caplog.text
-    with pytest.raises(KogenError, match=r"kernel\.hip is in the way"):
+    with pytest.raises(KogenError, match=r"kernel\.hip has been edited"):
         write_folder(folder, amd, b"hsaco", "s")
     assert snapshot(folder) == before
 
@@ -352,11 +355,11 @@ def test_a_port_by_hand_beside_a_build_is_kept(nvidia_and_amd, tmp_path, caplog)
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("kernel.cu", "// mine", "in the way"),
-        ("kernel.cubin", "mine", "in the way"),
-        ("schedule.txt", "Monday", "in the way"),
-        ("resources.json", '{"format": 1}', "in the way"),
-        ("compiler.json", "{}", "in the way"),
+        ("kernel.cu", "// mine", "was not written by kogen"),
+        ("kernel.cubin", "mine", "was not written by kogen"),
+        ("schedule.txt", "Monday", "was not written by kogen"),
+        ("resources.json", '{"format": 1}', "was not written by kogen"),
+        ("compiler.json", "{}", "was not written by kogen"),
         ("resources.json", '{"format": 2}', "needs a newer kogen"),
     ],
 )
@@ -369,14 +372,13 @@ def test_a_file_that_kogen_did_not_write_is_not_replaced(project, name, content,
 
 
 def test_a_failed_write_leaves_the_earlier_build_whole(built, monkeypatch):
-    def write_until_full(path, content, write=Path.write_bytes):
-        if "cubin" in path.name:
+    def sync_until_full(descriptor):
+        if os.fstat(descriptor).st_size == len("listing\n"):  # The last file.
             raise OSError(28, "No space left on device")
-        write(path, content)
 
     save_config(Path("models/small.json"), num_hidden_layers=3)
     before = snapshot(built)
-    monkeypatch.setattr(Path, "write_bytes", write_until_full)
+    monkeypatch.setattr(os, "fsync", sync_until_full)
     assert "No space left" in invoke("build").stderr
     assert snapshot(built) == before
 

@@ -11,7 +11,7 @@ from builds import invoke
 
 import kogen
 from kogen.cli import tuning
-from kogen.files import check_writable
+from kogen.io.outputs import check_file
 from kogen.models.source import open_model
 from kogen.schedule.knobs import Knobs, read_knobs
 from kogen.schedule.planner import plan
@@ -193,10 +193,10 @@ def test_a_password_in_a_drivers_error_is_hidden(monkeypatch):
 
 def test_an_output_that_cannot_be_written_is_refused_beforehand(tmp_path):
     (tmp_path / "file").touch()
-    check_writable(tmp_path / "new" / "a.yaml")
+    check_file(tmp_path / "new" / "a.yaml")
     for path in (tmp_path, tmp_path / "file" / "a.yaml"):
         with pytest.raises(kogen.KogenError, match="-o"):
-            check_writable(path)
+            check_file(path)
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,1 @@
+"""Files and terminals: reading what users saved, and writing without harm to what is there."""

@@ -198,27 +198,32 @@ def find_obstacles(folder: Path, files: Mapping[str, bytes]) -> list[Obstacle]:
     return obstacles
 
 
-def write_folder(
-    folder: Path, contents: Contents, binary: bytes, listing: str, *, force: bool = False, git_rules: bool = False
-) -> None:
+def write_folder(folder: Path, contents: Contents, binary: bytes, listing: str, force: bool = False) -> None:
+    replace_build(folder, all_files(contents, binary, listing), force=force)
+
+
+def replace_build(folder: Path, files: Mapping[str, bytes], *, force: bool = False, git_rules: bool = False) -> None:
     """Replaces an earlier build, of either vendor. `git_rules` adds those rules for git that the folder lacks.
 
     A kill at any point leaves only files that the next build knows as kogen's. Each text file has its own digest, and
     the old binary and listing are deleted before the compiler's report, which has theirs, is replaced.
     """
-    files, what = all_files(contents, binary, listing), f"the build to {folder}"
+    what = f"the build to {folder}"
     check_folder(folder, what)
     refuse(find_obstacles(folder, files), force)
     with reporting(what), lock_folder(folder) as locked:
         refuse(find_obstacles(folder, files), force)  # Another build may have finished while this one waited.
-        for name, rules in _GIT_RULES.items() if git_rules else ():
-            if not os.path.lexists(folder / name):
-                files[name] = rules.encode()
+        lacking = [name for name in _GIT_RULES if git_rules and not os.path.lexists(folder / name)]
+        rules = {name: _GIT_RULES[name].encode() for name in lacking}
         compiled = [name for name in _COMPILED if name in files]
-        locked.replace(files, remove=[*compiled, *_outdated(folder, files), *_abandoned(folder)])
-    for name in (*COMMITTED, *_COMPILED):
-        if name not in files and os.path.lexists(folder / name):
+        locked.replace({**files, **rules}, remove=[*compiled, *_outdated(folder, files), *_abandoned(folder)])
+    for name in _other_vendors(files):
+        if os.path.lexists(folder / name):
             _log.warning("%s is not part of this build, and was left as it is", folder / name)
+
+
+def _other_vendors(files: Mapping[str, bytes]) -> list[str]:
+    return [name for names in KERNEL_FILES.values() if names.source not in files for name in names]
 
 
 def _outdated(folder: Path, files: Mapping[str, bytes]) -> list[str]:
@@ -228,7 +233,7 @@ def _outdated(folder: Path, files: Mapping[str, bytes]) -> list[str]:
         earlier = set(KERNEL_FILES[_read_report(folder)["vendor"]])
     except KogenError:
         earlier = set(digests)
-    others = [folder / name for names in KERNEL_FILES.values() if names.source not in files for name in names]
+    others = [folder / name for name in _other_vendors(files)]
     return [
         path.name
         for path in others

@@ -15,7 +15,7 @@ import click
 from click.core import ParameterSource
 
 from kogen.batching import Batching
-from kogen.build_folder import all_files, find_obstacles, write_folder
+from kogen.build_folder import all_files, find_obstacles, replace_build
 from kogen.built import Build
 from kogen.cli import options
 from kogen.compiler import Rendered
@@ -80,9 +80,10 @@ def build(
     rendered = [job.render() for job in selection.jobs]  # A bad entry stops the command before anything is written.
     _check_folders(selection.jobs, [kernel.contents.committed_files() for kernel in rendered], force)
     compiled = [_compile(job, kernel) for job, kernel in zip(selection.jobs, rendered, strict=True)]
-    _check_folders(selection.jobs, [all_files(b._contents, b.binary, b.listing) for b, _ in compiled], force)
-    for job, (built, written) in zip(selection.jobs, compiled, strict=True):
-        write_folder(job.folder, built._contents, built.binary, built.listing, force=force, git_rules=job.committed)
+    contents = [all_files(built._contents, built.binary, built.listing) for built, _ in compiled]
+    _check_folders(selection.jobs, contents, force)
+    for job, files, (built, written) in zip(selection.jobs, contents, compiled, strict=True):
+        replace_build(job.folder, files, force=force, git_rules=job.committed)
         if not as_json:
             if len(rendered) == 1:
                 click.echo(built.schedule)

@@ -10,7 +10,8 @@ from pathlib import Path
 
 import click
 
-from kogen.build_folder import add_git_rules
+from kogen.build_folder import replace_build
+from kogen.io.authorship import Refusal
 from kogen.review.project import PROJECT_FILE, read_project
 from tools.digests import machine_code
 from tools.digests.outputs import ROOT, Output, render_all
@@ -52,10 +53,10 @@ def main(write: bool, only: str, save: Path | None, other: str | None) -> None:
 def _write_readable_builds() -> None:
     """The files that `kogen build` would write and git would keep. They need no compiler."""
     for job in read_project(ROOT / PROJECT_FILE).jobs:
-        job.folder.mkdir(exist_ok=True)
-        add_git_rules(job.folder)
-        for name, content in job.render().contents.committed_files().items():
-            (job.folder / name).write_bytes(content)
+        try:
+            replace_build(job.folder, job.render().contents.committed_files(), git_rules=True)
+        except Refusal as refusal:
+            sys.exit(str(Refusal(refusal.obstacles, "--force to `kogen build`")))
 
 
 def _machine_code_changes(outputs: Sequence[Output], other: str, only: str) -> dict[str, list[str]]:

@@ -3168,3 +3168,4 @@ KERNEL(generate, kThreads, Launch) {
   serve(b);
   if (thread == 0) b.shared.leaving = 1;
 }
+// kogen-sha256:8520f0e37eb15b09ba93f11550476d1c09d6ee52eabde6aba1dad504873edc83

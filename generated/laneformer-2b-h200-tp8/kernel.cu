@@ -2658,3 +2658,4 @@ KERNEL(generate, kThreads, Launch) {
   serve(b);
   if (thread == 0) b.shared.leaving = 1;
 }
+// kogen-sha256:c7e4849089bda33540c20b20fab79411f12c14b612b6524e1a9f2f090efbacf3

@@ -2726,3 +2726,4 @@ KERNEL(generate, kThreads, Launch) {
   serve(b);
   if (thread == 0) b.shared.leaving = 1;
 }
+// kogen-sha256:12df37b98f6c49d4768bae59d0b68e30a192a63bb7b12d286ab505ee9977a11b

@@ -1181,3 +1181,4 @@ KERNEL(layer_down_proj_product, kThreads, Pass) {
     return at.value(LAYER_O_PROJ) + dots[0];
   });
 }
+// kogen-sha256:eebd2014d9856a750ad05c37bb26f02749c3a5c19b116f8fdf037bd498ffd55b

@@ -2207,3 +2207,4 @@ KERNEL(generate, kThreads, Launch) {
   serve(b);
   if (thread == 0) b.shared.leaving = 1;
 }
+// kogen-sha256:80bdf7ba04f407bffef0110e5d26f08923876dd9adc7897d09c40e80899f2874

@@ -2277,3 +2277,4 @@ KERNEL(generate, kThreads, Launch) {
   serve(b);
   if (thread == 0) b.shared.leaving = 1;
 }
+// kogen-sha256:dca215c677fba2c2bd504ce4eed43c5551ca4d9dcbc3cc256e9afc855cd0a289

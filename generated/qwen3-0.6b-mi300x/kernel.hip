@@ -2282,3 +2282,4 @@ KERNEL(generate, kThreads, Launch) {
   serve(b);
   if (thread == 0) b.shared.leaving = 1;
 }
+// kogen-sha256:385079ee0a72412f23b0e530e7bbeec39e810b55bcff41b37311902a4e1c5303

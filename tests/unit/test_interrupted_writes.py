@@ -29,7 +29,7 @@ def write_build(tmp_path_factory):
     def write(folder, version, vendor="nvidia"):
         resources = {**base.resources, "vendor": vendor, "blocks": version}
         contents = replace(base, source=f"int a{version};\n", schedule=f"version {version}\n", resources=resources)
-        write_folder(folder, contents, bytes([0, version]), f"listing {version}\n", git_rules=True)
+        write_folder(folder, contents, bytes([0, version]), f"listing {version}\n")
 
     return write
 

@@ -11,11 +11,11 @@ import numpy as np
 
 import kogen
 from kogen.bench.accuracy import Array, relative_error, transformers_logits
-from kogen.checkpoint.tokenizer import Tokenizer
 from kogen.cli import options
 from kogen.extras import require_extra
 from kogen.models.source import open_model
 from kogen.schedule.geometry import MAX_ROWS
+from kogen.text.tokenizer import Tokenizer
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TOPIC = "objects"  # Of the language reference, as `help()` has it. It is prose throughout.

@@ -12,9 +12,9 @@ from prometheus_client.parser import text_string_to_metric_families
 from tokenizer_files import BOS, add_tokenizer
 
 from benchmarks.serving.paced import PacedKernel, paced_backend
-from kogen.checkpoint.tokenizer import Tokenizer
 from kogen.serve.server import Server, listen
 from kogen.serve.settings import Settings
+from kogen.text.tokenizer import Tokenizer
 
 HELLO = [{"role": "user", "content": "Hi"}]
 TOOL_TEMPLATE = (

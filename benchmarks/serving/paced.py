@@ -13,8 +13,8 @@ from types import SimpleNamespace
 from typing import Any, cast
 
 from kogen.engine.launches import Kernels
-from kogen.engine.loading import tokenizer_of
 from kogen.engine.runner import Runner
+from kogen.engine.tokenizer_loading import TokenizerLoading
 from kogen.models.source import open_model
 from kogen.render.abi import Finish
 from kogen.runtime.launcher import Order, Outcome
@@ -69,7 +69,8 @@ class PacedKernel:
 def paced_backend(model: str, kernel: PacedKernel) -> LocalBackend:
     """MODEL gives the tokenizer, the chat template and the end tokens."""
     opened = open_model(model, None, weights=True)
-    return LocalBackend(opened, Runner(Kernels(cast(Any, kernel), cast(Any, kernel))), tokenizer_of(opened))
+    runner = Runner(Kernels(cast(Any, kernel), cast(Any, kernel)))
+    return LocalBackend(opened, runner, TokenizerLoading(opened).result())
 
 
 def _serve(model: str, rate: float, batch: int) -> None:

@@ -13,7 +13,15 @@ from huggingface_hub import errors, utils
 from kogen.errors import CheckpointError
 
 SETTINGS_FILES = ("config.json", "generation_config.json")
-TEXT_FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.j*")
+VOCABULARY_FILES = (
+    *("tokenizer.json", "tokenizer.*.json", "tekken.json", "vocab.json", "vocab.txt", "merges.txt", "bpe.codes"),
+    *("tokenizer.model*", "spiece.model", "spm.model", "sentencepiece*.model", "tiktoken.model"),
+)
+TEXT_FILES = (
+    *VOCABULARY_FILES,
+    *("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
+    *("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja"),
+)
 WEIGHT_FILES = ("model.safetensors", "model.safetensors.index.json", "model-*.safetensors")
 
 

@@ -16,6 +16,7 @@ import click
 
 from kogen.batching import Batching
 from kogen.cli import options
+from kogen.cli.chat_template import chat_template
 from kogen.extras import require_extra
 from kogen.serve.backend import Backend
 from kogen.serve.settings import KEY_VARIABLE, KEYS_VARIABLE, Settings
@@ -89,6 +90,7 @@ def _backend(
 @click.option("--ray-address", metavar="HOST:PORT", help="The Ray cluster of the replicas. [a new one, on loopback]")
 @options.batching
 @options.loading
+@chat_template
 def serve(
     model: str,
     host: str,

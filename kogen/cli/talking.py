@@ -16,8 +16,9 @@ import click
 import kogen
 from kogen.batching import Batching
 from kogen.cli import options
+from kogen.cli.chat_template import chat_template
 from kogen.engine import options as checks
-from kogen.engine.replies import Prompt
+from kogen.engine.prompts import Prompt
 from kogen.text_files import read_lines, read_stream, read_text
 
 _PIPE = "standard input"
@@ -37,6 +38,7 @@ _max_tokens = click.option("--max-tokens", type=int, default=256, show_default=T
 @options.as_json
 @options.batching
 @options.loading
+@chat_template
 def run(
     model: str,
     prompt: str | None,
@@ -58,7 +60,7 @@ def run(
         if not re.fullmatch(r"\[?[0-9,\s]*\]?", prompt.strip()):
             raise click.UsageError(f"with --ids the prompt is numbers, such as '1 15 7', not {prompt!r:.60}")
         given = [int(number.lstrip("0")[:20] or 0) for number in re.findall("[0-9]+", prompt)]
-    with kogen.load(model, **load, **vars(batching)) as engine:
+    with kogen.load(model, **load, **vars(batching), first_prompt=given) as engine:
         reply, figures = _answer(engine, given, request, "none" if as_json else "ids" if ids else "text")
     if as_json:
         options.print_json({**asdict(reply), **figures, "weights": load["weights"]})
@@ -72,13 +74,15 @@ def run(
 @_stop
 @options.batching
 @options.loading
+@chat_template
 def chat(model: str, system: str | None, load: dict[str, Any], batching: Batching, **request: Any) -> None:
     """Converse, reusing the KV cache. /reset forgets, Ctrl-C stops a reply, Ctrl-D leaves."""
     _check_request(**request)
     lines = iter(sys.stdin) if sys.stdin.isatty() else read_lines(sys.stdin.buffer, _PIPE, kogen.RequestError)
     opening = [{"role": "system", "content": system}] if system else []
     history = opening
-    with kogen.load(model, **load, **vars(batching)) as engine:
+    greeting = [*opening, {"role": "user", "content": "Hi"}]
+    with kogen.load(model, **load, **vars(batching), first_prompt=greeting) as engine:
         while True:
             click.echo("> ", nl=False, err=True)
             line = next(lines, "")

@@ -10,13 +10,14 @@ from typing import Self, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from kogen.checkpoint.tokenizer import Message, Tokenizer
 from kogen.engine import options
 from kogen.engine.jobs import Job, not_finite
-from kogen.engine.replies import Piece, Prompt, Reply, Request, Writer
+from kogen.engine.prompts import Prompt, PromptEncoder, is_chat
+from kogen.engine.replies import Piece, Reply, Request, Writer
 from kogen.engine.runner import Runner
 from kogen.errors import DeviceError, RequestError
 from kogen.models.source import Model
+from kogen.text.tokenizer import Tokenizer
 
 
 class Engine:
@@ -25,6 +26,7 @@ class Engine:
     def __init__(self, model: Model, runner: Runner, tokenizer: Tokenizer | None) -> None:
         self._model, self._runner, self._tokenizer = model, runner, tokenizer
         self._embedded = model.graph.table_rows("tokens") or 0
+        self._prompts = PromptEncoder(model, tokenizer, runner.memory.context)
 
     @property
     def device(self) -> str:
@@ -114,6 +116,7 @@ class Engine:
     def close(self) -> None:
         """Stop the kernel and free the device's memory."""
         self._runner.close()
+        self._prompts.close()
 
     def __enter__(self) -> Self:
         return self
@@ -121,39 +124,17 @@ class Engine:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _text_tools(self, need: str) -> Tokenizer:
-        if self._tokenizer is None:
-            raise RequestError(f"{need} a tokenizer.json, and {self._model.name} has none; use token ids")
-        return self._tokenizer
-
-    def _encode(self, prompt: Prompt) -> list[int]:
-        if isinstance(prompt, str):
-            prompt = self._text_tools("a text prompt needs").encode(prompt)
-        elif _is_chat(prompt):
-            messages = cast(Sequence[Message], prompt)
-            if not all(isinstance(message.get("role"), str) and "content" in message for message in messages):
-                raise RequestError('each chat message needs a "role" and a "content"')
-            if not all(isinstance(message["content"], str) or message.get("tool_calls") for message in messages):
-                raise RequestError('the "content" of a chat message must be text')
-            prompt = self._text_tools("chat messages need").encode_chat(messages)
-        return options.token_ids(prompt, self._embedded)
-
     def _writer(self, request: Request) -> Writer:
         self._runner.check_process()
-        tokens = self._encode(request.prompt)
-        if len(tokens) >= self.context:
-            raise RequestError(
-                f"the prompt has {len(tokens):,} tokens, which leaves no room for a reply in a context of "
-                f"{self.context:,}; shorten it, or load the model with a larger context"
-            )
+        tokens = self._prompts.encode(request.prompt)
         limit = min(len(tokens) + options.integer(request.max_tokens, "max_tokens", 1), self.context)
         vocabulary = self._model.graph.vocabulary
         sampling = options.sampling(request.temperature, request.top_k, request.top_p, request.seed, vocabulary)
         stops = options.stop_strings(request.stop)
         if stops:
-            self._text_tools("stop strings need")
-        job = Job(tokens, limit, sampling, self._model.end_tokens)
-        return Writer(job, self._tokenizer, stops, _is_chat(request.prompt))
+            self._prompts.need_tokenizer("stop strings need")
+        job = Job(tokens, limit, sampling, self._prompts.end_tokens)
+        return Writer(job, self._tokenizer, stops, is_chat(request.prompt))
 
     def _pieces(self, writer: Writer) -> Generator[Piece, None, None]:
         job = writer.job
@@ -187,7 +168,3 @@ class Engine:
         finally:
             self._runner.dismiss([writer.job for writer in running])
         return list(written.values())
-
-
-def _is_chat(prompt: Prompt) -> bool:
-    return isinstance(prompt, Sequence) and bool(prompt) and all(isinstance(item, Mapping) for item in prompt)

@@ -12,17 +12,17 @@ import rich.progress
 from pydantic import PositiveInt, TypeAdapter, ValidationError
 
 from kogen.batching import Batching
-from kogen.checkpoint.tokenizer import Tokenizer
 from kogen.engine import options, prefills
 from kogen.engine.drafting import plan_drafting
 from kogen.engine.engine import Engine
 from kogen.engine.launches import SHORTEST_PREFILL, Kernels
+from kogen.engine.prompts import Prompt
 from kogen.engine.runner import Runner
-from kogen.errors import CheckpointError, RequestError
+from kogen.engine.tokenizer_loading import TokenizerLoading
+from kogen.errors import RequestError
 from kogen.models.source import Architecture, Model, ModelName, open_model
 from kogen.parallel import Parallelism
 from kogen.planned import Planned, plan_batch, plan_model
-from kogen.render.abi import MAX_END_TOKENS
 from kogen.render.kernel import render_kernel
 from kogen.runtime.batch import ResidentBatch
 from kogen.runtime.cards import choose_card
@@ -39,6 +39,8 @@ from kogen.schedule.program import Schedule
 from kogen.target.card import target_on
 from kogen.target.loading import DEFAULT_TARGET, TargetName, load_target
 from kogen.target.schema import Target
+from kogen.text.files import TemplateName, read_chat_template
+from kogen.text.tokenizer import Tokenizer
 from kogen.toolchain.kernels import compile_kernel
 
 DEFAULT_CONTEXT = 8192
@@ -65,6 +67,8 @@ def load(
     prefill: bool | None = None,
     shared_gpu: bool = False,
     weights: str | None = None,
+    chat_template: TemplateName | None = None,
+    first_prompt: Prompt | None = None,
 ) -> Engine:
     """Compile `model` and load it. Use the engine in a `with` block, or close it.
 
@@ -76,10 +80,22 @@ def load(
     Up to `batch` requests share each pass over the weights. With `speculate` (lookup or mtp) or a `draft` model, a
     pass also checks up to `draft_tokens` guesses. Neither changes a reply. `prefill` reads prompts in wide chunks; by
     default a GPU does that if the model and its memory allow.
+
+    `chat_template` is a Jinja file, or its source, to use in place of the checkpoint's. If `first_prompt` would be
+    refused, that happens before the weights are loaded.
     """
     given = (model, target, device, tp, context, arch, knobs, simulation, progress, tuned)
     batching = Batching(batch, speculate, draft, draft_tokens, prefill)
-    return Engine(*open_runner(*given, batching=batching, shared_gpu=shared_gpu, reads_prompts=True, weights=weights))
+    opened, runner, tokenizer = open_runner(
+        *given,
+        batching=batching,
+        shared_gpu=shared_gpu,
+        reads_prompts=True,
+        weights=weights,
+        chat_template=chat_template,
+        first_prompt=first_prompt,
+    )
+    return Engine(opened, runner, tokenizer)
 
 
 def open_runner(
@@ -99,10 +115,12 @@ def open_runner(
     emulated_link_us: float | None = None,
     reads_prompts: bool = False,
     weights: str | None = None,
+    chat_template: TemplateName | None = None,
+    first_prompt: Prompt | None = None,
 ) -> tuple[Model, Runner, Tokenizer | None]:
     """Everything that can be wrong with the input is found before any device memory is taken.
 
-    Only a runner that `reads_prompts` gets prefill unasked.
+    Only a runner that `reads_prompts` gets a tokenizer, and prefill unasked.
     """
     parallel, batching = Parallelism(tp, shared_gpu, emulated_link_us), batching or Batching()
     if emulated_link_us is not None and batching.prefill:
@@ -110,25 +128,17 @@ def open_runner(
     settings, simulation = read_knobs(knobs), simulation or Simulation()
     if not isinstance(simulation, Simulation):
         raise RequestError(f"simulation must be a kogen.Simulation, not {simulation!r:.60}")
+    template = None if chat_template is None else read_chat_template(chat_template)
     named = None if target is None else load_target(target)
     card = choose_card(device, named.vendor if named else None)
     cards, real = (choose_cards(card, parallel.gpus), target_on(card, named)) if card else ([], None)
     opened = open_model(model, arch, weights=True, progress=progress, quantised=weights, mtp=batching.mtp)
     chosen = real or _simulated_target(named, settings, simulation, parallel.hosted(opened.graph.lanes))
-    if len(opened.end_tokens) > MAX_END_TOKENS:
-        raise CheckpointError(f"{opened.name} has {len(opened.end_tokens)} end tokens; the limit is {MAX_END_TOKENS}")
-    tokenizer, draft = tokenizer_of(opened), batching.open_draft(opened, arch, weights=True, progress=progress)
+    draft = batching.open_draft(opened, arch, weights=True, progress=progress)
     length = choose_context(opened, context, draft)
-    if (
-        draft
-        and tokenizer
-        and (drafts_own := tokenizer_of(draft))
-        and (token := tokenizer.first_difference(drafts_own))
-    ):
-        raise CheckpointError(
-            f"{draft.name} cannot draft for {opened.name}: their tokenizers give {token!r} different ids; "
-            "choose a draft model of the same family"
-        )
+    text = TokenizerLoading(opened, template) if reads_prompts or draft else None
+    if text and first_prompt is not None:
+        text.check_early(first_prompt, length)
 
     def plan_wide(single: Planned) -> list[Planned]:
         return [plan_batch(single, opened, arch, knobs, batching, draft, parallel)] if batching.plan else []
@@ -152,11 +162,14 @@ def open_runner(
             require_room(machine, footprint(schedules, length) if lacks_room else need)
         if lacks_room:
             readers = prefills.do_without("its buffers do not fit in memory")
+        if text:
+            text.start()
         with ThreadPoolExecutor(1) as beside:
             compiling = beside.submit(prefills.compile_all, machines[0], readers, unasked)
             single, kernel = first.attempt(load_kernel)
             plans = first_wide if single is first else plan_wide(single)
             wide = [planned.attempt(load_kernel) for planned in plans]
+        tokenizer = text.check(first_prompt, length, draft) if text else None
         widest = wide[0][0].schedule if wide else single.schedule
         memory = ModelMemory(machines, widest, length)
         batch = ResidentBatch(memory, widest, wide[0][1]) if wide else None
@@ -167,10 +180,6 @@ def open_runner(
         close_devices(machines)
         raise
     return opened, Runner(kernels, plan_drafting(single.schedule, widest)), tokenizer
-
-
-def tokenizer_of(model: Model) -> Tokenizer | None:
-    return Tokenizer(model.folder) if model.folder and (model.folder / "tokenizer.json").exists() else None
 
 
 def _load_weights(memory: ModelMemory, widest: Schedule, models: Sequence[Model], progress: bool) -> None:

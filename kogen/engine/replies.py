@@ -6,12 +6,12 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Literal, Self, cast
 
-from kogen.checkpoint.tokenizer import Message, Tokenizer
 from kogen.engine.jobs import Job
-from kogen.engine.text import Channels, Decode, Detokenizer, StopFilter
+from kogen.engine.prompts import Prompt
 from kogen.render.abi import Finish
+from kogen.text.streaming import Channels, Decode, Detokenizer, StopFilter
+from kogen.text.tokenizer import Tokenizer
 
-Prompt = str | Sequence[int] | Sequence[Message]
 FinishReason = Literal["stop", "length"]
 
 

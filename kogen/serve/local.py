@@ -10,7 +10,6 @@ from dataclasses import replace
 from typing import Any, Self
 
 from kogen.batching import Batching
-from kogen.checkpoint.tokenizer import Tokenizer
 from kogen.engine.jobs import Job
 from kogen.engine.loading import open_runner
 from kogen.engine.replies import Writer
@@ -23,9 +22,11 @@ from kogen.serve.driver import Driver
 from kogen.serve.prompts import Prompts
 from kogen.serve.tickets import Ticket
 from kogen.serve.tools import CallReader
+from kogen.text.tokenizer import Tokenizer
 
 # An event costs both ends far more than a token does. So after the first, tokens gather for this long.
 GATHER_S = 0.005
+_PREPARING = 16  # Prompts that are encoded side by side, so that a slow one holds up no other.
 
 
 class LocalBackend:
@@ -34,7 +35,7 @@ class LocalBackend:
         self.about = About(model.name, memory.device.name, memory.context, memory.seats, tokenizer is not None)
         self._devices = [device for device in memory.devices if device.prelude != "sim"]
         self._prompts, self._gather_s = Prompts(model, tokenizer, memory.context), gather_s
-        self._preparing = ThreadPoolExecutor(2, "kogen-prompts")
+        self._preparing = ThreadPoolExecutor(_PREPARING, "kogen-prompts")
         self._driver = Driver(runner)
 
     @classmethod
@@ -56,8 +57,6 @@ class LocalBackend:
             while not finish:
                 pieces = await ticket.take(gather_s)
                 text, finish, gather_s = "".join(pieces), pieces[-1].finish_reason, self._gather_s
-                if finish == "length":  # It may have cut a character in two.
-                    text = "".join(pieces[:-1]) + pieces[-1].rstrip("\N{REPLACEMENT CHARACTER}")
                 tokens = [piece.token_ids[0] for piece in pieces]
                 update = Update(reader.push(text) if reader else text, tokens, job.prompt_length, job.reused, finish)
                 if finish and reader and isinstance(ask.prompt, Chat):

@@ -183,9 +183,9 @@ class _Message(_Fields):
         return self
 
     def for_template(self, place: str) -> dict[str, Any]:
-        """Templates know no `developer`, and take a call's arguments as an object."""
+        """Templates take a call's arguments as an object."""
         message = self.model_dump(include={"name", "tool_call_id"}, exclude_none=True)
-        message |= {"role": "system" if self.role == "developer" else self.role, "content": self.content or ""}
+        message |= {"role": self.role, "content": self.content or ""}
         for number, call in enumerate(self.tool_calls):
             param = f"{place}.tool_calls[{number}].function.arguments"
             arguments = parse_object(call.function.arguments or "{}", param, param)

@@ -8,10 +8,10 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from kogen.engine.text import StopFilter
 from kogen.serve.backend import Call
 from kogen.serve.bodies import parse_object
 from kogen.serve.refusals import ApiError
+from kogen.text.streaming import StopFilter
 
 
 @dataclass(frozen=True)

@@ -86,7 +86,7 @@ def test_models(site):
         ("EN, ENx", {"stop": ["END", "z"]}, "EN, ENx", "stop"),
         ("é東🙂\u2028!", {"stop": "!"}, "é東🙂\u2028", "stop"),
         ("a東京", {"stop": "京"}, "a東", "stop"),
-        ("a東", {"max_completion_tokens": 3}, "a", "length"),
+        ("a東", {"max_completion_tokens": 3}, "a\N{REPLACEMENT CHARACTER}", "length"),  # As `run` and transformers.
     ],
 )
 def test_no_part_of_a_stop_string_or_a_character_leaks(site, said, options, text, reason):
@@ -268,8 +268,8 @@ def test_a_key_and_a_template_without_tools(tiny, tmp_path):
 
 def test_documents_reach_a_template_that_reads_them_and_tools_that_it_drops_are_refused(tiny, tmp_path):
     with speaking(tiny("llama"), tmp_path, "<tool_call>{{ documents }}{{ messages[0].content }}") as site:
-        site.chat(extra_body={"chat_template_kwargs": {"documents": ["d"]}})
-        assert site.kernel.prompts == ["<tool_call>['d']Hi"]
+        site.chat(extra_body={"chat_template_kwargs": {"documents": [{"text": "d"}]}})
+        assert site.kernel.prompts == ["<tool_call>[{'text': 'd'}]Hi"]
         with pytest.raises(openai.BadRequestError, match="does not show tools"):
             site.chat([{"role": "user", "content": "The weather?"}], tools=[WEATHER])
 

@@ -11,12 +11,12 @@ from servers import HELLO
 from tokenizer_files import add_tokenizer
 from tokenizers import Tokenizer as Backend
 
-from kogen.checkpoint.tokenizer import Tokenizer
 from kogen.models.source import open_model
 from kogen.serve.backend import Ask, Chat
 from kogen.serve.prompts import Prompts
 from kogen.serve.refusals import ApiError
 from kogen.serve.tools import FORMATS, CallReader, find_format
+from kogen.text.tokenizer import Tokenizer
 
 F = '{"name": "f", "arguments": {"a": 1}}'
 THOUGHT = f"<think>Perhaps <tool_call>{F}</tool_call>?</think>"

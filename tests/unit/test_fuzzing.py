@@ -22,12 +22,13 @@ from tokenizer_files import add_tokenizer
 
 from kogen import KogenError, resources
 from kogen.checkpoint.shards import read_entries
-from kogen.checkpoint.tokenizer import Tokenizer
 from kogen.compiler import render
 from kogen.documents import read_json, read_yaml
 from kogen.models.source import FAMILIES, open_model
 from kogen.review.project import read_project
 from kogen.target.loading import load_target
+from kogen.text.chats import Conversation
+from kogen.text.tokenizer import Tokenizer
 from kogen.tune.winner import read_winner
 
 SCALE = int(os.environ.get("KOGEN_FUZZ", 1))
@@ -174,7 +175,9 @@ def test_tokenizer_files(tmp_path, data):
     with suppress(KogenError):
         tokenizer = Tokenizer(tmp_path)
         assert isinstance(tokenizer.decode(tokenizer.encode("hi")), str)
-        assert all(token >= 0 for token in tokenizer.encode_chat([{"role": "user", "content": "hi"}]))
+        assert all(
+            token >= 0 for token in tokenizer.encode_chat(Conversation([{"role": "user", "content": "hi"}])).token_ids
+        )
 
 
 @pytest.fixture(scope="module")

@@ -11,12 +11,13 @@ from tokenizers import Tokenizer as Backend
 from tokenizers import decoders, models, pre_tokenizers
 
 import kogen
-from kogen.checkpoint.tokenizer import Tokenizer
 from kogen.engine.jobs import Job
 from kogen.engine.replies import Reply, Writer
-from kogen.engine.text import Detokenizer, StopFilter
 from kogen.runtime.batch import Made
 from kogen.runtime.launcher import Sampling
+from kogen.text.chats import Conversation
+from kogen.text.streaming import Detokenizer, StopFilter
+from kogen.text.tokenizer import Tokenizer
 
 MESSAGES = [{"role": "user", "content": "café?"}, {"role": "assistant", "content": "oui"}]
 
@@ -33,7 +34,7 @@ def streamed(decode, ids):
 
 def test_ids_equal_those_of_transformers_with_one_bos(folder):
     ours, theirs = Tokenizer(folder), transformers.AutoTokenizer.from_pretrained(folder)
-    chat = ours.encode_chat(MESSAGES)
+    chat = ours.encode_chat(Conversation(MESSAGES)).token_ids
     assert chat == theirs.apply_chat_template(MESSAGES, add_generation_prompt=True)["input_ids"]
     assert chat.count(BOS) == 1
     assert ours.encode("a long prompt") == theirs("a long prompt")["input_ids"]
@@ -45,14 +46,14 @@ def test_ids_equal_those_of_transformers_with_one_bos(folder):
         (None, kogen.RequestError, "no chat template"),
         ("{{ raise_exception('roles must alternate') }}", kogen.RequestError, "roles must alternate"),
         ("{{ messages.__class__.__mro__ }}", kogen.RequestError, "unsafe"),
-        ([True, {"name": "tools"}], kogen.RequestError, "no chat template"),
+        ([{"name": "tools", "template": "a"}], kogen.RequestError, "no chat template named default, only tools"),
         pytest.param("{{" + "(" * 999 + "1" + ")" * 999 + "}}", kogen.CheckpointError, "too deeply", id="nested"),
         ("\n{% if %}", kogen.CheckpointError, "line 2"),
     ],
 )
 def test_faulty_templates(tmp_path, template, error, message):
     with pytest.raises(error, match=message):
-        Tokenizer(add_tokenizer(tmp_path, template)).encode_chat(MESSAGES)
+        Tokenizer(add_tokenizer(tmp_path, template)).encode_chat(Conversation(MESSAGES))
 
 
 def test_a_tokenizer_that_names_an_absent_token(tmp_path):

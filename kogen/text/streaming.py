@@ -6,6 +6,8 @@ from collections.abc import Callable, Sequence
 
 Decode = Callable[[Sequence[int]], str]
 _LOOK_BACK = 8  # Tokens: two characters, if each byte is one.
+_LONGEST_WAIT = 32  # Tokens. It bounds the window, which keeps the time linear.
+_REPLACEMENT = "\N{REPLACEMENT CHARACTER}"
 
 
 class Detokenizer:
@@ -20,21 +22,36 @@ class Detokenizer:
     def __init__(self, decode: Decode, before: Sequence[int] = ()) -> None:
         self._decode = decode
         endings = (list(before[-count:]) for count in range(1, min(len(before), _LOOK_BACK) + 1))
-        whole = (end for end in endings if (text := decode(end)) and "\N{REPLACEMENT CHARACTER}" not in text)
+        whole = (end for end in endings if (text := decode(end)) and _REPLACEMENT not in text)
         self._window = next(whole, list[int]())
         self._shown = len(self._window)  # Tokens of the window whose text is out.
+        self._text = decode(self._window)
+        self._sent = len(self._text)  # Characters of the window's text that are out.
 
     def push(self, token: int) -> str:
-        self._window.append(token)
-        text = self.rest()
-        if not text or text.endswith("\N{REPLACEMENT CHARACTER}"):
+        before, text = self._text, self._decode([*self._window, token])
+        if text == before and not self._decode([token, token]):  # It has no text, as a special token has none.
             return ""
-        self._window = self._window[self._shown :]
-        self._shown = len(self._window)
-        return text
+        self._window.append(token)
+        self._text = text
+        new = self.rest()
+        # Decoders that give a U+FFFD for each byte of half a character give fewer once it is whole.
+        if new and (not new.endswith(_REPLACEMENT) or len(text) < len(before)):
+            self._keep(self._window[self._shown :], held=0)
+            self._shown = len(self._window)
+            return new
+        if len(self._window) > _LONGEST_WAIT:  # Only the last character can still change.
+            self._keep(self._window[-_LOOK_BACK:], held=len(new[-1:]))
+            self._shown = 0
+            return new[:-1]
+        return ""
 
     def rest(self) -> str:
-        return self._decode(self._window)[len(self._decode(self._window[: self._shown])) :]
+        return self._text[self._sent :]
+
+    def _keep(self, window: list[int], held: int) -> None:
+        self._window, self._text = window, self._decode(window)
+        self._sent = len(self._text) - held
 
 
 class Channels:

@@ -1,0 +1,5 @@
+"""Text and chats to token ids, and token ids to text.
+
+transformers' tokenizer does the encoding, in worker processes. `worker` and the modules that it imports run there;
+callers use `tokenizer`, `files` and `streaming`.
+"""

@@ -1,0 +1,70 @@
+"""Finds a tokenizer's marks: the tokens that give a chat its structure, and that a user's text must not become."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from kogen.errors import RequestError
+from kogen.text.chats import Conversation
+from kogen.text.rendering import Renderer
+
+_TAG = re.compile(r"<[^\s<>]*[^\W\d_][^\s<>]*>|<<[^\s<>]+>>|\[[^\s\[\]]*[^\W\d_][^\s\[\]]*\]")
+_OTHER_ROLES = ("developer", "tool", "ipython", "observation", "function")
+_SYSTEM, _USER, _ASSISTANT = ({"role": role, "content": "0"} for role in ("system", "user", "assistant"))
+_TURNS = [_USER, _ASSISTANT, _USER]
+_SAMPLE_CHARACTERS = 1 << 16
+
+
+@dataclass(frozen=True)
+class Marks:
+    """`texts` has the text of each mark by its id. `literals` is the templates' own text."""
+
+    texts: dict[int, str]
+    literals: frozenset[str]
+
+
+def find_marks(tokenizer: Any, renderer: Renderer, sources: Iterable[str]) -> Marks:
+    """Every special token is a mark, as is any other added token that a template names or writes.
+
+    A token of the base vocabulary is one if a template has it and it looks like a tag, such as `[INST]`.
+    """
+    literals = frozenset(literal for source in sources for literal in renderer.literals(source))
+    # A template may assemble a mark, as in '<|' + role + '|>', so its source does not show them all.
+    plain = _written(renderer, Conversation([_SYSTEM, *_TURNS])) or _written(renderer, Conversation(_TURNS))
+    own = "\0".join([plain, *(_written(renderer, chat) for chat in _rarer_chats()), *literals])
+    special = set(tokenizer.all_special_ids)
+    texts: dict[int, str] = {}
+    for number, token in tokenizer.added_tokens_decoder.items():
+        text = token.content.strip()
+        # A word that was added to the vocabulary may occur in a template's prose, or be a key that it looks up.
+        is_word = text.replace(" ", "").isalnum()
+        if text and (token.special or number in special or text in (plain if is_word else own)):
+            texts[number] = text
+    for tag in set(_TAG.findall(own)):
+        for spelling in (tag, f"▁{tag}", f"Ġ{tag}"):
+            number = tokenizer.convert_tokens_to_ids(spelling)
+            if number is not None and number != tokenizer.unk_token_id:
+                texts.setdefault(number, tag)
+    return Marks(texts, literals)
+
+
+def _written(renderer: Renderer, chat: Conversation) -> str:
+    try:
+        return renderer.render(chat)[:_SAMPLE_CHARACTERS]
+    except RequestError:
+        return ""
+
+
+def _rarer_chats() -> Iterator[Conversation]:
+    for role in _OTHER_ROLES:
+        yield Conversation([_USER, {**_USER, "role": role}])
+    parameters = {"type": "object", "properties": {"0": {"type": "string", "description": "0"}}, "required": ["0"]}
+    tool = {"type": "function", "function": {"name": "0", "description": "0", "parameters": parameters}}
+    call = {"id": "000000000", "type": "function", "function": {"name": "0", "arguments": {"0": "0"}}}
+    calling = {**_ASSISTANT, "content": "", "reasoning_content": "0", "tool_calls": [call]}
+    result = {**_USER, "role": "tool", "name": "0", "tool_call_id": call["id"]}
+    yield Conversation([_USER, calling, result], [tool])
+    yield Conversation([_USER], variables={"documents": [{"title": "0", "text": "0"}], "enable_thinking": True})

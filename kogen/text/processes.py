@@ -1,0 +1,119 @@
+"""The processes that run transformers' tokenizer.
+
+They keep transformers and PyTorch out of the caller's process, and can be stopped when a chat template runs away.
+There are three generations, so that nothing slow is done twice:
+
+    the fork server    imports transformers, once for the caller's process
+      a loader         loads one tokenizer
+        a worker       answers one request at a time
+
+A process forks when it is sent a socket, which its child then serves. It ends when its own socket closes.
+"""
+
+from __future__ import annotations
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from typing import Any
+
+from kogen.errors import KogenError, RequestError
+
+_ENVIRONMENT = {"HF_HUB_OFFLINE": "1", "OPENBLAS_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}
+
+
+class ProcessEnded(RequestError):
+    def __init__(self) -> None:
+        super().__init__("the tokenizer's process ended, perhaps for lack of memory; try again")
+
+
+class Process:
+    """The caller's end of the socket to one process. Dropping it closes the socket."""
+
+    def __init__(self, end: socket.socket) -> None:
+        self._connection, self._owner = Connection(end.detach()), os.getpid()
+
+    def idle(self) -> bool:
+        """False if it has ended, or belongs to the process from which this one was forked."""
+        return self._owner == os.getpid() and not self._connection.poll()
+
+    def ask(self, *request: Any) -> Any:
+        try:
+            self._connection.send(request)
+            answer = self._connection.recv()
+        except (EOFError, OSError):
+            raise ProcessEnded from None
+        if isinstance(answer, KogenError):
+            raise answer
+        return answer
+
+    def fork(self) -> Process:
+        ours, theirs = _socket_pair()
+        with theirs, _socket_of(self._connection) as parent, suppress(OSError):  # Then the first `ask` fails.
+            socket.send_fds(parent, [b"f"], [theirs.fileno()])
+        return Process(ours)
+
+
+class _ForkServer:
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._process: Process | None = None
+
+    def fork(self) -> Process:
+        with self._lock:
+            if not (self._process and self._process.idle()):
+                self._process = self._start()
+            return self._process.fork()
+
+    def _start(self) -> Process:
+        ours, theirs = _socket_pair()
+        with theirs:
+            child = subprocess.Popen(
+                [sys.executable, "-P", "-m", "kogen.text.fork_server"],
+                stdin=theirs.fileno(),
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                env={**os.environ, **_ENVIRONMENT, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+                cwd="/",
+                start_new_session=True,  # This spares it Ctrl-C.
+            )
+        threading.Thread(target=child.wait, name="kogen-fork-server", daemon=True).start()
+        return Process(ours)
+
+
+new_loader = _ForkServer().fork
+
+
+def serve_forks(connection: Connection, serve: Callable[[Connection], None]) -> None:
+    """The other end of `Process.fork`. Each child runs `serve`."""
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # Children that end are reaped.
+    with _socket_of(connection) as own:
+        while descriptors := socket.recv_fds(own, 1, 1)[1]:
+            if os.fork() == 0:
+                try:
+                    own.close()
+                    connection.close()
+                    serve(Connection(descriptors[0]))
+                finally:
+                    os._exit(0)
+            os.close(descriptors[0])
+
+
+def _socket_of(connection: Connection) -> socket.socket:
+    copy = socket.socket(fileno=os.dup(connection.fileno()))
+    copy.setblocking(True)
+    return copy
+
+
+def _socket_pair() -> tuple[socket.socket, socket.socket]:
+    """Both ends block, whatever default timeout the program has set for sockets."""
+    ours, theirs = socket.socketpair()
+    ours.setblocking(True)
+    theirs.setblocking(True)
+    return ours, theirs

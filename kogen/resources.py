@@ -8,3 +8,4 @@ _ROOT = _PACKAGE / "data" if (_PACKAGE / "data").is_dir() else _PACKAGE.parent
 TEMPLATES = _ROOT / "templates"
 TARGETS = _ROOT / "targets"
 TUNED = _ROOT / "tuned"
+PROJECT_FILE = _ROOT / "pyproject.toml" if (_ROOT / "pyproject.toml").is_file() else None  # Only a checkout has one.

@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
+import os
+import shlex
 import tempfile
 from collections.abc import Callable
+from contextlib import suppress
 from importlib import metadata
 from itertools import groupby, permutations
+from pathlib import Path
+from typing import get_args
 
 import click
 import rich.console
@@ -13,14 +18,19 @@ import rich.progress
 
 from kogen.cli import options
 from kogen.errors import DeviceError, KogenError, ToolchainError
-from kogen.extras import EXTRAS, require_extra
+from kogen.extras import EXTRAS, reinstall_command, require_extra
 from kogen.runtime.cards import can_reach, cards_from, find_card
-from kogen.target.card import Card, bundled_target_for
+from kogen.runtime.cuda import check_driver
+from kogen.target.card import Card, bundled_target_for, check_supported, runs_on
+from kogen.target.loading import bundled_targets
+from kogen.target.probe import nearest_target
+from kogen.target.schema import Target, Vendor
 from kogen.toolchain import hiprtc, nvdisasm, nvrtc
 from kogen.toolchain.cache import cache_folder
 from kogen.toolchain.fetching import CHANNEL, fetch_rocm
 from kogen.toolchain.host import compile_simulated
-from kogen.toolchain.rocm import FETCHED_VERSION, find_rocm, require_rocm
+from kogen.toolchain.rocm import FETCHED_VERSION, LIBRARIES, fetched_folder, find_rocm, has_fetched_rocm, require_rocm
+from kogen.toolchain.trial import compile_prelude
 
 
 @click.group()
@@ -30,21 +40,57 @@ def setup() -> None:
 
 @setup.command()
 @click.option("--channel", default=CHANNEL, show_default=True, help="A conda channel: a name, a URL or a folder.")
-def rocm(channel: str) -> None:
+@click.option("--always", is_flag=True, help="Fetch it even beside another ROCm, for ROCM_PATH to name.")
+def rocm(channel: str, always: bool) -> None:
     """Fetch ROCm's compiler and runtime for this user, unless there is a ROCm already."""
-    if find_rocm() is None:
+    if not (has_fetched_rocm() if always else find_rocm()):
         click.echo(f"Fetching ROCm {FETCHED_VERSION} from {channel}.", err=True)
         console = rich.console.Console(stderr=True)
         columns = (rich.progress.BarColumn(), rich.progress.DownloadColumn())
         with rich.progress.Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
             task = bar.add_task("", total=None)
-            fetch_rocm(channel, lambda done, total: bar.update(task, completed=done, total=total))
-    click.echo(_rocm())
+            fetch_rocm(channel, lambda done, total: bar.update(task, completed=done, total=total), always)
+    click.echo(f"To use it: export ROCM_PATH={shlex.quote(str(fetched_folder()))}" if always else _loaded_rocm())
+
+
+def _loaded_rocm() -> str:
+    found = require_rocm()
+    description = f"{hiprtc.version()} in {found.folder} ({found.origin})"
+    for file in map(hiprtc.library_file, LIBRARIES):
+        if not file.is_relative_to(found.folder):
+            description += f", with {file}"
+    named = os.environ.get("ROCM_PATH")
+    if found.from_pip and named and Path(named).resolve() != found.folder.resolve():
+        description += f", which hip-python prefers to ROCM_PATH ({named})"
+    return description
 
 
 def _rocm() -> str:
-    found = require_rocm()
-    return f"{hiprtc.version()} in {found.folder} ({'fetched' if found.fetched else 'installed'})"
+    description, target = _loaded_rocm(), _trial_target("amd")
+    try:
+        compiler = compile_prelude(target)
+    except ToolchainError as cause:
+        raise ToolchainError(f"{description} {cause}; {require_rocm().way_out}") from None
+    return f"{description}; its {compiler} compiles the prelude for {target.architecture}"
+
+
+def _nvrtc() -> str:
+    version, target = nvrtc.version(), _trial_target("nvidia")
+    try:
+        compile_prelude(target)
+    except ToolchainError as cause:
+        raise ToolchainError(f"{version} {cause}; run `{reinstall_command(nvrtc.PACKAGE)}`") from None
+    return f"{version}; it compiles the prelude for {target.architecture}"
+
+
+def _trial_target(vendor: Vendor) -> Target:
+    """Of the architecture of the vendor's card, if there is one that kogen supports."""
+    with suppress(KogenError):  # The line for the GPU reports it.
+        if card := find_card(vendor):
+            check_supported(card)
+            nearest = nearest_target(card)
+            return nearest if runs_on(nearest, card) else nearest.model_copy(update={"architecture": card.architecture})
+    return max((each for each in bundled_targets() if each.vendor == vendor), key=lambda each: each.architecture)
 
 
 def _host_compiler() -> str:
@@ -53,18 +99,29 @@ def _host_compiler() -> str:
 
 
 def _gpus() -> str:
-    vendors = [cards_from(first) for first in (find_card("nvidia"), find_card("amd")) if first]
-    if not vendors:
-        raise DeviceError("no GPU answers; install its driver (CUDA 13, or amdgpu), or run with `--device sim`")
+    """It counts as found if either vendor's first card can run a kernel."""
+    described, faults = [], []
+    for vendor in get_args(Vendor):
+        try:
+            if first := find_card(vendor):
+                check_supported(first)
+                check_driver(first)
+                described.append(_alike_gpus(cards_from(first)))
+        except KogenError as fault:
+            faults.append(str(fault))
+    if not described:
+        absent = "no GPU answers; install its driver (NVIDIA's 580 or later, or amdgpu), or run with `--device sim`"
+        raise DeviceError("; ".join(faults) or absent)
+    return "; ".join([*described, *faults])
+
+
+def _alike_gpus(cards: list[Card]) -> str:
+    if len(cards) == 1:
+        return _gpu(cards[0])
     described = []
-    for cards in vendors:
-        if len(cards) == 1:
-            described.append(_gpu(cards[0]))
-            continue
-        for description, alike in groupby(cards, _gpu):
-            described.append(f"GPU {', '.join(str(card.ordinal) for card in alike)}: {description}")
-        described.append(_peer_access(cards))
-    return "; ".join(described)
+    for description, alike in groupby(cards, _gpu):
+        described.append(f"GPU {', '.join(str(card.ordinal) for card in alike)}: {description}")
+    return "; ".join([*described, _peer_access(cards)])
 
 
 def _gpu(card: Card) -> str:
@@ -98,7 +155,7 @@ def _libraries(extra: str) -> str:
 
 # Each part, what needs it, and a function that describes it or raises an error with the way out.
 _PARTS: dict[str, tuple[str, Callable[[], str]]] = {
-    "nvrtc": ("NVIDIA targets", nvrtc.version),
+    "nvrtc": ("NVIDIA targets", _nvrtc),
     "nvdisasm": ("NVIDIA targets", lambda: f"{nvdisasm.version()} at {nvdisasm.program()}"),
     "rocm": ("AMD targets", _rocm),
     "c++": ("the simulator", _host_compiler),

@@ -15,6 +15,7 @@ from kogen.toolchain.rocm import require_rocm
 
 DEVICES = ("auto", "cuda", "hip", "sim")
 AMD_DRIVER = Path("/dev/kfd")
+VISIBLE_VARIABLES: dict[Vendor, str] = {"nvidia": "CUDA_VISIBLE_DEVICES", "amd": "HIP_VISIBLE_DEVICES"}
 _VENDORS: dict[str, Vendor] = {"cuda": "nvidia", "hip": "amd"}
 _NOT_FOUND = {
     "cuda": "no NVIDIA GPU was found; check `nvidia-smi`",
@@ -46,7 +47,17 @@ def _find_amd_card() -> Card | None:
 
 
 def choose_card(device: str, preferred: Vendor | None = None) -> Card | None:
-    """The card for one of `DEVICES`; None stands for the simulator. `auto` looks for `preferred` first."""
+    """The card for one of `DEVICES`; None stands for the simulator. `auto` looks for `preferred` first.
+
+    A driver that is too old is refused here, before anything is downloaded or compiled for the card.
+    """
+    card = _card_for(device, preferred)
+    if card:
+        cuda.check_driver(card)
+    return card
+
+
+def _card_for(device: str, preferred: Vendor | None) -> Card | None:
     if device not in DEVICES:
         raise DeviceError(f"device must be one of {', '.join(DEVICES)}, not {device!r}")
     if device == "sim":
@@ -61,6 +72,11 @@ def choose_card(device: str, preferred: Vendor | None = None) -> Card | None:
     other = find_card()
     way_out = f"leave out --device to run on {other.name}" if other else "use --device sim"
     raise DeviceError(f"{_NOT_FOUND[device]}, or {way_out}")
+
+
+def device_of(card: Card) -> str:
+    """The one of `DEVICES` that takes this vendor's cards and no others."""
+    return next(device for device, vendor in _VENDORS.items() if vendor == card.vendor)
 
 
 def cards_from(first: Card) -> list[Card]:

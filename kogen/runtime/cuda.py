@@ -11,7 +11,13 @@ from kogen.render.sources import Prelude
 from kogen.runtime.gpu import DriverCall, GpuDevice, GpuKernel
 from kogen.target.card import Card
 
-_OLDEST_DRIVER = 13000
+_OLDEST_CUDA = 13000
+_NEWER_DRIVER = (
+    "update to NVIDIA driver 580 or later, or on a data-centre GPU install the package cuda-compat-13-0 and put "
+    "/usr/local/cuda-13.0/compat first in LD_LIBRARY_PATH"
+)
+# What cuInit answers if the library that was loaded, such as that of cuda-compat, does not suit the kernel's driver.
+_MISMATCHES = ("CUDA_ERROR_SYSTEM_DRIVER_MISMATCH", "CUDA_ERROR_COMPAT_NOT_SUPPORTED_ON_DEVICE")
 
 
 def _call(function: DriverCall, *arguments: Any) -> Any:
@@ -29,9 +35,24 @@ def find_card() -> Card | None:
         return None
     if status in (driver.CUresult.CUDA_ERROR_NO_DEVICE, driver.CUresult.CUDA_ERROR_STUB_LIBRARY):
         return None
+    if status.name in _MISMATCHES:
+        raise DeviceError(
+            f"the CUDA library does not suit this driver or GPU ({status.name}); restart the machine if the driver "
+            "was just updated, or else take cuda-compat out of LD_LIBRARY_PATH and use NVIDIA driver 580 or later"
+        )
     if status != driver.CUresult.CUDA_SUCCESS:
         raise DeviceError(f"the NVIDIA driver did not start ({status.name}); check `nvidia-smi`, or use --device sim")
     return read_card(0)
+
+
+def check_driver(card: Card) -> None:
+    """An older driver still describes its card, which is enough to build and plan for it."""
+    if card.cuda_version is not None and card.cuda_version < _OLDEST_CUDA:
+        found = f"{card.cuda_version // 1000}.{card.cuda_version % 1000 // 10}"
+        raise DeviceError(
+            f"the driver of {card.name} supports CUDA {found}, but kogen needs CUDA {_OLDEST_CUDA // 1000}; "
+            f"{_NEWER_DRIVER}; or use --device sim"
+        )
 
 
 def count_cards() -> int:
@@ -63,6 +84,7 @@ def read_card(ordinal: int) -> Card:
         # Two transfers a cycle, of a clock that is given in kHz, on a bus that is given in bits.
         peak_bytes_per_s=2 * 1000 * attribute("MEMORY_CLOCK_RATE") * attribute("GLOBAL_MEMORY_BUS_WIDTH") // 8,
         ordinal=ordinal,
+        cuda_version=int(_call(driver.cuDriverGetVersion)),
     )
 
 
@@ -71,9 +93,7 @@ class CudaDevice(GpuDevice):
 
     def __init__(self, card: Card) -> None:
         super().__init__(card)
-        version = _call(driver.cuDriverGetVersion)
-        if version < _OLDEST_DRIVER:
-            raise DeviceError(f"the driver supports CUDA {version // 1000}, but kogen needs 13; update the driver")
+        check_driver(card)
         self._device = _call(driver.cuDeviceGet, card.ordinal)
         self._context = _call(driver.cuDevicePrimaryCtxRetain, self._device)
         try:

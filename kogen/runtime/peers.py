@@ -8,12 +8,11 @@ from contextlib import suppress
 from itertools import permutations
 
 from kogen.errors import DeviceError
-from kogen.runtime.cards import can_reach, cards_from, open_device
+from kogen.runtime.cards import VISIBLE_VARIABLES, can_reach, cards_from, open_device
 from kogen.runtime.device import Device
 from kogen.runtime.gpu import DRAIN_S, GpuDevice
 from kogen.target.card import Card
 
-_VISIBLE = {"nvidia": "CUDA_VISIBLE_DEVICES", "amd": "HIP_VISIBLE_DEVICES"}
 _LINKS = {"nvidia": "nvidia-smi topo -p2p r", "amd": "rocm-smi --showtopoaccess"}
 _BLOCKING = {"nvidia": ("CUDA_LAUNCH_BLOCKING",), "amd": ("HIP_LAUNCH_BLOCKING", "AMD_SERIALIZE_KERNEL")}
 _FEWER = "lower --tp, or pass --shared-gpu to run all ranks on one GPU"
@@ -23,7 +22,7 @@ def choose_cards(first: Card, count: int) -> list[Card]:
     """`first` and the GPUs after it, if they can run `count` ranks together. None of them is opened."""
     if count == 1:
         return [first]
-    cards, visible = cards_from(first)[:count], _VISIBLE[first.vendor]
+    cards, visible = cards_from(first)[:count], VISIBLE_VARIABLES[first.vendor]
     if len(cards) < count:
         found = f"{len(cards)} {'is' if len(cards) == 1 else 'are'} visible"
         start = f" from GPU {first.ordinal} on" if first.ordinal else ""
@@ -68,7 +67,7 @@ def open_devices(cards: Sequence[Card]) -> list[Device]:
             except DeviceError as cause:
                 raise DeviceError(
                     f"cannot give GPU {device.ordinal} peer access to GPU {peer.ordinal}: {cause}; "
-                    f"choose others with {_VISIBLE[cards[0].vendor]}, {_FEWER}"
+                    f"choose others with {VISIBLE_VARIABLES[cards[0].vendor]}, {_FEWER}"
                 ) from None
     except BaseException:
         close_devices(devices)
@@ -81,7 +80,7 @@ def _open(card: Card) -> GpuDevice:
         return open_device(card)
     except DeviceError as cause:
         raise DeviceError(
-            f"cannot open GPU {card.ordinal}: {cause}; choose others with {_VISIBLE[card.vendor]}, {_FEWER}"
+            f"cannot open GPU {card.ordinal}: {cause}; choose others with {VISIBLE_VARIABLES[card.vendor]}, {_FEWER}"
         ) from None
 
 

@@ -25,6 +25,7 @@ class Card:
     clock_mhz: int | None = None
     peak_bytes_per_s: int | None = None
     ordinal: int = 0  # Its place among the GPUs that its vendor's driver shows.
+    cuda_version: int | None = None  # The newest that the driver runs, as 1000 * major + 10 * minor.
 
     @property
     def vendor(self) -> Vendor:

@@ -16,12 +16,13 @@ from kogen.extras import require_extra
 from kogen.toolchain.rocm import (
     COMPLETE_MARK,
     FETCHED_VERSION,
-    SETUP,
     Rocm,
     fetched_folder,
     find_rocm,
+    has_fetched_rocm,
     missing_libraries,
     require_platform,
+    setup_command,
 )
 
 CHANNEL = "conda-forge"
@@ -30,19 +31,21 @@ _log = logging.getLogger("kogen")
 Progress = Callable[[int, int], None]  # Bytes downloaded, and bytes in all.
 
 
-def fetch_rocm(channel: str = CHANNEL, progress: Progress = lambda done, total: None) -> Rocm:
-    """Fetches nothing if there is a ROCm already. The folder counts only once its mark, written last, is there."""
-    if rocm := find_rocm():
+def fetch_rocm(channel: str = CHANNEL, progress: Progress = lambda done, total: None, always: bool = False) -> Rocm:
+    """Fetches nothing if there is a ROCm already, or with `always` if there is a fetched one.
+
+    The folder counts only once its mark, written last, is there.
+    """
+    if not always and (rocm := find_rocm()):
         return rocm
     require_platform()
-    require_extra("rocm", "fetching ROCm", error=ToolchainError, then=SETUP)
+    require_extra("rocm", "fetching ROCm", error=ToolchainError, then=setup_command())
     folder = fetched_folder()
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
         with _lock(folder.with_name(f"{folder.name}.lock")):
-            if rocm := find_rocm():
-                return rocm
-            _replace(folder, channel, progress)
+            if not has_fetched_rocm():
+                _replace(folder, channel, progress)
     except OSError as cause:
         raise ToolchainError(
             f"cannot write ROCm to {folder}: {cause.strerror}; set XDG_DATA_HOME to a folder with 1 GB free"
@@ -104,5 +107,5 @@ async def _install(folder: Path, downloads: Path, packages: Sequence[str], chann
         reason = " ".join(str(cause).split())[:400]
         raise ToolchainError(
             f"cannot fetch {', '.join(packages)} from {channel} ({reason}); check the network and the disk and run "
-            "`kogen setup rocm` again, name a mirror with --channel, or set ROCM_PATH to an installed ROCm"
+            f"`{setup_command()}` again, name a mirror with --channel, or set ROCM_PATH to an installed ROCm"
         ) from None

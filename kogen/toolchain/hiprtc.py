@@ -30,17 +30,21 @@ def _libraries() -> tuple[Path, Path]:
     rocm = require_rocm()
     try:
         from rocm.bindings import amd_comgr, hiprtc
-        from rocm.bindings.util.paths import get_library_path
     except ImportError as cause:
         raise ToolchainError(f"cannot import hip-python ({cause}); run `{install_command('rocm')}`") from None
     try:
         _call(hiprtc.hiprtcVersion())
         amd_comgr.amd_comgr_get_version()
     except (RuntimeError, OSError) as cause:
-        way_out = "delete that folder and run `kogen setup rocm`" if rocm.fetched else "set ROCM_PATH to a working one"
-        raise ToolchainError(f"cannot load the ROCm in {rocm.folder} ({cause}); {way_out}") from None
-    front, back = (Path(os.fsdecode(get_library_path(name))).resolve() for name in ("hiprtc", "amd_comgr"))
-    return front, back
+        raise ToolchainError(f"cannot load the ROCm in {rocm.folder} ({cause}); {rocm.way_out}") from None
+    return library_file("hiprtc").resolve(), library_file("amd_comgr").resolve()
+
+
+def library_file(name: str) -> Path:
+    """Where hip-python loads one of ROCm's libraries from."""
+    from rocm.bindings.util.paths import get_library_path
+
+    return Path(os.fsdecode(get_library_path(name)))
 
 
 def version() -> str:
@@ -70,7 +74,7 @@ def compile_hip(source: str, architecture: str) -> Binary:
         known = ", ".join(name for name in architectures() if re.fullmatch(r"gfx9[4-9].", name))
         raise ToolchainError(
             f"{version()} does not know {architecture} (of that family it knows {known or 'none'}); "
-            "set ROCM_PATH to a ROCm that does, or correct the target's architecture"
+            "use a ROCm that does (from pip, or else named by ROCM_PATH), or correct the target's architecture"
         )
     return cached((identity(), *options, source), lambda: _compile(source, options))
 

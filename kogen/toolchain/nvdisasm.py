@@ -13,6 +13,7 @@ from importlib import metadata
 from pathlib import Path
 
 from kogen.errors import ToolchainError
+from kogen.extras import reinstall_command
 from kogen.toolchain.cache import Binary, cached, file_identity
 from kogen.toolchain.nvrtc import SOURCE_NAME
 
@@ -38,7 +39,7 @@ def program() -> Path:
     for path in (_packaged(), shutil.which("nvdisasm")):
         if path and os.access(path, os.X_OK):
             return Path(path)
-    raise ToolchainError(f"checking a kernel needs nvdisasm, which was not found; run `pip install {_PACKAGE}`")
+    raise ToolchainError(f"checking a kernel needs nvdisasm, which was not found; run `{reinstall_command(_PACKAGE)}`")
 
 
 def _run(*arguments: str | Path) -> str:
@@ -47,7 +48,7 @@ def _run(*arguments: str | Path) -> str:
     except (OSError, subprocess.TimeoutExpired) as cause:
         raise ToolchainError(f"nvdisasm did not run to its end: {cause}") from None
     if done.returncode:
-        raise ToolchainError(f"{program()} failed ({done.stderr[:500].strip()}); run `pip install -U {_PACKAGE}`")
+        raise ToolchainError(f"{program()} failed ({done.stderr[:500].strip()}); run `{reinstall_command(_PACKAGE)}`")
     return done.stdout
 
 

@@ -11,9 +11,11 @@ from cuda.bindings import nvrtc
 from cuda.pathfinder import load_nvidia_dynamic_lib
 
 from kogen.errors import ToolchainError
+from kogen.extras import reinstall_command
 from kogen.toolchain.cache import Binary, cached, file_identity
 from kogen.toolchain.usage import Usage
 
+PACKAGE = "nvidia-cuda-nvrtc"
 # No contraction into FMAs, so that kernels that differ in their knobs round alike. Division and square roots are
 # within 2 ulp, which spares them a call to a slow path.
 _OPTIONS = ("--std=c++17", "--fmad=false", "--prec-div=false", "--prec-sqrt=false", "--ptxas-options=-v")
@@ -33,7 +35,7 @@ def version() -> str:
         major, minor = _call(nvrtc.nvrtcVersion())
     except (RuntimeError, OSError) as cause:
         reason = str(cause).splitlines()[0]
-        raise ToolchainError(f"cannot load NVRTC ({reason}); run `pip install nvidia-cuda-nvrtc`") from None
+        raise ToolchainError(f"cannot load NVRTC ({reason}); run `{reinstall_command(PACKAGE)}`") from None
     return f"NVRTC {major}.{minor}"
 
 

@@ -1,6 +1,8 @@
 """Each way to install kogen, in a new environment with no extra, used from another folder. It needs a package index."""
 
+import json
 import os
+import re
 import shutil
 import subprocess
 import venv
@@ -18,20 +20,22 @@ PROFILE = (
 
 
 def requirement(way, folder):
-    if way != "git":
-        return build_distribution(way, ROOT, folder)
+    if way in ("wheel", "sdist"):
+        return [build_distribution(way, ROOT, folder)]
     repository = folder / "repository"
     for name in ("kogen", "templates", "targets", "tuned"):
         shutil.copytree(ROOT / name, repository / name)
     for name in ("pyproject.toml", "README.md", ".gitignore"):
         shutil.copy(ROOT / name, repository)
+    if way != "git":
+        return ["--editable", repository] if way == "editable" else [repository]
     for words in (["init"], ["add", "."], ["commit", "-m", "The tree"]):
         git("-C", repository, *words)
-    return f"git+{repository.as_uri()}"
+    return [f"git+{repository.as_uri()}"]
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("way", ["wheel", "sdist", "git"])
+@pytest.mark.parametrize("way", ["wheel", "sdist", "git", "checkout", "editable"])
 def test_an_install_works_outside_the_checkout(way, tiny, tmp_path):
     work = tmp_path / "work"
     add_tokenizer(copy_with(tiny("llama"), work / "model"))
@@ -47,8 +51,9 @@ def test_an_install_works_outside_the_checkout(way, tiny, tmp_path):
         return run("kogen", *line.split(), status=status)
 
     venv.create(tmp_path / "venv", with_pip=True)
-    run("pip", "install", "--no-compile", requirement(way, tmp_path))
-    shutil.rmtree(tmp_path / "repository", ignore_errors=True)
+    run("pip", "install", "--no-compile", *requirement(way, tmp_path))
+    if way != "editable":
+        shutil.rmtree(tmp_path / "repository", ignore_errors=True)
     assert kogen("--version").startswith("kogen, version ")
     assert "mi300x" in kogen("targets")
     assert "tokens/s" in kogen("plan llama-3.2-1b --target mi300x -o plan.svg")
@@ -56,10 +61,21 @@ def test_an_install_works_outside_the_checkout(way, tiny, tmp_path):
     assert "0 bytes spilled" in kogen("build model --target h200 -o tiny-build")
     assert "tuned knobs" in kogen("diff tiny-build tuned-build")
     assert "3 tokens (length)" in kogen("run model hi --chat --device sim --max-tokens 3")
+    pip = f"{tmp_path}/venv/bin/python -m pip install"
     verdict = kogen("verify model --device sim --tokens 2")
-    assert "PASS" in verdict and "pip install 'kogen[reference]'" in verdict
+    assert "PASS" in verdict and f"{pip} 'torch" in verdict
     run("python", "-c", PROFILE, "model", "--device", "sim", "--position", "2", "-o", "profile")
     assert {path.suffix for path in (work / "profile").iterdir()} == {".html", ".json"}
-    assert "pip install 'kogen[rocm]'" in kogen("build model --target mi300x", status=1)
-    assert kogen("doctor").count("pip install 'kogen[") >= 3
+    assert f"{pip} 'hip-python" in kogen("build model --target mi300x", status=1)
+
+    def doctor():
+        return json.loads(kogen("doctor --json"))
+
+    run("pip", "uninstall", "--yes", "nvidia-cuda-nvrtc")
+    before = doctor()
+    for part in ("nvrtc", "fastapi"):  # Each command is run as it is printed, with no environment activated.
+        command = re.search(r"run `(.*)`", before[part]["detail"])[1]
+        subprocess.run(command, shell=True, cwd=work, env=environment, check=True)
+    after = doctor()
+    assert after["nvrtc"]["found"] and after["fastapi"]["found"] and "No broken requirements" in run("pip", "check")
     shutil.rmtree(tmp_path / "venv")

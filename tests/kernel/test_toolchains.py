@@ -80,7 +80,7 @@ def test_nvdisasm_is_taken_from_path_without_the_wheel_and_runs_once(tmp_path, m
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.setenv("KOGEN_CACHE", str(tmp_path / "cache"))
     code = compile_source(KERNEL, "sm_90a").code
-    with pytest.raises(ToolchainError, match="pip install nvidia-cuda-nvdisasm"):
+    with pytest.raises(ToolchainError, match=r"pip install .*nvidia-cuda-nvdisasm"):
         nvdisasm.disassemble(code)
     wrapper.chmod(0o755)
     assert all("// line 1\n" in nvdisasm.disassemble(code) for _ in range(2))
@@ -127,6 +127,6 @@ def test_doctor_gives_a_way_out_for_each_missing_part(tmp_path, monkeypatch):
         "c++": "install g++",
         "gpu": "--device sim",
         "cache": "KOGEN_CACHE",
-        "ray": "kogen[ray]",
+        "ray": "ray[serve]",
     }
     assert missing.keys() == ways_out.keys() and all(ways_out[name] in line for name, line in missing.items())

@@ -20,6 +20,7 @@ from benchmarks.serving.client import started
 from kogen.batching import Batching
 from kogen.cli import main
 from kogen.engine import prefills
+from kogen.extras import install_command
 from kogen.serve.local import LocalBackend
 from kogen.serve.server import listen
 
@@ -133,8 +134,8 @@ def test_the_command_refuses_before_it_loads(monkeypatch):
     assert "not empty" in refusal(KOGEN_API_KEY="")
     assert "needs --replicas" in refusal("--ray-address=127.0.0.1:1")
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
-    assert "pip install 'kogen[serve]'" in refusal()
-    assert "pip install 'kogen[ray]'" in refusal("--replicas=2")
+    assert install_command("serve") in refusal()
+    assert install_command("ray") in refusal("--replicas=2")
 
 
 @pytest.mark.hub

@@ -86,8 +86,8 @@ def test_each_missing_extra_names_its_command(tmp_path, monkeypatch):
     monkeypatch.setattr(hiprtc, "_libraries", hiprtc._libraries.__wrapped__)
     monkeypatch.setattr("kogen.cli.tuning._choose_rig", lambda device, target: (None, None))
     monkeypatch.setattr(rocm, "find_rocm", lambda: None)
-    assert "`pip install 'kogen[tune]'`" in invoke("tune", "qwen3-0.6b").stderr
-    with pytest.raises(kogen.ToolchainError, match=r"`pip install 'kogen\[rocm\]' && kogen setup rocm`"):
+    assert f"`{install_command('tune')}`" in invoke("tune", "qwen3-0.6b").stderr
+    with pytest.raises(kogen.ToolchainError, match=r"`\S+ -m pip install 'hip-python.* && .*kogen setup rocm`"):
         hiprtc.version()
     monkeypatch.setattr(rocm, "find_rocm", lambda: rocm.Rocm(tmp_path, fetched=False))
     monkeypatch.setattr("kogen.cli.setup.compile_simulated", lambda *source: None)

@@ -66,7 +66,7 @@ def test_an_installed_rocm_comes_before_the_fetched_one(tmp_path, monkeypatch):
 
 def test_a_variable_that_names_no_rocm_is_pointed_out(tmp_path, monkeypatch, caplog):
     monkeypatch.setenv("ROCM_PATH", str(tmp_path))
-    with pytest.raises(ToolchainError, match=r"ROCM_PATH is .* no lib/libhiprtc.so; run `kogen setup rocm`"):
+    with pytest.raises(ToolchainError, match=r"ROCM_PATH is .* no lib/libhiprtc.so; run `.*kogen setup rocm`"):
         rocm.require_rocm()
     assert installed(tmp_path / "system") == rocm.require_rocm().folder and "ROCM_PATH is" in caplog.text
 
@@ -75,6 +75,13 @@ def test_nothing_is_fetched_beside_an_installed_rocm(tmp_path):
     folder = installed(tmp_path / "system")
     assert fetching.fetch_rocm(str(tmp_path / "no channel")).folder == folder
     assert not rocm.fetched_folder().exists()
+
+
+def test_it_can_be_fetched_beside_one_that_does_not_work(tmp_path, monkeypatch):
+    monkeypatch.setenv("ROCM_PATH", str(installed(tmp_path / "broken")))
+    assert "kogen setup rocm --always" in rocm.require_rocm().way_out
+    done = kogen("setup", "rocm", "--always", "--channel", channel(tmp_path / "channel"))
+    assert done.stdout == f"To use it: export ROCM_PATH={rocm.fetched_folder()}\n" and rocm.has_fetched_rocm()
 
 
 def test_fetches_at_once_install_once_whatever_the_cache(tmp_path, monkeypatch):
@@ -122,7 +129,7 @@ def test_each_failure_has_its_way_out(tmp_path, monkeypatch):
 @pytest.mark.parametrize("step", [rocm.require_rocm, fetching.fetch_rocm])
 def test_without_the_extra_the_error_has_the_whole_command(monkeypatch, step):
     monkeypatch.setitem(sys.modules, "rattler", None)
-    with pytest.raises(ToolchainError, match=r"`pip install 'kogen\[rocm\]' && kogen setup rocm`"):
+    with pytest.raises(ToolchainError, match=r"`\S+ -m pip install 'hip-python.* && .*kogen setup rocm`"):
         step()
 
 

@@ -7,10 +7,11 @@ from starlette.responses import Response
 
 from kogen.resources import TEMPLATES
 
+_SCRIPTS = ("playground", "playground-api", "playground-meter", "playground-store", "playground-turns")
 FILES = {
     "/": ("playground.html", "text/html"),
     "/playground.css": ("playground.css", "text/css"),
-    "/playground.js": ("playground.js", "text/javascript"),
+    **{f"/{name}.js": (f"{name}.js", "text/javascript") for name in _SCRIPTS},
 }
 _POLICY = (
     "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; img-src data:; base-uri 'none'; "

@@ -1,177 +1,271 @@
-"use strict";
-// Whatever the server or the user wrote enters the page as text nodes, never as markup.
+// The chat page. What the user has typed is always in a field or in a turn, and both outlast a reload.
+
+import { fetchModel, setKey, streamChat } from "./playground-api.js";
+import { Meter } from "./playground-meter.js";
+import { cacheKey, load, save } from "./playground-store.js";
+import { TurnView } from "./playground-turns.js";
 
 const $ = (id) => document.getElementById(id);
-let key = "";  // Kept in memory only.
-let model = null;
-let messages = [];
-let running = null;  // The AbortController of the reply in progress.
+const FIELDS = ["message", "system", "temperature", "limit"];
+const RECONNECT_MS = 1500;
 
-function complain(text) {
-  $("problem").textContent = text;
-  $("problem").hidden = !text;
+let turns = [];  // An unsent one is shown, but is no part of the history.
+let cleared = [];  // The chat before "New chat", until the next message.
+let model = null;
+let running = null;  // The AbortController of the reply in progress.
+let reconnecting = 0;
+
+const history = () => turns.filter((turn) => turn.state !== "unsent");
+
+// ---- The page ----
+
+function remember() {
+  const fields = Object.fromEntries(FIELDS.map((id) => [id, $(id).value]));
+  $("unsaved").hidden = save({ turns, cleared, fields });
 }
 
-async function call(path, options = {}) {
-  const headers = { "Content-Type": "application/json", ...(key && { Authorization: `Bearer ${key}` }) };
-  const response = await fetch(path, { ...options, headers });
-  if (response.ok) return response;
-  if (response.status === 401) {
-    $("unlock").hidden = false;
-    $("key").focus();
-    throw new Error(key ? "That key is wrong." : "");
+function complain(text, offerNewChat = false) {
+  if ($("problem").textContent !== text) $("problem").textContent = text;  // A screen reader reads every change.
+  $("notice").hidden = !text;
+  $("restart").hidden = !offerNewChat;
+}
+
+function showButtons() {
+  // Stop appears beside Send and not in its place, where the second click of a double click would land on it.
+  $("send").disabled = Boolean(running) || !$("unlock").hidden;
+  $("stop").hidden = !running;
+  $("clear").disabled = Boolean(running);
+  $("undo").hidden = !cleared.length;
+  $("turns").ariaBusy = String(Boolean(running));
+}
+
+// Keeps the end of the conversation in view during `change`, unless the user has scrolled away from it.
+function following(change) {
+  const view = $("scroller"), atEnd = view.scrollHeight - view.scrollTop - view.clientHeight < 40;
+  change();
+  if (atEnd) view.scrollTop = view.scrollHeight;
+}
+
+const views = new Map();
+
+// Brings the page and the tab's storage in line with `turns`.
+function showTurns() {
+  for (const [turn, view] of views) {
+    if (turns.includes(turn)) continue;
+    view.element.remove();
+    views.delete(turn);
   }
-  const body = await response.json().catch(() => null);
-  throw new Error(body?.error?.message ?? `The server answered ${response.status}.`);
+  turns.forEach((turn, index) => {
+    if (!views.has(turn)) {
+      const actions = turn.state === "unsent" ? { "Send again": () => resend(turn), Edit: () => edit(turn) } : {};
+      views.set(turn, new TurnView(turn, actions));
+      $("turns").insertBefore(views.get(turn).element, $("turns").children[index] ?? null);
+    }
+  });
+  showButtons();
+  remember();
+}
+
+function focusUnlessTyping(id) {
+  const active = document.activeElement;
+  if (!$("options").contains(active) && !(active === $("message") && active.value)) $(id).focus();
+}
+
+// ---- The connection ----
+
+async function findModel() {
+  model = await fetchModel();
+  $("model").textContent = `${model.id} on ${model.device}`;
 }
 
 async function connect() {
   try {
-    [model] = (await (await call("v1/models")).json()).data;
-    $("model").textContent = `${model.id} on ${model.device}`;
+    await findModel();
+    if (!$("unlock").hidden) focusUnlessTyping("message");
     $("unlock").hidden = true;
-    $("send").disabled = false;
-    $("message").focus();
     complain("");
   } catch (error) {
     $("model").textContent = "Not connected";
-    complain(error.message);
+    report(error);
+  }
+  showButtons();
+}
+
+function report(error) {
+  if (error.code === "context_length_exceeded" && history().length) {
+    complain("This chat and your message leave no room for a reply. A new chat keeps your message.", true);
+    return;
+  }
+  complain(error.message);
+  if (error.code === "locked") {
+    $("unlock").hidden = false;
+    focusUnlessTyping("key");
+  } else if (error.code === "down" || error.code === "shutting_down") {
+    $("model").textContent = "Not connected";
+    model = null;
+    clearTimeout(reconnecting);
+    reconnecting = setTimeout(connect, RECONNECT_MS);
   }
 }
 
-async function* events(response) {
-  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
-  for (let rest = ""; ;) {
-    const { value, done } = await reader.read();
-    if (done) throw new Error("The connection ended before the reply did.");
-    const whole = (rest + value).split("\n\n");
-    rest = whole.pop();
-    for (const event of whole) {
-      if (event === "data: [DONE]") return;
-      const data = JSON.parse(event.slice("data: ".length));
-      if (data.error) throw new Error(data.error.message);
-      yield data;
-    }
+// The server may have been restarted with another model.
+async function* chat(request, signal) {
+  clearTimeout(reconnecting);
+  if (!model) await findModel();
+  try {
+    yield* streamChat({ model: model.id, ...request }, signal);
+  } catch (error) {
+    if (error.code !== "model_not_found") throw error;
+    await findModel();
+    yield* streamChat({ model: model.id, ...request }, signal);
   }
 }
 
-function addTurn(role, content) {
-  const turn = document.createElement("div");
-  const [text, note] = ["p", "small"].map((tag) => turn.appendChild(document.createElement(tag)));
-  turn.className = `turn ${role}`;
-  text.textContent = content;
-  $("turns").append(turn);
-  turn.scrollIntoView();
-  return { turn, text, note };
+// ---- The conversation ----
+
+// A setting that is left empty is left out, so that the checkpoint's own applies.
+function buildRequest() {
+  const messages = history().map(({ role, content }) => ({ role, content }));
+  if ($("system").value.trim()) messages.unshift({ role: "system", content: $("system").value });
+  const request = { messages, prompt_cache_key: cacheKey };
+  if ($("temperature").value) request.temperature = $("temperature").valueAsNumber;
+  if ($("limit").value) request.max_tokens = $("limit").valueAsNumber;
+  return request;
 }
 
-const figure = (value) => value.toLocaleString("en", { maximumFractionDigits: value < 100 ? 1 : 0 });
-
-// The rate leaves out the first event, whose time is that of reading the prompt.
-class Meter {
-  constructor() {
-    Object.assign(this, { start: performance.now(), first: null, last: null, early: 0, tokens: 0 });
-    for (const id of ["rate", "first", "count"]) $(id).textContent = "–";
-  }
-
-  add(tokens) {
-    this.last = performance.now();
-    this.tokens += tokens;
-    if (this.first === null) [this.first, this.early] = [this.last, tokens];
-  }
-
-  show() {
-    if (this.first === null) return;
-    const wait = this.first - this.start, span = this.last - this.first;
-    $("first").textContent = wait < 1000 ? `${figure(wait)} ms` : `${figure(wait / 1000)} s`;
-    $("count").textContent = figure(this.tokens);
-    if (span > 0) $("rate").textContent = figure(1000 * (this.tokens - this.early) / span);
-  }
-}
-
-function setRunning(controller) {
-  running = controller;
-  $("send").hidden = $("clear").disabled = Boolean(controller);
-  $("stop").hidden = !controller;
-  $("turns").ariaBusy = String(Boolean(controller));
+// Ends the pending reply. Without any text it makes no turn, and the question goes back to the message box. If the
+// next message is there already, the question stays in view as unsent.
+function settle(answer) {
+  delete answer.state;
+  if (answer.content.trim()) return;
+  const [{ content }] = turns.splice(turns.indexOf(answer) - 1, 2);
+  if ($("message").value) turns.push({ role: "user", content, state: "unsent" });
+  else $("message").value = content;
 }
 
 async function send(content) {
-  const asked = [...messages, { role: "user", content }];
-  const system = $("system").value.trim();
-  const body = JSON.stringify({
-    model: model.id,
-    messages: system ? [{ role: "system", content: system }, ...asked] : asked,
-    temperature: $("temperature").valueAsNumber,
-    max_tokens: $("limit").valueAsNumber,
-    stream: true,
-    stream_options: { include_usage: true },
-    return_token_ids: true,
-  });
-  const question = addTurn("user", content), answer = addTurn("assistant", ""), meter = new Meter(), notes = [];
-  let reply = "", frame = 0, failed = false;
-  // Events come faster than frames.
-  const paint = () => {
-    const view = $("scroller"), following = view.scrollHeight - view.scrollTop - view.clientHeight < 40;
-    frame = 0;
-    answer.text.textContent = reply;
-    answer.note.textContent = notes.join(" · ");
-    meter.show();
-    if (following) view.scrollTop = view.scrollHeight;
-  };
+  turns.push({ role: "user", content });
+  const request = buildRequest(), answer = { role: "assistant", content: "", state: "pending" };
+  turns.push(answer);
+  cleared = [];
+  running = new AbortController();
   complain("");
-  setRunning(new AbortController());
+  showTurns();
+  $("scroller").scrollTop = $("scroller").scrollHeight;
+
+  const view = views.get(answer), meter = new Meter(), notes = [];
+  let frame = 0, cutOff = false, full = false, failure = null;
+  const paint = () => {  // Events come faster than frames.
+    frame = 0;
+    view.update();
+    meter.show();
+  };
   try {
-    const response = await call("v1/chat/completions", { method: "POST", body, signal: running.signal });
-    for await (const { choices: [choice], usage } of events(response)) {
+    for await (const { choices: [choice], usage } of chat(request, running.signal)) {
       if (choice) {
-        reply += choice.delta.content;
+        answer.content += choice.delta.content ?? "";
         meter.add(choice.token_ids.length);
+        cutOff = choice.finish_reason === "length";
       }
-      if (choice?.finish_reason === "length") notes.push("cut off at the limit");
-      if (usage) notes.push(`${usage.prompt_tokens_details.cached_tokens} of ${usage.prompt_tokens} prompt tokens cached`);
-      frame ||= requestAnimationFrame(paint);
+      if (usage) {
+        full = cutOff && (usage.completion_tokens !== request.max_tokens || usage.total_tokens >= model?.max_model_len);
+        if (cutOff) notes.push(full ? "the context is full" : "cut off at Max tokens");
+        notes.push(`${usage.prompt_tokens_details.cached_tokens} of ${usage.prompt_tokens} prompt tokens cached`);
+      }
+      frame ||= requestAnimationFrame(() => following(paint));
     }
+    if (!answer.content.trim()) failure = new Error("The model's reply was empty.");
   } catch (error) {
-    failed = error.name !== "AbortError";
-    notes.push(failed ? "failed" : "stopped");
-    if (failed) complain(error.message);
+    if (error.name !== "AbortError") failure = error;
+    notes.push(failure ? "failed" : "stopped");
   }
-  paint();
-  setRunning(null);
-  if (failed && !reply) {
-    question.turn.remove();
-    answer.turn.remove();
-    $("message").value ||= content;
-  } else {
-    messages = [...asked, { role: "assistant", content: reply }];
-  }
-  if ($("unlock").hidden) $("message").focus();
+  following(() => {
+    if (document.activeElement === $("stop")) $("message").focus();
+    running = null;
+    answer.note = notes.join(" · ");
+    settle(answer);
+    if (full) complain("This chat has filled the model's context.", true);
+    else if (failure) report(failure);
+    paint();
+    showTurns();
+  });
 }
+
+function readyToSend() {
+  if ($("send").disabled) return false;
+  if (!$("options").checkValidity()) $("settings").open = true;
+  return $("options").reportValidity();
+}
+
+function resend(unsent) {
+  if (!readyToSend()) return;
+  turns = turns.filter((turn) => turn !== unsent);
+  send(unsent.content);
+}
+
+function edit(unsent) {
+  turns = turns.filter((turn) => turn !== unsent);
+  $("message").value = [unsent.content, $("message").value].filter(Boolean).join("\n\n");
+  $("message").focus();
+  showTurns();
+}
+
+function newChat() {
+  if (history().length) cleared = history();
+  turns = turns.filter((turn) => turn.state === "unsent");
+  if (model) complain("");
+  showTurns();
+  $("message").focus();
+}
+
+// ---- Events ----
 
 $("ask").addEventListener("submit", (event) => {
   event.preventDefault();
-  const content = $("message").value.trim();
-  if (!content || !model || running || !$("options").reportValidity()) return;
+  const content = $("message").value;
+  if (!content.trim() || !readyToSend()) return;
   $("message").value = "";
+  $("message").focus();
   send(content);
 });
 $("message").addEventListener("keydown", (event) => {
-  if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
+  // Safari ends a composition before the Enter that confirms it, which it gives the code 229.
+  if (event.key !== "Enter" || event.shiftKey || event.isComposing || event.keyCode === 229) return;
   event.preventDefault();
   $("ask").requestSubmit();
 });
 $("unlock").addEventListener("submit", (event) => {
   event.preventDefault();
-  key = $("key").value.trim();
+  setKey($("key").value.trim());
   $("key").value = "";
   connect();
 });
+$("options").addEventListener("submit", (event) => event.preventDefault());
 $("stop").addEventListener("click", () => running?.abort());
-$("clear").addEventListener("click", () => {
-  messages = [];
-  $("turns").replaceChildren();
-  complain("");
-  $("message").focus();
+$("clear").addEventListener("click", newChat);
+$("restart").addEventListener("click", newChat);
+$("undo").addEventListener("click", () => {
+  [turns, cleared] = [[...cleared, ...turns], []];
+  showTurns();
 });
+for (const id of FIELDS) $(id).addEventListener("input", remember);
+// A phone may discard a hidden tab without a pagehide.
+addEventListener("pagehide", remember);
+document.addEventListener("visibilitychange", remember);
+
+// An on-screen keyboard may make the window small while a setting is being typed.
+const small = matchMedia("(max-width: 600px), (max-height: 500px)");
+const fold = () => { $("settings").open = !small.matches || $("options").contains(document.activeElement); };
+small.addEventListener("change", fold);
+fold();
+
+const saved = load();
+[turns, cleared] = [saved.turns ?? [], saved.cleared ?? []];
+for (const id of FIELDS) $(id).value ||= saved.fields?.[id] ?? "";
+for (const answer of turns.filter((turn) => turn.state === "pending")) {
+  answer.note = "interrupted by a reload";
+  settle(answer);
+}
+showTurns();
+$("scroller").scrollTop = $("scroller").scrollHeight;
 connect();

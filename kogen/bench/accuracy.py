@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +16,8 @@ from kogen.bench.choices import Agreement, Follower, Taken, agreement, following
 from kogen.errors import CheckpointError
 
 ALLOWED_RATIO = 1.5
+SHORTEST_RANGE = 16  # Fewer positions have too few roundings for two errors to be compared.
+_LIFTED = 1e4  # A cap that is this many times higher does nothing.
 Array = NDArray[np.float32]
 
 
@@ -25,8 +29,33 @@ class Accuracy:
     bf16_error: float
 
     @property
+    def limit(self) -> float:
+        return ALLOWED_RATIO * self.bf16_error
+
+    @property
     def passed(self) -> bool:
-        return self.error <= ALLOWED_RATIO * self.bf16_error  # False for NaN.
+        return self.error <= self.limit < math.inf  # False for NaN.
+
+
+@dataclass(frozen=True)
+class Range:
+    """The same errors over the positions from `first` to `last`."""
+
+    first: int
+    last: int
+    error: float
+    bf16_error: float
+    limit: float
+
+    @property
+    def passed(self) -> bool:
+        return self.error <= self.limit < math.inf
+
+    @property
+    def share_of_limit(self) -> float:
+        if 0 < self.limit < math.inf and not math.isnan(self.error):
+            return self.error / self.limit
+        return 0.0 if self.passed else math.inf
 
 
 def relative_error(found: Array, expected: Array) -> float:
@@ -37,6 +66,33 @@ def relative_error(found: Array, expected: Array) -> float:
 
 def judge(found: Array, fp32: Array, bf16: Array) -> Accuracy:
     return Accuracy(relative_error(found, fp32), relative_error(bf16, fp32))
+
+
+def worst_range(found: Array, fp32: Array, bf16: Array, ratio: float, starts: Sequence[int] = ()) -> Range:
+    """The range of positions, along the first axis, whose error is the largest share of `ratio` times that of bf16.
+
+    Over the whole, sound positions would dilute a fault in a few. So the ranges are the first and the last 16, 32, 64
+    and so on, and as many from each of `starts`.
+    """
+    count = len(fp32)
+    lengths = [SHORTEST_RANGE << n for n in range(count.bit_length())]
+    ranges = {(max(0, count - length), count) for length in lengths}
+    for start in (0, *(start for start in starts if start + SHORTEST_RANGE <= count)):
+        ranges |= {(start, min(start + length, count)) for length in lengths}
+    with np.errstate(all="ignore"):
+        sizes, errors, bf16_errors = _squares(fp32), _squares(found - fp32), _squares(bf16 - fp32)
+
+        def over(first: int, end: int) -> Range:
+            sums = (squares[first:end].sum() for squares in (errors, bf16_errors))
+            error, bf16_error = (float(total and np.sqrt(total / sizes[first:end].sum())) for total in sums)
+            return Range(first, end - 1, error, bf16_error, ratio * bf16_error)
+
+        return max((over(*ends) for ends in sorted(ranges)), key=lambda one: one.share_of_limit)
+
+
+def _squares(values: Array) -> NDArray[np.float64]:
+    rows = values.reshape(len(values), -1)
+    return np.asarray(np.einsum("ij,ij->i", rows, rows, dtype=np.float64))
 
 
 @dataclass(frozen=True)
@@ -64,21 +120,63 @@ def _mend(model: Any) -> None:
 
 def transformers_reference(folder: Path, token_ids: Sequence[int], choices: Sequence[Taken] = ()) -> Reference:
     """On the CPU, with a kernel's `choices`."""
+    fp32, exact = _run(folder, _config(folder), "float32", token_ids, choices)
+    bf16, rounded = _run(folder, _config(folder), "bfloat16", token_ids, choices)
+    return Reference(fp32, bf16, agreement(exact, rounded))
+
+
+def transformers_settings(folder: Path) -> dict[str, Any]:
+    """config.json as transformers reads it, with the defaults of the keys that it leaves out."""
+    return dict(_config(folder).to_dict())
+
+
+def transformers_uncapped(
+    folder: Path, token_ids: Sequence[int], choices: Sequence[Taken], key: Sequence[str]
+) -> Array | None:
+    """The logits in fp32 without the soft cap or clamp under `key`, or None if that setting cannot be changed."""
+    config = _config(folder)
+    try:
+        owner = reduce(getattr, key[:-1], config)
+        setattr(owner, key[-1], (np.asarray(getattr(owner, key[-1])) * _LIFTED).tolist())
+    except (AttributeError, TypeError):
+        return None
+    return _run(folder, config, "float32", token_ids, choices)[0]
+
+
+def _config(folder: Path) -> Any:
+    import transformers
+
+    try:
+        return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    except Exception as cause:  # Its checks of a configuration raise errors of many types.
+        raise _cannot_load(folder, cause) from None
+
+
+def _cannot_load(folder: Path, cause: Exception) -> CheckpointError:
+    return CheckpointError(f"transformers cannot load {folder}: {str(cause).partition(chr(10))[0]}")
+
+
+def _run(
+    folder: Path, config: Any, dtype: str, token_ids: Sequence[int], choices: Sequence[Taken]
+) -> tuple[Array, Follower]:
     import torch
     import transformers
 
-    def run(dtype: Any) -> tuple[Array, Follower]:
-        try:
-            model = transformers.AutoModelForCausalLM.from_pretrained(
-                folder, dtype=dtype, use_safetensors=True, trust_remote_code=False
-            )
-        except Exception as cause:  # Its checks of a configuration raise errors of many types.
-            raise CheckpointError(f"transformers cannot load {folder}: {str(cause).partition(chr(10))[0]}") from None
-        _mend(model)
-        if choices:
-            model.set_experts_implementation("eager")  # The others restrict the experts' sizes.
-        with torch.no_grad(), following(choices) as follower:
-            return np.asarray(model(torch.tensor([list(token_ids)]), use_cache=False).logits[0].float()), follower
-
-    (fp32, exact), (bf16, rounded) = run(torch.float32), run(torch.bfloat16)
-    return Reference(fp32, bf16, agreement(exact, rounded))
+    # Its default attention leaves out a soft cap on the scores without a word.
+    attention = "eager" if getattr(config.get_text_config(), "attn_logit_softcapping", None) else None
+    try:
+        model = transformers.AutoModelForCausalLM.from_pretrained(
+            folder,
+            config=config,
+            dtype=getattr(torch, dtype),
+            attn_implementation=attention,
+            use_safetensors=True,
+            trust_remote_code=False,
+        )
+    except Exception as cause:
+        raise _cannot_load(folder, cause) from None
+    _mend(model)
+    if choices:
+        model.set_experts_implementation("eager")  # The others restrict the experts' sizes.
+    with torch.no_grad(), following(choices) as follower:
+        return np.asarray(model(torch.tensor([list(token_ids)]), use_cache=False).logits[0].float()), follower

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby
@@ -10,24 +9,26 @@ from itertools import groupby
 import ml_dtypes
 import numpy as np
 
-from kogen.bench.accuracy import Accuracy, Array, judge, transformers_reference
+from kogen.bench.accuracy import ALLOWED_RATIO, SHORTEST_RANGE, Accuracy, Array, Range, judge, worst_range
+from kogen.bench.budget import Budget, kernel_budget, reference_budget
+from kogen.bench.caps import Cap, merge_caps
 from kogen.bench.choices import Agreement, shortfall
+from kogen.bench.port import Port, Transformers, run_meaning
+from kogen.bench.thresholds import KERNEL, Threshold, find_thresholds
 from kogen.bench.together import run_together
 from kogen.bench.trace import Trace, trace
 from kogen.dsl.graph import Graph, Node, Weight, ordered
 from kogen.dsl.meaning import Interpreter, ReadWeight
 from kogen.engine.jobs import Job
 from kogen.engine.runner import Runner
-from kogen.errors import CheckpointError
-from kogen.extras import require_extra
 from kogen.models.source import Model
 from kogen.runtime.launcher import Sampling
+from kogen.schedule.prefill import DEFAULT_CHUNK
 
 # One task has too few roundings for the errors to average out as they do over a model, so it gets more room.
 _TASK_RATIO = 3.0
 _MASKED = -1e20  # A score below this only rules its candidate out.
 _STORAGES = (np.float32, ml_dtypes.bfloat16)
-_log = logging.getLogger("kogen")
 
 
 @dataclass(frozen=True)
@@ -43,54 +44,140 @@ class Difference:
 
 
 @dataclass(frozen=True)
+class Unreached:
+    """A threshold or a cap that the check says nothing sure about."""
+
+    name: str
+    value: float
+    source: str
+    reason: str
+    remedy: str
+    tokens: int | None = None  # That would reach it.
+    port_checked: bool = False  # The port was compared that far, and only the kernel was not.
+
+
+@dataclass(frozen=True)
 class Verdict:
     reference: str
+    tokens: int
     accuracy: Accuracy
+    worst_range: Range
+    port: Port | None
+    not_compared: str | None  # Why nothing was compared with transformers.
+    reached: list[Threshold]
+    unreached: list[Unreached]
     values_checked: int
     first_difference: Difference | None
     not_finite: list[str]  # The weights that hold a NaN or an infinity.
-    prefill: Accuracy | None  # Of the logits of the second half of the tokens, after prefill has read the first.
+    prefill: Accuracy | None  # Of the logits of the last tokens, after prefill has read the others.
     same_replies: bool | None  # From the batch kernel as from the kernel for one request.
     choices: Agreement | None = None  # With those of transformers.
     prefill_choices: Agreement | None = None
 
     @property
     def passed(self) -> bool:
-        others = (self.prefill is None or self.prefill.passed) and self.same_replies is not False
-        others &= not any(found and found.unexplained for found in (self.choices, self.prefill_choices))
-        return self.accuracy.passed and self.first_difference is None and not self.not_finite and others
+        judged = (self.accuracy, self.worst_range, self.port, self.prefill)
+        return (
+            all(one.passed for one in judged if one)
+            and not any(found and found.unexplained for found in (self.choices, self.prefill_choices))
+            and self.same_replies is not False
+            and self.first_difference is None
+            and not self.not_finite
+        )
 
 
-def verify(model: Model, runner: Runner, count: int) -> Verdict:
-    """On `count` seeded random tokens. The logits meet transformers, or without it the DSL's NumPy meaning."""
-    tokens = np.random.default_rng(0).integers(model.graph.vocabulary, size=count).tolist()
-    traced = trace(model.graph, runner, tokens)
-    logits = traced.logits
+def verify(model: Model, runner: Runner, count: int | None = None) -> Verdict:
+    """On `count` seeded random tokens, by default enough to pass every threshold that is within reach.
+
+    The logits meet transformers, or without it the DSL's NumPy meaning.
+    """
+    graph, kernels = model.graph, runner.launches.kernels
     read: ReadWeight = model.files.read if model.files else runner.memory.read_weight
+    transformers = Transformers(model)
+    chunk = DEFAULT_CHUNK if kernels.prefills else None
+    thresholds = find_thresholds(graph, transformers.settings, runner.resident.schedule, chunk)
+    if count is None:
+        budget = kernel_budget(graph, runner)
+        count = budget.spend(thresholds)
+        port_count = max(count, reference_budget(graph, runner.memory.context).spend(thresholds))
+    else:
+        budget, port_count = Budget(count, f"--tokens is {count:,}"), count
+    port_tokens = np.random.default_rng(0).integers(graph.vocabulary, size=port_count).tolist()
+    tokens, starts = port_tokens[:count], [one.position for one in thresholds]
 
-    checks = list(_check_values(traced, *_interpreters(traced.graph, traced, tokens, read)))
-    reference, expected, choices = _reference(model, traced, tokens, read)
-    broken = [
+    traced = trace(graph, runner, tokens)
+    checks = list(_check_values(traced, starts, *_interpreters(traced.graph, traced, tokens, read)))
+    exact, rounded = _interpreters(graph, traced, tokens, read)
+    meaning = run_meaning(graph, exact)
+    # transformers would not round the weights as `--weights` does.
+    reference = None if model.quantised else transformers.run(tokens, traced.taken)
+    expected = (reference.fp32, reference.bf16) if reference else (meaning.logits, rounded.logits(graph))
+    known = (meaning, reference) if reference and port_count == count else None
+    port, caps = transformers.check_port(port_tokens, starts, known)
+
+    prefill, same, later_choices = None, None, None
+    if kernels.prefills:
+        prefilled = max(count // 2, count - SHORTEST_RANGE)
+        resumed, later = trace(graph, runner, tokens, prefilled), expected
+        if resumed.choices:  # Prefill rounds otherwise, so it may settle a near-tie otherwise.
+            checks += _check_prefill(resumed, tokens[:prefilled], read)
+            if reference and (again := transformers.run(tokens, resumed.taken)):
+                later, later_choices = (again.fp32, again.bf16), again.agreement
+            else:
+                exact, rounded = _interpreters(graph, resumed, tokens, read)
+                later = (exact.logits(graph), rounded.logits(graph))
+        prefill = judge(resumed.logits, *(part[prefilled:] for part in later))
+    if kernels.batch and np.isfinite(traced.logits).all():
+        same = _same_replies(runner, tokens)
+
+    unreached = [_too_far(one, budget, port) for one in thresholds if one.tokens > count]
+    unreached += (_too_high(cap) for cap in merge_caps(caps + meaning.caps) if not cap.reached)
+    return Verdict(
+        reference="transformers" if reference else "NumPy meaning",
+        tokens=count,
+        accuracy=judge(traced.logits, *expected),
+        worst_range=worst_range(traced.logits, *expected, ALLOWED_RATIO, starts),
+        port=port,
+        not_compared=None if reference or port else transformers.obstacle,
+        reached=[one for one in thresholds if one.tokens <= count],
+        unreached=unreached,
+        values_checked=len(checks),
+        first_difference=next((check for check in checks if not check.error <= check.limit), None),
+        not_finite=_not_finite(graph, read),
+        prefill=prefill,
+        same_replies=same,
+        choices=reference.agreement if reference and traced.choices else None,
+        prefill_choices=later_choices,
+    )
+
+
+def _too_far(threshold: Threshold, budget: Budget, port: Port | None) -> Unreached:
+    needed = threshold.tokens
+    return Unreached(
+        threshold.name,
+        threshold.value,
+        threshold.source,
+        reason=f"it needs {needed:,} tokens, but {budget.reason}",
+        remedy=f"run with --tokens {needed} and no --context",
+        tokens=needed,
+        port_checked=port is not None and port.tokens >= needed and threshold.source != KERNEL,
+    )
+
+
+def _too_high(cap: Cap) -> Unreached:
+    reason = "the activations do not come near it, so a port without it passes too"
+    remedy = "verify a copy of the model in which it is much lower"
+    return Unreached("the soft cap or clamp", cap.value, cap.source, reason, remedy)
+
+
+def _not_finite(graph: Graph, read: ReadWeight) -> list[str]:
+    return [
         str(weight)
-        for weight in model.graph.weights
+        for weight in graph.weights
         if not all(
             np.isfinite(read(one.on(lane))).all() for one in weight.each_expert for lane in range(weight.lanes or 1)
         )
     ]
-    kernels, half, prefill, same, later_choices = runner.launches.kernels, count // 2, None, None, None
-    if kernels.prefills:
-        resumed, later = trace(model.graph, runner, tokens, prefilled=half), expected
-        if resumed.choices:  # Prefill rounds otherwise, so it may settle a near-tie otherwise.
-            checks += _check_prefill(resumed, tokens[:half], read)
-            _, later, later_choices = _reference(model, resumed, tokens, read)
-        prefill = judge(resumed.logits, *(part[half:] for part in later))
-    if kernels.batch and np.isfinite(logits).all():
-        same = _same_replies(runner, tokens)
-    first, accuracy = (
-        next((check for check in checks if not check.error <= check.limit), None),
-        judge(logits, *expected),
-    )
-    return Verdict(reference, accuracy, len(checks), first, broken, prefill, same, choices, later_choices)
 
 
 def _interpreters(graph: Graph, traced: Trace, tokens: list[int], read: ReadWeight) -> list[Interpreter]:
@@ -99,22 +186,6 @@ def _interpreters(graph: Graph, traced: Trace, tokens: list[int], read: ReadWeig
     scored = (node for node in made if node.inputs[0].op != "hashed")
     forced = {node: one.numbers[: graph.lanes] for node, one in zip(scored, traced.choices, strict=True)}
     return [Interpreter(tokens, read, storage, graph.lanes, forced) for storage in _STORAGES]
-
-
-def _reference(
-    model: Model, traced: Trace, tokens: list[int], read: ReadWeight
-) -> tuple[str, tuple[Array, Array], Agreement | None]:
-    """Its name, its logits in fp32 and in bf16 with the kernels' choices, and how those agree with its own."""
-    narrow = model.quantised or model.config.get("quantization_config")  # transformers would round them otherwise.
-    if model.folder and model.graph.lanes == 1 and not narrow:
-        try:
-            require_extra("reference", "comparing with transformers", error=CheckpointError)
-            found = transformers_reference(model.folder, tokens, traced.taken)
-            return "transformers", (found.fp32, found.bf16), found.agreement if traced.choices else None
-        except CheckpointError as error:
-            _log.warning("%s", error)
-    exact, rounded = _interpreters(model.graph, traced, tokens, read)
-    return "NumPy meaning", (exact.logits(model.graph), rounded.logits(model.graph)), None
 
 
 def _same_replies(runner: Runner, tokens: list[int]) -> bool:
@@ -139,7 +210,9 @@ def _same_replies(runner: Runner, tokens: list[int]) -> bool:
     return [job.tokens for job in together] == [job.tokens for job in alone]
 
 
-def _check_values(traced: Trace, exact: Interpreter, rounded: Interpreter) -> Iterator[Difference]:
+def _check_values(
+    traced: Trace, starts: Sequence[int], exact: Interpreter, rounded: Interpreter
+) -> Iterator[Difference]:
     graph, known = traced.graph, dict[Node, Array]()
     for index, values in groupby(traced.values, lambda one: one.region):
         region, last = graph.regions[index], list(known.values())[-1:]
@@ -151,9 +224,10 @@ def _check_values(traced: Trace, exact: Interpreter, rounded: Interpreter) -> It
                 yield _check_choice(title, one.task, node, one.numbers, known, (exact, rounded))
             own = slice(node.width // 2 * (node.op == "route"), None)  # A route's numbers would drown its weights.
             meant = (interpreter.evaluate(node, known)[..., own] for interpreter in (exact, rounded))
-            accuracy, main = judge(one.values[..., own], *meant), _main_operator(node, known)
+            found, fp32, bf16 = (by_rank.swapaxes(0, 1) for by_rank in (one.values[..., own], *meant))
+            worst, main = worst_range(found, fp32, bf16, _TASK_RATIO, starts), _main_operator(node, known)
             name = f"{main.op} {main.attribute}" if isinstance(main.attribute, Weight) else main.op
-            yield Difference(title, one.task, name, main.where, accuracy.error, _TASK_RATIO * accuracy.bf16_error)
+            yield Difference(title, one.task, name, main.where, worst.error, worst.limit)
             known[node] = one.values
 
 

@@ -9,9 +9,8 @@ from typing import Any
 import click
 
 from kogen.batching import Batching
-from kogen.bench import speed
+from kogen.bench import speed, verify_report
 from kogen.bench import verify as verification
-from kogen.bench.accuracy import ALLOWED_RATIO
 from kogen.cli import options
 from kogen.engine import options as checks
 from kogen.engine.loading import open_runner
@@ -112,56 +111,26 @@ def bench(
 
 @click.command()
 @click.argument("model")
-@click.option("--tokens", type=_count, default=16, show_default=True, help="Random tokens to compare on.")
+@click.option("--tokens", type=_count, help="Random tokens to compare on. [enough to pass every window and threshold]")
 @options.as_json
 @options.batching
 @options.loading
-def verify(model: str, tokens: int, as_json: bool, load: dict[str, Any], batching: Batching) -> None:
+def verify(model: str, tokens: int | None, as_json: bool, load: dict[str, Any], batching: Batching) -> None:
     """Compare the kernel with the reference, and name the first operator that differs. Exits with 1 if any does.
 
     With --prefill, --batch, --speculate or --draft it checks those kernels too.
     """
-    if tokens < 2 and (batching.plan or batching.prefill):
+    if (tokens or load["context"]) == 1 and (batching.plan or batching.prefill):
         raise click.UsageError("the kernels for several tokens need --tokens 2 or more")
-    fit_context(load, tokens)
+    if tokens:
+        fit_context(load, tokens)
     opened, runner, _ = open_runner(model, **load, batching=batching)
     with closing(runner):
         verdict = verification.verify(opened, runner, tokens)
     if as_json:
         about = {"device": runner.resident.device.name, "weights": opened.quantised}
-        options.print_json({"passed": verdict.passed, **about, **asdict(verdict)})
+        options.print_json({"passed": verdict.passed, **about, **verify_report.as_figures(verdict)})
     else:
-        _report(verdict, runner.resident.device.name)
+        click.echo("\n".join(verify_report.as_lines(verdict, runner.resident.device.name)))
     if not verdict.passed:
         raise SystemExit(1)
-
-
-def _report(verdict: verification.Verdict, device: str) -> None:
-    accuracy, first = verdict.accuracy, verdict.first_difference
-    click.echo(
-        f"logits on the {device}: error {accuracy.error:.2e} against {verdict.reference} in fp32; the limit is "
-        f"{ALLOWED_RATIO} times its own error in bf16, {accuracy.bf16_error:.2e}"
-    )
-    if first:
-        click.echo(
-            f"first difference: {first.operator} in {first.region} (task {first.task}), written at {first.where}: "
-            f"error {first.error:.2e}, limit {first.limit:.2e}"
-        )
-    else:
-        click.echo(f"all {verdict.values_checked} stored values are what their operators mean")
-    if not (first or accuracy.passed or verdict.not_finite):
-        click.echo(f"so the architecture, as written in the DSL, is not the model that {verdict.reference} runs")
-    if choices := verdict.choices:
-        click.echo(
-            f"the references follow the kernel's {choices.choices:,} choices: {choices.near_ties} are near-ties that "
-            f"fp32 decides otherwise, and {choices.unexplained} differ by more"
-        )
-    if verdict.not_finite:
-        click.echo(f"weights that are not finite: {', '.join(verdict.not_finite)}")
-    if prefill := verdict.prefill:
-        click.echo(f"logits after prefill: error {prefill.error:.2e}, and {prefill.bf16_error:.2e} in bf16")
-    if choices := verdict.prefill_choices:
-        click.echo(f"choices with prefill: {choices.near_ties} are near-ties, and {choices.unexplained} differ by more")
-    if verdict.same_replies is not None:
-        click.echo(f"the batch kernel gives {'the same' if verdict.same_replies else 'OTHER'} replies")
-    click.echo("PASS" if verdict.passed else "FAIL")

@@ -82,7 +82,9 @@ def test_verify_passes_with_prefill_a_batch_and_drafts(folder, machine):
         machine["device"],
         *(["--target", machine["target"]] if "target" in machine else ["--shared-gpu"]),
     ]
-    result = invoke("verify", folder, "--tp", 2, "--batch", 2, "--speculate", "lookup", "--prefill", *where)
+    result = invoke(
+        "verify", folder, "--tp", 2, "--batch", 2, "--speculate", "lookup", "--prefill", "--tokens", 16, *where
+    )
     assert result.exit_code == 0 and "after prefill" in result.stdout and "the same replies" in result.stdout
 
 

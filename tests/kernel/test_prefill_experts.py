@@ -137,7 +137,7 @@ def test_hashed_routing_has_its_numpy_meaning(tmp_path, device, tp):
 @pytest.mark.full
 @pytest.mark.parametrize("weights", [(), ("--weights", "fp8")])
 def test_the_verify_command(tiny, device, weights):
-    result = invoke("verify", tiny("gpt-oss"), "--prefill", "--device", device, "--json", *weights)
+    result = invoke("verify", tiny("gpt-oss"), "--prefill", "--tokens", 16, "--device", device, "--json", *weights)
     report = json.loads(result.stdout)
     assert result.exit_code == 0 and report["passed"] and report["prefill"]["error"] > 0
     assert report["reference"] == ("NumPy meaning" if weights else "transformers")

@@ -141,7 +141,8 @@ def test_random_weights_are_the_same_model_on_any_ranks_and_verify_reads_them_ba
     config, ids = tiny(MODEL) / "config.json", [1, 2, 3]
     with kogen.load(config, device="sim") as one, kogen.load(config, device="sim", tp=4, knobs={"blocks": 3}) as four:
         assert relative_error(four.logits(ids), one.logits(ids)) < 2**-7
-    figures = json.loads(invoke("verify", config, "--tp", 4, "--set", "blocks=3", "--device", "sim", "--json").stdout)
+    options = ("--tp", 4, "--set", "blocks=3", "--tokens", 16, "--device", "sim", "--json")
+    figures = json.loads(invoke("verify", config, *options).stdout)
     assert figures["passed"] and figures["reference"] == "NumPy meaning"
 
 

@@ -36,7 +36,7 @@ def test_verify_checks_every_kernel(tiny, device):
 @pytest.mark.full
 def test_verify_checks_drafts_even_with_a_full_batch(tiny, plant):
     plant(r"row.ahead > 0 && !accepted", "false", batch=True)
-    result = invoke("verify", tiny(MODEL), "--batch", 8, "--speculate", "lookup", "--device", "sim")
+    result = invoke("verify", tiny(MODEL), "--batch", 8, "--speculate", "lookup", "--tokens", 16, "--device", "sim")
     assert result.exit_code == 1 and "OTHER replies" in result.stdout
 
 
@@ -45,7 +45,7 @@ def test_verify_fails_on_a_fault_in_either(tiny, plant, monkeypatch):
     plant(r"b.position_of\(row\) \+ 1", r"\g<0> + 1", batch=True)
     sound = prefills.render_prefill
     monkeypatch.setattr(prefills, "render_prefill", lambda *given: sound(*given).replace("i <= own", "i <= own + 1"))
-    result = invoke("verify", tiny(MODEL), *ALL, "--device", "sim", "--json")
+    result = invoke("verify", tiny(MODEL), *ALL, "--tokens", 16, "--device", "sim", "--json")
     figures = json.loads(result.stdout)
     assert result.exit_code == 1 and figures["same_replies"] is False and figures["first_difference"] is None
     assert figures["prefill"]["error"] > 1.5 * figures["prefill"]["bf16_error"]

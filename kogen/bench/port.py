@@ -1,0 +1,130 @@
+"""Checks that an architecture, as written in the DSL, is the model that transformers runs.
+
+Both sides run in fp32 and no kernel takes part. So this sees faults that bf16's rounding would hide, and it reaches
+positions that are too far for the simulator.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from copy import copy
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from kogen.bench.accuracy import (
+    Array,
+    Range,
+    Reference,
+    transformers_reference,
+    transformers_settings,
+    transformers_uncapped,
+    worst_range,
+)
+from kogen.bench.caps import Cap, caps_at, caps_in_settings
+from kogen.bench.choices import Taken
+from kogen.bench.thresholds import key_name
+from kogen.dsl.graph import Graph, Node
+from kogen.dsl.meaning import Interpreter
+from kogen.errors import CheckpointError, ModelError
+from kogen.extras import require_extra
+from kogen.models.source import Model
+
+PORT_RATIO = 0.25  # Of bf16's error. A right port is far below it, and differs only in the order of its sums.
+
+
+@dataclass(frozen=True)
+class Meaning:
+    """What a graph gives in NumPy."""
+
+    logits: Array
+    choices: list[Taken]
+    caps: list[Cap]
+
+
+@dataclass(frozen=True)
+class Port:
+    tokens: int
+    worst: Range
+    other_choices: int  # Of experts or cache entries, which transformers would not have taken.
+
+    @property
+    def passed(self) -> bool:
+        return self.worst.passed and not self.other_choices
+
+
+def run_meaning(graph: Graph, interpreter: Interpreter) -> Meaning:
+    sent: dict[Node, Array] = {}
+    result, choices, caps = np.empty(0, np.float32), [], list[Cap]()
+    for region in graph.regions:
+        values = {**sent, region.carry: result} if region.carry else {}
+        for node in region.nodes:
+            values[node] = interpreter.evaluate(node, values)
+            caps += caps_at(node, values)
+            if node.op == "select":
+                choices.append(Taken(values[node][0].astype(np.int64)))
+            elif node.op == "route" and node.inputs[0].op != "hashed":
+                choices.append(Taken(values[node][0, :, : node.width // 2].astype(np.int64), node.inputs[0].width))
+        sent |= {node: values[node] for _, node in region.sent}
+        result = values[region.result]
+    return Meaning(np.concatenate(list(result), axis=1)[:, : graph.vocabulary], choices, caps)
+
+
+class Transformers:
+    """transformers on a model's checkpoint, or the `obstacle` to running it there."""
+
+    def __init__(self, model: Model) -> None:
+        self._model, self._folder, self.settings, self.obstacle = model, Path(), dict[str, Any](), ""
+        if model.folder is None or model.files is None:
+            self.obstacle = f"the weights of {model.name} are random; name a checkpoint's folder or hub id instead"
+        elif model.graph.lanes > 1:
+            self.obstacle = "transformers has no models with lanes"
+        elif model.config.get("quantization_config") or any(
+            model.files.stored(weight).encoding for weight in model.graph.weights
+        ):
+            self.obstacle = "the checkpoint is quantised; verify the architecture on a 16-bit checkpoint of the model"
+        else:
+            try:
+                require_extra("reference", "comparing with transformers", error=CheckpointError)
+                self._folder, self.settings = model.folder, transformers_settings(model.folder)
+            except CheckpointError as error:
+                self.obstacle = str(error)
+
+    def run(self, tokens: list[int], choices: Sequence[Taken]) -> Reference | None:
+        if self.obstacle:
+            return None
+        try:
+            found = transformers_reference(self._folder, tokens, choices)
+        except CheckpointError as error:
+            self.obstacle = str(error)
+            return None
+        if (theirs := found.fp32.shape[-1]) != (ours := self._model.graph.vocabulary):
+            raise ModelError(f"the architecture gives {ours:,} logits a token, but transformers gives {theirs:,}")
+        return found
+
+    def check_port(
+        self, tokens: list[int], starts: Sequence[int], known: tuple[Meaning, Reference] | None
+    ) -> tuple[Port | None, list[Cap]]:
+        """And the caps of the settings. `known` has both sides' results for these tokens, if they exist already."""
+        if (both := known or self._run_both(tokens)) is None:
+            return None, []
+        meaning, reference = both
+        worst = worst_range(meaning.logits, reference.fp32, reference.bf16, PORT_RATIO, starts)
+        caps = []
+        for path, value in caps_in_settings(self.settings).items():
+            # A cap is reached if transformers without it would fail as a port.
+            uncapped = transformers_uncapped(self._folder, tokens, meaning.choices, path)
+            missed = uncapped is None or worst_range(uncapped, reference.fp32, reference.bf16, PORT_RATIO).passed
+            caps.append(Cap(value, key_name(path), reached=not missed))
+        return Port(len(tokens), worst, reference.agreement.unexplained), caps
+
+    def _run_both(self, tokens: list[int]) -> tuple[Meaning, Reference] | None:
+        """On the weights as they are stored, whatever `--weights` asks for."""
+        if self.obstacle or (files := copy(self._model.files)) is None:
+            return None
+        files.quantised = set()
+        meaning = run_meaning(self._model.graph, Interpreter(tokens, files.read))
+        reference = self.run(tokens, meaning.choices)
+        return (meaning, reference) if reference else None

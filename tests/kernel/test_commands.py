@@ -54,11 +54,11 @@ def test_chat_reuses_the_cache_between_turns(talker, device, monkeypatch):
 
 
 def test_verify_passes_a_sound_model_and_fails_a_wrong_architecture(tiny, tmp_path, device):
-    result = invoke("verify", tiny("llama-biases-fp32-sharded"), "--device", device, "--json")
+    result = invoke("verify", tiny("llama-biases-fp32-sharded"), "--tokens", 16, "--device", device, "--json")
     assert (result.exit_code, json.loads(result.stdout)["reference"]) == (0, "transformers")
     arch = tmp_path / "plain.py"
     arch.write_text("from kogen.models.mistral import forward\n")
-    result = invoke("verify", tiny("llama-biases-fp32-sharded"), "--device", device, "--arch", arch)
+    result = invoke("verify", tiny("llama-biases-fp32-sharded"), "--tokens", 16, "--device", device, "--arch", arch)
     assert result.exit_code == 1
     assert "is not the model that transformers runs" in result.stdout and "mlp.down_proj.bias" in result.stderr
 

@@ -19,14 +19,14 @@ from typing import Any, NamedTuple
 
 from pydantic import BaseModel, StrictInt, StrictStr
 
-from kogen.documents import Document, read_json, too_new
 from kogen.errors import KogenError
 from kogen.io.atomic import lock_folder
 from kogen.io.authorship import EDITED, FOREIGN, Obstacle, find_obstacle, read_output, read_output_text, refuse
 from kogen.io.digests import JSON_KEY, has_digest, is_unedited, with_digest, without_digest
+from kogen.io.documents import Document, read_json, too_new
 from kogen.io.outputs import check_folder, reporting
+from kogen.io.text_files import read_text
 from kogen.target.schema import Vendor
-from kogen.text_files import read_text
 
 FORMAT = 1
 SCHEDULE, RESOURCES, COMPILER = "schedule.txt", "resources.json", "compiler.json"

@@ -6,8 +6,8 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from kogen.documents import Document, Keys
 from kogen.errors import KogenError
+from kogen.io.documents import Document, Keys
 from kogen.schedule.knobs import Settings, read_knobs
 
 

@@ -9,9 +9,9 @@ from operator import getitem
 from pathlib import Path
 from typing import Any
 
-from kogen.documents import Document, Schema, read_json, suggestion
 from kogen.dsl.tensor import caller
 from kogen.errors import CheckpointError, KogenError
+from kogen.io.documents import Document, Schema, read_json, suggestion
 
 MAX_KEYS = 1000
 _log = logging.getLogger("kogen")

@@ -15,9 +15,9 @@ import pydantic
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
-from kogen.documents import read_json
 from kogen.errors import CheckpointError
-from kogen.text_files import MAX_TABLE_BYTES, check_not_pointer, spell_bytes
+from kogen.io.documents import read_json
+from kogen.io.text_files import MAX_TABLE_BYTES, check_not_pointer, spell_bytes
 
 FLOATS: dict[str, Any] = {"BF16": ml_dtypes.bfloat16, "F16": np.float16, "F32": np.float32}
 INTEGERS = ("I32", "I64")

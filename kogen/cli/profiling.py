@@ -11,11 +11,11 @@ from kogen.cli import options
 from kogen.cli.measuring import fit_context, require_gpu
 from kogen.compiler import choose_target
 from kogen.io.outputs import check_files
+from kogen.io.terminal import printable
 from kogen.parallel import Parallelism
 from kogen.planned import folder_name
 from kogen.profile import measurement, report
 from kogen.profile.files import PAGE, TRACE, write_profile
-from kogen.terminal import printable
 
 _PARENT = Path("profiles")
 

@@ -19,7 +19,7 @@ from kogen.cli import options
 from kogen.cli.chat_template import chat_template
 from kogen.engine import options as checks
 from kogen.engine.prompts import Prompt
-from kogen.text_files import read_lines, read_stream, read_text
+from kogen.io.text_files import read_lines, read_stream, read_text
 
 _PIPE = "standard input"
 _stop = click.option("--stop", multiple=True, metavar="TEXT", help="End the reply before this text. Repeatable.")

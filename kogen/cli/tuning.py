@@ -18,6 +18,7 @@ from kogen.cli import options
 from kogen.errors import DeviceError, KogenError
 from kogen.extras import require_extra
 from kogen.io.outputs import check_file
+from kogen.io.terminal import printable
 from kogen.models.narrowing import describe
 from kogen.models.source import Model, open_model
 from kogen.planned import folder_name, plan_model
@@ -27,7 +28,6 @@ from kogen.settings import spell_settings
 from kogen.target.card import target_on
 from kogen.target.loading import load_target
 from kogen.target.schema import Target
-from kogen.terminal import printable
 from kogen.tune.lookup import PROJECT_FOLDER, find_tuning
 from kogen.tune.outcomes import Trial
 from kogen.tune.rig import GpuRig, Rig

@@ -13,8 +13,8 @@ from pathlib import Path
 
 from kogen.errors import KogenError
 from kogen.io.digests import has_digest, is_unedited, normalised, without_digest
-from kogen.terminal import printable
-from kogen.text_files import read_text
+from kogen.io.terminal import printable
+from kogen.io.text_files import read_text
 
 MAX_OUTPUT_BYTES = 256 << 20  # More than the longest trace. A larger file is not read.
 _GIT_TIMEOUT_S = 10

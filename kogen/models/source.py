@@ -14,10 +14,10 @@ from kogen.checkpoint import hub
 from kogen.checkpoint.config import Config, end_tokens, read_config
 from kogen.checkpoint.quantisation import read_quantisation
 from kogen.checkpoint.weights import WeightFiles
-from kogen.documents import Document, suggestion
 from kogen.dsl.graph import Graph
 from kogen.dsl.tracing import Forward, authors_error, trace_with_mtp
 from kogen.errors import CheckpointError, KogenError, ModelError
+from kogen.io.documents import Document, suggestion
 from kogen.models import (
     deepseek,
     deepseek_v4,

@@ -7,12 +7,12 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
+from kogen.io.terminal import printable
 from kogen.models.narrowing import describe
 from kogen.pages.tables import kind_table, task_figures, task_table
 from kogen.plan.chip import Block, Chip
 from kogen.plan.forecast import CALIBRATED_ON, Forecast
 from kogen.schedule.program import Schedule
-from kogen.terminal import printable
 
 _BOTTLENECKS = {
     "memory": "memory; only fewer bytes or a faster card would gain much",

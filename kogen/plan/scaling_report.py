@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
+from kogen.io.terminal import printable
 from kogen.models.narrowing import describe
 from kogen.pages.tables import Row, Table
 from kogen.plan import report
 from kogen.plan.scaling import SCHEMES, Point, Scaling, Scheme
-from kogen.terminal import printable
 
 _MEANINGS: dict[Scheme, str] = {
     "TP": "tensor parallelism, where every sum over ranks is awaited at once",

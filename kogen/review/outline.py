@@ -11,8 +11,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from kogen.build_folder import NewerFormat
-from kogen.documents import too_new
 from kogen.errors import KogenError
+from kogen.io.documents import too_new
 from kogen.review.changes import Field, differing, number_or_text
 from kogen.schedule.listing import FORMAT
 

@@ -14,8 +14,8 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, StrictInt, StringCo
 
 from kogen.batching import Batching
 from kogen.compiler import Rendered, render_build
-from kogen.documents import Document, Keys, read_yaml, suggestion
 from kogen.errors import KogenError
+from kogen.io.documents import Document, Keys, read_yaml, suggestion
 from kogen.models.narrowing import check_request
 from kogen.models.shapes import SHAPES
 from kogen.parallel import ONE_GPU, Parallelism

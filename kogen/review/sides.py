@@ -11,8 +11,8 @@ from pathlib import Path, PurePosixPath
 
 from kogen.build_folder import COMMITTED, COMPILER, RESOURCES, SCHEDULE, Contents, NewerFormat, read_folder
 from kogen.errors import KogenError
+from kogen.io.text_files import MAX_BYTES
 from kogen.review.outline import read_outline
-from kogen.text_files import MAX_BYTES
 
 _MAX_DEPTH = 3
 

@@ -7,8 +7,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import groupby
 
+from kogen.io.terminal import printable
 from kogen.review.changes import Area, Change
-from kogen.terminal import printable
 
 _HEADINGS: dict[Area, str] = {
     "build": "Build",

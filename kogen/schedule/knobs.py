@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal, get_args
 
-from kogen.documents import suggestion
 from kogen.errors import ScheduleError
+from kogen.io.documents import suggestion
 from kogen.schedule.geometry import MAX_ROWS
 from kogen.target.schema import Strategy
 

@@ -10,8 +10,8 @@ from typing import Annotated, Any, Literal, Self, TypeVar
 import pydantic
 from pydantic import Field
 
-from kogen.documents import suggestion
 from kogen.engine.reuse import CacheScope
+from kogen.io.documents import suggestion
 from kogen.serve.backend import Ask, Chat
 from kogen.serve.bodies import check_containers, parse_object
 from kogen.serve.refusals import ApiError, unsupported

@@ -5,8 +5,8 @@ from __future__ import annotations
 import os
 from pathlib import Path
 
-from kogen.documents import read_yaml, suggestion
 from kogen.errors import TargetError
+from kogen.io.documents import read_yaml, suggestion
 from kogen.resources import TARGETS
 from kogen.target.schema import FORMAT, Target
 

@@ -16,7 +16,7 @@ from pydantic import (
     model_validator,
 )
 
-from kogen.documents import Inconsistent
+from kogen.io.documents import Inconsistent
 
 FORMAT = 1
 Vendor = Literal["nvidia", "amd"]

@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from kogen.checkpoint.hub import TEXT_FILES, VOCABULARY_FILES
-from kogen.documents import read_json
 from kogen.errors import CheckpointError
+from kogen.io.documents import read_json
+from kogen.io.text_files import MAX_BYTES, MAX_TABLE_BYTES, check_not_pointer, read_text, spell_bytes
 from kogen.resources import TEMPLATES
-from kogen.text_files import MAX_BYTES, MAX_TABLE_BYTES, check_not_pointer, read_text, spell_bytes
 
 # The keys of config.json by which transformers chooses a tokenizer. It would validate the others, to no purpose here.
 _CONFIG_KEYS = ("model_type", "model_name", "tokenizer_class", "transformers_version")

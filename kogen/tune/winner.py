@@ -10,10 +10,10 @@ from typing import Annotated, Any, Literal
 import yaml
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StringConstraints
 
-from kogen.documents import read_yaml
 from kogen.dsl.graph import Graph
 from kogen.errors import KogenError
 from kogen.io.digests import with_digest
+from kogen.io.documents import read_yaml
 from kogen.io.outputs import write_file
 from kogen.settings import read_settings, unquoted
 

@@ -9,8 +9,8 @@ from schedules import changed
 
 import kogen
 from kogen.checkpoint.config import Config
-from kogen.documents import Document
 from kogen.dsl.tracing import trace
+from kogen.io.documents import Document
 from kogen.models.source import FAMILIES, open_model
 from kogen.schedule.checker import check
 from kogen.schedule.knobs import Knobs

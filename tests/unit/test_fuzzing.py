@@ -23,7 +23,7 @@ from tokenizer_files import add_tokenizer
 from kogen import KogenError, resources
 from kogen.checkpoint.shards import read_entries
 from kogen.compiler import render
-from kogen.documents import read_json, read_yaml
+from kogen.io.documents import read_json, read_yaml
 from kogen.models.source import FAMILIES, open_model
 from kogen.review.project import read_project
 from kogen.target.loading import load_target

@@ -17,9 +17,9 @@ from benchmarks import forecasts
 from kogen.batching import Batching
 from kogen.bench.accuracy import relative_error
 from kogen.checkpoint.config import Config
-from kogen.documents import Document
 from kogen.dsl.meaning import Interpreter
 from kogen.dsl.tracing import trace, trace_with_mtp
+from kogen.io.documents import Document
 from kogen.models import deepseek_v4
 from kogen.models.shapes import SHAPES
 from kogen.models.source import open_model

@@ -13,8 +13,8 @@ from safetensors.numpy import save_file
 from kogen import KogenError
 from kogen.checkpoint import shards
 from kogen.checkpoint.config import read_config
-from kogen.documents import read_json, read_yaml
 from kogen.dsl import tracing
+from kogen.io.documents import read_json, read_yaml
 from kogen.models.source import open_model
 
 ALIASES = "a0: &a0 {k: 1}\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n" for n in range(12))

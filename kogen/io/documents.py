@@ -16,7 +16,7 @@ import pydantic
 import yaml
 
 from kogen.errors import KogenError
-from kogen.text_files import MAX_BYTES, read_text
+from kogen.io.text_files import MAX_BYTES, read_text
 
 MAX_DEPTH = 32
 MAX_DIGITS = 40  # transformers writes 31 for a length without limit.

@@ -1,0 +1,3 @@
+"""Moved to `kogen.io.documents`."""
+
+from kogen.io.documents import *  # noqa: F403

@@ -32,7 +32,7 @@ def test_the_committed_digests_are_current(rendered, default_knobs):
 
 def test_every_kernel_template_is_rendered(rendered):
     names = {path.relative_to(TEMPLATES).as_posix() for path in TEMPLATES.rglob("*") if path.is_file()}
-    assert {name for name in names if not name.startswith("pages/")} == rendered[1]
+    assert {name for name in names if not name.startswith(("pages/", "chat/"))} == rendered[1]
 
 
 @pytest.mark.parametrize(

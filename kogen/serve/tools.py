@@ -40,6 +40,8 @@ FORMATS = {
 }
 _NOT_JSON = ("<function=", "<arg_key>", "[ARGS]")  # Some templates have the same openings, and another syntax after.
 THINK, _THOUGHT = "<think>", "</think>"
+_NOT_SPACE = re.compile(r"\S")
+_MOST_MALFORMED = 64  # Each can cost a scan of the whole reply, so after this many the rest stays text.
 
 
 def find_format(template: str) -> CallFormat | None:
@@ -58,44 +60,56 @@ class CallReader:
     def __init__(self, form: CallFormat, names: Collection[str], thinking: bool = False) -> None:
         self._form, self._names, self._thinking = form, names, thinking
         self._before, self._opening = StopFilter(form.openings), re.compile("|".join(map(re.escape, form.openings)))
-        self._sent = self._unsent = ""
-        self._holding = False
+        self._pieces: list[str] = []
+        self._space: list[str] = []  # What is held because it is space, which belongs to a call if one follows.
+        self._sent = 0  # Characters.
+        self._begun = self._holding = False
 
     def push(self, text: str) -> str:
-        self._unsent += text
-        if self._holding or (self._form.bare and not self._sent and self._unsent.lstrip().startswith("{")):
-            self._holding = True
+        self._pieces.append(text)
+        if not self._begun and text.strip():
+            self._begun, self._holding = True, self._form.bare and text.lstrip().startswith("{")
+        if self._holding:
             return ""
-        self._before.push(text)
-        self._holding, opening = self._before.stopped, self._opening.search(self._unsent)
-        end = opening.start() if opening else len(self._unsent) - len(self._before.held)
-        sent = self._unsent[:end].rstrip()  # Space before a call belongs to the call.
-        self._sent, self._unsent = self._sent + sent, self._unsent[len(sent) :]
+        passed = self._before.push(text)
+        self._holding = self._before.stopped
+        if not (shown := passed.rstrip()):
+            self._space.append(passed)
+            return ""
+        sent, self._space = "".join(self._space) + shown, [passed[len(shown) :]]
+        self._sent += len(sent)
         return sent
 
     def finish(self) -> tuple[str, list[Call]]:
-        thought = max(0, self._thought_length() - len(self._sent))
-        text, rest, calls = self._unsent[:thought], self._unsent[thought:], list[Call]()
-        while self._form.bare and not self._sent and (found := self._read(rest.removeprefix(";") if calls else rest)):
-            calls, rest = calls + found[0], found[1]
-        while opening := self._opening.search(rest):
-            before, rest = rest[: opening.start()], rest[opening.end() :]
-            if found := self._read(rest):
-                text, calls, rest = text + before.rstrip(), calls + found[0], found[1]
+        whole = "".join(self._pieces)
+        at = max(self._sent, self._thought_length(whole))
+        texts, calls, malformed = [whole[self._sent : at]], list[Call](), 0
+        while self._form.bare and not self._sent:
+            start = at + 1 if calls and whole.startswith(";", at) else at
+            if not (found := self._read(whole, start)):
+                break
+            calls += found[0]
+            at = found[1]
+        while malformed < _MOST_MALFORMED and (opening := self._opening.search(whole, at)):
+            if found := self._read(whole, opening.end()):
+                texts.append(whole[at : opening.start()].rstrip())
+                calls += found[0]
+                at = found[1]
             else:
-                text += before + opening[0]
-        return (text + rest).rstrip() if calls else text + rest, calls
+                texts.append(whole[at : opening.end()])
+                at, malformed = opening.end(), malformed + 1
+        text = "".join(texts) + whole[at:]
+        return text.rstrip() if calls else text, calls
 
-    def _thought_length(self) -> int:
-        whole = self._sent + self._unsent
+    def _thought_length(self, whole: str) -> int:
         thought, end, _ = whole.partition(_THOUGHT)
         return len(thought + end) if self._thinking or whole.lstrip().startswith(THINK) else 0
 
-    def _read(self, text: str) -> tuple[list[Call], str] | None:
-        """The calls that `text` starts with, and what follows them."""
-        text, calls = text.lstrip(), []
+    def _read(self, text: str, start: int) -> tuple[list[Call], int] | None:
+        """The calls at `start`, and where they end."""
+        calls = []
         try:
-            value, end = json.JSONDecoder().raw_decode(text)
+            value, end = json.JSONDecoder().raw_decode(text, _after_space(text, start))
             for item in value if isinstance(value, list) else [value]:
                 if not (isinstance(item, dict) and isinstance(item.get("name"), str) and item["name"] in self._names):
                     return None
@@ -107,7 +121,11 @@ class CallReader:
                 calls.append(Call(item["name"], json.dumps(arguments, ensure_ascii=False, allow_nan=False)))
         except (ValueError, TypeError, RecursionError, ApiError):
             return None
-        rest = text[end:]
-        if self._form.closing and rest.lstrip().startswith(self._form.closing):
-            rest = rest.lstrip().removeprefix(self._form.closing)
-        return (calls, rest) if calls else None
+        if self._form.closing and text.startswith(self._form.closing, closing := _after_space(text, end)):
+            end = closing + len(self._form.closing)
+        return (calls, end) if calls else None
+
+
+def _after_space(text: str, start: int) -> int:
+    found = _NOT_SPACE.search(text, start)
+    return found.start() if found else len(text)

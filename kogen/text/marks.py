@@ -37,18 +37,32 @@ def find_marks(tokenizer: Any, renderer: Renderer, sources: Iterable[str]) -> Ma
     own = "\0".join([plain, *(_written(renderer, chat) for chat in _rarer_chats()), *literals])
     special = set(tokenizer.all_special_ids)
     texts: dict[int, str] = {}
-    for number, token in tokenizer.added_tokens_decoder.items():
+    unclaimed = own
+    # The longest go first, so that no token counts for being a part of another.
+    for number, token in sorted(tokenizer.added_tokens_decoder.items(), key=lambda item: -len(item[1].content)):
         text = token.content.strip()
-        # A word that was added to the vocabulary may occur in a template's prose, or be a key that it looks up.
-        is_word = text.replace(" ", "").isalnum()
-        if text and (token.special or number in special or text in (plain if is_word else own)):
+        if text and (token.special or number in special or (text in unclaimed and _gives_structure(text, plain))):
             texts[number] = text
+            unclaimed = unclaimed.replace(text, "\0")
     for tag in set(_TAG.findall(own)):
         for spelling in (tag, f"▁{tag}", f"Ġ{tag}"):
             number = tokenizer.convert_tokens_to_ids(spelling)
             if number is not None and number != tokenizer.unk_token_id:
                 texts.setdefault(number, tag)
     return Marks(texts, literals)
+
+
+def _gives_structure(text: str, plain: str) -> bool:
+    """False for a word, number or sign that a template has only as prose or JSON. `plain` is a rendered plain chat."""
+    has_letter = any(character.isalpha() for character in text)
+    if has_letter and not text.replace(" ", "").isalnum():
+        return True
+    if text.isdigit() or (len(text) == 1 and text.isascii()):
+        return False
+    plain = re.sub("system|user|assistant", "\0", plain)
+    if not has_letter or text.isupper():
+        return text in plain
+    return any(text in run and " " not in run.strip() for run in re.findall(r"[\w ]+", plain))
 
 
 def _written(renderer: Renderer, chat: Conversation) -> str:

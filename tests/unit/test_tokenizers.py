@@ -167,6 +167,14 @@ def test_a_template_may_look_at_text_that_has_no_mark(tmp_path, body, content):
     assert ours.encode_chat(chat).token_ids == reference(theirs, chat)
 
 
+def test_added_words_and_signs_in_a_templates_prose_are_no_marks(tmp_path):
+    added = ["helpful", "user", "sist", "content", "0", "```", "im_"]
+    template = "You are a helpful model.{{ '```' if tools }}" + TEMPLATE
+    ours, theirs = both(save_tokenizer(tmp_path, template=template, marks=MARKS + added, special=False))
+    chat = Conversation([user(" ".join(added))])
+    assert ours.encode_chat(chat).token_ids == reference(theirs, chat)
+
+
 def test_a_mark_that_is_only_in_the_base_vocabulary(tmp_path):
     marks = ["[INST]", "[/INST]"]
     save_tokenizer(tmp_path, unigram, "[INST]{{ messages[0].content }}[/INST]", marks=marks)

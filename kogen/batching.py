@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from numbers import Integral
 
 from kogen.errors import RequestError
-from kogen.models.source import Architecture, Model, ModelName, open_model
+from kogen.models.source import Architecture, Model, ModelName, Source
 from kogen.schedule.geometry import MAX_ROWS
 from kogen.schedule.program import Batch, Drafter
 
@@ -70,11 +70,14 @@ class Batching:
         if self.prefill and self.plan:
             raise RequestError("prefill has kernels of its own; build it apart from a batch or speculation")
 
-    def open_draft(
-        self, model: Model, arch: Architecture | None, weights: bool, progress: bool = False
-    ) -> Model | None:
-        """A draft of a family that is not built in takes the model's own architecture."""
-        return model.mtp if self.draft is None else open_model(self.draft, None, weights, progress, otherwise=arch)
+    def find_draft(self, arch: Architecture | None, weights: bool) -> Source | None:
+        """A draft model of a family that is not built in takes the model's own architecture."""
+        return None if self.draft is None else Source(self.draft, None, weights, otherwise=arch)
+
+    def describe_draft(self, model: Model, arch: Architecture | None) -> Model | None:
+        """The draft model or the model's MTP layer, without weights."""
+        source = self.find_draft(arch, weights=False)
+        return source.describe() if source else model.mtp
 
     def flags(self, draft: str | None = None) -> list[str]:
         """Those of the batch kernel, as on a command line, where the draft model may go by another name."""

@@ -122,7 +122,7 @@ def render_build(
     opened = _open_named(model, arch, weights, batching.mtp)
     single = plan_model(model, opened, target, arch, knobs, tuned and not batching.prefill, parallel=parallel)
     if batching.plan:
-        draft = batching.open_draft(opened, arch, weights=False)
+        draft = batching.describe_draft(opened, arch)
         return Rendered.of(plan_batch(single, opened, arch, knobs, batching, draft, parallel))
     prefill = plan_prefill(single.schedule)
     command = " ".join([command_line(opened, target, arch, knobs), *parallel.flags, "--prefill"])

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from kogen.batching import Batching
+from kogen.checkpoint import hub
 from kogen.dsl.graph import Graph
 from kogen.errors import KogenError, ScheduleError, SpillError
 from kogen.models.narrowing import note_wide, widen
@@ -90,6 +91,8 @@ def folder_name(
     """MODEL-TARGET, then the labels. A `config.json` takes the name of its folder, if the path gives one."""
     path = Path(model.lower() if model.lower() in SHAPES else model)
     name = (path.parent if path.name == "config.json" else path).name.removesuffix(".json")
+    if "@" in model and hub.is_id(model):  # A revision may have slashes.
+        name = model.partition("/")[2].replace("/", "-")
     labels = [*filter(None, [weights]), *parallel.labels, *(batching.labels if batching else ())]
     return "-".join([name if name.strip(".") else "model", target.name, *labels])
 

@@ -81,7 +81,9 @@ class Transformers:
             self.obstacle = f"the weights of {model.name} are random; name a checkpoint's folder or hub id instead"
         elif model.graph.lanes > 1:
             self.obstacle = "transformers has no models with lanes"
-        elif model.config.get("quantization_config") or any(
+        elif model.checkpoint.adapter:
+            self.obstacle = "the checkpoint has an adapter; verify the architecture on its base model"
+        elif model.checkpoint.quantisation or any(
             model.files.stored(weight).encoding for weight in model.graph.weights
         ):
             self.obstacle = "the checkpoint is quantised; verify the architecture on a 16-bit checkpoint of the model"

@@ -74,15 +74,15 @@ def _nearest_fp8() -> NDArray[np.uint8]:
         return np.asarray(every.astype(ml_dtypes.float8_e4m3fn).view(np.uint8))
 
 
-def quantise_fp8(matrix: NDArray[Any], wanted: slice = slice(None)) -> Coded:
-    """The `wanted` columns. Each whole row's largest element gets the largest code, and others round to nearest."""
-    codes, scales = np.empty(matrix[:, wanted].shape, np.uint8), np.empty((len(matrix), 1), np.float32)
+def quantise_fp8(matrix: NDArray[Any]) -> Coded:
+    """Each row's largest element gets the largest code, and others round to nearest."""
+    codes, scales = np.empty(matrix.shape, np.uint8), np.empty((len(matrix), 1), np.float32)
     for run in row_runs(matrix):
         rows = matrix[run].astype(np.float32, order="C")
         largest = np.abs(rows).view(np.int32).max(axis=1, keepdims=True).view(np.float32)
         with np.errstate(all="ignore"):
             scales[run] = np.maximum(largest / _LARGEST_FP8, np.finfo(np.float32).tiny)
-            bits = (rows[:, wanted] / scales[run]).view(np.uint32)
+            bits = (rows / scales[run]).view(np.uint32)
         # The upper half rounds as the whole does, if its last bit says whether the lower half has any.
         codes[run] = _nearest_fp8().take(((bits & 0xFFFF) + 0xFFFF | bits) >> 16)
     return Coded("fp8", codes, scales, matrix.shape[1])

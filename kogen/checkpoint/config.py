@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import difflib
 import logging
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from functools import reduce
 from operator import getitem
 from pathlib import Path
@@ -12,6 +14,7 @@ from typing import Any
 from kogen.dsl.tensor import caller
 from kogen.errors import CheckpointError, KogenError
 from kogen.io.documents import Document, Schema, read_json, suggestion
+from kogen.io.text_files import MAX_BYTES
 
 MAX_KEYS = 1000
 _log = logging.getLogger("kogen")
@@ -22,6 +25,7 @@ class Config:
 
     def __init__(self, document: Document) -> None:
         self._document = document
+        self._noted: set[tuple[str, ...]] = set()
 
     def __getattr__(self, key: str) -> Any:
         if key.startswith("_"):
@@ -40,6 +44,28 @@ class Config:
         """An error to raise about `key`, with the file and line."""
         return self._document.fault((key,), message)
 
+    def changed(self, key: str, value: Any) -> Config:
+        """A copy in which `key` has this value."""
+        copy = Config(replace(self._document, data={**self._document.data, key: value}))
+        copy._noted = self._noted
+        return copy
+
+    def note_ignored(self, keys: tuple[str, ...], ignored: Sequence[str], absent: Sequence[str]) -> None:
+        """Says once that the `ignored` keys under `keys` change nothing. One that is nearly an `absent` is refused."""
+        if not ignored or keys in self._noted:
+            return
+        if len(ignored) > MAX_KEYS:
+            raise self._document.fault(keys, f"it has {len(ignored):,} unknown keys, and the limit is {MAX_KEYS:,}")
+        self._refuse_misspelt(keys, ignored, absent)
+        self._noted.add(keys)
+        shown = ", ".join(f"{key!r:.60}" for key in ignored[:3]) + (", ..." if len(ignored) > 3 else "")
+        _log.warning("%s", self._document.fault(keys, f"ignoring {shown}, as transformers does"))
+
+    def _refuse_misspelt(self, keys: tuple[str, ...], unknown: Iterable[str], absent: Sequence[str]) -> None:
+        for key in unknown:
+            if close := difflib.get_close_matches(key[:200].strip().lower(), absent, n=1, cutoff=0.9):
+                raise self._document.fault((*keys, key), f"unknown key; did you mean {close[0]}?")
+
     def parse(self, schema: type[Schema], *keys: str) -> Schema:
         """The configuration, or the mapping under `keys`, validated by a pydantic model.
 
@@ -48,10 +74,9 @@ class Config:
         """
         if not keys:
             absent = [name for name in schema.model_fields if self.get(name) is None]
-            for key in self._document.data:
-                close = difflib.get_close_matches(key[:200].strip().lower(), absent, n=1, cutoff=0.9)
-                if close and key not in schema.model_fields:
-                    raise self.fault(key, f"unknown key; did you mean {close[0]}?")
+            # An underscore in front is how people switch a key off.
+            unknown = (key for key in self._document.data if key not in schema.model_fields and key[:1] != "_")
+            self._refuse_misspelt((), unknown, absent)
         parsed = self._document.parse(schema, *keys)
         for key, given in reduce(getitem, keys, self._document.data).items():
             if isinstance(given, bool) and key in schema.model_fields and not isinstance(getattr(parsed, key), bool):
@@ -59,8 +84,8 @@ class Config:
         return parsed
 
 
-def read_config(path: Path) -> Config:
-    document = read_json(path, CheckpointError)
+def read_config(path: Path, most: int = MAX_BYTES) -> Config:
+    document = read_json(path, CheckpointError, most)
     if len(document.data) > MAX_KEYS:
         raise document.fault((), f"it has {len(document.data):,} keys, and the limit is {MAX_KEYS:,}")
     return Config(document)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import os
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -24,6 +25,8 @@ INTEGERS = ("I32", "I64")
 _TYPES = {**FLOATS, "I32": np.int32, "I64": np.int64, "F8_E8M0": ml_dtypes.float8_e8m0fnu}
 _TYPES |= dict.fromkeys(("F8_E4M3", "U8", "I8"), np.uint8)
 _LENGTH_BYTES = 8
+SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
+PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
 MAX_SHARDS, MAX_TENSORS, MAX_HEADER_BYTES = 4096, 500_000, 32 << 20
 
 
@@ -39,23 +42,41 @@ class Entry:
     dtype: str
     offset: int
 
-    def read(self, *place: int | slice) -> NDArray[Any]:
-        """FP8 comes as bytes. The library's own reader cannot give NumPy any type of 8 bits."""
+    def read(self, place: Any = slice(None), layer: tuple[int, ...] = (), transposed: bool = False) -> NDArray[Any]:
+        """`place` indexes the tensor, or that `layer` of a stack. Only those elements are copied from the file.
+
+        FP8 comes as bytes. The library's own reader cannot give NumPy any type of 8 bits.
+        """
         # The file is mapped anew for each read: a mapping kept open would count the whole model as resident memory.
         try:
-            return np.array(np.memmap(self.file, _TYPES[self.dtype], "r", self.offset, self.shape or (1,))[place])
+            mapped = np.memmap(self.file, _TYPES[self.dtype], "r", self.offset, self.shape or (1,))[layer]
+            return np.array((mapped.T if transposed else mapped)[place])
         except (OSError, ValueError) as cause:
             raise CheckpointError(f"{self.file}: cannot read {self.name}: {cause}") from None
 
 
-def read_entries(folder: Path) -> dict[str, Entry]:
+def find_weights(folder: Path, names: Sequence[str] = (SINGLE, INDEX)) -> Path | None:
+    """The first of these that is there: a file of tensors, or an index of shards."""
+    return next((folder / name for name in names if os.path.lexists(folder / name)), None)
+
+
+def shard_names(file: Path) -> list[str]:
+    """The files that an index lists. A file of tensors lists none."""
+    return sorted(set(_read_index(file).values()))
+
+
+def is_inside(name: str) -> bool:
+    """Whether it names one file in a checkpoint's folder, or below it."""
+    return not re.search(r"[\x00-\x1f\ud800-\udfff\\]|^/|(^|/)\.\.(/|$)|(^|/)\.?$", name)
+
+
+def read_entries(folder: Path, names: Sequence[str] = (SINGLE, INDEX)) -> dict[str, Entry]:
     """It checks every file's header and length. Of a tensor in several shards, the index says which copy counts."""
-    single, index = folder / "model.safetensors", folder / "model.safetensors.index.json"
-    if not (os.path.lexists(single) or os.path.lexists(index)):
-        raise _no_weights(single, index)
-    homes = {} if os.path.lexists(single) else _read_index(index)
+    if not (file := find_weights(folder, names)):
+        raise _no_weights(folder, names)
+    homes = _read_index(file)
     entries: dict[str, Entry] = {}
-    for shard in sorted(set(homes.values())) or [single.name]:
+    for shard in sorted(set(homes.values())) or [str(file.relative_to(folder))]:
         for entry in _header(folder / shard):
             if entry.name not in entries or homes.get(entry.name) == shard:
                 entries[entry.name] = entry
@@ -65,6 +86,8 @@ def read_entries(folder: Path) -> dict[str, Entry]:
 
 
 def _read_index(path: Path) -> dict[str, str]:
+    if path.suffix != ".json":
+        return {}
     document = read_json(path, CheckpointError, MAX_TABLE_BYTES)
     homes = document.parse(_Index).weight_map
     shards = {shard: name for name, shard in homes.items()}
@@ -72,21 +95,19 @@ def _read_index(path: Path) -> dict[str, str]:
         if not 0 < found <= most:
             raise document.fault(("weight_map",), f"it lists {found:,} {noun}; kogen reads from 1 to {most:,}")
     for shard, name in shards.items():
-        if re.search(r"[\x00-\x1f\ud800-\udfff]|^/|(^|/)\.\.(/|$)", shard):
+        if not is_inside(shard):
             raise document.fault(("weight_map", name), f"{shard!r:.60} is not a file inside the checkpoint's folder")
     return homes
 
 
-def _no_weights(single: Path, index: Path) -> CheckpointError:
-    folder = single.parent
-    if pickles := sorted(file for pattern in ("*.bin", "*.pt", "*.pth") for file in folder.glob(pattern)):
+def _no_weights(folder: Path, names: Sequence[str]) -> CheckpointError:
+    if pickles := sorted(file for suffix in PICKLES for file in folder.glob(f"*{suffix}")):
         return CheckpointError(
             f"{pickles[0]}: kogen does not unpickle weights, because a pickle can run code; "
             "convert the checkpoint to safetensors"
         )
-    return CheckpointError(
-        f"{folder}: no {single.name} or {index.name}; for random weights, name the config.json instead of its folder"
-    )
+    way_out = "for random weights, name the config.json instead of its folder" if SINGLE in names else "put it there"
+    return CheckpointError(f"{folder}: no {' or '.join(names)}; {way_out}")
 
 
 def _header(path: Path) -> list[Entry]:

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from functools import partial
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -12,99 +11,128 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from kogen.checkpoint.adapter import Adapter
 from kogen.checkpoint.codes import Coded, quantise_fp8
-from kogen.checkpoint.shards import read_entries
-from kogen.checkpoint.stored import Stored, find_stored
+from kogen.checkpoint.merged import Merged
+from kogen.checkpoint.stored import Stored, Tensors
 from kogen.dsl.graph import Weight
 from kogen.errors import CheckpointError
 
 _COMPARED_ELEMENTS = 1 << 24
-_ACTIVATION_SCALES = (".input_scale", ".input_scale_ub", ".activation_scale", ".k_scale", ".v_scale", ".kv_scale")
+# These serve only to quantise activations or the KV cache.
+_ACTIVATION_SCALES = (
+    *("input_scale", ".input_scale_ub", "activation_scale", ".output_scale", ".prob_scale"),
+    *(".q_scale", ".k_scale", ".v_scale", ".kv_scale", ".k_bias", ".v_bias"),
+)
+_SMOOTHING = "pre_quant_scale"
 
 
 class WeightFiles:
-    """Opening checks every file, so damage is found before any GPU memory is used.
+    """The `tensors` of a checkpoint, with its `adapter` merged into them. Several threads may read at once.
 
-    `block` is that of FP8 scales. The wide matrices whose names are in `quantised` are read as if stored in FP8.
+    The wide matrices whose names are in `quantised` are read as if stored in FP8.
     """
 
-    def __init__(self, folder: Path, block: tuple[int, int] | None = None) -> None:
-        self._folder, self._block, self._entries = folder, block, read_entries(folder)
+    def __init__(self, folder: Path, tensors: Tensors, adapter: Adapter | None = None) -> None:
+        self._folder, self._tensors, self._adapter = folder, tensors, adapter
         self.quantised: set[tuple[str, ...]] = set()
 
-    def check(self, weights: Iterable[Weight]) -> None:
+    def check(self, weights: Sequence[Weight]) -> None:
         """Refuse a checkpoint that lacks one of `weights`, or holds it in another shape or an unknown type."""
+        for entry in (entry for name, entry in self._tensors.entries.items() if name.endswith(_SMOOTHING)):
+            raise CheckpointError(
+                f"{entry.file}: {entry.name} rescales a matrix's input, as SmoothQuant and AWQ do, which kogen does "
+                "not support; quantise the model with plain FP8"
+            )
         for weight in _every(weights):
-            first, *others = self._find(weight)
-            for other in others:
-                self._check_equal(weight, first, other)
+            copies = self._find(weight)
+            for other in copies[1:]:
+                self._check_equal(weight, copies[0], other)
             if weight.bound:
                 self.read(weight)
+        if self._adapter:
+            self._adapter.check_used(entry for weight in _every(weights) for entry in self.stored(weight).entries)
 
     def unused(self, weights: Iterable[Weight]) -> list[str]:
-        found = (stored for weight in _every(weights) for stored in self._find(weight))
-        used = {entry.name for stored in found for entry in (stored.entry, stored.scales) if entry}
-        return sorted(name for name in set(self._entries) - used if not name.endswith(_ACTIVATION_SCALES))
+        used: set[str] = set()
+        for weight in _every(weights):
+            used.update(entry.name for stored in self._find(weight) for entry in stored.entries)
+            if self._adapter:  # It may replace the tensor.
+                used.update(self._tensors.names(self._adapter.in_base(weight)))
+        return sorted(name for name in set(self._tensors.entries) - used if not name.endswith(_ACTIVATION_SCALES))
 
     def all_fp16(self, weights: Iterable[Weight]) -> bool:
-        return all(self.stored(weight).entry.dtype == "F16" for weight in weights if weight.role == "matrix")
+        """Of the base model's matrices. An adapter's are often fp32 whatever its base."""
+        matrices = (weight for weight in weights if weight.role == "matrix")
+        if self._adapter:
+            matrices = (weight for weight in matrices if not self._adapter.replacement(weight))
+        return all(self._find(weight)[0].entry.dtype == "F16" for weight in matrices)
 
-    def stored(self, weight: Weight) -> Stored:
-        return self._find(weight)[0]
+    def stored(self, weight: Weight) -> Stored | Merged:
+        first = self._find(weight)[0]
+        return self._adapter.merged(weight, first) if self._adapter else first
 
-    def each_stored(self, weight: Weight) -> list[Stored]:
+    def each_stored(self, weight: Weight) -> list[Stored | Merged]:
         """Experts may have a tensor each."""
         return [self.stored(one) for one in _every([weight])]
 
     def read(self, weight: Weight) -> NDArray[Any]:
-        """The weight's rows, [rows, columns] or [rows], in the file's type. Narrow ones are widened to fp32."""
-        return self._read(self.stored(weight), weight)
+        """The weight's rows, [rows, columns] or [rows], in the file's type. Quantised or merged ones are fp32."""
+        return next(self.read_shards(weight, [weight.rank]))
 
     def read_coded(self, weight: Weight) -> Coded:
-        """The same, of a weight that stays narrow."""
-        stored, span = self.stored(weight), weight.read_columns
+        """The same, of a weight that stays quantised."""
+        return next(self.read_coded_shards(weight, [weight.rank]))
+
+    def read_shards(self, weight: Weight, ranks: Iterable[int]) -> Iterator[NDArray[Any]]:
+        """What `read` gives on each of `ranks`. Rows whose columns they shard are read once for all of them."""
+        stored = self.stored(weight)
+        for shards in _sharing_rows(weight, ranks):
+            rows = self._values(stored, shards[0])[_repeating_last(shards[0])]
+            for shard in shards:
+                if shard.column_share:
+                    span = shard.read_columns
+                    yield np.pad(rows[:, span.start : span.stop], ((0, 0), (0, shard.columns - len(span))))
+                else:
+                    yield rows
+
+    def read_coded_shards(self, weight: Weight, ranks: Iterable[int]) -> Iterator[Coded]:
+        """The same for `read_coded`."""
+        stored = self.stored(weight)
         assert weight.encoding
-        if stored.encoding:
-            coded = stored.coded_rows(weight)
-        else:
-            coded = quantise_fp8(stored.wide_rows(weight, slice(None)), slice(span.start, span.stop))
-            span = range(len(span))
-        return coded.rows(_repeating_last(weight)).columns(span, weight.columns, weight.encoding)
+        for shards in _sharing_rows(weight, ranks):
+            rows = _coded(stored, shards[0]).rows(_repeating_last(shards[0]))
+            for shard in shards:
+                yield rows.columns(shard.read_columns, shard.columns, weight.encoding)
 
-    def _coded(self, stored: Stored, weight: Weight) -> Coded | None:
-        if stored.encoding:
-            return stored.coded_rows(weight)
-        return quantise_fp8(stored.wide_rows(weight, slice(None))) if weight.names in self.quantised else None
-
-    def _read(self, stored: Stored, weight: Weight) -> NDArray[Any]:
-        span = weight.read_columns if weight.role == "matrix" else range(0)
-        columns = slice(span.start, span.stop)
+    def _values(self, stored: Stored | Merged, weight: Weight) -> NDArray[Any]:
+        """Whole rows."""
         if weight.turned:
-            found = self._turned(stored, weight)[:, columns]
-        else:
-            coded = self._coded(stored, weight)
-            found = coded.values()[:, columns] if coded else stored.wide_rows(weight, columns)
-        found = found[_repeating_last(weight)]
+            return self._turned(stored, weight)
+        found = _coded(stored, weight).values() if weight.names in self.quantised else stored.values(weight)
         if weight.bound and not 0 <= found.min() <= found.max() < weight.bound:
             raise CheckpointError(
-                f"{stored.entry.file}: {stored.entry.name} has numbers from {found.min()} to {found.max()}, but there "
-                f"are {weight.bound} experts"
+                f"{stored.entries[0].file}: {stored.entries[0].name} has numbers from {found.min()} to {found.max()}, "
+                f"but there are {weight.bound} experts"
             )
-        return np.pad(found, ((0, 0), (0, weight.columns - len(span)))) if weight.column_share else found
+        return found
 
-    def _turned(self, stored: Stored, weight: Weight) -> NDArray[Any]:
+    def _turned(self, stored: Stored | Merged, weight: Weight) -> NDArray[Any]:
         rows, height, depth = weight.read_rows, weight.shape[1], weight.all_columns
         first, end = rows.start // height, rows[-1] // height + 1
         whole = replace(weight, turned=0, row_share=None, column_share=None, start=first * depth, stop=end * depth)
-        matrices = self._read(stored, whole).reshape(-1, depth, height).transpose(0, 2, 1)
+        matrices = self._values(stored, whole).reshape(-1, depth, height).transpose(0, 2, 1)
         return matrices.reshape(-1, depth)[rows.start - first * height :][: len(rows)]
 
     def _find(self, weight: Weight) -> list[Stored]:
-        # A checkpoint of the bare model, saved without its head, lacks the first part of each name.
-        own = weight.stored_names
-        find = partial(find_stored, weight=weight, entries=self._entries, block=self._block)
-        if found := list(filter(None, (find(name) or find(name.partition(".")[2]) for name in own))):
+        """Each copy of the tensor, before anything is merged into it."""
+        if self._adapter:
+            if replacement := self._adapter.replacement(weight):
+                return [replacement]
+            weight = self._adapter.in_base(weight)
+        if found := self._tensors.find(weight):
             return found
+        own = weight.stored_names
         tieable = own[0].endswith("lm_head.weight") and not weight.lanes
         hint = "; if the head is tied, set tie_word_embeddings in config.json" if tieable else ""
         raise CheckpointError(f"{self._folder}: the checkpoint has no tensor {' or '.join(own)}{hint}")
@@ -113,12 +141,25 @@ class WeightFiles:
         step = max(1, _COMPARED_ELEMENTS * weight.rows // int(np.prod(weight.shape)))
         for lane, first_row in product(range(weight.lanes or 1), range(0, weight.rows, step)):
             rows = weight.on(lane).piece(first_row, step)
-            a, b = (self._read(stored, rows).astype(np.float32) for stored in (first, other))
+            a, b = (self._values(stored, rows).astype(np.float32) for stored in (first, other))
             if not np.array_equal(a, b, equal_nan=True):
                 raise CheckpointError(
                     f"{other.entry.file}: {other.entry.name} is tied to {first.entry.name} but differs from it; "
                     "set tie_word_embeddings to false in config.json"
                 )
+
+
+def _coded(stored: Stored | Merged, weight: Weight) -> Coded:
+    """Whole rows, so that a row has one scale however it is sharded."""
+    if isinstance(stored, Stored) and stored.encoding:
+        return stored.coded(weight)
+    return quantise_fp8(stored.values(weight))
+
+
+def _sharing_rows(weight: Weight, ranks: Iterable[int]) -> list[list[Weight]]:
+    """The weight on each of `ranks`, in runs that have the same rows."""
+    shards = [weight.on(rank) for rank in ranks]
+    return [[shard] for shard in shards] if weight.lanes or weight.row_share else [shards]
 
 
 def _every(weights: Iterable[Weight]) -> Iterator[Weight]:

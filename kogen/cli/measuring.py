@@ -11,6 +11,7 @@ import click
 from kogen.batching import Batching
 from kogen.bench import speed, verify_report
 from kogen.bench import verify as verification
+from kogen.checkpoint.location import require_own_weights
 from kogen.cli import options
 from kogen.engine import options as checks
 from kogen.engine.loading import open_runner
@@ -122,6 +123,7 @@ def verify(model: str, tokens: int | None, as_json: bool, load: dict[str, Any], 
     """
     if (tokens or load["context"]) == 1 and (batching.plan or batching.prefill):
         raise click.UsageError("the kernels for several tokens need --tokens 2 or more")
+    require_own_weights(model)
     if tokens:
         fit_context(load, tokens)
     opened, runner, _ = open_runner(model, **load, batching=batching)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
@@ -20,7 +21,7 @@ from kogen.engine.prompts import Prompt
 from kogen.engine.runner import Runner
 from kogen.engine.tokenizer_loading import TokenizerLoading
 from kogen.errors import RequestError
-from kogen.models.source import Architecture, Model, ModelName, open_model
+from kogen.models.source import Architecture, Model, ModelName, Source
 from kogen.parallel import Parallelism
 from kogen.planned import Planned, plan_batch, plan_model
 from kogen.render.kernel import render_kernel
@@ -34,6 +35,7 @@ from kogen.runtime.packing import DeviceWeights, placements
 from kogen.runtime.peers import choose_cards, close_devices, open_devices
 from kogen.runtime.resident import Resident
 from kogen.runtime.simulator import SCALED_DOWN_SMS, Simulation, simulate_gpus
+from kogen.runtime.upload import upload_weights
 from kogen.schedule.knobs import Knobs, read_knobs
 from kogen.schedule.program import Schedule
 from kogen.target.card import target_on
@@ -73,6 +75,7 @@ def load(
     """Compile `model` and load it. Use the engine in a `with` block, or close it.
 
     `model` is a hub id, a checkpoint folder, a `config.json` or a bundled shape; the last two get random weights.
+    A hub id may end in `@revision`. A LoRA adapter is merged into its base model.
     `device="auto"` takes the GPU if there is one, and otherwise the simulator. `tuned=False` ignores the knobs that
     `kogen tune` found for the model. `tp` deals it to that many GPUs; with `shared_gpu`, they are all played by one.
     `weights="fp8"` quantises the wide matrices of its layers as they are loaded.
@@ -118,7 +121,8 @@ def open_runner(
     chat_template: TemplateName | None = None,
     first_prompt: Prompt | None = None,
 ) -> tuple[Model, Runner, Tokenizer | None]:
-    """Everything that can be wrong with the input is found before any device memory is taken.
+    """Everything that can be wrong with the input is found before any device memory is taken, and all that
+    the settings decide before any weights are downloaded.
 
     Only a runner that `reads_prompts` gets a tokenizer, and prefill unasked.
     """
@@ -132,9 +136,32 @@ def open_runner(
     named = None if target is None else load_target(target)
     card = choose_card(device, named.vendor if named else None)
     cards, real = (choose_cards(card, parallel.gpus), target_on(card, named)) if card else ([], None)
-    opened = open_model(model, arch, weights=True, progress=progress, quantised=weights, mtp=batching.mtp)
-    chosen = real or _simulated_target(named, settings, simulation, parallel.hosted(opened.graph.lanes))
-    draft = batching.open_draft(opened, arch, weights=True, progress=progress)
+    found = Source(model, arch, weights=True, quantised=weights, mtp=batching.mtp)
+
+    def target_for(opened: Model) -> Target:
+        return real or _simulated_target(named, settings, simulation, parallel.hosted(opened.graph.lanes))
+
+    def open_machines(chosen: Target) -> Sequence[Device]:
+        return open_devices(cards) if card else simulate_gpus(chosen, simulation, parallel.gpus)
+
+    def check_before_download(opened: Model, draft: Model | None) -> None:
+        length = choose_context(opened, context, draft)
+        plans = [plan_model(model, opened, target_for(opened), arch, knobs, tuned, parallel=parallel)]
+        if batching.plan:
+            plans.append(plan_batch(plans[0], opened, arch, knobs, batching, draft, parallel))
+        readers = prefills.plan_all(plans[-1].schedule, length, False) if batching.prefill else []
+        need = footprint([planned.schedule for planned in plans], length, sum(one.scratch_bytes for one in readers))
+        machines = open_machines(target_for(opened))
+        try:
+            for machine in machines:
+                require_room(machine, need)
+        finally:
+            close_devices(machines)
+        if reads_prompts and not opened.checkpoint.adapter:  # Only its tensors say whether it has added tokens.
+            TokenizerLoading(opened, template).check(first_prompt, length, draft)
+
+    opened, draft = _fetch_models(found, batching.find_draft(arch, weights=True), check_before_download, progress)
+    chosen = target_for(opened)
     length = choose_context(opened, context, draft)
     text = TokenizerLoading(opened, template) if reads_prompts or draft else None
     if text and first_prompt is not None:
@@ -155,7 +182,7 @@ def open_runner(
     unasked = batching.prefill is None and reads_prompts and length > SHORTEST_PREFILL and prefills.pays_on(card)
     readers = prefills.plan_all(schedules[-1], length, unasked) if batching.prefill or unasked else []
     need = footprint(schedules, length, sum(prefill.scratch_bytes for prefill in readers))
-    machines: Sequence[Device] = open_devices(cards) if card else simulate_gpus(chosen, simulation, parallel.gpus)
+    machines = open_machines(chosen)
     try:
         lacks_room = unasked and any(need.needed_bytes > machine.free_bytes() for machine in machines)
         for machine in machines:
@@ -182,20 +209,45 @@ def open_runner(
     return opened, Runner(kernels, plan_drafting(single.schedule, widest)), tokenizer
 
 
+def _fetch_models(
+    model: Source, draft: Source | None, check: Callable[[Model, Model | None], None], progress: bool
+) -> tuple[Model, Model | None]:
+    """The model and its drafter, with their weights. If any must be downloaded, `check` first gets both without."""
+    sources = [model, draft] if draft else [model]
+    loaded = {source: source.load() for source in sources if not source.checkpoint.needs_download}
+    if len(loaded) < len(sources):
+        with _notes_hidden():
+            known = [loaded.get(source) or source.describe() for source in sources]
+            check(known[0], known[1] if draft else known[0].mtp)
+    opened = [loaded.get(source) or source.load(progress) for source in sources]
+    return opened[0], opened[1] if draft else opened[0].mtp
+
+
+@contextmanager
+def _notes_hidden() -> Iterator[None]:
+    """For work on this thread that is done again later, and would give each note twice."""
+    thread = threading.get_ident()
+
+    def from_another(record: logging.LogRecord) -> bool:
+        return record.thread != thread
+
+    _log.addFilter(from_another)
+    try:
+        yield
+    finally:
+        _log.removeFilter(from_another)
+
+
 def _load_weights(memory: ModelMemory, widest: Schedule, models: Sequence[Model], progress: bool) -> None:
     size = len(memory.ranks) * sum(placed.size for schedule in widest.models for placed in placements(schedule))
     with _bar("Loading weights", size, progress) as advance:
         for model, schedule, made in zip(models, widest.models, ("replies", "drafts"), strict=False):
-            if not model.files:
-                _log.warning(
-                    "%s has no checkpoint, so its weights are random and its %s mean nothing", model.name, made
-                )
+            if model.files:
+                upload_weights(model.files, schedule, memory.ranks, advance)
+                continue
+            _log.warning("%s has no checkpoint, so its weights are random and its %s mean nothing", model.name, made)
             for rank in memory.ranks:
-                weights = DeviceWeights(rank.device, schedule, rank.weights.address, rank.number)
-                if model.files:
-                    weights.upload(model.files, advance)
-                else:
-                    weights.randomise(advance)
+                DeviceWeights(rank.device, schedule, rank.weights.address, rank.number).randomise(advance)
         memory.stop()
 
 

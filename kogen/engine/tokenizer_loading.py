@@ -18,7 +18,7 @@ class TokenizerLoading:
 
     def __init__(self, model: Model, template: ChatTemplate | None = None) -> None:
         self._model, self._template = model, template
-        self._files = read_tokenizer_files(model.folder) if model.folder else None
+        self._files = read_tokenizer_files(model.text_folder) if model.text_folder else None
         self._future: Future[Tokenizer | None] | None = None
         if template and not self._files:
             raise no_tokenizer("a chat template needs", model.name)
@@ -26,8 +26,8 @@ class TokenizerLoading:
     def start(self) -> Future[Tokenizer | None]:
         if self._future is None:
             self._future = future = Future()
-            if self._files and self._model.folder:
-                given = (future, self._model.folder, self._files)
+            if self._files and self._model.text_folder:
+                given = (future, self._model.text_folder, self._files)
                 # As a daemon, it does not delay the exit if something else is refused meanwhile.
                 threading.Thread(target=self._load, args=given, name="kogen-tokenizer", daemon=True).start()
             else:

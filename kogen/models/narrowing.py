@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import logging
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 
+from kogen.checkpoint.merged import Merged
 from kogen.checkpoint.quantisation import Quantisation
 from kogen.checkpoint.weights import WeightFiles
 from kogen.dsl.graph import GROUP_COLUMNS, Encoding, Graph, Node, Weight, ordered
@@ -14,6 +15,7 @@ from kogen.errors import RequestError
 
 QUANTISERS = ("fp8",)
 _WHOLE_COLUMNS = GROUP_COLUMNS["mxfp4"]
+_ADAPTED = "an adapter changes them; --weights fp8 would quantise the merged matrices"
 _Form = tuple[Encoding | None, int]  # With the columns that share a scale.
 _log = logging.getLogger("kogen")
 
@@ -27,8 +29,17 @@ def describe(model: str, weights: str | None) -> str:
     return f"{model} in {weights}" if weights else model
 
 
-def narrow(graph: Graph, stored: Quantisation | None, files: WeightFiles | None, to_fp8: bool) -> Graph:
-    """The files say how each matrix is stored; without them, the settings do. `to_fp8` quantises the wide ones."""
+def narrow(
+    graph: Graph,
+    stored: Quantisation | None,
+    files: WeightFiles | None,
+    to_fp8: bool,
+    adapted: Callable[[Weight], bool],
+) -> Graph:
+    """The files say how each matrix is stored. Without them, the settings do, and `adapted` what an adapter changes.
+
+    `to_fp8` quantises the 16-bit ones.
+    """
     nodes = [node for region in graph.regions for node in region.nodes]
     tables = {node.attribute.names for node in nodes if node.op == "embedding"}
     # Embeddings, the head and what rates or chooses lose most by rounding, and publishers leave them wide too.
@@ -44,10 +55,18 @@ def narrow(graph: Graph, stored: Quantisation | None, files: WeightFiles | None,
 
     def forms(weight: Weight) -> set[_Form]:
         if files:
-            return {(one.encoding, one.block[1]) for one in files.each_stored(weight)}
+            each = files.each_stored(weight)
+            if not to_fp8 and any(isinstance(one, Merged) and one.base.encoding for one in each):
+                left_wide[_ADAPTED].append(weight)
+            return {(one.encoding, one.block[1]) for one in each}
         if not stored or weight.names not in ordinary or stored.skips(weight.names[0]):
             return {(None, 1)}
-        if (encoding := stored.experts if weight.experts else stored.dense) != "fp8":
+        encoding = stored.experts if weight.experts else stored.dense
+        if encoding and adapted(weight):
+            if not to_fp8:
+                left_wide[_ADAPTED].append(weight)
+            return {(None, 1)}
+        if encoding != "fp8":
             return {(encoding, GROUP_COLUMNS[encoding] if encoding else 1)}
         return {("fp8", stored.block[1] if stored.block else weight.all_columns)}
 

@@ -11,13 +11,14 @@ import kogen.dsl as kg
 from kogen.checkpoint.config import Config
 
 Kind = Literal["default", "linear", "llama3", "yarn"]
+_LAYER_TYPES = ("full_attention", "sliding_attention", "main", "compress")
 _REQUIRED = {"default": (), "linear": ("factor",), "llama3": ("factor", "low_freq_factor", "high_freq_factor")}
 
 
 class RopeSettings(BaseModel):
-    """A key that is not listed might change the maths, so it is refused."""
+    """transformers reads no other key for these kinds of scaling."""
 
-    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+    model_config = ConfigDict(extra="allow", allow_inf_nan=False)
 
     rope_type: Kind | None = None
     type: Kind | None = None
@@ -42,7 +43,15 @@ def rope_key(config: Config) -> str:
 
 
 def rope_settings(config: Config, *keys: str) -> RopeSettings:
-    return config.parse(RopeSettings, rope_key(config), *keys) if config.get(rope_key(config)) else RopeSettings()
+    if not config.get(key := rope_key(config)):
+        return RopeSettings()
+    p = config.parse(RopeSettings, key, *keys)
+    unknown = p.model_extra or {}
+    for name in (name for name, value in unknown.items() if isinstance(value, dict) and name in _LAYER_TYPES):
+        raise config.fault(key, f"{name} has settings of its own, but this family has the same in every layer")
+    absent = [name for name in RopeSettings.model_fields if name not in p.model_fields_set]
+    config.note_ignored((key, *keys), list(unknown), absent)
+    return p
 
 
 def score_gain(config: Config) -> float:

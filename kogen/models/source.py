@@ -10,14 +10,15 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
-from kogen.checkpoint import hub
+from kogen.checkpoint.adapter import WEIGHT_FILE, Adapter, may_change
 from kogen.checkpoint.config import Config, end_tokens, read_config
-from kogen.checkpoint.quantisation import read_quantisation
+from kogen.checkpoint.location import CONFIG_FILE, Checkpoint, locate, weights_passed_over
+from kogen.checkpoint.shards import read_entries
+from kogen.checkpoint.stored import Tensors
 from kogen.checkpoint.weights import WeightFiles
-from kogen.dsl.graph import Graph
+from kogen.dsl.graph import Graph, Weight
 from kogen.dsl.tracing import Forward, authors_error, trace_with_mtp
 from kogen.errors import CheckpointError, KogenError, ModelError
-from kogen.io.documents import Document, suggestion
 from kogen.models import (
     deepseek,
     deepseek_v4,
@@ -50,7 +51,6 @@ FAMILIES: dict[str, Forward] = {
     "qwen3_moe": qwen3_moe.forward,
 }
 _MTP_LAYERS: dict[Forward, Forward] = {deepseek.forward: deepseek.mtp}
-_WEIGHT_SUFFIXES = (".safetensors", ".gguf", ".bin", ".pt", ".pth")
 _log = logging.getLogger("kogen")
 ModelName = str | os.PathLike[str]
 Architecture = str | os.PathLike[str] | Forward
@@ -63,10 +63,135 @@ class Model:
     graph: Graph
     weight_type: Literal["bf16", "fp16"]
     end_tokens: tuple[int, ...]
-    folder: Path | None  # None for a shape or a bare config.json, whose weights are random.
+    checkpoint: Checkpoint
     files: WeightFiles | None  # None too when the weights were not asked for.
     quantised: str | None = None  # What `--weights` asked for.
     mtp: Model | None = None  # Its own drafter, if that was asked for.
+
+    @property
+    def folder(self) -> Path | None:
+        """That of the base model's weights. None for a shape or a bare config.json, whose weights are random."""
+        return self.checkpoint.base.path if self.checkpoint.base else None
+
+    @property
+    def text_folder(self) -> Path | None:
+        """That of the tokenizer, which an adapter may bring."""
+        return self.checkpoint.text_folder
+
+
+class Source:
+    """A model whose settings have been read and traced, so that an unsupported one costs no download.
+
+    `weights` says whether `load` will be called. `otherwise` is the architecture for a family that is not built in.
+    `quantised` is the value of `--weights`.
+    """
+
+    def __init__(
+        self,
+        model: ModelName,
+        arch: Architecture | None,
+        weights: bool,
+        otherwise: Architecture | None = None,
+        quantised: str | None = None,
+        mtp: bool = False,
+    ) -> None:
+        narrowing.check_request(quantised)
+        self.checkpoint = checkpoint = locate(model, SHAPES, weights)
+        self._family, self._quantised = str(checkpoint.config.get("model_type")), quantised
+        if arch is None and self._family not in FAMILIES:
+            arch = otherwise
+        self._forward, drafter = _architecture(arch, checkpoint.config)
+        if mtp and not callable(drafter):
+            raise ModelError(
+                f"{checkpoint.name} has no MTP layer that kogen knows; an architecture file gives one as "
+                "mtp(tokens, w, config)"
+            )
+        self._drafter, self._built_in = drafter if mtp else None, arch is None
+        self._file = checkpoint.base.path / CONFIG_FILE if checkpoint.base else model
+        self._graphs = self._trace(checkpoint.config)
+
+    def describe(self) -> Model:
+        """Without its weights. The settings say how they are stored, and nothing is fetched."""
+        adapter = self.checkpoint.adapter
+        config, graphs, _ = self._adapt() if adapter and not adapter.hub_id else self._plain()
+        return self._model(config, graphs, None)
+
+    def load(self, progress: bool = False) -> Model:
+        """With its weights, which are fetched and checked against the graph."""
+        checkpoint = self.checkpoint
+        if not (base := checkpoint.base):
+            if checkpoint.passed_over:
+                _log.warning("%s", weights_passed_over(checkpoint.passed_over))
+            return self.describe()
+        if checkpoint.adapter:
+            checkpoint.adapter.fetch_weights([WEIGHT_FILE], progress)
+        config, graphs, adapter = self._adapt()
+        base.fetch_weights(checkpoint.weight_files, progress)
+        block = checkpoint.quantisation.block if checkpoint.quantisation else None
+        tensors = Tensors(read_entries(base.path, checkpoint.weight_files), self._family, block)
+        files, used = WeightFiles(base.path, tensors, adapter), _weights(graphs)
+        files.check(used)
+        if unused := files.unused(used):
+            shown = ", ".join(unused[:3]) + ", ..." * (len(unused) > 3)
+            message = f"the architecture does not use {len(unused)} of the checkpoint's tensors: {shown}"
+            if self._forward is laneformer.forward:  # It is a reconstruction, so they may be a part that it lacks.
+                raise CheckpointError(f"{base.path}: {message}; correct config.json, or write this variant for --arch")
+            _log.warning("%s", message)
+        if adapter:
+            into = "the weights beside it" if base == checkpoint.adapter else base.hub_id or base.path
+            _log.warning("merging the LoRA adapter of %s into %s", checkpoint.name, into)
+        return self._model(config, graphs, files)
+
+    def _trace(self, config: Config) -> list[Graph]:
+        try:
+            return trace_with_mtp(self._forward, self._drafter, config)
+        except ModelError as error:
+            if not self._built_in:
+                raise
+            reason = re.sub(r"^.*?(\w+\.py:\d+): (.*)", r"\2 (\1)", str(error))
+            raise ModelError(f"{self._file}: kogen cannot compile these settings: {reason}") from None
+
+    def _plain(self) -> tuple[Config, list[Graph], None]:
+        return self.checkpoint.config, self._graphs, None
+
+    def _adapt(self) -> tuple[Config, list[Graph], Adapter | None]:
+        """An adapter may change the size of the vocabulary, and untie the head."""
+        folder, settings = self.checkpoint.adapter, self.checkpoint.adapter_config
+        if not (folder and settings):
+            return self._plain()
+        adapter, config, graphs = Adapter(folder.path, settings, self._family), self.checkpoint.config, self._graphs
+        if (vocabulary := adapter.vocabulary(graphs[0])) not in (None, config.get("vocab_size")):
+            config = config.changed("vocab_size", vocabulary)
+            graphs = self._trace(config)
+        return config, [adapter.untie(graph) for graph in graphs], adapter
+
+    def _model(self, config: Config, graphs: list[Graph], files: WeightFiles | None) -> Model:
+        checkpoint, quantised = self.checkpoint, self._quantised
+        name, stored, configs = checkpoint.name, checkpoint.quantisation, [config]
+        fp16 = config.get("dtype", config.get("torch_dtype")) == "float16"
+        if files:
+            fp16 = files.all_fp16(_weights(graphs))
+            if checkpoint.generation_file:
+                configs.append(read_config(checkpoint.generation_file))
+        if stored or quantised or files:
+            graphs = [narrowing.narrow(graph, stored, files, bool(quantised), self._adapted) for graph in graphs]
+            fp16 &= not any(weight.encoding for weight in _weights(graphs))  # MXFP4 and prefill need bf16.
+        named = end_tokens(*configs)
+        ends = tuple(token for token in named if 0 <= token < graphs[0].vocabulary)
+        if files and (beyond := [token for token in named if token >= graphs[0].vocabulary]):
+            _log.warning("the end token %d is beyond the vocabulary of %s, so it ends no reply", beyond[0], name)
+        opened = Model(name, config, graphs[0], "fp16" if fp16 else "bf16", ends, checkpoint, files, quantised)
+        if not self._drafter:
+            return opened
+        return replace(opened, mtp=replace(opened, name=f"the MTP layer of {name}", graph=graphs[1]))
+
+    def _adapted(self, weight: Weight) -> bool:
+        settings = self.checkpoint.adapter_config
+        return settings is not None and may_change(settings, self._family, weight)
+
+
+def _weights(graphs: list[Graph]) -> list[Weight]:
+    return [weight for graph in graphs for weight in graph.weights]
 
 
 def open_model(
@@ -78,76 +203,9 @@ def open_model(
     quantised: str | None = None,
     mtp: bool = False,
 ) -> Model:
-    """With `weights`, the checkpoint is fetched and checked against the graph. Without, only its settings are.
-
-    `otherwise` is the architecture for a family that is not built in. `quantised` is the value of `--weights`.
-    """
-    narrowing.check_request(quantised)
-    if not isinstance(model, str | os.PathLike):
-        raise CheckpointError(f"a model is a hub id, a folder, a config.json or a bundled shape, not {model!r}")
-    name, path = os.fspath(model), Path(os.path.expanduser(model))
-    folder, remote = None, False
-    if name.lower() in SHAPES and not os.path.exists(path / "config.json"):
-        name = name.lower()
-        config = Config(Document(name, SHAPES[name], CheckpointError))
-    elif os.path.isfile(path):
-        if path.suffix.lower() in _WEIGHT_SUFFIXES:
-            raise CheckpointError(f"{path} is a file of weights; name a folder that has config.json and safetensors")
-        name, config = path.name, read_config(path)
-    elif name and os.path.isdir(path):
-        name, folder = path.resolve().name, path
-        config = read_config(folder / "config.json")
-    elif re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name) and not name.endswith(".json"):
-        folder, remote = hub.fetch(name, hub.SETTINGS_FILES, progress=False), True
-        config = read_config(folder / "config.json")
-    else:
-        raise CheckpointError(
-            f"{name!r} is not a file, a folder, a hub id (owner/name) or a bundled shape "
-            f"({', '.join(SHAPES)}){suggestion(name.lower(), SHAPES)}"
-        )
-
-    if arch is None and str(config.get("model_type")) not in FAMILIES:
-        arch = otherwise
-    stored, (forward, drafter) = read_quantisation(config), _architecture(arch, config)
-    if mtp and not callable(drafter):
-        raise ModelError(
-            f"{name} has no MTP layer that kogen knows; an architecture file gives one as mtp(tokens, w, config)"
-        )
-    # Before the download: an unsupported model costs none.
-    try:
-        graphs = trace_with_mtp(forward, drafter if mtp else None, config)
-    except ModelError as error:
-        if arch is not None:
-            raise
-        file = folder / "config.json" if folder else model
-        reason = re.sub(r"^.*?(\w+\.py:\d+): (.*)", r"\2 (\1)", str(error))
-        raise ModelError(f"{file}: kogen cannot compile these settings: {reason}") from None
-    used = [weight for graph in graphs for weight in graph.weights]
-    fp16 = config.get("dtype", config.get("torch_dtype")) == "float16"
-    configs, files = [config], None
-    if folder is not None and weights:
-        if remote:
-            folder = hub.fetch(name, (*hub.SETTINGS_FILES, *hub.TEXT_FILES, *hub.WEIGHT_FILES), progress)
-        if (folder / "generation_config.json").exists():
-            configs.append(read_config(folder / "generation_config.json"))
-        files = WeightFiles(folder, stored.block if stored else None)
-        files.check(used)
-        if unused := files.unused(used):
-            shown = ", ".join(unused[:3]) + ", ..." * (len(unused) > 3)
-            message = f"the architecture does not use {len(unused)} of the checkpoint's tensors: {shown}"
-            if forward is laneformer.forward:  # It is a reconstruction, so they may be a part that it lacks.
-                raise CheckpointError(f"{folder}: {message}; correct config.json, or write this variant for --arch")
-            _log.warning("%s", message)
-        fp16 = files.all_fp16(used)
-    if stored or quantised or files:
-        graphs = [narrowing.narrow(graph, stored, files, to_fp8=bool(quantised)) for graph in graphs]
-        fp16 &= not any(weight.encoding for graph in graphs for weight in graph.weights)  # MXFP4 and prefill need bf16.
-    named = end_tokens(*configs)
-    ends = tuple(token for token in named if 0 <= token < graphs[0].vocabulary)
-    if files and (beyond := [token for token in named if token >= graphs[0].vocabulary]):
-        _log.warning("the end token %d is beyond the vocabulary of %s, so it ends no reply", beyond[0], name)
-    opened = Model(name, config, graphs[0], "fp16" if fp16 else "bf16", ends, folder, files, quantised)
-    return replace(opened, mtp=replace(opened, name=f"the MTP layer of {name}", graph=graphs[1])) if mtp else opened
+    """With `weights`, the checkpoint is fetched and checked against the graph. Without, only its settings are."""
+    source = Source(model, arch, weights, otherwise, quantised, mtp)
+    return source.load(progress) if weights else source.describe()
 
 
 def _architecture(arch: Architecture | None, config: Config) -> tuple[Forward, Forward | None]:

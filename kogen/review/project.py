@@ -13,6 +13,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, BeforeValidator, ConfigDict, StrictInt, StringConstraints
 
 from kogen.batching import Batching
+from kogen.checkpoint.location import has_settings
 from kogen.compiler import Rendered, render_build
 from kogen.errors import KogenError
 from kogen.io.documents import Document, Keys, read_yaml, suggestion
@@ -191,7 +192,7 @@ def _job(entry: _Entry, root: Path, document: Document, keys: Keys) -> Job:
 
 
 def _model(written: str, path: Path) -> str:
-    if written.lower() in SHAPES and not os.path.exists(path / "config.json"):
+    if written.lower() in SHAPES and not has_settings(path):
         return written.lower()
     if not Path(written).name.strip("."):  # `.` would put the name of the checkout in the banner.
         return str(path / "config.json")

@@ -12,18 +12,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from kogen.checkpoint.weights import WeightFiles
 from kogen.dsl.graph import Weight
 from kogen.render import abi
 from kogen.render.support import SUPPORT_THREADS, render_support
 from kogen.runtime.device import Device
 from kogen.runtime.layouts import NARROW, Layout
-from kogen.schedule.geometry import TILE_ROWS, tile_bytes
+from kogen.schedule.geometry import tile_bytes
 from kogen.schedule.memory import expert_bytes
 from kogen.schedule.program import Schedule
 from kogen.schedule.tasks import Attention, LatentAttention, Projection, Route
 
-_PIECE_BYTES = 16 << 20  # The most that is packed on the host at a time.
 _FILL_BLOCKS_PER_SM = 4
 _VECTOR_SPREAD = 0.1
 _DAMPING = 1 / 8
@@ -49,6 +47,12 @@ def placements(schedule: Schedule) -> Iterator[Placed]:
                     offset += size
 
 
+def pack_vector(placed: Placed, values: NDArray[Any]) -> NDArray[np.float32]:
+    padded = np.zeros(placed.size // 4, np.float32)
+    padded[: len(values)] = values
+    return padded
+
+
 class DeviceWeights:
     def __init__(self, device: Device, schedule: Schedule, address: int | None = None, rank: int = 0) -> None:
         """`address` is that of another model's weights in the same kernel."""
@@ -59,22 +63,6 @@ class DeviceWeights:
     @cached_property
     def placed(self) -> dict[Weight, Placed]:
         return {weight: placed for placed in placements(self._schedule) for weight in placed.weights}
-
-    def upload(self, files: WeightFiles, advance: Callable[[int], None]) -> None:
-        for placed in placements(self._schedule):
-            first = placed.weights[0]
-            if first.role != "matrix":
-                self._upload_vector(placed, files.read(first.on(self._rank)))
-            else:
-                stride = len(placed.weights) * tile_bytes(first.columns, self._lanes, first.encoding)
-                step = (
-                    max(1, _PIECE_BYTES // (len(placed.weights) * tile_bytes(first.columns, self._lanes))) * TILE_ROWS
-                )
-                for row in range(0, first.rows, step):
-                    pieces = (weight.on(self._rank).piece(row, step) for weight in placed.weights)
-                    tiles = np.stack([self._tiles(files, piece) for piece in pieces], axis=1)
-                    self._device.upload(self.address + placed.offset + row // TILE_ROWS * stride, tiles)
-            advance(placed.size)
 
     def randomise(self, advance: Callable[[int], None]) -> None:
         """Seeded by each tensor's name. Matrices have standard deviation 1/sqrt(columns) and are made on the device.
@@ -88,7 +76,7 @@ class DeviceWeights:
         for placed in placements(self._schedule):
             for number, weight in enumerate(weight.on(self._rank) for weight in placed.weights):
                 if weight.role != "matrix":
-                    self._upload_vector(placed, self._random_vector(weight))
+                    device.upload(self.address + placed.offset, pack_vector(placed, self._random_vector(weight)))
                     continue
                 size, rows = tile_bytes(weight.columns, self._lanes, weight.encoding), weight.read_rows
                 matrix = {
@@ -134,16 +122,6 @@ class DeviceWeights:
         if weight.encoding:
             return self._layout.unpack_coded(tiles, weight.encoding).values()[: weight.rows, : weight.columns]
         return self._layout.unpack(tiles, self._schedule.weight_type)[: weight.rows, : weight.columns]
-
-    def _upload_vector(self, placed: Placed, values: NDArray[Any]) -> None:
-        padded = np.zeros(placed.size // 4, np.float32)
-        padded[: len(values)] = values
-        self._device.upload(self.address + placed.offset, padded)
-
-    def _tiles(self, files: WeightFiles, weight: Weight) -> NDArray[np.uint8]:
-        if weight.encoding:
-            return self._layout.pack_coded(files.read_coded(weight))
-        return self._layout.pack(files.read(weight), self._schedule.weight_type)
 
 
 def _damped(schedule: Schedule) -> set[tuple[str, ...]]:

@@ -146,7 +146,7 @@ def test_every_mxfp4_code_has_its_value_at_every_scale(machine, tmp_path):
 
 
 @pytest.mark.full
-def test_the_commands_take_weights_fp8(narrow, device):
+def test_the_commands_take_weights_fp8(narrow, device, tmp_path):
     folder = narrow("fp8-blocks")[1]
     with kogen.load(folder, device=device, weights="fp8") as engine:
         expected = engine.generate([1, 2], 4, 1.0, seed=1).token_ids
@@ -154,7 +154,8 @@ def test_the_commands_take_weights_fp8(narrow, device):
     sampled = ("--max-tokens", 4, "--temperature", 1, "--seed", 1)
     reply = json.loads(invoke("run", *common, "[1, 2]", "--ids", *sampled, "--json").stdout)
     assert (reply["token_ids"], reply["weights"]) == (expected, "fp8")
-    for model in (folder, folder / "config.json"):
+    (bare := tmp_path / "config.json").write_bytes((folder / "config.json").read_bytes())
+    for model in (folder, bare):
         verdict = json.loads(invoke("verify", model, *common[1:], "--tokens", 4, "--json").stdout)
         assert (verdict["passed"], verdict["weights"]) == (True, "fp8")
 

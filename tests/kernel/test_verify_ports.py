@@ -160,7 +160,8 @@ def test_a_clamp_that_only_the_graph_has_is_named(gemma, check):
 
 def test_a_pass_without_transformers_says_so(gemma, check, tmp_path):
     refused = copy_with(gemma, tmp_path / "m", model_type="a_new_family")
-    for model, why in ((refused, "transformers cannot load"), (gemma / "config.json", "are random")):
+    (bare := tmp_path / "config.json").write_bytes((gemma / "config.json").read_bytes())
+    for model, why in ((refused, "transformers cannot load"), (bare, "are random")):
         *_, reason, last = check(model, NO_WINDOW, "--tokens", 2).stdout.splitlines()
         assert last.startswith("PASS for the kernel only") and "NOT compared with transformers" in reason
         result = check(model, NO_WINDOW, "--tokens", 2, "--json")

@@ -85,7 +85,8 @@ def test_rope_tables_equal_those_of_transformers(tiny, tmp_path, settings):
     [
         ({"rope_scaling": {"type": "longrope"}}, r"config.json:\d+: rope_scaling.type: .*'longrope'"),
         ({"rope_scaling": {"type": "linear"}}, "linear scaling needs factor"),
-        ({"rope_scaling": {"type": "yarn", "factor": 2, "alpha": 3}}, "alpha: unknown or unsupported"),
+        ({"rope_scaling": {"type": "yarn", "factor": 2, "beta_fastt": 3}}, "beta_fastt: .*did you mean beta_fast"),
+        ({"rope_scaling": {"full_attention": {"rope_type": "yarn"}}}, "full_attention has settings of its own"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"rope_thetaa": 5.0}, "did you mean rope_theta"),
         ({"rope_scaling": None, "rope_scalling": {"type": "yarn"}}, "did you mean rope_scaling"),

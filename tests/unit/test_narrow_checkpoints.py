@@ -85,10 +85,9 @@ def test_quantising_rounds_as_pytorch_does():
         matrix[row, :128] = np.nextafter(halfway, np.float32(towards))
     rows = torch.from_numpy(matrix)
     scales = rows.abs().amax(-1, keepdim=True) / 448
-    for wanted in (slice(None), slice(64, 96)):  # A rank's columns have the whole row's scale.
-        coded = quantise_fp8(matrix, wanted)
-        np.testing.assert_array_equal(coded.scales, scales)
-        np.testing.assert_array_equal(coded.codes, (rows / scales).to(torch.float8_e4m3fn).view(torch.uint8)[:, wanted])
+    coded = quantise_fp8(matrix)
+    np.testing.assert_array_equal(coded.scales, scales)
+    np.testing.assert_array_equal(coded.codes, (rows / scales).to(torch.float8_e4m3fn).view(torch.uint8))
 
 
 @pytest.mark.parametrize("bad", [np.nan, np.inf])
@@ -156,7 +155,7 @@ def compressed(**scheme):
     ("settings", "message"),
     [
         ({"quant_method": "gptq"}, "'gptq' are not supported; known: fp8"),
-        ("fp8", "None are not supported"),
+        ("fp8", "it has no quant_method"),
         ({"quant_method": "fp8", "fmt": "e5m2"}, "fmt"),
         ({"quant_method": "fp8", "weight_block_size": [128]}, "weight_block_size"),
         ({"quant_method": "fp8", "ignore": ["re:("]}, "not a regular expression"),

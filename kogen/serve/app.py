@@ -19,9 +19,10 @@ from kogen.serve.refusals import ApiError
 from kogen.serve.settings import Settings
 
 
-def create_app(backend: Backend, settings: Settings) -> FastAPI:
+def create_app(backend: Backend, settings: Settings, places: int) -> FastAPI:
+    """Up to `places` requests run or wait."""
     about, metrics = backend.about, Metrics()
-    completions = Completions(backend, settings, metrics)
+    completions = Completions(backend, settings, metrics, places)
     card = {"id": completions.name, "object": "model", "created": int(time.time()), "owned_by": "kogen"}
     card |= {"max_model_len": about.context, "device": about.device}
 
@@ -44,6 +45,8 @@ def create_app(backend: Backend, settings: Settings) -> FastAPI:
     async def health() -> Response:
         found = await backend.health()
         status = "ok" if found.ready >= about.replicas else "degraded" if found.ready else "failed"
+        if status == "ok" and completions.full:
+            status = "busy"
         body = {"status": status, "replicas": about.replicas, "ready": found.ready, "error": found.error}
         return JSONResponse(body, 200 if found.ready else 503)
 

@@ -32,6 +32,7 @@ class Ask:
     stop: Sequence[str] = ()
     ignore_eos: bool = False
     cache_scope: CacheScope = field(default_factory=CacheScope, kw_only=True)
+    body_bytes: int = field(default=0, kw_only=True)  # The smaller a request, the sooner its prompt is encoded.
 
 
 @dataclass(frozen=True)

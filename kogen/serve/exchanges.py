@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import asyncio
 import time
+from collections.abc import Coroutine
 from contextlib import aclosing, suppress
 from dataclasses import replace
+from typing import Any
 
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
@@ -13,7 +15,8 @@ from starlette.types import Message, Receive, Scope, Send
 
 from kogen.serve.answers import Answer, event
 from kogen.serve.backend import Ask, Backend
-from kogen.serve.bodies import read_body
+from kogen.serve.bodies import Bodies
+from kogen.serve.connections import Connection
 from kogen.serve.metrics import Metrics
 from kogen.serve.refusals import ApiError, refusal_for, shutting_down
 from kogen.serve.schema import ChatCompletion, Completion, TextCompletion, cache_scope
@@ -21,7 +24,8 @@ from kogen.serve.settings import Settings
 
 ENDPOINTS: dict[str, type[Completion]] = {"/v1/chat/completions": ChatCompletion, "/v1/completions": TextCompletion}
 _DISCONNECTED = 499
-SEND_S = 60.0  # A client that takes nothing for this long loses its place.
+SEND_S = 60.0  # A client that takes nothing for this long is dropped.
+_FEWEST_BODIES = 8
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream"),
     (b"cache-control", b"no-cache"),
@@ -34,19 +38,30 @@ class _Client:
 
     def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self.request, self._send = Request(scope, receive), send
-        self._streaming = False
+        self.connection: Connection = scope["state"]["connection"]
+        self._streaming, self._unsent = False, bytearray()
 
     async def send(self, message: Message) -> None:
         try:
             async with asyncio.timeout(SEND_S):
                 await self._send(message)
         except OSError:  # The timeout is one too.
+            await self.connection.drop_and_wait()
             raise ClientDisconnect from None
 
     async def respond(self, response: Response) -> None:
         await response(self.request.scope, self.request.receive, self.send)
 
     async def stream(self, events: bytes, last: bool) -> None:
+        """Events that the client is not ready for are kept, so its reply ends, and leaves the queue, on time."""
+        if not last and (blocked_at := self.connection.blocked_at) is not None:
+            if time.monotonic() - blocked_at > SEND_S:
+                await self.connection.drop_and_wait()
+                raise ClientDisconnect
+            self._unsent += events
+            return
+        if self._unsent:
+            events, self._unsent = bytes(self._unsent + events), bytearray()
         if not self._streaming:
             await self.send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
             self._streaming = True
@@ -62,16 +77,22 @@ class _Client:
 
 
 class Completions:
-    """The ASGI app of both endpoints. A request has a place from before its body is read, which bounds memory."""
+    """The ASGI app of both endpoints. A request takes a place in the queue only once it is whole and valid."""
 
-    def __init__(self, backend: Backend, settings: Settings, metrics: Metrics) -> None:
-        self._backend, self._settings, self._metrics = backend, settings, metrics
+    def __init__(self, backend: Backend, settings: Settings, metrics: Metrics, places: int) -> None:
+        self._backend, self._metrics = backend, metrics
         self.name = settings.name or backend.about.name
-        self._places, self._taken = backend.about.batch * backend.about.replicas + settings.queue, 0
+        self._places, self._taken = places, 0
+        self.bodies = Bodies(settings.max_request_bytes, max(places, _FEWEST_BODIES))
         self._ending = asyncio.Event()
+
+    @property
+    def full(self) -> bool:
+        return self._taken >= self._places
 
     def end_all(self) -> None:
         self._ending.set()
+        self.bodies.refuse_all(shutting_down)
 
     def check_model(self, name: str) -> None:
         if name != self.name:
@@ -89,31 +110,42 @@ class Completions:
             await client.refuse(error)
         self._metrics.requests.labels(scope["path"], status).inc()
 
-    async def _admit(self, client: _Client) -> None:
-        if self._taken >= self._places:
+    def _check_room(self) -> None:
+        if self.full:
             message = f"the server has {self._places} requests already; try again shortly, or raise --queue"
             raise ApiError(message, code="queue_full", status=429)
-        arrival = time.perf_counter()
+
+    async def _admit(self, client: _Client) -> None:
+        request, arrival = client.request, time.perf_counter()
+
+        def validate(body: dict[str, Any], size: int) -> tuple[Completion, Ask]:
+            asked = ENDPOINTS[request.scope["path"]].read(body)
+            self.check_model(asked.model)
+            return asked, replace(asked.ask(), cache_scope=cache_scope(body, request.state.key), body_bytes=size)
+
+        self._check_room()  # This one only saves reading the body.
+        asked, ask = await self.bodies.read(request, validate)
+        self._check_room()
         self._taken += 1
         try:
-            body = await read_body(client.request, self._settings.max_request_bytes)
-            asked = ENDPOINTS[client.request.scope["path"]].read(body)
-            self.check_model(asked.model)
-            ask = replace(asked.ask(), cache_scope=cache_scope(body, client.request.state.key))
-            work = asyncio.create_task(self._answer(asked, ask, client, arrival))
-            left, ending = asyncio.create_task(client.left()), asyncio.create_task(self._ending.wait())
-            try:
-                done, _ = await asyncio.wait((work, left, ending), return_when=asyncio.FIRST_COMPLETED)
-            finally:
-                for task in (work, left, ending):
-                    task.cancel()
-                await asyncio.wait([work])
-            if work.cancelled():
-                raise ClientDisconnect if left in done else shutting_down()
-            last = work.result()
+            with client.connection.in_queue():
+                last = await self._unless_ended(self._answer(asked, ask, client, arrival), client)
         finally:
             self._taken -= 1
         await (client.stream(last, True) if asked.stream else client.respond(_json(last)))
+
+    async def _unless_ended(self, answer: Coroutine[Any, Any, bytes], client: _Client) -> bytes:
+        work = asyncio.create_task(answer)
+        left, ending = asyncio.create_task(client.left()), asyncio.create_task(self._ending.wait())
+        try:
+            done, _ = await asyncio.wait((work, left, ending), return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            for task in (work, left, ending):
+                task.cancel()
+            await asyncio.wait([work])
+        if work.cancelled():
+            raise ClientDisconnect if left in done else shutting_down()
+        return work.result()
 
     async def _answer(self, asked: Completion, ask: Ask, client: _Client, arrival: float) -> bytes:
         """Returns the last bytes unsent: a client that has them may ask again at once, and must find its place free."""

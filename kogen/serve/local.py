@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import AsyncGenerator, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any, Self
@@ -22,6 +21,7 @@ from kogen.serve.driver import Driver
 from kogen.serve.prompts import Prompts
 from kogen.serve.tickets import Ticket
 from kogen.serve.tools import CallReader
+from kogen.serve.workers import Workers
 from kogen.text.tokenizer import Tokenizer
 
 # An event costs both ends far more than a token does. So after the first, tokens gather for this long.
@@ -35,7 +35,7 @@ class LocalBackend:
         self.about = About(model.name, memory.device.name, memory.context, memory.seats, tokenizer is not None)
         self._devices = [device for device in memory.devices if device.prelude != "sim"]
         self._prompts, self._gather_s = Prompts(model, tokenizer, memory.context), gather_s
-        self._preparing = ThreadPoolExecutor(_PREPARING, "kogen-prompts")
+        self._preparing = Workers(_PREPARING, "kogen-prompts")
         self._driver = Driver(runner)
 
     @classmethod
@@ -49,7 +49,7 @@ class LocalBackend:
             raise
 
     async def reply(self, ask: Ask) -> AsyncGenerator[Update, None]:
-        writer, reader = await asyncio.wrap_future(self._preparing.submit(self._prepare, ask))
+        writer, reader = await self._preparing.run(ask.body_bytes, lambda: self._prepare(ask))
         ticket, job, gather_s, finish = Ticket(writer), writer.job, 0.0, None
         said: list[Update] = []
         self._driver.submit(ticket)
@@ -80,7 +80,7 @@ class LocalBackend:
 
     def close(self) -> None:
         self._driver.close()
-        self._preparing.shutdown(cancel_futures=True)
+        self._preparing.close()
         self._prompts.close()
 
     def _prepare(self, ask: Ask) -> tuple[Writer, CallReader | None]:

@@ -234,8 +234,9 @@ class ChatCompletion(Completion):
             if tool.function.strict:
                 message = "kogen cannot hold a call's arguments to a schema; leave out strict, and check them"
                 raise unsupported(f"tools[{number}].function.strict", message)
+        arguments = "".join(call.function.arguments for message in self.messages for call in message.tool_calls)
+        check_containers(arguments, "the JSON in the calls' arguments", "messages")
         messages = [message.for_template(f"messages[{number}]") for number, message in enumerate(self.messages)]
-        check_containers({"messages": messages}, "the chat, with its calls' arguments,", "messages")
         tools = [tool.model_dump(exclude_none=True) for tool in self.tools if self.tool_choice == "auto"]
         chat = Chat(_results_in_order(messages), tools, self.chat_template_kwargs, not self.parallel_tool_calls)
         return self._ask(chat, next(iter(limits), None))

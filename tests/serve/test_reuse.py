@@ -67,7 +67,7 @@ FORMS = {
     "chat": lambda text: {"prompt": [user(text)]},
     "system": lambda text: {"prompt": [{"role": "system", "content": text}, user("Hi")]},
     "tool": with_tool,
-    "documents": lambda text: {"prompt": [user("Hi")], "chat_template_kwargs": {"documents": text}},
+    "documents": lambda text: {"prompt": [user("Hi")], "chat_template_kwargs": {"documents": [{"text": text}]}},
 }
 
 

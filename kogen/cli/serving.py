@@ -50,10 +50,10 @@ def _backend(
         with closing(LocalBackend.load(model, load, batching)) as local:
             yield local
         return
-    with ray_cluster(ray_address):
+    with ray_cluster(ray_address, load) as placed:
         from kogen.serve.replicas import ReplicaBackend
 
-        with closing(ReplicaBackend(model, load, batching, replicas)) as backend:
+        with closing(ReplicaBackend(model, placed, batching, replicas)) as backend:
             yield backend
 
 

@@ -25,7 +25,7 @@ from kogen.batching import Batching
 from kogen.errors import DeviceError, KogenError
 from kogen.parallel import Parallelism
 from kogen.serve.backend import About, Ask, Chat, Health, Update
-from kogen.serve.cluster import bind_replica_to_node
+from kogen.serve.cluster import bind_replica_to_node, keep_replica_to
 from kogen.serve.local import LocalBackend
 from kogen.serve.refusals import ApiError, refusal_for
 
@@ -42,6 +42,7 @@ class Replica:
 
     def __init__(self, model: str, load: Mapping[str, Any], batching: Batching) -> None:
         bind_replica_to_node()
+        keep_replica_to(ray.get_gpu_ids(), load["device"])
         self._backend = LocalBackend.load(model, load, batching, _GATHER_S)
 
     async def about(self) -> About:
@@ -180,7 +181,10 @@ def _gpus_each(load: Mapping[str, Any], replicas: int) -> int:
         return 0
     each = Parallelism(load["tp"], load["shared_gpu"]).gpus
     if each * replicas > present:
-        raise DeviceError(f"{replicas} replicas need {each * replicas} GPUs, but Ray has {present}; lower --replicas")
+        raise DeviceError(
+            f"{replicas} replicas need {each * replicas} GPUs, but Ray has {present}; lower --replicas, or start the "
+            "nodes of a cluster that miscounts them with `ray start --num-gpus=N`"
+        )
     return each
 
 

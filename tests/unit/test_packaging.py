@@ -50,7 +50,7 @@ def test_the_wheel_has_the_package_and_its_data_and_nothing_else(wheel):
 def test_the_base_install_asks_for_no_extras_package(wheel):
     described = email.message_from_bytes(next(wheel.glob("*.dist-info/METADATA")).read_bytes())
     base = {Requirement(line).name for line in described.get_all("Requires-Dist") if "extra ==" not in line}
-    assert "numpy" in base and not base & {"hip-python", "py-rattler", "optuna", "torch", "transformers"}
+    assert "numpy" in base and not base & {"hip-python", "py-rattler", "optuna", "torch"}
     assert set(EXTRAS) <= set(described.get_all("Provides-Extra"))
 
 

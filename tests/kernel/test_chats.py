@@ -45,7 +45,8 @@ def test_a_faulty_template_ends_run_before_the_weights_load(folder, monkeypatch,
 def test_the_kernel_stops_at_the_tokenizers_end_token(folder):
     with kogen.load(folder, device="sim") as engine:
         whole = engine.generate("hi", 30, 2.0, seed=1).token_ids
-    pieces = {number: piece for piece, number in json.loads((folder / "tokenizer.json").read_text())["model"]["vocab"].items()}
+    vocabulary = json.loads((folder / "tokenizer.json").read_text())["model"]["vocab"]
+    pieces = {number: piece for piece, number in vocabulary.items()}
     end = next(token for token in whole[2:] if token not in Tokenizer(folder).encode("hi"))
     settings = json.loads((folder / "tokenizer_config.json").read_text())
     (folder / "tokenizer_config.json").write_text(json.dumps({**settings, "eos_token": pieces[end]}))

@@ -63,9 +63,12 @@ class Checkpoint:
         folders = filter(None, (self.adapter, self.base))
         return next((folder.path / GENERATION_FILE for folder in folders if folder.has(GENERATION_FILE)), None)
 
+    def fetch_text(self) -> Path | None:
+        """The folder of the tokenizer, whose files are fetched at the first call."""
+        return self._text_folder
+
     @cached_property
-    def text_folder(self) -> Path | None:
-        """Where the tokenizer is. The first use fetches its files."""
+    def _text_folder(self) -> Path | None:
         for folder in filter(None, dict.fromkeys((self.adapter, self.base))):
             folder.fetch(hub.TEXT_FILES)
         if not self.base:

@@ -76,7 +76,7 @@ class Model:
     @property
     def text_folder(self) -> Path | None:
         """That of the tokenizer, which an adapter may bring."""
-        return self.checkpoint.text_folder
+        return self.checkpoint.fetch_text()
 
 
 class Source:
@@ -123,6 +123,7 @@ class Source:
             if checkpoint.passed_over:
                 _log.warning("%s", weights_passed_over(checkpoint.passed_over))
             return self.describe()
+        checkpoint.fetch_text()
         if checkpoint.adapter:
             checkpoint.adapter.fetch_weights([WEIGHT_FILE], progress)
         config, graphs, adapter = self._adapt()

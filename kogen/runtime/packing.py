@@ -56,25 +56,25 @@ def pack_vector(placed: Placed, values: NDArray[Any]) -> NDArray[np.float32]:
 class DeviceWeights:
     def __init__(self, device: Device, schedule: Schedule, address: int | None = None, rank: int = 0) -> None:
         """`address` is that of another model's weights in the same kernel."""
-        self._device, self._schedule, self._rank = device, schedule, rank
+        self.device, self.schedule, self.rank = device, schedule, rank
         self._lanes, self._layout = schedule.grid.lanes, Layout(schedule.grid.lanes)
         self.address = address or device.allocate(schedule.weight_bytes)
 
     @cached_property
     def placed(self) -> dict[Weight, Placed]:
-        return {weight: placed for placed in placements(self._schedule) for weight in placed.weights}
+        return {weight: placed for placed in placements(self.schedule) for weight in placed.weights}
 
     def randomise(self, advance: Callable[[int], None]) -> None:
         """Seeded by each tensor's name. Matrices have standard deviation 1/sqrt(columns) and are made on the device.
 
         However a tensor is dealt to ranks, it has the same values. Those of `_damped` are smaller.
         """
-        device, target = self._device, self._schedule.target
+        device, target = self.device, self.schedule.target
         binary = device.compile(render_support(device.prelude, target), target.architecture)
         fill, fill_codes = (device.load(binary, name, SUPPORT_THREADS) for name in ("fill_random", "fill_codes"))
-        blocks, damped = _FILL_BLOCKS_PER_SM * device.sms, _damped(self._schedule)
-        for placed in placements(self._schedule):
-            for number, weight in enumerate(weight.on(self._rank) for weight in placed.weights):
+        blocks, damped = _FILL_BLOCKS_PER_SM * device.sms, _damped(self.schedule)
+        for placed in placements(self.schedule):
+            for number, weight in enumerate(weight.on(self.rank) for weight in placed.weights):
                 if weight.role != "matrix":
                     device.upload(self.address + placed.offset, pack_vector(placed, self._random_vector(weight)))
                     continue
@@ -82,7 +82,7 @@ class DeviceWeights:
                 matrix = {
                     "to": self.address + placed.offset + number * size,
                     "tile_stride": len(placed.weights) * size,
-                    "seed": (_seed(weight) + (self._rank * bool(weight.lanes) << 32)) % 2**64,
+                    "seed": (_seed(weight) + (self.rank * bool(weight.lanes) << 32)) % 2**64,
                     "first_row": rows.start,
                     "last_row": rows[-1],
                     "first_column": weight.read_columns.start,
@@ -96,32 +96,32 @@ class DeviceWeights:
                     codes = self._layout.random_codes(weight.encoding, weight.columns, deviation)
                     fill_codes.launch(abi.FILL_CODES.native(**matrix, **codes), blocks)
                 else:
-                    fp16, bound = self._schedule.weight_type == "fp16", gain * math.sqrt(3 / weight.all_columns)
+                    fp16, bound = self.schedule.weight_type == "fp16", gain * math.sqrt(3 / weight.all_columns)
                     fill.launch(abi.FILL.native(**matrix, fp16=fp16, bound=bound), blocks)
             advance(placed.size)
 
     def _random_vector(self, weight: Weight) -> NDArray[Any]:
-        random, rows = np.random.default_rng(_seed(weight) + self._rank * bool(weight.lanes)), weight.read_rows
+        random, rows = np.random.default_rng(_seed(weight) + self.rank * bool(weight.lanes)), weight.read_rows
         if weight.bound:  # Each row lists different numbers.
             count, listed = weight.shape
             steps = random.integers(1, max(2, weight.bound // listed), (count, listed)).cumsum(axis=1)
             return np.asarray((random.integers(weight.bound, size=(count, 1)) + steps).reshape(-1) % weight.bound)
         drawn = random.normal(weight.role == "gain", _VECTOR_SPREAD, weight.all_rows)
         own: NDArray[Any] = drawn[np.minimum(rows.start + np.arange(weight.rows), rows[-1])]
-        return own.astype(NARROW[self._schedule.weight_type])
+        return own.astype(NARROW[self.schedule.weight_type])
 
     def read(self, weight: Weight) -> NDArray[Any]:
         """A weight as the device holds it, [rows, columns] or [rows]."""
         placed = self.placed[weight := weight.on(0)]
         data = np.empty(placed.size, np.uint8)
-        self._device.download(self.address + placed.offset, data)
+        self.device.download(self.address + placed.offset, data)
         if weight.role != "matrix":
             return data.view(np.float32)[: weight.rows]
         size = tile_bytes(weight.columns, self._lanes, weight.encoding)
         tiles = data.reshape(-1, len(placed.weights), size)[:, placed.weights.index(weight)]
         if weight.encoding:
             return self._layout.unpack_coded(tiles, weight.encoding).values()[: weight.rows, : weight.columns]
-        return self._layout.unpack(tiles, self._schedule.weight_type)[: weight.rows, : weight.columns]
+        return self._layout.unpack(tiles, self.schedule.weight_type)[: weight.rows, : weight.columns]
 
 
 def _damped(schedule: Schedule) -> set[tuple[str, ...]]:

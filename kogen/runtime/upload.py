@@ -21,8 +21,7 @@ from numpy.typing import NDArray
 from kogen.checkpoint.weights import WeightFiles
 from kogen.dsl.graph import Weight
 from kogen.runtime.layouts import Layout
-from kogen.runtime.memory import RankMemory
-from kogen.runtime.packing import Placed, pack_vector, placements
+from kogen.runtime.packing import DeviceWeights, Placed, pack_vector, placements
 from kogen.schedule.geometry import TILE_ROWS, tile_bytes
 from kogen.schedule.program import Schedule
 
@@ -39,11 +38,10 @@ class _Piece:
     offset: int
 
 
-def upload_weights(
-    files: WeightFiles, schedule: Schedule, ranks: Sequence[RankMemory], advance: Callable[[int], None]
-) -> None:
+def upload_shards(files: WeightFiles, ranks: Sequence[DeviceWeights], advance: Callable[[int], None]) -> None:
     """`advance` gets the bytes of each piece that is done. When this returns or raises, no thread is left."""
-    layout, numbers = Layout(schedule.grid.lanes), [rank.number for rank in ranks]
+    schedule = ranks[0].schedule
+    layout, numbers = Layout(schedule.grid.lanes), [rank.rank for rank in ranks]
     locks = {id(rank.device): threading.Lock() for rank in ranks}
 
     def upload(piece: _Piece) -> int:
@@ -54,7 +52,7 @@ def upload_weights(
         size = 0
         for rank, data in zip(ranks, shards, strict=False):
             with locks[id(rank.device)]:
-                rank.device.upload(rank.weights.address + piece.offset, data)
+                rank.device.upload(rank.address + piece.offset, data)
             size += data.nbytes
         return size
 
@@ -99,3 +97,9 @@ def _pack(
     if piece.weights[0].role != "matrix":
         return (pack_vector(piece.placed, values) for values in files.read_shards(piece.weights[0], ranks))
     return (np.stack(matrices, axis=1) for matrices in zip(*map(tiles, piece.weights), strict=True))
+
+
+def upload_weights(
+    files: WeightFiles, schedule: Schedule, ranks: Sequence[Any], advance: Callable[[int], None]
+) -> None:
+    upload_shards(files, [DeviceWeights(r.device, schedule, r.weights.address, r.number) for r in ranks], advance)

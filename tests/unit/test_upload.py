@@ -2,7 +2,6 @@
 
 import threading
 from collections import Counter
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -40,9 +39,7 @@ class Memory:
 def ranks_of(folder, tp, quantised=None):
     model = open_model(folder, None, weights=True, quantised=quantised)
     schedule = plan_model(folder, model, load_target("h200"), None, None, False, parallel=Parallelism(tp)).schedule
-    ranks = [SimpleNamespace(device=Memory(), number=number) for number in range(tp)]
-    for rank in ranks:
-        rank.weights = DeviceWeights(rank.device, schedule, rank=rank.number)
+    ranks = [DeviceWeights(Memory(), schedule, rank=rank) for rank in range(tp)]
     return model.files, schedule, ranks
 
 
@@ -62,16 +59,16 @@ def test_each_rank_gets_its_shards_and_no_byte_is_read_to_be_dropped(narrow, mon
     with monkeypatch.context() as patch:
         patch.setattr(Entry, "read", counted)
         patch.setattr(upload, "_PIECE_BYTES", 16 << 10)
-        upload.upload_weights(files, schedule, ranks, sizes.append)
+        upload.upload_shards(files, ranks, sizes.append)
     assert sum(sizes) == sum(rank.device.uploaded for rank in ranks) == 8 * sum(p.size for p in placements(schedule))
 
-    matrices = [weight for weight in ranks[0].weights.placed if weight.role == "matrix"]
+    matrices = [weight for weight in ranks[0].placed if weight.role == "matrix"]
     wanted = Counter()
     for weight in matrices:
         for rank in ranks[::7]:
-            own = weight.on(rank.number)
+            own = weight.on(rank.rank)
             expected = files.read_coded(own).values() if own.encoding else files.read(own)
-            np.testing.assert_allclose(rank.weights.read(weight).astype("f4"), expected.astype("f4"), 2**-8)
+            np.testing.assert_allclose(rank.read(weight).astype("f4"), expected.astype("f4"), 2**-8)
         stored = files.stored(weight)
         # Rows that ranks share, whole or by columns, are read once for all of them.
         rows = weight.rows * (8 if weight.row_share else 1)
@@ -84,7 +81,7 @@ def test_each_rank_gets_its_shards_and_no_byte_is_read_to_be_dropped(narrow, mon
 
 
 def test_ranks_are_loaded_side_by_side(tiny):
-    files, schedule, ranks = ranks_of(tiny("llama"), 2)
+    files, _, ranks = ranks_of(tiny("llama"), 2)
     meeting, met = threading.Barrier(2, timeout=30), []
 
     def first(address, data):
@@ -99,7 +96,7 @@ def test_ranks_are_loaded_side_by_side(tiny):
 
     # The second rank's first upload ends only during a later one to the first rank.
     ranks[0].device.upload, ranks[1].device.upload = first, second
-    upload.upload_weights(files, schedule, ranks, lambda size: None)
+    upload.upload_shards(files, ranks, lambda size: None)
     assert not meeting.broken and met.count(0) == met.count(1) > 2
 
 
@@ -111,6 +108,6 @@ def test_an_error_stops_every_thread(tiny):
 
     ranks[1].device.upload = fail
     with pytest.raises(kogen.DeviceError, match="lost"):
-        upload.upload_weights(files, schedule, ranks, lambda size: None)
+        upload.upload_shards(files, ranks, lambda size: None)
     assert ranks[0].device.uploaded < schedule.weight_bytes / 2
     assert not any(thread.name.startswith("kogen-upload") for thread in threading.enumerate())

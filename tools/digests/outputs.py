@@ -19,7 +19,8 @@ from kogen.render.prefill import render_prefill
 from kogen.render.sources import Prelude
 from kogen.render.support import render_machine, render_support
 from kogen.runtime.device import Device
-from kogen.runtime.packing import DeviceWeights
+from kogen.runtime.packing import DeviceWeights, placements
+from kogen.runtime.upload import upload_shards
 from kogen.schedule.program import Schedule
 from kogen.target.loading import load_target
 from tools.digests.builds import BUILDS, SPEED, Build
@@ -88,26 +89,31 @@ def _weight_layout(schedule: Schedule) -> Iterator[str]:
 
 
 class _Uploads:
-    """Stands for a device, and keeps a line for each upload."""
+    """Stands for a device, and keeps a digest of each upload."""
 
     def __init__(self) -> None:
-        self.lines: list[str] = []
+        self.digests: dict[int, str] = {}
 
     def allocate(self, size: int) -> int:
         return 0
 
     def upload(self, address: int, data: NDArray[Any]) -> None:
-        self.lines.append(f"{address} {hashlib.sha256(data.tobytes()).hexdigest()}\n")
+        self.digests[address] = hashlib.sha256(data.tobytes()).hexdigest()
 
 
 def _packed_bytes(build: Build, folder: str, arch: str | None, schedule: Schedule) -> str:
     files = open_model(folder, arch, weights=True, quantised=build.weights, mtp=build.batching.mtp).files
     assert files is not None
-    uploads = _Uploads()
+    lines: list[str] = []
     for model in schedule.models:
-        for rank in range(schedule.ranks.count):
-            DeviceWeights(cast(Device, uploads), model, rank=rank).upload(files, lambda size: None)
-    return "".join(uploads.lines)
+        devices = [_Uploads() for _ in range(schedule.ranks.count)]
+        ranks = [DeviceWeights(cast(Device, device), model, rank=rank) for rank, device in enumerate(devices)]
+        upload_shards(files, ranks, lambda size: None)
+        for device in devices:  # Threads upload in any order.
+            for placed in placements(model):
+                own = sorted(address for address in device.digests if 0 <= address - placed.offset < placed.size)
+                lines += (f"{address} {device.digests[address]}\n" for address in own)
+    return "".join(lines)
 
 
 def _support() -> Iterator[Output]:

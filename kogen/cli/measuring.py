@@ -13,8 +13,9 @@ from kogen.bench import speed, verify_report
 from kogen.bench import verify as verification
 from kogen.checkpoint.location import require_own_weights
 from kogen.cli import options
-from kogen.engine import options as checks
+from kogen.cli.sampling import note_if_greedy, sampling
 from kogen.engine.loading import open_runner
+from kogen.engine.sampling import SamplingOptions
 from kogen.errors import DeviceError, RequestError
 from kogen.models.narrowing import describe
 from kogen.parallel import Parallelism
@@ -43,7 +44,7 @@ def fit_context(load: dict[str, Any], tokens: int) -> None:
 @click.option("--repeats", type=_count, default=9, show_default=True, help="Replies to take the median of.")
 @click.option("--prompt", type=_count, help=f"Also time reading this many tokens. [{_PREFILL_PROMPT} with --prefill]")
 @options.emulated_link
-@options.sampling
+@sampling
 @options.as_json
 @options.batching
 @options.loading
@@ -57,7 +58,7 @@ def bench(
     as_json: bool,
     load: dict[str, Any],
     batching: Batching,
-    **how: Any,
+    sampling: dict[str, Any],
 ) -> None:
     """Time decoding on the GPU, against the rate at which that GPU reads memory.
 
@@ -65,14 +66,14 @@ def bench(
     `kogen run` reports that.
     """
     require_gpu(load, "bench")
-    options.check_sampling(**how)
+    note_if_greedy(sampling)
     parallel = Parallelism(load["tp"], load["shared_gpu"], emulated_link_us)
     prompt = prompt or _PREFILL_PROMPT * bool(batching.prefill)
     fit_context(load, max(position + tokens, prompt) + 1)
     opened, runner, _ = open_runner(model, **load, batching=batching, emulated_link_us=emulated_link_us)
     with closing(runner):
-        sampling = checks.sampling(**how, vocabulary=opened.graph.vocabulary)
-        result = speed.measure(runner, position, tokens, repeats, sampling, prompt)
+        resolved = SamplingOptions(**sampling).resolve(opened.graph.vocabulary)
+        result = speed.measure(runner, position, tokens, repeats, resolved, prompt)
     if as_json:
         about = {"model": opened.name, "random_weights": opened.files is None, "weights": opened.quantised}
         options.print_json({**about, **vars(parallel), **asdict(result)})

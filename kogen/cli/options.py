@@ -16,7 +16,6 @@ from typing import Any
 import click
 
 from kogen.batching import DEFAULT_DRAFT_TOKENS, SPECULATIONS, Batching
-from kogen.engine import options as checks
 from kogen.models.narrowing import QUANTISERS
 from kogen.runtime.cards import DEVICES
 from kogen.runtime.simulator import Simulation
@@ -70,12 +69,6 @@ compiling = _all(
         help="Ignore the knobs that `kogen tune` found.",
     ),
 )
-sampling = _all(
-    click.option("--temperature", type=float, default=0.0, help="0, the default, is greedy."),
-    click.option("--top-k", type=int, help="Sample among the K likeliest tokens."),
-    click.option("--top-p", type=float, default=1.0, help="Sample among the likeliest tokens that hold this mass."),
-    click.option("--seed", type=int, help="Makes sampling repeatable."),
-)
 emulated_link = click.option(
     "--emulate-link",
     "emulated_link_us",
@@ -89,13 +82,6 @@ as_json = click.option("--json", "as_json", is_flag=True, help="Print the figure
 
 def output(help: str, metavar: str = "PATH") -> Callable[[Command], Command]:
     return click.option("-o", "--output", type=_path, metavar=metavar, help=help)
-
-
-def check_sampling(temperature: float, top_k: int | None, top_p: float, seed: int | None) -> None:
-    """Now, because a model may take minutes to load."""
-    checks.sampling(temperature, top_k, top_p, seed, vocabulary=1)
-    if temperature == 0 and (top_k not in (None, 0, 1) or top_p < 1 or seed is not None):
-        _log.warning("--top-k, --top-p and --seed do nothing to a greedy reply; give a --temperature above 0")
 
 
 def loading(command: Command) -> Command:

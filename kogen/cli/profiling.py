@@ -9,6 +9,7 @@ import click
 
 from kogen.cli import options
 from kogen.cli.measuring import fit_context, require_gpu
+from kogen.cli.sampling import note_if_greedy, sampling
 from kogen.compiler import choose_target
 from kogen.io.outputs import check_files
 from kogen.io.terminal import printable
@@ -25,7 +26,7 @@ _PARENT = Path("profiles")
 @click.option("--position", type=click.IntRange(min=0), default=128, show_default=True, help="The first one recorded.")
 @click.option("--tokens", type=click.IntRange(1, 64), default=2, show_default=True, help="Tokens to record.")
 @options.emulated_link
-@options.sampling
+@sampling
 @options.output("The folder to write. [profiles/MODEL-TARGET]")
 @options.force
 @options.as_json
@@ -38,17 +39,18 @@ def profile(
     force: bool,
     as_json: bool,
     load: dict[str, Any],
-    **how: Any,
+    emulated_link_us: float | None,
+    sampling: dict[str, Any],
 ) -> None:
     """Show where a token's time goes on the GPU, and write a Perfetto trace and an HTML timeline."""
     require_gpu(load, "profile")
-    load["emulated_link_us"] = how.pop("emulated_link_us")
-    options.check_sampling(**how)
+    load["emulated_link_us"] = emulated_link_us
+    note_if_greedy(sampling)
     fit_context(load, measurement.context_needed(position, tokens))
     parallel = Parallelism(load["tp"], load["shared_gpu"], load["emulated_link_us"])
     folder = output or _PARENT / folder_name(model, choose_target(load["target"]), None, parallel, load["weights"])
     check_files(folder, {TRACE: None, PAGE: None}, force)
-    found = measurement.measure(model, position, tokens, how, load)
+    found = measurement.measure(model, position, tokens, sampling, load)
     if not as_json:
         click.echo(report.as_text(found))
     write_profile(found, folder, force)

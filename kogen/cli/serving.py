@@ -17,6 +17,7 @@ import click
 from kogen.batching import Batching
 from kogen.cli import options
 from kogen.cli.chat_template import chat_template
+from kogen.cli.sampling import generation_config
 from kogen.extras import require_extra
 from kogen.serve.backend import Backend
 from kogen.serve.settings import KEY_VARIABLE, KEYS_VARIABLE, Settings
@@ -91,6 +92,7 @@ def _backend(
 @options.batching
 @options.loading
 @chat_template
+@generation_config
 def serve(
     model: str,
     host: str,

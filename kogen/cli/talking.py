@@ -17,6 +17,7 @@ import kogen
 from kogen.batching import Batching
 from kogen.cli import options
 from kogen.cli.chat_template import chat_template
+from kogen.cli.sampling import generation_config, note_if_greedy, sampling
 from kogen.engine import options as checks
 from kogen.engine.prompts import Prompt
 from kogen.io.text_files import read_lines, read_stream, read_text
@@ -33,12 +34,13 @@ _max_tokens = click.option("--max-tokens", type=int, default=256, show_default=T
 @click.option("--chat", is_flag=True, help="Put the prompt in the model's chat template.")
 @click.option("--ids", is_flag=True, help="PROMPT is token ids, such as '1 15 7', and so is the reply.")
 @_max_tokens
-@options.sampling
+@sampling
 @_stop
 @options.as_json
 @options.batching
 @options.loading
 @chat_template
+@generation_config
 def run(
     model: str,
     prompt: str | None,
@@ -48,12 +50,14 @@ def run(
     as_json: bool,
     load: dict[str, Any],
     batching: Batching,
+    sampling: dict[str, Any],
     **request: Any,
 ) -> None:
     """Stream a reply to PROMPT, or to the text of a file. With - for PROMPT, it reads standard input."""
     if chat and ids:
         raise click.UsageError("--chat takes text, so it cannot be combined with --ids")
     _check_request(**request)
+    note_if_greedy(sampling)
     prompt = _read_prompt(prompt, prompt_file)
     given: Prompt = [{"role": "user", "content": prompt}] if chat else prompt
     if ids:
@@ -61,7 +65,7 @@ def run(
             raise click.UsageError(f"with --ids the prompt is numbers, such as '1 15 7', not {prompt!r:.60}")
         given = [int(number.lstrip("0")[:20] or 0) for number in re.findall("[0-9]+", prompt)]
     with kogen.load(model, **load, **vars(batching), first_prompt=given) as engine:
-        reply, figures = _answer(engine, given, request, "none" if as_json else "ids" if ids else "text")
+        reply, figures = _answer(engine, given, request | sampling, "none" if as_json else "ids" if ids else "text")
     if as_json:
         options.print_json({**asdict(reply), **figures, "weights": load["weights"]})
 
@@ -70,12 +74,15 @@ def run(
 @click.argument("model")
 @click.option("--system", metavar="TEXT", help="A system message.")
 @_max_tokens
-@options.sampling
+@sampling
 @_stop
 @options.batching
 @options.loading
 @chat_template
-def chat(model: str, system: str | None, load: dict[str, Any], batching: Batching, **request: Any) -> None:
+@generation_config
+def chat(
+    model: str, system: str | None, load: dict[str, Any], batching: Batching, sampling: dict[str, Any], **request: Any
+) -> None:
     """Converse, reusing the KV cache. /reset forgets, Ctrl-C stops a reply, Ctrl-D leaves."""
     _check_request(**request)
     lines = iter(sys.stdin) if sys.stdin.isatty() else read_lines(sys.stdin.buffer, _PIPE, kogen.RequestError)
@@ -83,6 +90,8 @@ def chat(model: str, system: str | None, load: dict[str, Any], batching: Batchin
     history = opening
     greeting = [*opening, {"role": "user", "content": "Hi"}]
     with kogen.load(model, **load, **vars(batching), first_prompt=greeting) as engine:
+        note_if_greedy(sampling, engine.sampling_defaults.get("temperature", 0.0))
+        request |= engine.sampling_defaults | sampling
         while True:
             click.echo("> ", nl=False, err=True)
             line = next(lines, "")
@@ -103,10 +112,9 @@ def chat(model: str, system: str | None, load: dict[str, Any], batching: Batchin
                     click.echo(f"Error: {error}. /reset starts a new conversation.", err=True)
 
 
-def _check_request(max_tokens: int, stop: tuple[str, ...], **sampling: Any) -> None:
+def _check_request(max_tokens: int, stop: tuple[str, ...]) -> None:
     checks.integer(max_tokens, "max_tokens", 1)
     checks.stop_strings(stop)
-    options.check_sampling(**sampling)
 
 
 def _read_prompt(prompt: str | None, file: str | None) -> str:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Generator, Iterable, Mapping, Sequence
 from contextlib import closing
-from typing import Self, cast
+from typing import Any, Self, Unpack, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from kogen.engine import options
 from kogen.engine.jobs import Job, not_finite
 from kogen.engine.prompts import Prompt, PromptEncoder, is_chat
-from kogen.engine.replies import Piece, Reply, Request, Writer
+from kogen.engine.replies import Piece, Reply, Request, RequestOptions, Writer
 from kogen.engine.runner import Runner
 from kogen.errors import DeviceError, RequestError
 from kogen.models.source import Model
@@ -43,19 +43,23 @@ class Engine:
         """The most requests that run together."""
         return self._runner.memory.seats
 
+    @property
+    def sampling_defaults(self) -> dict[str, Any]:
+        """Those of `temperature`, `top_k` and `top_p` that the checkpoint sets. They apply only if they are passed."""
+        return self._model.generation.sampling_defaults
+
     def generate(
         self,
         prompt: Prompt,
         max_tokens: int = 64,
         temperature: float = 0.0,
-        *,
-        top_k: int | None = None,
-        top_p: float = 1.0,
-        seed: int | None = None,
-        stop: str | Iterable[str] | None = None,
+        **settings: Unpack[RequestOptions],
     ) -> Reply:
-        """Continue `prompt`: text, token ids, or chat messages such as `[{"role": "user", "content": "Hi"}]`."""
-        stream = self.stream(prompt, max_tokens, temperature, top_k=top_k, top_p=top_p, seed=seed, stop=stop)
+        """Continue `prompt`: text, token ids, or chat messages such as `[{"role": "user", "content": "Hi"}]`.
+
+        Where `min_p`, `repetition_penalty` or `suppress_tokens` is left out, the checkpoint's setting applies.
+        """
+        stream = self.stream(prompt, max_tokens, temperature, **settings)
         with closing(stream):
             return Reply.of(list(stream))
 
@@ -64,11 +68,7 @@ class Engine:
         prompts: Iterable[Prompt | Request],
         max_tokens: int = 64,
         temperature: float = 0.0,
-        *,
-        top_k: int | None = None,
-        top_p: float = 1.0,
-        seed: int | None = None,
-        stop: str | Iterable[str] | None = None,
+        **settings: Unpack[RequestOptions],
     ) -> list[Reply]:
         """What `generate` gives for each prompt. When one ends, the next that waits takes its place.
 
@@ -76,11 +76,9 @@ class Engine:
         """
         if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
             raise RequestError(f"expected a list of prompts, not {type(prompts).__name__}; for one, use generate")
-        stops, writers = options.stop_strings(stop), []
+        settings["stop"], writers = options.stop_strings(settings.get("stop")), []
         for number, given in enumerate(prompts):
-            bare = Request(
-                cast(Prompt, given), max_tokens, temperature, top_k=top_k, top_p=top_p, seed=seed, stop=stops
-            )
+            bare = Request(cast(Prompt, given), max_tokens, temperature, **settings)
             try:
                 writers.append(self._writer(given if isinstance(given, Request) else bare))
             except RequestError as error:
@@ -92,15 +90,10 @@ class Engine:
         prompt: Prompt,
         max_tokens: int = 64,
         temperature: float = 0.0,
-        *,
-        top_k: int | None = None,
-        top_p: float = 1.0,
-        seed: int | None = None,
-        stop: str | Iterable[str] | None = None,
+        **settings: Unpack[RequestOptions],
     ) -> Generator[Piece, None, None]:
         """As `generate`, a piece for each token while the kernel runs. Closing the iterator cancels it."""
-        request = Request(prompt, max_tokens, temperature, top_k=top_k, top_p=top_p, seed=seed, stop=stop)
-        return self._pieces(self._writer(request))
+        return self._pieces(self._writer(Request(prompt, max_tokens, temperature, **settings)))
 
     def logits(self, token_ids: Sequence[int]) -> NDArray[np.float32]:
         """The logits after each token, [len(token_ids), vocabulary], from the kernel that decodes."""
@@ -128,12 +121,12 @@ class Engine:
         self._runner.check_process()
         tokens = self._prompts.encode(request.prompt)
         limit = min(len(tokens) + options.integer(request.max_tokens, "max_tokens", 1), self.context)
-        vocabulary = self._model.graph.vocabulary
-        sampling = options.sampling(request.temperature, request.top_k, request.top_p, request.seed, vocabulary)
+        model, ends = self._model, self._prompts.end_tokens
+        sampling = request.sampling.resolve(model.graph.vocabulary, model.generation, len(tokens), ends)
         stops = options.stop_strings(request.stop)
         if stops:
             self._prompts.need_tokenizer("stop strings need")
-        job = Job(tokens, limit, sampling, self._prompts.end_tokens)
+        job, stops = Job(tokens, limit, sampling, ends), [*stops, *(model.generation.stop_strings or ())]
         return Writer(job, self._tokenizer, stops, is_chat(request.prompt))
 
     def _pieces(self, writer: Writer) -> Generator[Piece, None, None]:

@@ -71,6 +71,7 @@ def load(
     weights: str | None = None,
     chat_template: TemplateName | None = None,
     first_prompt: Prompt | None = None,
+    generation_config: bool = True,
 ) -> Engine:
     """Compile `model` and load it. Use the engine in a `with` block, or close it.
 
@@ -85,7 +86,8 @@ def load(
     default a GPU does that if the model and its memory allow.
 
     `chat_template` is a Jinja file, or its source, to use in place of the checkpoint's. If `first_prompt` would be
-    refused, that happens before the weights are loaded.
+    refused, that happens before the weights are loaded. `generation_config=False` ignores the checkpoint's sampling
+    settings, but not its end tokens.
     """
     given = (model, target, device, tp, context, arch, knobs, simulation, progress, tuned)
     batching = Batching(batch, speculate, draft, draft_tokens, prefill)
@@ -97,6 +99,7 @@ def load(
         weights=weights,
         chat_template=chat_template,
         first_prompt=first_prompt,
+        generation_config=generation_config,
     )
     return Engine(opened, runner, tokenizer)
 
@@ -120,6 +123,7 @@ def open_runner(
     weights: str | None = None,
     chat_template: TemplateName | None = None,
     first_prompt: Prompt | None = None,
+    generation_config: bool = True,
 ) -> tuple[Model, Runner, Tokenizer | None]:
     """Everything that can be wrong with the input is found before any device memory is taken, and all that
     the settings decide before any weights are downloaded.
@@ -136,7 +140,8 @@ def open_runner(
     named = None if target is None else load_target(target)
     card = choose_card(device, named.vendor if named else None)
     cards, real = (choose_cards(card, parallel.gpus), target_on(card, named)) if card else ([], None)
-    found = Source(model, arch, weights=True, quantised=weights, mtp=batching.mtp)
+    generation = reads_prompts and generation_config
+    found = Source(model, arch, weights=True, quantised=weights, mtp=batching.mtp, generation=generation)
 
     def target_for(opened: Model) -> Target:
         return real or _simulated_target(named, settings, simulation, parallel.hosted(opened.graph.lanes))

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import KW_ONLY, dataclass, field
-from typing import Literal, Self, cast
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field, fields
+from typing import Literal, Self, TypedDict, cast
 
 from kogen.engine.jobs import Job
 from kogen.engine.prompts import Prompt
+from kogen.engine.sampling import SamplingOptions
 from kogen.render.abi import Finish
 from kogen.text.streaming import Channels, Decode, Detokenizer, StopFilter
 from kogen.text.tokenizer import Tokenizer
@@ -25,8 +26,33 @@ class Request:
     _: KW_ONLY
     top_k: int | None = None
     top_p: float = 1.0
+    min_p: float | None = None
     seed: int | None = None
+    repetition_penalty: float | None = None
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    suppress_tokens: Collection[int] | None = None
     stop: str | Iterable[str] | None = None
+
+    @property
+    def sampling(self) -> SamplingOptions:
+        return SamplingOptions(**{option.name: getattr(self, option.name) for option in fields(SamplingOptions)})
+
+
+class RequestOptions(TypedDict, total=False):
+    """The keywords of a `Request`."""
+
+    top_k: int | None
+    top_p: float
+    min_p: float | None
+    seed: int | None
+    repetition_penalty: float | None
+    presence_penalty: float
+    frequency_penalty: float
+    logit_bias: Mapping[int, float]
+    suppress_tokens: Collection[int] | None
+    stop: str | Iterable[str] | None
 
 
 @dataclass(frozen=True)

@@ -6,12 +6,13 @@ import logging
 import os
 import re
 import runpy
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
 
 from kogen.checkpoint.adapter import WEIGHT_FILE, Adapter, may_change
 from kogen.checkpoint.config import Config, end_tokens, read_config
+from kogen.checkpoint.generation import GenerationConfig, read_generation_config
 from kogen.checkpoint.location import CONFIG_FILE, Checkpoint, locate, weights_passed_over
 from kogen.checkpoint.shards import read_entries
 from kogen.checkpoint.stored import Tensors
@@ -67,6 +68,7 @@ class Model:
     files: WeightFiles | None  # None too when the weights were not asked for.
     quantised: str | None = None  # What `--weights` asked for.
     mtp: Model | None = None  # Its own drafter, if that was asked for.
+    generation: GenerationConfig = field(default_factory=GenerationConfig)  # Empty unless it was asked for.
 
     @property
     def folder(self) -> Path | None:
@@ -83,7 +85,7 @@ class Source:
     """A model whose settings have been read and traced, so that an unsupported one costs no download.
 
     `weights` says whether `load` will be called. `otherwise` is the architecture for a family that is not built in.
-    `quantised` is the value of `--weights`.
+    `quantised` is the value of `--weights`. With `generation`, the checkpoint's generation settings are read.
     """
 
     def __init__(
@@ -94,6 +96,7 @@ class Source:
         otherwise: Architecture | None = None,
         quantised: str | None = None,
         mtp: bool = False,
+        generation: bool = False,
     ) -> None:
         narrowing.check_request(quantised)
         self.checkpoint = checkpoint = locate(model, SHAPES, weights)
@@ -109,6 +112,9 @@ class Source:
         self._drafter, self._built_in = drafter if mtp else None, arch is None
         self._file = checkpoint.base.path / CONFIG_FILE if checkpoint.base else model
         self._graphs = self._trace(checkpoint.config)
+        self._generation = GenerationConfig()
+        if generation and checkpoint.base:
+            self._generation = read_generation_config(checkpoint.generation_file, checkpoint.config)
 
     def describe(self) -> Model:
         """Without its weights. The settings say how they are stored, and nothing is fetched."""
@@ -182,6 +188,7 @@ class Source:
         if files and (beyond := [token for token in named if token >= graphs[0].vocabulary]):
             _log.warning("the end token %d is beyond the vocabulary of %s, so it ends no reply", beyond[0], name)
         opened = Model(name, config, graphs[0], "fp16" if fp16 else "bf16", ends, checkpoint, files, quantised)
+        opened = replace(opened, generation=self._generation)
         if not self._drafter:
             return opened
         return replace(opened, mtp=replace(opened, name=f"the MTP layer of {name}", graph=graphs[1]))

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from kogen.bench.speed import time_replies
-from kogen.engine import options
 from kogen.engine.loading import open_runner
+from kogen.engine.sampling import SamplingOptions
 from kogen.parallel import ONE_GPU, Parallelism
 from kogen.profile.recording import Timeline, record
 
@@ -41,7 +41,7 @@ def measure(model: str, position: int, tokens: int, how: dict[str, Any], load: d
     with _each_note_once():
         opened, runner, _ = open_runner(model, **load, profile=True)
         with closing(runner):
-            sampling = options.sampling(**how, vocabulary=opened.graph.vocabulary)
+            sampling = SamplingOptions(**how).resolve(opened.graph.vocabulary)
             timeline = record(runner, position, tokens, sampling)
         _, runner, _ = open_runner(model, **load)
         with closing(runner):

@@ -25,10 +25,7 @@ class Ask:
 
     prompt: str | list[int] | Chat
     max_tokens: int | None = None
-    temperature: float = 1.0
-    top_k: int | None = None
-    top_p: float = 1.0
-    seed: int | None = None
+    sampling: dict[str, Any] = field(default_factory=dict)  # The `SamplingOptions` that it sets.
     stop: Sequence[str] = ()
     ignore_eos: bool = False
     cache_scope: CacheScope = field(default_factory=CacheScope, kw_only=True)

@@ -8,10 +8,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from kogen.engine import options
 from kogen.engine.jobs import Job
 from kogen.engine.prompts import PromptEncoder
 from kogen.engine.replies import Writer
+from kogen.engine.sampling import SamplingOptions
 from kogen.errors import CheckpointError, KogenError, RequestError
 from kogen.models.source import Model
 from kogen.serve.backend import Ask, Chat
@@ -55,9 +55,14 @@ class Prompts:
             with _blaming("prompt"):
                 tokens = self._encoder.encode(prompt)
         limit = min(len(tokens) + (ask.max_tokens or self._context), self._context)
-        sampling = options.sampling(ask.temperature, ask.top_k, ask.top_p, ask.seed, self._model.graph.vocabulary)
-        job = Job(tokens, limit, sampling, () if ask.ignore_eos else self._encoder.end_tokens)
-        return Writer(job, self._tokenizer, ask.stop, isinstance(prompt, Chat), marks), reader
+        generation, ends = self._model.generation, () if ask.ignore_eos else self._encoder.end_tokens
+        with _blaming(None):
+            options = SamplingOptions(**{"temperature": 1.0, **generation.sampling_defaults, **ask.sampling})
+            sampling = options.resolve(self._model.graph.vocabulary, generation, len(tokens), ends)
+        stops = ask.stop if ask.ignore_eos else [*ask.stop, *(generation.stop_strings or ())]
+        return Writer(
+            Job(tokens, limit, sampling, ends), self._tokenizer, stops, isinstance(prompt, Chat), marks
+        ), reader
 
     def close(self) -> None:
         self._encoder.close()
@@ -98,7 +103,7 @@ class Prompts:
 
 
 @contextmanager
-def _blaming(param: str) -> Iterator[None]:
+def _blaming(param: str | None) -> Iterator[None]:
     """`param` is the field of the request that is being read."""
     try:
         yield

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import json
+from dataclasses import fields
 from itertools import groupby
 from typing import Annotated, Any, Literal, Self, TypeVar
 
@@ -11,12 +12,14 @@ import pydantic
 from pydantic import Field
 
 from kogen.engine.reuse import CacheScope
+from kogen.engine.sampling import MAX_BIAS, MAX_PENALTY, SamplingOptions
 from kogen.io.documents import suggestion
 from kogen.serve.backend import Ask, Chat
 from kogen.serve.bodies import check_containers, parse_object
 from kogen.serve.refusals import ApiError, unsupported
 
 MAX_STOPS, MAX_STOP_CHARACTERS = 16, 256
+MAX_LISTED_TOKENS = 16384  # In logit_bias, and in suppress_tokens.
 # Chat templates commonly take a time that grows with the square of these.
 MAX_TOOLS, MAX_MESSAGES, MAX_CALLS = 512, 4096, 4096
 
@@ -24,11 +27,6 @@ MAX_TOOLS, MAX_MESSAGES, MAX_CALLS = 512, 4096, 4096
 _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "n": (1,),
     "best_of": (1,),
-    "presence_penalty": (0,),
-    "frequency_penalty": (0,),
-    "repetition_penalty": (1,),
-    "min_p": (0,),
-    "logit_bias": ({},),
     "logprobs": (False,),
     "top_logprobs": (0,),
     "echo": (False,),
@@ -44,6 +42,7 @@ _LABELS = ("metadata", *_SCOPE_FIELDS)  # They have no bearing on a reply.
 Item = TypeVar("Item")
 Items = Annotated[list[Item], Field(fail_fast=True)]
 Count = Annotated[int, Field(ge=1)]
+TokenKey = Annotated[str, Field(pattern=r"^[0-9]{1,10}$")]
 ToolName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.-]{1,128}$")]
 
 
@@ -81,10 +80,16 @@ class Completion(_Fields):
 
     model: str
     max_tokens: Count | None = None
-    temperature: float = Field(1.0, ge=0, allow_inf_nan=False)
-    top_p: float = Field(1.0, gt=0, le=1)
+    temperature: float | None = Field(None, ge=0, allow_inf_nan=False)
+    top_p: float | None = Field(None, ge=0, le=1)
+    min_p: float | None = Field(None, ge=0, le=1)
     top_k: int | None = Field(None, ge=-1)
     seed: int | None = Field(None, ge=-(2**63), lt=2**64)
+    repetition_penalty: float | None = Field(None, gt=0, allow_inf_nan=False)
+    presence_penalty: float | None = Field(None, ge=-MAX_PENALTY, le=MAX_PENALTY)
+    frequency_penalty: float | None = Field(None, ge=-MAX_PENALTY, le=MAX_PENALTY)
+    logit_bias: dict[TokenKey, Annotated[float, Field(ge=-MAX_BIAS, le=MAX_BIAS)]] = {}
+    suppress_tokens: Items[Annotated[int, Field(ge=0)]] | None = Field(None, max_length=MAX_LISTED_TOKENS)
     stop: Items[Annotated[str, Field(min_length=1, max_length=MAX_STOP_CHARACTERS)]] = Field([], max_length=MAX_STOPS)
     stream: bool = False
     stream_options: _StreamOptions | None = None
@@ -95,6 +100,14 @@ class Completion(_Fields):
     @classmethod
     def _one_stop(cls, stop: Any) -> Any:
         return [stop] if isinstance(stop, str) else stop
+
+    @pydantic.field_validator("logit_bias", mode="before")
+    @classmethod
+    def _few_biases(cls, biases: Any) -> Any:
+        """Before pydantic writes an error for each."""
+        if isinstance(biases, dict) and len(biases) > MAX_LISTED_TOKENS:
+            raise ValueError(f"it has {len(biases):,} tokens, and the limit is {MAX_LISTED_TOKENS:,}")
+        return biases
 
     @classmethod
     def read(cls, body: dict[str, Any]) -> Self:
@@ -121,9 +134,13 @@ class Completion(_Fields):
         raise NotImplementedError
 
     def _ask(self, prompt: str | list[int] | Chat, max_tokens: int | None) -> Ask:
-        seed = None if self.seed is None else self.seed % 2**64
-        top_k = None if self.top_k == -1 else self.top_k
-        return Ask(prompt, max_tokens, self.temperature, top_k, self.top_p, seed, self.stop, self.ignore_eos)
+        sampling = self.model_dump(include={option.name for option in fields(SamplingOptions)}, exclude_none=True)
+        sampling["logit_bias"] = {int(token): bias for token, bias in self.logit_bias.items()}
+        if self.seed is not None:
+            sampling["seed"] = self.seed % 2**64
+        if self.top_k == -1:
+            sampling["top_k"] = 0
+        return Ask(prompt, max_tokens, sampling, self.stop, self.ignore_eos)
 
 
 class TextCompletion(Completion):
@@ -213,6 +230,14 @@ class ChatCompletion(Completion):
     tool_choice: Any = "auto"
     parallel_tool_calls: bool = True
     chat_template_kwargs: dict[str, Any] = {}
+
+    @pydantic.field_validator("logit_bias", mode="before")
+    @classmethod
+    def _few_biases(cls, biases: Any) -> Any:
+        """Before pydantic writes an error for each."""
+        if isinstance(biases, dict) and len(biases) > MAX_LISTED_TOKENS:
+            raise ValueError(f"it has {len(biases):,} tokens, and the limit is {MAX_LISTED_TOKENS:,}")
+        return biases
 
     @classmethod
     def read(cls, body: dict[str, Any]) -> Self:

@@ -131,7 +131,7 @@ def test_prompts_at_the_edge_of_the_context(engine, tiny, device):
         ([1], {"max_tokens": 0}, "max_tokens"),
         ([1], {"temperature": -1}, "temperature"),
         ([1], {"temperature": float("nan")}, "temperature"),
-        ([1], {"top_p": 0}, "top_p"),
+        ([1], {"top_p": -0.1}, "top_p"),
         ([1], {"top_k": -2}, "top_k"),
         ([1], {"seed": 2**64}, "seed"),
     ],

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 from checkpoints import edit_tensors, save_checkpoint
+from noise import gumbel
 from transformers.generation import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 import kogen
@@ -77,6 +78,7 @@ def test_seeds_differ_and_repeat(engine):
         {"temperature": 2.0, "top_k": 1},
         {"temperature": 1e-40, "top_p": 0.9},
         {"temperature": 5.0, "top_p": 1e-60},
+        {"temperature": 5.0, "top_p": 0},
     ],
     ids=str,
 )
@@ -119,19 +121,10 @@ def wide_engine(tmp_path_factory, device):
         yield engine
 
 
-def splitmix(x):
-    x = (x + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15)
-    x = (x ^ x >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
-    x = (x ^ x >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
-    return x ^ x >> np.uint64(31)
-
-
 @pytest.mark.parametrize(("top_k", "top_p"), [(50, 0.95), (50, 0.3), (3, 1.0), (255, 0.9), (257, 0.9), (700, 0.6)])
 def test_each_token_is_the_best_noisy_one_that_transformers_filters_allow(wide_engine, top_k, top_p):
     """Whether a shortlist or more rounds found it."""
     reply = wide_engine.generate(PROMPT, 24, 2.0, top_k=top_k, top_p=top_p, seed=7).token_ids
     logits = wide_engine.logits(PROMPT + reply[:-1])
-    keys = splitmix(np.uint64(7) + splitmix(np.arange(1, 25, dtype=np.uint64)))
-    uniform = ((splitmix(keys[:, None] + np.arange(1500, dtype=np.uint64)) >> np.uint64(32)) + 0.5) / 2**32
-    scores = np.where(exact(logits, 2.0, top_k, top_p) > 0, logits - 2.0 * np.log(-np.log1p(-uniform)), -np.inf)
+    scores = np.where(exact(logits, 2.0, top_k, top_p) > 0, logits + 2.0 * gumbel(7, range(1, 25), 1500), -np.inf)
     assert reply == scores.argmax(axis=1).tolist()

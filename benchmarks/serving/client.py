@@ -16,7 +16,7 @@ from typing import Any
 from prometheus_client.parser import text_string_to_metric_families
 
 from kogen.errors import KogenError
-from kogen.serve.settings import KEY_VARIABLE
+from kogen.serve.settings import KEY_VARIABLE, KEYS_VARIABLE
 
 _TIMEOUT_S = 300.0
 
@@ -92,7 +92,7 @@ class Client:
 @contextmanager
 def started(*command: str) -> Iterator[tuple[subprocess.Popen[str], int]]:
     """Runs `python -m COMMAND`, a server that prints its address, and gives it with its port."""
-    environment = {name: value for name, value in os.environ.items() if name != KEY_VARIABLE}
+    environment = {name: value for name, value in os.environ.items() if name not in (KEY_VARIABLE, KEYS_VARIABLE)}
     with subprocess.Popen(
         [sys.executable, "-m", *command], stdout=subprocess.PIPE, text=True, env=environment
     ) as server:

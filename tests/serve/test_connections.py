@@ -1,6 +1,7 @@
 """Idle, stalled and malformed connections hold up nobody."""
 
 import json
+import logging
 import socket
 import subprocess
 import sys
@@ -57,7 +58,7 @@ def stack():
 @pytest.fixture
 def site(server, stack, monkeypatch, caplog):
     errors = []
-    monkeypatch.setattr(server.server._speak_http({}).logger, "error", lambda *given, **more: errors.append(given))
+    monkeypatch.setattr(logging.getLogger("uvicorn.error"), "error", lambda *given, **more: errors.append(given))
     server.kernel.say("Hello")
     yield server
     stack.close()

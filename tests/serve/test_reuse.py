@@ -2,15 +2,20 @@
 
 import openai
 import pytest
+from checkpoints import copy_with
 from click.testing import CliRunner
 from hypothesis import given
 from hypothesis import strategies as st
-from servers import speaking, until
+from servers import serving, speaking, until
+from tokenizer_files import add_tokenizer
 
+from kogen.batching import Batching
 from kogen.cli import main
 from kogen.cli import serving as command
+from kogen.engine import prefills
 from kogen.engine.reuse import CacheScope, ChatTurn, PlainTurn
 from kogen.engine.seats import Seat, find_seat
+from kogen.serve.local import LocalBackend
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # What the client says of /v1/completions.
 # As Qwen3's does, it drops earlier thoughts, and its generation prompt is not how a finished turn begins.
@@ -222,3 +227,30 @@ def test_keys_come_from_options_or_the_environment(monkeypatch, options, environ
     monkeypatch.setattr(command, "Settings", lambda **given: found.append(given["api_keys"]) or 1 / 0)
     result = CliRunner().invoke(main, ["serve", "m", *options], env=environment)
     assert found == [keys] if keys else "not empty" in result.stderr
+
+
+def test_with_prefill_a_chat_goes_on_from_its_last_prompt_and_a_guess_is_read_whole(
+    tiny, tmp_path, device, monkeypatch
+):
+    monkeypatch.setattr(prefills, "DEFAULT_CHUNK", 32)
+    folder = add_tokenizer(copy_with(tiny("llama"), tmp_path / "m"))
+    backend = LocalBackend.load(str(folder), {"device": device}, Batching(prefill=True))
+    launches, starts = backend._driver._runner.launches, []
+    read_chunk = launches.read_chunk
+    monkeypatch.setattr(launches, "read_chunk", lambda *given: starts.append(given[-1]) or read_chunk(*given))
+
+    def ask(messages, **fields):
+        starts.clear()
+        reply = site.chat(messages, max_tokens=2, temperature=0, extra_body={"return_token_ids": True}, **fields)
+        assert starts[0] == reply.usage.prompt_tokens_details.cached_tokens
+        return starts[0], reply.usage.prompt_tokens, reply.choices[0]
+
+    with serving(backend) as site:
+        opening = [user(f"Remember that my {SECRET}")]
+        _, length, first = ask(opening)
+        chat = [*opening, assistant(first.message.content), user("Thanks")]
+        reused, _, second = ask(chat)
+        assert reused == length - 1
+        assert ask([user("Remember that my pin=47")])[0] == 0
+        reused, _, alone = ask(chat, user="alone")
+        assert (reused, alone.token_ids) == (0, second.token_ids)

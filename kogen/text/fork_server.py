@@ -2,15 +2,15 @@
 
 import os
 import sys
-from multiprocessing.connection import Connection
+
+from kogen.io.processes import parent_connection
 
 # transformers imports these if they are installed. PyTorch takes seconds, and mistral_common ignores chat templates.
 _HIDDEN = ("torch", "torchvision", "torchaudio", "mistral_common")
 
 
 def main() -> None:
-    connection = Connection(os.dup(0))
-    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    connection = parent_connection()
     sys.modules.update(dict.fromkeys(_HIDDEN))  # type: ignore[arg-type]
     from kogen.text.processes import serve_forks
     from kogen.text.worker import serve_loader

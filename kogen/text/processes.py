@@ -15,8 +15,6 @@ from __future__ import annotations
 import os
 import signal
 import socket
-import subprocess
-import sys
 import threading
 from collections.abc import Callable
 from contextlib import suppress
@@ -24,6 +22,7 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from kogen.errors import KogenError, RequestError
+from kogen.io.processes import Channel, ChildProcess, Ended, socket_pair
 
 _ENVIRONMENT = {"HF_HUB_OFFLINE": "1", "OPENBLAS_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}
 
@@ -33,29 +32,21 @@ class ProcessEnded(RequestError):
         super().__init__("the tokenizer's process ended, perhaps for lack of memory; try again")
 
 
-class Process:
-    """The caller's end of the socket to one process. Dropping it closes the socket."""
-
-    def __init__(self, end: socket.socket) -> None:
-        self._connection, self._owner = Connection(end.detach()), os.getpid()
-
-    def idle(self) -> bool:
-        """False if it has ended, or belongs to the process from which this one was forked."""
-        return self._owner == os.getpid() and not self._connection.poll()
+class Process(Channel):
+    """The socket to the fork server, a loader or a worker."""
 
     def ask(self, *request: Any) -> Any:
         try:
-            self._connection.send(request)
-            answer = self._connection.recv()
-        except (EOFError, OSError):
+            answer = self.exchange(request)
+        except Ended:
             raise ProcessEnded from None
         if isinstance(answer, KogenError):
             raise answer
         return answer
 
     def fork(self) -> Process:
-        ours, theirs = _socket_pair()
-        with theirs, _socket_of(self._connection) as parent, suppress(OSError):  # Then the first `ask` fails.
+        ours, theirs = socket_pair()
+        with theirs, _socket_of(self.connection) as parent, suppress(OSError):  # Then the first `ask` fails.
             socket.send_fds(parent, [b"f"], [theirs.fileno()])
         return Process(ours)
 
@@ -72,18 +63,8 @@ class _ForkServer:
             return self._process.fork()
 
     def _start(self) -> Process:
-        ours, theirs = _socket_pair()
-        with theirs:
-            child = subprocess.Popen(
-                [sys.executable, "-P", "-m", "kogen.text.fork_server"],
-                stdin=theirs.fileno(),
-                stdout=subprocess.DEVNULL,
-                stderr=subprocess.DEVNULL,
-                env={**os.environ, **_ENVIRONMENT, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
-                cwd="/",
-                start_new_session=True,  # This spares it Ctrl-C.
-            )
-        threading.Thread(target=child.wait, name="kogen-fork-server", daemon=True).start()
+        ours, theirs = socket_pair()
+        ChildProcess("kogen.text.fork_server", theirs, _ENVIRONMENT, folder="/").detach()
         return Process(ours)
 
 
@@ -109,11 +90,3 @@ def _socket_of(connection: Connection) -> socket.socket:
     copy = socket.socket(fileno=os.dup(connection.fileno()))
     copy.setblocking(True)
     return copy
-
-
-def _socket_pair() -> tuple[socket.socket, socket.socket]:
-    """Both ends block, whatever default timeout the program has set for sockets."""
-    ours, theirs = socket.socketpair()
-    ours.setblocking(True)
-    theirs.setblocking(True)
-    return ours, theirs

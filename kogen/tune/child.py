@@ -3,110 +3,70 @@
 from __future__ import annotations
 
 import os
-import signal
-import socket
-import struct
-import subprocess
 import sys
 import tempfile
-import threading
-import time
 from collections.abc import Callable
-from contextlib import suppress
-from multiprocessing.connection import Connection
 from typing import Any, Generic, TypeVar
 
 from kogen.errors import KogenError
+from kogen.io.processes import Channel, ChildProcess, Ended, NoAnswer, end_with_parent, parent_connection, socket_pair
 from kogen.tune.outcomes import Failure
 
 _Held = TypeVar("_Held")
 _Result = TypeVar("_Result")
 _TRANSFER_S = 60
-_EXIT_S = 30.0
-_WATCH_S = 0.2
 _LAST_WORDS_BYTES = 4096
+_ENVIRONMENT = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}  # Idle BLAS threads spin, and disturb the timing.
 
 
 class Child(Generic[_Held]):
-    """One thread makes calls. Any thread may `kill`.
-
-    The process leads a session of its own, so Ctrl-C reaches only the parent, and a kill takes its compilers along.
-    """
+    """One thread makes calls. Any thread may `kill`, which also ends the compilers that the child has started."""
 
     def __init__(self, build: Callable[[], _Held], niceness: int = 0) -> None:
         self._build: Callable[[], _Held] | None = build
-        self._lock = threading.Lock()
         self._errors = tempfile.TemporaryFile()  # noqa: SIM115 (`close` closes it)
-        ours, theirs = socket.socketpair()
-        with ours, theirs:
-            for option in (socket.SO_SNDTIMEO, socket.SO_RCVTIMEO):
-                ours.setsockopt(socket.SOL_SOCKET, option, struct.pack("ll", _TRANSFER_S, 0))
-            words = map(str, (theirs.fileno(), os.getpid(), niceness))
-            path = os.pathsep.join(map(os.path.abspath, sys.path))
-            try:
-                self._process = subprocess.Popen(
-                    [sys.executable, "-P", "-c", f"from {__name__} import serve; serve({', '.join(words)})"],
-                    stdin=subprocess.DEVNULL,
-                    stdout=self._errors,
-                    stderr=self._errors,
-                    pass_fds=[theirs.fileno()],
-                    start_new_session=True,
-                    # Idle BLAS threads spin, and would disturb the timing.
-                    env={**os.environ, "PYTHONPATH": path, "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"},
-                )
-            except OSError as cause:
-                raise KogenError(f"cannot start a process: {cause.strerror}; lower --jobs") from None
-            self._connection = Connection(ours.detach())
+        ours, theirs = socket_pair(_TRANSFER_S)
+        self._channel = Channel(ours)
+        arguments = [str(os.getpid()), str(niceness)]
+        try:
+            self._process = ChildProcess(__name__, theirs, _ENVIRONMENT, arguments, output=self._errors)
+        except OSError as cause:
+            raise KogenError(f"cannot start a process: {cause.strerror}; lower --jobs") from None
 
     def call(self, limit_s: float, function: Callable[..., _Result], *arguments: Any) -> _Result:
         """`function(held, *arguments)`, in the child. The first call also builds the object that is held."""
+        build, self._build = self._build, None
         try:
-            self._connection.send((self._build, function, arguments))
-            self._build = None
-            if not self._connection.poll(limit_s):
-                self.kill()
-                raise Failure("hung", f"no answer within {limit_s:.0f} s")
-            error, result = self._connection.recv()
-        except (EOFError, OSError):
+            error, result = self._channel.exchange((build, function, arguments), limit_s)
+        except NoAnswer:
+            self.kill()
+            raise Failure("hung", f"no answer within {limit_s:.0f} s") from None
+        except Ended:
             raise Failure("crashed", self._last_words()) from None
         if error:
             raise error
         return result  # type: ignore[no-any-return]
 
     def kill(self) -> None:
-        with self._lock:
-            if self._process.returncode is None:  # Until it is waited for, its id cannot pass to another process.
-                with suppress(ProcessLookupError):
-                    os.killpg(self._process.pid, signal.SIGKILL)
-                with suppress(subprocess.TimeoutExpired):
-                    self._process.wait(_EXIT_S)
+        self._process.kill()
 
     def close(self) -> None:
         self.kill()
-        self._connection.close()
+        self._channel.connection.close()
         self._errors.close()
 
     def _last_words(self) -> str:
         self.kill()
         self._errors.seek(max(0, self._errors.seek(0, os.SEEK_END) - _LAST_WORDS_BYTES))
         lines = self._errors.read().decode(errors="replace").strip().splitlines()
-        code = self._process.returncode or 0
-        ending = f"signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"status {code}"
-        return ": ".join([f"the process ended with {ending}", *lines[-1:]])
+        return ": ".join([f"the process ended with {self._process.ending()}", *lines[-1:]])
 
 
-def serve(descriptor: int, parent: int, niceness: int) -> None:
-    """The child's side. It ends when its parent does, even in the middle of a call."""
-
-    def watch() -> None:
-        while os.getppid() == parent:
-            time.sleep(_WATCH_S)
-        os.killpg(0, signal.SIGKILL)
-
-    threading.Thread(target=watch, daemon=True).start()
+def _serve(parent: int, niceness: int) -> None:
+    """The child's side."""
+    end_with_parent(parent)
     os.nice(niceness)
-    os.set_inheritable(descriptor, False)
-    connection, held = Connection(descriptor), None
+    connection, held = parent_connection(), None
     while True:
         build, function, arguments = connection.recv()
         try:
@@ -116,3 +76,7 @@ def serve(descriptor: int, parent: int, niceness: int) -> None:
             connection.send((error, None))
         except Exception as error:
             connection.send((Failure("crashed", f"{type(error).__name__}: {error}"), None))
+
+
+if __name__ == "__main__":
+    _serve(parent=int(sys.argv[1]), niceness=int(sys.argv[2]))

@@ -13,6 +13,7 @@ from pathlib import Path
 import filelock
 
 from kogen.io.atomic import write_atomically
+from kogen.io.user_folders import cache_home
 
 _log = logging.getLogger("kogen")
 _MAGIC = b"kogen cache 1\n"
@@ -30,7 +31,7 @@ class Binary:
 def cache_folder() -> Path:
     if chosen := os.environ.get("KOGEN_CACHE"):
         return Path(chosen)
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "kogen"
+    return cache_home()
 
 
 def file_identity(path: Path) -> str:

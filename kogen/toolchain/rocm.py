@@ -12,6 +12,7 @@ from pathlib import Path
 
 from kogen.errors import ToolchainError
 from kogen.extras import install_command, missing_modules, own_command, require_extra
+from kogen.io.user_folders import data_home
 
 FETCHED_VERSION = "6.3.3"
 COMPLETE_MARK = ".complete"
@@ -48,8 +49,7 @@ def setup_command() -> str:
 
 def fetched_folder() -> Path:
     """Not in the cache, which may be emptied or moved at any time."""
-    data = os.environ.get("XDG_DATA_HOME") or os.path.expanduser("~/.local/share")
-    return Path(data).absolute() / "kogen" / f"rocm-{FETCHED_VERSION}"
+    return data_home() / f"rocm-{FETCHED_VERSION}"
 
 
 def missing_libraries(folder: Path) -> list[str]:

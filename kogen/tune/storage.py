@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,6 +13,7 @@ import optuna
 import sqlalchemy
 
 from kogen.errors import KogenError
+from kogen.io.user_folders import state_home
 
 _WAIT_S = 30
 _ATTEMPTS = 3
@@ -22,7 +22,7 @@ _EXPECTED = "--storage takes a database URL, such as sqlite:///studies.db or pos
 
 
 def state_folder() -> Path:
-    return Path(os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")) / "kogen" / "studies"
+    return state_home() / "studies"
 
 
 class Storage:

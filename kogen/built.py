@@ -6,7 +6,8 @@ import os
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from kogen.build_folder import Contents, write_folder
+from kogen.build_folder import Contents
+from kogen.build_writer import write_folder
 from kogen.io.authorship import Refusal
 from kogen.schedule.phases import Prefill
 from kogen.schedule.program import Schedule

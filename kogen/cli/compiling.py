@@ -15,7 +15,7 @@ import click
 from click.core import ParameterSource
 
 from kogen.batching import Batching
-from kogen.build_folder import all_files, find_obstacles, replace_build
+from kogen.build_writer import all_files, find_obstacles, replace_build
 from kogen.built import Build
 from kogen.cli import options
 from kogen.compiler import Rendered

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from kogen.batching import Batching
-from kogen.build_folder import has_git_rules
+from kogen.build_writer import has_git_rules
 from kogen.compiler import choose_target
 from kogen.errors import KogenError
 from kogen.models.shapes import DEFAULT_BUILDS, DEFAULT_SHAPE, SHAPES

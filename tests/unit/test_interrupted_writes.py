@@ -15,7 +15,8 @@ import pytest
 from builds import instant_compiler, invoke, save_build, save_config, snapshot
 
 from kogen import KogenError, compiler
-from kogen.build_folder import read_folder, write_folder
+from kogen.build_folder import read_folder
+from kogen.build_writer import write_folder
 from kogen.io import atomic
 from kogen.io.digests import with_digest
 from kogen.io.outputs import write_file, write_files

@@ -13,7 +13,8 @@ import pytest
 from builds import edit, git, instant_compiler, invoke, save_build, save_config, snapshot
 
 from kogen import KogenError, ToolchainError, compiler, prefill_build
-from kogen.build_folder import read_folder, write_folder
+from kogen.build_folder import read_folder
+from kogen.build_writer import write_folder
 from kogen.resources import TARGETS
 from kogen.review.project import read_project
 from kogen.target.loading import load_target

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import pydantic_core
 from starlette.requests import Request
 
-from kogen.documents import nests_deeper
+from kogen.io.documents import nests_deeper
 from kogen.serve.refusals import ApiError
 from kogen.serve.workers import Workers
 

@@ -1,3 +1,0 @@
-"""Moved to `kogen.io.documents`."""
-
-from kogen.io.documents import *  # noqa: F403

@@ -1,3 +1,0 @@
-"""Moved to `kogen.io.terminal`."""
-
-from kogen.io.terminal import *  # noqa: F403

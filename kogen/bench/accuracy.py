@@ -100,6 +100,7 @@ class Reference:
     fp32: Array
     bf16: Array
     agreement: Agreement
+    missing: list[str]  # The weights that transformers did not find, and so made up.
 
 
 def transformers_logits(folder: Path, token_ids: Sequence[int]) -> tuple[Array, Array]:
@@ -120,9 +121,9 @@ def _mend(model: Any) -> None:
 
 def transformers_reference(folder: Path, token_ids: Sequence[int], choices: Sequence[Taken] = ()) -> Reference:
     """On the CPU, with a kernel's `choices`."""
-    fp32, exact = _run(folder, _config(folder), "float32", token_ids, choices)
-    bf16, rounded = _run(folder, _config(folder), "bfloat16", token_ids, choices)
-    return Reference(fp32, bf16, agreement(exact, rounded))
+    fp32, exact, missing = _run(folder, _config(folder), "float32", token_ids, choices)
+    bf16, rounded, _ = _run(folder, _config(folder), "bfloat16", token_ids, choices)
+    return Reference(fp32, bf16, agreement(exact, rounded), missing)
 
 
 def transformers_settings(folder: Path) -> dict[str, Any]:
@@ -158,18 +159,20 @@ def _cannot_load(folder: Path, cause: Exception) -> CheckpointError:
 
 def _run(
     folder: Path, config: Any, dtype: str, token_ids: Sequence[int], choices: Sequence[Taken]
-) -> tuple[Array, Follower]:
+) -> tuple[Array, Follower, list[str]]:
+    """The logits, the choices, and the names of the weights that it did not find."""
     import torch
     import transformers
 
     # Its default attention leaves out a soft cap on the scores without a word.
     attention = "eager" if getattr(config.get_text_config(), "attn_logit_softcapping", None) else None
     try:
-        model = transformers.AutoModelForCausalLM.from_pretrained(
+        model, loading = transformers.AutoModelForCausalLM.from_pretrained(
             folder,
             config=config,
             dtype=getattr(torch, dtype),
             attn_implementation=attention,
+            output_loading_info=True,
             use_safetensors=True,
             trust_remote_code=False,
         )
@@ -179,4 +182,5 @@ def _run(
     if choices:
         model.set_experts_implementation("eager")  # The others restrict the experts' sizes.
     with torch.no_grad(), following(choices) as follower:
-        return np.asarray(model(torch.tensor([list(token_ids)]), use_cache=False).logits[0].float()), follower
+        logits = model(torch.tensor([list(token_ids)]), use_cache=False).logits[0]
+    return np.asarray(logits.float()), follower, sorted(loading["missing_keys"])

@@ -102,6 +102,9 @@ class Transformers:
         except CheckpointError as error:
             self.obstacle = str(error)
             return None
+        if found.missing:  # Its two runs would make up different weights, and so set a limit that anything meets.
+            self.obstacle = f"transformers needs tensors that the checkpoint lacks, such as {found.missing[0]}"
+            return None
         if (theirs := found.fp32.shape[-1]) != (ours := self._model.graph.vocabulary):
             raise ModelError(f"the architecture gives {ours:,} logits a token, but transformers gives {theirs:,}")
         return found

@@ -6,15 +6,18 @@ from contextlib import closing
 
 import numpy as np
 import pytest
+import transformers
 from builds import invoke
 from checkpoints import SMOL_FOLDER, copy_with, save_checkpoint
 
 from kogen.bench import budget
-from kogen.bench.accuracy import ALLOWED_RATIO, Accuracy, judge, worst_range
+from kogen.bench.accuracy import ALLOWED_RATIO, Accuracy, judge, transformers_logits, transformers_uncapped, worst_range
 from kogen.bench.verify import verify
 from kogen.engine.loading import open_runner
 
 GEMMA = """
+from types import SimpleNamespace
+
 import kogen.dsl as kg
 
 
@@ -161,7 +164,9 @@ def test_a_clamp_that_only_the_graph_has_is_named(gemma, check):
 def test_a_pass_without_transformers_says_so(gemma, check, tmp_path):
     refused = copy_with(gemma, tmp_path / "m", model_type="a_new_family")
     (bare := tmp_path / "config.json").write_bytes((gemma / "config.json").read_bytes())
-    for model, why in ((refused, "transformers cannot load"), (bare, "are random")):
+    headless = copy_with(gemma, tmp_path / "headless", tie_word_embeddings=False)
+    whys = {refused: "transformers cannot load", bare: "are random", headless: "lm_head.weight"}
+    for model, why in whys.items():
         *_, reason, last = check(model, NO_WINDOW, "--tokens", 2).stdout.splitlines()
         assert last.startswith("PASS for the kernel only") and "NOT compared with transformers" in reason
         result = check(model, NO_WINDOW, "--tokens", 2, "--json")
@@ -176,6 +181,30 @@ def test_a_kernel_that_is_wrong_only_beyond_attentions_span_fails(tiny, plant):
         assert verify(model, runner, 16).passed
         verdict = verify(model, runner)
     assert not verdict.passed and verdict.port.passed and verdict.first_difference.operator == "attention"
+
+
+def test_the_reference_applies_a_soft_cap_on_attention(tmp_path):
+    folder = save_checkpoint(tmp_path, "gemma2", hidden_size=32, head_dim=8, attn_logit_softcapping=0.1)
+    tokens = list(range(16))
+    uncapped = transformers_uncapped(folder, tokens, (), ["attn_logit_softcapping"])
+    assert not judge(uncapped, *transformers_logits(folder, tokens)).passed
+
+
+@pytest.mark.full
+def test_a_window_under_text_config_is_reached(gemma, tmp_path):
+    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    text = transformers.AutoModelForCausalLM.from_pretrained(gemma)
+    config = transformers.Gemma3Config(text_config=text.config, vision_config=vision)
+    whole = transformers.Gemma3ForConditionalGeneration(config).to(text.dtype)
+    whole.model.language_model.load_state_dict(text.model.state_dict())
+    whole.save_pretrained(tmp_path / "m")
+    nested = "def forward(tokens, w, c):\n    w, c = w.language_model, SimpleNamespace(**c.text_config)"
+    port = GEMMA.replace("def forward(tokens, w, c):", nested)
+    for source, status in ((port, 0), (port.replace(*NO_WINDOW), 1)):
+        (tmp_path / "port.py").write_text(source)
+        result = invoke("verify", tmp_path / "m", "--arch", tmp_path / "port.py", "--device", "sim", "--context", 128)
+        assert result.exit_code == status and "NOT compared" not in result.stdout
+        assert "\nreached the window of 64 (text_config.sliding_window in config.json)" in result.stdout
 
 
 @pytest.mark.gpu

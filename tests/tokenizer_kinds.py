@@ -95,6 +95,16 @@ def unigram(folder, tokens):
     return _save_json(backend, folder, tokens) | {"unk_token": "<unk>"}
 
 
+def prepending(folder, tokens):
+    """As Llama 2's was first published: the normaliser puts a space before the text."""
+    pieces = ["<unk>", "▁", *(f"<0x{byte:02X}>" for byte in range(256)), *ALPHABET, "▁t"]
+    vocabulary = {piece: number for number, piece in enumerate(pieces)}
+    backend = Tokenizer(models.BPE(vocabulary, [("▁", "t")], unk_token="<unk>", byte_fallback=True))
+    backend.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+    backend.decoder = decoders.Sequence([decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()])
+    return _save_json(backend, folder, tokens)
+
+
 def word_piece(folder, tokens):
     pieces = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "the", *ALPHABET, *(f"##{one}" for one in ALPHABET)]
     (folder / "vocab.txt").write_text("\n".join(pieces) + "\n")
@@ -105,7 +115,8 @@ def in_python(folder, tokens):
     return {"tokenizer_class": "ByT5Tokenizer", "extra_ids": 0} | _declared(tokens, 259)
 
 
-KINDS = [byte_level, normalising, only_in_settings, vocab_and_merges, sentence_piece, unigram, word_piece, in_python]
+KINDS = [byte_level, normalising, only_in_settings, vocab_and_merges]
+KINDS += [sentence_piece, prepending, unigram, word_piece, in_python]
 TEMPLATE_FORMS = ["settings", "file", "list", "folder"]
 
 

@@ -25,7 +25,7 @@ class TokenizerLoading:
 
     def start(self) -> Future[Tokenizer | None]:
         if self._future is None:
-            self._future = future = Future()
+            self._future = future = Future[Tokenizer | None]()
             if self._files and self._model.text_folder:
                 given = (future, self._model.text_folder, self._files)
                 # As a daemon, it does not delay the exit if something else is refused meanwhile.

@@ -40,7 +40,8 @@ class Renderer:
         with self._running():
             read = jinja2.meta.find_undeclared_variables(_parse(source))
         taken = {*inspect.signature(self._tokenizer.apply_chat_template).parameters, "messages", "conversations"}
-        return read - (taken - {"tools", "documents"}) - self._tokenizer.special_tokens_map.keys()
+        taken.update(self._tokenizer.special_tokens_map)
+        return read - (taken - {"tools", "documents"})
 
     def literals(self, source: str) -> list[str]:
         """The template's own text: what it writes, and what it compares with."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import re
 import tempfile
 from collections.abc import Callable
 from contextlib import chdir
@@ -66,7 +67,8 @@ def _attempt(work: Callable[[], Any], blamed: Path) -> Any:
 
 def _load(files: TokenizerFiles, name: str, template: ChatTemplate | None) -> Any:
     # transformers corrects the tokenizers of some repositories, which it knows by their hub ids.
-    place = Path(name if "/" in name else "model")
+    hub_id = re.match(r"\w[\w.-]*/\w[\w.-]*", name)
+    place = Path(hub_id[0] if hub_id else "model")
     with tempfile.TemporaryDirectory(prefix="kogen-tokenizer-") as scratch, chdir(scratch):
         for file, data in files.contents.items():
             (place / file).parent.mkdir(parents=True, exist_ok=True)

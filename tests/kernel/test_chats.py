@@ -1,13 +1,18 @@
 """Chat templates and the tokenizer's settings, through the engine and the commands."""
 
 import json
+import pickle
 
 import pytest
 from builds import invoke
 from checkpoints import copy_with
+from servers import serving
 from tokenizer_files import TEMPLATE, add_tokenizer
 
 import kogen
+from kogen.batching import Batching
+from kogen.serve.local import LocalBackend
+from kogen.text.files import read_chat_template
 from kogen.text.tokenizer import Tokenizer
 
 HI = [{"role": "user", "content": "hi"}]
@@ -18,7 +23,7 @@ def folder(tiny, tmp_path):
     return add_tokenizer(copy_with(tiny("llama"), tmp_path / "m"), None)
 
 
-def test_a_given_template_serves_the_engine_and_the_commands(folder):
+def test_a_given_template_serves_the_engine_the_commands_and_the_server(folder):
     (folder / "own.jinja").write_text(TEMPLATE)
     with kogen.load(folder, device="sim", chat_template=TEMPLATE) as engine:
         reply = engine.generate(HI, 4)
@@ -26,6 +31,10 @@ def test_a_given_template_serves_the_engine_and_the_commands(folder):
     flags = ("--chat-template", folder / "own.jinja", "--max-tokens", 4, "--device", "sim")
     assert invoke("run", folder, "hi", "--chat", *flags).stdout_bytes.decode() == reply.text + "\n"
     assert invoke("chat", folder, *flags, input="hi\n").stdout_bytes.decode() == reply.text + "\n"
+    sent = pickle.dumps({"device": "sim", "chat_template": read_chat_template(folder / "own.jinja")})
+    (folder / "own.jinja").unlink()  # A replica gets these options, and may lack the file.
+    with serving(LocalBackend.load(str(folder), pickle.loads(sent), Batching())) as site:
+        assert site.chat(HI, max_tokens=4, temperature=0).choices[0].message.content == reply.text
 
 
 @pytest.mark.parametrize(

@@ -62,11 +62,14 @@ def marks_in(theirs, ids, marks=MARKS):
     return [names[token] for token in ids if token in names]
 
 
-@pytest.fixture(
-    scope="module",
-    params=[(kind, seed) for kind in KINDS for seed in range(3)],
-    ids=lambda case: f"{case[0].__name__}-{case[1]}",
-)
+CASES = [
+    pytest.param((kind, seed), id=f"{kind.__name__}-{seed}", marks=[pytest.mark.full] if seed > 2 else [])
+    for kind in KINDS
+    for seed in range(10)
+]
+
+
+@pytest.fixture(scope="module", params=CASES)
 def case(request, tmp_path_factory):
     kind, seed = request.param
     rng = random.Random(f"{kind.__name__}{seed}")
@@ -74,7 +77,7 @@ def case(request, tmp_path_factory):
     settings = {"add_prefix_space": rng.random() < 0.3, "model_max_length": 8, "eos_token": MARKS[1]}
     form = rng.choice(TEMPLATE_FORMS)
     folder = tmp_path_factory.mktemp("kind")
-    return rng, *both(save_tokenizer(folder, kind, form=form, settings=settings, special=seed != 1, **flags))
+    return rng, *both(save_tokenizer(folder, kind, form=form, settings=settings, special=seed % 3 != 1, **flags))
 
 
 @pytest.mark.filterwarnings("ignore:This sequence already has")
@@ -88,6 +91,8 @@ def test_prompts_and_chats_have_the_ids_of_transformers(case):
         chat = random_chat(rng, WORDS, WORDS + MARKS)
         encoded = ours.encode_chat(chat)
         assert (encoded.text, encoded.token_ids) == (reference(theirs, chat, tokenize=False), reference(theirs, chat))
+        chat.messages[-1]["unshown"] = MARKS[0]  # Now the ids are put together mark by mark.
+        assert ours.encode_chat(chat) == encoded
 
 
 def test_a_chat_has_the_marks_of_its_harmless_twin_and_all_its_text(case):

@@ -156,7 +156,7 @@ CHECKPOINTS = {
     "suppress_tokens": lambda plain: {"suppress_tokens": [plain[2], VOCABULARY + 5]},
     "begin_suppress_tokens": lambda plain: {"begin_suppress_tokens": plain[:1]},
     "bad_words_ids": lambda plain: {"bad_words_ids": [plain[1:2]]},
-    "sequence_bias": lambda plain: {"sequence_bias": [[[9], 3.0]]},
+    "sequence_bias": lambda plain: {"sequence_bias": [[[9], 6.0]]},
     "min_new_tokens": lambda plain: {"eos_token_id": plain[2], "min_new_tokens": 3},
     "min_new_tokens_met": lambda plain: {"eos_token_id": plain[2], "min_new_tokens": 2},
     "min_length": lambda plain: {"eos_token_id": plain[2], "min_length": len(PROMPT) + 3},

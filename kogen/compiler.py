@@ -14,7 +14,6 @@ from kogen.planned import Planned, command_line, plan_batch, plan_model
 from kogen.prefill_build import RenderedPrefill
 from kogen.render.kernel import render_kernel
 from kogen.render.prefill import render_prefill
-from kogen.render.sources import Prelude
 from kogen.runtime.cards import find_card
 from kogen.schedule.cost import TYPICAL_POSITION, predict
 from kogen.schedule.knobs import Settings, read_knobs
@@ -36,7 +35,7 @@ class Rendered:
 
     @classmethod
     def of(cls, planned: Planned) -> Rendered:
-        return cls(planned, render_kernel(planned.schedule, _prelude(planned.schedule.target), planned.command))
+        return cls(planned, render_kernel(planned.schedule, planned.schedule.target.isa.language, planned.command))
 
     @property
     def schedule(self) -> Schedule:
@@ -69,10 +68,6 @@ class Rendered:
         resources = Resources(*sizes, **usage)
         contents = replace(self.contents, compiled=usage)
         return Build(self.planned.model, schedule, self.source, compiled.code, compiled.listing, resources, contents)
-
-
-def _prelude(target: Target) -> Prelude:
-    return "hip" if target.vendor == "amd" else "cuda"
 
 
 def choose_target(target: TargetName | None) -> Target:
@@ -126,7 +121,7 @@ def render_build(
         return Rendered.of(plan_batch(single, opened, arch, knobs, batching, draft, parallel))
     prefill = plan_prefill(single.schedule)
     command = " ".join([command_line(opened, target, arch, knobs), *parallel.flags, "--prefill"])
-    return RenderedPrefill(opened.name, prefill, render_prefill(prefill, _prelude(target), command))
+    return RenderedPrefill(opened.name, prefill, render_prefill(prefill, target.isa.language, command))
 
 
 def build(

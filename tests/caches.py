@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from kogen.schedule.geometry import TILE_ROWS, fragment_places
+from kogen.schedule.geometry import TILE_ROWS
 from kogen.schedule.tasks import Attention
 
 
@@ -16,7 +16,7 @@ def cached_bits(engine, tokens):
         last.device.download(last.cache(seat.number), raw)
     lanes = schedule.grid.lanes
     pages, parts = -(-memory.context // lanes), lanes // TILE_ROWS
-    rows, places = np.transpose(fragment_places(lanes))
+    rows, places = np.transpose(schedule.target.isa.fragment.places())
     dots, found = TILE_ROWS // parts, []
     for routine, task in schedule.tasks():
         if not isinstance(task, Attention):

@@ -13,6 +13,7 @@ from kogen.pages.tables import kind_table, task_figures, task_table
 from kogen.plan.chip import Block, Chip
 from kogen.plan.forecast import CALIBRATED_ON, Forecast
 from kogen.schedule.program import Schedule
+from kogen.target.isa import SM_NAMES
 
 _BOTTLENECKS = {
     "memory": "memory; only fewer bytes or a faster card would gain much",
@@ -111,7 +112,7 @@ def headlines(plan: Forecast) -> list[str]:
 def chip_title(plan: Forecast) -> str:
     grid, target, ranks = plan.schedule.grid, plan.schedule.target, plan.schedule.ranks
     blocks = f"{ranks.hosted} ranks of " * (ranks.hosted > 1) + f"{grid.blocks} blocks"
-    return f"{blocks} on {target.compute.sms} {'CUs' if target.vendor == 'amd' else 'SMs'}{_per_gpu(plan)}"
+    return f"{blocks} on {target.compute.sms} {SM_NAMES[target.vendor]}{_per_gpu(plan)}"
 
 
 def _rank_span(blocks: Sequence[Block]) -> str:

@@ -14,10 +14,11 @@ from jinja2.bccache import Bucket
 
 from kogen.render.tasks import View
 from kogen.resources import TEMPLATES
-from kogen.schedule.geometry import LANE_BITS, TILE_ROWS, ceil_div
+from kogen.schedule.geometry import TILE_ROWS, ceil_div
+from kogen.target.isa import MMA_TILE_COLUMNS, MMA_TILE_ROWS, Language
 from kogen.target.schema import Strategy, Target
 
-Prelude = Literal["cuda", "hip", "sim"]
+Prelude = Language | Literal["sim"]
 
 
 class _CompiledTemplates(jinja2.BytecodeCache):
@@ -55,7 +56,8 @@ def in_comment(text: str) -> str:
 
 
 def prelude_view(prelude: Prelude, target: Target, strategy: Strategy, linked: bool = False) -> View:
-    row_bits, part_bits = LANE_BITS[target.compute.lanes]
+    isa = target.isa
+    row_bits, part_bits = isa.fragment.row_bits, isa.fragment.part_bits
 
     def moved(name: str, sources: Iterable[int], places: Iterable[int]) -> str:
         """An expression that takes each of the `sources` bits of `name` to its place."""
@@ -67,12 +69,13 @@ def prelude_view(prelude: Prelude, target: Target, strategy: Strategy, linked: b
 
     rows, parts = range(len(row_bits)), range(len(part_bits))
     return {
-        "prelude": prelude,
-        "vendor": target.vendor,
+        "isa": isa.simulated if prelude == "sim" else isa.on_card,
         "strategy": strategy,
         "linked": linked,
         "lanes": target.compute.lanes,
         "tile_rows": TILE_ROWS,
+        "mma_tile_rows": MMA_TILE_ROWS,
+        "mma_tile_columns": MMA_TILE_COLUMNS,
         "ticks_per_ms": ceil_div(target.compute.timer_mhz * 1000, 1024),
         "row_of_lane": moved("lane", row_bits, rows),
         "part_of_lane": moved("lane", part_bits, parts),

@@ -15,4 +15,4 @@ def render_support(prelude: Prelude, target: Target) -> str:
 
 
 def render_machine(lanes: int) -> str:
-    return fill("simulator/machine.j2", lanes=lanes)
+    return fill("isa/sim/machine.j2", lanes=lanes)

@@ -19,11 +19,11 @@ from kogen.schedule.geometry import (
     TILE_ROWS,
     bundle_groups,
     ceil_div,
-    fragment_places,
     piece_bytes,
     scale_bytes,
     tile_bytes,
 )
+from kogen.target.isa import FragmentLayout
 
 NARROW: dict[str, Any] = {"bf16": ml_dtypes.bfloat16, "fp16": np.float16}
 Bytes = NDArray[np.uint8]
@@ -57,9 +57,9 @@ def _word_tables(encoding: Encoding) -> NDArray[np.uint32]:
 
 
 class Layout:
-    def __init__(self, lanes: int) -> None:
-        self._lanes = lanes
-        self._rows, self._parts = np.transpose(fragment_places(lanes))
+    def __init__(self, fragment: FragmentLayout) -> None:
+        self._lanes = fragment.lanes
+        self._rows, self._parts = np.transpose(fragment.places())
 
     def _deal(self, matrix: NDArray[Any], columns: int) -> NDArray[Any]:
         """[tile, fragment, lane, column], with zeros up to a whole tile and a multiple of `columns`."""

@@ -57,7 +57,7 @@ class DeviceWeights:
     def __init__(self, device: Device, schedule: Schedule, address: int | None = None, rank: int = 0) -> None:
         """`address` is that of another model's weights in the same kernel."""
         self.device, self.schedule, self.rank = device, schedule, rank
-        self._lanes, self._layout = schedule.grid.lanes, Layout(schedule.grid.lanes)
+        self._lanes, self._layout = schedule.grid.lanes, Layout(schedule.target.isa.fragment)
         self.address = address or device.allocate(schedule.weight_bytes)
 
     @cached_property

@@ -12,6 +12,7 @@ from kogen.runtime.cards import VISIBLE_VARIABLES, can_reach, cards_from, open_d
 from kogen.runtime.device import Device
 from kogen.runtime.gpu import DRAIN_S, GpuDevice
 from kogen.target.card import Card
+from kogen.target.isa import SM_NAMES
 
 _LINKS = {"nvidia": "nvidia-smi topo -p2p r", "amd": "rocm-smi --showtopoaccess"}
 _BLOCKING = {"nvidia": ("CUDA_LAUNCH_BLOCKING",), "amd": ("HIP_LAUNCH_BLOCKING", "AMD_SERIALIZE_KERNEL")}
@@ -51,8 +52,7 @@ def choose_cards(first: Card, count: int) -> list[Card]:
 
 
 def _describe(card: Card) -> str:
-    units = "CUs" if card.vendor == "amd" else "SMs"
-    return f"GPU {card.ordinal} is {card.name} ({card.architecture}, {card.sms} {units})"
+    return f"GPU {card.ordinal} is {card.name} ({card.architecture}, {card.sms} {SM_NAMES[card.vendor]})"
 
 
 def open_devices(cards: Sequence[Card]) -> list[Device]:

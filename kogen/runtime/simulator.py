@@ -49,7 +49,7 @@ class Simulation:
 
 
 class Chip(ctypes.Structure):
-    """As in simulator/chip.h. The machine counts the 16-byte polls that stayed in the reader's IOD, and the others."""
+    """As in isa/sim/chip.h. The machine counts the 16-byte polls that stayed in the reader's IOD, and the others."""
 
     _fields_ = (
         *((name, ctypes.c_uint32) for name in ("seed", "xcds", "l2s", "iods", "rotation", "phase", "uneven")),

@@ -41,7 +41,7 @@ class _Piece:
 def upload_shards(files: WeightFiles, ranks: Sequence[DeviceWeights], advance: Callable[[int], None]) -> None:
     """`advance` gets the bytes of each piece that is done. When this returns or raises, no thread is left."""
     schedule = ranks[0].schedule
-    layout, numbers = Layout(schedule.grid.lanes), [rank.rank for rank in ranks]
+    layout, numbers = Layout(schedule.target.isa.fragment), [rank.rank for rank in ranks]
     locks = {id(rank.device): threading.Lock() for rank in ranks}
 
     def upload(piece: _Piece) -> int:

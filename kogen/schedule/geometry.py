@@ -23,10 +23,6 @@ CODE_BITS: dict[Encoding | None, int] = {None: 16, "fp8": 8, "fp8_blocks": 8, "m
 SCALE_BYTES: dict[Encoding, int] = {"fp8": 4, "fp8_blocks": 4, "mxfp4": 1}
 BUNDLE_PIECES: dict[Encoding, int] = {"fp8": 4, "fp8_blocks": 1, "mxfp4": 1}  # No block has fewer than 4 warps.
 
-# Where the matrix instruction wants a fragment: the bits of a lane's number that hold its row, and those that say
-# which eight columns of that row it has. Lowest bits first.
-LANE_BITS = {32: ((2, 3, 4), (0, 1)), 64: ((0, 2, 3), (1, 4, 5))}
-
 
 def ceil_div(count: int, unit: int) -> int:
     return -(-count // unit)
@@ -65,13 +61,3 @@ def packing(encoding: Encoding | None) -> int:
 
 def page_bytes(head_dim: int, lanes: int) -> int:
     return 2 * lanes * round_up(head_dim, lanes) * ELEMENT_BYTES
-
-
-def fragment_places(lanes: int) -> list[tuple[int, int]]:
-    """For each lane, its row of a fragment and its part of that row."""
-
-    def gather(lane: int, bits: tuple[int, ...]) -> int:
-        return sum((lane >> bit & 1) << number for number, bit in enumerate(bits))
-
-    row_bits, part_bits = LANE_BITS[lanes]
-    return [(gather(lane, row_bits), gather(lane, part_bits)) for lane in range(lanes)]

@@ -6,8 +6,9 @@ import math
 from dataclasses import dataclass
 
 from kogen.errors import TargetError
+from kogen.target.isa import SHARED_MEMORY_NAMES, SM_NAMES, Vendor, required_architecture
 from kogen.target.loading import bundled_targets
-from kogen.target.schema import Target, Vendor, required_architecture
+from kogen.target.schema import Target
 
 
 @dataclass(frozen=True)
@@ -72,7 +73,7 @@ def check_card(target: Target, card: Card) -> None:
         raise TargetError(
             f"target {target.name} is {target.architecture}, but {card.name} is {card.architecture}; {way_out}"
         )
-    units, shared = ("CUs", "LDS") if card.vendor == "amd" else ("SMs", "shared memory")
+    units, shared = SM_NAMES[card.vendor], SHARED_MEMORY_NAMES[card.vendor]
     for what, described, found in (
         (units, target.compute.sms, card.sms),
         (f"bytes of {shared} a block", target.compute.shared_bytes_per_block, card.shared_bytes_per_block),

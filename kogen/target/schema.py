@@ -17,22 +17,11 @@ from pydantic import (
 )
 
 from kogen.io.documents import Inconsistent
+from kogen.target.isa import ISAS, Isa, isa_of, required_architecture
+from kogen.target.isa import Strategy as Strategy
+from kogen.target.isa import Vendor as Vendor
 
 FORMAT = 1
-Vendor = Literal["nvidia", "amd"]
-Strategy = Literal["bulk", "direct"]
-# What the preludes are written for: the architectures, and the lanes of a warp or wave.
-_INSTRUCTION_SETS = {
-    "nvidia": (r"sm_([89]\d|\d{3})[af]?", "sm_80 or later", 32),
-    "amd": (r"gfx9(4[2-9a-f]|[5-9][0-9a-f])", "gfx942 or a later gfx9", 64),
-}
-_BULK_ARCHITECTURE = r"sm_(9\d|\d{3})[af]"
-
-
-def required_architecture(vendor: Vendor, architecture: str) -> str | None:
-    """What kogen needs of this vendor, in words, if `architecture` is not that."""
-    pattern, described, _ = _INSTRUCTION_SETS[vendor]
-    return None if re.fullmatch(pattern, architecture) else described
 
 
 def _listed(value: Any) -> Any:
@@ -213,14 +202,16 @@ class Target(Section):
 
     @model_validator(mode="after")
     def _sections_agree(self) -> Self:
-        *_, lanes = _INSTRUCTION_SETS[self.vendor]
         if described := required_architecture(self.vendor, self.architecture):
             raise Inconsistent(("architecture",), f"for {self.vendor} it is {described}, not {self.architecture!r}")
-        if self.compute.lanes != lanes:
+        if self.compute.lanes != (lanes := self.isa.lanes):
             raise Inconsistent(("compute", "lanes"), f"{self.architecture} has {lanes} lanes, not {self.compute.lanes}")
-        if "bulk" in self.streams and not re.fullmatch(_BULK_ARCHITECTURE, self.architecture):
-            raise Inconsistent(("streams",), f"bulk needs sm_90a; for {self.architecture}, write [direct]")
-        if self.chiplets and self.vendor != "amd":
+        for stream in self.streams:
+            if stream not in self.isa.streams:
+                needed = next(isa.described for isa in ISAS if stream in isa.streams)
+                own = ", ".join(self.isa.streams)
+                raise Inconsistent(("streams",), f"{stream} needs {needed}; for {self.architecture}, write [{own}]")
+        if self.chiplets and not self.isa.tells_die:
             raise Inconsistent(("chiplets",), "only AMD cards tell a block which die it is on; remove this section")
         if self.xcds > self.compute.sms:
             raise Inconsistent(("chiplets", "xcds"), f"{self.xcds} xcds cannot share {self.compute.sms} sms")
@@ -229,6 +220,10 @@ class Target(Section):
         if self.l2.shared_by != "device" and not self.chiplets:
             raise Inconsistent(("l2", "shared_by"), f"{self.l2.shared_by} needs a chiplets section")
         return self
+
+    @property
+    def isa(self) -> Isa:
+        return isa_of(self.architecture)
 
     @property
     def xcds(self) -> int:

@@ -20,7 +20,7 @@ def compile_prelude(target: Target) -> str:
 
     The text of an error goes on from the compiler's name.
     """
-    source = render_support("hip" if target.vendor == "amd" else "cuda", target)
+    source = render_support(target.isa.language, target)
     command = [sys.executable, "-P", "-m", __name__, target.architecture]
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
     failure = f"does not compile the prelude for {target.architecture}"

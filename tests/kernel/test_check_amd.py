@@ -9,6 +9,7 @@ from builds import with_fault
 
 import kogen
 from kogen import ToolchainError
+from kogen.target import isa
 from kogen.toolchain import code_object
 from kogen.toolchain.kernels import compile_kernel
 
@@ -180,7 +181,8 @@ def test_static_and_planned_lds_must_fit_together():
     assert "65,537 bytes of shared memory" in sole_fault(source, shared_bytes=65536 - 1023)
 
 
-def test_waves_of_32_fail():
+def test_waves_of_32_fail(monkeypatch):
+    monkeypatch.setattr(isa, "ISAS", [*isa.ISAS, replace(isa.GFX942, architectures="gfx1100")])
     with pytest.raises(ToolchainError, match="waves of 32 lanes, but scheduled for 64"):
         check('extern "C" __global__ void generate() {}', architecture="gfx1100")
 

@@ -31,7 +31,7 @@ TOO_LARGE = {("qwen3-30b-a3b", "rtx4090"), ("gpt-oss-120b", "rtx4090")}
 def build(model, target, arch=None, fault=None):
     target = load_target(target)
     plan = plan_prefill(render(model, target, arch, None, tuned=False).schedule)
-    source = render_prefill(plan, "hip" if target.vendor == "amd" else "cuda", "a test")
+    source = render_prefill(plan, target.isa.language, "a test")
     if fault:
         source = with_fault(source, *fault)
     return compile_prefill(source, plan)
@@ -114,11 +114,11 @@ class Argument(ctypes.Structure):
 def test_the_simulated_mma_is_right_under_the_decode_kernels_sequence():
     """That sequence is known to work on the card, so this ties the simulator's layout to the hardware's."""
     target = load_target("h200")
-    sequence = (TEMPLATES / "ptx/inner_product.j2").read_text()
+    sequence = (TEMPLATES / "isa/ptx/inner_product.j2").read_text()
     sequence, count = re.subn(r"(?s)template <Narrow kType> DEVICE void mma.*?\n}\n", "", sequence)
     assert count == 1
     source = f"""{render_support("sim", target)}
-        {(TEMPLATES / "simulator/ptx_prefill.j2").read_text()}
+        {(TEMPLATES / "isa/sim/ptx_prefill.j2").read_text()}
         namespace card {{ {sequence} }}
         struct Argument {{ Words* words; }};
         template <Narrow kType> void multiply(Words* at) {{

@@ -16,6 +16,7 @@ from kogen.models.source import open_model
 from kogen.runtime.layouts import Layout
 from kogen.schedule.geometry import TILE_ROWS, tile_bytes
 from kogen.schedule.sharding import shard
+from kogen.target.isa import GFX942, SM80
 
 Q_PROJ, DOWN = "model.layers.0.self_attn.q_proj.weight", "model.layers.1.mlp.experts.down_proj"
 ATTENTION = dict.fromkeys(["q_proj", "k_proj", "v_proj", "o_proj"], "fp8")
@@ -98,11 +99,11 @@ def test_quantising_keeps_zeros_and_hides_no_broken_weight(bad):
     assert not values[0].any() and np.isnan(values[1, 150])
 
 
-@pytest.mark.parametrize("lanes", [32, 64])
+@pytest.mark.parametrize("isa", [SM80, GFX942], ids=lambda isa: isa.vendor)
 @pytest.mark.parametrize("encoding", ["fp8", "fp8_blocks", "mxfp4"])
 @pytest.mark.parametrize("rows", [1, TILE_ROWS, TILE_ROWS + 1])
-def test_packing_can_be_undone(lanes, encoding, rows):
-    random, layout = np.random.default_rng(rows), Layout(lanes)
+def test_packing_can_be_undone(isa, encoding, rows):
+    random, layout, lanes = np.random.default_rng(rows), Layout(isa.fragment), isa.lanes
     for columns in (32, 4 * lanes - 32, 4 * lanes, 4 * lanes + 32, 16 * lanes, 36 * lanes + 32):
         coded = quantise_fp8(random.normal(size=(rows, columns)))
         if encoding == "fp8_blocks":

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator, Sequence
 
+from kogen.target.isa import BinaryRules
 from kogen.target.schema import Target
 from kogen.toolchain.check.accessors import find_accessors
 from kogen.toolchain.check.instructions import Instruction, count_fences, forbid
@@ -15,7 +16,6 @@ _LINE = re.compile(r"^\s*/\*(\w+)\*/\s+(\w+) *(.*)", re.M)
 _CACHE_BITS = {"sc0", "sc1", "nt"}
 _DEVICE, _SYSTEM, _STREAMING = {"sc1"}, {"sc0", "sc1"}, {"nt"}
 _SCOPED_CALL = re.compile(r"\bgcn::(buffer_\w+|global_\w+_sc0_sc1)\b")
-_WEIGHT_LOAD = "buffer_load_dwordx4"
 _ACCESSORS = {
     "poll_word": ("buffer_load_dword", "sc1"),
     "poll": ("buffer_load_dwordx4", "sc1"),
@@ -46,7 +46,9 @@ def metadata_faults(metadata: Metadata, target: Target) -> Iterator[str]:
         yield "its stack has no bound; remove recursion and calls through pointers"
 
 
-def faults(source: str, listing: str, stage_loads: int, linked: bool = False, fenced_steps: int = 0) -> Iterator[str]:
+def faults(
+    source: str, listing: str, rules: BinaryRules, stage_loads: int, linked: bool = False, fenced_steps: int = 0
+) -> Iterator[str]:
     code = parse(listing)
     yield from code_faults(code, fenced_steps)
     if linked:
@@ -57,12 +59,12 @@ def faults(source: str, listing: str, stage_loads: int, linked: bool = False, fe
             if all(one.opcode != opcode for one in peers):
                 yield f"it has no `{opcode} ... sc0 sc1`; make {function} that instruction"
         code = [one for one in code if one not in peers]
-    yield from _scope_faults(code, stage_loads)
+    yield from _scope_faults(code, rules, stage_loads)
     for accessor in find_accessors(source):
         if not _SCOPED_CALL.search(accessor.body):
             yield f"{accessor.name}, at line {accessor.lines[0]}, makes no access with a scope; call the prelude's own"
-    if not _named(code, "v_mfma"):
-        yield "it has no v_mfma instruction; multiply through the prelude's inner_product"
+    if not _named(code, rules.matrix_opcode):
+        yield f"it has no {rules.matrix_opcode} instruction; multiply through the prelude's inner_product"
     if not any(one.opcode.endswith("_dpp") for one in code):
         yield "it has no DPP instruction; move values between lanes through the prelude's shuffles"
 
@@ -92,9 +94,9 @@ def _bits(instruction: Instruction) -> set[str]:
     return _CACHE_BITS.intersection(instruction.operands.split())
 
 
-def _scope_faults(code: Sequence[Instruction], stage_loads: int) -> Iterator[str]:
+def _scope_faults(code: Sequence[Instruction], rules: BinaryRules, stage_loads: int) -> Iterator[str]:
     loads, stores = _named(code, "buffer_load"), _named(code, "buffer_store")
-    weights = {one for one in loads if one.opcode == _WEIGHT_LOAD and _bits(one) == _STREAMING}
+    weights = {one for one in code if one.opcode == rules.weight_load_opcode and _bits(one) == _STREAMING}
     polls = [one for one in loads if one not in weights]
     for accesses, what in (
         (polls, "buffer loads that are neither polls (exactly sc1) nor weight loads (dwordx4, exactly nt)"),
@@ -103,8 +105,8 @@ def _scope_faults(code: Sequence[Instruction], stage_loads: int) -> Iterator[str
         yield from forbid([one for one in accesses if _bits(one) != _DEVICE], what, "correct its cache bits")
     if not weights or len(weights) % stage_loads:
         yield (
-            f"it has {len(weights)} weight loads (`{_WEIGHT_LOAD} ... nt`), but stages come whole, of {stage_loads} "
-            "each; give nt to every weight load, and to nothing else"
+            f"it has {len(weights)} weight loads (`{rules.weight_load_opcode} ... nt`), but stages come whole, of "
+            f"{stage_loads} each; give nt to every weight load, and to nothing else"
         )
     # Every kernel uses each of these functions. So one that has become a plain access shows by its absence.
     # The alarm, whose address is the same in every lane, does not count.

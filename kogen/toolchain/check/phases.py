@@ -5,21 +5,23 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 
 from kogen.schedule.phases import Attend, Phase, Prefill, Product
-from kogen.toolchain.check import gcn, sass
 from kogen.toolchain.check.limits import register_limit
 from kogen.toolchain.usage import Usage
+from kogen.toolchain.vendors import Disassembled, toolchain_of
 
 _WAY_OUT = "read the prompt through the decode kernel, and report this with the model's config"
 
 
-def faults(prefill: Prefill, usages: Mapping[str, Usage], listings: Mapping[str, str]) -> Iterator[str]:
+def faults(prefill: Prefill, kernels: Mapping[str, Disassembled]) -> Iterator[str]:
     for phase in prefill.phases:
-        if phase.name not in usages or phase.name not in listings:
+        if phase.name not in kernels:
             yield f"{phase.name}: the binary has no such kernel; render the source from this plan"
         else:
+            kernel = kernels[phase.name]
             found = (
-                *_limit_faults(prefill, phase, usages[phase.name]),
-                *_code_faults(prefill, phase, listings[phase.name]),
+                *kernel.faults,
+                *_limit_faults(prefill, phase, kernel.usage),
+                *_code_faults(prefill, phase, kernel.listing),
             )
             yield from (f"{phase.name}: {fault}" for fault in found)
 
@@ -40,8 +42,9 @@ def _limit_faults(prefill: Prefill, phase: Phase, usage: Usage) -> Iterator[str]
 
 
 def _code_faults(prefill: Prefill, phase: Phase, listing: str) -> Iterator[str]:
-    rules, matrix = (gcn, "v_mfma") if prefill.schedule.target.vendor == "amd" else (sass, "HMMA")
-    code = rules.parse(listing)
-    yield from rules.code_faults(code)
+    isa = prefill.schedule.target.isa
+    toolchain, matrix = toolchain_of(isa), isa.binary.matrix_opcode
+    code = toolchain.parse(listing)
+    yield from toolchain.code_faults(code, isa.binary)
     if isinstance(phase, Product | Attend) and not any(one.opcode.startswith(matrix) for one in code):
         yield f"it has no {matrix} instruction; multiply through the prelude's patch_product"

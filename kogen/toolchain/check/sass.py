@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator, Sequence
 
+from kogen.target.isa import BinaryRules
 from kogen.toolchain.check.accessors import Accessor, find_accessors
 from kogen.toolchain.check.instructions import Instruction, count_fences, forbid
 
@@ -16,8 +17,6 @@ _GLOBAL_ACCESS = re.compile(r"(LDG?|STG?)(\.|$)")
 _FENCE = re.compile(r"MEMBAR(?!.*\.CTA)|CCTL.*\.IVALL")
 # The assembler spells some long jumps as calls to a label, and re-joins a diverged warp in routines of its own.
 _NO_REAL_CALL = re.compile(r"`\(\.L_|__cuda_sm\d+_(shflsync|warpsync|votesync|matchsync|barrier)")
-# Each asynchronous copy, and what waits for it.
-_COPIES = {"UBLKCP": r"SYNCS\.PHASECHK", "LDGSTS": r"DEPBAR|ARRIVES\.LDGSTSBAR"}
 
 
 def parse(listing: str) -> list[Instruction]:
@@ -31,20 +30,20 @@ def parse(listing: str) -> list[Instruction]:
     return instructions
 
 
-def faults(listing: str, source: str, fenced_steps: int = 0) -> Iterator[str]:
+def faults(listing: str, source: str, rules: BinaryRules, fenced_steps: int = 0) -> Iterator[str]:
     code = parse(listing)
-    yield from code_faults(code, fenced_steps)
+    yield from code_faults(code, rules, fenced_steps)
     yield from _scope_faults([one for one in code if _GLOBAL_ACCESS.match(one.opcode)], find_accessors(source))
 
 
-def code_faults(code: Sequence[Instruction], fenced_steps: int = 0) -> Iterator[str]:
+def code_faults(code: Sequence[Instruction], rules: BinaryRules, fenced_steps: int = 0) -> Iterator[str]:
     """The rules for any kernel, whether or not its blocks exchange values."""
     calls = [one for one in code if one.opcode.startswith("CALL") and not _NO_REAL_CALL.search(one.operands)]
     yield from forbid(calls, "calls", "inline the function, or avoid the operation that needs it")
     fences = [one for one in code if _FENCE.match(one.opcode)]  # A step has two fences, and each has both parts.
     yield from count_fences(fences, 4 * fenced_steps, "fences wider than a block")
     opcodes = {one.opcode for one in code}
-    for copy, wait in _COPIES.items():
+    for copy, wait in rules.copy_waits:
         if not any(re.match(wait, opcode) for opcode in opcodes):
             copies = [one for one in code if one.opcode.startswith(copy)]
             yield from forbid(copies, "copies that nothing waits for", "wait before reading what they bring")

@@ -1,0 +1,178 @@
+"""Instruction sets: what kogen needs to know of an architecture, as opposed to one card's figures in a descriptor.
+
+Nothing else in the compiler asks which vendor it is building for. A new architecture that needs other instructions
+is one more `Isa` in `ISAS`, with the templates that it names.
+"""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from kogen.errors import TargetError
+
+Vendor = Literal["nvidia", "amd"]
+Language = Literal["cuda", "hip"]
+Strategy = Literal["bulk", "direct"]
+
+# The shared templates are written for these, so every instruction set's own templates must provide them.
+WIDEST_LOAD_BYTES = 16  # Of one lane.
+CACHE_LINE_BYTES = 128
+FRAGMENT_ROWS = 8  # `inner_product` multiplies this many rows of weights with as many tokens.
+MMA_TILE_ROWS, MMA_TILE_COLUMNS = 16, 32  # Prefill's product takes this much of the tokens, and of the weights.
+BARRIER_BYTES = 8  # The shared memory of a full or an empty barrier: an mbarrier, or a counter.
+
+SM_NAMES: dict[Vendor, str] = {"nvidia": "SMs", "amd": "CUs"}
+SHARED_MEMORY_NAMES: dict[Vendor, str] = {"nvidia": "shared memory", "amd": "LDS"}
+
+
+@dataclass(frozen=True)
+class FragmentLayout:
+    """Where the matrix instruction wants a fragment. Weights and the KV cache are packed to match.
+
+    Some bits of a lane's number give its row, and the others say which eight columns of that row it holds. Both are
+    listed from the lowest.
+    """
+
+    row_bits: tuple[int, ...]
+    part_bits: tuple[int, ...]
+
+    @property
+    def lanes(self) -> int:
+        return 1 << (len(self.row_bits) + len(self.part_bits))
+
+    def places(self) -> list[tuple[int, int]]:
+        """For each lane, its row of a fragment and its part of that row."""
+
+        def gather(lane: int, bits: tuple[int, ...]) -> int:
+            return sum((lane >> bit & 1) << number for number, bit in enumerate(bits))
+
+        return [(gather(lane, self.row_bits), gather(lane, self.part_bits)) for lane in range(self.lanes)]
+
+
+@dataclass(frozen=True)
+class Templates:
+    """The files of `templates/isa/` that one compiler gets, and what the shared templates must allow for with it."""
+
+    prelude: str
+    instructions: tuple[str, ...]  # The prelude ends with these.
+    prefill: tuple[str, ...]  # Asynchronous copies, and the product of MMA tiles.
+    experts: str
+    quantised: str
+    converts_e4m3: bool = False  # Whether `quantised` declares `kConvertsE4m3` and `convert_e4m3`.
+    sees_through_opaque: bool = False  # The assembler undoes `opaque`, so only a shuffle hides a thread's number.
+    hoists_fault_records: bool = False  # Unless it is stopped, each wait's record keeps registers for a whole launch.
+
+
+@dataclass(frozen=True)
+class BinaryRules:
+    """The opcodes that the binary check looks for, as the disassembler spells their beginnings."""
+
+    matrix_opcode: str
+    weight_load_opcode: str | None = None  # If weight loads must be told from polls by their opcode and cache bits.
+    copy_waits: tuple[tuple[str, str], ...] = ()  # Each asynchronous copy, and a pattern for what waits for it.
+
+
+@dataclass(frozen=True)
+class Isa:
+    architectures: str  # A pattern.
+    described: str  # The same in words, for errors.
+    vendor: Vendor
+    language: Language  # It chooses the compiler and the disassembler.
+    fragment: FragmentLayout
+    streams: tuple[Strategy, ...]  # The ways in which its copy instructions can stream weights.
+    prefill_stages: tuple[int, ...]  # The depths of pipeline that its asynchronous copies allow.
+    register_step: int  # A thread is given registers in multiples of this.
+    timer_step_us: int  # The longest that the timer may stand still.
+    tells_die: bool  # Whether a block can read which die it is on.
+    on_card: Templates
+    simulated: Templates
+    binary: BinaryRules
+
+    @property
+    def lanes(self) -> int:
+        return self.fragment.lanes
+
+
+# From NVIDIA's PTX ISA: the fragments of mma.m16n8k16, cp.async, cp.async.bulk and setmaxnreg.
+SM80 = Isa(
+    architectures=r"sm_([89]\d|\d{3})[af]?",
+    described="sm_80 or later",
+    vendor="nvidia",
+    language="cuda",
+    fragment=FragmentLayout(row_bits=(2, 3, 4), part_bits=(0, 1)),
+    streams=("direct",),
+    prefill_stages=(3, 2),
+    register_step=8,
+    timer_step_us=2,
+    tells_die=False,
+    on_card=Templates(
+        prelude="ptx/prelude.j2",
+        instructions=("ptx/inner_product.j2",),
+        prefill=("ptx/copies.j2", "ptx/patch.j2"),
+        experts="ptx/experts.j2",
+        quantised="ptx/codes.j2",
+        converts_e4m3=True,
+        sees_through_opaque=True,
+    ),
+    simulated=Templates(
+        prelude="sim/prelude.j2",
+        instructions=("sim/ptx.j2",),
+        prefill=("sim/ptx_prefill.j2", "ptx/patch.j2"),
+        experts="sim/ptx_experts.j2",
+        quantised="codes.j2",
+    ),
+    binary=BinaryRules(
+        matrix_opcode="HMMA",
+        copy_waits=(("UBLKCP", r"SYNCS\.PHASECHK"), ("LDGSTS", r"DEPBAR|ARRIVES\.LDGSTSBAR")),
+    ),
+)
+# The suffix opens an architecture's own instructions, among them the setmaxnreg that the TMA stream uses.
+SM90A = replace(SM80, architectures=r"sm_(9\d|\d{3})[af]", described="sm_90a", streams=("bulk", "direct"))
+
+# From AMD's CDNA 3 ISA: the operands of v_mfma_f32_16x16x16, and the buffer instructions.
+GFX942 = Isa(
+    architectures=r"gfx9(4[2-9a-f]|[5-9][0-9a-f])",
+    described="gfx942 or a later gfx9",
+    vendor="amd",
+    language="hip",
+    fragment=FragmentLayout(row_bits=(0, 2, 3), part_bits=(1, 4, 5)),
+    streams=("direct",),
+    prefill_stages=(2,),  # Copies rest in registers, so they can be only one step ahead.
+    register_step=8,
+    timer_step_us=2,
+    tells_die=True,
+    on_card=Templates(
+        prelude="gcn/prelude.j2",
+        instructions=("gcn/instructions.j2", "gcn/sequences.j2"),
+        prefill=("gcn/copies.j2", "gcn/patch.j2"),
+        experts="gcn/experts.j2",
+        quantised="gcn/codes.j2",
+        hoists_fault_records=True,
+    ),
+    simulated=Templates(
+        prelude="sim/prelude.j2",
+        instructions=("sim/gcn.j2", "gcn/sequences.j2"),
+        prefill=("gcn/copies.j2", "gcn/patch.j2"),
+        experts="gcn/experts.j2",
+        quantised="codes.j2",
+    ),
+    binary=BinaryRules(matrix_opcode="v_mfma", weight_load_opcode="buffer_load_dwordx4"),
+)
+
+ISAS = [SM80, SM90A, GFX942]  # Oldest first. An architecture gets the last one that matches it.
+
+
+def isa_of(architecture: str) -> Isa:
+    for isa in reversed(ISAS):
+        if re.fullmatch(isa.architectures, architecture):
+            return isa
+    known = "; ".join(isa.described for isa in ISAS)
+    raise TargetError(f"kogen has no instruction set for {architecture!r}; it has these: {known}")
+
+
+def required_architecture(vendor: Vendor, architecture: str) -> str | None:
+    """What kogen needs of this vendor, in words, if `architecture` is not that."""
+    own = [isa for isa in ISAS if isa.vendor == vendor]
+    return None if any(re.fullmatch(isa.architectures, architecture) for isa in own) else own[0].described

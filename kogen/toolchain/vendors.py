@@ -1,0 +1,102 @@
+"""Each vendor's compiler and disassembler behind one interface. An `Isa` names its toolchain by its language."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from kogen.schedule.program import Schedule
+from kogen.target.isa import BinaryRules, Isa, Language
+from kogen.target.schema import Target
+from kogen.toolchain import code_object, hiprtc, nvdisasm, nvrtc
+from kogen.toolchain.cache import Binary
+from kogen.toolchain.check import gcn, sass
+from kogen.toolchain.check.instructions import Instruction
+from kogen.toolchain.usage import Usage
+
+
+@dataclass(frozen=True)
+class Disassembled:
+    """One kernel of a binary. `faults` are those that its metadata shows."""
+
+    usage: Usage
+    listing: str
+    faults: tuple[str, ...] = ()
+
+
+class Toolchain(Protocol):
+    def compile(self, source: str, architecture: str) -> Binary: ...
+
+    def only_kernel(self, binary: Binary, target: Target) -> Disassembled: ...
+
+    def every_kernel(self, binary: Binary, target: Target) -> tuple[dict[str, Disassembled], str]:
+        """The kernels by name, and the listing of the whole binary."""
+
+    def parse(self, listing: str) -> list[Instruction]: ...
+
+    def code_faults(self, code: Sequence[Instruction], rules: BinaryRules) -> Iterable[str]:
+        """By the rules for a kernel whose blocks exchange nothing."""
+
+    def persistent_faults(self, source: str, listing: str, schedule: Schedule) -> Iterable[str]:
+        """By the rules for the persistent kernel, which include those on its polls, publishes and weight loads."""
+
+
+def _fenced_steps(schedule: Schedule) -> int:
+    return len(schedule.models) if schedule.shares_pages else 0
+
+
+class _Cuda:
+    def compile(self, source: str, architecture: str) -> Binary:
+        return nvrtc.compile_cuda(source, architecture)
+
+    def only_kernel(self, binary: Binary, target: Target) -> Disassembled:
+        return Disassembled(nvrtc.usage(binary), nvdisasm.disassemble(binary.code))
+
+    def every_kernel(self, binary: Binary, target: Target) -> tuple[dict[str, Disassembled], str]:
+        usages, whole = nvrtc.usages(binary), nvdisasm.disassemble(binary.code)
+        listings = nvdisasm.by_kernel(whole)
+        return {name: Disassembled(usages[name], listings[name]) for name in usages if name in listings}, whole
+
+    def parse(self, listing: str) -> list[Instruction]:
+        return sass.parse(listing)
+
+    def code_faults(self, code: Sequence[Instruction], rules: BinaryRules) -> Iterable[str]:
+        return sass.code_faults(code, rules)
+
+    def persistent_faults(self, source: str, listing: str, schedule: Schedule) -> Iterable[str]:
+        return sass.faults(listing, source, schedule.target.isa.binary, _fenced_steps(schedule))
+
+
+class _Hip:
+    def compile(self, source: str, architecture: str) -> Binary:
+        return hiprtc.compile_hip(source, architecture)
+
+    def only_kernel(self, binary: Binary, target: Target) -> Disassembled:
+        return self._disassemble(binary, code_object.metadata(binary.code), target)
+
+    def every_kernel(self, binary: Binary, target: Target) -> tuple[dict[str, Disassembled], str]:
+        described = code_object.kernels(binary.code)
+        kernels = {name: self._disassemble(binary, metadata, target) for name, metadata in described.items()}
+        return kernels, "\n".join(kernel.listing for kernel in kernels.values())
+
+    def parse(self, listing: str) -> list[Instruction]:
+        return gcn.parse(listing)
+
+    def code_faults(self, code: Sequence[Instruction], rules: BinaryRules) -> Iterable[str]:
+        return gcn.code_faults(code)
+
+    def persistent_faults(self, source: str, listing: str, schedule: Schedule) -> Iterable[str]:
+        rules, loads = schedule.target.isa.binary, schedule.stream.stage_loads
+        return gcn.faults(source, listing, rules, loads, bool(schedule.links), _fenced_steps(schedule))
+
+    def _disassemble(self, binary: Binary, metadata: code_object.Metadata, target: Target) -> Disassembled:
+        listing = code_object.disassemble(binary.code, target.architecture, metadata.kernel)
+        return Disassembled(metadata.usage, listing, tuple(gcn.metadata_faults(metadata, target)))
+
+
+_TOOLCHAINS: dict[Language, Toolchain] = {"cuda": _Cuda(), "hip": _Hip()}
+
+
+def toolchain_of(isa: Isa) -> Toolchain:
+    return _TOOLCHAINS[isa.language]

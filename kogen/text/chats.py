@@ -13,6 +13,10 @@ Message = Mapping[str, Any]
 INSTRUCTING_ROLES = ("system", "developer")
 
 
+class Rejected(RequestError):
+    """The template raised an error for a chat."""
+
+
 @dataclass(frozen=True)
 class Conversation:
     """`variables` are further ones for the template, such as `documents`."""

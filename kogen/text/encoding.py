@@ -6,10 +6,10 @@ import json
 from typing import Any
 
 from kogen.text import limits
-from kogen.text.chats import Conversation
+from kogen.text.chats import Conversation, Rejected
 from kogen.text.marks import find_marks
 from kogen.text.masking import MaskedChat, Masker
-from kogen.text.rendering import Rejected, Renderer, arguments
+from kogen.text.rendering import Renderer, arguments
 from kogen.text.spelling import BackendSpeller, Found, Speller
 
 _CHUNK = 1 << 15  # Characters.

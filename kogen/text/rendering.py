@@ -15,13 +15,9 @@ import jinja2.meta
 from jinja2 import nodes
 from transformers.utils.chat_template_utils import _compile_jinja_template
 
-from kogen.errors import CheckpointError, RequestError
+from kogen.errors import CheckpointError
 from kogen.text import limits
-from kogen.text.chats import INSTRUCTING_ROLES, Conversation
-
-
-class Rejected(RequestError):
-    """The template raised an error for a chat."""
+from kogen.text.chats import INSTRUCTING_ROLES, Conversation, Rejected
 
 
 class Renderer:

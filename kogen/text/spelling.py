@@ -112,7 +112,7 @@ class BackendSpeller(Speller):
         finally:
             self._backend.post_processor = processor
         spans = zip(encoded.ids, encoded.offsets, strict=True)
-        return [Found(token, *span) for token, span in spans if self._is_mark(token, text, span)]
+        return [self._located(token, text, *span) for token, span in spans if self._is_mark(token, text, span)]
 
     def spell(self, text: str, after: int | None) -> list[int]:
         if after is None:
@@ -129,6 +129,13 @@ class BackendSpeller(Speller):
             else:
                 ids += self._taken_apart(token) if self._is_mark(token, text, span) else [token]
         return ids
+
+    def _located(self, token: int, text: str, start: int, end: int) -> Found:
+        """A mark may strip a space that the normaliser put beside a character. That character is no part of it."""
+        before, mark, after = text[start:end].partition(self._marks[token])
+        if not mark:
+            return Found(token, start, end)
+        return Found(token, start + len(before.rstrip()), end - len(after.lstrip()))
 
     def _is_mark(self, token: int, text: str, span: tuple[int, int]) -> bool:
         """The unknown token also stands for characters that the vocabulary lacks."""

@@ -104,13 +104,18 @@ def test_processes_that_die_are_replaced_and_closing_ends_them(tmp_path):
 
 
 def test_it_is_silent_and_nothing_imports_pytorch(tmp_path):
-    script = (
-        "import sys, pathlib, psutil, kogen.cli, kogen.engine.loading as loading;"
-        "(kept := loading.Tokenizer(pathlib.Path(sys.argv[1]))).encode('the end ' * 9);"
-        "maps = [one.path for child in psutil.Process().children(True) for one in child.memory_maps()];"
-        "loaded = [any(name in path for path in maps) for name in ('/tokenizers/', '/torch/')];"
-        "print({'torch', 'transformers'} & set(sys.modules), loaded)"
-    )
-    folder = save_tokenizer(tmp_path, settings={"model_max_length": 2})
+    script = """if True:
+        import sys, pathlib, psutil, kogen.cli, kogen.engine.loading
+        from kogen.text.tokenizer import Conversation, Tokenizer
+        tokenizer = Tokenizer(pathlib.Path(sys.argv[1]))
+        tokenizer.encode('the end ' * 9)
+        try:
+            tokenizer.encode_chat(Conversation([{'role': 'user', 'content': 'hi'}]))
+        except kogen.RequestError:
+            maps = [one.path for child in psutil.Process().children(True) for one in child.memory_maps()]
+        loaded = [any(name in path for path in maps) for name in ('/tokenizers/', '/torch/')]
+        print({'torch', 'transformers'} & set(sys.modules), loaded)
+    """
+    folder = save_tokenizer(tmp_path, template="{{ raise_exception('no') }}", settings={"model_max_length": 2})
     done = subprocess.run([sys.executable, "-c", script, folder], capture_output=True, text=True, cwd=ROOT)
     assert (done.stdout, done.stderr) == ("set() [True, False]\n", "")

@@ -86,8 +86,10 @@ def test_prompts_and_chats_have_the_ids_of_transformers(case):
     assert ours.end_token == theirs.eos_token_id
     for _ in range(25):
         text = "".join(rng.choices(WORDS + MARKS, k=rng.randint(0, 8)))
-        assert ours.encode(text) == (ids := theirs(text)["input_ids"])
-        assert ours.decode(ids) == theirs.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+        ids = theirs(text)["input_ids"]
+        assert ours.encode(text) == ids
+        shown = [token for token in ids if token not in ours.special.values()]  # transformers misses normalised ones.
+        assert ours.decode(ids) == theirs.decode(shown, skip_special_tokens=True, clean_up_tokenization_spaces=False)
         chat = random_chat(rng, WORDS, WORDS + MARKS)
         encoded = ours.encode_chat(chat)
         assert (encoded.text, encoded.token_ids) == (reference(theirs, chat, tokenize=False), reference(theirs, chat))

@@ -18,6 +18,7 @@ from kogen.dsl.graph import Graph, Node, Weight
 from kogen.errors import CheckpointError
 
 WEIGHT_FILE = "adapter_model.safetensors"
+MAX_NAME_LENGTH = 256
 _PREFIX = "base_model.model."
 _HEAD = "lm_head.weight"
 _TOKEN_ROWS = ".token_adapter.trainable_tokens_delta"
@@ -42,6 +43,10 @@ class Adapter:
         found = read_entries(folder, [WEIGHT_FILE])
         if not found:
             raise CheckpointError(f"{self._file}: it holds no tensors; save the adapter again")
+        if len(longest := max(found, key=len)) > MAX_NAME_LENGTH:
+            raise CheckpointError(
+                f"{self._file}: {longest!r:.60} has {len(longest):,} characters; the limit is {MAX_NAME_LENGTH}"
+            )
         self._entries = {name.removeprefix(_PREFIX): entry for name, entry in found.items()}
         self._whole = Tensors({_WRAPPERS.sub("", name): entry for name, entry in self._entries.items()}, family)
         self._modules = {name.partition(".lora_")[0] for name in self._whole.entries if ".lora_" in name}

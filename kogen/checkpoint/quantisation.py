@@ -8,6 +8,8 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from functools import cached_property
+from itertools import combinations
 from typing import Annotated, Literal
 
 from pydantic import BaseModel, Field, PositiveInt
@@ -15,6 +17,7 @@ from pydantic import BaseModel, Field, PositiveInt
 from kogen.checkpoint.config import Config
 from kogen.dsl.graph import Encoding
 
+MAX_EXPRESSION_CHARACTERS = 100_000
 _KEY = "quantization_config"
 _REGULAR = "re:"  # How compressed-tensors marks a regular expression.
 _WILDCARDS = frozenset("*?[")
@@ -73,15 +76,24 @@ class Quantisation:
     block: tuple[int, int] | None
     skipped: tuple[str, ...]
 
+    @cached_property
+    def _patterns(self) -> tuple[set[str], list[str]]:
+        """Plain names, of which some checkpoints list thousands, and the others."""
+        return set(self.skipped), list(filter(_is_expression, self.skipped))
+
     def skips(self, name: str) -> bool:
-        return any(_matches(name, pattern) for pattern in self.skipped)
+        (names, expressions), parts = self._patterns, name.split(".")
+        runs = (".".join(parts[first:end]) for first, end in combinations(range(len(parts) + 1), 2))
+        return not names.isdisjoint(runs) or any(_matches(name, pattern) for pattern in expressions)
+
+
+def _is_expression(pattern: str) -> bool:
+    return pattern.startswith(_REGULAR) or not _WILDCARDS.isdisjoint(pattern)
 
 
 def _matches(name: str, pattern: str) -> bool:
     if pattern.startswith(_REGULAR):
         return bool(re.match(pattern.removeprefix(_REGULAR), name.removesuffix(".weight")))
-    if not _WILDCARDS.intersection(pattern):  # Some checkpoints list thousands of these.
-        return f".{pattern}." in f".{name}."
     return fnmatchcase(f".{name}.", f"*.{pattern}.*")
 
 
@@ -129,7 +141,14 @@ def _read_modelopt(config: Config, *keys: str) -> Quantisation | None:
 
 
 def _check_patterns(config: Config, key: str, patterns: tuple[str, ...]) -> None:
-    for pattern in patterns:
+    expressions = list(filter(_is_expression, patterns))
+    if (size := sum(map(len, expressions))) > MAX_EXPRESSION_CHARACTERS:
+        raise config.fault(
+            key,
+            f"its patterns with wildcards have {size:,} characters, and the limit is {MAX_EXPRESSION_CHARACTERS:,}; "
+            "list the modules by name",
+        )
+    for pattern in expressions:
         try:
             _matches("", pattern)
         except (re.error, OverflowError, RecursionError) as cause:

@@ -18,7 +18,7 @@ from safetensors import SafetensorError, safe_open
 
 from kogen.errors import CheckpointError
 from kogen.io.documents import read_json
-from kogen.io.text_files import MAX_TABLE_BYTES, check_not_pointer, spell_bytes
+from kogen.io.text_files import MAX_TABLE_BYTES, check_not_pointer, read_text, spell_bytes
 
 FLOATS: dict[str, Any] = {"BF16": ml_dtypes.bfloat16, "F16": np.float16, "F32": np.float32}
 INTEGERS = ("I32", "I64")
@@ -49,7 +49,7 @@ class Entry:
         """
         # The file is mapped anew for each read: a mapping kept open would count the whole model as resident memory.
         try:
-            mapped = np.memmap(self.file, _TYPES[self.dtype], "r", self.offset, self.shape or (1,))[layer]
+            mapped = np.memmap(str(self.file), _TYPES[self.dtype], "r", self.offset, self.shape or (1,))[layer]
             return np.array((mapped.T if transposed else mapped)[place])
         except (OSError, ValueError) as cause:
             raise CheckpointError(f"{self.file}: cannot read {self.name}: {cause}") from None
@@ -88,16 +88,29 @@ def read_entries(folder: Path, names: Sequence[str] = (SINGLE, INDEX)) -> dict[s
 def _read_index(path: Path) -> dict[str, str]:
     if path.suffix != ".json":
         return {}
+    _count_index(path)
     document = read_json(path, CheckpointError, MAX_TABLE_BYTES)
     homes = document.parse(_Index).weight_map
     shards = {shard: name for name, shard in homes.items()}
-    for noun, found, most in (("tensors", len(homes), MAX_TENSORS), ("shards", len(shards), MAX_SHARDS)):
-        if not 0 < found <= most:
-            raise document.fault(("weight_map",), f"it lists {found:,} {noun}; kogen reads from 1 to {most:,}")
+    _check_count(path, "tensors", len(homes), MAX_TENSORS, least=1)
+    _check_count(path, "shards", len(shards), MAX_SHARDS)
     for shard, name in shards.items():
         if not is_inside(shard):
             raise document.fault(("weight_map", name), f"{shard!r:.60} is not a file inside the checkpoint's folder")
     return homes
+
+
+def _count_index(path: Path) -> None:
+    """Parsing an index that is past a limit would take seconds, so its strings are counted first."""
+    text = read_text(path, CheckpointError, MAX_TABLE_BYTES)
+    listed = text.partition('"weight_map"')[2].partition("}")[0]
+    _check_count(path, "tensors", listed.count('"') // 4, MAX_TENSORS)
+    _check_count(path, "shards", len(set(listed.split('"')[3::4])), MAX_SHARDS)
+
+
+def _check_count(path: Path, noun: str, found: int, most: int, least: int = 0) -> None:
+    if not least <= found <= most:
+        raise CheckpointError(f"{path}: weight_map: it lists {found:,} {noun}; kogen reads from 1 to {most:,}")
 
 
 def _no_weights(folder: Path, names: Sequence[str]) -> CheckpointError:

@@ -60,6 +60,7 @@ class Layout:
     def __init__(self, fragment: FragmentLayout) -> None:
         self._lanes = fragment.lanes
         self._rows, self._parts = np.transpose(fragment.places())
+        self._lane_order = cache(self._find_lane_order)
 
     def _deal(self, matrix: NDArray[Any], columns: int) -> NDArray[Any]:
         """[tile, fragment, lane, column], with zeros up to a whole tile and a multiple of `columns`."""
@@ -82,7 +83,7 @@ class Layout:
         dealt = np.ascontiguousarray(tiles).view(np.uint16).reshape(len(tiles), -1, self._lanes, _LANE_COLUMNS)
         return np.asarray(self._collect(dealt).view(NARROW[weight_type]))
 
-    def _lane_order(self, pieces: int, encoding: Encoding) -> NDArray[np.intp]:
+    def _find_lane_order(self, pieces: int, encoding: Encoding) -> NDArray[np.intp]:
         """For each place among a tile's codes, which eight columns lie there, counted row by row."""
         numbers = np.arange(TILE_ROWS * pieces * QUAD * self._lanes // _LANE_COLUMNS)
         parts = numbers.reshape(TILE_ROWS, pieces * QUAD, -1).transpose(1, 0, 2)[:, self._rows, self._parts]
@@ -99,9 +100,10 @@ class Layout:
         pieces = bundles * BUNDLE_PIECES[encoding]
         padded = np.zeros((tiles * TILE_ROWS, pieces * piece_bytes(self._lanes, encoding) // TILE_ROWS), np.uint8)
         padded[:rows, :width] = coded.codes
-        halves, words, (low, high) = padded.view(np.uint16), padded.view(np.uint32), _word_tables(encoding)
-        for run in row_runs(padded):
-            words[run] = low.take(halves[run, ::2]) | high.take(halves[run, 1::2])
+        if CODE_BITS[encoding] < 8:  # The kernel takes whole bytes as they are stored.
+            halves, words, (low, high) = padded.view(np.uint16), padded.view(np.uint32), _word_tables(encoding)
+            for run in row_runs(padded):
+                words[run] = low.take(halves[run, ::2]) | high.take(halves[run, 1::2])
         items = padded.view(f"u{CODE_BITS[encoding]}").reshape(tiles, -1)  # Eight codes have a byte for each bit.
         codes = items.take(self._lane_order(pieces, encoding), axis=1).view(np.uint8).reshape(tiles, bundles, -1)
 

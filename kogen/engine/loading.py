@@ -247,12 +247,13 @@ def _load_weights(memory: ModelMemory, widest: Schedule, models: Sequence[Model]
     size = len(memory.ranks) * sum(placed.size for schedule in widest.models for placed in placements(schedule))
     with _bar("Loading weights", size, progress) as advance:
         for model, schedule, made in zip(models, widest.models, ("replies", "drafts"), strict=False):
+            ranks = [DeviceWeights(rank.device, schedule, rank.weights.address, rank.number) for rank in memory.ranks]
             if model.files:
-                upload_weights(model.files, schedule, memory.ranks, advance)
+                upload_weights(model.files, ranks, advance)
                 continue
             _log.warning("%s has no checkpoint, so its weights are random and its %s mean nothing", model.name, made)
-            for rank in memory.ranks:
-                DeviceWeights(rank.device, schedule, rank.weights.address, rank.number).randomise(advance)
+            for rank in ranks:
+                rank.randomise(advance)
         memory.stop()
 
 

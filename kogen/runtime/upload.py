@@ -38,7 +38,7 @@ class _Piece:
     offset: int
 
 
-def upload_shards(files: WeightFiles, ranks: Sequence[DeviceWeights], advance: Callable[[int], None]) -> None:
+def upload_weights(files: WeightFiles, ranks: Sequence[DeviceWeights], advance: Callable[[int], None]) -> None:
     """`advance` gets the bytes of each piece that is done. When this returns or raises, no thread is left."""
     schedule = ranks[0].schedule
     layout, numbers = Layout(schedule.target.isa.fragment), [rank.rank for rank in ranks]
@@ -97,9 +97,3 @@ def _pack(
     if piece.weights[0].role != "matrix":
         return (pack_vector(piece.placed, values) for values in files.read_shards(piece.weights[0], ranks))
     return (np.stack(matrices, axis=1) for matrices in zip(*map(tiles, piece.weights), strict=True))
-
-
-def upload_weights(
-    files: WeightFiles, schedule: Schedule, ranks: Sequence[Any], advance: Callable[[int], None]
-) -> None:
-    upload_shards(files, [DeviceWeights(r.device, schedule, r.weights.address, r.number) for r in ranks], advance)

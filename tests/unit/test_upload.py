@@ -59,7 +59,7 @@ def test_each_rank_gets_its_shards_and_no_byte_is_read_to_be_dropped(narrow, mon
     with monkeypatch.context() as patch:
         patch.setattr(Entry, "read", counted)
         patch.setattr(upload, "_PIECE_BYTES", 16 << 10)
-        upload.upload_shards(files, ranks, sizes.append)
+        upload.upload_weights(files, ranks, sizes.append)
     assert sum(sizes) == sum(rank.device.uploaded for rank in ranks) == 8 * sum(p.size for p in placements(schedule))
 
     matrices = [weight for weight in ranks[0].placed if weight.role == "matrix"]
@@ -96,7 +96,7 @@ def test_ranks_are_loaded_side_by_side(tiny):
 
     # The second rank's first upload ends only during a later one to the first rank.
     ranks[0].device.upload, ranks[1].device.upload = first, second
-    upload.upload_shards(files, ranks, lambda size: None)
+    upload.upload_weights(files, ranks, lambda size: None)
     assert not meeting.broken and met.count(0) == met.count(1) > 2
 
 
@@ -108,6 +108,6 @@ def test_an_error_stops_every_thread(tiny):
 
     ranks[1].device.upload = fail
     with pytest.raises(kogen.DeviceError, match="lost"):
-        upload.upload_shards(files, ranks, lambda size: None)
+        upload.upload_weights(files, ranks, lambda size: None)
     assert ranks[0].device.uploaded < schedule.weight_bytes / 2
     assert not any(thread.name.startswith("kogen-upload") for thread in threading.enumerate())

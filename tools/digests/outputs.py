@@ -20,7 +20,7 @@ from kogen.render.sources import Prelude
 from kogen.render.support import render_machine, render_support
 from kogen.runtime.device import Device
 from kogen.runtime.packing import DeviceWeights, placements
-from kogen.runtime.upload import upload_shards
+from kogen.runtime.upload import upload_weights
 from kogen.schedule.program import Schedule
 from kogen.target.loading import load_target
 from tools.digests.builds import BUILDS, SPEED, Build
@@ -108,7 +108,7 @@ def _packed_bytes(build: Build, folder: str, arch: str | None, schedule: Schedul
     for model in schedule.models:
         devices = [_Uploads() for _ in range(schedule.ranks.count)]
         ranks = [DeviceWeights(cast(Device, device), model, rank=rank) for rank, device in enumerate(devices)]
-        upload_shards(files, ranks, lambda size: None)
+        upload_weights(files, ranks, lambda size: None)
         for device in devices:  # Threads upload in any order.
             for placed in placements(model):
                 own = sorted(address for address in device.digests if 0 <= address - placed.offset < placed.size)

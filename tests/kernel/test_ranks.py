@@ -137,8 +137,9 @@ def test_other_architectures(tmp_path, machine, arch):
         assert accuracy(engine.logits(ids), folder, ids).passed
 
 
-def test_random_weights_are_the_same_model_on_any_ranks_and_verify_reads_them_back(tiny):
-    config, ids = tiny(MODEL) / "config.json", [1, 2, 3]
+def test_random_weights_are_the_same_model_on_any_ranks_and_verify_reads_them_back(tiny, tmp_path):
+    config, ids = tmp_path / "config.json", [1, 2, 3]
+    config.write_bytes((tiny(MODEL) / "config.json").read_bytes())
     with kogen.load(config, device="sim") as one, kogen.load(config, device="sim", tp=4, knobs={"blocks": 3}) as four:
         assert relative_error(four.logits(ids), one.logits(ids)) < 2**-7
     options = ("--tp", 4, "--set", "blocks=3", "--tokens", 16, "--device", "sim", "--json")

@@ -18,7 +18,7 @@ import rich.progress
 
 from kogen.cli import options
 from kogen.errors import DeviceError, KogenError, ToolchainError
-from kogen.extras import EXTRAS, reinstall_command, require_extra
+from kogen.extras import EXTRAS, install_command, reinstall_command, require_extra
 from kogen.runtime.cards import can_reach, cards_from, find_card
 from kogen.runtime.cuda import check_driver
 from kogen.target.card import Card, bundled_target_for, check_supported, runs_on
@@ -150,7 +150,10 @@ def _cache() -> str:
 
 def _libraries(extra: str) -> str:
     require_extra(extra, "it")
-    return ", ".join(f"{name} {metadata.version(name)}" for name in EXTRAS[extra])
+    try:
+        return ", ".join(f"{name} {metadata.version(name)}" for name in EXTRAS[extra])
+    except metadata.PackageNotFoundError as absent:  # Any folder of that name on the path can be imported.
+        raise KogenError(f"{absent.name} is not installed; run `{install_command(extra)}`") from None
 
 
 # Each part, what needs it, and a function that describes it or raises an error with the way out.

@@ -69,7 +69,7 @@ def test_the_card_is_read_from_its_properties(machine):
     found = cards.find_card()
     assert found == Card("AMD Instinct MI300X", "gfx942", 304, 65536, None, 4 << 20, 192 << 30, 1024, 2100)
     assert found.vendor == "amd" and cards.find_card("nvidia") is None
-    assert target_on(found, None) == load_target("mi300x")
+    assert target_on(found, None) == load_target("mi300x").with_memory(192 << 30)
     machine.state.name = b""
     assert cards.choose_card("hip").name == "AMD gfx942"
 

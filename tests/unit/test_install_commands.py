@@ -13,7 +13,8 @@ from hatchling.metadata.spec import construct_metadata_file_2_3
 from hatchling.plugin.manager import PluginManager
 from packaging.requirements import Requirement
 
-from kogen import extras
+from kogen import KogenError, extras
+from kogen.cli import setup
 
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 
@@ -62,6 +63,14 @@ def test_kogens_own_command_runs_this_install(monkeypatch, tmp_path):
     assert shlex.split(extras.own_command("setup rocm")) == [sys.executable, "-m", "kogen", "setup", "rocm"]
     monkeypatch.setattr(sys, "executable", str(tmp_path / "python"))
     assert extras.own_command("setup rocm") == "kogen setup rocm"
+
+
+def test_doctor_does_not_take_a_folder_for_a_package(monkeypatch, tmp_path):
+    (tmp_path / "a_users_folder").mkdir()
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setitem(extras.EXTRAS, "ray", ("a_users_folder",))
+    with pytest.raises(KogenError, match="a_users_folder is not installed; run `"):
+        setup._libraries("ray")
 
 
 def test_nothing_tells_the_user_to_get_kogen_from_pypi_or_a_compiler_unpinned():

@@ -61,12 +61,12 @@ def test_an_install_works_outside_the_checkout(way, tiny, tmp_path):
     assert "0 bytes spilled" in kogen("build model --target h200 -o tiny-build")
     assert "tuned knobs" in kogen("diff tiny-build tuned-build")
     assert "3 tokens (length)" in kogen("run model hi --chat --device sim --max-tokens 3")
-    pip = f"{tmp_path}/venv/bin/python -m pip install"
+    pip = rf"{re.escape(str(tmp_path))}/venv/bin/python[\d.]* -m pip install"
     verdict = kogen("verify model --device sim --tokens 2")
-    assert "PASS" in verdict and f"{pip} 'torch" in verdict
+    assert "PASS" in verdict and re.search(f"{pip} 'torch", verdict)
     run("python", "-c", PROFILE, "model", "--device", "sim", "--position", "2", "-o", "profile")
     assert {path.suffix for path in (work / "profile").iterdir()} == {".html", ".json"}
-    assert f"{pip} 'hip-python" in kogen("build model --target mi300x", status=1)
+    assert re.search(f"{pip} 'hip-python", kogen("build model --target mi300x", status=1))
 
     def doctor():
         return json.loads(kogen("doctor --json"))

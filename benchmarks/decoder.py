@@ -9,12 +9,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from kogen.dsl.graph import Weight
 from kogen.errors import KogenError
+from kogen.ir.geometry import round_up
+from kogen.ir.op import WINDOW
+from kogen.ir.weights import Weight
 from kogen.models.decoder import Settings
 from kogen.models.rope import read_rope
 from kogen.models.source import Model
-from kogen.schedule.geometry import round_up
 
 CHUNK = 128  # The cache holds a whole number of these positions.
 SPLIT_BEYOND = 1024  # With more positions, one product for each KV head would leave most of the card idle.
@@ -118,7 +119,7 @@ def _settings(model: Model) -> Settings:
         "experts": bool(model.graph.routes),
         "narrow weights": any(weight.encoding for weight in model.graph.weights),
         "biases": any(weight.role == "bias" for weight in model.graph.weights),
-        "a sliding window": any(node.op == "attention" and node.attribute.window for node in nodes),
+        "a sliding window": any(onset.name == WINDOW for node in nodes for onset in node.op.onsets(node)),
         c.hidden_act: c.hidden_act not in ("silu", "swish"),
     }
     if found := [feature for feature, used in lacking.items() if used]:

@@ -13,8 +13,8 @@ import kogen
 from kogen.bench.accuracy import Array, relative_error, transformers_logits
 from kogen.cli import options
 from kogen.extras import require_extra
+from kogen.ir.geometry import MAX_ROWS
 from kogen.models.source import open_model
-from kogen.schedule.geometry import MAX_ROWS
 from kogen.text.tokenizer import Tokenizer
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -9,8 +9,8 @@ from pathlib import Path
 from kogen.build_folder import Contents
 from kogen.build_writer import write_folder
 from kogen.io.authorship import Refusal
-from kogen.schedule.phases import Prefill
-from kogen.schedule.program import Schedule
+from kogen.ir.prefill import Prefill
+from kogen.ir.schedule import Schedule
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,8 @@ from pathlib import Path
 from kogen.batching import Batching
 from kogen.build_folder import Contents
 from kogen.built import Build, Resources, report_head
+from kogen.ir.knobs import Settings, read_knobs
+from kogen.ir.schedule import Schedule
 from kogen.models.source import Architecture, Model, ModelName, open_model
 from kogen.parallel import ONE_GPU, Parallelism
 from kogen.planned import Planned, command_line, plan_batch, plan_model
@@ -16,9 +18,7 @@ from kogen.render.kernel import render_kernel
 from kogen.render.prefill import render_prefill
 from kogen.runtime.cards import find_card
 from kogen.schedule.cost import TYPICAL_POSITION, predict
-from kogen.schedule.knobs import Settings, read_knobs
 from kogen.schedule.prefill import plan_prefill
-from kogen.schedule.program import Schedule
 from kogen.settings import spell_settings
 from kogen.target.card import bundled_target_for
 from kogen.target.loading import DEFAULT_TARGET, TargetName, load_target

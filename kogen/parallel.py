@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from numbers import Integral
 
 from kogen.errors import RequestError, ScheduleError
-from kogen.schedule.program import Ranks
+from kogen.ir.schedule import Ranks
 from kogen.target.loading import DEFAULT_TARGET, load_target
 from kogen.target.schema import Target
 

@@ -12,16 +12,16 @@ from typing import TypeVar
 
 from kogen.batching import Batching
 from kogen.checkpoint import hub
-from kogen.dsl.graph import Graph
 from kogen.errors import KogenError, ScheduleError, SpillError
+from kogen.ir.graph import Graph
+from kogen.ir.knobs import Settings, read_knobs
+from kogen.ir.schedule import Schedule
 from kogen.models.narrowing import note_wide, widen
 from kogen.models.shapes import SHAPES
 from kogen.models.source import Architecture, Model, ModelName
 from kogen.parallel import ONE_GPU, Parallelism
-from kogen.schedule.knobs import Settings, read_knobs
+from kogen.schedule.passes.sharding import shard
 from kogen.schedule.planner import plan
-from kogen.schedule.program import Schedule
-from kogen.schedule.sharding import shard
 from kogen.settings import spell_settings
 from kogen.target.loading import bundled_targets
 from kogen.target.schema import Target

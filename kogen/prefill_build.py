@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass, replace
 
 from kogen.build_folder import Contents
 from kogen.built import Build, Resources, report_head
-from kogen.schedule.phases import Prefill
+from kogen.ir.prefill import Prefill
 from kogen.toolchain.kernels import compile_prefill
 
 

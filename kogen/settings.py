@@ -8,7 +8,7 @@ from typing import Any
 
 from kogen.errors import KogenError
 from kogen.io.documents import Document, Keys
-from kogen.schedule.knobs import Settings, read_knobs
+from kogen.ir.knobs import Settings, read_knobs
 
 
 def unquoted(value: Any) -> Any:

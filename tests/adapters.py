@@ -7,7 +7,7 @@ import pytest
 import torch
 import transformers
 
-from kogen.dsl.meaning import Interpreter
+from kogen.ir.meaning import Interpreter
 
 ATTENTION = ["q_proj", "v_proj", "o_proj"]
 

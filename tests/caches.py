@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from kogen.schedule.geometry import TILE_ROWS
-from kogen.schedule.tasks import Attention
+from kogen.ir.geometry import TILE_ROWS
+from kogen.ops.attention.task import AttentionTask
 
 
 def cached_bits(engine, tokens):
@@ -19,7 +19,7 @@ def cached_bits(engine, tokens):
     rows, places = np.transpose(schedule.target.isa.fragment.places())
     dots, found = TILE_ROWS // parts, []
     for routine, task in schedule.tasks():
-        if not isinstance(task, Attention):
+        if not isinstance(task, AttentionTask):
             continue
         units = len(routine.regions) * task.units
         words = raw[pages * task.cache_offset // 2 :][: units * pages * task.page_bytes // 2]

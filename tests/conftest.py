@@ -14,8 +14,8 @@ from hypothesis import settings
 
 from kogen import Simulation
 from kogen.engine import loading
+from kogen.ir import knobs
 from kogen.runtime.cards import find_card
-from kogen.schedule import knobs
 from kogen.target.loading import DEFAULT_TARGET
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")

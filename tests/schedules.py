@@ -1,13 +1,19 @@
 """Makes schedules without a compiler, and spoils them."""
 
+from __future__ import annotations
+
 import inspect
 import re
-from dataclasses import replace
+from dataclasses import is_dataclass, replace
 
 import pytest
 
 import kogen
 from kogen.compiler import render
+from kogen.ir.formula import Step
+from kogen.ir.op import Op
+from kogen.ir.weights import Weight
+from kogen.ops.rope.settings import Rope
 from kogen.target.loading import load_target
 
 
@@ -25,9 +31,11 @@ def swapped(old, new, item):
     """The schedule with `old` replaced wherever it is mentioned, as a consistent planner's mistake would have it."""
     if type(item) is type(old) and item == old:
         return new
+    if isinstance(item, Step):
+        return Step(swapped(old, new, item.term), item.arguments)
     if isinstance(item, tuple):
         return tuple(swapped(old, new, part) for part in item)
-    if type(item).__module__.removeprefix("kogen.schedule.") in ("program", "tasks", "values", "formula"):
+    if is_dataclass(item) and not isinstance(item, Weight | Rope | Op):
         return replace(item, **{name: swapped(old, new, part) for name, part in vars(item).items()})
     return item
 

@@ -12,8 +12,9 @@ from dataclasses import dataclass
 
 from kogen.bench.accuracy import SHORTEST_RANGE
 from kogen.bench.thresholds import Threshold
-from kogen.dsl.graph import Graph
 from kogen.engine.runner import Runner
+from kogen.ir.graph import Graph
+from kogen.ir.op import Kind
 
 SIMULATOR_S = 60.0
 REFERENCE_FLOPS = 1e13  # Of one pass on the CPU, which is about a minute.
@@ -74,11 +75,11 @@ def _within(context: int, reason: str, cost: Callable[[int], float], most: float
 
 def _flops(graph: Graph) -> Callable[[int], float]:
     a_token = a_pair = 0
-    for node in (node for region in graph.regions for node in region.nodes):
-        if node.op == "linear":
-            experts = node.inputs[-1].width // 2 if node.attribute.experts else 1
-            a_token += 2 * experts * node.width * node.attribute.columns
-        elif node.op in ("attention", "select"):
+    for node in graph.nodes:
+        if node.op.kind.streams_weights:
+            experts = node.inputs[-1].width // 2 if node.own_weight.experts else 1
+            a_token += 2 * experts * node.width * node.own_weight.columns
+        elif node.op.kind is Kind.TASK and node.inputs[0].heads:
             a_pair += node.inputs[0].heads * (4 * node.inputs[0].width + _SOFTMAX_FLOPS)
     return lambda tokens: graph.lanes * tokens * (a_token + tokens * a_pair)
 

@@ -8,15 +8,11 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from kogen.bench.accuracy import Array
 from kogen.bench.thresholds import KeyPath, text_settings
-from kogen.dsl.graph import Node
+from kogen.ir.graph import Node
 
 _KEYS = re.compile(r"\w*(soft_?cap(ping)?|logit_cap|swiglu_limit|clip_qkv|_clamp|_clip)(_list|_value)?")
-_SMALLEST = 1e-3  # A bound below this guards a division, or is that of a ReLU.
-_BENT = 0.5  # From here on, tanh is 8% or more from a straight line.
 
 
 @dataclass(frozen=True)
@@ -35,16 +31,8 @@ def caps_in_settings(settings: Mapping[str, Any]) -> dict[KeyPath, float]:
 
 
 def caps_at(node: Node, values: Mapping[Node, Array]) -> Iterator[Cap]:
-    """The clamp `minimum(x, c)` or `maximum(x, c)`, or the soft cap `c * tanh(x)`, if `node` is one."""
-    if node.op not in ("minimum", "maximum", "mul"):
-        return
-    for bound, other in (node.inputs, node.inputs[::-1]):
-        if bound.op != "constant" or not _SMALLEST < abs(bound.attribute) < math.inf:
-            continue
-        if node.op != "mul":
-            yield Cap(abs(bound.attribute), node.where, bool((values[node] != values[other]).any()))
-        elif other.op == "tanh":
-            yield Cap(abs(bound.attribute), node.where, bool((np.abs(values[other.inputs[0]]) > _BENT).any()))
+    """The clamp or the soft cap that `node` is, if it is one."""
+    return (Cap(bound.value, node.where, bound.reached) for bound in node.op.bounds(node, values))
 
 
 def merge_caps(caps: list[Cap]) -> list[Cap]:

@@ -26,10 +26,10 @@ from kogen.bench.accuracy import (
 from kogen.bench.caps import Cap, caps_at, caps_in_settings
 from kogen.bench.choices import Taken
 from kogen.bench.thresholds import key_name
-from kogen.dsl.graph import Graph, Node
-from kogen.dsl.meaning import Interpreter
 from kogen.errors import CheckpointError, ModelError
 from kogen.extras import require_extra
+from kogen.ir.graph import Graph, Node
+from kogen.ir.meaning import Interpreter
 from kogen.models.source import Model
 
 PORT_RATIO = 0.25  # Of bf16's error. A right port is far below it, and differs only in the order of its sums.
@@ -59,14 +59,13 @@ def run_meaning(graph: Graph, interpreter: Interpreter) -> Meaning:
     sent: dict[Node, Array] = {}
     result, choices, caps = np.empty(0, np.float32), [], list[Cap]()
     for region in graph.regions:
-        values = {**sent, region.carry: result} if region.carry else {}
+        values = {**sent, region.residual: result} if region.residual else {}
         for node in region.nodes:
             values[node] = interpreter.evaluate(node, values)
             caps += caps_at(node, values)
-            if node.op == "select":
-                choices.append(Taken(values[node][0].astype(np.int64)))
-            elif node.op == "route" and node.inputs[0].op != "hashed":
-                choices.append(Taken(values[node][0, :, : node.width // 2].astype(np.int64), node.inputs[0].width))
+            if choice := node.op.choice(node):
+                numbers = values[node][0, :, : node.width // 2] if node.op.routes else values[node][0]
+                choices.append(Taken(numbers.astype(np.int64), choice.experts))
         sent |= {node: values[node] for _, node in region.sent}
         result = values[region.result]
     return Meaning(np.concatenate(list(result), axis=1)[:, : graph.vocabulary], choices, caps)

@@ -10,9 +10,9 @@ from numpy.typing import NDArray
 
 from kogen.engine.reuse import common_prefix
 from kogen.engine.runner import Runner
+from kogen.ir.schedule import Schedule
+from kogen.ir.task import Router
 from kogen.runtime.launcher import Order
-from kogen.schedule.program import Schedule
-from kogen.schedule.tasks import Route
 
 _TRACED_TOGETHER = 16  # Positions. A trace takes megabytes for each.
 Choices = Mapping[str, NDArray[np.int64]]  # For each routine with a route: [requests, tokens, layers, chosen].
@@ -27,9 +27,9 @@ class Routing:
     experts_a_step: float
 
 
-def _routes(schedule: Schedule) -> dict[str, tuple[Route, int]]:
+def _routes(schedule: Schedule) -> dict[str, tuple[Router, int]]:
     """With the number of layers that have it."""
-    return {routine.name: (task, len(routine.regions)) for routine, task in schedule.tasks() if isinstance(task, Route)}
+    return {routine.name: (routine.router, len(routine.regions)) for routine in schedule.routines if routine.router}
 
 
 def replay(runner: Runner, replies: Sequence[Sequence[int]], position: int) -> Choices:

@@ -14,11 +14,11 @@ from kogen.bench.routing import Routing, distinct, replay, summarise
 from kogen.bench.together import run_together
 from kogen.engine.jobs import Job
 from kogen.engine.runner import Runner
+from kogen.ir.geometry import TILE_ROWS, tile_bytes
 from kogen.render import abi
 from kogen.render.support import SUPPORT_THREADS, render_support
 from kogen.runtime.device import Device
 from kogen.runtime.launcher import Sampling
-from kogen.schedule.geometry import TILE_ROWS, tile_bytes
 from kogen.target.schema import Target
 
 _READ_BYTES = 16 << 30  # Hundreds of times any cache, and long enough to hide a launch.

@@ -11,21 +11,19 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from kogen.bench.accuracy import SHORTEST_RANGE
-from kogen.dsl.graph import Attention, Graph, Latent, Selection
-from kogen.dsl.rotary import Rope
-from kogen.schedule.program import Schedule
+from kogen.ir.graph import Graph
+from kogen.ir.op import COMPRESSION, INDEXER, ORIGINAL_CONTEXT, WINDOW
+from kogen.ir.schedule import Schedule
 
 KeyPath = tuple[str, ...]
 KERNEL = "the kernel"  # The source of the thresholds that are not the model's.
 
-_WINDOW, _COMPRESSION, _INDEXER = "the window", "the compression ratio", "the indexer's top-k"
-_ORIGINAL_CONTEXT = "RoPE's original context"
 _KINDS = {
-    r"(\w+_)?window(_size|_sizes|_len|_length)?|local_attention|(\w+_)?attention_span|\w+_local_tokens": _WINDOW,
+    r"(\w+_)?window(_size|_sizes|_len|_length)?|local_attention|(\w+_)?attention_span|\w+_local_tokens": WINDOW,
     r"(\w+_)?(attention|attn)_chunk_(size|length)": "the attention chunk",
-    r"(\w+_)?compress(ion)?_rat(e|io)s?|index_compression": _COMPRESSION,
-    r"index(er)?_top_?k": _INDEXER,
-    r"original_max_position_embeddings|initial_context_length": _ORIGINAL_CONTEXT,
+    r"(\w+_)?compress(ion)?_rat(e|io)s?|index_compression": COMPRESSION,
+    r"index(er)?_top_?k": INDEXER,
+    r"original_max_position_embeddings|initial_context_length": ORIGINAL_CONTEXT,
     r"floor_scale": "the attention temperature's step",
 }
 _OTHER_PARTS = re.compile(r"\w*(vision|visual|image|video|audio|speech|quantization)\w*_config")
@@ -56,18 +54,9 @@ def find_thresholds(
 
 
 def of_graph(graph: Graph) -> Iterator[Threshold]:
-    for node in (node for region in graph.regions for node in region.nodes):
-        settings = node.attribute
-        if isinstance(settings, Attention) and settings.window:
-            yield _threshold(_WINDOW, settings.window, node.where)
-        if isinstance(settings, Latent) and settings.every:
-            yield _threshold(_COMPRESSION, settings.every, node.where)
-        if node.op == "pool":
-            yield _threshold(_COMPRESSION, settings.shape[0], node.where)
-        if isinstance(settings, Selection):
-            yield _threshold(_INDEXER, settings.count, node.where, settings.every)
-        if isinstance(settings, Rope) and settings.original_context:
-            yield _threshold(_ORIGINAL_CONTEXT, settings.original_context, node.where)
+    for node in graph.nodes:
+        for onset in node.op.onsets(node):
+            yield _threshold(onset.name, onset.value, node.where, onset.tokens_each)
 
 
 def of_settings(settings: Mapping[str, Any]) -> Iterator[Threshold]:
@@ -78,9 +67,9 @@ def of_settings(settings: Mapping[str, Any]) -> Iterator[Threshold]:
     counts = [(path, value) for path, value in values if type(value) is int and value > 0 and path not in switched_off]
     found = [(kind, value, path) for path, value in counts if (kind := _kind(path))]
     # An indexer chooses among compressed entries, and it is the lightly compressed layers that have one.
-    ratio = min((value for kind, value, _ in found if kind == _COMPRESSION and value > 1), default=1)
+    ratio = min((value for kind, value, _ in found if kind == COMPRESSION and value > 1), default=1)
     for kind, value, path in found:
-        yield _threshold(kind, value, key_name(path), ratio if kind == _INDEXER else 1)
+        yield _threshold(kind, value, key_name(path), ratio if kind == INDEXER else 1)
     if any(path[-1] in ("rope_type", "type") and value == "dynamic" for path, value in values):
         for path, value in counts:
             if path[-1] == "max_position_embeddings":
@@ -113,7 +102,7 @@ def _kind(path: KeyPath) -> str | None:
 def _threshold(name: str, value: int, source: str, tokens_each: int = 1) -> Threshold:
     """Just past a window, only one key in many differs, and rounding hides that. At twice the window, half do."""
     position = value * tokens_each
-    beyond = SHORTEST_RANGE if name == _ORIGINAL_CONTEXT else max(SHORTEST_RANGE, position)
+    beyond = SHORTEST_RANGE if name == ORIGINAL_CONTEXT else max(SHORTEST_RANGE, position)
     return Threshold(name, value, source, position, position + beyond)
 
 

@@ -9,10 +9,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from kogen.bench.choices import Array, Taken
-from kogen.dsl.graph import Graph, Node
 from kogen.engine.runner import Runner
+from kogen.ir.graph import Graph, Node
 from kogen.runtime.prefill import Record
-from kogen.schedule.sharding import shard
+from kogen.schedule.passes.sharding import shard
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Traced:
     @property
     def numbers(self) -> Array:
         """Of a choice."""
-        return self.values[..., : self.node.width // 2] if self.node.op == "route" else self.values
+        return self.values[..., : self.node.width // 2] if self.node.op.routes else self.values
 
 
 @dataclass(frozen=True)
@@ -43,15 +43,12 @@ class Trace:
     @property
     def choices(self) -> list[Traced]:
         """Those that rest on scores, in the order of the graph."""
-        scored = (one for one in self.values if one.node.op == "select" or one.node.op == "route")
-        return [one for one in scored if one.node.inputs[0].op != "hashed"]
+        return [one for one in self.values if one.node.op.choice(one.node)]
 
     @property
     def taken(self) -> list[Taken]:
-        return [
-            Taken(one.numbers[0].astype(np.int64), one.node.inputs[0].width * (one.node.op == "route"))
-            for one in self.choices
-        ]
+        choices = ((one, one.node.op.choice(one.node)) for one in self.values)
+        return [Taken(one.numbers[0].astype(np.int64), choice.experts) for one, choice in choices if choice]
 
 
 def trace(graph: Graph, runner: Runner, tokens: Sequence[int], prefilled: int = 0) -> Trace:
@@ -74,7 +71,7 @@ def trace(graph: Graph, runner: Runner, tokens: Sequence[int], prefilled: int = 
             for value in task.values:
                 own = floats[:, :, value.trace + routine.regions.index(index) * value.size :][:, :, : value.size]
                 own = own.reshape(*own.shape[:2], *[value.slots] * bool(value.slots), value.width)
-                if nodes[value.node].op == "route" and nodes[value.node] in known:
+                if nodes[value.node].op.routes and nodes[value.node] in known:
                     own[:, :prefilled, : value.width // 2] = known[nodes[value.node]]
                 values.append(Traced(index, routine.name, task.name, nodes[value.node], own))
     return Trace(ranks, logits, values, known)

@@ -17,10 +17,10 @@ from kogen.bench.port import Port, Transformers, run_meaning
 from kogen.bench.thresholds import KERNEL, Threshold, find_thresholds
 from kogen.bench.together import run_together
 from kogen.bench.trace import Trace, trace
-from kogen.dsl.graph import Graph, Node, Weight, ordered
-from kogen.dsl.meaning import Interpreter, ReadWeight
 from kogen.engine.jobs import Job
 from kogen.engine.runner import Runner
+from kogen.ir.graph import Graph, Node, ordered
+from kogen.ir.meaning import Interpreter, ReadWeight
 from kogen.models.source import Model
 from kogen.runtime.launcher import Sampling
 from kogen.schedule.prefill import DEFAULT_CHUNK
@@ -182,8 +182,7 @@ def _not_finite(graph: Graph, read: ReadWeight) -> list[str]:
 
 def _interpreters(graph: Graph, traced: Trace, tokens: list[int], read: ReadWeight) -> list[Interpreter]:
     """In fp32 and in bf16, with the kernels' choices."""
-    made = (node for layer in graph.layers for node in layer.nodes if node.op in ("route", "select"))
-    scored = (node for node in made if node.inputs[0].op != "hashed")
+    scored = (node for node in graph.nodes if node.op.choice(node))
     forced = {node: one.numbers[: graph.lanes] for node, one in zip(scored, traced.choices, strict=True)}
     return [Interpreter(tokens, read, storage, graph.lanes, forced) for storage in _STORAGES]
 
@@ -217,16 +216,16 @@ def _check_values(
     for index, values in groupby(traced.values, lambda one: one.region):
         region, last = graph.regions[index], list(known.values())[-1:]
         known = {node: known[node] for earlier in graph.regions[:index] for _, node in earlier.sent if node in known}
-        known |= {region.carry: last[0]} if region.carry else {}
+        known |= {region.residual: last[0]} if region.residual else {}
         for one in values:
             node, title = one.node, f"layer {index - 1}" if region in graph.layers else one.routine
-            if node.op in ("route", "select") and node.inputs[0].op != "hashed":
+            if node.op.choice(node):
                 yield _check_choice(title, one.task, node, one.numbers, known, (exact, rounded))
-            own = slice(node.width // 2 * (node.op == "route"), None)  # A route's numbers would drown its weights.
+            own = slice(node.width // 2 if node.op.routes else 0, None)  # A route's numbers would drown its weights.
             meant = (interpreter.evaluate(node, known)[..., own] for interpreter in (exact, rounded))
             found, fp32, bf16 = (by_rank.swapaxes(0, 1) for by_rank in (one.values[..., own], *meant))
             worst, main = worst_range(found, fp32, bf16, _TASK_RATIO, starts), _main_operator(node, known)
-            name = f"{main.op} {main.attribute}" if isinstance(main.attribute, Weight) else main.op
+            name = f"{main.op.name} {main.weight}" if main.weight else main.op.name
             yield Difference(title, one.task, name, main.where, worst.error, worst.limit)
             known[node] = one.values
 
@@ -245,9 +244,9 @@ def _check_choice(
     gap, kept = shortfall(scores, numbers.astype(np.int64)).max(), scores > _MASKED
     noise = np.abs(scores[kept] - noisy[kept])
     limit = 2 * noise[noise < -_MASKED].max(initial=0)
-    return Difference(title, task, f"the choice of {node.op}", node.where, float(gap), float(limit))
+    return Difference(title, task, f"the choice of {node.op.name}", node.where, float(gap), float(limit))
 
 
 def _main_operator(root: Node, known: dict[Node, Array]) -> Node:
     fused = [node for node in ordered([root], known.__contains__) if node not in known]
-    return next((node for node in fused if node.op in ("attention", "linear", "embedding", "lane_sum")), root)
+    return next((node for node in fused if node.op.principal), root)

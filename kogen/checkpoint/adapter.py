@@ -14,8 +14,9 @@ from kogen.checkpoint.merged import AddedBias, Change, LowRank, Magnitude, Merge
 from kogen.checkpoint.names import DOWN, GATE_UP, Fused, fused, spellings
 from kogen.checkpoint.shards import FLOATS, Entry, read_entries
 from kogen.checkpoint.stored import Stored, Tensors
-from kogen.dsl.graph import Graph, Node, Weight
 from kogen.errors import CheckpointError
+from kogen.ir.graph import Graph, Node
+from kogen.ir.weights import Weight
 
 WEIGHT_FILE = "adapter_model.safetensors"
 MAX_NAME_LENGTH = 256
@@ -64,15 +65,15 @@ class Adapter:
 
     def untie(self, graph: Graph) -> Graph:
         """An adapter may change the embedding and a tied head apart, so each then becomes a weight of its own."""
-        heads = {node.attribute.names for region in graph.regions for node in region.nodes if node.op == "linear"}
+        heads = {node.own_weight.names for node in graph.nodes if node.op.kind.streams_weights}
         tied = {table.names for table in _token_tables(graph) if table.names in heads and self._touches(table)}
 
         def change(node: Node) -> Weight:
-            weight: Weight = node.attribute
+            weight = node.own_weight
             if weight.names not in tied:
                 return weight
             head = tuple(name for name in weight.names if name.endswith("head.weight")) or (_HEAD,)
-            own = head if node.op == "linear" else tuple(name for name in weight.names if name not in head)
+            own = head if node.op.kind.streams_weights else tuple(name for name in weight.names if name not in head)
             self._tied[own] = weight.names
             return replace(weight, names=own)
 
@@ -219,5 +220,4 @@ class Adapter:
 
 
 def _token_tables(graph: Graph) -> list[Weight]:
-    nodes = (node for region in graph.regions for node in region.nodes)
-    return [node.attribute for node in nodes if node.op == "embedding" and node.inputs[0].op == "tokens"]
+    return [table for table in graph.tables("tokens") if table.role == "matrix"]

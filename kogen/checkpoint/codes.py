@@ -11,7 +11,7 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
-from kogen.dsl.graph import GROUP_COLUMNS, Encoding
+from kogen.ir.weights import GROUP_COLUMNS, Encoding
 
 # FP8 is e4m3fn on every GPU, as checkpoints have it. MXFP4 is e2m1, with scales that are biased powers of two.
 _E4M3 = np.arange(256, dtype=np.uint8).view(ml_dtypes.float8_e4m3fn).astype(np.float32)

@@ -11,10 +11,10 @@ from operator import getitem
 from pathlib import Path
 from typing import Any
 
-from kogen.dsl.tensor import caller
 from kogen.errors import CheckpointError, KogenError
 from kogen.io.documents import Document, Schema, read_json, suggestion
 from kogen.io.text_files import MAX_BYTES
+from kogen.ops.core.tensor import caller
 
 MAX_KEYS = 1000
 _log = logging.getLogger("kogen")

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from kogen.checkpoint.shards import Entry
 from kogen.checkpoint.stored import Stored, stored_rows
-from kogen.dsl.graph import Weight
+from kogen.ir.weights import Weight
 
 Floats = NDArray[np.float32]
 _SUMMED_ELEMENTS = 1 << 22

@@ -15,7 +15,7 @@ from typing import Annotated, Literal
 from pydantic import BaseModel, Field, PositiveInt
 
 from kogen.checkpoint.config import Config
-from kogen.dsl.graph import Encoding
+from kogen.ir.weights import Encoding
 
 MAX_EXPRESSION_CHARACTERS = 100_000
 _KEY = "quantization_config"

@@ -14,8 +14,8 @@ from numpy.typing import NDArray
 from kogen.checkpoint.codes import E8M0_BIAS, LARGEST_MXFP4_SCALE, Coded
 from kogen.checkpoint.names import Fused, fused, spellings
 from kogen.checkpoint.shards import FLOATS, INTEGERS, Entry
-from kogen.dsl.graph import GROUP_COLUMNS, Encoding, Weight
 from kogen.errors import CheckpointError
+from kogen.ir.weights import GROUP_COLUMNS, Encoding, Weight
 
 _FP8_SCALES = ("_scale_inv", "_scale", "_weight_scale")  # All multiply, whatever their names say.
 _PAIRS = ("I8", "U8")

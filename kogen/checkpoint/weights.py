@@ -15,8 +15,8 @@ from kogen.checkpoint.adapter import Adapter
 from kogen.checkpoint.codes import Coded, quantise_fp8
 from kogen.checkpoint.merged import Merged
 from kogen.checkpoint.stored import Stored, Tensors
-from kogen.dsl.graph import Weight
 from kogen.errors import CheckpointError
+from kogen.ir.weights import Weight
 
 _COMPARED_ELEMENTS = 1 << 24
 # These serve only to quantise activations or the KV cache.

@@ -23,6 +23,7 @@ from kogen.errors import KogenError
 from kogen.io.authorship import Obstacle, refuse
 from kogen.io.outputs import check_folder
 from kogen.io.terminal import printable
+from kogen.ir.knobs import Settings
 from kogen.parallel import Parallelism
 from kogen.prefill_build import RenderedPrefill
 from kogen.review.changes import count
@@ -30,7 +31,6 @@ from kogen.review.drift import Drift, find_drift, find_strays
 from kogen.review.jobs import Selection, select
 from kogen.review.project import PROJECT_FILE, Job
 from kogen.review.wording import text_lines
-from kogen.schedule.knobs import Settings
 
 
 @click.command()

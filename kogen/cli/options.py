@@ -16,10 +16,10 @@ from typing import Any
 import click
 
 from kogen.batching import DEFAULT_DRAFT_TOKENS, SPECULATIONS, Batching
+from kogen.ir.geometry import MAX_ROWS
 from kogen.models.narrowing import QUANTISERS
 from kogen.runtime.cards import DEVICES
 from kogen.runtime.simulator import Simulation
-from kogen.schedule.geometry import MAX_ROWS
 
 Command = Callable[..., None]
 _log = logging.getLogger("kogen")

@@ -19,11 +19,11 @@ from kogen.errors import DeviceError, KogenError
 from kogen.extras import require_extra
 from kogen.io.outputs import check_file
 from kogen.io.terminal import printable
+from kogen.ir.knobs import Settings
 from kogen.models.narrowing import describe
 from kogen.models.source import Model, open_model
 from kogen.planned import folder_name, plan_model
 from kogen.runtime.cards import choose_card, find_card
-from kogen.schedule.knobs import Settings
 from kogen.settings import spell_settings
 from kogen.target.card import target_on
 from kogen.target.loading import load_target

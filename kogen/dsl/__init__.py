@@ -1,47 +1,40 @@
 """The model language: `import kogen.dsl as kg`."""
 
-from kogen.dsl.functions import (
+from kogen.dsl.functions import gelu, layer_norm, relu, rms_norm, row_mean, silu, softmax, softplus
+from kogen.dsl.tracing import layers
+from kogen.ops.attention.op import attention
+from kogen.ops.core.functions import (
     erf,
     exp,
-    gelu,
-    layer_norm,
     log,
     maximum,
     minimum,
-    relu,
-    rms_norm,
-    row_max,
-    row_mean,
-    row_sum,
     rsqrt,
+    scalar,
     sigmoid,
-    silu,
-    softmax,
-    softplus,
     sqrt,
     tanh,
-    where,
-)
-from kogen.dsl.gathers import concat, pool, recalled, sinkhorn, take
-from kogen.dsl.lanes import Lanes
-from kogen.dsl.latent import latent_attention, select
-from kogen.dsl.operators import (
-    attention,
-    embedding,
-    grouped_linear,
-    heads,
-    linear,
-    positions,
-    rope,
-    scalar,
-    split,
     tied,
     vector,
+    where,
 )
-from kogen.dsl.rotary import Rope
-from kogen.dsl.routing import experts, hashed, top_groups, top_k
-from kogen.dsl.tensor import Expert, Ids, Parameter, Tensor
-from kogen.dsl.tracing import layers
+from kogen.ops.core.tensor import Expert, Ids, Parameter, Tensor
+from kogen.ops.embedding.op import embedding, positions
+from kogen.ops.experts.choices import hashed, top_groups, top_k
+from kogen.ops.experts.op import experts
+from kogen.ops.heads.op import heads
+from kogen.ops.lanes.lanes import Lanes
+from kogen.ops.latent_attention.op import latent_attention
+from kogen.ops.linear.op import grouped_linear, linear
+from kogen.ops.linear.split import split
+from kogen.ops.pool.op import pool
+from kogen.ops.recalled.op import recalled
+from kogen.ops.reduction.op import row_max, row_sum
+from kogen.ops.rope.op import rope
+from kogen.ops.rope.settings import Rope
+from kogen.ops.select.op import select
+from kogen.ops.sinkhorn.op import sinkhorn
+from kogen.ops.take.op import concat, take
 
 __all__ = [
     "Expert",

@@ -1,67 +1,12 @@
-"""Element-wise functions and row reductions, and the norms and activations composed from them."""
+"""The norms and activations that are composed from other operators."""
 
 from __future__ import annotations
 
 import math
 
-from kogen.dsl.tensor import Operand, Parameter, Tensor, elementwise, make, node_of, refuse
-
-
-def exp(x: Tensor) -> Tensor:
-    return elementwise("exp", x)
-
-
-def log(x: Tensor) -> Tensor:
-    return elementwise("log", x)
-
-
-def sqrt(x: Tensor) -> Tensor:
-    return elementwise("sqrt", x)
-
-
-def rsqrt(x: Tensor) -> Tensor:
-    return elementwise("rsqrt", x)
-
-
-def tanh(x: Tensor) -> Tensor:
-    return elementwise("tanh", x)
-
-
-def erf(x: Tensor) -> Tensor:
-    return elementwise("erf", x)
-
-
-def sigmoid(x: Tensor) -> Tensor:
-    return elementwise("sigmoid", x)
-
-
-def maximum(a: Operand, b: Operand) -> Tensor:
-    return elementwise("maximum", a, b)
-
-
-def minimum(a: Operand, b: Operand) -> Tensor:
-    return elementwise("minimum", a, b)
-
-
-def where(condition: Tensor, a: Operand, b: Operand) -> Tensor:
-    """`a` where `condition` is not zero, else `b`. Comparisons give 1 or 0."""
-    return elementwise("where", condition, a, b)
-
-
-def _reduce(op: str, x: Tensor) -> Tensor:
-    node = node_of(x, f"row_{op}")
-    if not node.width:
-        refuse(f"row_{op} of {node.shape}: it is already one number a row")
-    return make(op, (node,), 0, node.heads)
-
-
-def row_sum(x: Tensor) -> Tensor:
-    """The sum along the last axis. It broadcasts back in element-wise work."""
-    return _reduce("sum", x)
-
-
-def row_max(x: Tensor) -> Tensor:
-    return _reduce("max", x)
+from kogen.ops.core.functions import erf, exp, log, maximum, rsqrt, sigmoid, tanh, where
+from kogen.ops.core.tensor import Parameter, Tensor, node_of
+from kogen.ops.reduction.op import row_max, row_sum
 
 
 def row_mean(x: Tensor) -> Tensor:

@@ -3,32 +3,19 @@
 from __future__ import annotations
 
 import traceback
-from collections import defaultdict
 from collections.abc import Callable
-from contextvars import ContextVar
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from kogen.dsl.graph import CHOICES, MAX_LAYERS, MAX_OPERATORS, MAX_REGION_OPERATORS, Graph, Node, Region, ordered
-from kogen.dsl.tensor import Ids, Parameter, Tensor, caller, make, node_of, positive, refuse
 from kogen.errors import KogenError, ModelError
+from kogen.ir.graph import MAX_LAYERS, MAX_OPERATORS, MAX_REGION_OPERATORS, Graph, Node, Region, ordered
+from kogen.ir.op import Surroundings
+from kogen.ops.core.inputs import Residual
+from kogen.ops.core.recording import Recording, recording
+from kogen.ops.core.tensor import Ids, Parameter, Tensor, caller, make, node_of, positive, refuse
 
 Forward = Callable[[Ids, Parameter, Any], Tensor]
-
-
-@dataclass
-class Recording:
-    """A trace in progress. `regions` are finished: the prologue, then layers. `last` is the epilogue's carry."""
-
-    regions: list[Region] = field(default_factory=list)
-    last: Node | None = None
-    lanes: int = 1
-    ports: defaultdict[int, dict[Node, int]] = field(default_factory=lambda: defaultdict(dict))  # Of each region.
-    sums: dict[Node, int] = field(default_factory=dict)  # The region in which each lane sum was asked for.
-
-
-recording: ContextVar[Recording] = ContextVar("recording")
 
 
 def layers(block: Callable[[Tensor, int], Tensor], x: Tensor, count: int) -> Tensor:
@@ -44,14 +31,14 @@ def layers(block: Callable[[Tensor, int], Tensor], x: Tensor, count: int) -> Ten
         refuse(f"the model has {count:,} layers; the limit is {MAX_LAYERS}")
     operators = 0
     for index in range(count):
-        carry = make("carry", (), first.width)
-        result = block(carry, index)
+        residual = make(Residual(), (), first.width)
+        result = block(residual, index)
         if not isinstance(result, Tensor) or (result.node.width, result.node.heads) != (first.width, 0):
             refuse(f"layer {index} returns {result!r}; it must return a tensor like the one it takes, {first.shape}")
-        regions.append(_region(carry.node, result))
+        regions.append(_region(residual.node, result))
         if (operators := operators + len(regions[-1].nodes)) > MAX_OPERATORS:
             refuse(f"the first {index + 1} layers have more than the limit of {MAX_OPERATORS:,} operators")
-    last = make("carry", (), first.width)
+    last = make(Residual(), (), first.width)
     record.last = last.node
     return last
 
@@ -87,12 +74,12 @@ def trace(forward: Forward, config: Any) -> Graph:
 def trace_with_mtp(forward: Forward, mtp: Forward | None, config: Any) -> list[Graph]:
     """The model's graph and, with `mtp`, that of the layer which drafts from its last layer's results."""
     graph = trace(forward, config)
-    for node in (node for node in graph.prologue.nodes if node.op == "recalled"):
+    for node in (node for node in graph.prologue.nodes if node.op.given == "recalled"):
         raise ModelError(f"{node.where}: kg.recalled belongs in mtp, not in forward")
     if mtp is None:
         return [graph]
     drafter, width = trace(mtp, config), graph.prologue.result.width
-    for node in (node for node in drafter.prologue.nodes if node.op == "recalled" and node.width != width):
+    for node in (node for node in drafter.prologue.nodes if node.op.given == "recalled" and node.width != width):
         raise ModelError(f"{node.where}: this recalls {node.width} elements, but the model's layers carry {width}")
     return [replace(graph, recalled=True), drafter]
 
@@ -108,16 +95,16 @@ def authors_error(error: Exception | SystemExit, where: str) -> ModelError:
     return ModelError(f"{f'{file}:{lines[-1]}' if lines else where}: {type(error).__name__}: {error}")
 
 
-def _region(carry: Node | None, result: Tensor) -> Region:
+def _region(residual: Node | None, result: Tensor) -> Region:
     """A region ends in work on single elements, so that each element of its result has an owner."""
-    return Region(carry, (result * 1.0 if result.node.op in ("attention", "carry") else result).node)
+    return Region(residual, result.node.op.with_owner(result.node))
 
 
 def _with_sends(regions: list[Region]) -> list[Region]:
     """Only what some region receives is sent."""
     sent: list[dict[int, Node]] = [{} for _ in regions]
     for index, region in enumerate(regions):
-        for found in (node.attribute for node in region.nodes if node.op == "lane_sum"):
+        for found in (node.message for node in region.nodes if node.message):
             sent[index - found.delay][found.port] = found.source
     return [replace(region, sent=tuple(sorted(ports.items()))) for region, ports in zip(regions, sent, strict=True)]
 
@@ -128,24 +115,20 @@ def _check_region(region: Region, index: int, record: Recording) -> None:
             f"{region.result.where}: this takes {len(nodes):,} operators; the limit is {MAX_REGION_OPERATORS:,} in a "
             "layer, and before and after the layers"
         )
+    around = Surroundings(
+        part="prologue" if index == 0 else "layer" if index < len(record.regions) else "epilogue",
+        result=region.result,
+        users=region.users,
+        routes=[node for node in nodes if node.op.routes],
+        outside_routes=set(ordered([region.result], lambda node: node.op.routes)),
+    )
     for node in nodes:
-        foreign = any(source.op == "carry" and source is not region.carry for source in node.inputs)
+        foreign = any(source.op.given == "residual" and source is not region.residual for source in node.inputs)
         if foreign or record.sums.get(node, index) != index:
             raise ModelError(f"{node.where}: this uses a value of another layer; only the returned tensor passes on")
-        if node.op == "recalled" and index > 0:
-            raise ModelError(f"{node.where}: kg.recalled belongs before kg.layers")
-        if node.op != "attention" and any(source.op == "select" for source in node.inputs):
-            raise ModelError(f"{node.where}: the result of kg.select serves only as `chosen` in kg.latent_attention")
-        if node.op in ("attention", "route", "pool") and not 0 < index < len(record.regions):
-            raise ModelError(f"{node.where}: {node.op.replace('route', 'kg.experts')} belongs inside kg.layers")
-    if len(routes := [node for node in nodes if node.op == "route"]) > 1:
-        raise ModelError(f"{routes[1].where}: a layer has one kg.experts at most")
-    for node in ordered([region.result], lambda node: node.op == "route"):
-        if node.op in CHOICES:
-            raise ModelError(f"{node.where}: the result of {node.op} serves only to choose and weigh experts")
-    if region.result.op == "select":
-        raise ModelError(f"{region.result.where}: the result of kg.select serves only as `chosen` in attention")
+        if error := node.op.misuse(node, around):
+            raise error
     if region.result.slots:
         raise ModelError(f"{region.result.where}: an expert's tensor leaves only through the result of kg.experts")
-    if region.carry is not None and region.carry not in nodes:
+    if region.residual is not None and region.residual not in nodes:
         raise ModelError(f"{region.result.where}: this result ignores the tensor that kg.layers passed to it")

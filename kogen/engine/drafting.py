@@ -10,8 +10,8 @@ from array import array
 from dataclasses import dataclass
 
 from kogen.engine.jobs import Job
+from kogen.ir.schedule import Drafter, Schedule
 from kogen.schedule.cost import TYPICAL_POSITION, predict
-from kogen.schedule.program import Drafter, Schedule
 
 _LEAST_BREAK_EVEN = 0.1
 _REPEAT_TOKENS = 6  # Lookup is tried again when this many tokens in a row have come before.

@@ -21,6 +21,8 @@ from kogen.engine.prompts import Prompt
 from kogen.engine.runner import Runner
 from kogen.engine.tokenizer_loading import TokenizerLoading
 from kogen.errors import RequestError
+from kogen.ir.knobs import Knobs, read_knobs
+from kogen.ir.schedule import Schedule
 from kogen.models.source import Architecture, Model, ModelName, Source
 from kogen.parallel import Parallelism
 from kogen.planned import Planned, plan_batch, plan_model
@@ -36,8 +38,6 @@ from kogen.runtime.peers import choose_cards, close_devices, open_devices
 from kogen.runtime.resident import Resident
 from kogen.runtime.simulator import SCALED_DOWN_SMS, Simulation, simulate_gpus
 from kogen.runtime.upload import upload_weights
-from kogen.schedule.knobs import Knobs, read_knobs
-from kogen.schedule.program import Schedule
 from kogen.target.card import target_on
 from kogen.target.loading import DEFAULT_TARGET, TargetName, load_target
 from kogen.target.schema import Target

@@ -7,13 +7,13 @@ from collections.abc import Sequence
 from typing import Any
 
 from kogen.errors import DeviceError, ScheduleError, ToolchainError
+from kogen.ir.prefill import Prefill
+from kogen.ir.schedule import Schedule
 from kogen.render.prefill import render_prefill
 from kogen.runtime.device import Device
 from kogen.runtime.memory import ModelMemory
 from kogen.runtime.prefill import Prefiller
-from kogen.schedule.phases import Prefill
 from kogen.schedule.prefill import DEFAULT_CHUNK, plan_prefill
-from kogen.schedule.program import Schedule
 from kogen.target.card import Card
 from kogen.toolchain.kernels import compile_prefill
 

@@ -10,7 +10,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 import kogen.dsl as kg
 from kogen.checkpoint.config import Config
-from kogen.dsl.graph import MAX_COUNT, MAX_HEADS, MAX_LAYERS, MAX_WIDTH
+from kogen.ir.graph import MAX_COUNT, MAX_HEADS, MAX_LAYERS, MAX_WIDTH
 from kogen.models.rope import read_rope
 
 ACTIVATIONS: dict[str, Callable[[kg.Tensor], kg.Tensor]] = {

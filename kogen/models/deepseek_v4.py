@@ -11,11 +11,11 @@ from pydantic import Field, NonNegativeInt, PositiveFloat
 
 import kogen.dsl as kg
 from kogen.checkpoint.config import Config
-from kogen.dsl.gathers import MAX_SINKHORN_SIZE
-from kogen.dsl.graph import MAX_LAYERS
+from kogen.ir.graph import MAX_LAYERS
 from kogen.models.decoder import ACTIVATIONS, Count, Settings, Size, check_activation
 from kogen.models.mixture import Chosen, Experts, check_chosen
 from kogen.models.rope import RopeSettings, build_rope, rope_key, rope_settings
+from kogen.ops.sinkhorn.op import MAX_SINKHORN_SIZE
 
 Compressed = Literal["compressed_sparse_attention", "heavily_compressed_attention"]
 _SLIDING, _SPARSE, _HEAVY = "sliding_attention", "compressed_sparse_attention", "heavily_compressed_attention"

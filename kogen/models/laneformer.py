@@ -11,8 +11,8 @@ from pydantic import BaseModel, ConfigDict, Field, StrictInt
 
 import kogen.dsl as kg
 from kogen.checkpoint.config import Config
-from kogen.dsl.graph import MAX_LANES
 from kogen.io.documents import suggestion
+from kogen.ir.graph import MAX_LANES
 from kogen.models.decoder import Count, Heads, Layers, LayerTypes, Size
 from kogen.models.rope import read_rope
 

@@ -9,7 +9,7 @@ from pydantic import Field
 
 import kogen.dsl as kg
 from kogen.checkpoint.config import Config
-from kogen.dsl.routing import MAX_CHOSEN, MAX_EXPERTS
+from kogen.ops.experts.choices import MAX_CHOSEN, MAX_EXPERTS
 
 Experts = Annotated[int, Field(gt=0, le=MAX_EXPERTS)]
 Chosen = Annotated[int, Field(gt=0, le=MAX_CHOSEN)]

@@ -10,8 +10,9 @@ from dataclasses import replace
 from kogen.checkpoint.merged import Merged
 from kogen.checkpoint.quantisation import Quantisation
 from kogen.checkpoint.weights import WeightFiles
-from kogen.dsl.graph import GROUP_COLUMNS, Encoding, Graph, Node, Weight, ordered
 from kogen.errors import RequestError
+from kogen.ir.graph import Graph, Node, ordered
+from kogen.ir.weights import GROUP_COLUMNS, Encoding, Weight
 
 QUANTISERS = ("fp8",)
 _WHOLE_COLUMNS = GROUP_COLUMNS["mxfp4"]
@@ -40,15 +41,12 @@ def narrow(
 
     `to_fp8` quantises the 16-bit ones.
     """
-    nodes = [node for region in graph.regions for node in region.nodes]
-    tables = {node.attribute.names for node in nodes if node.op == "embedding"}
-    # Embeddings, the head and what rates or chooses lose most by rounding, and publishers leave them wide too.
-    ratings = [source for node in nodes if node.op in ("route", "sinkhorn", "pool") for source in node.inputs]
-    ratings += (node.inputs[1] for node in nodes if node.op == "select")
-    touchy = {
-        node.attribute.names for node in ordered(ratings, lambda node: node.op == "linear") if node.op == "linear"
-    }
-    ordinary = {node.attribute.names for layer in graph.layers for node in layer.nodes if node.op == "linear"} - touchy
+    nodes = graph.nodes
+    tables = {node.weight.names for node in nodes if node.weight and not _is_product(node)}
+    # Embeddings, the head and what rates or chooses lose most by rounding, and publishers leave them in 16 bits too.
+    ratings = [source for node in nodes for source in node.op.sensitive_inputs(node)]
+    touchy = {node.own_weight.names for node in ordered(ratings, _is_product) if _is_product(node)}
+    ordinary = {node.own_weight.names for layer in graph.layers for node in layer.nodes if _is_product(node)} - touchy
     left_wide: dict[str, list[Weight]] = defaultdict(list)
     # A model has one kind of FP8, so that its matrices can share tasks. Blocks can hold a row's scale too.
     fp8: Encoding = "fp8_blocks" if stored and stored.block else "fp8"
@@ -71,8 +69,8 @@ def narrow(
         return {("fp8", stored.block[1] if stored.block else weight.all_columns)}
 
     def change(node: Node) -> Weight:
-        weight: Weight = node.attribute
-        if node.op != "linear" or weight.names in tables:
+        weight = node.own_weight
+        if not _is_product(node) or weight.names in tables:
             return weight
         found = forms(weight)
         quantised = to_fp8 and weight.names in ordinary and not any(encoding for encoding, _ in found)
@@ -89,6 +87,10 @@ def narrow(
     for why, weights in left_wide.items():
         note_wide(weights, why)
     return narrowed
+
+
+def _is_product(node: Node) -> bool:
+    return node.op.kind.streams_weights
 
 
 def _obstacle(weight: Weight, forms: set[_Form]) -> str | None:
@@ -108,7 +110,7 @@ def _obstacle(weight: Weight, forms: set[_Form]) -> str | None:
 
 
 def widen(graph: Graph) -> Graph:
-    return graph.with_weights(lambda node: replace(node.attribute, encoding=None))
+    return graph.with_weights(lambda node: replace(node.own_weight, encoding=None))
 
 
 def note_wide(weights: Iterable[Weight], why: str) -> None:

@@ -17,9 +17,10 @@ from kogen.checkpoint.location import CONFIG_FILE, Checkpoint, locate, weights_p
 from kogen.checkpoint.shards import read_entries
 from kogen.checkpoint.stored import Tensors
 from kogen.checkpoint.weights import WeightFiles
-from kogen.dsl.graph import Graph, Weight
 from kogen.dsl.tracing import Forward, authors_error, trace_with_mtp
 from kogen.errors import CheckpointError, KogenError, ModelError
+from kogen.ir.graph import Graph
+from kogen.ir.weights import Weight
 from kogen.models import (
     deepseek,
     deepseek_v4,

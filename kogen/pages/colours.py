@@ -1,9 +1,9 @@
 """A phase has a shade of its kind's colour, so that a profile and a plan read alike."""
 
+from kogen.ir.clock import Activity
 from kogen.render.abi import Phase
-from kogen.schedule.cost import Kind
 
-KIND_COLOURS: dict[Kind, str] = {
+KIND_COLOURS: dict[Activity, str] = {
     "streaming": "#2b6cb0",
     "waiting": "#e8833a",
     "attention": "#8e5cc4",

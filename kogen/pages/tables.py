@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from itertools import groupby
 from typing import Any
 
-from kogen.schedule.cost import KINDS, Breakdown, TaskTime
+from kogen.schedule.cost import ACTIVITIES, Breakdown, TaskTime
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ def task_table(title: str, tasks: Sequence[TaskTime], columns: Sequence[Mapping[
 
     `columns` divides each task's time in a token otherwise than by kind.
     """
-    parts = columns or [{kind: task.us.get(kind, 0.0) for kind in KINDS} for task in tasks]
+    parts = columns or [{kind: task.us.get(kind, 0.0) for kind in ACTIVITIES} for task in tasks]
     total = sum(sum(part.values()) for part in parts)
 
     def row(name: str, members: Sequence[int], repeats: int, is_sum: bool) -> Row:
@@ -66,4 +66,4 @@ def task_table(title: str, tasks: Sequence[TaskTime], columns: Sequence[Mapping[
 def task_figures(task: TaskTime) -> dict[str, Any]:
     """For JSON. Times are those of all repeats in one token."""
     names = {"routine": task.routine, "task": task.task, "repeats": task.repeats}
-    return {**names, "us": sum(task.us.values()), "us_by_kind": {kind: task.us.get(kind, 0.0) for kind in KINDS}}
+    return {**names, "us": sum(task.us.values()), "us_by_kind": {kind: task.us.get(kind, 0.0) for kind in ACTIVITIES}}

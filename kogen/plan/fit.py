@@ -5,8 +5,8 @@ from __future__ import annotations
 from bisect import bisect_right
 from dataclasses import dataclass
 
+from kogen.ir.schedule import Schedule
 from kogen.runtime.footprint import Footprint, footprint
-from kogen.schedule.program import Schedule
 
 
 @dataclass(frozen=True)

@@ -8,14 +8,15 @@ from statistics import fmean
 
 from kogen.engine.loading import MAX_CONTEXT, choose_context
 from kogen.errors import RequestError, ScheduleError
+from kogen.ir.clock import Sums
+from kogen.ir.knobs import Settings, read_knobs
+from kogen.ir.schedule import Schedule
 from kogen.models.source import Architecture, ModelName, open_model
 from kogen.parallel import GPU_COUNTS, ONE_GPU, Parallelism
 from kogen.plan.fit import Fit, find_fit
 from kogen.plan.link import LinkCost, link_cost, with_instant_link
 from kogen.planned import Planned, plan_model
-from kogen.schedule.cost import KINDS, Prediction, Sums, predict
-from kogen.schedule.knobs import Settings, read_knobs
-from kogen.schedule.program import Schedule
+from kogen.schedule.cost import ACTIVITIES, Prediction, predict
 from kogen.target.loading import DEFAULT_TARGET
 from kogen.target.schema import Target
 from kogen.tune.lookup import Tuning
@@ -128,7 +129,7 @@ def mean_prediction(schedule: Schedule, positions: range, size: int, sums: Sums 
     chosen = (positions[(2 * n + 1) * len(positions) // (2 * count)] for n in range(count))
     samples = [predict(schedule, position, sums=sums) for position in chosen]
     tasks = tuple(
-        replace(alike[0], us={kind: fmean(task.us.get(kind, 0.0) for task in alike) for kind in KINDS})
+        replace(alike[0], us={kind: fmean(task.us.get(kind, 0.0) for task in alike) for kind in ACTIVITIES})
         for alike in zip(*(sample.tasks for sample in samples), strict=True)
     )
     memory_us = size / schedule.target.memory.read_bytes_per_s * 1e6

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
+from kogen.ir.schedule import Schedule
 from kogen.schedule.cost import Prediction
-from kogen.schedule.program import Schedule
 
 
 @dataclass(frozen=True)

@@ -5,13 +5,13 @@ from __future__ import annotations
 import colorsys
 from collections.abc import Sequence
 
+from kogen.ir.geometry import ceil_div
 from kogen.pages.colours import KIND_COLOURS
 from kogen.plan import report
 from kogen.plan.chip import Block, Chip, Cluster, Side
 from kogen.plan.forecast import Forecast
 from kogen.plan.sheet import GAP, INNER, LETTER, MARGIN, Box, Sheet, Text
-from kogen.schedule.cost import KINDS, TaskTime
-from kogen.schedule.geometry import ceil_div
+from kogen.schedule.cost import ACTIVITIES, TaskTime
 
 _CELL_WIDTH, _CELL_HEIGHT, _LOAD_HEIGHT = 25, 38, 20
 _BAR_HEIGHT = 30
@@ -90,7 +90,7 @@ def _draw_layer(sheet: Sheet, tasks: Sequence[TaskTime]) -> None:
     x, top = float(MARGIN), sheet.y + 4
     for task in tasks:
         start, us = x, sum(task.us.values()) / repeats
-        for kind in sorted(KINDS, key=lambda kind: kind != "waiting"):  # A task waits for its input first.
+        for kind in sorted(ACTIVITIES, key=lambda kind: kind != "waiting"):  # A task waits for its input first.
             if width := INNER * task.us.get(kind, 0.0) / total:
                 tip = f"{task.task}, {kind}: {task.us[kind] / repeats:,.2f} us, predicted"
                 sheet.boxes.append(Box("time", x, top, width, _BAR_HEIGHT, KIND_COLOURS[kind], tip))

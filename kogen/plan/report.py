@@ -8,11 +8,11 @@ from dataclasses import asdict
 from typing import Any
 
 from kogen.io.terminal import printable
+from kogen.ir.schedule import Schedule
 from kogen.models.narrowing import describe
 from kogen.pages.tables import kind_table, task_figures, task_table
 from kogen.plan.chip import Block, Chip
 from kogen.plan.forecast import CALIBRATED_ON, Forecast
-from kogen.schedule.program import Schedule
 from kogen.target.isa import SM_NAMES
 
 _BOTTLENECKS = {

@@ -7,10 +7,13 @@ from dataclasses import dataclass
 from typing import Literal, get_args
 
 from kogen.errors import ScheduleError
+from kogen.ir.clock import Sums
+from kogen.ir.formula import find_terms
+from kogen.ir.schedule import Schedule
+from kogen.ir.terms import RankSum
 from kogen.parallel import GPU_COUNTS, Parallelism
 from kogen.plan.forecast import Forecast, mean_prediction
-from kogen.schedule.cost import Prediction, Sums
-from kogen.schedule.program import Schedule
+from kogen.schedule.cost import Prediction
 
 Scheme = Literal["TP", "DTP"]
 SCHEMES: tuple[Scheme, ...] = get_args(Scheme)
@@ -41,7 +44,7 @@ class Scaling:
 
 def _delays(schedule: Schedule) -> bool:
     tasks = (task for routine in schedule.routines[1:-1] for task in routine.tasks)
-    return any(one.delay for task in tasks for formula in task.formulas for one in formula.attributes("ranks"))
+    return any(term.delay for task in tasks for term in find_terms(task.formulas, RankSum))
 
 
 def _predictions(plan: Forecast | None, as_written: Scheme) -> dict[Scheme, Prediction]:

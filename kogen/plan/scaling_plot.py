@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import math
 
+from kogen.ir.geometry import ceil_div
 from kogen.pages.colours import KIND_COLOURS
 from kogen.plan import scaling_report
 from kogen.plan.report import counted
 from kogen.plan.scaling import SCHEMES, Scaling, Scheme
 from kogen.plan.sheet import GAP, LINE, MARGIN, WIDTH, Box, Curve, Sheet, Text
-from kogen.schedule.geometry import ceil_div
 
 _LEFT, _RIGHT, _HEIGHT = MARGIN + 130, WIDTH - MARGIN, 340
 _MOST_STEPS = 6

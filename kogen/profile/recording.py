@@ -11,16 +11,13 @@ from kogen.bench.together import run_together
 from kogen.engine.jobs import Job
 from kogen.engine.runner import Runner
 from kogen.errors import DeviceError
+from kogen.ir.schedule import Schedule
 from kogen.render import abi
 from kogen.runtime.launcher import Order, Sampling
-from kogen.schedule.geometry import ceil_div
-from kogen.schedule.program import Schedule
-from kogen.schedule.tasks import Attention, LatentAttention, Route, Select
 
 SPAN = np.dtype(
     [("block", "u2"), ("step", "u2"), ("region", "u2"), ("task", "u2"), ("phase", "u1"), ("start", "f8"), ("end", "f8")]
 )
-_MARKS_FOR_A_HEAD = 16
 
 
 @dataclass(frozen=True)
@@ -44,27 +41,7 @@ class Timeline:
 
 def _most_marks(schedule: Schedule) -> int:
     """That a block makes in one step."""
-    total, grid = 2, schedule.grid
-    for routine, task in schedule.tasks():
-        waits = sum(len(formula.attributes("received")) for formula in task.formulas)
-        if isinstance(task, Attention):
-            marks = task.units_per_l2 * (_MARKS_FOR_A_HEAD + 3 * (waits + 1))
-        elif isinstance(task, LatentAttention):
-            jobs = ceil_div(grid.rows * task.units * task.splits, grid.blocks)
-            marks = jobs * (_MARKS_FOR_A_HEAD + 2 * grid.rows + task.unit_heads)
-        elif isinstance(task, Select):
-            marks = grid.rows * (_MARKS_FOR_A_HEAD + grid.rows + task.heads)
-        elif isinstance(task, Route):
-            marks = 3
-        else:
-            sums, (tiles, _) = len(task.formulas[-1].attributes("ranks")), task.streamed_tiles()
-            groups = ceil_div(ceil_div(tiles, grid.blocks) * grid.rows, task.group_tiles)
-            groups += max((sweep.groups - 1 for sweep in task.sweeps), default=0)
-            chunks = max((sweep.chunks for sweep in task.sweeps), default=0)
-            chunks *= grid.rows * task.route.chosen if task.route and task.mixes else 1
-            marks = groups * (chunks * (waits + 3) + 2 + sums) + 3
-        total += marks * len(routine.regions)
-    return total
+    return 2 + sum(task.most_marks(schedule.grid) * len(routine.regions) for routine, task in schedule.tasks())
 
 
 def record(runner: Runner, position: int, tokens: int, sampling: Sampling) -> Timeline:

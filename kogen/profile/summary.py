@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import numpy as np
 
+from kogen.ir.clock import Activity
 from kogen.profile.recording import Timeline
 from kogen.render.abi import Phase
-from kogen.schedule.cost import Breakdown, Kind, TaskTime
+from kogen.schedule.cost import Breakdown, TaskTime
 
-KINDS: dict[Phase, Kind] = {
+KINDS: dict[Phase, Activity] = {
     Phase.WAIT: "waiting",
     Phase.PREPARE: "arithmetic",
     Phase.MULTIPLY: "streaming",

@@ -8,8 +8,8 @@ from itertools import pairwise
 import numpy as np
 from numpy.typing import NDArray
 
+from kogen.ir.schedule import Schedule
 from kogen.profile.recording import Timeline
-from kogen.schedule.program import Schedule
 
 
 @dataclass(frozen=True)

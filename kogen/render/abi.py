@@ -9,7 +9,7 @@ from enum import IntEnum
 from functools import cache
 from typing import Any
 
-from kogen.schedule.geometry import MAX_BATCH_VOCABULARY
+from kogen.ir.geometry import MAX_BATCH_VOCABULARY
 
 _SCALARS: dict[str, Any] = {
     "int": ctypes.c_int32,

@@ -5,24 +5,29 @@ from __future__ import annotations
 from collections.abc import Iterator
 from itertools import accumulate
 
+from kogen.ir.formula import terms_of
+from kogen.ir.geometry import ceil_div, tile_bytes
+from kogen.ir.library import Library, join_libraries
+from kogen.ir.schedule import Grid, Routine, Schedule
+from kogen.ir.task import View, all_states
+from kogen.ir.weight_stream import WeightStream
 from kogen.render import abi
-from kogen.render.entries import latent_view, select_view
 from kogen.render.sources import Prelude, fill, in_comment, prelude_view
-from kogen.render.spelling import FUNCTIONS, camel, exchange_constant, link_constant
-from kogen.render.tasks import View, attention_view, projection_view, route_view
-from kogen.schedule.geometry import LATENT_SPAN, TALLY_BINS, TALLY_ROUNDS, ceil_div, tile_bytes
-from kogen.schedule.program import Routine, Schedule
-from kogen.schedule.settings import spans
-from kogen.schedule.tasks import Attention, LatentAttention, Projection, Route, Select, Task, gathers, histories
+from kogen.schedule.settings import layers_of
 
 _COARSEST_TIMER_US = 2  # How long a profile waits for the timer to move.
+_PAGE_FENCES = Library(40, "library/page_fences.j2")
 
 
 def render_kernel(schedule: Schedule, prelude: Prelude, command: str, profile: bool = False) -> str:
     """`command` goes in the banner. With `profile`, the kernel records when each phase ends."""
     every = [(model, routine) for model in schedule.models for routine in model.routines]
     streamed = [
-        [(routine, task) for task in routine.tasks if isinstance(task, Projection) and task.weights]
+        [
+            _segment_view(f"{routine.name}_{task.name}", task.stream, schedule.grid)
+            for task in routine.tasks
+            if task.stream
+        ]
         for _, routine in every
     ]
     places = {
@@ -30,10 +35,13 @@ def render_kernel(schedule: Schedule, prelude: Prelude, command: str, profile: b
         for kind, (model, routine) in enumerate(every)
         for member, region in enumerate(routine.regions)
     }
-    tasks = [task for _, routine in every for task in routine.tasks]
-    used = {term.op for task in tasks for formula in task.formulas for term in formula.terms}
-    sinks = any(isinstance(task, Attention | LatentAttention) and task.sinks for task in tasks)
-    routines = [_routine_view(routine, kind, model, sinks) for kind, (model, routine) in enumerate(every)]
+    tasks = schedule.all_tasks
+    terms = terms_of(formula for task in tasks for formula in task.formulas)
+    routines = [_routine_view(routine, kind, model) for kind, (model, routine) in enumerate(every)]
+    needed = [library for routine in routines for task in routine["tasks"] for library in task["code"].libraries]
+    needed += (library for term in terms for library in term.libraries)
+    needed += (library for task in tasks for state in all_states(task) for library in state.libraries)
+    libraries, values = join_libraries([*needed, _PAGE_FENCES] if schedule.shares_pages else needed)
     own = len(schedule.routines)
     models = [{"prefix": "", "first_region": 0, "layers": "kLayers", "classes": routines[1 : own - 1]}]
     if schedule.draft:
@@ -62,18 +70,15 @@ def render_kernel(schedule: Schedule, prelude: Prelude, command: str, profile: b
         timer_bit=hex(abi.TIMER_MARK),
         timer_step_cycles=round(_COARSEST_TIMER_US * schedule.target.compute.clock_mhz),
         counters=any(exchange.arrivals for exchange in schedule.exchanges),
-        functions=[function for name, function in FUNCTIONS.items() if name in used],
-        exchanges=[{**vars(exchange), "constant": exchange_constant(exchange)} for exchange in schedule.exchanges],
-        segments=[_segment_view(routine, task, schedule) for pairs in streamed for routine, task in pairs],
+        exchanges=schedule.exchanges,
+        segments=[segment for segments in streamed for segment in segments],
         first_segments=[0, *accumulate(map(len, streamed))],
         regions=[places[region] for region in sorted(places)],
-        used=used,
+        used={term.kind for term in terms},
         recall=any(value.recall for task in tasks for value in task.values),
-        library=_library(schedule, tasks),
-        latent_span=LATENT_SPAN,
-        tally_rounds=TALLY_ROUNDS,
-        tally_bins=TALLY_BINS,
-        sinks=sinks,
+        libraries=libraries,
+        kernel=values,
+        weight_type=schedule.weight_type,
         routed=bool(schedule.routes),
         in_turns=schedule.stream.in_turns,
         shares_pages=schedule.shares_pages,
@@ -82,35 +87,13 @@ def render_kernel(schedule: Schedule, prelude: Prelude, command: str, profile: b
     )
 
 
-def _library(schedule: Schedule, tasks: list[Task]) -> list[str]:
-    """The templates that only some kernels need, in order."""
-    attention, latent, select, route = (
-        any(isinstance(task, kind) for task in tasks) for kind in (Attention, LatentAttention, Select, Route)
-    )
-    needed = {
-        "history": any(map(histories, tasks)),
-        "gathers": any(map(gathers, tasks)),
-        "pages": attention,
-        "page_fences": schedule.shares_pages,
-        "heads": attention or latent or route,
-        "merging": attention or latent,
-        "attention": attention,
-        "entries": latent,
-        "latent": latent,
-        "scan": select,
-        "select": select,
-        "routing": route,
-        "experts": route,
-    }
-    return [name for name, wanted in needed.items() if wanted]
-
-
-def _constants(schedule: Schedule) -> list[str]:
+def _constants(schedule: Schedule) -> list[dict[str, int]]:
+    """A line of the source for each."""
     grid, stream, shared, placement = schedule.grid, schedule.stream, schedule.shared, schedule.placement
     ahead = ("prefetch_stages", "prefetch_gap_cycles") if stream.strategy == "bulk" else ("stage_warps", "stage_loads")
     pages = ceil_div(schedule.copied_bytes, placement.page_bytes)
     copies = {"piece_words": placement.piece_bytes // 4, "page_words": placement.page_bytes // 4, "copied_pages": pages}
-    lines: list[dict[str, int]] = [
+    return [
         {
             "layers": schedule.layers,
             "vocabulary": schedule.sampled_vocabulary,
@@ -123,7 +106,11 @@ def _constants(schedule: Schedule) -> list[str]:
         *([{"most_chosen": max(route.chosen for route in schedule.routes)}] if schedule.routes else []),
         {name: getattr(grid, name) for name in ("blocks", "warps", "consumers", "threads", "rows")},
         {"xcds": placement.xcds, "l2s": placement.l2s, "copies": placement.copies, **(copies if pages else {})},
-        {name: getattr(grid, name) for name in ("launch_registers", "feeder_registers", "registers")},
+        {
+            "launch_registers": grid.launch_registers,
+            "feeder_registers": grid.producer_registers,
+            "registers": grid.registers,
+        },
         {name: getattr(grid, name) for name in ("stage_columns", "stage_bytes", "batch_loads", "held_fragments")},
         {
             name: getattr(stream, name)
@@ -133,10 +120,6 @@ def _constants(schedule: Schedule) -> list[str]:
         {"shared_bytes": shared.total_bytes, "workspace_bytes": shared.workspace_bytes},
         {name: getattr(shared, name) for name in ("dot_tiles", "reductions", "kept_floats")},
         *({f"finish_{finish.name}": finish.value for finish in list(abi.Finish)[n : n + 4]} for n in (0, 4)),
-    ]
-    return [
-        *(f"constexpr int {', '.join(f'k{camel(name)} = {value}' for name, value in line.items())};" for line in lines),
-        f"constexpr Narrow kWeightType = Narrow::{schedule.weight_type};",
     ]
 
 
@@ -153,7 +136,7 @@ def _link_views(schedule: Schedule) -> list[View]:
     firsts = accumulate((link.slots for link in schedule.links), initial=0)
     return [
         {
-            "constant": link_constant(link),
+            "name": link.name,
             "fields": (
                 len(schedule.exchanges) + 1 + link.index,
                 link.offset,
@@ -181,46 +164,32 @@ def _batch_constants(schedule: Schedule) -> Iterator[dict[str, int]]:
         yield {"draft_layers": draft.layers, "draft_region": schedule.layers + 2}
 
 
-def _segment_view(routine: Routine, task: Projection, schedule: Schedule) -> View:
-    assert task.weights is not None
-    grid = schedule.grid
-    chunk_bytes = tile_bytes(task.sweeps[-1].chunk_stages * grid.stage_columns, grid.lanes, task.encoding)
-    sizes: list[object] = [task.tiles, task.matrices, task.group_tiles, task.tile_bytes(grid.lanes), chunk_bytes]
-    sizes += [grid.coded_stage_bytes(task.encoding)] * grid.narrow
-    sizes += [f"Segment::k{'Mixture' if task.mixes else 'Experts'}"] * bool(task.route)
-    return {"name": f"{routine.name}_{task.name}", "fields": (task.weights.base, task.weights.stride, *sizes)}
+def _segment_view(name: str, stream: WeightStream, grid: Grid) -> View:
+    chunk_bytes = tile_bytes(stream.chunk_stages * grid.stage_columns, grid.lanes, stream.encoding)
+    sizes = [stream.tiles, stream.matrices, stream.group_tiles, stream.tile_bytes(grid.lanes), chunk_bytes]
+    if grid.quantised:
+        sizes.append(grid.encoded_stage_bytes(stream.encoding))
+    return {
+        "name": name,
+        "fields": (stream.weights.base, stream.weights.stride, *sizes),
+        "routing": stream.route and ("mixture" if stream.mixes else "experts"),
+    }
 
 
-def _routine_view(routine: Routine, kind: int, model: Schedule, sinks: bool) -> View:
-    views, early, calls = [], [], []
-    for number, task in enumerate(routine.tasks):
-        name = f"{routine.name}_{task.name}"
-        if isinstance(task, Attention):
-            views.append(attention_view(task, camel(name), sinks))
-            early.append((number, f"prefetch_pages<{camel(name)}>(b)"))
-            calls.append((number, f"attention<{camel(name)}>(b)"))
-        elif isinstance(task, LatentAttention):
-            views.append(latent_view(task, camel(name), sinks))
-            early.append((number, f"prefetch_entries<{camel(name)}>(b)"))
-            calls.append((number, f"latent_attention<{camel(name)}>(b)"))
-        elif isinstance(task, Select):
-            views.append(select_view(task, camel(name)))
-            calls.append((number, f"select_groups<{camel(name)}>(b)"))
-        elif isinstance(task, Route):
-            views.append(route_view(task, name))
-            early += [(number, f"{name}_early(b)")] * task.early
-            calls.append((number, f"{name}(b)"))
-        else:
-            views.append(projection_view(task, name, model.grid.rows))
-            calls.append((number, f"{name}(b)"))
-    layers = f"layers {spans([region - 1 for region in routine.regions])}"
+def _routine_view(routine: Routine, kind: int, model: Schedule) -> View:
     owner = routine.name.partition("layer")[0].replace("_", " ")
-    title = owner + layers if routine in model.routines[1:-1] else routine.name.replace("_", " ")
+    is_layer = routine in model.routines[1:-1]
     return {
         "name": routine.name,
         "kind": kind,
-        "title": title,
+        "title": f"{owner}layers {layers_of(routine)}" if is_layer else routine.name.replace("_", " "),
         "members": len(routine.regions),
-        "tasks": views,
-        "calls": early + calls,
+        "tasks": [
+            {
+                "number": number,
+                "comment": task.equations(),
+                "code": task.code(f"{routine.name}_{task.name}", model.grid),
+            }
+            for number, task in enumerate(routine.tasks)
+        ],
     }

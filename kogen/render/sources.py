@@ -10,11 +10,12 @@ from types import CodeType
 from typing import Any, Literal
 
 import jinja2
+import numpy as np
 from jinja2.bccache import Bucket
 
-from kogen.render.tasks import View
+from kogen.ir.geometry import TILE_ROWS, ceil_div
+from kogen.ir.task import View
 from kogen.resources import TEMPLATES
-from kogen.schedule.geometry import TILE_ROWS, ceil_div
 from kogen.target.isa import MMA_TILE_COLUMNS, MMA_TILE_ROWS, Language
 from kogen.target.schema import Strategy, Target
 
@@ -36,7 +37,7 @@ class _CompiledTemplates(jinja2.BytecodeCache):
 
 @cache
 def _environment() -> jinja2.Environment:
-    return jinja2.Environment(
+    environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(TEMPLATES),
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
@@ -44,6 +45,23 @@ def _environment() -> jinja2.Environment:
         cache_size=0,
         bytecode_cache=_CompiledTemplates(),
     )
+    environment.filters |= {"camel": camel, "literal": literal}
+    environment.globals["macros_of"] = macros_of
+    return environment
+
+
+def literal(number: float) -> str:
+    """The shortest spelling that gives the same 32-bit float."""
+    return f"{np.float32(number)!s}f"
+
+
+def camel(name: str) -> str:
+    return "".join(part.capitalize() for part in name.split("_"))
+
+
+def macros_of(template: str) -> Any:
+    """The template's macros, as attributes."""
+    return _environment().get_template(template).module
 
 
 def fill(template: str, **values: Any) -> str:

@@ -12,11 +12,11 @@ from kogen.batching import Batching
 from kogen.build_writer import has_git_rules
 from kogen.compiler import choose_target
 from kogen.errors import KogenError
+from kogen.ir.knobs import Settings, read_knobs
 from kogen.models.shapes import DEFAULT_BUILDS, DEFAULT_SHAPE, SHAPES
 from kogen.parallel import Parallelism
 from kogen.planned import folder_name
 from kogen.review.project import PROJECT_FILE, Job, Project, find_project, folder_key
-from kogen.schedule.knobs import Settings, read_knobs
 
 SCRATCH = Path("build")
 _log = logging.getLogger("kogen")

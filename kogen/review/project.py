@@ -17,12 +17,12 @@ from kogen.checkpoint.location import has_settings
 from kogen.compiler import Rendered, render_build
 from kogen.errors import KogenError
 from kogen.io.documents import Document, Keys, read_yaml, suggestion
+from kogen.ir.knobs import Settings
 from kogen.models.narrowing import check_request
 from kogen.models.shapes import SHAPES
 from kogen.parallel import ONE_GPU, Parallelism
 from kogen.planned import folder_name
 from kogen.prefill_build import RenderedPrefill
-from kogen.schedule.knobs import Settings
 from kogen.settings import read_settings, unquoted
 from kogen.target.loading import bundled_targets, load_target
 from kogen.target.schema import Target

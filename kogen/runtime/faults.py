@@ -7,8 +7,10 @@ from statistics import multimode
 import numpy as np
 from numpy.typing import NDArray
 
+from kogen.ir.formula import find_terms
+from kogen.ir.schedule import Schedule
+from kogen.ir.terms import RankSum
 from kogen.render import abi
-from kogen.schedule.program import Schedule
 from kogen.schedule.settings import spans
 
 
@@ -54,7 +56,7 @@ def _program_order(schedule: Schedule) -> list[int]:
         for routine in model.routines:
             written = 0
             for task in routine.tasks:
-                for one in task.formulas[-1].attributes("ranks"):
+                for one in find_terms(task.formulas, RankSum):
                     places.setdefault(exchanges + 1 + one.link.index, written + 0.5)
                 written = max([written, *(value.exchange.index for value in task.values if value.exchange)])
     for link in schedule.links:

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from kogen.errors import DeviceError
+from kogen.ir.geometry import ALIGNMENT, QUAD, ceil_div, round_up
+from kogen.ir.schedule import Schedule
 from kogen.render import abi
 from kogen.runtime.device import Device
-from kogen.schedule.geometry import ALIGNMENT, QUAD, ceil_div, round_up
-from kogen.schedule.program import Schedule
 
 # A kernel's control buffer has the alarm and the tickets on a line each, then the faults, then the exchanges.
 TICKETS_AT, FAULTS_AT = ALIGNMENT, 2 * ALIGNMENT

@@ -9,13 +9,13 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from kogen.errors import DeviceError
+from kogen.ir.geometry import round_up
+from kogen.ir.schedule import Schedule
 from kogen.render import abi
 from kogen.runtime.device import Device, Kernel
 from kogen.runtime.faults import describe_faults
 from kogen.runtime.footprint import FAULTS_AT, TICKETS_AT, exchanges_at, kernel_buffers
 from kogen.runtime.memory import ModelMemory, RankMemory
-from kogen.schedule.geometry import round_up
-from kogen.schedule.program import Schedule
 
 PATIENCE_S = 5.0
 

@@ -11,8 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kogen.checkpoint.codes import CODES_A_BYTE, E8M0_BIAS, LARGEST_MXFP4_SCALE, VALUES, Coded, row_runs
-from kogen.dsl.graph import Encoding
-from kogen.schedule.geometry import (
+from kogen.ir.geometry import (
     BUNDLE_PIECES,
     CODE_BITS,
     QUAD,
@@ -23,6 +22,7 @@ from kogen.schedule.geometry import (
     scale_bytes,
     tile_bytes,
 )
+from kogen.ir.weights import Encoding
 from kogen.target.isa import FragmentLayout
 
 NARROW: dict[str, Any] = {"bf16": ml_dtypes.bfloat16, "fp16": np.float16}

@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from kogen.dsl.graph import Weight
 from kogen.errors import DeviceError
+from kogen.ir.schedule import Schedule
+from kogen.ir.weights import Weight
 from kogen.runtime.device import Device
 from kogen.runtime.footprint import rope_bytes, seat_bytes
 from kogen.runtime.packing import DeviceWeights, read_back
-from kogen.schedule.program import Schedule
 
 _UNWRITTEN = -1
 

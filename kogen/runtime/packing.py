@@ -12,15 +12,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from kogen.dsl.graph import Weight
+from kogen.ir.geometry import tile_bytes
+from kogen.ir.memory import expert_bytes
+from kogen.ir.schedule import Schedule
+from kogen.ir.weights import Weight
 from kogen.render import abi
 from kogen.render.support import SUPPORT_THREADS, render_support
 from kogen.runtime.device import Device
 from kogen.runtime.layouts import NARROW, Layout
-from kogen.schedule.geometry import tile_bytes
-from kogen.schedule.memory import expert_bytes
-from kogen.schedule.program import Schedule
-from kogen.schedule.tasks import Attention, LatentAttention, Projection, Route
 
 _FILL_BLOCKS_PER_SM = 4
 _VECTOR_SPREAD = 0.1
@@ -131,14 +130,14 @@ def _damped(schedule: Schedule) -> set[tuple[str, ...]]:
     rest within a few layers, and from there on all tokens take much the same experts.
     """
     names: set[tuple[str, ...]] = set()
-    if not any(isinstance(task, Route) for _, task in schedule.tasks()):
+    if not any(routine.router for routine in schedule.routines):
         return names
     attended = False
     for _, task in schedule.tasks():
-        if isinstance(task, Attention | LatentAttention):
+        if task.head_layout(schedule, 0):
             attended = True
-        elif attended and isinstance(task, Projection) and task.weights:
-            names.update(weight.names for parts in task.weights.copies for part in parts for weight in part)
+        elif attended and task.stream:
+            names.update(weight.names for parts in task.stream.weights.copies for part in parts for weight in part)
             attended = False
     return names
 

@@ -10,10 +10,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kogen.errors import RequestError
+from kogen.ir.prefill import Phase, Prefill
+from kogen.ir.values import Value
 from kogen.render.prefill import pass_struct
 from kogen.runtime.memory import ModelMemory, RankMemory
-from kogen.schedule.phases import Choose, Prefill
-from kogen.schedule.values import Value
 
 _SLOWEST_S = 60.0
 Record = dict[tuple[int, Value], list[NDArray[np.float32]]]
@@ -61,15 +61,15 @@ class Prefiller:
             for rank, argument in arguments.items():
                 argument.member, argument.region = member, region  # A launch copies its argument.
                 self._kernels[rank.device][phase.name].launch(argument, phase.split.blocks(count))
-            if self._record is not None and isinstance(phase, Choose):
+            if self._record is not None and phase.picks_experts:
                 memory.wait(limit_s)
                 for value, found in self._route(phase, count):
                     self._record.setdefault((region, value), []).append(found)
         memory.wait(limit_s)
 
-    def _route(self, phase: Choose, rows: int) -> Iterator[tuple[Value, NDArray[np.float32]]]:
+    def _route(self, phase: Phase, rows: int) -> Iterator[tuple[Value, NDArray[np.float32]]]:
         assert phase.routing is not None
-        for value, buffer in (*phase.reads.items(), (phase.task.value, phase.routing.picks)):
+        for value, buffer in (*phase.reads.items(), (phase.routing.task.value, phase.routing.picks)):
             assert isinstance(value, Value)
             words = self.memory.gather([scratch + buffer.offset for scratch in self._scratches], (rows, buffer.pitch))
             yield (

@@ -19,11 +19,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kogen.checkpoint.weights import WeightFiles
-from kogen.dsl.graph import Weight
+from kogen.ir.geometry import TILE_ROWS, tile_bytes
+from kogen.ir.schedule import Schedule
+from kogen.ir.weights import Weight
 from kogen.runtime.layouts import Layout
 from kogen.runtime.packing import DeviceWeights, Placed, pack_vector, placements
-from kogen.schedule.geometry import TILE_ROWS, tile_bytes
-from kogen.schedule.program import Schedule
 
 MAX_THREADS = 8
 _PIECE_BYTES = 8 << 20  # In 16 bits: the most that a thread reads at a time.

@@ -1,9 +1,9 @@
-"""How much of each sum over ranks the weight stream hides, by the cost model."""
+"""How much of each all-reduce the weight stream hides, by the cost model."""
 
 from __future__ import annotations
 
+from kogen.ir.schedule import Schedule
 from kogen.schedule.cost import TYPICAL_POSITION, predict
-from kogen.schedule.program import Schedule
 
 
 def exposed_ns(schedule: Schedule) -> dict[tuple[str, str], float]:

@@ -5,12 +5,8 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Literal
 
-from kogen.dsl.graph import GATHERS, Graph, Latent
 from kogen.errors import ScheduleError
-from kogen.schedule.checker import check
-from kogen.schedule.classes import RegionClass, align_sends, classify
-from kogen.schedule.fusion import Cut, fuse
-from kogen.schedule.geometry import (
+from kogen.ir.geometry import (
     ELEMENT_BYTES,
     LANE_BYTES,
     MAX_BATCH_VOCABULARY,
@@ -22,17 +18,23 @@ from kogen.schedule.geometry import (
     round_up,
     tile_bytes,
 )
-from kogen.schedule.knobs import Knobs
-from kogen.schedule.links import plan_links
-from kogen.schedule.lowering import Lowering
-from kogen.schedule.memory import DeviceMemory
-from kogen.schedule.placement import place
-from kogen.schedule.program import Batch, Ranks, Routine, Schedule
-from kogen.schedule.resources import choose_grid, operand_stages, size_buffers
-from kogen.schedule.scope import Context, arrivals
-from kogen.schedule.sharding import shard
-from kogen.schedule.stream import choose_strategy, plan_stream, ring_bytes
-from kogen.schedule.values import Packed
+from kogen.ir.graph import Graph
+from kogen.ir.knobs import Knobs
+from kogen.ir.memory import DeviceMemory
+from kogen.ir.op import Kind
+from kogen.ir.schedule import Batch, Ranks, Routine, Schedule
+from kogen.ir.scope import Context, Cut, RegionClass, arrivals
+from kogen.ir.values import Packed
+from kogen.schedule.check.kernel import check
+from kogen.schedule.listing import listing
+from kogen.schedule.passes.classes import align_sends, classify
+from kogen.schedule.passes.fusion import fuse
+from kogen.schedule.passes.links import plan_links
+from kogen.schedule.passes.lowering import lower_region
+from kogen.schedule.passes.placement import place
+from kogen.schedule.passes.resources import choose_grid, operand_stages, size_buffers
+from kogen.schedule.passes.sharding import shard
+from kogen.schedule.passes.stream import choose_strategy, plan_stream, ring_bytes
 from kogen.target.schema import Target
 
 _VOTE_QUADS = 2
@@ -56,28 +58,29 @@ def plan(
     lanes, fused = target.compute.lanes, _fuse(graph)
     drafted = _fuse(draft) if draft else []
     work = [_work(cuts, len(kind.members), lanes) for kind, tasks in fused for cuts in tasks]
-    linears = [cut.linears[0] for _, tasks in (*fused, *drafted) for cuts in tasks for cut in cuts if cut.linears]
+    products = [x for _, tasks in (*fused, *drafted) for cuts in tasks for cut in cuts for x in cut.products]
     strategy = choose_strategy(target, knobs)
-    pacing_tiles, routed = _pacing_tiles([*fused[1:-1], *drafted[1:-1]]), any(linear.slots for linear in linears)
+    pacing_tiles, routed = _pacing_tiles([*fused[1:-1], *drafted[1:-1]]), any(product.slots for product in products)
     grid = choose_grid(work, target, strategy, knobs, ranks.hosted, pacing_tiles, routed)
-    grid = replace(grid, encodings=tuple(sorted({linear.attribute.encoding for linear in linears} - {None})))
+    encodings = {product.own_weight.encoding for product in products}
+    grid = replace(grid, encodings=tuple(sorted(encoding for encoding in encodings if encoding)))
     placement = place(grid, target, ranks.hosted)
     memory, count = DeviceMemory(lanes, placement), sum(len(tasks) for _, tasks in (*fused, *drafted))
     recall_bytes = round_up(graph.prologue.result.width * ELEMENT_BYTES, LANE_BYTES)
-    recall = memory.history(1, recall_bytes) if graph.recalled else None
+    recall = memory.history(1, "block_of_column", recall_bytes) if graph.recalled else None
 
     def lower(model: Graph, regions: _Fused, knobs: Knobs) -> tuple[tuple[Routine, ...], tuple[Packed, ...]]:
         prefix, first_region = ("", 0) if regions is fused else ("draft_", len(graph.regions))
         links = plan_links(model, grid.rows, memory, prefix, first_region)
         width = regions[0][0].region.result.width
         words = grid.rows * round_up(width, QUAD)
-        carry = memory.exchange(f"{prefix}carry", words, "f24+tag8", True, arrivals(width, grid, knobs))
+        residual = memory.exchange(f"{prefix}carry", words, "f24+tag8", True, arrivals(width, grid, knobs))
         # Before its 1/rms, a norm's result can overflow fp16. bf16 has the range of fp32.
         defer_scales = weight_type == "bf16"
         longest = operand_stages(width, grid, target)
-        context = Context(grid, placement, longest, memory, carry, defer_scales, knobs, prefix, links, recall, count)
+        context = Context(grid, placement, longest, memory, residual, defer_scales, knobs, prefix, links, recall, count)
         last = len(model.layers) if model.recalled else None
-        lowered = tuple(Lowering(kind, tasks, context, last in kind.members).routine() for kind, tasks in regions)
+        lowered = tuple(lower_region(kind, tasks, context, last in kind.members) for kind, tasks in regions)
         return lowered, memory.take_packed(same_tensors=model.recalled)
 
     routines, packed = lower(graph, fused, knobs)
@@ -109,13 +112,18 @@ def plan(
         copied_bytes=memory.copied_bytes,
         cache_bytes_per_page=memory.cache_bytes_per_page,
         trace_floats=memory.trace_floats,
+        embedded=graph.table_rows("tokens") or 0,
+        printer=listing,
         batch=batch,
         ranks=ranks,
         links=tuple(memory.links),
         inbox_bytes=memory.inbox_bytes,
     )
     if draft:
-        second = replace(schedule, routines=drafts, packed=drafts_packed, vocabulary=draft.vocabulary)
+        embedded = draft.table_rows("tokens") or 0
+        second = replace(
+            schedule, routines=drafts, packed=drafts_packed, vocabulary=draft.vocabulary, embedded=embedded
+        )
         schedule = replace(schedule, draft=second)
     if batch and schedule.vocabulary > MAX_BATCH_VOCABULARY:
         raise ScheduleError(
@@ -129,22 +137,22 @@ def plan(
 def _pacing_tiles(layers: _Fused) -> int | None:
     """The fewest tiles of a task in which every block must have one.
 
-    With a tile that is summed over experts, a block cannot come to the next route before its feeders are done with
-    this one. Where tasks read only parts of their inputs, a tile of the carry shows that a block has left the layer.
+    With a tile that is summed over experts, a block cannot come to the next route before its producers are done with
+    this one. Where tasks read only parts of their inputs, a tile of the residual shows that a block left the layer.
     """
     widths = []
-    for node, carry in ((node, kind.region.result) for kind, _ in layers for node in kind.region.nodes):
-        if node.op == "linear" and node.inputs[0].slots:
+    for node, residual in ((node, kind.region.result) for kind, _ in layers for node in kind.region.nodes):
+        if node.op.kind is Kind.PRODUCT and node.inputs[0].slots:
             widths.append(node.width)
-        if node.op in GATHERS or node.groups > 1 or isinstance(node.attribute, Latent):
-            widths.append(carry.width)
+        if node.op.reads_parts(node):
+            widths.append(residual.width)
     return min((ceil_div(width, TILE_ROWS) for width in widths), default=None)
 
 
 def _work(cuts: list[Cut], layers: int, lanes: int) -> tuple[int, int]:
     """The tiles that blocks share, and the bytes that one of them streams for a token."""
     tiles = sum(ceil_div(cut.node.width, TILE_ROWS) * (cut.node.slots or 1) for cut in cuts)
-    sources = ((linear.attribute, linear.inputs[0].slots) for linear in cuts[0].linears)
+    sources = ((product.own_weight, product.inputs[0].slots) for product in cuts[0].products)
     return tiles, layers * sum(tile_bytes(w.columns, lanes, w.encoding) * (slots or 1) for w, slots in sources)
 
 

@@ -7,13 +7,14 @@ from __future__ import annotations
 
 import re
 import string
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import fields, is_dataclass
 from itertools import groupby
 from typing import Any
 from urllib.parse import quote
 
-from kogen.dsl.graph import Node
+from kogen.ir.graph import Node
+from kogen.ir.schedule import Routine
 
 _UNQUOTED = "".join(sorted(set(string.punctuation) - set("%(),{|}")))
 
@@ -25,25 +26,35 @@ def spans(numbers: Sequence[int]) -> str:
     return ",".join(str(a) if a == b else f"{a}-{b}" for a, b in zip(starts, ends, strict=True))
 
 
-def settings_lines(nodes: Sequence[Node], each: Mapping[Node, Sequence[Any]], layers: Sequence[int]) -> Iterator[str]:
-    """A line for each of `nodes` that has settings. `each` has a node's settings in each of the `layers`."""
+def layers_of(routine: Routine) -> str:
+    return spans([region - 1 for region in routine.regions])
+
+
+def settings_lines(twins: Iterable[Sequence[Node]], layers: Sequence[int]) -> Iterator[str]:
+    """A line for each node that has settings. Each of `twins` is one node, as each of the `layers` has it."""
     numbers = []
-    for node in nodes:
-        if isinstance(node.attribute, float):
-            numbers.append(_spell(node.attribute))
-        elif node.attribute is not None:
-            found = [dict(_fields(settings)) for settings in each[node]]
-            names = dict.fromkeys(name for own in found for name in own)
+    for nodes in twins:
+        op, found = nodes[0].op, [_settings(node) for node in nodes]
+        if op.literal is not None:
+            numbers.append(_spell(op.literal))
+        elif names := dict.fromkeys(name for own in found for name in own):
             values = (f"{name}={_by_layer([own.get(name, '-') for own in found], layers)}" for name in names)
-            yield " ".join(["settings", node.op, *values])
+            yield " ".join(["settings", op.name, *values])
     if numbers:
         yield f"settings constants values={','.join(numbers)}"
+
+
+def _settings(node: Node) -> dict[str, str]:
+    found = {name.removeprefix(f"{node.op.name}."): text for name, text in _fields(node.op)}
+    for part in filter(None, (node.weight, node.message)):
+        found |= ((f"{type(part).__name__.lower()}.{name}" if name in found else name, x) for name, x in _fields(part))
+    return found
 
 
 def _fields(settings: Any, name: str = "") -> Iterator[tuple[str, str]]:
     """Leaves out those that say `listed: False`, and those whose default is nothing and that have it."""
     if not is_dataclass(settings):
-        yield name or "value", _spell(settings)
+        yield name, _spell(settings)
         return
     for field in fields(settings):
         value = getattr(settings, field.name)

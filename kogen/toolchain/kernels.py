@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from dataclasses import astuple, dataclass
 
 from kogen.errors import SpillError, ToolchainError
-from kogen.schedule.phases import Prefill
-from kogen.schedule.program import Schedule
+from kogen.ir.prefill import Prefill
+from kogen.ir.schedule import Schedule
 from kogen.target.isa import isa_of
 from kogen.toolchain.cache import Binary
 from kogen.toolchain.check import limits, phases

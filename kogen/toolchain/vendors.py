@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from kogen.schedule.program import Schedule
+from kogen.ir.schedule import Schedule
 from kogen.target.isa import BinaryRules, Isa, Language
 from kogen.target.schema import Target
 from kogen.toolchain import code_object, hiprtc, nvdisasm, nvrtc

@@ -7,8 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from kogen.bench.accuracy import Array, relative_error
-from kogen.schedule.program import Schedule
-from kogen.schedule.tasks import Attention, LatentAttention
+from kogen.ir.schedule import Schedule
 from kogen.tune.outcomes import Failure
 
 # Another order of sums makes activations round the other way, so two right kernels differ by about their own error.
@@ -19,10 +18,8 @@ def same_sums(candidate: Schedule, default: Schedule, position: int) -> bool:
     """Whether the two add in one order up to `position`, and so must give the same bits."""
 
     def splits(schedule: Schedule) -> list[int]:
-        split = (task for _, task in schedule.tasks() if isinstance(task, Attention | LatentAttention))
-        return [task.splits for task in split if not (one_span and isinstance(task, Attention))]
+        return [task.partial_sums(position, schedule.grid) for _, task in schedule.tasks()]
 
-    one_span = position < default.grid.consumers
     return candidate.grid.warps == default.grid.warps and splits(candidate) == splits(default)
 
 

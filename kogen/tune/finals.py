@@ -7,7 +7,7 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from kogen.schedule.knobs import Settings
+from kogen.ir.knobs import Settings
 
 LEAST_NOISE = 0.003
 _STANDARD_ERRORS = 3

@@ -11,8 +11,8 @@ from pathlib import Path
 
 from kogen import resources
 from kogen.errors import KogenError
+from kogen.ir.knobs import Settings
 from kogen.models.source import Model
-from kogen.schedule.knobs import Settings
 from kogen.target.schema import Target
 from kogen.tune.winner import Winner, read_winner, shapes_of
 

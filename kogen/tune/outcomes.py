@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal
 
-from kogen.schedule.knobs import Settings
+from kogen.ir.knobs import Settings
 
 Outcome = Literal[
     "timed",

@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 from kogen.errors import DeviceError, KogenError, ToolchainError
-from kogen.schedule.program import Schedule
+from kogen.ir.schedule import Schedule
 from kogen.tune.child import Child
 from kogen.tune.outcomes import Failure
 from kogen.tune.rig import Rig

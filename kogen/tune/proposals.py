@@ -10,7 +10,7 @@ import optuna
 from optuna.distributions import BaseDistribution, CategoricalDistribution, IntDistribution
 from optuna.trial import TrialState, create_trial
 
-from kogen.schedule.knobs import Settings
+from kogen.ir.knobs import Settings
 from kogen.tune.outcomes import Trial
 from kogen.tune.space import Space, neighbours
 

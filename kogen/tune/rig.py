@@ -8,13 +8,13 @@ from typing import ClassVar, Protocol
 
 from kogen.compiler import Rendered
 from kogen.errors import DeviceError
+from kogen.ir.schedule import Schedule
 from kogen.planned import Planned
 from kogen.runtime.cards import find_card, open_device
 from kogen.runtime.device import Device
 from kogen.runtime.gpu import DRAIN_S
 from kogen.runtime.launcher import Order
 from kogen.runtime.resident import Resident
-from kogen.schedule.program import Schedule
 from kogen.target.card import Card
 from kogen.toolchain.kernels import compile_kernel
 

@@ -6,9 +6,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import Field, dataclass, fields
 from typing import Any
 
-from kogen.schedule.geometry import ceil_div
-from kogen.schedule.knobs import Knobs, Settings
-from kogen.schedule.tasks import Attention, LatentAttention, Projection
+from kogen.ir.geometry import ceil_div
+from kogen.ir.knobs import Knobs, Settings
 from kogen.tune.workload import Workload
 
 _FACTORS = (0, 0.5, 0.75, 1.5, 2, 3)
@@ -60,12 +59,9 @@ def _default_of(knob: Field[Any], workload: Workload) -> int | str | None:
     tasks = [task for _, task in schedule.tasks()]
     if knob.name == "stream":
         return schedule.stream.strategy
-    if knob.name == "attention_splits":
-        return max((task.splits for task in tasks if isinstance(task, Attention | LatentAttention)), default=1)
-    if knob.name == "attention_slices":
-        return max((task.slices for task in tasks if isinstance(task, Attention)), default=1)
-    if knob.name == "held_stages":
-        return max(task.held_stages for task in tasks if isinstance(task, Projection))
+    if knob.name in ("attention_splits", "attention_slices", "held_stages"):
+        value = schedule.knob(knob.name)
+        return 1 if value is None else value
     parts = (schedule.grid, schedule.stream, schedule.placement, schedule.shared, schedule, *tasks)
     found = (knob.default, *(getattr(part, knob.name, None) for part in parts))
     return next((value for value in found if isinstance(value, int | str)), None)

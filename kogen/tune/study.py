@@ -14,8 +14,8 @@ from typing import Any
 from optuna.distributions import BaseDistribution, CategoricalDistribution, IntDistribution
 from optuna.trial import FrozenTrial, TrialState, create_trial
 
-from kogen.dsl.graph import Graph
-from kogen.schedule.knobs import Knobs, Settings
+from kogen.ir.graph import Graph
+from kogen.ir.knobs import Knobs, Settings
 from kogen.tune.outcomes import PRUNED, Outcome, Trial
 from kogen.tune.rig import source_of
 from kogen.tune.storage import Storage

@@ -12,12 +12,12 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from kogen.errors import DeviceError, KogenError, ScheduleError
+from kogen.ir.geometry import ceil_div
+from kogen.ir.knobs import Settings, read_knobs
+from kogen.ir.schedule import Schedule
 from kogen.models.source import Model
 from kogen.schedule.cost import predict
-from kogen.schedule.geometry import ceil_div
-from kogen.schedule.knobs import Settings, read_knobs
 from kogen.schedule.planner import plan
-from kogen.schedule.program import Schedule
 from kogen.tune.comparison import same_sums
 from kogen.tune.finals import Standing, choose, standing
 from kogen.tune.outcomes import FAULTS, Failure, Outcome, Trial

@@ -10,11 +10,11 @@ from typing import Annotated, Any, Literal
 import yaml
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StringConstraints
 
-from kogen.dsl.graph import Graph
 from kogen.errors import KogenError
 from kogen.io.digests import with_digest
 from kogen.io.documents import read_yaml
 from kogen.io.outputs import write_file
+from kogen.ir.graph import Graph
 from kogen.settings import read_settings, unquoted
 
 FORMAT = 1
@@ -59,8 +59,7 @@ def shapes_of(graph: Graph) -> str:
         for w in graph.weights
         if w.role == "matrix"
     }
-    attention = [node.inputs for region in graph.regions for node in region.nodes if node.op == "attention"]
-    heads = sorted({(query.heads, key.heads, query.width) for query, key, *_ in attention})
+    heads = sorted({shape for node in graph.nodes if (shape := node.op.head_shape(node))})
     parts = [f"{len(graph.layers)} layers", *(f"{q}/{kv} heads of {size}" for q, kv, size in heads)]
     parts += (f"{count} experts a token" for count in sorted({route.width // 2 for route in graph.routes}))
     counts = sorted(Counter(tensors.values()).items())

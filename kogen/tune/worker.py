@@ -12,13 +12,13 @@ from numpy.typing import NDArray
 
 from kogen.bench.accuracy import Array
 from kogen.errors import DeviceError
+from kogen.ir.schedule import Schedule
 from kogen.render.abi import Finish
 from kogen.runtime.footprint import footprint, require_room
 from kogen.runtime.gpu import DRAIN_S
 from kogen.runtime.launcher import Order, load_monokernel
 from kogen.runtime.memory import ModelMemory
 from kogen.runtime.resident import Resident
-from kogen.schedule.program import Schedule
 from kogen.tune.comparison import compare_logits, same_sums
 from kogen.tune.outcomes import Failure
 from kogen.tune.rig import Rig

@@ -5,9 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 from itertools import groupby
 
-from kogen.dsl.graph import Graph
 from kogen.errors import RequestError
-from kogen.schedule.program import Schedule
+from kogen.ir.graph import Graph
+from kogen.ir.schedule import Schedule
 
 _MOST_TOKENS, _FEWEST_TOKENS = 128, 32
 _LONGEST_REPLY_S = 0.12

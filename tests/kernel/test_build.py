@@ -9,9 +9,9 @@ import pytest
 
 import kogen
 from kogen.compiler import render
+from kogen.ops.projection import lowering
 from kogen.render import kernel, sources
 from kogen.resources import TARGETS, TEMPLATES
-from kogen.schedule import lowering
 from kogen.target.loading import load_target
 from kogen.toolchain.cache import Binary, cached
 from kogen.toolchain.nvrtc import compile_cuda

@@ -5,9 +5,9 @@ import pytest
 from checkpoints import accuracy, random_ids
 
 import kogen
+from kogen.ir.knobs import Knobs
 from kogen.models.source import open_model
 from kogen.resources import TARGETS
-from kogen.schedule.knobs import Knobs
 from kogen.schedule.planner import plan
 from kogen.target.loading import load_target
 

@@ -18,7 +18,7 @@ import kogen.dsl as kg
 from kogen.bench.accuracy import ALLOWED_RATIO, judge, transformers_reference
 from kogen.bench.trace import trace
 from kogen.bench.verify import verify
-from kogen.dsl.meaning import Interpreter
+from kogen.ir.meaning import Interpreter
 from kogen.runtime.packing import placements
 
 MODEL, EXPERTS, CHOSEN, LAYERS = "mixtral", 5, 2, 2
@@ -280,8 +280,8 @@ def test_groups_and_hashes_choose_as_the_interpreter_does(grouped, machine, rows
     with kogen.load(folder, arch=grouped_then_hashed, **where) as engine:
         model, traced = engine._model, trace(engine._model.graph, engine._runner, ids)
     exact, rounded = (Interpreter(ids, model.files.read, storage) for storage in (np.float32, ml_dtypes.bfloat16))
-    scored, hashed = (one.numbers for one in traced.values if one.node.op == "route")
-    embedded = {model.graph.layers[0].carry: exact.evaluate(model.graph.prologue.result, {})}
+    scored, hashed = (one.numbers for one in traced.values if one.node.op.routes)
+    embedded = {model.graph.layers[0].residual: exact.evaluate(model.graph.prologue.result, {})}
     for rank in range(tp):
         np.testing.assert_array_equal(scored[rank], exact.evaluate(model.graph.routes[0], embedded)[0, :, :5])
         assert all(set(listed) <= set(taken) for listed, taken in zip(table, hashed[rank], strict=True))

@@ -167,4 +167,4 @@ def test_the_commands_take_weights_fp8(narrow, device, tmp_path):
 )
 def test_full_sizes_build_in_fp8_without_spills(shape, batch, target):
     built = kogen.build(shape, target, weights="fp8", batch=batch)
-    assert built.schedule.grid.narrow and (built.resources.spill_bytes, built.resources.stack_bytes) == (0, 0)
+    assert built.schedule.grid.quantised and (built.resources.spill_bytes, built.resources.stack_bytes) == (0, 0)

@@ -1,5 +1,7 @@
 """Prefill of experts, sinks and narrow weights. The references follow its choices, as they do the decode kernel's."""
 
+from __future__ import annotations
+
 import json
 from contextlib import closing
 
@@ -24,9 +26,10 @@ from kogen.bench.verify import verify
 from kogen.engine import prefills
 from kogen.engine.loading import open_runner
 from kogen.errors import ScheduleError
+from kogen.ir.formula import Site
 from kogen.models.decoder import Settings, Variant, decoder, gated_mlp, mlp_modules
+from kogen.ops.experts.choices import TopKTerm
 from kogen.runtime.packing import placements
-from kogen.schedule import prefill_scope
 
 CHUNK, PROMPT, FOLLOWING = 24, 31, 6
 ROUTER = "model.layers.0.block_sparse_moe.gate.weight"
@@ -216,7 +219,7 @@ def test_a_nan_router_score_is_an_error(tiny, tmp_path, device, rows):
 
 def test_an_unknown_operator_leaves_prompts_to_the_decode_kernel(tiny, monkeypatch, caplog):
     monkeypatch.setattr(prefills, "pays_on", lambda card: True)
-    monkeypatch.setattr(prefill_scope, "_IN_ROUTES", prefill_scope._IN_ROUTES - {"top_k"})
+    monkeypatch.setattr(TopKTerm, "sites", [Site.HEAD])
     folder, refusal = tiny("mixtral"), "prefill does not take the operator `top_k`, in route of layer"
     with pytest.raises(ScheduleError, match=refusal):
         prefilling(folder, "sim")

@@ -16,8 +16,8 @@ from sweeps import FAIR, GOOD, HANGING, LEVEL, SLOW
 
 import kogen
 from kogen.engine import loading
+from kogen.ir.knobs import Knobs
 from kogen.models.source import open_model
-from kogen.schedule.knobs import Knobs
 from kogen.schedule.planner import plan
 from kogen.tune import sweep
 from kogen.tune.winner import read_winner

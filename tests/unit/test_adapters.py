@@ -16,7 +16,7 @@ from kogen.bench.accuracy import relative_error
 from kogen.checkpoint import adapter_config
 from kogen.checkpoint.codes import quantise_fp8
 from kogen.models.source import open_model
-from kogen.schedule.sharding import shard
+from kogen.schedule.passes.sharding import shard
 
 BIASED, TIED = "llama-biases-fp32-sharded", "llama-tied-fp16"
 TABLES = ["embed_tokens", "lm_head"]

@@ -160,7 +160,7 @@ def test_every_family_reads_each_spelling_of_rope(tmp_path, family):
         config = {**CONFIGS[family], "rope_scaling": None, "rope_parameters": None, **changes}
         (tmp_path / "config.json").write_text(json.dumps(config))
         graph = open_model(tmp_path / "config.json", None, weights=False).graph
-        return [node.attribute for layer in graph.layers for node in layer.nodes if node.op == "rope"]
+        return [node.op.rope for node in graph.nodes if node.op.name == "rope"]
 
     yarn = {"factor": 4.0, "original_max_position_embeddings": 64}
     old = ropes(rope_scaling={"type": "yarn", **yarn})

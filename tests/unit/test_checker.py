@@ -1,21 +1,24 @@
 """The checker passes what the planner makes, and rejects schedules with one thing wrong."""
 
+from __future__ import annotations
+
 from dataclasses import replace
 
 import pytest
 from hypothesis import given, reject
 from plans import machines, model_sizes
-from schedules import changed
+from schedules import changed, swapped
 
 import kogen
 from kogen.checkpoint.config import Config
 from kogen.dsl.tracing import trace
 from kogen.io.documents import Document
+from kogen.ir.knobs import Knobs
+from kogen.ir.schedule import Batch
+from kogen.ir.terms import Kept, Received
 from kogen.models.source import FAMILIES, open_model
-from kogen.schedule.checker import check
-from kogen.schedule.knobs import Knobs
+from kogen.schedule.check.kernel import check
 from kogen.schedule.planner import plan
-from kogen.schedule.program import Batch
 from kogen.target.loading import load_target
 from kogen.target.schema import Target
 
@@ -33,8 +36,9 @@ def with_task(index, **changes):
 
 
 def without_wait(index):
-    term = next(term for term in TASKS[index].sweeps[0].formula.terms if term.op == "received")
-    return changed(SOUND, term, op="kept")
+    sweep = TASKS[index].sweeps[0]
+    (term,) = sweep.formula.find(Received)
+    return changed(SOUND, sweep, formula=swapped(term, Kept(term.value), sweep.formula))
 
 
 (RESIDUAL,), (HIDDEN,), (Q, K, _) = TASKS[OUT].values, TASKS[GATE_UP].values, TASKS[QKV].values
@@ -48,11 +52,11 @@ MUTANTS = {
     "a dropped task": (lambda: with_tasks(*TASKS[:OUT], *TASKS[OUT + 1 :]), "o_proj, which nothing writes"),
     "a repeated task": (lambda: with_tasks(TASKS[QKV], *TASKS), "q is written twice"),
     "tasks out of order": (lambda: with_tasks(TASKS[1], TASKS[0], *TASKS[2:]), "a cycle of waits"),
-    "a result written early": (lambda: changed(SOUND, RESIDUAL, role="carry_out"), "the last task, and no other"),
+    "a result written early": (lambda: changed(SOUND, RESIDUAL, role="residual_out"), "the last task, and no other"),
     "an exchange reused": (lambda: changed(SOUND, K, exchange=Q.exchange), "exchange q is reused while it may be read"),
     "an owner's copy reused": (lambda: changed(SOUND, RESIDUAL, kept=0), "owner's copies: .* overlaps"),
     "a stage reused": (lambda: changed(SOUND, SOUND.stream, copies_in_flight=99), "reuse a stage"),
-    "a task that runs ahead": (lambda: changed(SOUND, TASKS[GATE_UP].sweeps[0].formula, terms=()), "waits for nothing"),
+    "a task that runs ahead": (lambda: changed(SOUND, TASKS[GATE_UP].sweeps[0].formula, steps=()), "waits for nothing"),
     "exchanges overlap": (lambda: changed(SOUND, K.exchange, offset=K.exchange.offset - 1), "q overlaps k"),
     "an exchange too short": (lambda: changed(SOUND, Q.exchange, words=Q.width - 4), "q overlaps the next slot"),
     "weights overlap": (

@@ -11,8 +11,8 @@ from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
 import kogen
 from kogen.bench.accuracy import relative_error, transformers_logits
-from kogen.dsl.meaning import Interpreter
 from kogen.engine import loading
+from kogen.ir.meaning import Interpreter
 from kogen.models.shapes import SHAPES
 from kogen.models.source import open_model
 
@@ -74,7 +74,7 @@ def test_rope_tables_equal_those_of_transformers(tiny, tmp_path, settings):
         tiny("llama-head-32-of-64"), tmp_path / "m", drop={"rope_parameters"} - set(settings), **settings
     )
     nodes = open_model(folder, None, False).graph.layers[0].nodes
-    table = next(node.attribute for node in nodes if node.op == "rope").table(32, 300)
+    table = next(node.op.rope for node in nodes if node.op.name == "rope").table(32, 300)
     rotary = LlamaRotaryEmbedding(transformers.AutoConfig.from_pretrained(folder))
     expected = torch.stack(rotary(torch.zeros(1), torch.arange(300)[None]), -1)[0, :, :16]
     np.testing.assert_allclose(table, expected, atol=1e-4)

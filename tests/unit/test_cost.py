@@ -4,9 +4,9 @@ from pathlib import Path
 
 import pytest
 
+from kogen.ir.knobs import Knobs
 from kogen.models.source import open_model
 from kogen.schedule.cost import predict
-from kogen.schedule.knobs import Knobs
 from kogen.schedule.planner import plan
 from kogen.target.loading import load_target
 

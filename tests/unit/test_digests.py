@@ -64,7 +64,7 @@ def test_the_figures_are_headings_of_the_manual():
 
 def test_a_changed_template_names_its_builds_and_their_figures(tmp_path, monkeypatch):
     shutil.copytree(TEMPLATES, tmp_path, dirs_exist_ok=True)
-    with (tmp_path / "prefill/sort.j2").open("a") as file:
+    with (tmp_path / "ops/experts/prefill_sort.j2").open("a") as file:
         file.write("// Changed.\n")
     monkeypatch.setattr(sources._environment(), "loader", jinja2.FileSystemLoader(tmp_path))
     result = CliRunner().invoke(main, ["--only", "gpt-oss-20b-h200"])

@@ -6,8 +6,8 @@ from schedules import at_its_line
 import kogen
 import kogen.dsl as kg
 from kogen.dsl.tracing import trace
+from kogen.ir.knobs import Knobs
 from kogen.models.source import open_model
-from kogen.schedule.knobs import Knobs
 from kogen.schedule.planner import plan
 from kogen.target.loading import load_target
 

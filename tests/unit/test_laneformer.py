@@ -9,10 +9,10 @@ from laneformers import OPTIONS, laneformer_from_llama, laneformer_logits, save_
 
 import kogen
 from kogen.bench.accuracy import judge, relative_error, transformers_logits
-from kogen.dsl.meaning import Interpreter
+from kogen.ir.meaning import Interpreter
 from kogen.models.source import open_model
-from kogen.schedule.classes import align_sends, classify
-from kogen.schedule.sharding import shard
+from kogen.schedule.passes.classes import align_sends, classify
+from kogen.schedule.passes.sharding import shard
 
 
 @pytest.fixture(scope="module")

@@ -8,7 +8,7 @@ from schedules import at_its_line
 import kogen
 import kogen.dsl as kg
 from kogen.dsl.tracing import trace
-from kogen.schedule.sharding import shard
+from kogen.schedule.passes.sharding import shard
 
 
 def shard_model(block=lambda x, w, lanes, old: x, head=lambda x, w, lanes: kg.linear(lanes.sum(x), w.head, 9)):
@@ -72,7 +72,7 @@ def test_lanes_must_agree_on_the_logits():
 def test_only_a_sum_reaches_back_to_another_layer():
     graph = shard_model(lambda x, w, lanes, old: x + lanes.sum_of_others(old["output"]))
     [(port, sent)] = graph.layers[0].sent
-    [late] = [node.attribute for node in graph.layers[1].nodes if node.op == "lane_sum"]
+    [late] = [node.message for node in graph.layers[1].nodes if node.message]
     assert (late.port, late.source, late.delay, graph.layers[1].sent) == (port, sent, 1, ())
     for name in ("output", "sum"):
         with pytest.raises(kogen.ModelError, match="value of another layer"):

@@ -1,5 +1,7 @@
 """DeepSeek's operators and settings on the host: their meaning, their refusals, their shares and the checker."""
 
+from __future__ import annotations
+
 import json
 from dataclasses import replace
 
@@ -17,19 +19,20 @@ from benchmarks import forecasts
 from kogen.batching import Batching
 from kogen.bench.accuracy import relative_error
 from kogen.checkpoint.config import Config
-from kogen.dsl.meaning import Interpreter
 from kogen.dsl.tracing import trace, trace_with_mtp
 from kogen.io.documents import Document
+from kogen.ir.formula import find_terms
+from kogen.ir.knobs import Knobs
+from kogen.ir.meaning import Interpreter
+from kogen.ir.schedule import Batch
+from kogen.ir.terms import GatherTerm
 from kogen.models import deepseek_v4
 from kogen.models.shapes import SHAPES
 from kogen.models.source import open_model
-from kogen.schedule.checker import check
+from kogen.schedule.check.kernel import check
 from kogen.schedule.cost import predict
-from kogen.schedule.knobs import Knobs
+from kogen.schedule.passes.sharding import shard
 from kogen.schedule.planner import plan
-from kogen.schedule.program import Batch
-from kogen.schedule.sharding import shard
-from kogen.schedule.tasks import gathers
 from kogen.target.loading import load_target
 
 H200 = load_target("h200")
@@ -63,8 +66,8 @@ def test_the_published_keys_of_v4_mean_what_transformers_makes_of_them(tmp_path)
     assert "compress_ratios" not in (tmp_path / "new" / "config.json").read_text()
     (tmp_path / "old.json").write_text(json.dumps(published | {"model_type": "deepseek_v4"}))
     old, new = (open_model(path, None, False).graph for path in (tmp_path / "old.json", tmp_path / "new"))
-    assert [[n.attribute for n in r.nodes] for r in old.regions] == [
-        [n.attribute for n in r.nodes] for r in new.regions
+    assert [[(n.op, n.weight) for n in r.nodes] for r in old.regions] == [
+        [(n.op, n.weight) for n in r.nodes] for r in new.regions
     ]
 
 
@@ -95,7 +98,7 @@ def test_ranks_share_heads_and_groups_and_all_keep_the_entries(tmp_path):
         {
             ".".join(w.names[0].split(".")[4:-1]): w.rows * w.columns
             for w in g.layers[4:5]
-            for w in [n.attribute for n in w.nodes if n.op == "linear"]
+            for w in [n.weight for n in w.nodes if n.op.name == "linear"]
         }
         for g in (graph, shard(graph, 8))
     )
@@ -190,15 +193,15 @@ def sparse():
 SOUND = sparse()
 TASKS = {task.name: task for task in SOUND.routines[1].tasks}
 ATTENTION, SELECT, GROUPED, RATING = (TASKS[name] for name in ("attention", "select", "wo_a", "hc_attn_fn"))
-POOL, TAKE = gathers(TASKS["pool"])[0], gathers(TASKS["map"])[0]
+POOL, TAKE = (find_terms(TASKS[name].formulas, GatherTerm)[0] for name in ("pool", "map"))
 
 
 @pytest.mark.parametrize(
     ("part", "changes", "message"),
     [
-        (ATTENTION.entries, {"row_bytes": 512}, "row of its cache overlaps the next"),
-        (ATTENTION.summaries, {"every": 2}, "row of its cache overlaps the next"),
-        (ATTENTION.summaries, {"offset": ATTENTION.entries.offset}, "KV cache: .* overlaps"),
+        (ATTENTION.cache, {"row_bytes": 512}, "row of its cache overlaps the next"),
+        (ATTENTION.compressed, {"every": 2}, "row of its cache overlaps the next"),
+        (ATTENTION.compressed, {"offset": ATTENTION.cache.offset}, "KV cache: .* overlaps"),
         (POOL.history, {"layers": 0}, "row of its cache overlaps the next"),
         (SELECT.scores, {"row_bytes": 4}, "row of its cache overlaps the next"),
         (ATTENTION, {"splits": ATTENTION.splits + 1}, "partial results have too little room"),
@@ -206,10 +209,10 @@ POOL, TAKE = gathers(TASKS["pool"])[0], gathers(TASKS["map"])[0]
         (SELECT, {"scorers": SOUND.grid.blocks + 1}, "scorers, but there are"),
         (SELECT.tallies, {"words": 64}, "tallies have too little room"),
         (SELECT.value, {"exchange": None}, "never published"),
-        (TAKE, {"settings": replace(TAKE.settings, first=4)}, "past the end of"),
+        (TAKE, {"take": replace(TAKE.take, first=4)}, "past the end of"),
         (GROUPED, {"held_stages": 2 * GROUPED.sweeps[-1].chunk_stages}, "not its first group's"),
         (GROUPED.sweeps[-1], {"groups": 7}, "operand of another group"),
-        (RATING.sweeps[-1], {"groups": 2}, "no pass over the whole carry"),
+        (RATING.sweeps[-1], {"groups": 2}, "no pass over the whole residual"),
         (TASKS["map2"], {"tiles": 8}, "no tile of the result can fall behind"),
     ],
 )

@@ -1,5 +1,7 @@
 """Exchanges between ranks: what is planned, and what the checker rejects."""
 
+from __future__ import annotations
+
 import re
 from dataclasses import replace
 
@@ -12,10 +14,11 @@ import kogen
 import kogen.dsl as kg
 from kogen.compiler import render
 from kogen.dsl.tracing import trace
+from kogen.ir.knobs import Knobs
+from kogen.ir.terms import RankSum
 from kogen.parallel import Parallelism
-from kogen.schedule.checker import check
+from kogen.schedule.check.kernel import check
 from kogen.schedule.cost import predict
-from kogen.schedule.knobs import Knobs
 from kogen.schedule.planner import plan
 from kogen.schedule.prefill import plan_prefill
 from kogen.target.loading import load_target
@@ -27,7 +30,7 @@ def planned(model, target="h200", **options):
 
 TP, DTP = planned("llama-3.1-8b", tp=8), planned("laneformer-2b", tp=8)
 OUT, SUM = TP.routines[1].tasks[2:4]
-(NOW,), (LATE,) = (task.formulas[-1].attributes("ranks") for task in (SUM, DTP.routines[2].tasks[3]))
+(NOW,), (LATE,) = (task.formulas[-1].find(RankSum) for task in (SUM, DTP.routines[2].tasks[3]))
 
 
 def reordered():

@@ -8,11 +8,10 @@ from pathlib import Path
 import pytest
 
 import kogen.dsl as kg
-from kogen.dsl.graph import Region
 from kogen.dsl.tracing import trace
+from kogen.ir.knobs import Knobs
 from kogen.review.outline import read_outline
 from kogen.review.schedule_changes import schedule_changes
-from kogen.schedule.knobs import Knobs
 from kogen.schedule.planner import plan
 from kogen.schedule.prefill import plan_prefill
 from kogen.target.loading import load_target
@@ -68,11 +67,8 @@ def other(name, value):
     return None if value is None else value + 1
 
 
-def variants(settings, path=""):
+def variants(settings):
     """Each copy of `settings` that has one field changed."""
-    if not dataclasses.is_dataclass(settings):
-        yield path or "value", other(path, settings)
-        return
     for field in dataclasses.fields(settings):
         if not field.metadata.get("listed", True):
             continue
@@ -81,32 +77,31 @@ def variants(settings, path=""):
         for inner, new in changes:
             if new is not None and (field.name, inner) != ("unturn", "pairs"):
                 moved = {"stop": settings.stop + 1} if field.name == "start" else {}
-                yield f"{field.name}.{inner}".strip("."), replace(settings, **{field.name: new}, **moved)
+                yield (
+                    f"{field.name}.{inner}".strip(".").removeprefix("rope."),
+                    replace(settings, **{field.name: new}, **moved),
+                )
 
 
 def cases():
     for model, graph in GRAPHS.items():
-        first_of_each = {node.op: node for node in reversed(graph.layers[0].nodes) if node.attribute is not None}
-        for op, node in first_of_each.items():
-            for name, settings in variants(node.attribute):
-                if name != "transposed" and (name != "encoding" or op == "linear"):
-                    yield pytest.param(model, node, settings, name, id=f"{model}-{op}-{name}")
+        for op, node in {node.op.name: node for node in reversed(graph.layers[0].nodes)}.items():
+            for part in (part for part in ("op", "weight", "message") if getattr(node, part)):
+                for name, settings in variants(getattr(node, part)):
+                    if name != "transposed" and (name != "encoding" or op == "linear"):
+                        yield pytest.param(model, node, part, settings, name, id=f"{model}-{op}-{name}")
 
 
-def with_settings(graph, changed, settings):
-    """The graph with other settings for one node of its first layer, and for its twins if they have equal ones."""
-    place, copies = graph.layers[0].nodes.index(changed), {}
-    twins = {layer.nodes[place] for layer in graph.layers if layer.nodes[place].attribute == changed.attribute}
-    for node in (node for region in graph.regions for node in region.nodes):
-        found = settings if node in twins else node.attribute
-        if hasattr(found, "source"):
-            found = replace(found, source=copies[node.attribute.source])
-        copies[node] = replace(node, inputs=tuple(map(copies.get, node.inputs)), attribute=found)
-    first, *layers, last = (
-        Region(copies.get(old.carry), copies[old.result], tuple((port, copies[x]) for port, x in old.sent))
-        for old in graph.regions
-    )
-    return replace(graph, prologue=first, layers=tuple(layers), epilogue=last)
+def with_settings(graph, changed, part, settings):
+    """The graph with another `part` for one node of its first layer, and for its twins if they have an equal one."""
+    twins = [layer.nodes[graph.layers[0].nodes.index(changed)] for layer in graph.layers]
+
+    def change(node, copy):
+        if node not in twins or getattr(node, part) != getattr(changed, part):
+            return copy
+        return replace(copy, **{part: replace(settings, source=copy.message.source) if part == "message" else settings})
+
+    return graph.with_nodes(change)
 
 
 @functools.cache
@@ -119,9 +114,9 @@ def difference(before, after):
     return "\n".join(text for change in changes for text in (change.summary, *change.lines))
 
 
-@pytest.mark.parametrize(("model", "node", "settings", "name"), list(cases()))
-def test_each_field_of_each_operator_shows(model, node, settings, name):
-    before, after = schedule_of(GRAPHS[model]), schedule_of(with_settings(GRAPHS[model], node, settings))
+@pytest.mark.parametrize(("model", "node", "part", "settings", "name"), list(cases()))
+def test_each_field_of_each_operator_shows(model, node, part, settings, name):
+    before, after = schedule_of(GRAPHS[model]), schedule_of(with_settings(GRAPHS[model], node, part, settings))
     assert name in difference(before, after)
     if model == "grouped_query" and name not in ("last", "lag"):  # Prefill takes neither these nor the other model.
         assert name in difference(plan_prefill(before), plan_prefill(after))
@@ -129,8 +124,8 @@ def test_each_field_of_each_operator_shows(model, node, settings, name):
 
 def test_a_changed_scale_is_named_with_both_values():
     graph = GRAPHS["grouped_query"]
-    node = next(node for node in graph.layers[0].nodes if node.op == "attention")
-    changed = with_settings(graph, node, replace(node.attribute, scale=0.5))
+    node = next(node for node in graph.layers[0].nodes if node.op.name == "attention")
+    changed = with_settings(graph, node, "op", replace(node.op, scale=0.5))
     assert difference(schedule_of(graph), schedule_of(changed)) == "attention scale 0.25 -> 0.5"
 
 

@@ -11,11 +11,11 @@ from transformers.integrations.finegrained_fp8 import FP8Linear
 
 import kogen
 from kogen.checkpoint.codes import LARGEST_MXFP4_SCALE, Coded, quantise_fp8
+from kogen.ir.geometry import TILE_ROWS, tile_bytes
 from kogen.models.narrowing import widen
 from kogen.models.source import open_model
 from kogen.runtime.layouts import Layout
-from kogen.schedule.geometry import TILE_ROWS, tile_bytes
-from kogen.schedule.sharding import shard
+from kogen.schedule.passes.sharding import shard
 from kogen.target.isa import GFX942, SM80
 
 Q_PROJ, DOWN = "model.layers.0.self_attn.q_proj.weight", "model.layers.1.mlp.experts.down_proj"

@@ -1,19 +1,30 @@
 """Prefill's plan for experts, its check, and what prefill refuses, with no compiler."""
 
-from dataclasses import field, make_dataclass, replace
+from __future__ import annotations
+
+from dataclasses import dataclass, fields, replace
 from itertools import product
 
 import pytest
 from builds import save_config
 from checkpoints import DEEPSEEK_CASES
-from schedules import schedule_of, with_phases
+from schedules import changed, schedule_of, with_phases
 
 import kogen.dsl as kg
 from kogen.errors import ScheduleError
-from kogen.schedule.formula import Term
-from kogen.schedule.phases import Choose, Combine, ExpertSplit, Product, Sort
+from kogen.ir.formula import Site, Step, Term
+from kogen.ir.state import History
+from kogen.ir.values import Value
+from kogen.ops.attention.task import AttentionTask
+from kogen.ops.experts.phases import Choose, Sort
+from kogen.ops.experts.task import RouteTask
+from kogen.ops.projection.phases import Combine, Product
+from kogen.ops.projection.sweep import Sweep
+from kogen.ops.projection.task import Projection
+from kogen.ops.projection.terms import Dot, Reduction
+from kogen.ops.projection.tiling import ExpertSplit
+from kogen.schedule.check.prefill import check
 from kogen.schedule.prefill import plan_prefill
-from kogen.schedule.prefill_checker import check
 
 
 @pytest.fixture(scope="module")
@@ -94,20 +105,26 @@ def with_task(schedule, name, change):
     return replace(schedule, routines=(prologue, replace(layer, tasks=tasks), epilogue))
 
 
-def with_term(formula, op):
-    return replace(formula, terms=(*formula.terms, Term(op)))
+@dataclass(frozen=True)
+class Novel(Term):
+    kind, sites = "novel", [Site.SWEEP, Site.OUTPUT, Site.HEAD]
+
+
+def with_term(formula, term):
+    return replace(formula, steps=(*formula.steps, Step(term)))
+
+
+RECALL = History(0, 128, 1, "block_of_column", 4)
 
 
 def new_in_output(task):
-    return replace(task, outputs=(replace(task.outputs[0], formula=with_term(task.outputs[0].formula, "novel")),))
+    return replace(task, outputs=(replace(task.outputs[0], formula=with_term(task.outputs[0].formula, Novel())),))
 
 
-def new_in_sweep(task, op="novel"):
-    return replace(task, sweeps=(replace(task.sweeps[-1], formula=with_term(task.sweeps[-1].formula, op)),))
-
-
-def new_kind(task):
-    return make_dataclass("Novel", [], bases=(type(task),), frozen=True)(**vars(task))
+def new_in_sweep(task, term=None):
+    return replace(
+        task, sweeps=(replace(task.sweeps[-1], formula=with_term(task.sweeps[-1].formula, term or Novel())),)
+    )
 
 
 @pytest.mark.parametrize(
@@ -115,11 +132,11 @@ def new_kind(task):
     [
         ("o_proj", new_in_output, "the operator `novel`"),
         ("o_proj", new_in_sweep, "the operator `novel`"),
-        ("route", lambda task: replace(task, formula=with_term(task.formula, "rope")), "the operator `rope`"),
-        ("attention", lambda task: replace(task, formulas=(with_term(task.formulas[0], "dot"),)), "the operator `dot`"),
-        ("attention", new_kind, "a task of the kind Novel"),
+        ("route", lambda task: replace(task, formula=with_term(task.formula, Novel())), "the operator `novel`"),
+        ("attention", lambda task: replace(task, sources=(with_term(task.sources[0], Dot(0)),)), "the operator `dot`"),
+        ("o_proj", lambda task: changed(task, task.values[0], recall=RECALL), "a result that is kept for an MTP layer"),
         ("o_proj", lambda task: replace(task, sweeps=(replace(task.sweeps[0], width=8192),)), "a matrix for a part"),
-        ("down_proj", lambda task: new_in_sweep(task, "reduction"), "work on whole rows between"),
+        ("down_proj", lambda task: new_in_sweep(task, Reduction("sum0", "sum")), "work on whole rows between"),
     ],
 )
 def test_what_prefill_does_not_know_is_refused(plan, name, change, message):
@@ -127,21 +144,27 @@ def test_what_prefill_does_not_know_is_refused(plan, name, change, message):
         plan_prefill(with_task(plan.schedule, name, change))
 
 
-@pytest.mark.parametrize("owner", ["rope", "task", "schedule"])
-def test_a_new_setting_is_refused_unless_it_has_its_default(plan, monkeypatch, owner):
-    attention = next(task for _, task in plan.schedule.tasks() if task.name == "attention")
-    part = {"rope": plan.schedule.rope_tables[0].rope, "task": attention, "schedule": plan.schedule}[owner]
-    grown = make_dataclass("Grown", [("novel", int, field(default=0))], bases=(type(part),), frozen=True)
-    monkeypatch.setattr(type(part), "__dataclass_fields__", grown.__dataclass_fields__)
-    monkeypatch.setattr(type(part), "novel", 0, raising=False)
-    assert str(plan_prefill(plan.schedule)) == str(plan)
-    monkeypatch.setattr(type(part), "novel", 1)
-    with pytest.raises(ScheduleError, match="does not take the setting `novel`"):
-        plan_prefill(plan.schedule)
+FIELDS = {
+    Projection: "name sweeps weights matrices outputs tiles group_tiles held_stages route",
+    Sweep: "width stages chunk_stages reductions operand formula poll_rows together groups",
+    AttentionTask: "name heads kv_heads head_dim window scale sources value splits partials layers cache_offset "
+    "page_bytes units_per_l2 slices run_tokens windows sinks",
+    RouteTask: "name experts chosen value formula",
+    Value: "name width role exchange kept node trace link slots recall",
+    kg.Rope: "theta pairs scaling factor original_context low_freq_factor high_freq_factor beta_fast beta_slow "
+    "truncate amplitude last lag",
+}
+
+
+@pytest.mark.parametrize("owner", FIELDS)
+def test_prefill_has_decided_on_every_setting(owner):
+    """Before a new field is added here, the task's phases must follow it or its `prefill_obstacles` must name it."""
+    assert [one.name for one in fields(owner)] == FIELDS[owner].split()
 
 
 OPERATORS = {
     "a partial rotation": lambda x, w: kg.attention(*[kg.rope(kg.heads(x, 16), kg.Rope(pairs="adjacent", last=4))] * 3),
+    "a rotation with a lag": lambda x, w: kg.attention(*[kg.rope(kg.heads(x, 16), kg.Rope(lag=1))] * 3),
     "a grouped projection": lambda x, w: kg.grouped_linear(x, w.grouped, 32, 2),
     "the operator `scalar`": lambda x, w: x * kg.scalar(w.gain),
 }

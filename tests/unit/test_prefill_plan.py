@@ -10,9 +10,10 @@ from schedules import schedule_of, with_phases
 
 import kogen.dsl as kg
 from kogen.errors import ScheduleError
-from kogen.schedule.phases import Heads, Product
+from kogen.ops.attention.phases import Append
+from kogen.ops.projection.phases import Product
+from kogen.schedule.check.prefill import check
 from kogen.schedule.prefill import plan_prefill
-from kogen.schedule.prefill_checker import check
 
 
 @pytest.fixture(scope="module")
@@ -22,7 +23,7 @@ def plan():
 
 def test_a_pass_ends_with_the_last_append(plan):
     launches = [(phase, member) for phase, _, member in plan.launches()]
-    assert [member for phase, member in launches if isinstance(phase, Heads)] == list(range(16))
+    assert [member for phase, member in launches if isinstance(phase, Append)] == list(range(16))
     assert [phase.name for phase, member in launches if member == 15] == [
         "layer_q_k_v_sweeps",
         "layer_q_k_v_product",
@@ -80,11 +81,11 @@ def with_operand(plan, **changes):
 @pytest.mark.parametrize(
     ("spoil", "message"),
     [
-        (lambda plan: with_operand(plan, offset=plan.carry.end - 128), "carry and layer_q_k_v_operand overlap"),
+        (lambda plan: with_operand(plan, offset=plan.residual.end - 128), "carry and layer_q_k_v_operand overlap"),
         (lambda plan: with_operand(plan, rows=2047), "2047 rows for 2048 tokens"),
         (lambda plan: replace(plan, scratch_bytes=plan.scratch_bytes - 1), "outside"),
         (lambda plan: with_phases(plan, lambda phases: phases[1:]), "reads layer_q_k_v_operand before it is written"),
-        (lambda plan: with_phases(plan, lambda phases: (*phases, phases[0])), "overwrites the carry"),
+        (lambda plan: with_phases(plan, lambda phases: (*phases, phases[0])), "overwrites the residual"),
         (lambda plan: replace(plan, last_region=15), "fills the cache of 15 layers, not 16"),
         (lambda plan: replace(plan, schedule=schedule_of(target="rtx4090")), "147,456 bytes of shared memory"),
     ],

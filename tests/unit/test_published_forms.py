@@ -19,7 +19,7 @@ from kogen.bench.accuracy import relative_error, transformers_logits
 from kogen.cli import main
 from kogen.models.shapes import SHAPES
 from kogen.models.source import open_model
-from kogen.schedule.sharding import shard
+from kogen.schedule.passes.sharding import shard
 
 _SIZES = {"hidden_size": 256, "head_dim": 64, "intermediate_size": 128, "num_hidden_layers": 1}
 LLAMA = {"family": "llama", **_SIZES}

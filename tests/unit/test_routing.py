@@ -1,5 +1,7 @@
 """Routing in the DSL and in the schedule, without a compiler."""
 
+from __future__ import annotations
+
 import re
 from dataclasses import replace
 from types import SimpleNamespace
@@ -11,14 +13,16 @@ from schedules import at_its_line, changed
 import kogen
 import kogen.dsl as kg
 from kogen.bench.choices import Follower, agreement
-from kogen.dsl.graph import Choice, Node
-from kogen.dsl.meaning import Interpreter
 from kogen.dsl.tracing import trace
+from kogen.ir.graph import Node
+from kogen.ir.knobs import Knobs
+from kogen.ir.meaning import Interpreter
+from kogen.ir.schedule import Ranks
 from kogen.models.source import open_model
-from kogen.schedule.checker import check
-from kogen.schedule.knobs import Knobs
+from kogen.ops.core.inputs import Residual
+from kogen.ops.experts.choices import TopGroups, TopK
+from kogen.schedule.check.kernel import check
 from kogen.schedule.planner import plan
-from kogen.schedule.program import Ranks
 from kogen.target.loading import load_target
 
 NAN = float("nan")
@@ -27,16 +31,16 @@ NAN = float("nan")
 @pytest.mark.parametrize(
     ("choice", "scores", "mask"),
     [
-        (Choice(2, 4), [1, 3, -2, 2], [0, 1, 0, 1]),
-        (Choice(2, 4), [5, 7, 5, 5], [1, 1, 0, 0]),
-        (Choice(2, 4), [1, NAN, 3, 4], [NAN] * 4),
-        (Choice(1, 2, best=1), [9, 0, 0, 5, 5, 0], [1, 1, 1, 0, 0, 0]),
-        (Choice(1, 2, best=2), [9, 0, 0, 5, 5, 0], [0, 0, 0, 1, 1, 1]),
+        (TopK(2, 4), [1, 3, -2, 2], [0, 1, 0, 1]),
+        (TopK(2, 4), [5, 7, 5, 5], [1, 1, 0, 0]),
+        (TopK(2, 4), [1, NAN, 3, 4], [NAN] * 4),
+        (TopGroups(1, 2, best=1), [9, 0, 0, 5, 5, 0], [1, 1, 1, 0, 0, 0]),
+        (TopGroups(1, 2, best=2), [9, 0, 0, 5, 5, 0], [0, 0, 0, 1, 1, 1]),
     ],
 )
 def test_the_meaning_of_a_choice(choice, scores, mask):
-    source = Node("carry", (), len(scores))
-    node = Node("top_k" if choice.groups == len(scores) else "top_groups", (source,), len(scores), attribute=choice)
+    source = Node(Residual(), (), len(scores))
+    node = Node(choice, (source,), len(scores))
     found = Interpreter([0], None).evaluate(node, {source: np.array([[scores]], np.float32)})
     np.testing.assert_array_equal(found[0, 0], mask)
 
@@ -169,7 +173,7 @@ def test_a_mutant_of_the_tasks_is_rejected(sound, name):
     ("find", "changes", "message"),
     [
         (lambda s, t: s.grid, {"blocks": 100}, "a block with no expert's tile"),
-        (lambda s, t: s.grid, {"encodings": ()}, "narrow stages overlap"),
+        (lambda s, t: s.grid, {"encodings": ()}, "quantised stages overlap"),
         (lambda s, t: t.gate_up.values[0].exchange, {"words": 160}, "gate_up overlaps the next slot"),
         (lambda s, t: t.down_proj.weights.first, {"experts": 7}, "weights: .* overlaps"),
         (lambda s, t: t.down_proj.sweeps[-1], {"together": 999}, "operand overlaps"),
@@ -190,7 +194,7 @@ def test_narrow_weights_are_held_by_the_place():
     assert task.held_stages == 8
     with pytest.raises(kogen.ScheduleError, match="wait for ones that never come"):
         check(changed(schedule, task, held_stages=10))
-    with pytest.raises(kogen.ScheduleError, match="part of a narrow tile"):
+    with pytest.raises(kogen.ScheduleError, match="part of a quantised tile"):
         check(changed(schedule, task, held_stages=7))
 
 

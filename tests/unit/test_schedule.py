@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 
 import kogen
+from kogen.ir.knobs import read_knobs
 from kogen.models.source import open_model
 from kogen.resources import TARGETS, TEMPLATES
-from kogen.schedule.knobs import read_knobs
 from kogen.schedule.planner import plan
 from kogen.target.card import Card, bundled_target_for, check_card
 from kogen.target.loading import load_target

@@ -12,8 +12,8 @@ from builds import invoke
 import kogen
 from kogen.cli import tuning
 from kogen.io.outputs import check_file
+from kogen.ir.knobs import Knobs, read_knobs
 from kogen.models.source import open_model
-from kogen.schedule.knobs import Knobs, read_knobs
 from kogen.schedule.planner import plan
 from kogen.target.loading import load_target
 from kogen.tune import space as spaces

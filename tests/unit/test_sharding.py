@@ -13,11 +13,11 @@ from safetensors.numpy import save_file
 import kogen
 import kogen.dsl as kg
 from kogen.bench.accuracy import relative_error
-from kogen.dsl.meaning import Interpreter
+from kogen.ir.meaning import Interpreter
 from kogen.models.shapes import SHAPES
 from kogen.models.source import open_model
-from kogen.schedule.classes import classify
-from kogen.schedule.sharding import shard
+from kogen.schedule.passes.classes import classify
+from kogen.schedule.passes.sharding import shard
 
 RANKS = (2, 4, 8)
 
@@ -89,7 +89,7 @@ def test_a_rank_has_its_share_of_the_matrices(shape):
     """Every rank has each router and at least one KV head, and a share of MXFP4 columns is whole groups of 32."""
 
     def elements(graph):
-        linears = (node.attribute for region in graph.regions for node in region.nodes if node.op == "linear")
+        linears = (node.weight for node in graph.nodes if node.op.name == "linear")
         found = Counter()
         for weight in linears:
             found[weight.label] += (weight.experts or 1) * weight.rows * weight.columns

@@ -3,9 +3,9 @@
 import pytest
 
 import kogen
+from kogen.ir.knobs import read_knobs
 from kogen.models.source import open_model
 from kogen.resources import TARGETS
-from kogen.schedule.knobs import read_knobs
 from kogen.schedule.planner import plan
 from kogen.target.loading import load_target
 

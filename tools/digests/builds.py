@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, field, replace
 
 from kogen.batching import Batching
+from kogen.ir.knobs import Settings
 from kogen.parallel import ONE_GPU, Parallelism
-from kogen.schedule.knobs import Settings
 
 # The headings of docs/figures.md under which there are measurements from a GPU.
 SPEED, EXPERTS, TOKENS, GPUS = "Speed", "Experts and narrow weights", "Several tokens a pass", "Several GPUs"

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 from safetensors.numpy import save_file
 
-from kogen.dsl.graph import Weight
+from kogen.ir.weights import Weight
 from kogen.models.source import open_model
 
 _SIZES = {"num_hidden_layers": 2, "hidden_size": 256, "intermediate_size": 256, "vocab_size": 100}

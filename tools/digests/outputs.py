@@ -13,6 +13,7 @@ from typing import Any, cast
 from numpy.typing import NDArray
 
 from kogen.compiler import Rendered, render_build
+from kogen.ir.schedule import Schedule
 from kogen.models.source import open_model
 from kogen.render.kernel import render_kernel
 from kogen.render.prefill import render_prefill
@@ -21,7 +22,6 @@ from kogen.render.support import render_machine, render_support
 from kogen.runtime.device import Device
 from kogen.runtime.packing import DeviceWeights, placements
 from kogen.runtime.upload import upload_weights
-from kogen.schedule.program import Schedule
 from kogen.target.loading import load_target
 from tools.digests.builds import BUILDS, SPEED, Build
 from tools.digests.checkpoints import TINY, write_checkpoint

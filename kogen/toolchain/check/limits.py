@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from kogen.schedule.geometry import ceil_div
-from kogen.schedule.program import Schedule
-from kogen.schedule.tasks import Attention, Projection
+from kogen.ir.geometry import ceil_div
+from kogen.ir.schedule import Schedule
 from kogen.target.schema import Compute
 from kogen.toolchain.usage import Usage
 
@@ -19,11 +18,11 @@ def register_limit(compute: Compute, threads: int) -> int:
 
 
 def _knobs_to_lower(schedule: Schedule) -> str:
-    grid, tasks = schedule.grid, [task for _, task in schedule.tasks()]
+    grid = schedule.grid
     knobs = {"warps": grid.warps, "rows": grid.rows, "held_fragments": grid.held_fragments}
-    if held := max(task.held_stages for task in tasks if isinstance(task, Projection)):
+    if held := schedule.knob("held_stages"):
         knobs["held_stages"] = held
-    if (slices := max((task.slices for task in tasks if isinstance(task, Attention)), default=1)) > 1:
+    if (slices := schedule.knob("attention_slices") or 1) > 1:
         knobs["attention_slices"] = slices
     *first, last = (f"{name} (now {value})" for name, value in knobs.items())
     return f"lower {', '.join(first)} or {last}"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 
-from kogen.schedule.phases import Attend, Phase, Prefill, Product
+from kogen.ir.prefill import Phase, Prefill
 from kogen.toolchain.check.limits import register_limit
 from kogen.toolchain.usage import Usage
 from kogen.toolchain.vendors import Disassembled, toolchain_of
@@ -46,5 +46,5 @@ def _code_faults(prefill: Prefill, phase: Phase, listing: str) -> Iterator[str]:
     toolchain, matrix = toolchain_of(isa), isa.binary.matrix_opcode
     code = toolchain.parse(listing)
     yield from toolchain.code_faults(code, isa.binary)
-    if isinstance(phase, Product | Attend) and not any(one.opcode.startswith(matrix) for one in code):
+    if phase.multiplies and not any(one.opcode.startswith(matrix) for one in code):
         yield f"it has no {matrix} instruction; multiply through the prelude's patch_product"

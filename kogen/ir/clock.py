@@ -1,0 +1,89 @@
+"""The cost model's clock. It follows the busiest block, and each task advances it."""
+
+from __future__ import annotations
+
+from collections import defaultdict, deque
+from typing import Literal
+
+from kogen.ir.schedule import Schedule
+from kogen.ir.terms import RankSum
+from kogen.ir.values import Link
+from kogen.target.schema import Costs
+
+Activity = Literal["streaming", "waiting", "attention", "sampling", "arithmetic"]
+# A layer's all-reduces: as the model has them, all awaited at once, or all delayed enough to cost no wait.
+Sums = Literal["as written", "awaited", "delayed"]
+
+
+def message_ns(words: int, schedule: Schedule) -> float:
+    """Until `words` from each rank have reached all others. A mesh has a link for each peer, a switch one for all."""
+    ranks, link = schedule.ranks, schedule.target.link
+    if ranks.emulated or ranks.gpus == 1:
+        return ranks.link_ns
+    peers = ranks.gpus - 1 if link.topology == "switch" else 1
+    return ranks.link_ns + 4 * words * ranks.hosted**2 * peers / link.bytes_per_s * 1e9
+
+
+class Clock:
+    """Times are in nanoseconds. `served` is when memory is done with all that it has been asked for so far."""
+
+    def __init__(self, schedule: Schedule, costs: Costs, rows: int, sums: Sums) -> None:
+        self.schedule, self.costs, self.rows, self._sums = schedule, costs, rows, sums
+        self.grid, self.target, stream = schedule.grid, schedule.target, schedule.stream
+        self.cycle = 1e3 / self.target.compute.clock_mhz
+        self.region = 0
+        self.now = self.served = self.routed_at = self.on_link = 0.0
+        self.load = 1.0  # The part of the time in which memory is busy, and so delays polls.
+        self.spent: dict[Activity, float] = defaultdict(float)
+        self.round_trip = costs.loaded_read_ns
+        if stream.strategy == "direct":
+            self.round_trip += costs.feeder_cycles * self.cycle
+        ahead = stream.prefetch_stages if stream.strategy == "bulk" else stream.copies_in_flight
+        self._emptied = deque([0.0] * (stream.ring_stages + ahead))
+        self._sent: dict[tuple[Link, int], float] = {}
+        counted = any(exchange.arrivals for exchange in schedule.exchanges)
+        self._exchange = self.target.latency.counter_barrier_ns if counted else self.target.latency.exchange_ns
+
+    def work(self, activity: Activity, cycles: float) -> None:
+        self.until(activity, self.now + cycles * self.cycle)
+
+    def until(self, activity: Activity, time: float) -> None:
+        self.spent[activity] += max(0.0, time - self.now)
+        self.now = max(self.now, time)
+
+    def await_link(self, activity: Activity, time: float) -> None:
+        self.on_link += max(0.0, time - self.now)
+        self.until(activity, time)
+
+    def read(self, size: float) -> float:
+        """The time that memory takes if every rank of the GPU reads `size` bytes."""
+        return self.schedule.ranks.hosted * size / self.target.memory.read_bytes_per_s * 1e9
+
+    def arrival(self, polls: int) -> float:
+        """When an exchange that is written now will have been read, with `polls` loads a thread."""
+        cycles = self.load * self.costs.exchange_cycles + polls * self.costs.poll_cycles
+        return self.now + self._exchange + cycles * self.cycle
+
+    def take_stages(self, count: int, interval: float, cycles: float) -> None:
+        """From the ring, to which memory can bring one every `interval`."""
+        for _ in range(count):
+            self.served = max(self.served + interval, self._emptied.popleft() + self.round_trip)
+            self.until("streaming", self.served)
+            self.work("streaming", cycles)
+            self._emptied.append(self.now)
+
+    def read_cache(self, rounds: int, fragments: float, size: int) -> None:
+        """`size` bytes in all. Each round waits for its loads, and then a warp multiplies its fragments."""
+        self.served += self.read(size)
+        each = self.target.latency.store_to_load_ns + fragments * self.costs.fragment_cycles * self.cycle
+        self.until("attention", self.now + max(rounds * each, self.read(size)))
+
+    def send(self, link: Link) -> None:
+        self._sent[link, self.region] = self.now
+
+    def all_reduce(self, term: RankSum) -> None:
+        how = self._sums if self.region <= self.schedule.layers else "as written"
+        sent = self.now if how == "awaited" else self._sent[term.link, self.region - term.delay]
+        landed = 0.0 if how == "delayed" else sent + message_ns(self.rows * term.width, self.schedule)
+        self.until("waiting", self.arrival(1))
+        self.await_link("waiting", landed + self.target.latency.store_to_load_ns)

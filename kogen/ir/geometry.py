@@ -1,0 +1,74 @@
+"""The units in which weights and the KV cache are laid out. Only the lanes of a warp differ between targets.
+
+A fragment is one tile's rows over as many columns as a warp has lanes: 16 bytes for each lane. A page, the keys and
+values that one warp attends to at a time, has as many positions. Quantised weights come in pieces: the codes of
+the fragments that a warp takes from a stage. A bundle is some scales and the pieces that they serve; a tile's last
+bundle may lack pieces.
+"""
+
+from __future__ import annotations
+
+from kogen.ir.weights import GROUP_COLUMNS, Encoding, Weight
+
+ELEMENT_BYTES = 2
+TILE_ROWS = 8  # A tile: this many output rows of a matrix, over all of its columns.
+LANE_BYTES = 16
+ALIGNMENT = 128  # Buffers that are polled start on a multiple of these bytes, away from each other.
+QUAD = 4  # Exchanged words that one thread polls with one load; also the fragments that a warp takes from a stage.
+MAX_ROWS = 8  # Tokens that one matrix instruction serves.
+MAX_BATCH_VOCABULARY = 1 << 26  # The bits above a token's id tell the host about drafts.
+SLOTS = 2  # Of each exchange buffer, used in turn.
+MAX_LINKED_LAYERS = 250  # A slot between ranks may rest for a whole token, and its tag counts every region.
+CODE_BITS: dict[Encoding | None, int] = {None: 16, "fp8": 8, "fp8_blocks": 8, "mxfp4": 4}
+SCALE_BYTES: dict[Encoding, int] = {"fp8": 4, "fp8_blocks": 4, "mxfp4": 1}
+BUNDLE_PIECES: dict[Encoding, int] = {"fp8": 4, "fp8_blocks": 1, "mxfp4": 1}  # No block has fewer than 4 warps.
+
+
+def ceil_div(count: int, unit: int) -> int:
+    return -(-count // unit)
+
+
+def round_up(count: int, unit: int) -> int:
+    return ceil_div(count, unit) * unit
+
+
+def piece_bytes(lanes: int, encoding: Encoding) -> int:
+    return TILE_ROWS * QUAD * lanes * CODE_BITS[encoding] // 8
+
+
+def bundle_groups(lanes: int, encoding: Encoding) -> int:
+    """The scales that a bundle has for each row. Every bundle of `fp8` repeats the row's one."""
+    return 1 if encoding == "fp8" else QUAD * lanes // GROUP_COLUMNS[encoding]
+
+
+def scale_bytes(lanes: int, encoding: Encoding) -> int:
+    """Of a bundle."""
+    return TILE_ROWS * bundle_groups(lanes, encoding) * SCALE_BYTES[encoding]
+
+
+def tile_bytes(columns: int, lanes: int, encoding: Encoding | None = None) -> int:
+    if encoding:
+        pieces = ceil_div(columns, QUAD * lanes)
+        bundles = ceil_div(pieces, BUNDLE_PIECES[encoding])
+        return pieces * piece_bytes(lanes, encoding) + bundles * scale_bytes(lanes, encoding)
+    return round_up(columns, lanes) * TILE_ROWS * ELEMENT_BYTES
+
+
+def stored_bytes(weight: Weight) -> float:
+    """As a checkpoint has it. The scales of FP8 are too few to count."""
+    elements = weight.rows * (weight.columns if weight.role == "matrix" else 1)
+    return elements * (CODE_BITS[weight.encoding] / 8 + (weight.encoding == "mxfp4") / GROUP_COLUMNS["mxfp4"])
+
+
+def share_of(count: int, part: int, parts: int) -> range:
+    """How tiles are sharded over blocks, and blocks over dies."""
+    return range(ceil_div(part * count, parts), ceil_div((part + 1) * count, parts))
+
+
+def packing(encoding: Encoding | None) -> int:
+    """How many times a stage's columns one place in the ring holds."""
+    return CODE_BITS[None] // CODE_BITS[encoding]
+
+
+def page_bytes(head_dim: int, lanes: int) -> int:
+    return 2 * lanes * round_up(head_dim, lanes) * ELEMENT_BYTES

@@ -1,0 +1,68 @@
+"""What a task builds its prefill phases with: the buffers of one routine, and room in the scratch memory."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+
+from kogen.ir.formula import Formula, Term, find_terms, terms_of
+from kogen.ir.geometry import ALIGNMENT, ceil_div, round_up
+from kogen.ir.memory import Names
+from kogen.ir.prefill import LANE_COLUMNS, MMA_ROWS, PREFILL_THREADS, STEP_COLUMNS, Buffer, Element, Routing
+from kogen.ir.schedule import Routine, Schedule
+from kogen.ir.terms import Kept, RankSum
+from kogen.ir.values import Link, Value
+
+
+class PrefillScope:
+    """The routine's `buffers` follow those that last, as every routine's do. `routing` is that of its router."""
+
+    def __init__(
+        self, schedule: Schedule, routine: Routine, residual: Buffer, sent: Mapping[Link, Buffer], names: Names
+    ) -> None:
+        self.schedule, self.target, self._routine = schedule, schedule.target, routine
+        self._residual, self._sent, self.names, self.chunk = residual, sent, names, residual.rows
+        self.lanes = schedule.target.compute.lanes
+        self.warps = PREFILL_THREADS // self.lanes
+        self.buffers: list[Buffer] = []
+        self.routing: Routing | None = None
+        self._values: dict[Value, Buffer] = {}
+
+    @property
+    def held_registers(self) -> int:
+        """What a thread may keep through a loop: half of its registers. The others are for what passes through."""
+        compute = self.target.compute
+        return ceil_div(min(compute.registers_per_sm // PREFILL_THREADS, compute.max_registers_per_thread), 2)
+
+    @property
+    def mma_registers(self) -> int:
+        """Of a thread, for one MMA tile or for the sums of one product of two."""
+        return MMA_ROWS * MMA_ROWS // self.lanes
+
+    def buffer(self, wish: str, pitch: int, element: Element, rows: int | None = None) -> Buffer:
+        offset = round_up([self._residual, *self._sent.values(), *self.buffers][-1].end, ALIGNMENT)
+        self.buffers.append(Buffer(self.names.new(wish), offset, rows or self.chunk, pitch, element))
+        return self.buffers[-1]
+
+    def buffer_of(self, value: Value) -> Buffer:
+        """The residual changes in place: its last reader is the task that writes the next."""
+        if value.link:
+            return self._sent[value.link]
+        if value.role != "local":
+            return self._residual
+        if value not in self._values:
+            name = f"{self._routine.name}_{value.name}"
+            if value.slots:  # An expert's hidden row is the operand of its next product as it is.
+                pitch, rows = round_up(value.width, STEP_COLUMNS), self.chunk * value.slots
+                self._values[value] = self.buffer(name, pitch, self.schedule.weight_type, rows)
+            else:
+                self._values[value] = self.buffer(name, round_up(value.width, LANE_COLUMNS), "f32")
+        return self._values[value]
+
+    def buffers_of(self, values: Iterable[Value]) -> dict[Value | Term, Buffer]:
+        return {value: self.buffer_of(value) for value in values}
+
+    def reads(self, formulas: Sequence[Formula]) -> dict[Value | Term, Buffer]:
+        """The buffers of the values and the all-reduces in the formulas."""
+        values = [value for term in terms_of(formulas) for value in term.awaited]
+        values += (term.value for term in find_terms(formulas, Kept))
+        return self.buffers_of(values) | {term: self._sent[term.link] for term in find_terms(formulas, RankSum)}

@@ -1,0 +1,269 @@
+"""The schedule: an immutable description of one kernel."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+from kogen.ir.formula import terms_of
+from kogen.ir.geometry import ELEMENT_BYTES, QUAD, packing, stored_bytes, tile_bytes
+from kogen.ir.task import Router, Task
+from kogen.ir.values import Exchange, Link, Packed, RopeTable, Value
+from kogen.ir.weights import Encoding
+from kogen.target.schema import Strategy, Target
+
+
+@dataclass(frozen=True)
+class Ranks:
+    """`count` ranks run the same kernel, each on its own weights. One launch on one GPU holds `hosted` of them.
+
+    A message takes `link_ns`. If `emulated`, there is one GPU, whose ranks get their own messages back as the others'.
+    """
+
+    count: int = 1
+    hosted: int = 1
+    link_ns: float = 0.0
+    emulated: bool = False
+
+    @property
+    def gpus(self) -> int:
+        return self.count // self.hosted
+
+    @property
+    def present(self) -> int:
+        return self.hosted if self.emulated else self.count
+
+
+@dataclass(frozen=True)
+class Routine:
+    """The tasks of the prologue, the epilogue or a class of like layers. `regions` index `Graph.regions`.
+
+    `settings` has the name of a task and a line of text for each of its operators' settings.
+    """
+
+    name: str
+    regions: tuple[int, ...]
+    tasks: tuple[Task, ...]
+    settings: tuple[tuple[str, str], ...]
+
+    @property
+    def result(self) -> Value:
+        """The residual that it hands on, or the logits."""
+        return self.tasks[-1].values[0]
+
+    @property
+    def router(self) -> Router | None:
+        return next((task.router for task in self.tasks if task.router), None)
+
+    def settings_of(self, task: Task) -> list[str]:
+        return [line for name, line in self.settings if name == task.name]
+
+
+@dataclass(frozen=True)
+class Grid:
+    blocks: int  # Of a rank.
+    warps: int  # That compute.
+    producer_warps: int  # That fill the ring.
+    lanes: int
+    rows: int
+    launch_registers: int  # What every thread starts with. With TMA copies, producers then hand some on.
+    producer_registers: int
+    registers: int
+    batch_loads: int  # The 16-byte loads that a thread may hold while it waits.
+    held_fragments: int  # The same, for fragments of a KV page.
+    encodings: tuple[Encoding, ...] = ()  # Of its quantised weights.
+
+    @property
+    def quantised(self) -> bool:
+        return bool(self.encodings)
+
+    @property
+    def consumers(self) -> int:
+        return self.warps * self.lanes
+
+    @property
+    def threads(self) -> int:
+        return self.consumers + self.producer_warps * self.lanes
+
+    @property
+    def stage_columns(self) -> int:
+        return self.consumers * QUAD
+
+    @property
+    def stage_bytes(self) -> int:
+        """Of a place in the ring. Quantised weights bring their scales."""
+        return max(map(self.encoded_stage_bytes, (None, *self.encodings)))
+
+    def encoded_stage_bytes(self, encoding: Encoding | None) -> int:
+        return tile_bytes(packing(encoding) * self.stage_columns, self.lanes, encoding)
+
+    @property
+    def operand_stage_bytes(self) -> int:
+        return self.rows * self.stage_columns * ELEMENT_BYTES
+
+
+@dataclass(frozen=True)
+class Stream:
+    """With `bulk`, one thread starts TMA copies into the ring, or several do `in_turns`. With `direct`, `stage_warps`
+    producer warps load a stage into their registers, `stage_loads` loads a lane, and store it once it has room."""
+
+    strategy: Strategy
+    ring_stages: int
+    copies_in_flight: int
+    prefetch_stages: int
+    prefetch_gap_cycles: int
+    poll_delay_cycles: int
+    stage_warps: int
+    stage_loads: int
+    taken_together: int = 1  # Of the stages that a task holds.
+    in_turns: bool = False  # Whether each TMA copy in flight has a producer warp of its own.
+
+
+@dataclass(frozen=True)
+class Placement:
+    """How the work follows the chip. All of it affects speed alone.
+
+    Consecutive roles of a launch share one of `xcds` dies, and those of a rank one of `l2s` caches.
+    Exchanges that every block reads have `copies`,
+    interleaved in pieces so that each lies in one IOD. Within a page, bit n of a piece's number is flipped where the
+    address has odd parity under `flips[n]`.
+    """
+
+    xcds: int
+    l2s: int
+    copies: int
+    piece_bytes: int
+    page_bytes: int
+    flips: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class SharedMemory:
+    """The sizes of a block's buffers, and the bytes that they take together."""
+
+    workspace_bytes: int  # A projection's operand or attention's buffers, by turns.
+    dot_tiles: int
+    reductions: int
+    kept_floats: int
+    total_bytes: int
+
+
+Drafter = Literal["lookup", "model", "mtp"]
+
+
+@dataclass(frozen=True)
+class Batch:
+    """What a step's rows are for: the requests in `seats`, and up to `drafts` guessed tokens after each."""
+
+    seats: int
+    drafter: Drafter | None = None
+    drafts: int = 0
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """Without a `batch`, the kernel serves one request.
+
+    A `draft` is a second model in the same kernel. It has its own routines, packed weights and vocabulary. Its memory
+    follows the first model's, and every total counts both. The grid and all sizes are those of one rank.
+    """
+
+    target: Target
+    weight_type: Literal["bf16", "fp16"]
+    grid: Grid
+    stream: Stream
+    placement: Placement
+    shared: SharedMemory
+    routines: tuple[Routine, ...]  # The prologue, the classes of layer, the epilogue.
+    packed: tuple[Packed, ...]
+    exchanges: tuple[Exchange, ...]  # The vote is last.
+    rope_tables: tuple[RopeTable, ...]
+    vocabulary: int
+    weight_bytes: int
+    exchange_bytes: int  # Of those with one copy.
+    copied_bytes: int  # Of all copies of the others.
+    cache_bytes_per_page: int
+    trace_floats: int
+    embedded: int  # The token ids that it can read. They may be more than it can write.
+    printer: Callable[[Schedule], str] = field(compare=False, repr=False)
+    batch: Batch | None = None
+    draft: Schedule | None = None
+    ranks: Ranks = Ranks()
+    links: tuple[Link, ...] = ()  # The shortlist and the vote are last.
+    inbox_bytes: int = 0
+
+    @property
+    def models(self) -> tuple[Schedule, ...]:
+        return (self, self.draft) if self.draft else (self,)
+
+    @property
+    def seats(self) -> int:
+        return self.batch.seats if self.batch else 1
+
+    @property
+    def shares_pages(self) -> bool:
+        """Whether a block reads KV pages that another wrote in the same launch, which takes two fences a step."""
+        read_by_others = any(state.owner == "readers" for task in self.all_tasks for state in task.states)
+        return read_by_others or (self.grid.rows > 1 and self.cache_bytes_per_page > 0)
+
+    @property
+    def all_tasks(self) -> list[Task]:
+        """With those of the draft model."""
+        return [task for model in self.models for _, task in model.tasks()]
+
+    @property
+    def sampling_exchanges(self) -> tuple[Exchange, ...]:
+        """The vote and, unless it crosses ranks, the shortlist."""
+        return self.exchanges[-1:] if self.links else self.exchanges[-2:]
+
+    @property
+    def routes(self) -> list[Router]:
+        return [task.router for task in self.all_tasks if task.router]
+
+    @property
+    def link_kind(self) -> str:
+        return "emulated" if self.ranks.emulated else self.target.link.kind if self.ranks.gpus > 1 else "memory"
+
+    @property
+    def own_logits(self) -> int:
+        """Rank n has those from n times this."""
+        return self.routines[-1].result.width
+
+    @property
+    def sampled_vocabulary(self) -> int:
+        """The tokens that can be sampled. Ranks that are only emulated have none."""
+        return min(self.vocabulary, self.ranks.present * self.own_logits)
+
+    @property
+    def logit_pitch(self) -> int:
+        return max(model.own_logits for model in self.models)
+
+    @property
+    def layers(self) -> int:
+        return self.routines[-1].regions[0] - 1
+
+    def knob(self, name: str) -> int | None:
+        """The highest value that a task has for it, or None if it steers no task."""
+        return max((task.knobs[name] for _, task in self.tasks() if name in task.knobs), default=None)
+
+    def tasks(self) -> Iterator[tuple[Routine, Task]]:
+        return ((routine, task) for routine in self.routines for task in routine.tasks)
+
+    def bytes_per_token(self, position: int, requests: int = 1, taken: Mapping[str, float] | None = None) -> int:
+        """What a step must read on a GPU: the weights it uses, without padding, and the keys and values it sees.
+
+        `taken` has the experts that a step reads in a layer of each routine. Without it, chance decides.
+        """
+        total = 0.0
+        for routine, task in self.tasks():
+            experts = (taken or {}).get(routine.name, routine.router.distinct(requests) if routine.router else 1)
+            size = sum(term.weight_bytes(experts) for term in terms_of(task.formulas))
+            for weight in (weight for part in task.stream.weights.copies[0] for weight in part) if task.stream else ():
+                size += stored_bytes(weight) * (experts if weight.experts else 1)
+            total += size * len(routine.regions)
+            total += requests * sum(task.state_bytes_read(position, member) for member in range(len(routine.regions)))
+        return round(total) * self.ranks.hosted
+
+    def __str__(self) -> str:
+        return self.printer(self)

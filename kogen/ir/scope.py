@@ -1,0 +1,153 @@
+"""What an operator builds its task with: the values of one class of region, and room in device memory."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from kogen.ir.formula import FormulaBuilder, Term
+from kogen.ir.geometry import TILE_ROWS, ceil_div
+from kogen.ir.graph import Node, Region, ordered
+from kogen.ir.knobs import Knobs
+from kogen.ir.memory import DeviceMemory, Names
+from kogen.ir.schedule import Grid, Placement
+from kogen.ir.state import History, Owner
+from kogen.ir.task import Router
+from kogen.ir.terms import Kept, Received
+from kogen.ir.values import Exchange, Link, Packed, Value
+
+
+@dataclass(frozen=True)
+class RegionClass:
+    """`region` stands for all of `members`, which index `Graph.regions`. `twins` has each member's own nodes."""
+
+    name: str
+    region: Region
+    members: tuple[int, ...]
+    twins: Mapping[Node, tuple[Node, ...]]
+
+
+@dataclass(frozen=True)
+class Cut:
+    """A value that is stored, and the matrix products, all of one input, that its task computes for it."""
+
+    node: Node
+    products: tuple[Node, ...]
+
+
+@dataclass(frozen=True)
+class Context:
+    """What all regions of a model have in common."""
+
+    grid: Grid
+    placement: Placement
+    operand_stages: int  # The most that shared memory should hold.
+    memory: DeviceMemory
+    residual: Exchange
+    defer_scales: bool
+    knobs: Knobs
+    prefix: str  # Of the names of the model's routines and exchanges.
+    links: Mapping[Node, Link]
+    recall: History | None  # The result of the first model's last layer.
+    tasks: int  # Of the whole kernel.
+
+
+class Readers(NamedTuple):
+    """The stored nodes that are read from their owner's copy, and those that are read from an exchange."""
+
+    kept: Collection[Node]
+    received: Collection[Node]
+
+
+def kept_floats(width: int, grid: Grid) -> int:
+    return grid.rows * ceil_div(ceil_div(width, TILE_ROWS), grid.blocks) * TILE_ROWS
+
+
+def arrivals(width: int, grid: Grid, knobs: Knobs) -> int:
+    """The blocks that count themselves when they have written their part of a projection's only output."""
+    return min(grid.blocks, ceil_div(width, TILE_ROWS)) if knobs.exchange == "counter" else 0
+
+
+class Scope:
+    """`values` has the nodes that the tasks so far have stored, and `router` the task that chose the experts."""
+
+    def __init__(self, kind: RegionClass, readers: Readers, context: Context, recalled: bool) -> None:
+        self.kind, self._readers, self.context, self._recalled = kind, readers, context, recalled
+        self.grid, self.memory = context.grid, context.memory
+        self._number = {node: index for index, node in enumerate(kind.region.nodes)}
+        self._names, self.task_names = Names("carry", "result", "logits", "vote"), Names()
+        self.values: dict[Node, Value] = {}
+        self.router: Router | None = None
+        residual = kind.region.residual
+        self._kept_floats = kept_floats((residual or kind.region.result).width, self.grid)
+        if residual:
+            number = self._number[residual]
+            self.values[residual] = Value("carry", residual.width, "residual_in", context.residual, 0, number, 0)
+
+    @property
+    def layers(self) -> int:
+        return len(self.kind.members)
+
+    def store(self, node: Node, wish: str, countable: bool = False) -> Value:
+        """Gives a node's result a name like `wish`, and a place wherever later tasks read it.
+
+        From here on, formulas read the node instead of computing it. It is `countable` if it is a task's only output.
+        """
+        trace = self.memory.trace(node.width * (node.slots or 1) * self.layers)
+        value = Value("result", node.width, "residual_out", self.context.residual, 0, self._number[node], trace)
+        if node is not self.kind.region.result:
+            value = replace(value, name=self._names.new(wish), role="local", exchange=None, kept=None, slots=node.slots)
+            if node in self._readers.received:
+                words = self.grid.rows * (node.slots or 1) * value.pitch
+                writers = arrivals(node.width, self.grid, self.context.knobs) if countable and not node.slots else 0
+                exchange = self.memory.exchange(self._exchange_name(value.name), words, "f24+tag8", True, writers)
+                value = replace(value, exchange=exchange)
+            if node in self._readers.kept:
+                value = replace(value, kept=self._kept_floats)
+                self._kept_floats += kept_floats(node.width, self.grid)
+        elif self.kind.name == "epilogue":
+            value = replace(value, name="logits", role="logits", exchange=None, kept=None)
+        elif self._recalled:
+            value = replace(value, recall=self.context.recall)
+        self.values[node] = replace(value, link=self.context.links.get(node))
+        return self.values[node]
+
+    def private_exchange(self, name: str, words: int) -> Exchange:
+        """For the blocks of one task. Its words keep all 32 bits."""
+        return self.memory.exchange(self._exchange_name(name), words, "b32+tag32", broadcast=False)
+
+    def _exchange_name(self, name: str) -> str:
+        return self.context.prefix + (name if self.kind.name == "layer" else f"{self.kind.name}_{name}")
+
+    def pack(self, name: str, parts: Sequence[Sequence[Node]]) -> Packed:
+        """Puts the nodes' weights, those of every layer of the class, in device memory."""
+        twins = self.kind.twins
+        copies = (tuple(tuple(twins[x][n].own_weight for x in part) for part in parts) for n in range(self.layers))
+        return self.memory.pack(name, tuple(copies))
+
+    def pack_weight(self, node: Node) -> Packed:
+        return self.pack(node.own_weight.label, [[node]])
+
+    def history(self, owner: Owner, row_bytes: int, every: int = 1) -> History:
+        """With a table for each layer of the class."""
+        return self.memory.history(self.layers, owner, row_bytes, every)
+
+    def builder(self, bound: Mapping[Node, Term] | None = None, by_owner: bool = False) -> FormulaBuilder:
+        """The `bound` nodes have the terms given. A formula that runs `by_owner` may read the owner's copies."""
+        bound = bound or {}
+
+        def is_leaf(node: Node) -> bool:
+            return node in self.values or node in bound or node.op.leaf
+
+        def term_of(node: Node) -> Term:
+            if value := self.values.get(node):
+                return Kept(value) if by_owner and value.kept is not None else Received(value)
+            return bound.get(node) or node.op.term(node, self)
+
+        return FormulaBuilder(is_leaf, term_of)
+
+    def cone(self, roots: Sequence[Node]) -> list[Node]:
+        """The nodes that computing `roots` would still take, up to those that only an owner has."""
+        nodes = ordered(roots, lambda node: node in self.values or node.op.kind.owned)
+        return [node for node in nodes if node not in self.values]

@@ -1,0 +1,98 @@
+"""The terms that move data, and that the scheduler and the checker therefore know."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from kogen.ir.formula import Site, Term
+from kogen.ir.geometry import stored_bytes
+from kogen.ir.library import Library
+from kogen.ir.values import Link, Packed, Value
+from kogen.target.schema import Costs
+
+_TEMPLATE = "core/terms.j2"
+
+
+@dataclass(frozen=True)
+class Received(Term):
+    """A value that is read from its exchange."""
+
+    value: Value
+
+    kind, template, sites, loads = "received", _TEMPLATE, frozenset(Site), 1
+
+    def text(self, arguments: Sequence[str]) -> str:
+        return self.value.name
+
+    @property
+    def awaited(self) -> Sequence[Value]:
+        return (self.value,)
+
+
+@dataclass(frozen=True)
+class Kept(Term):
+    """An element that the same block made, and that is read from its own copy without a wait."""
+
+    value: Value
+
+    kind, template, sites, loads = "kept", _TEMPLATE, (Site.OUTPUT, Site.PREFILL_ROW), 1
+
+    def text(self, arguments: Sequence[str]) -> str:
+        return self.value.name
+
+
+@dataclass(frozen=True)
+class RankSum(Term):
+    """An all-reduce: the sum, in the ranks' order, of the `width` elements that each sent `delay` regions earlier."""
+
+    link: Link
+    width: int
+    delay: int
+    own: bool
+
+    kind, template, sites = "ranks", _TEMPLATE, (Site.OUTPUT, Site.PREFILL_ROW)
+
+    def text(self, arguments: Sequence[str]) -> str:
+        delay = f", -{self.delay}" if self.delay else ""
+        return f"{'all' if self.own else 'other'}_ranks({self.link.name}{delay})"
+
+
+@dataclass(frozen=True)
+class VectorLoad(Term):
+    """A weight with an element for each column."""
+
+    packed: Packed
+
+    kind, template, sites, loads = "vector", _TEMPLATE, frozenset(Site), 1
+
+    def text(self, arguments: Sequence[str]) -> str:
+        return self.packed.name
+
+    def weight_bytes(self, experts: float) -> float:
+        return stored_bytes(self.packed.first)
+
+
+GATHERS = Library(20, "library/gathers.j2")
+
+
+@dataclass(frozen=True)
+class GatherTerm(Term):
+    """An element of a vector of `width`, made from any elements of the `sources`, or from earlier tokens."""
+
+    width: int
+    sources: tuple[Value, ...]
+
+    sites = (Site.OUTPUT,)
+
+    @property
+    def awaited(self) -> Sequence[Value]:
+        return self.sources
+
+    @property
+    def libraries(self) -> Sequence[Library]:
+        return (GATHERS,)
+
+    def cycles(self, costs: Costs) -> float:
+        """What its arithmetic takes, once its inputs have come."""
+        return 0

@@ -1,0 +1,1 @@
+"""`attention`: causal grouped-query attention (GQA) over a paged KV cache."""

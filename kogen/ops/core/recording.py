@@ -1,0 +1,23 @@
+"""The trace of a model that is in progress."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+
+from kogen.ir.graph import Node, Region
+
+
+@dataclass
+class Recording:
+    """A trace in progress. `regions` are finished: the prologue, then layers. `last` is the epilogue's residual."""
+
+    regions: list[Region] = field(default_factory=list)
+    last: Node | None = None
+    lanes: int = 1
+    ports: defaultdict[int, dict[Node, int]] = field(default_factory=lambda: defaultdict(dict))  # Of each region.
+    sums: dict[Node, int] = field(default_factory=dict)  # The region in which each all-reduce was asked for.
+
+
+recording: ContextVar[Recording] = ContextVar("recording")

@@ -1,0 +1,59 @@
+"""A row of a table. The table is packed as a matrix is, so that a tied head can share it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from kogen.ir.formula import Site, Term
+from kogen.ir.geometry import ELEMENT_BYTES
+from kogen.ir.graph import Node
+from kogen.ir.meaning import Interpreter
+from kogen.ir.scope import Scope
+from kogen.ir.values import Packed
+from kogen.ops.core.tensor import Ids, Parameter, Tensor, make, plain, positive, refuse, weight_of
+from kogen.ops.projection.lowering import Fused
+
+
+def positions() -> Ids:
+    """Each token's position, from 0, for a learned position table."""
+    return Ids("positions")
+
+
+def embedding(ids: Ids, table: Parameter, count: int, width: int) -> Tensor:
+    """Row `ids` of a [count, width] table."""
+    if not isinstance(ids, Ids):
+        refuse(f"embedding takes the model's tokens or kg.positions(), not {ids!r}")
+    shape = (positive(count, "count"), positive(width, "width"))
+    return make(Embedding(), (ids.node,), shape[1], weight=weight_of(plain(table, "embedding"), shape, "matrix"))
+
+
+@dataclass(frozen=True)
+class Lookup(Term):
+    ids: str
+    table: Packed
+
+    kind, template, sites, loads = "lookup", "ops/embedding/terms.j2", (Site.SWEEP, Site.OUTPUT, Site.PREFILL_ROW), 1
+
+    def text(self, arguments: Sequence[str]) -> str:
+        return f"{self.table.name}[{self.ids}]"
+
+    def weight_bytes(self, experts: float) -> float:
+        return self.table.first.columns * ELEMENT_BYTES
+
+
+@dataclass(frozen=True)
+class Embedding(Fused):
+    name, leaf, shardable, principal = "embedding", True, False, True
+
+    def meaning(self, node: Node, inputs: Sequence[Any], run: Interpreter) -> Any:
+        return np.stack([table[inputs[0]] for table in run.weights(node)])
+
+    def axis_inputs(self, node: Node) -> Sequence[Node]:
+        return ()
+
+    def term(self, node: Node, scope: Scope) -> Term:
+        return Lookup(node.inputs[0].op.name, scope.pack_weight(node))

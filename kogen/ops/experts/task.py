@@ -1,0 +1,108 @@
+"""The router's task in the decode kernel."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+from kogen.ir.clock import Clock
+from kogen.ir.formula import Formula, Site
+from kogen.ir.library import Library
+from kogen.ir.prefill import Phase
+from kogen.ir.prefill_scope import PrefillScope
+from kogen.ir.schedule import Grid, Routine, Schedule
+from kogen.ir.state import State
+from kogen.ir.task import Description, Reads, Router, SharedNeeds, TaskCode, Writes
+from kogen.ir.values import Value
+from kogen.ops.experts import phases
+from kogen.ops.experts.choices import HashedTerm
+from kogen.ops.heads.formulas import HEADS, head_obstacles, head_view
+from kogen.render.formulas import print_formula
+
+
+@dataclass(frozen=True)
+class RouteTask(Router):
+    """The formula gives a mask and the weights."""
+
+    formula: Formula
+
+    @property
+    def early_choice(self) -> Formula | None:
+        """The mask alone, if it needs no value and so is made at the start of the layer."""
+        mask = self.formula.steps[self.formula.results[0]]
+        return Formula((mask,), (0,)) if isinstance(mask.term, HashedTerm) else None
+
+    @property
+    def values(self) -> tuple[Value, ...]:
+        return (self.value,)
+
+    @property
+    def formulas(self) -> tuple[Formula, ...]:
+        return (self.formula,)
+
+    @property
+    def reads(self) -> Reads:
+        return Reads(others=(), whole=(), seldom=(), in_parts=False)
+
+    @property
+    def writes(self) -> Writes:
+        return Writes(outputs=(), tiles=0, exchanges=())
+
+    @property
+    def states(self) -> Sequence[State]:
+        return ()
+
+    @property
+    def stream(self) -> None:
+        return None
+
+    @property
+    def router(self) -> Router:
+        return self
+
+    def shared_memory(self, grid: Grid) -> SharedNeeds:
+        """The route itself outlives the task, so the scheduler gives it a place of its own."""
+        return SharedNeeds(workspace_bytes=0, dot_tiles=0, reductions=0)
+
+    def state_bytes_read(self, position: int, member: int) -> int:
+        return 0
+
+    def cost(self, clock: Clock, position: int, member: int) -> None:
+        clock.until("waiting", clock.arrival(1))
+        clock.work("arithmetic", clock.costs.task_cycles + self.chosen * clock.costs.choice_cycles)
+        clock.routed_at = 0.0 if self.early_choice else clock.now
+
+    def most_marks(self, grid: Grid) -> int:
+        return 3
+
+    def head_layout(self, schedule: Schedule, position: int) -> None:
+        return None
+
+    @property
+    def knobs(self) -> Mapping[str, int]:
+        return {}
+
+    def partial_sums(self, position: int, grid: Grid) -> int:
+        return 1
+
+    def faults(self, routine: Routine, schedule: Schedule) -> Iterable[str]:
+        return ()
+
+    def describe(self, schedule: Schedule) -> Description:
+        facts = f"blocks=all experts={self.chosen}/{self.experts}"
+        return Description("route", f"{facts} known=early" if self.early_choice else facts, ())
+
+    def equations(self) -> list[str]:
+        return [self.formula.equation("chosen = {}", "weights = {}")]
+
+    def code(self, name: str, grid: Grid) -> TaskCode:
+        early = self.early_choice and print_formula(self.early_choice, Site.HEAD, head="router")
+        view = {"name": name, "task": self, "router": head_view("router", self.formula, ""), "early": early}
+        libraries = (HEADS, phases.ROUTER, Library(85, "ops/experts/library.j2"))
+        return TaskCode("ops/experts/task.j2", view, libraries, early=bool(early))
+
+    def prefill_obstacles(self) -> Iterable[str]:
+        return head_obstacles(self.formulas)
+
+    def prefill(self, name: str, scope: PrefillScope, only_state: bool) -> Iterable[Phase]:
+        return phases.plan_routing(self, name, scope)

@@ -1,0 +1,54 @@
+"""The formula of one head, and the finished values that templates/ops/heads/head.j2 lays out."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from kogen.errors import ScheduleError
+from kogen.ir.formula import Formula, Site, find_terms
+from kogen.ir.graph import Node
+from kogen.ir.library import Library
+from kogen.ir.prefill import Buffers
+from kogen.ir.scope import Scope
+from kogen.ir.task import View, unfit_terms
+from kogen.ir.terms import Received, VectorLoad
+from kogen.ops.rope.op import Rotation
+from kogen.render.formulas import print_formula
+
+HEADS = Library(50, "ops/heads/library.j2")
+MARKS_FOR_A_HEAD = 16
+
+
+def head_formula(root: Node, scope: Scope) -> Formula:
+    formula = scope.builder().finish([root])
+    if len({term.rope.pairs for term in formula.find(Rotation)}) > 1:
+        raise ScheduleError(f"{root.where}: one tensor is rotated both in halves and in adjacent pairs; choose one")
+    return formula
+
+
+def head_view(name: str, formula: Formula, prefix: str) -> View:
+    """For the decode kernel's Head called `name`. Shared terms get names that start with `prefix`."""
+    return {
+        "name": name,
+        "halves": _in_halves(formula),
+        "vectors": [term.packed for term in formula.find(VectorLoad)],
+        "received": [term.value for term in formula.find(Received)],
+        "formula": print_formula(formula, Site.HEAD, prefix, head=name),
+    }
+
+
+def prefill_head_view(name: str, formula: Formula, reads: Buffers, head_dim: int | None) -> View:
+    """With a `head_dim` it is one head of a row, and otherwise the whole row."""
+    printed = print_formula(formula, Site.PREFILL_HEAD, head=name, reads=reads, head_dim=head_dim)
+    return {"halves": _in_halves(formula), "formula": printed}
+
+
+def head_obstacles(formulas: Sequence[Formula]) -> Iterator[str]:
+    """What prefill cannot do with a head."""
+    yield from unfit_terms(formulas, Site.PREFILL_HEAD)
+    for term in find_terms(formulas, Rotation):
+        yield from term.prefill_obstacles()
+
+
+def _in_halves(formula: Formula) -> bool:
+    return any(term.rope.pairs == "halves" for term in formula.find(Rotation))

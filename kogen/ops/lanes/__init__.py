@@ -1,0 +1,1 @@
+"""`Lanes`, and the all-reduce that tensor parallelism uses too."""

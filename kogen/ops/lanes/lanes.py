@@ -1,0 +1,73 @@
+"""Models that are several slim copies of one program, each with its own residual stream and weights."""
+
+from __future__ import annotations
+
+from kogen.ir.graph import MAX_LANES, Message, Node, ordered
+from kogen.ops.core.recording import Recording, recording
+from kogen.ops.core.tensor import Parameter, Tensor, make, names_of, node_of, plain, positive, refuse
+from kogen.ops.lanes.op import AllReduce, LaneConcat
+
+
+class Lanes:
+    """Says that `count` lanes each run the whole of `forward`. They meet only in the methods of this object.
+
+    A GPU holds one lane or several. The logits must be the same in all of them.
+    """
+
+    def __init__(self, count: int) -> None:
+        self.count = positive(count, "the number of lanes")
+        if not 2 <= self.count <= MAX_LANES:
+            refuse(f"a model has from 2 to {MAX_LANES} lanes, not {count}")
+        record = _recording()
+        if record.lanes not in (1, self.count):
+            refuse(f"the model already has {record.lanes} lanes, so it cannot have {count}")
+        record.lanes = self.count
+
+    def own(self, weight: Parameter) -> Parameter:
+        """The lane's slice of a tensor whose first axis is the lanes. All lanes share any other weight."""
+        return Parameter(*names_of(plain(weight, "own")), lanes=self.count)
+
+    def sum(self, x: Tensor) -> Tensor:
+        """`x` summed over all lanes, in their order.
+
+        `x` may be of an earlier layer, for the same token. It is sent there and awaited here, which hides the link.
+        """
+        return self._sum(x, own=True)
+
+    def sum_of_others(self, x: Tensor) -> Tensor:
+        """As `sum`, without the lane's own `x`."""
+        return self._sum(x, own=False)
+
+    def concat(self, x: Tensor) -> Tensor:
+        """Every lane's `x`, end to end. It may feed element-wise work and `kg.linear`, or be the logits."""
+        source = _vector(x)
+        return make(LaneConcat(), (source,), self.count * source.width)
+
+    def _sum(self, x: Tensor, own: bool) -> Tensor:
+        record, source = _recording(), _vector(x)
+        under, now = set(ordered([source])), len(record.regions)
+        then = next((index for index, region in enumerate(record.regions) if region.residual in under), now)
+        owned = source.op.with_owner(source)  # Only the owner of an element can send it.
+        if then == now:
+            source = owned
+        elif owned is not source or source not in record.regions[then].nodes or source is record.regions[then].result:
+            refuse(
+                f"a tensor of layer {then - 1} can be summed later only if that layer computes and uses it, and it is "
+                "not the layer's input, its result or a bare kg.attention"
+            )
+        port = record.ports[then].setdefault(source, len(record.ports[then]))
+        inputs = (source,) if then == now else ()
+        total = make(AllReduce(), inputs, source.width, message=Message(port, now - then, own, source))
+        record.sums[total.node] = now
+        return total
+
+
+def _recording() -> Recording:
+    return recording.get(None) or refuse("kg.Lanes belongs inside the model's forward")
+
+
+def _vector(x: Tensor) -> Node:
+    node = node_of(x, "an operator of kg.Lanes")
+    if node.heads or not node.width:
+        refuse(f"lanes exchange one vector a token, not {node.shape}")
+    return node

@@ -1,0 +1,171 @@
+"""The operator, and how it lays its task over the blocks."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from kogen.errors import ScheduleError
+from kogen.ir.geometry import ceil_div
+from kogen.ir.graph import Node
+from kogen.ir.meaning import Interpreter
+from kogen.ir.op import COMPRESSION, Array, Onset
+from kogen.ir.schedule import Grid
+from kogen.ir.scope import Cut, Scope
+from kogen.ir.task import Task
+from kogen.ops.core.tensor import Parameter, Tensor, headed, make, node_of, positive, refuse
+from kogen.ops.heads.attending import MOST_SHARERS, Attending, attend, partials_exchange, unit_shape
+from kogen.ops.heads.cache_rows import CACHE_SPAN, cache_rows, whole_groups
+from kogen.ops.heads.formulas import head_formula
+from kogen.ops.heads.op import Sinks, scale_of, sinks_of
+from kogen.ops.latent_attention.task import LatentAttentionTask
+from kogen.ops.rope.op import rotated, table_of
+from kogen.ops.rope.settings import Rope
+from kogen.ops.select.op import Select
+
+MAX_ENTRY = 1024
+TensorParts = Tensor | Sequence[Tensor]
+
+
+def latent_attention(
+    q: TensorParts,
+    entry: TensorParts,
+    scale: float | None = None,
+    window: int | None = None,
+    sinks: Parameter | None = None,
+    summary: TensorParts | None = None,
+    every: int | None = None,
+    chosen: Tensor | None = None,
+    unturn: Rope | None = None,
+) -> Tensor:
+    """Causal attention with one `entry` a token, which is every head's key. Its first part is also the value.
+
+    Each part is split into heads: one for an entry or a summary. A token also sees the `summary` of the last of
+    `every` tokens, for each such group that is whole, or only those `chosen` by `kg.select`. `unturn` takes the
+    token's own rotation off the result, for values that were rotated as keys. The rest is as in `kg.attention`.
+    """
+    queries, entries, summaries = _parts(q), _parts(entry), () if summary is None else _parts(summary)
+    widths, count = [part.width for part in queries], queries[0].heads
+    for parts, wanted in ((queries, count), (entries, 1), (summaries or entries, 1)):
+        if [(part.heads, part.width) for part in parts] != [(wanted, width) for width in widths]:
+            shapes = " and ".join(part.shape for part in parts)
+            refuse(f"latent_attention needs {wanted} head(s) of {widths} elements here, not {shapes}")
+    if sum(widths) > MAX_ENTRY:
+        refuse(f"an entry has up to {MAX_ENTRY} elements, not {sum(widths)}")
+    if (summary is None) != (every is None):
+        refuse("a summary and `every` go together")
+    selection = () if chosen is None else (node_of(chosen, "latent_attention"),)
+    if any(not isinstance(node.op, Select) or node.op.every != every for node in selection):
+        refuse("`chosen` takes the result of a kg.select with the same `every`")
+    if unturn is not None and not (isinstance(unturn, Rope) and unturn.pairs == "adjacent" and unturn.fits(widths[0])):
+        refuse(f"`unturn` takes a kg.Rope of adjacent pairs within the value's {widths[0]} elements, not {unturn!r}")
+    seen, step = (None if n is None else positive(n, name) for n, name in ((window, "window"), (every, "every")))
+    op = LatentAttention(seen, scale_of(scale, sum(widths)), len(widths), step or 0, unturn)
+    inputs = (*queries, *entries, *summaries, *selection, *sinks_of(sinks, count))
+    return make(op, inputs, count * widths[0])
+
+
+def _parts(x: TensorParts) -> tuple[Node, ...]:
+    return tuple(headed(part, "latent_attention") for part in (x if isinstance(x, Sequence) and x else [x]))
+
+
+class LatentInputs(NamedTuple):
+    queries: tuple[Node, ...]
+    entries: tuple[Node, ...]  # What a token adds to the MLA cache.
+    summaries: tuple[Node, ...]  # What a group of tokens adds to the compressed KV.
+    chosen: tuple[Node, ...]
+    sinks: tuple[Node, ...]
+
+
+@dataclass(frozen=True)
+class LatentAttention(Attending):
+    """All heads share one vector a token, of `parts`, and one compressed vector for `every` tokens."""
+
+    parts: int = 1
+    every: int = 0
+    unturn: Rope | None = None
+
+    def sort(self, inputs: tuple[Node, ...]) -> LatentInputs:
+        queries, entries, summaries = (inputs[n * self.parts : (n + 1) * self.parts] for n in range(3))
+        chosen, sinks = (tuple(node for node in inputs if isinstance(node.op, kind)) for kind in (Select, Sinks))
+        return LatentInputs(queries, entries, summaries if self.every else (), chosen, sinks)
+
+    def meaning(self, node: Node, inputs: Sequence[Any], run: Interpreter) -> Any:
+        lanes = zip(*inputs, strict=True)
+        return np.stack([self._attend_in_lane(node, dict(zip(node.inputs, lane, strict=True))) for lane in lanes])
+
+    def _attend_in_lane(self, node: Node, given: Mapping[Node, Array]) -> Array:
+        q, entries, summaries, chosen, sinks = (
+            np.concatenate([given[part] for part in parts], axis=-1) if parts else None
+            for parts in self.sort(node.inputs)
+        )
+        assert q is not None and entries is not None
+        count, keys = len(q), entries[:, 0]
+        seen = self.visible(count)
+        if summaries is not None:
+            groups = whole_groups(count, self.every)
+            if chosen is not None:
+                groups &= (chosen[..., None] == np.arange(groups.shape[1])).any(axis=1)
+            seen, keys = np.hstack([seen, groups]), np.vstack([keys, summaries[self.every - 1 :: self.every, 0]])
+        values = keys[:, : node.inputs[0].width]
+        heads = (
+            attend(q[:, head] @ keys.T * self.scale, seen, values, None if sinks is None else sinks[:, head])
+            for head in range(q.shape[1])
+        )
+        joined = np.stack(list(heads), axis=1)
+        return (rotated(self.unturn, joined, -1) if self.unturn else joined).reshape(count, -1)
+
+    def onsets(self, node: Node) -> Iterable[Onset]:
+        yield from super().onsets(node)
+        if self.every:
+            yield Onset(COMPRESSION, self.every)
+
+    def axis_inputs(self, node: Node) -> Sequence[Node]:
+        inputs = self.sort(node.inputs)
+        return inputs.queries + inputs.sinks
+
+    def reads_parts(self, node: Node) -> bool:
+        return True
+
+    def lower(self, cuts: Sequence[Cut], scope: Scope) -> Task:
+        node = cuts[0].node
+        inputs = self.sort(node.inputs)
+        heads, widths = inputs.queries[0].heads, tuple(part.width for part in inputs.queries)
+        sources = tuple(head_formula(part, scope) for part in (*inputs.queries, *inputs.entries, *inputs.summaries))
+        chosen = scope.values[inputs.chosen[0]] if inputs.chosen else None
+        most_seen = None
+        if self.window and (chosen or not self.every):
+            most_seen = self.window + (chosen.width if chosen else 0)
+        units, _ = unit_shape(heads, 1)
+        splits = _split(units, most_seen, scope.grid, scope.context.knobs.attention_splits)
+        partials = partials_exchange(heads, 1, widths[0], splits, scope)
+        return LatentAttentionTask(
+            name=scope.task_names.new("attention"),
+            heads=heads,
+            widths=widths,
+            window=self.window,
+            scale=self.scale,
+            sources=sources,
+            value=scope.store(node, "attended"),
+            splits=splits,
+            partials=partials,
+            cache=cache_rows(sum(widths), scope),
+            compressed=cache_rows(sum(widths), scope, self.every) if self.every else None,
+            chosen=chosen,
+            unturn=table_of(self.unturn, widths[0], scope) if self.unturn else None,
+            sinks=scope.pack("sinks", [inputs.sinks]) if inputs.sinks else None,
+        )
+
+
+def _split(units: int, most_seen: int | None, grid: Grid, wanted: int | None) -> int:
+    """The blocks that share what a unit sees. All units read the same cache, so no L2 is any unit's own."""
+    room = max(1, grid.blocks // units)
+    if wanted and wanted > room:
+        raise ScheduleError(
+            f"attention_splits is {wanted}, but {grid.blocks} blocks give each of {units} groups of heads at most "
+            f"{room}; lower attention_splits, or raise blocks (the simulator has 8 without --sim-full-grid)"
+        )
+    return wanted or min(room, MOST_SHARERS, ceil_div(most_seen, CACHE_SPAN) if most_seen else room)

@@ -1,0 +1,165 @@
+"""Latent attention's task in the decode kernel."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NoReturn
+
+from kogen.errors import ScheduleError
+from kogen.ir.clock import Clock
+from kogen.ir.formula import Formula, find_terms
+from kogen.ir.geometry import ELEMENT_BYTES, LANE_BYTES, QUAD, TILE_ROWS, ceil_div, round_up
+from kogen.ir.library import Library
+from kogen.ir.prefill_scope import PrefillScope
+from kogen.ir.schedule import Grid, Routine, Schedule
+from kogen.ir.state import History
+from kogen.ir.task import Description, HeadLayout, Reads, SharedNeeds, Task, TaskCode, Writes
+from kogen.ir.terms import Received
+from kogen.ir.values import Exchange, Packed, RopeTable, Value
+from kogen.ops.heads.attending import LONGEST_WINDOW, MERGING, sink_libraries, unit_shape
+from kogen.ops.heads.cache_rows import CACHE_ROWS, CACHE_SPAN, cache_row_faults, vector_view
+from kogen.ops.heads.formulas import MARKS_FOR_A_HEAD
+
+
+@dataclass(frozen=True)
+class LatentAttentionTask(Task):
+    """A unit is up to `TILE_ROWS` query heads. `splits` blocks share the MLA `cache` and the `compressed` KV it sees.
+
+    A query and a row of either cache have a formula for each of their parts, of `widths`. The first part is the value.
+    """
+
+    heads: int
+    widths: tuple[int, ...]
+    window: int | None
+    scale: float
+    sources: tuple[Formula, ...]
+    value: Value
+    splits: int
+    partials: Exchange | None
+    cache: History
+    compressed: History | None
+    chosen: Value | None
+    unturn: RopeTable | None
+    sinks: Packed | None
+
+    @property
+    def units(self) -> int:
+        return unit_shape(self.heads, 1)[0]
+
+    @property
+    def unit_heads(self) -> int:
+        return unit_shape(self.heads, 1)[1]
+
+    @property
+    def parts(self) -> dict[str, tuple[Formula, ...]]:
+        count = len(self.widths)
+        names = ("query", "entry", "summary")[: len(self.sources) // count]
+        return {name: self.sources[n * count : (n + 1) * count] for n, name in enumerate(names)}
+
+    def seen(self, position: int) -> int:
+        groups = (position + 1) // self.compressed.every if self.compressed else 0
+        groups = min(groups, self.chosen.width) if self.chosen else groups
+        return min(position + 1, self.window or position + 1) + groups
+
+    @property
+    def values(self) -> tuple[Value, ...]:
+        return (self.value,)
+
+    @property
+    def formulas(self) -> tuple[Formula, ...]:
+        return self.sources
+
+    @property
+    def reads(self) -> Reads:
+        """Most steps add nothing to the compressed KV, and may need no choice."""
+        others = [self.chosen] if self.chosen else []
+        always = find_terms(self.parts["query"] + self.parts["entry"], Received)
+        seldom = [term.value for term in find_terms(self.sources, Received) if term not in always]
+        return Reads(others, whole=(), seldom=seldom + others, in_parts=True)
+
+    @property
+    def writes(self) -> Writes:
+        return Writes(outputs=(), tiles=0, exchanges=[self.partials] if self.partials else [])
+
+    @property
+    def states(self) -> Sequence[History]:
+        return (self.cache, self.compressed) if self.compressed else (self.cache,)
+
+    @property
+    def stream(self) -> None:
+        return None
+
+    @property
+    def router(self) -> None:
+        return None
+
+    def shared_memory(self, grid: Grid) -> SharedNeeds:
+        """The queries, two spans' places and scores, and the sums."""
+        queries = TILE_ROWS * (round_up(sum(self.widths), CACHE_SPAN) + grid.lanes) * ELEMENT_BYTES
+        spans = 2 * CACHE_SPAN * (8 + 4 + 4 * TILE_ROWS)
+        sums = TILE_ROWS * (round_up(self.widths[0], CACHE_SPAN) + TILE_ROWS + 2) * 4
+        return SharedNeeds(queries + spans + sums, dot_tiles=0, reductions=0)
+
+    def state_bytes_read(self, position: int, member: int) -> int:
+        return sum(self.widths) * self.seen(position) * ELEMENT_BYTES
+
+    def cost(self, clock: Clock, position: int, member: int) -> None:
+        grid, seen = clock.grid, self.seen(position)
+        spans = ceil_div(seen, CACHE_SPAN)
+        sharers = min(spans, self.splits)
+        jobs = ceil_div(clock.rows * self.units * sharers, grid.blocks)
+        fragments = self.cache.row_bytes * CACHE_SPAN / (grid.consumers * LANE_BYTES)
+        clock.until("waiting", clock.arrival(1))
+        clock.work("attention", jobs * clock.costs.attention_cycles)
+        clock.read_cache(2 * jobs * ceil_div(spans, sharers), fragments, seen * self.cache.row_bytes)
+        if sharers > 1:
+            polls = sharers * ceil_div(self.unit_heads * self.widths[0], self.splits * grid.consumers)
+            clock.until("attention", clock.arrival(polls))
+
+    def most_marks(self, grid: Grid) -> int:
+        jobs = ceil_div(grid.rows * self.units * self.splits, grid.blocks)
+        return jobs * (MARKS_FOR_A_HEAD + 2 * grid.rows + self.unit_heads)
+
+    def head_layout(self, schedule: Schedule, position: int) -> HeadLayout:
+        heads = {block: {0} for block in range(min(schedule.grid.blocks, self.units * self.splits))}
+        return HeadLayout(1, heads, range(self.units * min(self.splits, ceil_div(self.seen(position), CACHE_SPAN))))
+
+    @property
+    def knobs(self) -> Mapping[str, int]:
+        return {"attention_splits": self.splits}
+
+    def partial_sums(self, position: int, grid: Grid) -> int:
+        return self.splits
+
+    def faults(self, routine: Routine, schedule: Schedule) -> Iterable[str]:
+        for rows in self.states:
+            yield from cache_row_faults(rows, sum(self.widths), routine, schedule.grid)
+        words = schedule.grid.rows * self.units * self.splits * self.unit_heads * self.widths[0] * QUAD
+        if self.splits > 1 and (self.partials is None or self.partials.words < words):
+            yield "its partial results have too little room"
+
+    def describe(self, schedule: Schedule) -> Description:
+        facts = f"blocks={min(schedule.grid.blocks, self.units * self.splits)}"
+        facts += f" heads={self.heads}/1x{'+'.join(map(str, self.widths))} window={self.window or '-'}"
+        facts += " sinks=yes" if self.sinks else ""
+        facts += " unturn=yes" if self.unturn else ""
+        split = f"split units={self.units} splits={self.splits} every={CACHE_SPAN}_entries"
+        split += f" merge={self.partials.name} when=entries_span_blocks" if self.partials else ""
+        return Description("latent", facts, [split])
+
+    def equations(self) -> list[str]:
+        parts = self.parts.items()
+        return [formula.equation(f"{name}{n} = {{}}") for name, own in parts for n, formula in enumerate(own)]
+
+    def code(self, name: str, grid: Grid) -> TaskCode:
+        vectors = {part: vector_view(formulas, self.widths) for part, formulas in self.parts.items()}
+        view = {"name": name, "task": self, "window": min(self.window or 0, LONGEST_WINDOW), "vectors": vectors}
+        libraries = [*sink_libraries(self.sinks), MERGING, CACHE_ROWS, Library(81, "ops/latent_attention/library.j2")]
+        return TaskCode("ops/latent_attention/task.j2", view, libraries, early=True)
+
+    def prefill_obstacles(self) -> Iterable[str]:
+        return ["the operator `latent_attention`"]
+
+    def prefill(self, name: str, scope: PrefillScope, only_state: bool) -> NoReturn:
+        raise ScheduleError("latent attention has no prefill phases")

@@ -1,0 +1,1 @@
+"""`linear`, `grouped_linear` and `split`."""

@@ -1,0 +1,67 @@
+"""The checker's rules for a projection."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from math import ceil
+from typing import TYPE_CHECKING
+
+from kogen.ir.geometry import ELEMENT_BYTES, TILE_ROWS, packing
+from kogen.ir.schedule import Grid, Routine, Schedule, SharedMemory
+from kogen.ops.projection.terms import Reduction
+
+if TYPE_CHECKING:
+    from kogen.ops.projection.task import Projection
+
+
+def faults(task: Projection, routine: Routine, schedule: Schedule) -> Iterator[str]:
+    yield from _reduction_faults(task)
+    yield from _weight_faults(task, routine, schedule.grid)
+    yield from _size_faults(task, schedule.grid, schedule.shared)
+
+
+def _reduction_faults(task: Projection) -> Iterator[str]:
+    reduced: set[Reduction] = set()
+    steps = [(sweep.formula, sweep.reductions) for sweep in task.sweeps]
+    steps += ((output.formula, ()) for output in task.outputs)
+    for formula, makes in steps:
+        yield from (f"it reads {term.name} before its sweep" for term in formula.find(Reduction) if term not in reduced)
+        reduced.update(makes)
+
+
+def _weight_faults(task: Projection, routine: Routine, grid: Grid) -> Iterator[str]:
+    if task.weights:
+        wanted = [[(output.value.width, task.operand.width)] * task.matrices for output in task.outputs]
+        kinds = {(w.encoding, w.experts) for parts in task.weights.copies for part in parts for w in part}
+        shapes = ([[(w.rows, w.columns) for w in part] for part in parts] for parts in task.weights.copies)
+        if len(kinds) > 1 or any(shape != wanted for shape in shapes):
+            yield "its weight stream does not hold the tiles that it waits for"
+    if (task.weights.first.experts if task.weights else 0) != (task.route.experts if task.route else 0):
+        yield "its route does not choose among the experts that its stream holds"
+    if task.route and (task.route not in routine.tasks[: routine.tasks.index(task)] or task.held_stages):
+        yield "its weights wait for a route that comes later: a cycle of waits"
+    if task.encoding and task.encoding not in grid.encodings:
+        yield "its quantised stages overlap the next place of the ring"
+
+
+def _size_faults(task: Projection, grid: Grid, shared: SharedMemory) -> Iterator[str]:
+    grouped = task.input_groups > 1
+    if grouped and (task.tiles % task.operand.groups or (task.operand.chunks > 1 and task.group_tiles > 1)):
+        yield "some tiles would meet the operand of another group, or stages in another order than the stream's"
+    fewest = 1 if grouped else min(task.group_tiles, max(1, task.tiles // grid.blocks))
+    places = task.matrices and ceil(task.operand.chunk_stages / packing(task.encoding))
+    if task.held_stages > fewest * task.matrices * places:
+        yield "a block would hold stages that are not its first group's, or wait for ones that never come"
+    if task.encoding and task.held_stages % places:
+        yield "it holds part of a quantised tile, which would then be read from the next"
+    if task.group_tiles * TILE_ROWS * grid.rows > grid.consumers:
+        yield "a group has more elements than the block has threads, so some are never written"
+    reductions = max((len(sweep.reductions) for sweep in task.sweeps), default=0)
+    if task.group_tiles * task.matrices > shared.dot_tiles or reductions > shared.reductions:
+        yield "its partial sums overlap the next buffer"
+    for sweep in task.sweeps:
+        if not 1 <= sweep.poll_rows <= grid.rows:
+            yield "it polls rows that nothing writes, or none"
+        operand_bytes = grid.rows * sweep.together * sweep.chunk_stages * grid.stage_columns * ELEMENT_BYTES
+        if sweep.operand and operand_bytes > shared.workspace_bytes:
+            yield "its operand overlaps the next buffer"

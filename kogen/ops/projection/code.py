@@ -1,0 +1,86 @@
+"""The finished values that templates/ops/projection/task.j2 lays out."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, TypeVar
+
+from kogen.ir.formula import Site, Term
+from kogen.ir.task import Output, View
+from kogen.ir.terms import Received, VectorLoad
+from kogen.ops.projection.sweep import Sweep
+from kogen.ops.projection.terms import Reduction
+from kogen.render.formulas import print_formula
+
+if TYPE_CHECKING:
+    from kogen.ops.projection.task import Projection
+
+_Term = TypeVar("_Term", bound=Term)
+
+
+def view(task: Projection, name: str, rows: int) -> View:
+    loaded: set[Term] = set()
+    # The reductions of the operand's sweep are joined behind the same barrier as the products.
+    deferred = task.operand.reductions if task.matrices else ()
+    own_sweeps = task.sweeps[:-1] if task.mixes else task.sweeps
+    sweeps = [_sweep_view(task, sweep, number, rows, loaded) for number, sweep in enumerate(own_sweeps)]
+    return {
+        "name": name,
+        "tiles": task.tiles,
+        "group_tiles": task.group_tiles,
+        "part_tiles": task.tiles // task.input_groups if task.input_groups > 1 else 0,
+        "matrices": task.matrices,
+        "held_stages": task.held_stages,
+        "counted": next((value for value in task.values if value.exchange and value.exchange.arrivals), None),
+        "encoding": task.encoding,
+        "slots": bool(task.route) and not task.mixes,
+        "mixture": _mixture_view(task) if task.mixes else None,
+        "sweeps": sweeps,
+        "operand": sweeps[-1] if task.matrices and not task.mixes else None,
+        "deferred": deferred,
+        "opens_with_barrier": not task.sweeps,
+        "multiplies_held_first": task.held_stages > 0 and not sweeps[-1]["in_loop"],
+        "outputs": [_output_view(output, deferred) for output in task.outputs],
+    }
+
+
+def _mixture_view(task: Projection) -> View:
+    sweep = task.operand
+    (hidden,) = sweep.formula.find(Received)
+    sizes = (sweep.width, sweep.chunk_stages)
+    return {"sizes": sizes, "encoding": task.encoding, "together": sweep.together, "hidden": hidden.value}
+
+
+def _sweep_view(task: Projection, sweep: Sweep, number: int, rows: int, loaded: set[Term]) -> View:
+    """`loaded` has what earlier sweeps left in registers, where they could hold all of it."""
+    name, chunked, in_turns = f"sweep{number}", sweep.chunks > 1, sweep.poll_rows < rows
+
+    def fresh(kind: type[_Term], in_parts: bool) -> list[_Term]:
+        wanted = [term for term in sweep.formula.find(kind) if in_parts or term not in loaded]
+        loaded.update(() if in_parts else wanted)
+        return wanted
+
+    vectors = [term.packed for term in fresh(VectorLoad, chunked)]
+    received = [term.value for term in fresh(Received, chunked or in_turns or sweep.groups > 1)]
+    return {
+        "name": name,
+        "sizes": (sweep.width, sweep.chunk_stages, sweep.poll_rows) if in_turns else (sweep.width, sweep.chunk_stages),
+        "encoding": task.encoding if sweep.operand else None,
+        "group_width": sweep.width if sweep.groups > 1 else 0,
+        "in_turns": in_turns,
+        "skips_rows": rows > 1,
+        "chunked": chunked,
+        "in_loop": sweep.operand and (chunked or sweep.groups > 1),
+        "operand": sweep.operand,
+        "reductions": sweep.reductions,
+        "vectors": vectors,
+        "pauses": bool(received) and number == 0,
+        "received": received,
+        "formula": print_formula(sweep.formula, Site.SWEEP, sweep=name),
+    }
+
+
+def _output_view(output: Output, deferred: Sequence[Reduction]) -> View:
+    places = {reduction: place for place, reduction in enumerate(deferred)}
+    formula = print_formula(output.formula, Site.OUTPUT, width=output.value.width, deferred=places)
+    return {"first_tile": output.first_tile, "value": output.value, "formula": formula}

@@ -1,0 +1,61 @@
+"""The time that a projection takes."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from kogen.ir.clock import Clock
+from kogen.ir.formula import find_terms, terms_of
+from kogen.ir.geometry import ceil_div, packing
+from kogen.ir.terms import GatherTerm, RankSum, Received
+
+if TYPE_CHECKING:
+    from kogen.ops.projection.task import Projection
+
+
+def advance(task: Projection, clock: Clock) -> None:
+    costs, tiles = clock.costs, ceil_div(task.shared_tiles(clock.rows), clock.grid.blocks)
+    stages, interval, stage_cycles = 0, 0.0, costs.stage_cycles
+    if stream := task.stream:
+        places = _ring_places(task)
+        stages = tiles * stream.tile_matrices(clock.rows) * places
+        everyones = stream.step_bytes(clock.grid.lanes, clock.rows)
+        interval = max(clock.read(everyones / stages), clock.round_trip / clock.schedule.stream.copies_in_flight)
+        if task.encoding:
+            decoding = costs.mxfp4_cycles if task.encoding == "mxfp4" else costs.fp8_cycles
+            stage_cycles += decoding * task.operand.stages / places
+    if task.route:
+        clock.served = max(clock.served, clock.routed_at + clock.round_trip - interval)
+
+    polls = sum(sweep.stages * len(sweep.formula.find(Received)) for sweep in task.sweeps)
+    polls *= task.route.chosen if task.route and task.mixes else 1
+    arrival = clock.arrival(polls * clock.rows)
+    first_poll = clock.now + clock.schedule.stream.poll_delay_cycles * clock.cycle
+    clock.take_stages(task.held_stages, interval, costs.hold_cycles)
+    if polls:
+        clock.until("waiting", max(arrival, max(clock.now, first_poll) + clock.target.latency.store_to_load_ns))
+    clock.work("streaming", task.held_stages * costs.product_cycles)
+    clock.take_stages(stages - task.held_stages, interval, stage_cycles)
+    _finish(task, clock, passes=ceil_div(tiles, task.group_tiles) + max(0, len(task.sweeps) - 1))
+
+
+def _ring_places(task: Projection) -> int:
+    """That one tile of one matrix takes."""
+    sweep = task.operand
+    chunks = (min(sweep.chunk_stages, sweep.stages - first) for first in range(0, sweep.stages, sweep.chunk_stages))
+    return sum(ceil_div(stages, packing(task.encoding)) for stages in chunks)
+
+
+def _finish(task: Projection, clock: Clock, passes: int) -> None:
+    terms = terms_of(task.formulas)
+    if gathers := [term for term in terms if isinstance(term, GatherTerm)]:
+        clock.until("waiting", clock.arrival(1))
+        clock.work("arithmetic", sum(gather.cycles(clock.costs) for gather in gathers))
+    for term in find_terms(task.formulas, RankSum):
+        clock.all_reduce(term)
+    clock.work("arithmetic", clock.costs.task_cycles * passes)
+    if any(term.reads_route for term in terms):
+        clock.until("waiting", clock.now + passes * clock.costs.loaded_read_ns)
+    for value in task.values:
+        if value.link:
+            clock.send(value.link)

@@ -1,0 +1,180 @@
+"""Builds a projection: its sweeps, its tiles, and the stages that it holds in registers."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import reduce
+from itertools import accumulate
+
+from kogen.ir.formula import Formula, Infix
+from kogen.ir.geometry import QUAD, TILE_ROWS, ceil_div, packing
+from kogen.ir.graph import Node
+from kogen.ir.op import Kind, Op
+from kogen.ir.scope import Context, Cut, Scope
+from kogen.ir.task import Output, Task
+from kogen.ir.terms import Received, VectorLoad
+from kogen.ir.weights import Encoding
+from kogen.ops.projection.sweep import Sweep
+from kogen.ops.projection.task import Projection
+from kogen.ops.projection.terms import Dot, Reduction
+
+# Partial sums wait in shared memory for their epilogue. More tiles than this would only shorten the ring.
+_DOT_TILE_ROWS = 16
+_MIN_DOT_TILES = 4
+_PROJECTION_REGISTERS = 104
+_REGISTER_BYTES = 4
+_MAX_HELD_STAGES = 6
+# Quantised weights meet a chunk of the operand that stays in registers. More held places cost more code than they gain.
+_QUANTISED_CHUNK_STAGES, _MAX_HELD_PLACES = 4, 2
+# Compilers move constants out of the loop over layers, and so keep about this many for each task beyond a few.
+_HOISTED_REGISTERS, _QUANTISED_HOISTED_REGISTERS, _FEW_TASKS = 2, 7, 24
+_TIMES = Infix("*")
+
+
+@dataclass(frozen=True)
+class Fused(Op):
+    """An operator without a task of its own. Where its result is stored, a projection or a map computes it."""
+
+    @property
+    def multiplies(self) -> bool:
+        """Whether its result is the product of its two inputs."""
+        return False
+
+    def lower(self, cuts: Sequence[Cut], scope: Scope) -> Task:
+        return lower_projection(cuts, scope)
+
+
+def lower_projection(cuts: Sequence[Cut], scope: Scope) -> Projection:
+    grid, products = scope.grid, cuts[0].products
+    matrices, groups = len(products), products[0].groups if products else 1
+    encoding = products[0].own_weight.encoding if products else None
+    operand, scale = _factor(products[0].inputs[0], scope) if products else (None, None)
+    roots = [node for node in (operand, scale, *(cut.node for cut in cuts)) if node]
+    found = [node for node in scope.cone(roots) if node.op.kind is Kind.ROW]
+    reductions = {node: Reduction(f"{node.op.name}{number}", node.op.name) for number, node in enumerate(found)}
+    sweeps = _sweeps(operand, reductions, groups, bool(encoding), scope)
+
+    formulas = [_output_formula(cut, scale, reductions, scope) for cut in cuts]
+    *firsts, tiles = accumulate((ceil_div(cut.node.width, TILE_ROWS) for cut in cuts), initial=0)
+    labels = [_label(cut, scope, short=len(cuts) * matrices > 1) for cut in cuts]
+    values = [scope.store(cut.node, label, len(cuts) == 1) for cut, label in zip(cuts, labels, strict=True)]
+    name = scope.task_names.new("_".join(dict.fromkeys(labels)))
+
+    group = min(ceil_div(tiles * (cuts[0].node.slots or 1), grid.blocks), grid.consumers // (TILE_ROWS * grid.rows))
+    if matrices:
+        group = min(group, max(1, max(_DOT_TILE_ROWS // grid.rows, _MIN_DOT_TILES) // matrices))
+    if groups > 1 and sweeps[-1].chunks > 1:  # The stream's order would have to follow the groups' edges.
+        group = 1
+    weights = scope.pack(name, [cut.products for cut in cuts]) if matrices else None
+    route, held = scope.router if weights and weights.first.experts else None, 0
+    if weights and not route:
+        first_tiles = 1 if groups > 1 else min(group, max(1, tiles // grid.blocks))  # No block that has any has fewer.
+        places = ceil_div(sweeps[-1].chunk_stages, packing(encoding))
+        held = min(first_tiles * matrices * places, _room_for_stages(sweeps, encoding, scope.context))
+        held -= held % places if encoding else 0
+    return Projection(
+        name, sweeps, weights, matrices, tuple(map(Output, values, firsts, formulas)), tiles, group, held, route
+    )
+
+
+def _output_formula(cut: Cut, scale: Node | None, reductions: Mapping[Node, Reduction], scope: Scope) -> Formula:
+    builder = scope.builder(reductions, by_owner=True)
+    for number, product in enumerate(cut.products):
+        dot = builder.step(Dot(number))
+        builder.bind(product, builder.step(_TIMES, dot, builder.add(scale)) if scale else dot)
+    return builder.finish([cut.node])
+
+
+def _loads(formula: Formula, rows: int) -> int:
+    """The 16-byte loads that a thread holds for one stage."""
+    return rows * len(formula.find(Received)) + len(formula.find(VectorLoad))
+
+
+def _room_for_stages(sweeps: Sequence[Sweep], encoding: Encoding | None, context: Context) -> int:
+    """In the registers that the task's polls and vectors leave."""
+    if context.knobs.held_stages is not None:
+        return context.knobs.held_stages
+    grid = context.grid
+    loads = sum(sweep.chunk_stages * _loads(sweep.formula, sweep.poll_rows) for sweep in sweeps)
+    spare = grid.registers - _PROJECTION_REGISTERS - 2 * grid.rows - QUAD * loads
+    hoisted = _QUANTISED_HOISTED_REGISTERS if grid.quantised else _HOISTED_REGISTERS
+    spare -= hoisted * max(0, context.tasks - _FEW_TASKS)
+    each = ceil_div(grid.encoded_stage_bytes(encoding), _REGISTER_BYTES * grid.consumers)
+    return max(0, min(spare // each, _MAX_HELD_PLACES if encoding else _MAX_HELD_STAGES))
+
+
+def _label(cut: Cut, scope: Scope, short: bool) -> str:
+    if scope.kind.name == "epilogue" and cut.node is scope.kind.region.result:
+        return "head"
+    if cut.node.op.stored:
+        return cut.node.op.name
+    cone = scope.cone([cut.node])
+    if not cut.products and (message := next((node.message for node in cone if node.message), None)):
+        return f"sum_{scope.context.links[message.source].name.removeprefix(scope.context.prefix)}"
+    named = cut.products or [node for node in cone if node.weight][:1]
+    labels = (node.own_weight.label.removesuffix("_proj" if short else "") for node in named)
+    return "_".join(dict.fromkeys(labels)) or "map"
+
+
+def _factor(node: Node, scope: Scope) -> tuple[Node, Node | None]:
+    """Split a product into a vector and one number a row, since W (s v) = s (W v).
+
+    A norm's 1/rms then needs no pass of its own before the matrix.
+    """
+    if (
+        not scope.context.defer_scales
+        or node in scope.values
+        or not (isinstance(node.op, Fused) and node.op.multiplies)
+    ):
+        return node, None
+    factors = [_factor(x, scope) if x.width else (None, x) for x in node.inputs]
+    vectors = [vector for vector, _ in factors if vector]
+    scales = [scale for _, scale in factors if scale]
+    if not scales:
+        return node, None
+
+    def multiply(a: Node, b: Node) -> Node:
+        return Node(node.op, (a, b), a.width, where=node.where)
+
+    return reduce(multiply, vectors), reduce(multiply, scales)
+
+
+def _sweeps(
+    operand: Node | None, reductions: Mapping[Node, Reduction], groups: int, quantised: bool, scope: Scope
+) -> tuple[Sweep, ...]:
+    """Reductions go in the earliest pass that can take them, or with the operand if only the epilogue waits."""
+    grid = scope.grid
+    needs = {node: [x for x in scope.cone(node.inputs) if x in reductions] for node in reductions}
+    needed_early = {x for needed in needs.values() for x in needed} | set(scope.cone([operand] if operand else []))
+    last = []
+    if operand and not operand.slots and groups == 1:
+        last = [node for node in reductions if node not in needed_early and node.inputs[0].width == operand.width]
+    level: dict[Node, int] = {}
+    passes: dict[tuple[int, int], list[Node]] = {}
+    for node in reductions:
+        level[node] = max((level[x] + 1 for x in needs[node]), default=0)
+        if node not in last:
+            passes.setdefault((level[node], node.inputs[0].width), []).append(node)
+
+    def sweep(nodes: list[Node], operands: list[Node]) -> Sweep:
+        roots = [*(node.inputs[0] for node in nodes), *operands]
+        formula = scope.builder(reductions).finish(roots)
+        parts = groups if operands else 1
+        stages = ceil_div(roots[0].width // parts, grid.stage_columns)
+        slots = roots[0].slots  # Then all rows are polled at once, for as many experts as there is room for.
+        most = max(1, grid.batch_loads // max(1, _loads(formula, grid.rows if slots else 1)))
+        most = min(most, scope.context.operand_stages) if operands else most
+        length = ceil_div(stages, ceil_div(stages, most))
+        if operands and quantised:
+            length = min(length, _QUANTISED_CHUNK_STAGES)
+        found = tuple(reductions[node] for node in nodes)
+        if slots:
+            together = most // stages if length == stages else 1
+            together = ceil_div(grid.rows * slots, ceil_div(grid.rows * slots, together))
+            return Sweep(roots[0].width, stages, length, found, True, formula, grid.rows, together)
+        fitting = max(n for n in range(1, grid.rows + 1) if n == 1 or length * _loads(formula, n) <= grid.batch_loads)
+        rows = ceil_div(grid.rows, ceil_div(grid.rows, fitting))
+        return Sweep(roots[0].width // parts, stages, length, found, bool(operands), formula, rows, groups=parts)
+
+    return (*(sweep(passes[key], []) for key in sorted(passes)), *([sweep(last, [operand])] if operand else []))

@@ -1,0 +1,1 @@
+"""`row_sum` and `row_max`."""

@@ -1,0 +1,1 @@
+"""`select`: the indexer, which chooses the compressed KV that attention sees."""

@@ -1,0 +1,104 @@
+"""Checks a finished prefill plan. It shares no code with the planner."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from itertools import pairwise
+
+from kogen.errors import ScheduleError
+from kogen.ir.geometry import LANE_BYTES
+from kogen.ir.prefill import Accesses, Buffer, Loop, Phase, Prefill
+from kogen.ir.task import all_states
+from kogen.ir.terms import RankSum
+from kogen.ir.values import Value
+
+
+def check(prefill: Prefill) -> None:
+    faults = [*_fit(prefill), *_order(prefill), *_appends(prefill), *_sums(prefill)]
+    faults += (fault for loop in prefill.loops for fault in _layout(prefill, loop))
+    faults += (fault for phase in prefill.phases for fault in (*_routing(prefill, phase), *phase.faults(prefill.chunk)))
+    if faults:
+        raise ScheduleError("\n  - ".join(["the prefill plan fails its check:", *dict.fromkeys(faults)]))
+
+
+def _accesses(phase: Phase) -> Accesses:
+    others = phase.other_accesses()
+    return Accesses([*phase.reads.values(), *others.reads], [*phase.writes.values(), *others.writes])
+
+
+def _routing(prefill: Prefill, phase: Phase) -> Iterator[str]:
+    """Buffers must do for any routing: every row on one expert, or the picks spread over all."""
+    if routing := phase.routing:
+        experts, chosen = routing.task.experts, routing.task.chosen
+        yield from phase.size_faults(routing.picks, prefill.chunk, chosen)
+        yield from phase.size_faults(routing.weights, prefill.chunk, chosen)
+        yield from phase.size_faults(routing.lists, experts, prefill.chunk)
+        yield from phase.size_faults(routing.counts, experts, 1)
+
+
+def _fit(prefill: Prefill) -> Iterator[str]:
+    target, weights = prefill.schedule.target, prefill.schedule.weight_bytes
+    if prefill.shared_bytes > (allowed := target.compute.shared_bytes_per_block):
+        yield f"a block takes {prefill.shared_bytes:,} bytes of shared memory, but {target.name} allows {allowed:,}"
+    if prefill.threads > (allowed := target.compute.max_threads_per_block):
+        yield f"a block has {prefill.threads} threads, but {target.name} allows {allowed}"
+    # Weights that do not fit by themselves are refused when they are loaded.
+    if weights <= target.memory.bytes < weights + prefill.scratch_bytes:
+        yield (
+            f"chunks of {prefill.chunk:,} tokens take {prefill.scratch_bytes:,} bytes beside {weights:,} of weights, "
+            f"but {target.name} has {target.memory.bytes:,}; lower the chunk"
+        )
+
+
+def _layout(prefill: Prefill, loop: Loop) -> Iterator[str]:
+    used = (buffer for phase in loop.phases for buffers in _accesses(phase) for buffer in buffers)
+    buffers = sorted({prefill.tokens, prefill.residual, *used}, key=lambda buffer: (buffer.offset, buffer.name))
+    yield from (f"{a.name} and {b.name} overlap" for a, b in pairwise(buffers) if a.end > b.offset)
+    routings = [phase.routing for phase in loop.phases if phase.routing]
+    by_expert = {buffer for routing in routings for buffer in (routing.lists, routing.counts)}
+    for buffer in buffers:
+        if buffer.offset % LANE_BYTES or not 0 <= buffer.offset < buffer.end <= prefill.scratch_bytes:
+            yield f"{buffer.name}, at {buffer.offset:,}, is misaligned or outside {prefill.scratch_bytes:,} bytes"
+        if buffer.rows < prefill.chunk and buffer not in by_expert:
+            yield f"{buffer.name} has {buffer.rows} rows for {prefill.chunk} tokens"
+    for phase in loop.phases:
+        for item, buffer in (*phase.reads.items(), *phase.writes.items()):
+            if isinstance(item, Value) and buffer.pitch < item.width:
+                yield f"{buffer.name} has {buffer.pitch} columns for {item.width}"
+
+
+def _order(prefill: Prefill) -> Iterator[str]:
+    for number, loop in enumerate(prefill.loops):
+        written = {*prefill.sent, prefill.residual} if number else set(prefill.sent)
+        for phase in loop.phases:
+            reads, writes = _accesses(phase)
+            yield from (f"{phase.name} reads {x.name} before it is written" for x in reads if x not in written)
+            if prefill.residual in writes and phase is not loop.phases[-1]:
+                yield f"{phase.name} overwrites the residual before the end of {loop.routine.name}"
+            written.update(writes)
+
+
+def _sums(prefill: Prefill) -> Iterator[str]:
+    """Ranks wait for each other before each phase that reads from peers, and nowhere else."""
+    holds: dict[tuple[Buffer, int], int] = {}  # The region that wrote each slot.
+    being_read: set[tuple[Buffer, int]] = set()
+    for phase, region, _ in prefill.launches():
+        being_read = set() if phase.reads_peers else being_read
+        for one, buffer in phase.reads.items():
+            if isinstance(one, RankSum):
+                being_read.add(slot := (buffer, (region - one.delay) % buffer.slots))
+                if holds.get(slot) != region - one.delay:
+                    yield f"{phase.name} reads a slot of {buffer.name} that holds nothing, or another layer's"
+        for buffer in set(prefill.sent).intersection(phase.writes.values()):
+            holds[buffer, region % buffer.slots] = region
+            if (buffer, region % buffer.slots) in being_read:
+                yield f"{phase.name} overwrites {buffer.name} while a peer may read it"
+
+
+def _appends(prefill: Prefill) -> Iterator[str]:
+    made = [(phase.task, member) for phase, _, member in prefill.launches() if phase.fills_state]
+    for routine, task in prefill.schedule.tasks():
+        if all_states(task):
+            members = [member for appended, member in made if appended is task]
+            if members != list(range(layers := len(routine.regions))):
+                yield f"{task.name} of {routine.name} fills the cache of {len(members)} layers, not {layers}"

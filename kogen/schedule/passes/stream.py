@@ -1,0 +1,118 @@
+"""Plans the weight stream: its strategy, the depth of the ring, and how much is in flight."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from kogen.errors import ScheduleError
+from kogen.ir.geometry import LANE_BYTES, QUAD, ceil_div
+from kogen.ir.knobs import Knobs
+from kogen.ir.schedule import Grid, Routine, Stream
+from kogen.target.schema import Strategy, Target
+
+_SIGNAL_BYTES = 8
+_MAX_RING_STAGES = 64
+_CURSOR_REGISTERS = 40  # What a producer warp needs beside the stage that it holds.
+
+
+def choose_strategy(target: Target, knobs: Knobs) -> Strategy:
+    if knobs.stream and knobs.stream not in target.streams:
+        raise ScheduleError(f"stream is {knobs.stream}, but {target.name} has only {' and '.join(target.streams)}")
+    return knobs.stream or target.streams[0]
+
+
+def ring_bytes(stages: int, grid: Grid) -> int:
+    return stages * (grid.stage_bytes + 2 * _SIGNAL_BYTES)
+
+
+def plan_stream(
+    strategy: Strategy,
+    layers: Sequence[Routine],
+    fixed_bytes: int,
+    grid: Grid,
+    target: Target,
+    knobs: Knobs,
+    hosted: int = 1,
+) -> Stream:
+    """The ring takes the shared memory that the other buffers, of `fixed_bytes`, leave."""
+    grid = replace(grid, blocks=hosted * grid.blocks)  # Memory and the L2 serve every rank of the GPU.
+    streamed = [[task.stream for task in layer.tasks if task.stream] for layer in layers]
+    # A poll that leaves before the stores have landed only delays the one that would find them. Moving a few stages to
+    # registers takes about as long as they do. Experts hold none, and a delay only slows them.
+    busy = all(one.held_stages > 1 or one.route for layer in streamed for one in layer)
+    delay = 0 if busy else round(target.latency.store_to_load_ns * target.compute.clock_mhz / 1e3)
+    delay = delay if knobs.poll_delay_cycles is None else knobs.poll_delay_cycles
+    if strategy == "direct":
+        return _direct(fixed_bytes, delay, grid, target, knobs)
+    sizes = (sum(one.step_bytes(grid.lanes) for one in layer) for layer in streamed)
+    routed = any(one.route for layer in streamed for one in layer)
+    return _bulk(fixed_bytes, delay, hosted * max(sizes, default=0), routed, grid, target, knobs)
+
+
+def _ring_stages(fixed: int, room: int, grid: Grid, target: Target, knobs: Knobs) -> int:
+    """As many as fit in `room`; but two if the hardware's own limit allows that."""
+    limit, stage = target.compute.shared_bytes_per_block, ring_bytes(1, grid)
+    fitting = min(max(2, (room - fixed) // stage), (limit - fixed) // stage, _MAX_RING_STAGES)
+    ring = knobs.ring_stages or max(1, fitting)
+    if fixed + ring * stage > limit:
+        raise ScheduleError(
+            f"a block needs {fixed + ring * stage:,} bytes of shared memory ({ring} ring stages of {stage:,} and "
+            f"{fixed:,} besides), but {target.name} allows {limit:,}; "
+            f"lower {'ring_stages' if ring > 1 else 'warps or rows'}"
+        )
+    return ring
+
+
+def _stages_that_fill_memory(grid: Grid, target: Target, prefetched: bool = False) -> int:
+    """Fewer blocks than SMs must each keep more in flight."""
+    size = (prefetched and target.memory.bytes_in_flight_beside_prefetch) or target.memory.bytes_in_flight_per_sm
+    return max(1, round(size * target.compute.sms / grid.blocks / grid.stage_bytes))
+
+
+def _stages_in_l2(grid: Grid, target: Target) -> int:
+    """A line is cached in its reader's partition as well as its own, so one partition's size is what all can count
+    on. Weights on their way get half of that; the KV cache and the exchanges keep the rest."""
+    return target.l2.bytes // target.l2.partitions // 2 // (ceil_div(grid.blocks, target.l2_count) * grid.stage_bytes)
+
+
+def _bulk(fixed: int, delay: int, layer_bytes: int, routed: bool, grid: Grid, target: Target, knobs: Knobs) -> Stream:
+    ring = _ring_stages(fixed, target.compute.shared_bytes_per_block, grid, target, knobs)
+    in_flight = knobs.copies_in_flight or min(
+        ring, _stages_that_fill_memory(grid, target, layer_bytes <= target.l2.bytes)
+    )
+    if in_flight > ring:
+        raise ScheduleError(f"copies_in_flight is {in_flight}, but the ring has {ring} stages; lower copies_in_flight")
+    # Layers that are larger than the L2 seldom leave the ring full, and lose more by prefetches than they gain.
+    prefetch = min(_stages_in_l2(grid, target), 2 * ring) if layer_bytes <= target.l2.bytes else 0
+    prefetch = prefetch if knobs.prefetch_stages is None else knobs.prefetch_stages
+    # Prefetches leave a little faster than memory can serve them, so that no queue builds up before the exchanges.
+    gap = 0.8 * grid.blocks * grid.stage_bytes / target.memory.read_bytes_per_s * target.compute.clock_mhz * 1e6
+    # Where the ring is mostly full, stages are taken a few at a time: a turn has the same latency for one as for three.
+    together = max(1, ring // 4) if routed or layer_bytes <= target.l2.bytes else 1
+    # With experts, finding a stage takes one producer warp longer than memory takes to bring it.
+    in_turns = routed and 1 < in_flight <= min(grid.producer_warps, ring - 1)
+    gap = knobs.prefetch_gap_cycles or round(gap)
+    return Stream("bulk", ring, in_flight, prefetch, gap, delay, 0, 0, together, in_turns)
+
+
+def _direct(fixed: int, delay: int, grid: Grid, target: Target, knobs: Knobs) -> Stream:
+    if knobs.prefetch_stages:
+        raise ScheduleError("the direct stream prefetches into registers, not L2; leave out prefetch_stages")
+    fragments, most = ceil_div(grid.stage_bytes, grid.lanes * LANE_BYTES), (grid.registers - _CURSOR_REGISTERS) // QUAD
+    sharers = next((n for n in (1, 2, 4, 8, 16) if fragments <= n * most), fragments)
+    held = grid.producer_warps // sharers
+    if not held:
+        raise ScheduleError(f"the feeders' registers cannot hold a stage of {grid.stage_bytes:,} bytes; lower warps")
+    # At any time one stage is on its way from registers to the ring, and asks nothing of memory.
+    wanted = min(_stages_that_fill_memory(grid, target) + 1, max(1, _stages_in_l2(grid, target)))
+    in_flight = knobs.copies_in_flight or min(held, wanted)
+    if in_flight > held:
+        raise ScheduleError(
+            f"copies_in_flight is {in_flight}, but the feeders' registers hold {held} stages; lower copies_in_flight"
+        )
+    # A load in flight needs a line of L1, and L1 is divided in coarse steps.
+    room = target.l1.bytes - in_flight * grid.stage_bytes * 3 // 2
+    limit = target.compute.shared_bytes_per_block
+    ring = _ring_stages(fixed, room if target.l1.holds_shared_memory else limit, grid, target, knobs)
+    return Stream("direct", ring, in_flight, 0, 0, delay, sharers, ceil_div(fragments, sharers))

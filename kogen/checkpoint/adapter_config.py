@@ -9,7 +9,7 @@ from functools import cache
 from pathlib import Path
 from typing import Annotated, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, StringConstraints, TypeAdapter
+from pydantic import BaseModel, ConfigDict, NonNegativeInt, PositiveInt, StringConstraints, TypeAdapter
 
 from kogen.checkpoint.config import Config, read_config
 
@@ -36,7 +36,7 @@ class _Settings(BaseModel):
     task_type: Literal["CAUSAL_LM"] | None = None
     base_model_name_or_path: str | None = None
     revision: str | None = None
-    r: Annotated[PositiveInt, Field(strict=True)] = 8
+    r: PositiveInt = 8
     lora_alpha: float = 8
     rank_pattern: dict[str, NonNegativeInt] | None = None
     alpha_pattern: dict[str, float] | None = None

@@ -64,7 +64,8 @@ class Layout:
 
     def _deal(self, matrix: NDArray[Any], columns: int) -> NDArray[Any]:
         """[tile, fragment, lane, column], with zeros up to a whole tile and a multiple of `columns`."""
-        padded = np.pad(matrix, ((0, -len(matrix) % TILE_ROWS), (0, -matrix.shape[1] % columns)))
+        rows_short, columns_short = -len(matrix) % TILE_ROWS, -matrix.shape[1] % columns
+        padded = np.pad(matrix, ((0, rows_short), (0, columns_short))) if rows_short or columns_short else matrix
         items = padded.view(f"V{_LANE_COLUMNS * matrix.itemsize}")  # A lane's columns move as one.
         tiles = items.reshape(len(padded) // TILE_ROWS, TILE_ROWS, -1, self._lanes // _LANE_COLUMNS)
         dealt = np.ascontiguousarray(tiles.transpose(0, 2, 1, 3)[:, :, self._rows, self._parts])

@@ -96,4 +96,6 @@ def _pack(
 
     if piece.weights[0].role != "matrix":
         return (pack_vector(piece.placed, values) for values in files.read_shards(piece.weights[0], ranks))
+    if len(piece.weights) == 1:
+        return tiles(piece.weights[0])
     return (np.stack(matrices, axis=1) for matrices in zip(*map(tiles, piece.weights), strict=True))

@@ -168,6 +168,7 @@ def test_transposed_fp8_experts_with_one_scale_load(tiny, tmp_path):
         (LLAMA, "FP8_2D_BLOCKWISE_WEIGHT_ONLY_CFG"),
         (QWEN, "FP8_DEFAULT_CFG"),
         (EXPERT_CASES["gpt-oss"], "FP8_DEFAULT_CFG"),
+        (DEEPSEEK_CASES["deepseek-v3"] | {"hidden_size": 96}, "FP8_DEFAULT_CFG"),
         (LLAMA | {"family": "mixtral", "num_local_experts": 3}, "FP8_DEFAULT_CFG"),
     ],
 )

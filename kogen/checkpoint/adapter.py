@@ -55,7 +55,7 @@ class Adapter:
         self._ranks = Overrides(config.file, "rank_pattern", config.settings.rank_pattern, named)
         self._alphas = Overrides(config.file, "alpha_pattern", config.settings.alpha_pattern, named)
         self._tied: dict[_Names, _Names] = {}  # For each weight that `untie` made, its names in the base model.
-        self._changes: dict[tuple[_Names, bool], tuple[Change, ...]] = {}
+        self._changes: dict[_Names, tuple[Change, ...]] = {}
 
     def vocabulary(self, graph: Graph) -> int | None:
         """That of the adapter's own embedding or head, which differs from the base model's if tokens were added."""
@@ -97,14 +97,19 @@ class Adapter:
         return next(iter(self._whole.find(replace(weight, names=names))), None) if names else None
 
     def merged(self, weight: Weight, base: Stored) -> Stored | Merged:
-        key = (weight.stored_names, weight.transposed)
-        if key not in self._changes:
-            self._changes[key] = () if weight.lanes else tuple(self._find_changes(weight, base))
-        return Merged(base, self._changes[key]) if self._changes[key] else base
+        if not (changes := self._changes_of(weight)):
+            return base
+        if isinstance(last := changes[-1], Magnitude) and last.embedding and last.column_norms is None:
+            last = replace(last, column_norms=Merged(base, changes[:-1]).column_norms(weight))
+            self._changes[weight.stored_names] = changes = (*changes[:-1], last)
+        return Merged(base, changes)
 
-    def check_used(self, entries: Iterable[Entry]) -> None:
-        """Without any one of its tensors, the model would not be the one that was trained."""
-        used = {entry.name.removeprefix(_PREFIX) for entry in entries if entry.file == self._file}
+    def check(self, weights: Iterable[Weight]) -> None:
+        """Refuses an adapter unless each of its tensors fits one of `weights`. It needs none of the base model's."""
+        used: set[str] = set()
+        for weight in (one for whole in weights for one in whole.each_expert):
+            parts = filter(None, (self.replacement(weight), *self._changes_of(weight)))
+            used.update(entry.name.removeprefix(_PREFIX) for part in parts for entry in part.entries)
         spare = {name for name in self._entries if _COPIES.sub("", name) in used}
         if unused := sorted(set(self._entries) - spare):
             shown = ", ".join(f"{name:.120}" for name in unused[:3]) + (", ..." if len(unused) > 3 else "")
@@ -129,7 +134,12 @@ class Adapter:
     def _spellings(self, names: _Names) -> list[str]:
         return [spelling for name in names for spelling in spellings(self._family, name)]
 
-    def _find_changes(self, weight: Weight, base: Stored) -> Iterator[Change]:
+    def _changes_of(self, weight: Weight) -> tuple[Change, ...]:
+        if (names := weight.stored_names) not in self._changes:
+            self._changes[names] = () if weight.lanes else tuple(self._find_changes(weight))
+        return self._changes[names]
+
+    def _find_changes(self, weight: Weight) -> Iterator[Change]:
         names, stacked = self._spellings(weight.stored_names), weight.stored_shape != weight.shape
         if weight.role != "matrix":
             if self._config.settings.lora_bias and not stacked:
@@ -142,12 +152,11 @@ class Adapter:
             return
         modules = [name.removesuffix(".weight") for name in names]
         tied = self._spellings(self._others(weight)) if weight.names[0].endswith("head.weight") else []
-        changes: list[Change] = [*self._token_rows(weight, modules + [name.removesuffix(".weight") for name in tied])]
+        yield from self._token_rows(weight, modules + [name.removesuffix(".weight") for name in tied])
         if module := next((module for module in modules if module in self._modules), None):
-            changes.append(change := self._low_rank(weight, module))
+            yield (change := self._low_rank(weight, module))
             if self._config.settings.use_dora:
-                changes.append(self._magnitude(weight, module, Merged(base, tuple(changes)), change.embedding))
-        yield from changes
+                yield self._magnitude(weight, module, change.embedding)
 
     def _low_rank(self, weight: Weight, module: str) -> LowRank:
         as_parameter = self._config.targets_parameter(f"{module}.weight")
@@ -163,12 +172,10 @@ class Adapter:
         a = self._tensor(f"{module}.lora_A.weight", rank, inputs)
         return LowRank(a, self._tensor(f"{module}.lora_B.weight", outputs, rank), scale)
 
-    def _magnitude(self, weight: Weight, module: str, merged: Merged, embedding: bool) -> Magnitude:
+    def _magnitude(self, weight: Weight, module: str, embedding: bool) -> Magnitude:
         name = f"{module}.lora_magnitude_vector"
         name = f"{name}.weight" if f"{name}.weight" in self._entries else name
-        if embedding:
-            return Magnitude(self._tensor(name, weight.shape[1]), merged.column_norms(weight))
-        return Magnitude(self._tensor(name, weight.shape[weight.transposed]))
+        return Magnitude(self._tensor(name, weight.shape[1 if embedding or weight.transposed else 0]), embedding)
 
     def _fused_experts(self, weight: Weight, places: list[Fused]) -> Iterator[LowRank]:
         for place in places:

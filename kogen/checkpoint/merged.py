@@ -47,9 +47,10 @@ class LowRank:
 
 @dataclass(frozen=True)
 class Magnitude:
-    """DoRA gives each row this length. In an embedding it is each column, and `column_norms` has their lengths."""
+    """DoRA gives each row this length. In an `embedding` it is each column, and `column_norms` has their lengths."""
 
     entry: Entry
+    embedding: bool
     column_norms: Floats | None = None
 
     @property
@@ -57,11 +58,12 @@ class Magnitude:
         return [self.entry]
 
     def apply(self, values: Floats, weight: Weight) -> None:
-        if self.column_norms is None:
+        if not self.embedding:
             values *= (self.entry.read(stored_rows(weight)).astype(np.float32) / np.linalg.norm(values, axis=1))[
                 :, None
             ]
         else:
+            assert self.column_norms is not None
             values *= self.entry.read().astype(np.float32) / self.column_norms
 
 

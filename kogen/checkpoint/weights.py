@@ -50,8 +50,6 @@ class WeightFiles:
                 self._check_equal(weight, copies[0], other)
             if weight.bound:
                 self.read(weight)
-        if self._adapter:
-            self._adapter.check_used(entry for weight in _every(weights) for entry in self.stored(weight).entries)
 
     def unused(self, weights: Iterable[Weight]) -> list[str]:
         used: set[str] = set()

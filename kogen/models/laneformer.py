@@ -14,7 +14,7 @@ from kogen.checkpoint.config import Config
 from kogen.io.documents import suggestion
 from kogen.ir.graph import MAX_LANES
 from kogen.models.decoder import Count, Heads, Layers, LayerTypes, Size
-from kogen.models.rope import read_rope
+from kogen.models.rope import read_rope, refuse_unknown_keys
 
 # Keys that leave the logits as they are.
 _INERT = (
@@ -76,6 +76,7 @@ def forward(tokens: kg.Ids, w: kg.Parameter, config: Config) -> kg.Tensor:
     c = config.parse(LaneformerSettings)
     _check(config, c)
     windowed = _windowed_layers(config, c)
+    refuse_unknown_keys(config)  # There is no reference that says which ones do not matter.
     rope = replace(read_rope(config, c.rope_theta, c.max_position_embeddings), pairs="adjacent")
     lanes = kg.Lanes(c.num_lanes)
     mix_attention, mix_mlp = (_mixer(lanes, c, talks) for talks in (c.use_attention_comm, c.use_mlp_comm))

@@ -54,6 +54,12 @@ def rope_settings(config: Config, *keys: str) -> RopeSettings:
     return p
 
 
+def refuse_unknown_keys(config: Config) -> None:
+    for name in config.get(key := rope_key(config), {}):
+        if name not in RopeSettings.model_fields:
+            raise config.fault(key, f"{name:.60}: unknown or unsupported key")
+
+
 def score_gain(config: Config) -> float:
     """What latent attention multiplies its scores by when positions are stretched."""
     p = rope_settings(config)

@@ -134,6 +134,8 @@ class Source:
         if checkpoint.adapter:
             checkpoint.adapter.fetch_weights([WEIGHT_FILE], progress)
         config, graphs, adapter = self._adapt()
+        if adapter:  # Before the base model's download.
+            adapter.check(_weights(graphs))
         base.fetch_weights(checkpoint.weight_files, progress)
         block = checkpoint.quantisation.block if checkpoint.quantisation else None
         tensors = Tensors(read_entries(base.path, checkpoint.weight_files), self._family, block)

@@ -137,6 +137,15 @@ def test_an_adapter_and_its_base_at_a_revision_come_from_the_hub(tiny, tmp_path,
     np.testing.assert_array_equal(logits_of("owner/both"), expected)
 
 
+def test_an_adapter_that_does_not_fit_its_base_costs_no_download(tiny, tmp_path, hub):
+    file = save_adapter(tmp_path / "a", tiny("llama"), target_modules=["q_proj"]) / "adapter_config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"base_model_name_or_path": "owner/other"}))
+    hub.publish("owner/other", tiny("llama-head-32-of-64"))
+    with pytest.raises(kogen.CheckpointError, match="check that this is the adapter's base"):
+        logits_of(file.parent)
+    assert not hub.weights
+
+
 def test_a_model_that_cannot_fit_is_refused_from_its_config(tmp_path, hub):
     (tmp_path / "m").mkdir()
     (tmp_path / "m/config.json").write_text(json.dumps(SHAPES["deepseek-v3"]))

@@ -121,7 +121,7 @@ class Source:
         """Without its weights. The settings say how they are stored, and nothing is fetched."""
         adapter = self.checkpoint.adapter
         config, graphs, _ = self._adapt() if adapter and not adapter.hub_id else self._plain()
-        return self._model(config, graphs, None)
+        return self._model(config, graphs, None, end_tokens(config))
 
     def load(self, progress: bool = False) -> Model:
         """With its weights, which are fetched and checked against the graph."""
@@ -130,6 +130,8 @@ class Source:
             if checkpoint.passed_over:
                 _log.warning("%s", weights_passed_over(checkpoint.passed_over))
             return self.describe()
+        generation = [read_config(checkpoint.generation_file)] if checkpoint.generation_file else []
+        named = end_tokens(checkpoint.config, *generation)
         checkpoint.fetch_text()
         if checkpoint.adapter:
             checkpoint.adapter.fetch_weights([WEIGHT_FILE], progress)
@@ -150,7 +152,7 @@ class Source:
         if adapter:
             into = "the weights beside it" if base == checkpoint.adapter else base.hub_id or base.path
             _log.warning("merging the LoRA adapter of %s into %s", checkpoint.name, into)
-        return self._model(config, graphs, files)
+        return self._model(config, graphs, files, named)
 
     def _trace(self, config: Config) -> list[Graph]:
         try:
@@ -175,18 +177,16 @@ class Source:
             graphs = self._trace(config)
         return config, [adapter.untie(graph) for graph in graphs], adapter
 
-    def _model(self, config: Config, graphs: list[Graph], files: WeightFiles | None) -> Model:
+    def _model(self, config: Config, graphs: list[Graph], files: WeightFiles | None, named: tuple[int, ...]) -> Model:
+        """`named` are the end tokens that its settings give."""
         checkpoint, quantised = self.checkpoint, self._quantised
-        name, stored, configs = checkpoint.name, checkpoint.quantisation, [config]
+        name, stored = checkpoint.name, checkpoint.quantisation
         fp16 = config.get("dtype", config.get("torch_dtype")) == "float16"
         if files:
             fp16 = files.all_fp16(_weights(graphs))
-            if checkpoint.generation_file:
-                configs.append(read_config(checkpoint.generation_file))
         if stored or quantised or files:
             graphs = [narrowing.narrow(graph, stored, files, bool(quantised), self._adapted) for graph in graphs]
             fp16 &= not any(weight.encoding for weight in _weights(graphs))  # MXFP4 and prefill need bf16.
-        named = end_tokens(*configs)
         ends = tuple(token for token in named if 0 <= token < graphs[0].vocabulary)
         if files and (beyond := [token for token in named if token >= graphs[0].vocabulary]):
             _log.warning("the end token %d is beyond the vocabulary of %s, so it ends no reply", beyond[0], name)

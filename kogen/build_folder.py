@@ -23,7 +23,7 @@ from kogen.io.authorship import read_output
 from kogen.io.digests import JSON_KEY, with_digest, without_digest
 from kogen.io.documents import Document, read_json, too_new
 from kogen.io.text_files import read_text
-from kogen.target.schema import Vendor
+from kogen.target.isa import Vendor
 
 FORMAT = 1
 SCHEDULE, RESOURCES, COMPILER = "schedule.txt", "resources.json", "compiler.json"

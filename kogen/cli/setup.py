@@ -22,9 +22,10 @@ from kogen.extras import EXTRAS, install_command, reinstall_command, require_ext
 from kogen.runtime.cards import can_reach, cards_from, find_card
 from kogen.runtime.cuda import check_driver
 from kogen.target.card import Card, bundled_target_for, check_supported, runs_on
+from kogen.target.isa import Vendor
 from kogen.target.loading import bundled_targets
 from kogen.target.probe import nearest_target
-from kogen.target.schema import Target, Vendor
+from kogen.target.schema import Target
 from kogen.toolchain import hiprtc, nvdisasm, nvrtc
 from kogen.toolchain.cache import cache_folder
 from kogen.toolchain.fetching import CHANNEL, fetch_rocm

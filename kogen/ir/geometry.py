@@ -9,13 +9,14 @@ bundle may lack pieces.
 from __future__ import annotations
 
 from kogen.ir.weights import GROUP_COLUMNS, Encoding, Weight
+from kogen.target.isa import CACHE_LINE_BYTES, FRAGMENT_ROWS, WIDEST_LOAD_BYTES
 
 ELEMENT_BYTES = 2
-TILE_ROWS = 8  # A tile: this many output rows of a matrix, over all of its columns.
-LANE_BYTES = 16
-ALIGNMENT = 128  # Buffers that are polled start on a multiple of these bytes, away from each other.
+TILE_ROWS = FRAGMENT_ROWS  # A tile: this many output rows of a matrix, over all of its columns.
+LANE_BYTES = WIDEST_LOAD_BYTES
+ALIGNMENT = CACHE_LINE_BYTES  # Buffers that are polled start on a multiple of these bytes, away from each other.
 QUAD = 4  # Exchanged words that one thread polls with one load; also the fragments that a warp takes from a stage.
-MAX_ROWS = 8  # Tokens that one matrix instruction serves.
+MAX_ROWS = FRAGMENT_ROWS  # Tokens that one matrix instruction serves.
 MAX_BATCH_VOCABULARY = 1 << 26  # The bits above a token's id tell the host about drafts.
 SLOTS = 2  # Of each exchange buffer, used in turn.
 MAX_LINKED_LAYERS = 250  # A slot between ranks may rest for a whole token, and its tag counts every region.

@@ -9,7 +9,7 @@ from typing import Any, Literal, get_args
 from kogen.errors import ScheduleError
 from kogen.io.documents import suggestion
 from kogen.ir.geometry import MAX_ROWS
-from kogen.target.schema import Strategy
+from kogen.target.isa import Strategy
 
 Settings = Mapping[str, int | str]
 

@@ -14,8 +14,8 @@ from kogen.ir.schedule import Routine, Schedule
 from kogen.ir.task import Router, Task, View
 from kogen.ir.terms import RankSum
 from kogen.ir.values import Value
+from kogen.target.isa import MMA_COLUMNS
 
-MMA_ROWS, MMA_COLUMNS = 16, 32  # What the product of two MMA tiles takes of the tokens, and of the weights.
 STEP_COLUMNS = 2 * MMA_COLUMNS
 LANE_COLUMNS = 8
 PREFILL_THREADS = 256

@@ -7,10 +7,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from kogen.ir.formula import Formula, Term, find_terms, terms_of
 from kogen.ir.geometry import ALIGNMENT, ceil_div, round_up
 from kogen.ir.memory import Names
-from kogen.ir.prefill import LANE_COLUMNS, MMA_ROWS, PREFILL_THREADS, STEP_COLUMNS, Buffer, Element, Routing
+from kogen.ir.prefill import LANE_COLUMNS, PREFILL_THREADS, STEP_COLUMNS, Buffer, Element, Routing
 from kogen.ir.schedule import Routine, Schedule
 from kogen.ir.terms import Kept, RankSum
 from kogen.ir.values import Link, Value
+from kogen.target.isa import MMA_ROWS
 
 
 class PrefillScope:

@@ -11,7 +11,8 @@ from kogen.ir.geometry import ELEMENT_BYTES, QUAD, packing, stored_bytes, tile_b
 from kogen.ir.task import Router, Task
 from kogen.ir.values import Exchange, Link, Packed, RopeTable, Value
 from kogen.ir.weights import Encoding
-from kogen.target.schema import Strategy, Target
+from kogen.target.isa import Strategy
+from kogen.target.schema import Target
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,6 @@ from kogen.render import abi
 from kogen.render.sources import Prelude, fill, in_comment, prelude_view
 from kogen.schedule.settings import layers_of
 
-_COARSEST_TIMER_US = 2  # How long a profile waits for the timer to move.
 _PAGE_FENCES = Library(40, "library/page_fences.j2")
 
 
@@ -68,7 +67,7 @@ def render_kernel(schedule: Schedule, prelude: Prelude, command: str, profile: b
         profiling=profile,
         mark_bit=hex(abi.PHASE_MARK),
         timer_bit=hex(abi.TIMER_MARK),
-        timer_step_cycles=round(_COARSEST_TIMER_US * schedule.target.compute.clock_mhz),
+        timer_step_cycles=round(schedule.target.isa.timer_step_us * schedule.target.compute.clock_mhz),
         counters=any(exchange.arrivals for exchange in schedule.exchanges),
         exchanges=schedule.exchanges,
         segments=[segment for segments in streamed for segment in segments],

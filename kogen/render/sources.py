@@ -16,8 +16,8 @@ from jinja2.bccache import Bucket
 from kogen.ir.geometry import TILE_ROWS, ceil_div
 from kogen.ir.task import View
 from kogen.resources import TEMPLATES
-from kogen.target.isa import MMA_TILE_COLUMNS, MMA_TILE_ROWS, Language
-from kogen.target.schema import Strategy, Target
+from kogen.target.isa import MMA_COLUMNS, MMA_ROWS, Language, Strategy
+from kogen.target.schema import Target
 
 Prelude = Language | Literal["sim"]
 
@@ -92,8 +92,8 @@ def prelude_view(prelude: Prelude, target: Target, strategy: Strategy, linked: b
         "linked": linked,
         "lanes": target.compute.lanes,
         "tile_rows": TILE_ROWS,
-        "mma_tile_rows": MMA_TILE_ROWS,
-        "mma_tile_columns": MMA_TILE_COLUMNS,
+        "mma_tile_rows": MMA_ROWS,
+        "mma_tile_columns": MMA_COLUMNS,
         "ticks_per_ms": ceil_div(target.compute.timer_mhz * 1000, 1024),
         "row_of_lane": moved("lane", row_bits, rows),
         "part_of_lane": moved("lane", part_bits, parts),

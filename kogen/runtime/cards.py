@@ -10,7 +10,7 @@ from kogen.errors import DeviceError, KogenError
 from kogen.runtime import cuda
 from kogen.runtime.gpu import GpuDevice
 from kogen.target.card import Card
-from kogen.target.schema import Vendor
+from kogen.target.isa import Vendor
 from kogen.toolchain.rocm import require_rocm
 
 DEVICES = ("auto", "cuda", "hip", "sim")

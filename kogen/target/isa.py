@@ -18,9 +18,10 @@ Strategy = Literal["bulk", "direct"]
 
 # The shared templates are written for these, so every instruction set's own templates must provide them.
 WIDEST_LOAD_BYTES = 16  # Of one lane.
+REGISTER_BYTES = 4
 CACHE_LINE_BYTES = 128
 FRAGMENT_ROWS = 8  # `inner_product` multiplies this many rows of weights with as many tokens.
-MMA_TILE_ROWS, MMA_TILE_COLUMNS = 16, 32  # Prefill's product takes this much of the tokens, and of the weights.
+MMA_ROWS, MMA_COLUMNS = 16, 32  # Prefill's product takes this much of the tokens, and of the weights.
 BARRIER_BYTES = 8  # The shared memory of a full or an empty barrier: an mbarrier, or a counter.
 
 SM_NAMES: dict[Vendor, str] = {"nvidia": "SMs", "amd": "CUs"}

@@ -17,9 +17,7 @@ from pydantic import (
 )
 
 from kogen.io.documents import Inconsistent
-from kogen.target.isa import ISAS, Isa, isa_of, required_architecture
-from kogen.target.isa import Strategy as Strategy
-from kogen.target.isa import Vendor as Vendor
+from kogen.target.isa import ISAS, Isa, Strategy, Vendor, isa_of, required_architecture
 
 FORMAT = 1
 

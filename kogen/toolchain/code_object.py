@@ -11,12 +11,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from kogen.errors import ToolchainError
+from kogen.target.isa import REGISTER_BYTES
 from kogen.toolchain import hiprtc
 from kogen.toolchain.cache import Binary, cached
 from kogen.toolchain.usage import Usage
 
 _LISTING_FORMAT = "gcn listing 2"
-_REGISTER_BYTES = 4
 _PARSING = threading.Lock()  # The bindings read all strings of one length into one buffer.
 _LONG_BRANCH = re.compile(r"s_getpc_b64 .*\ns_add_u32 .*, (-?0x\w+|-?\d+)\ns_addc_u32 .*\ns_setpc_b64 .*")
 _LONG_BRANCH_LENGTH = 4
@@ -55,7 +55,7 @@ def _metadata(kernel: dict[str, Any], compiler: str) -> Metadata:
         compiler,
         registers=int(kernel[".vgpr_count"]),
         stack_bytes=int(kernel[".private_segment_fixed_size"]),
-        spill_bytes=int(kernel[".vgpr_spill_count"]) * _REGISTER_BYTES,
+        spill_bytes=int(kernel[".vgpr_spill_count"]) * REGISTER_BYTES,
         static_shared_bytes=int(kernel[".group_segment_fixed_size"]),
         scalar_registers=int(kernel[".sgpr_count"]),
         scalar_spills=int(kernel[".sgpr_spill_count"]),

@@ -45,11 +45,12 @@ def test_a_new_architecture_is_one_more_value(monkeypatch, tmp_path):
     old, built = (render(config, load_target(name), None, None) for name in ("mi300x", tmp_path / "new.yaml"))
     for text in ("row_of(int lane) { return (lane & 7); }", "struct Copies {"):
         assert text in built.source and text not in old.source
+    assert (old.schedule.grid.registers, built.schedule.grid.registers) == (256, 240)
 
 
 def test_neither_the_compiler_nor_a_template_asks_for_the_vendor():
     asks = re.compile(r"""(==|!=|startswith\() ?["'](amd|nvidia|cuda|hip|gfx|sm_)|\[\w*\.?vendor\]|lanes [=!]= \d""")
     assert asks.search('{% if prelude == "cuda" %}') and asks.search("_STAGES[target.vendor]")
-    packages = [ROOT / "kogen" / name for name in ("ir", "ops", "render", "toolchain")]
+    packages = [ROOT / "kogen" / name for name in ("ir", "ops", "schedule", "render", "toolchain")]
     files = [*TEMPLATES.rglob("*.j2"), *(file for package in packages for file in package.rglob("*.py"))]
     assert [file.name for file in files if asks.search(file.read_text())] == []

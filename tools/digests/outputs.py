@@ -65,7 +65,7 @@ def _render(build: Build, scratch: Path) -> Output:
     if isinstance(rendered, Rendered):
         schedule = rendered.schedule
         if build.simulated or build.profile:
-            prelude = "sim" if build.simulated else _prelude(build.target)
+            prelude: Prelude = "sim" if build.simulated else load_target(build.target).isa.language
             parts["source"] = render_kernel(schedule, prelude, rendered.planned.command, build.profile)
         parts["weights"] = "".join(_weight_layout(schedule))
         if build.model in TINY:
@@ -73,10 +73,6 @@ def _render(build: Build, scratch: Path) -> Output:
     elif build.simulated:
         parts["source"] = render_prefill(rendered.prefill, "sim", "kogen.load")
     return Output(build.name, parts, None if build.simulated else target.architecture, build.figures)
-
-
-def _prelude(target: str) -> Prelude:
-    return "hip" if load_target(target).vendor == "amd" else "cuda"
 
 
 def _weight_layout(schedule: Schedule) -> Iterator[str]:
@@ -120,7 +116,7 @@ def _support() -> Iterator[Output]:
     """One of the support kernels measures the read rate of which every share is a part."""
     for name, figures in (("h200", (SPEED,)), ("mi300x", ())):
         target = load_target(name)
-        source = render_support(_prelude(name), target)
+        source = render_support(target.isa.language, target)
         yield Output(f"support-{name}", {"source": source}, target.architecture, figures)
         yield Output(f"support-{name}-simulated", {"source": render_support("sim", target)})
         yield Output(f"simulator-{name}", {"source": render_machine(target.compute.lanes)})

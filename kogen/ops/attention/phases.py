@@ -10,10 +10,11 @@ from typing import TYPE_CHECKING
 from kogen.errors import ScheduleError
 from kogen.ir.geometry import ceil_div, round_up
 from kogen.ir.library import Library
-from kogen.ir.prefill import MMA_COLUMNS, MMA_ROWS, WAY_OUT, Accesses, Buffer, Phase, PhaseCode, Split
+from kogen.ir.prefill import WAY_OUT, Accesses, Buffer, Phase, PhaseCode, Split
 from kogen.ir.prefill_scope import PrefillScope
 from kogen.ops.heads.attending import sink_libraries
 from kogen.ops.heads.formulas import prefill_head_view
+from kogen.target.isa import MMA_COLUMNS, MMA_ROWS
 
 if TYPE_CHECKING:
     from kogen.ops.attention.task import AttentionTask

@@ -18,12 +18,12 @@ from kogen.ir.weights import Encoding
 from kogen.ops.projection.sweep import Sweep
 from kogen.ops.projection.task import Projection
 from kogen.ops.projection.terms import Dot, Reduction
+from kogen.target.isa import REGISTER_BYTES
 
 # Partial sums wait in shared memory for their epilogue. More tiles than this would only shorten the ring.
 _DOT_TILE_ROWS = 16
 _MIN_DOT_TILES = 4
 _PROJECTION_REGISTERS = 104
-_REGISTER_BYTES = 4
 _MAX_HELD_STAGES = 6
 # Quantised weights meet a chunk of the operand that stays in registers. More held places cost more code than they gain.
 _QUANTISED_CHUNK_STAGES, _MAX_HELD_PLACES = 4, 2
@@ -100,7 +100,7 @@ def _room_for_stages(sweeps: Sequence[Sweep], encoding: Encoding | None, context
     spare = grid.registers - _PROJECTION_REGISTERS - 2 * grid.rows - QUAD * loads
     hoisted = _QUANTISED_HOISTED_REGISTERS if grid.quantised else _HOISTED_REGISTERS
     spare -= hoisted * max(0, context.tasks - _FEW_TASKS)
-    each = ceil_div(grid.encoded_stage_bytes(encoding), _REGISTER_BYTES * grid.consumers)
+    each = ceil_div(grid.encoded_stage_bytes(encoding), REGISTER_BYTES * grid.consumers)
     return max(0, min(spare // each, _MAX_HELD_PLACES if encoding else _MAX_HELD_STAGES))
 
 

@@ -7,13 +7,14 @@ from typing import TYPE_CHECKING
 
 from kogen.ir.formula import Formula, Site, find_terms, terms_of
 from kogen.ir.geometry import ceil_div, round_up
-from kogen.ir.prefill import LANE_COLUMNS, MMA_COLUMNS, MMA_ROWS, STEP_COLUMNS, Buffer, Buffers, Phase, Routing, Split
+from kogen.ir.prefill import LANE_COLUMNS, STEP_COLUMNS, Buffer, Buffers, Phase, Routing, Split
 from kogen.ir.prefill_scope import PrefillScope
 from kogen.ir.task import unfit_terms
 from kogen.ir.terms import RankSum, Received
 from kogen.ops.projection.phases import Combine, Product, Sweeps
 from kogen.ops.projection.terms import Reduction
 from kogen.ops.projection.tiling import ExpertSplit, choose_tiling
+from kogen.target.isa import MMA_COLUMNS, MMA_ROWS
 
 if TYPE_CHECKING:
     from kogen.ops.projection.task import Projection

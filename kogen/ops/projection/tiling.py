@@ -7,13 +7,13 @@ from itertools import product
 
 from kogen.errors import ScheduleError
 from kogen.ir.geometry import ELEMENT_BYTES, LANE_BYTES, ceil_div, round_up
-from kogen.ir.prefill import MMA_COLUMNS, MMA_ROWS, PREFILL_THREADS, STEP_COLUMNS, WAY_OUT, Split
+from kogen.ir.prefill import PREFILL_THREADS, STEP_COLUMNS, WAY_OUT, Split
 from kogen.ir.prefill_scope import PrefillScope
 from kogen.ir.task import Output
 from kogen.ir.values import Value
+from kogen.target.isa import MMA_COLUMNS, MMA_ROWS
 
 _TILE_COUNTS = (1, 2, 4, 8)
-_STAGES = {"nvidia": (3, 2), "amd": (2,)}  # Copies that rest in registers can be only one step ahead.
 
 
 @dataclass(frozen=True)
@@ -72,9 +72,10 @@ def choose_tiling(name: str, matrices: int, scope: PrefillScope) -> Tiling:
     """The most products for each byte that a block copies, and then for each that a warp reads."""
     target, warps, room = scope.target, scope.warps, scope.target.compute.shared_bytes_per_block
     copied_rows = PREFILL_THREADS * LANE_BYTES // (STEP_COLUMNS * ELEMENT_BYTES)  # When each thread makes one copy.
+    depths = target.isa.prefill_stages
     tilings = (
         Tiling(down, warps // down, tokens, rows, matrices, stages)
-        for down, tokens, rows, stages in product(_TILE_COUNTS, _TILE_COUNTS, _TILE_COUNTS, _STAGES[target.vendor])
+        for down, tokens, rows, stages in product(_TILE_COUNTS, _TILE_COUNTS, _TILE_COUNTS, depths)
         if down <= warps and tokens * rows * matrices * scope.mma_registers <= scope.held_registers
     )
     fitting = [

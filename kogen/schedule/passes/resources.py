@@ -10,11 +10,11 @@ from kogen.ir.knobs import Knobs
 from kogen.ir.schedule import Batch, Grid, SharedMemory
 from kogen.ir.scope import kept_floats
 from kogen.ir.task import Task
-from kogen.target.schema import Strategy, Target
+from kogen.target.isa import Strategy
+from kogen.target.schema import Target
 
 _FLOAT = 4
 _CONSUMERS = 256
-_REGISTER_STEP = 8
 _PRODUCER_REGISTERS = 56
 _HOSTED_ROUTED_PRODUCER_REGISTERS = 88
 _WORKING_REGISTERS = 144  # What attention needs beside the fragments that it holds.
@@ -62,16 +62,16 @@ def choose_grid(
     busiest = {n: sum(ceil_div(tiles, n) * size for tiles, size in work) for n in counts}
     blocks = knobs.blocks or min(n for n, size in busiest.items() if size <= _NEAR_BEST * busiest[counts[-1]])
 
-    groups = warps // banks
+    groups, step = warps // banks, target.isa.register_step
     in_bank = compute.registers_per_sm // banks // compute.lanes
-    launch = min(in_bank // (groups + 1), compute.max_registers_per_thread) // _REGISTER_STEP * _REGISTER_STEP
+    launch = min(in_bank // (groups + 1), compute.max_registers_per_thread) // step * step
     if launch < _PRODUCER_REGISTERS:
         raise ScheduleError(f"{warps} warps leave a thread {launch} registers on {target.name}; lower warps")
     # A producer of TMA copies needs few registers. They move between groups of warps that have one warp in each bank.
     # Its cursors are longer with experts, and where a block must look up its rank, they get no uniform registers.
     needed = min(launch, _HOSTED_ROUTED_PRODUCER_REGISTERS if routed and hosted > 1 else _PRODUCER_REGISTERS)
     spare = launch - needed if strategy == "bulk" else 0
-    registers = min(launch + spare // groups, compute.max_registers_per_thread) // _REGISTER_STEP * _REGISTER_STEP
+    registers = min(launch + spare // groups, compute.max_registers_per_thread) // step * step
     producer = needed if registers > launch else launch
     loads = registers * 2 // 7 // QUAD
     held = knobs.held_fragments or max(2, min(loads, (registers - _WORKING_REGISTERS) // QUAD))

@@ -9,9 +9,9 @@ from kogen.errors import ScheduleError
 from kogen.ir.geometry import LANE_BYTES, QUAD, ceil_div
 from kogen.ir.knobs import Knobs
 from kogen.ir.schedule import Grid, Routine, Stream
-from kogen.target.schema import Strategy, Target
+from kogen.target.isa import BARRIER_BYTES, Strategy
+from kogen.target.schema import Target
 
-_SIGNAL_BYTES = 8
 _MAX_RING_STAGES = 64
 _CURSOR_REGISTERS = 40  # What a producer warp needs beside the stage that it holds.
 
@@ -23,7 +23,7 @@ def choose_strategy(target: Target, knobs: Knobs) -> Strategy:
 
 
 def ring_bytes(stages: int, grid: Grid) -> int:
-    return stages * (grid.stage_bytes + 2 * _SIGNAL_BYTES)
+    return stages * (grid.stage_bytes + 2 * BARRIER_BYTES)
 
 
 def plan_stream(

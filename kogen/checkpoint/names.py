@@ -81,3 +81,10 @@ def fused(name: str) -> Fused | None:
         return None
     tensor, part, parts = _FUSED[match[2]]
     return Fused(f"{match[1]}.{tensor}", part, parts)
+
+
+def unfused(name: str, expert: int) -> list[str]:
+    """The names of one expert's matrices in the fused tensor `name`, as ModelOpt writes them when it takes it apart."""
+    module, _, tensor = name.rpartition(".")
+    matrices = {GATE_UP: ["gate_proj", "up_proj"], DOWN: ["down_proj"]}.get(tensor, [])
+    return [f"{module}.{expert}.{matrix}.weight" for matrix in matrices]

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kogen.checkpoint.codes import E8M0_BIAS, LARGEST_MXFP4_SCALE, Coded
-from kogen.checkpoint.names import Fused, fused, spellings
+from kogen.checkpoint.names import Fused, fused, spellings, unfused
 from kogen.checkpoint.shards import FLOATS, INTEGERS, Entry
 from kogen.errors import CheckpointError
 from kogen.ir.weights import GROUP_COLUMNS, Encoding, Weight
@@ -27,15 +27,16 @@ _E8M0_NAN = 0xFF
 class Stored:
     """A scale serves `block` rows and columns. The `encoding` of FP8 is `fp8`, whatever its block.
 
-    `scales` is [layers, rows of blocks, columns of blocks], with one layer if all of a stack share it. If the weight
-    is a part of a fused tensor, `first_row` is where it starts.
+    `scales` is [layers, rows of blocks, columns of blocks], with one layer if all of a stack share it. The tensor is
+    `stacked` if it has a layer for each expert or lane. The weight's row 0 is its row `first_row`.
     """
 
     entry: Entry
     encoding: Encoding | None = None
     scales: Entry | None = None
     block: tuple[int, int] = (1, 1)
-    first_row: int | None = None
+    stacked: bool = False
+    first_row: int = 0
 
     @property
     def entries(self) -> list[Entry]:
@@ -47,12 +48,12 @@ class Stored:
             return self.coded(weight).values()
         if weight.role == "table":
             return self.entry.read(layer=self._layer(weight)).reshape(-1)[weight.read_rows]
-        return self.entry.read(stored_rows(weight, self.first_row or 0), self._layer(weight), weight.transposed)
+        return self.entry.read(stored_rows(weight, self.first_row), self._layer(weight), weight.transposed)
 
     def coded(self, weight: Weight) -> Coded:
         """The same rows, as they are stored."""
         assert self.encoding and self.scales
-        layer, rows = self._layer(weight), stored_rows(weight, self.first_row or 0)
+        layer, rows = self._layer(weight), stored_rows(weight, self.first_row)
         codes = self.entry.read(rows, layer, weight.transposed and self.encoding == "fp8")
         numbers = np.arange(rows.start, rows.stop, rows.step) if isinstance(rows, slice) else rows
         blocks, block_of_row = np.unique(numbers // self.block[0], return_inverse=True)
@@ -66,9 +67,7 @@ class Stored:
         return Coded(self.encoding, codes.reshape(len(codes), -1), scales, self.block[1])
 
     def _layer(self, weight: Weight) -> tuple[int, ...]:
-        if weight.stored_shape == weight.shape and self.first_row is None:
-            return ()
-        return (weight.rank if weight.lanes else weight.expert,)
+        return (weight.rank if weight.lanes else weight.expert,) if self.stacked else ()
 
 
 def _check_exponents(entry: Entry, scales: NDArray[np.uint8]) -> None:
@@ -108,6 +107,20 @@ def find_fused(
     return replace(stored, first_row=fused.part * rows)
 
 
+def find_unfused(
+    name: str, weight: Weight, entries: Mapping[str, Entry], block: tuple[int, int] | None
+) -> Stored | None:
+    """The reverse: one matrix of the fused tensor `name`, in a checkpoint that has a tensor for each."""
+    names = unfused(name, weight.expert)
+    if not names or weight.role != "matrix" or weight.transposed or weight.pattern or not weight.experts:
+        return None
+    rows = weight.shape[0] // len(names)
+    if not rows or (part := weight.start // rows) != (weight.stop - 1) // rows:
+        return None
+    stored = find_stored(names[part], replace(weight, shape=(rows, weight.shape[1]), experts=0), entries, block)
+    return stored and replace(stored, first_row=-part * rows)
+
+
 def find_stored(
     name: str, weight: Weight, entries: Mapping[str, Entry], block: tuple[int, int] | None, parts: int = 1
 ) -> Stored | None:
@@ -115,6 +128,13 @@ def find_stored(
 
     A matrix that is fused from several `parts` may have a scale for each.
     """
+    stored = _find_form(name, weight, entries, block, parts)
+    return stored and replace(stored, stacked=weight.stored_shape != weight.shape)
+
+
+def _find_form(
+    name: str, weight: Weight, entries: Mapping[str, Entry], block: tuple[int, int] | None, parts: int
+) -> Stored | None:
     matrix = weight.role == "matrix"
     if name not in entries:
         return _mxfp4(name, weight, entries) if matrix and f"{name}_blocks" in entries else None
@@ -232,5 +252,8 @@ class Tensors:
                 return stored
         for place in filter(None, map(fused, spellings(self._family, name))):
             if stored := find_fused(place, weight, self.entries, self._block):
+                return stored
+        for spelling in spellings(self._family, name):
+            if stored := find_unfused(spelling, weight, self.entries, self._block):
                 return stored
         return None

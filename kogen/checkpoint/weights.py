@@ -161,9 +161,9 @@ def _sharing_rows(weight: Weight, ranks: Iterable[int]) -> list[list[Weight]]:
 
 
 def _every(weights: Iterable[Weight]) -> Iterator[Weight]:
-    """One for each tensor."""
+    """One for each expert, since each may have a tensor of its own."""
     for weight in weights:
-        yield from weight.each_expert if weight.stored_names != weight.names else [weight]
+        yield from weight.each_expert
 
 
 def _repeating_last(weight: Weight) -> NDArray[Any] | slice:

@@ -68,6 +68,6 @@ class _Commands(click.Group):
 def main() -> None:
     """Compile a language model into one GPU-resident kernel, and run it.
 
-    MODEL is a hub id, a checkpoint folder, a config.json or a bundled shape such as llama-3.2-1b. The last two get
-    random weights.
+    MODEL is a hub id (owner/name, or owner/name@revision), the folder of a checkpoint or a LoRA adapter, a
+    config.json or a bundled shape such as llama-3.2-1b. The last two get random weights.
     """

@@ -57,6 +57,20 @@ def test_a_bare_model_with_a_tied_head_loads_in_both_forms(tiny, tmp_path, origi
     assert_same_weights(tmp_path, tiny("granitemoe"))
 
 
+def test_stacked_experts_that_were_taken_apart_load(tiny, tmp_path, caplog):
+    """As ModelOpt writes Granite."""
+
+    def take_apart(tensors):
+        for name in [name for name in tensors if name.endswith("put_linear.weight")]:
+            parts = ["gate_proj", "up_proj"] if "input" in name else ["down_proj"]
+            for expert, matrices in enumerate(tensors.pop(name)):
+                for part, matrix in zip(parts, matrices.chunk(len(parts)), strict=True):
+                    tensors[f"{name.rsplit('.', 2)[0]}.experts.{expert}.{part}.weight"] = matrix.clone()
+
+    assert_same_weights(edit_tensors(copy_with(tiny("granitemoe"), tmp_path / "m"), take_apart), tiny("granitemoe"))
+    assert "does not use" not in caplog.text
+
+
 def fuse(tensors):
     """Codes and scales alike, as transformers joins them."""
     for name in [name for name in tensors if re.search(r"experts\.0\.(gate|down)_proj\.(weight|scale)", name)]:
@@ -168,6 +182,7 @@ def test_transposed_fp8_experts_with_one_scale_load(tiny, tmp_path):
         (LLAMA, "FP8_2D_BLOCKWISE_WEIGHT_ONLY_CFG"),
         (QWEN, "FP8_DEFAULT_CFG"),
         (EXPERT_CASES["gpt-oss"], "FP8_DEFAULT_CFG"),
+        (LLAMA | {"family": "granitemoe", "num_local_experts": 3}, "FP8_DEFAULT_CFG"),
         (DEEPSEEK_CASES["deepseek-v3"] | {"hidden_size": 96}, "FP8_DEFAULT_CFG"),
         (LLAMA | {"family": "mixtral", "num_local_experts": 3}, "FP8_DEFAULT_CFG"),
     ],

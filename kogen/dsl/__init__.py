@@ -19,6 +19,8 @@ from kogen.ops.core.functions import (
     where,
 )
 from kogen.ops.core.tensor import Expert, Ids, Parameter, Tensor
+from kogen.ops.custom.elementwise import elementwise_op
+from kogen.ops.custom.row import row_op, table
 from kogen.ops.embedding.op import embedding, positions
 from kogen.ops.experts.choices import hashed, top_groups, top_k
 from kogen.ops.experts.op import experts
@@ -45,6 +47,7 @@ __all__ = [
     "Tensor",
     "attention",
     "concat",
+    "elementwise_op",
     "embedding",
     "erf",
     "exp",
@@ -68,6 +71,7 @@ __all__ = [
     "rope",
     "row_max",
     "row_mean",
+    "row_op",
     "row_sum",
     "rsqrt",
     "scalar",
@@ -79,6 +83,7 @@ __all__ = [
     "softplus",
     "split",
     "sqrt",
+    "table",
     "take",
     "tanh",
     "tied",

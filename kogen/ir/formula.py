@@ -71,6 +71,10 @@ class Term(ABC):
         return ()
 
     @property
+    def prefill_libraries(self) -> Sequence[Library]:
+        return ()
+
+    @property
     def loads(self) -> int:
         """Those that a thread has in flight for it."""
         return 0

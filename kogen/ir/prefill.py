@@ -103,12 +103,16 @@ class Phase(ABC):
     routing: Routing | None = field(default=None, kw_only=True)
 
     multiplies: ClassVar[bool] = False  # Then its machine code must use the tensor cores.
-    fills_state: ClassVar[bool] = False  # Whether it writes its task's part of the cache.
     picks_experts: ClassVar[bool] = False
 
     @property
     def shared_bytes(self) -> int:
         return 0
+
+    @property
+    def fills_state(self) -> bool:
+        """Whether it writes its task's part of the cache."""
+        return False
 
     @property
     def reads_peers(self) -> bool:

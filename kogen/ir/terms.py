@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from typing import ClassVar
 
 from kogen.ir.formula import Site, Term
 from kogen.ir.geometry import stored_bytes
@@ -83,7 +84,7 @@ class GatherTerm(Term):
     width: int
     sources: tuple[Value, ...]
 
-    sites = (Site.OUTPUT,)
+    sites: ClassVar[Collection[Site]] = (Site.OUTPUT,)
 
     @property
     def awaited(self) -> Sequence[Value]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
@@ -76,11 +77,9 @@ class Weight:
 
     @property
     def all_rows(self) -> int:
-        return (
-            self.shape[1] * (self.turned or self.shape[0])
-            if self.turned or self.role == "table"
-            else self._counted_rows
-        )
+        if self.role == "table":
+            return math.prod(self.shape)
+        return self.shape[1] * self.turned if self.turned else self._counted_rows
 
     @property
     def _counted_rows(self) -> int:

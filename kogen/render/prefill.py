@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from functools import cache
 
-from kogen.ir.formula import Site, terms_of
+from kogen.ir.formula import terms_of
 from kogen.ir.library import join_libraries
 from kogen.ir.prefill import Prefill
 from kogen.render.abi import Field, Struct
@@ -38,7 +38,7 @@ def render_prefill(prefill: Prefill, prelude: Prelude, command: str) -> str:
     codes = {phase.name: phase.code(schedule.grid.lanes) for phase in prefill.phases}
     terms = terms_of(formula for loop in prefill.loops for task in loop.routine.tasks for formula in task.formulas)
     needed = [library for code in codes.values() for library in code.libraries]
-    needed += (library for term in terms if Site.PREFILL_ROW in term.sites for library in term.libraries)
+    needed += (library for term in terms for library in term.prefill_libraries)
     libraries, values = join_libraries(needed)
     return fill(
         "prefill/kernels.j2",

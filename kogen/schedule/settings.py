@@ -53,6 +53,9 @@ def _settings(node: Node) -> dict[str, str]:
 
 def _fields(settings: Any, name: str = "") -> Iterator[tuple[str, str]]:
     """Leaves out those that say `listed: False`, and those whose default is nothing and that have it."""
+    if hasattr(settings, "_asdict"):  # A named tuple.
+        yield from ((key, _spell(value)) for key, value in settings._asdict().items())
+        return
     if not is_dataclass(settings):
         yield name, _spell(settings)
         return

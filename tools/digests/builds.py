@@ -78,6 +78,8 @@ BUILDS = (
     *_both_vendors(Build("tiny-fp16")),
     Build("tiny-fp16", weights="fp8", parallel=Parallelism(2), simulated=True),
     Build("tiny-gpt2", arch="examples/gpt2.py"),
+    Build("tiny-lfm2", arch="examples/custom_op.py"),
+    Build("tiny-lfm2", "mi300x", arch="examples/custom_op.py", batching=_PREFILL),
     *_both_vendors(Build("tiny-mxfp4", simulated=True)),
     *_both_vendors(Build("tiny-mxfp4", batching=_PREFILL, simulated=True)),
     *_both_vendors(Build("tiny-mla", batching=Batching(speculate="mtp"), parallel=Parallelism(2))),

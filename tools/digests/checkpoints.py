@@ -22,6 +22,7 @@ _FP8_BLOCK, _MXFP4_GROUP = 128, 32
 TINY: dict[str, dict[str, Any]] = {
     "tiny-fp16": {"model_type": "qwen2", "dtype": "float16", **_SIZES, **_HEADS},
     "tiny-gpt2": {"model_type": "gpt2", "n_layer": 2, "n_embd": 72, "n_head": 3, "n_positions": 50, "vocab_size": 100},
+    "tiny-lfm2": {"model_type": "lfm2", **_SIZES, **_HEADS, "norm_eps": 1e-5, "conv_L_cache": 3, "full_attn_idxs": [1]},
     "tiny-mxfp4": {
         "model_type": "gpt_oss",
         **_SIZES,

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from kogen.ir.formula import Formula, Site, Step
 from kogen.ir.library import Library
 from kogen.ir.prefill import STEP_COLUMNS, Accesses, Buffer, Phase, PhaseCode, Split
-from kogen.ir.task import Output, View
+from kogen.ir.task import Output, View, all_states
 from kogen.ops.projection.terms import Dot
 from kogen.ops.projection.tiling import Tiling, made_columns
 from kogen.render.formulas import Printed, print_formula
@@ -46,6 +46,10 @@ class Sweeps(Phase):
     task: Projection
     operand: Buffer | None
     batches: tuple[int, ...]
+
+    @property
+    def fills_state(self) -> bool:
+        return bool(all_states(self.task))
 
     def other_accesses(self) -> Accesses:
         return Accesses(_picks(self), [self.operand] if self.operand else [])

@@ -28,6 +28,7 @@ def fuse(region: Region, repeated: bool) -> list[list[Cut]]:
     cuts = [cut for node, cut in fusion.cuts.items() if node is not region.residual]
     if repeated:
         _check_paced(region, cuts)
+        _check_swept(region, cuts)
     return _fill_routing_wait(_merge(cuts, region))
 
 
@@ -177,4 +178,16 @@ def _check_paced(region: Region, cuts: list[Cut]) -> None:
         raise ScheduleError(
             f"{node.where}: inside a layer, projections and attention must depend on the layer's input; "
             "compute this before kg.layers"
+        )
+
+
+def _check_swept(region: Region, cuts: list[Cut]) -> None:
+    """Where a task reads only parts of its inputs, the whole vector that is read must be the residual itself."""
+    nodes, stored = region.nodes, {cut.node for cut in cuts}
+    partial = next((node for node in nodes if node.op.reads_parts(node)), None)
+    whole = (node for node in nodes if node.op.kind in (Kind.PRODUCT, Kind.ROW) and not node.heads and node.groups == 1)
+    if partial and region.residual not in ordered((node.inputs[0] for node in whole), stored.__contains__):
+        raise ScheduleError(
+            f"{partial.where}: {partial.op.name} reads parts of a vector, so its layer also needs work that reads a "
+            "whole one; add a norm or a kg.linear of the layer's input"
         )

@@ -1,0 +1,102 @@
+"""Operators that a model's own file defines, in the simulator, against transformers, and compiled for both vendors."""
+
+import json
+from contextlib import closing
+from pathlib import Path
+
+import numpy as np
+import pytest
+from builds import invoke
+from checkpoints import accuracy, random_ids, save_checkpoint
+from custom_operators import at_the_ends, mixed
+
+import kogen
+import kogen.dsl as kg
+from kogen.batching import Batching
+from kogen.bench.verify import verify
+from kogen.engine import prefills
+from kogen.engine.loading import open_runner
+
+EXAMPLE = Path(__file__).parents[2] / "examples" / "custom_op.py"
+SHUFFLED = kogen.Simulation(seed=3)
+
+
+@pytest.fixture(scope="module")
+def lfm2(tmp_path_factory):
+    """A convolution comes last, so prefill must go on past the last attention."""
+    sizes = {"hidden_size": 72, "intermediate_size": 96, "block_multiple_of": 16, "num_hidden_layers": 3}
+    return save_checkpoint(tmp_path_factory.mktemp("lfm2"), "lfm2", **sizes, full_attn_idxs=[1], conv_L_cache=4)
+
+
+@pytest.mark.parametrize("target", ["h200", pytest.param("mi300x", marks=pytest.mark.full)])
+def test_the_example_passes_verify_against_transformers(lfm2, target):
+    result = invoke("verify", lfm2, "--arch", EXAMPLE, "--device", "sim", "--target", target, "--tokens", 12, "--json")
+    report = json.loads(result.stdout)
+    assert result.exit_code == 0 and report["reference"] == "transformers"
+
+
+def test_verify_names_an_operator_whose_code_is_wrong(lfm2, tmp_path):
+    (tmp_path / "wrong.py").write_text(EXAMPLE.read_text().replace("x.earlier(age)", "x.earlier(age + age / 3)"))
+    result = invoke("verify", lfm2, "--arch", tmp_path / "wrong.py", "--device", "sim", "--tokens", 12)
+    assert result.exit_code == 1 and "short_conv" in result.stdout and "wrong.py:" in result.stdout
+
+
+def test_prefill_in_short_chunks_hands_the_earlier_tokens_on(lfm2, device, monkeypatch):
+    monkeypatch.setattr(prefills, "DEFAULT_CHUNK", 5)
+    ids = random_ids(lfm2, 20)
+    _, runner, _ = open_runner(lfm2, device=device, arch=EXAMPLE, batching=Batching(prefill=True))
+    with closing(runner):
+        whole, resumed = runner.logits(ids), runner.logits(ids, prefilled=17)
+    assert accuracy(np.concatenate([whole[:17], resumed]), lfm2, ids).passed
+    assert np.linalg.norm(resumed - whole[17:]) < 0.03 * np.linalg.norm(whole[17:])
+
+
+@pytest.mark.parametrize(
+    ("arch", "options"),
+    [
+        (mixed, {"target": "mi300x", "batching": Batching(2, "lookup")}),
+        pytest.param(
+            mixed, {"tp": 2, "batching": Batching(prefill=True), "knobs": {"rows": 3}}, marks=pytest.mark.full
+        ),
+        pytest.param(at_the_ends, {"batching": Batching(prefill=True)}, marks=pytest.mark.full),
+    ],
+    ids=["batch", "ranks and prefill", "ends and experts"],
+)
+def test_operators_at_every_site_are_what_they_mean(tmp_path, arch, options):
+    (tmp_path / "config.json").write_text("{}")
+    model, runner, _ = open_runner(tmp_path / "config.json", device="sim", arch=arch, simulation=SHUFFLED, **options)
+    with closing(runner):
+        assert verify(model, runner, 16).passed
+
+
+@pytest.mark.full
+def test_an_index_out_of_range_gives_nan_and_no_hang(tmp_path):
+    @kg.row_op("return x[column - 1] + shifts[column + 1];")
+    def careless(x, shifts):
+        return x
+
+    def forward(tokens, w, c):
+        x = kg.layers(lambda x, _: kg.linear(x, w.a, 16), kg.embedding(tokens, w.e, 16, 16), 1)
+        return careless(x, kg.table(w.shifts, 16))
+
+    (tmp_path / "config.json").write_text("{}")
+    _, runner, _ = open_runner(tmp_path / "config.json", device="sim", arch=forward)
+    with closing(runner):
+        assert np.flatnonzero(np.isnan(runner.logits([3])[0])).tolist() == [0, 15]
+
+
+@pytest.mark.gpu
+def test_operators_at_every_site_on_a_card(tmp_path, gpu):
+    (tmp_path / "config.json").write_text("{}")
+    batching = Batching(2, "lookup", prefill=True)
+    model, runner, _ = open_runner(tmp_path / "config.json", device=gpu, arch=mixed, batching=batching)
+    with closing(runner):
+        assert verify(model, runner, 300).passed
+
+
+@pytest.mark.parametrize("prefill", [False, pytest.param(True, marks=pytest.mark.full)])
+@pytest.mark.parametrize("target", ["h200", pytest.param("mi300x", marks=pytest.mark.full)])
+def test_it_compiles_and_passes_the_binary_check(tmp_path, target, prefill):
+    (tmp_path / "config.json").write_text("{}")
+    built = kogen.build(tmp_path / "config.json", target, arch=mixed, prefill=prefill)
+    assert "namespace custom" in built.source and built.resources.spill_bytes == 0

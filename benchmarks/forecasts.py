@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import click
 
+from kogen.compiler.parallelism import Parallelism
 from kogen.errors import KogenError
-from kogen.parallel import Parallelism
 from kogen.plan.forecast import Forecast, forecast
 from kogen.target.loading import load_target
 

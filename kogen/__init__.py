@@ -19,9 +19,9 @@ from kogen.errors import (
 
 # The compiler and its libraries load when one of these is first used.
 _MODULES = {
-    "Build": "built",
-    "Resources": "built",
-    "build": "compiler",
+    "Build": "compiler.result",
+    "Resources": "compiler.result",
+    "build": "compiler.pipeline",
     "Engine": "engine.engine",
     "load": "engine.loading",
     "Piece": "engine.replies",
@@ -31,8 +31,8 @@ _MODULES = {
 }
 
 if TYPE_CHECKING:
-    from kogen.built import Build, Resources
-    from kogen.compiler import build
+    from kogen.compiler.pipeline import build
+    from kogen.compiler.result import Build, Resources
     from kogen.engine.engine import Engine
     from kogen.engine.loading import load
     from kogen.engine.replies import Piece, Reply, Request

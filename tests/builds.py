@@ -7,7 +7,7 @@ import subprocess
 from click.testing import CliRunner
 
 from kogen.cli import main
-from kogen.compiler import render
+from kogen.compiler.pipeline import render
 from kogen.target.loading import load_target
 from kogen.toolchain.kernels import Compiled
 from kogen.toolchain.usage import Usage

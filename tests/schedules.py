@@ -9,7 +9,7 @@ from dataclasses import is_dataclass, replace
 import pytest
 
 import kogen
-from kogen.compiler import render
+from kogen.compiler.pipeline import render
 from kogen.ir.formula import Step
 from kogen.ir.op import Op
 from kogen.ir.weights import Weight

@@ -16,9 +16,9 @@ from kogen.errors import KogenError
 # Each command's module and its line in `kogen --help`. Only the module of the command that runs is imported.
 _COMMANDS = {
     "build": ("compiling", "Write a model's kernel source, schedule and binary."),
-    "diff": ("reviewing", "Say what changed between two builds."),
-    "run": ("talking", "Stream a reply to a prompt."),
-    "chat": ("talking", "Converse with a model."),
+    "diff": ("diff", "Say what changed between two builds."),
+    "run": ("generate", "Stream a reply to a prompt."),
+    "chat": ("generate", "Converse with a model."),
     "serve": ("serving", "Serve OpenAI's API and a playground."),
     "verify": ("measuring", "Compare the kernel with the reference."),
     "plan": ("planning", "Say whether a model fits, and predict its speed."),

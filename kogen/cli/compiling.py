@@ -14,18 +14,17 @@ from typing import Any
 import click
 from click.core import ParameterSource
 
-from kogen.batching import Batching
-from kogen.build_writer import all_files, find_obstacles, replace_build
-from kogen.built import Build
 from kogen.cli import options
-from kogen.compiler import Rendered
+from kogen.compiler.batching import Batching
+from kogen.compiler.folder_writer import all_files, find_obstacles, replace_build
+from kogen.compiler.parallelism import Parallelism
+from kogen.compiler.pipeline import Rendered, RenderedPrefill
+from kogen.compiler.result import Build
 from kogen.errors import KogenError
 from kogen.io.authorship import Obstacle, refuse
 from kogen.io.outputs import check_folder
 from kogen.io.terminal import printable
 from kogen.ir.knobs import Settings
-from kogen.parallel import Parallelism
-from kogen.prefill_build import RenderedPrefill
 from kogen.review.changes import count
 from kogen.review.drift import Drift, find_drift, find_strays
 from kogen.review.jobs import Selection, select

@@ -8,17 +8,17 @@ from typing import Any
 
 import click
 
-from kogen.batching import Batching
 from kogen.bench import speed, verify_report
 from kogen.bench import verify as verification
 from kogen.checkpoint.location import require_own_weights
 from kogen.cli import options
 from kogen.cli.sampling import note_if_greedy, sampling
+from kogen.compiler.batching import Batching
+from kogen.compiler.parallelism import Parallelism
 from kogen.engine.loading import open_runner
 from kogen.engine.sampling import SamplingOptions
 from kogen.errors import DeviceError, RequestError
 from kogen.models.narrowing import describe
-from kogen.parallel import Parallelism
 from kogen.runtime.cards import find_card
 
 _count = click.IntRange(min=1)

@@ -15,7 +15,7 @@ from typing import Any
 
 import click
 
-from kogen.batching import DEFAULT_DRAFT_TOKENS, SPECULATIONS, Batching
+from kogen.compiler.batching import DEFAULT_DRAFT_TOKENS, SPECULATIONS, Batching
 from kogen.ir.geometry import MAX_ROWS
 from kogen.models.narrowing import QUANTISERS
 from kogen.runtime.cards import DEVICES

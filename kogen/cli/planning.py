@@ -10,11 +10,11 @@ import click
 from click.core import ParameterSource
 
 from kogen.cli import options
-from kogen.compiler import choose_target
+from kogen.compiler.parallelism import Parallelism
+from kogen.compiler.pipeline import choose_target
 from kogen.errors import KogenError
 from kogen.io.digests import with_digest
 from kogen.io.outputs import check_file, is_stdout, is_stream, write_file
-from kogen.parallel import Parallelism
 from kogen.plan import picture, report, scaling_plot, scaling_report
 from kogen.plan.chip import lay_out
 from kogen.plan.forecast import forecast

@@ -10,11 +10,11 @@ import click
 from kogen.cli import options
 from kogen.cli.measuring import fit_context, require_gpu
 from kogen.cli.sampling import note_if_greedy, sampling
-from kogen.compiler import choose_target
+from kogen.compiler.parallelism import Parallelism
+from kogen.compiler.pipeline import choose_target
+from kogen.compiler.scheduling import folder_name
 from kogen.io.outputs import check_files
 from kogen.io.terminal import printable
-from kogen.parallel import Parallelism
-from kogen.planned import folder_name
 from kogen.profile import measurement, report
 from kogen.profile.files import PAGE, TRACE, write_profile
 

@@ -14,10 +14,10 @@ from typing import Any
 
 import click
 
-from kogen.batching import Batching
 from kogen.cli import options
 from kogen.cli.chat_template import chat_template
 from kogen.cli.sampling import generation_config
+from kogen.compiler.batching import Batching
 from kogen.extras import require_extra
 from kogen.serve.backend import Backend
 from kogen.serve.settings import KEY_VARIABLE, KEYS_VARIABLE, Settings

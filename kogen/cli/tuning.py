@@ -15,6 +15,10 @@ from typing import TYPE_CHECKING
 import click
 
 from kogen.cli import options
+from kogen.compiler.scheduling import folder_name, plan_model
+from kogen.compiler.tuned_file import Measured, TunedFor, Winner, shapes_of, winner_text, write_winner
+from kogen.compiler.tuned_lookup import PROJECT_FOLDER, find_tuning
+from kogen.compiler.yaml_knobs import spell_settings
 from kogen.errors import DeviceError, KogenError
 from kogen.extras import require_extra
 from kogen.io.outputs import check_file
@@ -22,17 +26,13 @@ from kogen.io.terminal import printable
 from kogen.ir.knobs import Settings
 from kogen.models.narrowing import describe
 from kogen.models.source import Model, open_model
-from kogen.planned import folder_name, plan_model
 from kogen.runtime.cards import choose_card, find_card
-from kogen.settings import spell_settings
 from kogen.target.card import target_on
 from kogen.target.loading import load_target
 from kogen.target.schema import Target
-from kogen.tune.lookup import PROJECT_FOLDER, find_tuning
+from kogen.tune.harness import GpuRig, Rig
 from kogen.tune.outcomes import Trial
-from kogen.tune.rig import GpuRig, Rig
 from kogen.tune.space import derive_space
-from kogen.tune.winner import Measured, TunedFor, Winner, shapes_of, winner_text, write_winner
 from kogen.tune.workload import plan_workload
 
 if TYPE_CHECKING:

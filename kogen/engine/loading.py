@@ -12,7 +12,9 @@ import rich.console
 import rich.progress
 from pydantic import PositiveInt, TypeAdapter, ValidationError
 
-from kogen.batching import Batching
+from kogen.compiler.batching import Batching
+from kogen.compiler.parallelism import Parallelism
+from kogen.compiler.scheduling import Planned, plan_batch, plan_model
 from kogen.engine import options, prefills
 from kogen.engine.drafting import plan_drafting
 from kogen.engine.engine import Engine
@@ -24,8 +26,6 @@ from kogen.errors import RequestError
 from kogen.ir.knobs import Knobs, read_knobs
 from kogen.ir.schedule import Schedule
 from kogen.models.source import Architecture, Model, ModelName, Source
-from kogen.parallel import Parallelism
-from kogen.planned import Planned, plan_batch, plan_model
 from kogen.render.kernel import render_kernel
 from kogen.runtime.batch import ResidentBatch
 from kogen.runtime.cards import choose_card

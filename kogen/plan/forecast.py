@@ -6,20 +6,20 @@ import sys
 from dataclasses import dataclass, replace
 from statistics import fmean
 
+from kogen.compiler.parallelism import GPU_COUNTS, ONE_GPU, Parallelism
+from kogen.compiler.scheduling import Planned, plan_model
+from kogen.compiler.tuned_lookup import Tuning
 from kogen.engine.loading import MAX_CONTEXT, choose_context
 from kogen.errors import RequestError, ScheduleError
 from kogen.ir.clock import Sums
 from kogen.ir.knobs import Settings, read_knobs
 from kogen.ir.schedule import Schedule
 from kogen.models.source import Architecture, ModelName, open_model
-from kogen.parallel import GPU_COUNTS, ONE_GPU, Parallelism
 from kogen.plan.fit import Fit, find_fit
 from kogen.plan.link import LinkCost, link_cost, with_instant_link
-from kogen.planned import Planned, plan_model
 from kogen.schedule.cost import ACTIVITIES, Prediction, predict
 from kogen.target.loading import DEFAULT_TARGET
 from kogen.target.schema import Target
-from kogen.tune.lookup import Tuning
 
 CALIBRATED_ON = DEFAULT_TARGET
 _SAMPLES = 8  # Of a reply's positions. Time grows slowly with them, in small steps.

@@ -6,12 +6,12 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Literal, get_args
 
+from kogen.compiler.parallelism import GPU_COUNTS, Parallelism
 from kogen.errors import ScheduleError
 from kogen.ir.clock import Sums
 from kogen.ir.formula import find_terms
 from kogen.ir.schedule import Schedule
 from kogen.ir.terms import RankSum
-from kogen.parallel import GPU_COUNTS, Parallelism
 from kogen.plan.forecast import Forecast, mean_prediction
 from kogen.schedule.cost import Prediction
 

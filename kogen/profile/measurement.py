@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from kogen.bench.speed import time_replies
+from kogen.compiler.parallelism import ONE_GPU, Parallelism
 from kogen.engine.loading import open_runner
 from kogen.engine.sampling import SamplingOptions
-from kogen.parallel import ONE_GPU, Parallelism
 from kogen.profile.recording import Timeline, record
 
 PLAIN_TOKENS = 128  # As in `kogen bench`: a reply this long hides its launch.

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import get_args
 
-from kogen.build_folder import SCHEDULE, Contents
+from kogen.compiler.folder import SCHEDULE, Contents
 from kogen.review.changes import Area, Change, changed, differing
 from kogen.review.outline import read_outline
 from kogen.review.schedule_changes import schedule_changes

@@ -8,14 +8,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from kogen.build_folder import COMMITTED, Contents, NewerFormat, is_generated_source, read_folder
+from kogen.compiler.folder import COMMITTED, Contents, NewerFormat, is_generated_source, read_folder
 from kogen.errors import KogenError
 from kogen.io.authorship import read_output
 from kogen.io.digests import without_digest
 from kogen.review.changes import Change
 from kogen.review.comparison import compare
 from kogen.review.project import Project, folder_key
-from kogen.review.sides import subfolders
+from kogen.review.revisions import subfolders
 
 
 @dataclass(frozen=True)

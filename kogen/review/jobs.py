@@ -8,14 +8,14 @@ import re
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from kogen.batching import Batching
-from kogen.build_writer import has_git_rules
-from kogen.compiler import choose_target
+from kogen.compiler.batching import Batching
+from kogen.compiler.folder_writer import has_git_rules
+from kogen.compiler.parallelism import Parallelism
+from kogen.compiler.pipeline import choose_target
+from kogen.compiler.scheduling import folder_name
 from kogen.errors import KogenError
 from kogen.ir.knobs import Settings, read_knobs
 from kogen.models.shapes import DEFAULT_BUILDS, DEFAULT_SHAPE, SHAPES
-from kogen.parallel import Parallelism
-from kogen.planned import folder_name
 from kogen.review.project import PROJECT_FILE, Job, Project, find_project, folder_key
 
 SCRATCH = Path("build")

@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-from kogen.build_folder import NewerFormat
+from kogen.compiler.folder import NewerFormat
 from kogen.errors import KogenError
 from kogen.io.documents import too_new
 from kogen.review.changes import Field, differing, number_or_text

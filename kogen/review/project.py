@@ -12,18 +12,17 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, StrictInt, StringConstraints
 
-from kogen.batching import Batching
 from kogen.checkpoint.location import has_settings
-from kogen.compiler import Rendered, render_build
+from kogen.compiler.batching import Batching
+from kogen.compiler.parallelism import ONE_GPU, Parallelism
+from kogen.compiler.pipeline import Rendered, RenderedPrefill, render_build
+from kogen.compiler.scheduling import folder_name
+from kogen.compiler.yaml_knobs import read_settings, unquoted
 from kogen.errors import KogenError
 from kogen.io.documents import Document, Keys, read_yaml, suggestion
 from kogen.ir.knobs import Settings
 from kogen.models.narrowing import check_request
 from kogen.models.shapes import SHAPES
-from kogen.parallel import ONE_GPU, Parallelism
-from kogen.planned import folder_name
-from kogen.prefill_build import RenderedPrefill
-from kogen.settings import read_settings, unquoted
 from kogen.target.loading import bundled_targets, load_target
 from kogen.target.schema import Target
 

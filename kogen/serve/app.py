@@ -12,7 +12,7 @@ from starlette.routing import Route
 
 from kogen.serve import playground
 from kogen.serve.backend import Backend
-from kogen.serve.exchanges import ENDPOINTS, Completions
+from kogen.serve.completions import ENDPOINTS, Completions
 from kogen.serve.guard import Guard
 from kogen.serve.metrics import CONTENT_TYPE, Metrics
 from kogen.serve.refusals import ApiError

@@ -10,7 +10,7 @@ import re
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from kogen.serve.exchanges import ENDPOINTS
+from kogen.serve.completions import ENDPOINTS
 from kogen.serve.metrics import Metrics
 from kogen.serve.playground import FILES
 from kogen.serve.refusals import ApiError

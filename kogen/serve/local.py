@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any, Self
 
-from kogen.batching import Batching
+from kogen.compiler.batching import Batching
 from kogen.engine.jobs import Job
 from kogen.engine.loading import open_runner
 from kogen.engine.replies import Writer

@@ -21,9 +21,9 @@ from ray.exceptions import RayError
 from ray.serve.config import RequestRouterConfig
 from ray.serve.exceptions import RayServeException
 
-from kogen.batching import Batching
+from kogen.compiler.batching import Batching
+from kogen.compiler.parallelism import Parallelism
 from kogen.errors import DeviceError, KogenError
-from kogen.parallel import Parallelism
 from kogen.serve.backend import About, Ask, Chat, Health, Update
 from kogen.serve.cluster import bind_replica_to_node, keep_replica_to
 from kogen.serve.local import LocalBackend

@@ -12,7 +12,7 @@ import uvicorn
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from kogen.errors import KogenError
-from kogen.serve import exchanges
+from kogen.serve import completions
 from kogen.serve.app import create_app
 from kogen.serve.backend import Backend
 from kogen.serve.connections import KEEP_ALIVE_S, Connections, connection_limit, tracking_requests
@@ -36,7 +36,7 @@ def listen(host: str, port: int) -> socket.socket:
     # Connections inherit this. Without it, a small event can wait 40 ms for the last one to be acknowledged.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     # Closing a connection waits for its client to read what was sent. This ends one that never does.
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(1000 * exchanges.SEND_S))
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(1000 * completions.SEND_S))
     return listener
 
 

@@ -11,8 +11,8 @@ from typing import Any, TypeVar
 from kogen.errors import DeviceError, KogenError, ToolchainError
 from kogen.ir.schedule import Schedule
 from kogen.tune.child import Child
+from kogen.tune.harness import Rig
 from kogen.tune.outcomes import Failure
-from kogen.tune.rig import Rig
 from kogen.tune.worker import Baseline, Kernel, Worker
 from kogen.tune.workload import Workload
 

@@ -16,8 +16,8 @@ from optuna.trial import FrozenTrial, TrialState, create_trial
 
 from kogen.ir.graph import Graph
 from kogen.ir.knobs import Knobs, Settings
+from kogen.tune.harness import source_of
 from kogen.tune.outcomes import PRUNED, Outcome, Trial
-from kogen.tune.rig import source_of
 from kogen.tune.storage import Storage
 from kogen.tune.workload import Workload
 

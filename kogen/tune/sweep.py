@@ -20,10 +20,10 @@ from kogen.schedule.cost import predict
 from kogen.schedule.planner import plan
 from kogen.tune.comparison import same_sums
 from kogen.tune.finals import Standing, choose, standing
+from kogen.tune.harness import Rig
 from kogen.tune.outcomes import FAULTS, Failure, Outcome, Trial
 from kogen.tune.processes import Processes
 from kogen.tune.proposals import Proposals
-from kogen.tune.rig import Rig
 from kogen.tune.space import Space
 from kogen.tune.study import Study
 from kogen.tune.worker import Kernel, Timing, Worker

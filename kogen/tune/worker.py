@@ -20,8 +20,8 @@ from kogen.runtime.launcher import Order, load_monokernel
 from kogen.runtime.memory import ModelMemory
 from kogen.runtime.resident import Resident
 from kogen.tune.comparison import compare_logits, same_sums
+from kogen.tune.harness import Rig
 from kogen.tune.outcomes import Failure
-from kogen.tune.rig import Rig
 from kogen.tune.workload import Workload
 
 _HOPELESS = 1.1  # A first reply that is this much slower than the default's needs no second.

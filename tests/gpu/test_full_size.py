@@ -11,8 +11,8 @@ import torch
 import transformers
 
 import kogen
-from kogen.batching import Batching
 from kogen.bench.accuracy import judge
+from kogen.compiler.batching import Batching
 from kogen.engine.loading import open_runner
 from kogen.models.shapes import SHAPES
 from kogen.runtime.cards import find_card

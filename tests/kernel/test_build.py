@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import kogen
-from kogen.compiler import render
+from kogen.compiler.pipeline import render
 from kogen.ops.projection import lowering
 from kogen.render import kernel, sources
 from kogen.resources import TARGETS, TEMPLATES

@@ -10,7 +10,7 @@ from servers import serving
 from tokenizer_files import TEMPLATE, add_tokenizer
 
 import kogen
-from kogen.batching import Batching
+from kogen.compiler.batching import Batching
 from kogen.serve.local import LocalBackend
 from kogen.text.files import read_chat_template
 from kogen.text.tokenizer import Tokenizer

@@ -9,9 +9,9 @@ from click.testing import CliRunner
 
 import kogen
 from kogen.cli import main
-from kogen.compiler import render
+from kogen.compiler.parallelism import Parallelism
+from kogen.compiler.pipeline import render
 from kogen.models.shapes import SHAPES
-from kogen.parallel import Parallelism
 from kogen.target.loading import load_target
 from kogen.toolchain.kernels import compile_kernel
 

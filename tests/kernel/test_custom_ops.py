@@ -12,8 +12,8 @@ from custom_operators import at_the_ends, mixed
 
 import kogen
 import kogen.dsl as kg
-from kogen.batching import Batching
 from kogen.bench.verify import verify
+from kogen.compiler.batching import Batching
 from kogen.engine import prefills
 from kogen.engine.loading import open_runner
 

@@ -12,10 +12,10 @@ from engines import choices
 import kogen
 from kogen.bench import speed
 from kogen.cli import measuring, profiling
+from kogen.compiler.tuned_file import read_winner
 from kogen.engine import loading
 from kogen.profile import measurement
 from kogen.runtime import packing
-from kogen.tune.winner import read_winner
 
 SMALL = {"model_type": "mixtral", "num_local_experts": 16, "num_experts_per_tok": 2, "intermediate_size": 32}
 EXPERT_BYTES = 3 * 64 * 32 * 2

@@ -5,7 +5,7 @@ import pytest
 from builds import save_config, with_fault
 
 import kogen
-from kogen.compiler import render
+from kogen.compiler.pipeline import render
 from kogen.models.shapes import SHAPES
 from kogen.render.support import render_support
 from kogen.target.loading import load_target

@@ -13,7 +13,7 @@ from checkpoints import CASES, EXAMPLES, EXPERT_CASES, SMOL, save_checkpoint
 from narrow_checkpoints import NARROW_CASES
 
 import kogen
-from kogen.compiler import render
+from kogen.compiler.pipeline import render
 from kogen.errors import ToolchainError
 from kogen.models.shapes import SHAPES
 from kogen.render.prefill import render_prefill

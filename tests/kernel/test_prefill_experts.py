@@ -19,10 +19,10 @@ from prefill_rig import assert_cuts_change_no_bit, load
 
 import kogen
 import kogen.dsl as kg
-from kogen.batching import Batching
 from kogen.bench.accuracy import judge, transformers_reference
 from kogen.bench.trace import trace
 from kogen.bench.verify import verify
+from kogen.compiler.batching import Batching
 from kogen.engine import prefills
 from kogen.engine.loading import open_runner
 from kogen.errors import ScheduleError

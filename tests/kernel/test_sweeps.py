@@ -15,12 +15,12 @@ from builds import invoke, save_config, snapshot
 from sweeps import FAIR, GOOD, HANGING, LEVEL, SLOW
 
 import kogen
+from kogen.compiler.tuned_file import read_winner
 from kogen.engine import loading
 from kogen.ir.knobs import Knobs
 from kogen.models.source import open_model
 from kogen.schedule.planner import plan
 from kogen.tune import sweep
-from kogen.tune.winner import read_winner
 from kogen.tune.worker import Worker
 
 TUNE = ("tune", "small.json", "--json", "--jobs", "2", "--position", "8", "--budget", "500")

@@ -9,7 +9,7 @@ from builds import invoke
 import kogen
 from kogen.bench import speed
 from kogen.cli import measuring
-from kogen.compiler import render
+from kogen.compiler.pipeline import render
 from kogen.engine import prefills
 from kogen.runtime.batch import ResidentBatch
 from kogen.runtime.simulator import SimulatedDevice

@@ -17,8 +17,8 @@ import kogen
 from benchmarks.serving import soak
 from benchmarks.serving.__main__ import main as benchmark
 from benchmarks.serving.client import started
-from kogen.batching import Batching
 from kogen.cli import main
+from kogen.compiler.batching import Batching
 from kogen.engine import prefills
 from kogen.extras import install_command
 from kogen.serve.local import LocalBackend

@@ -9,7 +9,7 @@ from servers import HELLO, serving
 from tokenizer_files import add_tokenizer
 
 import kogen
-from kogen.batching import Batching
+from kogen.compiler.batching import Batching
 from kogen.serve.local import LocalBackend
 from kogen.serve.schema import MAX_LISTED_TOKENS
 

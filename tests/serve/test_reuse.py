@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 from servers import serving, speaking, until
 from tokenizer_files import add_tokenizer
 
-from kogen.batching import Batching
 from kogen.cli import main
 from kogen.cli import serving as command
+from kogen.compiler.batching import Batching
 from kogen.engine import prefills
 from kogen.engine.reuse import CacheScope, ChatTurn, PlainTurn
 from kogen.engine.seats import Seat, find_seat

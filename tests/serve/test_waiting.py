@@ -9,7 +9,7 @@ import psutil
 import pytest
 from servers import speaking, until
 
-from kogen.serve import exchanges
+from kogen.serve import completions
 
 TEXT = "/v1/completions"
 
@@ -28,7 +28,7 @@ def test_requests_are_served_in_order_of_arrival(tiny, tmp_path):
 
 
 def test_a_client_that_stops_reading_is_dropped(tiny, tmp_path, monkeypatch):
-    monkeypatch.setattr(exchanges, "SEND_S", 0.5)
+    monkeypatch.setattr(completions, "SEND_S", 0.5)
     with speaking(tiny("llama"), tmp_path) as site, socket.socket() as client:
         site.listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1)
         site.kernel.say("x" * 4000, rate=100)

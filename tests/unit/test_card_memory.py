@@ -5,11 +5,11 @@ from dataclasses import replace
 import pytest
 
 import kogen
-from kogen.compiler import choose_target
+from kogen.compiler.pipeline import choose_target
+from kogen.compiler.scheduling import plan_model
 from kogen.engine import loading
 from kogen.models.source import open_model
 from kogen.plan.forecast import forecast
-from kogen.planned import plan_model
 from kogen.resources import TARGETS
 from kogen.runtime import cuda
 from kogen.target.card import Card, target_on
@@ -48,7 +48,7 @@ def test_descriptors_have_the_sizes_that_the_drivers_report():
     ids=lambda card: card.name,
 )
 def test_a_card_that_is_present_gives_its_own_size(monkeypatch, card):
-    monkeypatch.setattr("kogen.compiler.find_card", lambda: card)
+    monkeypatch.setattr("kogen.compiler.pipeline.find_card", lambda: card)
     assert target_on(card, None).memory.bytes == choose_target(None).memory.bytes == card.memory_bytes
 
 

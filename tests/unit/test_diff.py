@@ -10,8 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
-from kogen.build_folder import Contents, read_folder
-from kogen.build_writer import write_folder
+from kogen.compiler.folder import Contents, read_folder
+from kogen.compiler.folder_writer import write_folder
 from kogen.review.changes import Change
 from kogen.review.comparison import compare
 from kogen.review.source_changes import source_changes

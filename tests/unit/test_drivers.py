@@ -7,7 +7,7 @@ from test_peers import Driver, Status
 
 import kogen
 from kogen.cli import setup as commands
-from kogen.compiler import choose_target
+from kogen.compiler.pipeline import choose_target
 from kogen.runtime import cards, cuda
 
 ADVICE = ("supports CUDA 12.4", "driver 580", "cuda-compat-13-0", "LD_LIBRARY_PATH")

@@ -22,14 +22,14 @@ from tokenizer_files import add_tokenizer
 
 from kogen import KogenError, resources
 from kogen.checkpoint.shards import read_entries
-from kogen.compiler import render
+from kogen.compiler.pipeline import render
+from kogen.compiler.tuned_file import read_winner
 from kogen.io.documents import read_json, read_yaml
 from kogen.models.source import FAMILIES, open_model
 from kogen.review.project import read_project
 from kogen.target.loading import load_target
 from kogen.text.chats import Conversation
 from kogen.text.tokenizer import Tokenizer
-from kogen.tune.winner import read_winner
 
 SCALE = int(os.environ.get("KOGEN_FUZZ", 1))
 PROJECT = {

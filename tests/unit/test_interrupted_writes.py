@@ -14,9 +14,10 @@ from pathlib import Path
 import pytest
 from builds import instant_compiler, invoke, save_build, save_config, snapshot
 
-from kogen import KogenError, compiler
-from kogen.build_folder import read_folder
-from kogen.build_writer import write_folder
+from kogen import KogenError
+from kogen.compiler import pipeline
+from kogen.compiler.folder import read_folder
+from kogen.compiler.folder_writer import write_folder
 from kogen.io import atomic
 from kogen.io.digests import with_digest
 from kogen.io.outputs import write_file, write_files
@@ -102,7 +103,7 @@ def file_size_limit(size):
 @pytest.mark.parametrize("words", [("build", "-o", "new/out"), ("plan", "-o", "new/plan.svg")], ids=["build", "plan"])
 def test_a_file_size_limit_gives_a_message_and_changes_nothing(tmp_path, monkeypatch, words):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(compiler, "compile_kernel", instant_compiler)
+    monkeypatch.setattr(pipeline, "compile_kernel", instant_compiler)
     for layers in (1, 2):  # First with nothing there, then over an earlier output.
         save_config(Path("small.json"), num_hidden_layers=layers)
         before = snapshot(tmp_path)
@@ -118,7 +119,7 @@ def test_no_room_for_a_compilers_temporary_file_gives_a_message(tmp_path, monkey
     def no_room(source, schedule):
         raise OSError(code, os.strerror(code))
 
-    monkeypatch.setattr(compiler, "compile_kernel", no_room)
+    monkeypatch.setattr(pipeline, "compile_kernel", no_room)
     result = invoke("build", save_config(tmp_path / "small.json"), "--target", "h200", "-o", tmp_path / "out")
     assert result.exit_code == 1 and os.strerror(code) in result.stderr
 

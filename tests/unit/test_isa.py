@@ -8,7 +8,7 @@ from builds import save_config
 from distributions import ROOT
 
 import kogen
-from kogen.compiler import render
+from kogen.compiler.pipeline import render
 from kogen.resources import TARGETS, TEMPLATES
 from kogen.target import isa
 from kogen.target.loading import load_target

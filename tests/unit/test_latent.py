@@ -16,9 +16,9 @@ from schedules import changed
 import kogen
 import kogen.dsl as kg
 from benchmarks import forecasts
-from kogen.batching import Batching
 from kogen.bench.accuracy import relative_error
 from kogen.checkpoint.config import Config
+from kogen.compiler.batching import Batching
 from kogen.dsl.tracing import trace, trace_with_mtp
 from kogen.io.documents import Document
 from kogen.ir.formula import find_terms

@@ -12,11 +12,11 @@ from schedules import changed, swapped
 
 import kogen
 import kogen.dsl as kg
-from kogen.compiler import render
+from kogen.compiler.parallelism import Parallelism
+from kogen.compiler.pipeline import render
 from kogen.dsl.tracing import trace
 from kogen.ir.knobs import Knobs
 from kogen.ir.terms import RankSum
-from kogen.parallel import Parallelism
 from kogen.schedule.check.kernel import check
 from kogen.schedule.cost import predict
 from kogen.schedule.planner import plan

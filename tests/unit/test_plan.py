@@ -7,12 +7,12 @@ from xml.etree import ElementTree
 import pytest
 from builds import invoke
 
+from kogen.compiler import tuned_lookup
 from kogen.models.shapes import SHAPES
 from kogen.plan.chip import lay_out
 from kogen.plan.forecast import forecast
 from kogen.schedule.cost import predict
 from kogen.target.loading import bundled_targets, load_target
-from kogen.tune import lookup
 
 SMALL = {**SHAPES["llama-3.2-1b"], "num_hidden_layers": 2, "vocab_size": 4096}
 SVG = "{http://www.w3.org/2000/svg}"
@@ -84,7 +84,9 @@ def test_weights_that_do_not_fit_are_counted(config, tmp_path):
 
 
 def test_tuned_knobs_apply_as_in_a_build(config, monkeypatch):
-    monkeypatch.setattr("kogen.planned.find_tuning", lambda *_: lookup.Tuning("a file", {"blocks": 96}))
+    monkeypatch.setattr(
+        "kogen.compiler.scheduling.find_tuning", lambda *_: tuned_lookup.Tuning("a file", {"blocks": 96})
+    )
     assert (figures(config())["blocks"], figures(config())["tuned"]) == (96, {"blocks": 96})
     assert figures(config(), "--no-tuned")["blocks"] != 96
 

@@ -7,8 +7,8 @@ import pytest
 import yaml
 from builds import invoke
 
+from kogen.compiler.parallelism import Parallelism
 from kogen.models.shapes import SHAPES
-from kogen.parallel import Parallelism
 from kogen.plan.chip import lay_out
 from kogen.plan.forecast import forecast
 from kogen.resources import TARGETS

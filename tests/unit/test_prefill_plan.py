@@ -97,7 +97,7 @@ def test_the_check_rejects(plan, spoil, message):
 
 def test_the_source_is_the_same_in_every_process():
     script = """
-from kogen.compiler import load_target, render
+from kogen.compiler.pipeline import load_target, render
 from kogen.render.prefill import render_prefill
 from kogen.schedule.prefill import plan_prefill
 plan = plan_prefill(render("qwen3-0.6b", load_target("h200"), None, None, False).schedule)

@@ -12,9 +12,10 @@ from pathlib import Path
 import pytest
 from builds import edit, git, instant_compiler, invoke, save_build, save_config, snapshot
 
-from kogen import KogenError, ToolchainError, compiler, prefill_build
-from kogen.build_folder import read_folder
-from kogen.build_writer import write_folder
+from kogen import KogenError, ToolchainError
+from kogen.compiler import pipeline
+from kogen.compiler.folder import read_folder
+from kogen.compiler.folder_writer import write_folder
 from kogen.resources import TARGETS
 from kogen.review.project import read_project
 from kogen.target.loading import load_target
@@ -40,7 +41,7 @@ def project(tmp_path, monkeypatch):
     save_config(root / "models/other/config.json", model_type="qwen3")
     (root / "kogen.yaml").write_text(PROJECT)
     monkeypatch.chdir(root)
-    monkeypatch.setattr(compiler, "compile_kernel", instant_compiler)
+    monkeypatch.setattr(pipeline, "compile_kernel", instant_compiler)
     return root
 
 
@@ -68,7 +69,7 @@ def test_the_entries_of_a_target_are_built_or_all_or_the_default(project):
 
 
 def test_each_kind_of_kernel_has_its_own_folder_and_its_banner_builds_it_again(built, monkeypatch):
-    monkeypatch.setattr(prefill_build, "compile_prefill", instant_compiler)
+    monkeypatch.setattr(pipeline, "compile_prefill", instant_compiler)
     kinds = ["batch: '4', speculate: Lookup", "draft: models/other, draft_tokens: 2", "prefill: true"]
     entries = "".join(f"  - {{model: models/small.json, target: h200, {kind}}}\n" for kind in kinds)
     Path("kogen.yaml").write_text(PROJECT + entries)
@@ -172,8 +173,8 @@ def test_this_repositorys_kernels_are_current(monkeypatch):
 
 
 def test_check_needs_no_compiler_and_no_card_and_ignores_their_files(built, monkeypatch):
-    monkeypatch.delattr(compiler, "compile_kernel")
-    monkeypatch.delattr(compiler, "find_card")
+    monkeypatch.delattr(pipeline, "compile_kernel")
+    monkeypatch.delattr(pipeline, "find_card")
     edit(FIRST / "compiler.json", "96", "97")
     (FIRST / "kernel.cubin").unlink()
     for name in (FIRST / "notes.txt", "generated/README.md"):
@@ -286,7 +287,7 @@ def test_a_compilers_error_names_the_entry(project, monkeypatch):
             raise ToolchainError("the kernel spills")
         return instant_compiler(source, schedule)
 
-    monkeypatch.setattr(compiler, "compile_kernel", refuse_two_rows)
+    monkeypatch.setattr(pipeline, "compile_kernel", refuse_two_rows)
     assert "Error: kogen.yaml:5: builds.1: the kernel spills" in invoke("build").stderr
     assert not SECOND.exists()
 

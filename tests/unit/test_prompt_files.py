@@ -7,7 +7,7 @@ import pytest
 from builds import invoke
 
 import kogen
-from kogen.cli import talking
+from kogen.cli import generate
 
 TEXT = "Café 😀\n  second line \n"
 
@@ -19,7 +19,7 @@ def asked(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(kogen, "load", lambda *given, **options: nullcontext())
     reply = SimpleNamespace(text="")
-    monkeypatch.setattr(talking, "_answer", lambda engine, prompt, *rest: (prompts.append(prompt) or reply, {}))
+    monkeypatch.setattr(generate, "_answer", lambda engine, prompt, *rest: (prompts.append(prompt) or reply, {}))
 
     def run(line, data):
         prompts.clear()

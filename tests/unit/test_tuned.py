@@ -7,11 +7,12 @@ import pytest
 from builds import edit, instant_compiler, invoke, save_config
 
 import kogen
-from kogen import compiler, resources
+from kogen import resources
+from kogen.compiler import pipeline
+from kogen.compiler.tuned_file import Measured, TunedFor, Winner, read_winner, shapes_of, write_winner
 from kogen.models.shapes import SHAPES
 from kogen.models.source import open_model
 from kogen.target.loading import load_target
-from kogen.tune.winner import Measured, TunedFor, Winner, read_winner, shapes_of, write_winner
 
 FILE = Path("tuned/small-h200.yaml")
 KNOBS = {"copies_in_flight": 5, "poll_delay_cycles": 77}
@@ -21,7 +22,7 @@ SHIPPED = sorted(resources.TUNED.glob("*.yaml"))
 @pytest.fixture(autouse=True)
 def project(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(compiler, "compile_kernel", instant_compiler)
+    monkeypatch.setattr(pipeline, "compile_kernel", instant_compiler)
     monkeypatch.setattr(resources, "TUNED", tmp_path / "shipped")
     save_config(Path("small.json"))
 
@@ -144,7 +145,7 @@ def test_tuned_knobs_that_spill_are_dropped_by_the_build_and_by_the_check(monkey
     save_winner()
     words = ("build", "small.json", "--target", "h200", "-o", "out")
     with monkeypatch.context() as patch:
-        patch.setattr(compiler, "compile_kernel", spilling)
+        patch.setattr(pipeline, "compile_kernel", spilling)
         result = invoke(*words, "--json")
         assert f"going on without {FILE}, whose knobs do not fit: it spills" in result.stderr
         assert "tuned" not in json.loads(result.stdout)
@@ -186,7 +187,7 @@ def test_the_shipped_files_are_for_bundled_shapes_and_fit(monkeypatch, caplog):
     for path in (Path("shipped/llama-3.2-1b-h200.yaml"), *SHIPPED):
         monkeypatch.setattr(resources, "TUNED", path.parent)
         winner, target = read_winner(path), load_target(read_winner(path).target)
-        tuning = compiler.render(winner.model, target, None, None).planned.tuning
+        tuning = pipeline.render(winner.model, target, None, None).planned.tuning
         assert path.stem == f"{winner.model}-{target.name}" and winner.measured
         assert (tuning.knobs if tuning else {}) == winner.knobs
     assert "not using" not in caplog.text

@@ -8,9 +8,9 @@ import pytest
 
 import kogen
 from kogen.checkpoint.shards import Entry
+from kogen.compiler.parallelism import Parallelism
+from kogen.compiler.scheduling import plan_model
 from kogen.models.source import open_model
-from kogen.parallel import Parallelism
-from kogen.planned import plan_model
 from kogen.runtime import upload
 from kogen.runtime.packing import DeviceWeights, placements
 from kogen.target.loading import load_target

@@ -17,12 +17,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import kogen
-from kogen import compiler
-from kogen.build_folder import read_folder
+from kogen.compiler import pipeline
+from kogen.compiler.folder import read_folder
+from kogen.compiler.tuned_file import read_winner, write_winner
 from kogen.io import outputs
 from kogen.io.digests import is_unedited, with_digest, without_digest
 from kogen.io.outputs import check_file, write_file
-from kogen.tune.winner import read_winner, write_winner
 
 BUILD = ("build", "small.json", "--target", "h200", "-o", "out")
 OTHER_KNOBS, OTHER_VENDOR = (*BUILD, "--set", "rows=2"), (*BUILD, "--target", "mi300x")
@@ -36,7 +36,7 @@ FILE = Path("file")
 @pytest.fixture(autouse=True)
 def project(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(compiler, "compile_kernel", instant_compiler)
+    monkeypatch.setattr(pipeline, "compile_kernel", instant_compiler)
     save_config(Path("small.json"), num_hidden_layers=1)
 
 

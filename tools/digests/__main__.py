@@ -10,7 +10,7 @@ from pathlib import Path
 
 import click
 
-from kogen.build_writer import replace_build
+from kogen.compiler.folder_writer import replace_build
 from kogen.io.authorship import Refusal
 from kogen.review.project import PROJECT_FILE, read_project
 from tools.digests import machine_code

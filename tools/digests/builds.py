@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
 
-from kogen.batching import Batching
+from kogen.compiler.batching import Batching
+from kogen.compiler.parallelism import ONE_GPU, Parallelism
 from kogen.ir.knobs import Settings
-from kogen.parallel import ONE_GPU, Parallelism
 
 # The headings of docs/figures.md under which there are measurements from a GPU.
 SPEED, EXPERTS, TOKENS, GPUS = "Speed", "Experts and narrow weights", "Several tokens a pass", "Several GPUs"

@@ -12,7 +12,7 @@ from typing import Any, cast
 
 from numpy.typing import NDArray
 
-from kogen.compiler import Rendered, render_build
+from kogen.compiler.pipeline import Rendered, render_build
 from kogen.ir.schedule import Schedule
 from kogen.models.source import open_model
 from kogen.render.kernel import render_kernel

@@ -14,10 +14,10 @@ from typing import Any
 import click
 
 import kogen
-from kogen.batching import Batching
 from kogen.cli import options
 from kogen.cli.chat_template import chat_template
 from kogen.cli.sampling import generation_config, note_if_greedy, sampling
+from kogen.compiler.batching import Batching
 from kogen.engine import options as checks
 from kogen.engine.prompts import Prompt
 from kogen.io.text_files import read_lines, read_stream, read_text

@@ -6,8 +6,8 @@ import os
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from kogen.build_folder import Contents
-from kogen.build_writer import write_folder
+from kogen.compiler.folder import Contents
+from kogen.compiler.folder_writer import write_folder
 from kogen.io.authorship import Refusal
 from kogen.ir.prefill import Prefill
 from kogen.ir.schedule import Schedule

@@ -10,8 +10,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
-from kogen.batching import Batching
 from kogen.checkpoint import hub
+from kogen.compiler.batching import Batching
+from kogen.compiler.parallelism import ONE_GPU, Parallelism
+from kogen.compiler.tuned_lookup import Tuning, find_tuning
+from kogen.compiler.yaml_knobs import spell_settings
 from kogen.errors import KogenError, ScheduleError, SpillError
 from kogen.ir.graph import Graph
 from kogen.ir.knobs import Settings, read_knobs
@@ -19,13 +22,10 @@ from kogen.ir.schedule import Schedule
 from kogen.models.narrowing import note_wide, widen
 from kogen.models.shapes import SHAPES
 from kogen.models.source import Architecture, Model, ModelName
-from kogen.parallel import ONE_GPU, Parallelism
 from kogen.schedule.passes.sharding import shard
 from kogen.schedule.planner import plan
-from kogen.settings import spell_settings
 from kogen.target.loading import bundled_targets
 from kogen.target.schema import Target
-from kogen.tune.lookup import Tuning, find_tuning
 
 _SHARED_KNOBS = ("warps", "blocks", "attention_splits", "stream")  # The first three decide the order of sums.
 _Result = TypeVar("_Result")

@@ -9,7 +9,7 @@ import click
 from kogen.cli import options
 from kogen.errors import KogenError
 from kogen.review.comparison import compare_sets
-from kogen.review.sides import open_side
+from kogen.review.revisions import open_side
 from kogen.review.wording import as_markdown, as_text
 
 

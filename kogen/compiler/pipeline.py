@@ -5,25 +5,25 @@ from __future__ import annotations
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
-from kogen.batching import Batching
-from kogen.build_folder import Contents
-from kogen.built import Build, Resources, report_head
+from kogen.compiler.batching import Batching
+from kogen.compiler.folder import Contents
+from kogen.compiler.parallelism import ONE_GPU, Parallelism
+from kogen.compiler.result import Build, Resources, report_head
+from kogen.compiler.scheduling import Planned, command_line, plan_batch, plan_model
+from kogen.compiler.yaml_knobs import spell_settings
 from kogen.ir.knobs import Settings, read_knobs
+from kogen.ir.prefill import Prefill
 from kogen.ir.schedule import Schedule
 from kogen.models.source import Architecture, Model, ModelName, open_model
-from kogen.parallel import ONE_GPU, Parallelism
-from kogen.planned import Planned, command_line, plan_batch, plan_model
-from kogen.prefill_build import RenderedPrefill
 from kogen.render.kernel import render_kernel
 from kogen.render.prefill import render_prefill
 from kogen.runtime.cards import find_card
 from kogen.schedule.cost import TYPICAL_POSITION, predict
 from kogen.schedule.prefill import plan_prefill
-from kogen.settings import spell_settings
 from kogen.target.card import bundled_target_for
 from kogen.target.loading import DEFAULT_TARGET, TargetName, load_target
 from kogen.target.schema import Target
-from kogen.toolchain.kernels import compile_kernel
+from kogen.toolchain.kernels import compile_kernel, compile_prefill
 
 
 @dataclass(frozen=True)
@@ -68,6 +68,35 @@ class Rendered:
         resources = Resources(*sizes, **usage)
         contents = replace(self.contents, compiled=usage)
         return Build(self.planned.model, schedule, self.source, compiled.code, compiled.listing, resources, contents)
+
+
+@dataclass(frozen=True)
+class RenderedPrefill:
+    model: str
+    prefill: Prefill
+    source: str
+
+    @property
+    def _blocks(self) -> int:
+        return max(phase.split.blocks(self.prefill.chunk) for phase in self.prefill.phases)
+
+    @property
+    def contents(self) -> Contents:
+        prefill, target = self.prefill, self.prefill.schedule.target
+        resources = {
+            **report_head(self.model, prefill.schedule, self._blocks, prefill.threads, prefill.shared_bytes),
+            "chunk_tokens": prefill.chunk,
+            "scratch_bytes": prefill.scratch_bytes,
+        }
+        return Contents(f"prefill of {self.model} for {target.name}", self.source, str(prefill), resources, {})
+
+    def compile(self) -> Build:
+        prefill, compiled = self.prefill, compile_prefill(self.source, self.prefill)
+        usage = asdict(compiled.usage)
+        sizes = (self._blocks, prefill.threads, prefill.shared_bytes, prefill.schedule.weight_bytes)
+        contents = replace(self.contents, compiled=usage)
+        resources = Resources(*sizes, **usage)
+        return Build(self.model, prefill, self.source, compiled.code, compiled.listing, resources, contents)
 
 
 def choose_target(target: TargetName | None) -> Target:

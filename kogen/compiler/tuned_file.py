@@ -10,12 +10,12 @@ from typing import Annotated, Any, Literal
 import yaml
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StringConstraints
 
+from kogen.compiler.yaml_knobs import read_settings, unquoted
 from kogen.errors import KogenError
 from kogen.io.digests import with_digest
 from kogen.io.documents import read_yaml
 from kogen.io.outputs import write_file
 from kogen.ir.graph import Graph
-from kogen.settings import read_settings, unquoted
 
 FORMAT = 1
 _Text = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]

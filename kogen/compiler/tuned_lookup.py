@@ -10,11 +10,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from kogen import resources
+from kogen.compiler.tuned_file import Winner, read_winner, shapes_of
 from kogen.errors import KogenError
 from kogen.ir.knobs import Settings
 from kogen.models.source import Model
 from kogen.target.schema import Target
-from kogen.tune.winner import Winner, read_winner, shapes_of
 
 PROJECT_FOLDER = Path("tuned")
 _log = logging.getLogger("kogen")

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from kogen.build_folder import (
+from kogen.compiler.folder import (
     COMMITTED,
     COMPILED,
     COMPILER,

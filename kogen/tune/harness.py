@@ -6,10 +6,10 @@ import time
 from dataclasses import dataclass
 from typing import ClassVar, Protocol
 
-from kogen.compiler import Rendered
+from kogen.compiler.pipeline import Rendered
+from kogen.compiler.scheduling import Planned
 from kogen.errors import DeviceError
 from kogen.ir.schedule import Schedule
-from kogen.planned import Planned
 from kogen.runtime.cards import find_card, open_device
 from kogen.runtime.device import Device
 from kogen.runtime.gpu import DRAIN_S

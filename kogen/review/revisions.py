@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path, PurePosixPath
 
-from kogen.build_folder import COMMITTED, COMPILER, RESOURCES, SCHEDULE, Contents, NewerFormat, read_folder
+from kogen.compiler.folder import COMMITTED, COMPILER, RESOURCES, SCHEDULE, Contents, NewerFormat, read_folder
 from kogen.errors import KogenError
 from kogen.io.text_files import MAX_BYTES
 from kogen.review.outline import read_outline

@@ -6,7 +6,6 @@ Tests that take `device` run in the simulator, and again on the GPU, of either v
 
 import functools
 import os
-import re
 import sys
 
 import pytest
@@ -41,15 +40,10 @@ def pytest_configure(config):
 
 
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(config, items):
-    kept = {}
+def pytest_collection_modifyitems(items):
     for item in items:
-        if (quick := item.get_closest_marker("quick")) and not item.get_closest_marker("gpu"):
-            if not re.search(quick.args[0], item.callspec.id):
-                item.add_marker("full")
-            kept[item.function] = kept.get(item.function) or not item.get_closest_marker("full")
-    if not any("::" in argument for argument in config.args):
-        assert all(kept.values()), f"no case is quick in {[test.__name__ for test in kept if not kept[test]]}"
+        if item.get_closest_marker("full_on_cpu") and not item.get_closest_marker("gpu"):
+            item.add_marker("full")
 
 
 def pytest_runtest_setup(item):

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 from checkpoints import CASES, EXAMPLES, accuracy, assert_greedy, copy_with, edit_tensors, random_ids, save_checkpoint
+from combinations import cases
 
 import kogen
 from kogen.bench.accuracy import judge, transformers_logits
@@ -16,8 +17,9 @@ def logits_of(folder, ids, device, simulation=SHUFFLED, **options):
         return engine.logits(ids)
 
 
-@pytest.mark.parametrize("case", CASES)
-@pytest.mark.quick("^(?!.*several-stages)")
+@pytest.mark.parametrize(
+    "case", cases(CASES, quick=CASES.keys() - {"llama-several-stages"}, others=pytest.mark.full_on_cpu)
+)
 def test_matches_transformers(tiny, device, case):
     folder = tiny(case)
     ids = random_ids(folder, 41)
@@ -29,9 +31,13 @@ def test_matches_transformers(tiny, device, case):
 
 
 @pytest.mark.parametrize(
-    ("case", "rows"), [("llama-several-stages", 8), ("qwen3-two-classes", 8), ("llama-tied-fp16", 3)]
+    ("case", "rows"),
+    [
+        pytest.param("llama-several-stages", 8, marks=pytest.mark.full_on_cpu),
+        ("qwen3-two-classes", 8),
+        pytest.param("llama-tied-fp16", 3, marks=pytest.mark.full_on_cpu),
+    ],
 )
-@pytest.mark.quick("qwen3")
 def test_several_rows_a_step_give_the_same_bits_as_one(tiny, device, case, rows):
     folder = tiny(case)
     ids = random_ids(folder, 21)
@@ -47,13 +53,14 @@ def test_several_rows_a_step_give_the_same_bits_as_one(tiny, device, case, rows)
 @pytest.mark.parametrize(
     ("case", "knobs"),
     [
-        ("qwen3-head-128", {"blocks": 8, "rows": 8}),  # More splits than spans.
-        ("llama-head-32-of-64", {"blocks": 4}),  # More spans than splits.
+        pytest.param(
+            "qwen3-head-128", {"blocks": 8, "rows": 8}, marks=pytest.mark.full_on_cpu
+        ),  # More splits than spans.
+        pytest.param("llama-head-32-of-64", {"blocks": 4}, marks=pytest.mark.full_on_cpu),  # More spans than splits.
         ("mistral-long-window", {"blocks": 7, "rows": 5}),  # The window leaves whole blocks behind.
         ("mistral-long-window", {"blocks": 1}),  # One block has every head.
     ],
 )
-@pytest.mark.quick("knobs[23]")
 def test_attention_split_over_blocks(tiny, device, case, knobs):
     folder = tiny(case)
     ids = random_ids(folder, 400)

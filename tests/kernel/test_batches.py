@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from caches import assert_same_cache
 from checkpoints import assert_greedy, copy_with, edit_tensors, random_ids
+from combinations import quick_on
 
 import kogen
 from kogen import Request
@@ -38,7 +39,7 @@ def running(engine):
     return len([job for job in engine._runner.launches._running.values() if job.live])
 
 
-@pytest.mark.quick("^h200")
+@quick_on("h200")
 def test_each_request_has_its_own_options_and_gets_what_it_would_alone(engine, alone, tiny):
     folder = tiny(MODEL)
     requests = [
@@ -61,7 +62,7 @@ def test_requests_of_one_length_are_one_launch(engine, alone):
     assert engine.generate_batch([]) == []
 
 
-@pytest.mark.quick("^mi300x")
+@quick_on("mi300x")
 def test_a_cancelled_request_leaves_its_neighbours_as_they_were(engine, alone):
     prompts = [[7, 8], [9], [10, 11, 12]]
     streams = [engine.stream(prompt, LONG, **SAMPLED) for prompt in prompts]
@@ -82,7 +83,7 @@ def test_a_cancelled_request_leaves_its_neighbours_as_they_were(engine, alone):
     assert tokens == [alone.generate(p, len(t), **SAMPLED).token_ids for p, t in zip(prompts, tokens, strict=True)]
 
 
-@pytest.mark.quick("^h200")
+@quick_on("h200")
 def test_more_streams_than_seats_in_one_thread_give_way_and_resume(engine, alone):
     streams = [engine.stream([20 + n], LONG, **SAMPLED) for n in range(4)]
     tokens = [take(stream, 1) for stream in streams]
@@ -95,7 +96,7 @@ def test_more_streams_than_seats_in_one_thread_give_way_and_resume(engine, alone
     assert tokens[0] == alone.generate([20], len(tokens[0]), **SAMPLED).token_ids
 
 
-@pytest.mark.quick("^h200")
+@quick_on("h200")
 def test_threads_share_the_batch_and_the_rest_wait(engine, alone):
     prompts, most, done = [[30 + n, n] for n in range(6)], [], threading.Event()
 
@@ -122,7 +123,7 @@ def test_a_stream_that_nobody_reads_gives_way_to_another_thread(alone):
     stream.close()
 
 
-@pytest.mark.quick("^h200")
+@quick_on("h200")
 def test_each_conversation_finds_its_own_seat_again(engine):
     prompts = [[40, 41, 42, 43], [40, 51, 52, 53], [60, 61, 62, 63]]
     histories = [prompt + engine.generate(prompt, 3).token_ids for prompt in prompts]
@@ -144,7 +145,7 @@ def test_logits_beside_live_requests(engine, alone):
     assert tokens[0] == alone.generate([70], len(tokens[0])).token_ids
 
 
-@pytest.mark.quick("^h200")
+@quick_on("h200")
 def test_an_end_token_and_a_fault_end_one_request_alone(alone, tiny, machine, tmp_path):
     sound = [alone.generate([n], 6, **SAMPLED).token_ids for n in (1, 2)]
     end = next(token for token in sound[0][1:-1] if token not in sound[1])
@@ -168,7 +169,7 @@ def test_an_end_token_and_a_fault_end_one_request_alone(alone, tiny, machine, tm
 
 
 @pytest.mark.parametrize("batch", [2, pytest.param(8, marks=pytest.mark.full)])
-@pytest.mark.quick("^h200")
+@quick_on("h200")
 def test_requests_on_both_sides_of_a_span(tiny, machine, batch):
     """Beyond 256 positions attention is split over blocks, and each seat starts at another of them."""
     folder = tiny("mistral-long-window")
@@ -179,7 +180,7 @@ def test_requests_on_both_sides_of_a_span(tiny, machine, batch):
             assert_same_cache(engine, alone, prompt + reply.token_ids[:-1])
 
 
-@pytest.mark.quick("^h200")
+@quick_on("h200")
 def test_a_lost_signal_fails_the_launch_and_the_engine_lives_on(alone, tiny, machine, plant):
     plant(r"publish\(channel\(b, LAYER0_GATE_UP", r"if (b.position != 3 || column != 9) \g<0>", batch=True)
     with kogen.load(tiny(MODEL), batch=2, **machine) as engine:

@@ -6,6 +6,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from combinations import cases
 
 import kogen
 from kogen.compiler.pipeline import render
@@ -23,8 +24,7 @@ def cold_cache(tmp_path, monkeypatch):
     return tmp_path / "cache"
 
 
-@pytest.mark.parametrize("shape", ["llama-3.2-1b", "llama-3.1-8b", "qwen3-0.6b"])
-@pytest.mark.quick("8b")
+@pytest.mark.parametrize("shape", cases(["llama-3.2-1b", "llama-3.1-8b", "qwen3-0.6b"], quick=["llama-3.1-8b"]))
 def test_a_cold_build_is_quick_short_and_does_not_spill(cold_cache, shape):
     start = time.process_time()
     built = kogen.build(shape, target="h200")

@@ -6,6 +6,7 @@ import pytest
 from builds import with_fault
 from checkpoints import CASES
 from click.testing import CliRunner
+from combinations import cases
 
 import kogen
 from kogen.cli import main
@@ -27,8 +28,7 @@ def gpus(shape):
     return 8 if shape.startswith(("llama-3.1-70b", "deepseek-v3", "deepseek-v4")) else 1
 
 
-@pytest.mark.parametrize("shape", SHAPES)
-@pytest.mark.quick("1b|30b")
+@pytest.mark.parametrize("shape", cases(SHAPES, quick=["llama-3.2-1b", "qwen3-30b-a3b"]))
 def test_every_bundled_shape_gives_a_gfx942_code_object(shape):
     built = kogen.build(shape, target="mi300x", tp=gpus(shape))
     assert_gfx942(built.binary)
@@ -36,8 +36,7 @@ def test_every_bundled_shape_gives_a_gfx942_code_object(shape):
     assert (built.resources.spill_bytes, built.resources.stack_bytes) == (0, 0)
 
 
-@pytest.mark.parametrize("shape", SHAPES)
-@pytest.mark.quick("1b")
+@pytest.mark.parametrize("shape", cases(SHAPES, quick=["llama-3.2-1b"]))
 def test_every_bundled_shape_gives_a_listing_for_h200(shape):
     listing = kogen.build(shape, target="h200", tp=gpus(shape)).listing
     assert ("STG.E.64.STRONG.SYS" in listing or "STG.E.128.STRONG.SYS" in listing) == (
@@ -64,9 +63,8 @@ SEVERAL = [
 ]
 
 
-@pytest.mark.parametrize("target", ["h200", "mi300x"])
-@pytest.mark.parametrize("options", SEVERAL, ids=str)
-@pytest.mark.quick("'batch': 4.*mi300x")
+@pytest.mark.parametrize("target", [pytest.param("h200", marks=pytest.mark.full), "mi300x"])
+@pytest.mark.parametrize("options", cases(SEVERAL, quick=[{"batch": 4, "speculate": "lookup"}]), ids=str)
 def test_kernels_for_several_tokens_and_ranks_pass_the_check(target, options):
     assert kogen.build("llama-3.2-1b", target, **options).resources.spill_bytes == 0
 
@@ -86,8 +84,7 @@ SHARED_EXPERTS = [
 ]
 
 
-@pytest.mark.parametrize(("case", "options"), SHARED_EXPERTS, ids=str)
-@pytest.mark.quick("mixtral")
+@pytest.mark.parametrize(("case", "options"), cases(SHARED_EXPERTS, quick=[("mixtral", {"tp": 2})]), ids=str)
 def test_ranks_with_experts_that_share_a_gpu_do_not_spill(tiny, narrow, case, options):
     folder = narrow(case)[0] if case.startswith("fp8") else tiny(case)
     assert kogen.build(folder, "h200", shared_gpu=True, **options).resources.spill_bytes == 0

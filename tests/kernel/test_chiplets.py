@@ -5,6 +5,7 @@ import itertools
 import numpy as np
 import pytest
 from checkpoints import CASES, accuracy, assert_greedy, random_ids, save_checkpoint
+from combinations import cases
 
 import kogen
 from kogen import Simulation
@@ -24,8 +25,9 @@ def logits_of(folder, ids, simulation=None, **options):
         return engine.logits(ids)
 
 
-@pytest.mark.parametrize("case", CASES)
-@pytest.mark.quick("^llama$|several|^mistral-window|14-over")
+@pytest.mark.parametrize(
+    "case", cases(CASES, quick=["llama", "llama-several-stages", "mistral-window", "qwen2-14-over-2"])
+)
 def test_matches_transformers(tiny, case):
     folder, number = tiny(case), list(CASES).index(case)
     ids = random_ids(folder, 41)
@@ -37,8 +39,9 @@ def test_matches_transformers(tiny, case):
     assert_greedy(folder, ids[:5], reply.token_ids)
 
 
-@pytest.mark.parametrize(("case", "blocks"), [("qwen2-14-over-2", 17), ("mistral-long-window", 24)])
-@pytest.mark.quick("mistral")
+@pytest.mark.parametrize(
+    ("case", "blocks"), [pytest.param("qwen2-14-over-2", 17, marks=pytest.mark.full), ("mistral-long-window", 24)]
+)
 def test_attention_split_over_the_blocks_of_an_l2(tiny, case, blocks):
     folder = tiny(case)
     ids = random_ids(folder, 280)
@@ -140,8 +143,7 @@ def test_dropping_one_sc1_is_caught(tiny, plant, instruction):
         engine.generate([1, 2, 3], 4)
 
 
-@pytest.mark.parametrize("target", ["mi300x", "h200"])
-@pytest.mark.quick("mi300x")
+@pytest.mark.parametrize("target", ["mi300x", pytest.param("h200", marks=pytest.mark.full)])
 def test_a_kv_cache_that_changes_hands_reads_stale_without_scope(tiny, plant, target):
     folder = tiny("llama")
     ids = random_ids(folder, 6)

@@ -18,9 +18,14 @@ def logits_of(folder, ids, device, target=None, **knobs):
 
 
 @pytest.mark.parametrize(
-    "knobs", [{}, {"ring_stages": 1, "rows": 8}, {"ring_stages": 3, "copies_in_flight": 2, "blocks": 5}], ids=str
+    "knobs",
+    [
+        pytest.param({}, marks=pytest.mark.full_on_cpu),
+        {"ring_stages": 1, "rows": 8},
+        {"ring_stages": 3, "copies_in_flight": 2, "blocks": 5},
+    ],
+    ids=str,
 )
-@pytest.mark.quick("ring_stages")
 def test_it_gives_the_bits_of_the_default_stream(tiny, device, knobs):
     folder = tiny("llama-several-stages")
     ids = random_ids(folder, 9)
@@ -42,13 +47,19 @@ def test_feeders_with_few_registers_share_a_stage(tiny, tmp_path):
     assert accuracy(logits_of(folder, [1, 2, 3], "sim", tmp_path / "few.yaml"), folder, [1, 2, 3]).passed
 
 
-@pytest.mark.parametrize("target", ["a100", "mi300x"])
+OVERWRITTEN = (r"slot.pass \* kWarps\)", "slot.pass * kWarps - 1)")
+NOT_YET_STORED = (r"\(slot.pass \+ 1\) \* kStageWarps", "slot.pass")
+
+
 @pytest.mark.parametrize(
-    ("pattern", "replacement"),
-    [(r"slot.pass \* kWarps\)", "slot.pass * kWarps - 1)"), (r"\(slot.pass \+ 1\) \* kStageWarps", "slot.pass")],
-    ids=["stage overwritten while read", "stage read before it is stored"],
+    ("pattern", "replacement", "target"),
+    [
+        pytest.param(*OVERWRITTEN, "a100", id="stage overwritten while read-a100"),
+        pytest.param(*OVERWRITTEN, "mi300x", id="stage overwritten while read-mi300x", marks=pytest.mark.full),
+        pytest.param(*NOT_YET_STORED, "a100", id="stage read before it is stored-a100", marks=pytest.mark.full),
+        pytest.param(*NOT_YET_STORED, "mi300x", id="stage read before it is stored-mi300x"),
+    ],
 )
-@pytest.mark.quick("overwritten.*a100|stored.*mi300x")
 def test_a_weakened_signal_shows(tiny, plant, target, pattern, replacement):
     folder = tiny("llama-several-stages")
     sound = logits_of(folder, [1], "sim", target)

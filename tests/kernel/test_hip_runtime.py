@@ -38,7 +38,7 @@ def mock_rocm(tmp_path_factory):
 
 @pytest.mark.parametrize("cases", ["not TestWithHiprtc", "TestWithHiprtc"], ids=["device", "engine"])
 def test_on_the_mock(mock_rocm, cases):
-    words = ["-m", "pytest", "-q", "-p", "no:cacheprovider", MOCK / "cases.py", "-k", cases]
+    words = ["-m", "pytest", "-q", "-p", "no:cacheprovider", "--import-mode=prepend", MOCK / "cases.py", "-k", cases]
     output = python(*words, ROCM_PATH=mock_rocm, REAL_ROCM_PATH=require_rocm().folder)
     assert " passed" in output and " skipped" not in output
 

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from builds import invoke
 from checkpoints import accuracy, random_ids, save_checkpoint
+from combinations import quick_on
 from engines import dealt
 from laneformers import OPTIONS, laneformer_from_llama, laneformer_logits, save_laneformer
 
@@ -38,7 +39,7 @@ def engine(folder, machine):
         yield engine
 
 
-@pytest.mark.quick("^mi300x")
+@quick_on("mi300x")
 def test_eight_gpus_match_pytorch(engine, folder):
     ids = random_ids(folder, TOKENS)
     result = judge(engine.logits(ids), *laneformer_logits(folder, ids))

@@ -40,8 +40,7 @@ def test_marks_are_compiled_out_of_other_kernels():
     assert "DEVICE void mark(Block&, Phase) {}" in source and "launch.marks" not in source
 
 
-@pytest.mark.parametrize("rows", [1, 8])
-@pytest.mark.quick("8")
+@pytest.mark.parametrize("rows", [pytest.param(1, marks=pytest.mark.full_on_cpu), 8])
 def test_counters_change_no_bit(tiny, device, rows):
     folder = tiny("qwen3-two-classes")
     ids, found = random_ids(folder, 11), []

@@ -24,13 +24,14 @@ def test_a_bundled_descriptor_is_right_in_the_simulator(tiny, target):
     "card",
     [
         Card("NVIDIA GeForce RTX 3090", "sm_86", 82, 101376, 65536, 6 << 20, 24 << 30),
-        Card("NVIDIA B200", "sm_100", 148, 232448, 65536, 126 << 20, 180 * 10**9),
-        Card("NVIDIA GeForce RTX 5090", "sm_120", 170, 101376, 65536, 96 << 20, 32 << 30),
-        Card("AMD Instinct MI300X", "gfx942", 38, 65536, None, 4 << 20, 24 << 30),
+        pytest.param(Card("NVIDIA B200", "sm_100", 148, 232448, 65536, 126 << 20, 180 * 10**9), marks=pytest.mark.full),
+        pytest.param(
+            Card("NVIDIA GeForce RTX 5090", "sm_120", 170, 101376, 65536, 96 << 20, 32 << 30), marks=pytest.mark.full
+        ),
+        pytest.param(Card("AMD Instinct MI300X", "gfx942", 38, 65536, None, 4 << 20, 24 << 30), marks=pytest.mark.full),
     ],
     ids=lambda card: card.architecture,
 )
-@pytest.mark.quick("sm_86")
 def test_a_probed_descriptor_builds(tmp_path, card):
     (tmp_path / "card.yaml").write_text(probe(card, lambda draft: 500e9))
     built = kogen.build("qwen3-0.6b", tmp_path / "card.yaml")

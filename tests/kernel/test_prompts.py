@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 from caches import assert_same_cache, cached_bits
 from checkpoints import assert_greedy, random_ids
+from combinations import quick_on
 
 import kogen
 from kogen.engine import prefills
@@ -55,7 +56,7 @@ def test_all_but_the_last_token_is_read_in_chunks(engine, tiny, passes, length, 
     assert passes == expected
 
 
-@pytest.mark.quick("^h200")
+@quick_on("h200")
 def test_a_turn_goes_on_from_the_last_prompt_and_earlier_requests_change_no_bit(engine, tiny, passes):
     """What decode wrote for the last reply is read again, since prefill rounds it differently."""
     engine._runner.forget()

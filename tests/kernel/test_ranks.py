@@ -8,6 +8,7 @@ import pytest
 from architectures import cohere, olmo2
 from builds import invoke
 from checkpoints import CASES, EXAMPLES, accuracy, assert_greedy, random_ids, save_checkpoint
+from combinations import quick_on
 from engines import dealt
 from laneformers import save_laneformer
 
@@ -30,14 +31,14 @@ def engine(tiny, machine):
         yield engine
 
 
-def cases():
+def splits():
     quick = [("qwen2-14-over-2", 8), ("llama-tied-fp16", 2)]
     for case in CASES:
         for tp in (2, 4, 8):
             yield pytest.param(case, tp, marks=() if (case, tp) in quick else pytest.mark.full)
 
 
-@pytest.mark.parametrize(("case", "tp"), list(cases()))
+@pytest.mark.parametrize(("case", "tp"), list(splits()))
 def test_logits_match_transformers(tiny, machine, case, tp):
     ids = random_ids(tiny(case), 10)
     with kogen.load(tiny(case), **dealt(machine, tp)) as engine:
@@ -45,7 +46,7 @@ def test_logits_match_transformers(tiny, machine, case, tp):
     assert result.passed, result
 
 
-@pytest.mark.quick("^mi300x")
+@quick_on("mi300x")
 def test_a_reply_is_one_launch_with_transformers_tokens(engine, tiny):
     prompt, before = random_ids(tiny(MODEL), 5), engine._runner.memory.launches
     assert_greedy(tiny(MODEL), prompt, engine.generate(prompt, 8).token_ids)
@@ -67,7 +68,7 @@ def test_a_cancel_ends_every_rank(engine):
     assert engine.generate([1, 2], 3).token_ids[:1] == first
 
 
-@pytest.mark.quick("^h200")
+@quick_on("h200")
 def test_one_gpu_for_all_ranks_changes_no_bit(engine, tiny, machine):
     if len(engine._runner.memory.devices) == 1:
         pytest.skip("needs 4 GPUs")
@@ -78,7 +79,7 @@ def test_one_gpu_for_all_ranks_changes_no_bit(engine, tiny, machine):
 
 
 @pytest.mark.parametrize("drafter", ["draft", pytest.param("speculate", marks=pytest.mark.full)])
-@pytest.mark.quick("^mi300x")
+@quick_on("mi300x")
 def test_batches_drafts_and_prefill_keep_working(tiny, machine, drafter):
     folder, options = tiny(MODEL), {**dealt(machine, 2), "context": 64, "prefill": True}
     requests = [kogen.Request(random_ids(folder, 9) * 2, 6), kogen.Request([3], 5, 1.0, top_k=9, seed=1)]

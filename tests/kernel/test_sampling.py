@@ -40,14 +40,13 @@ def chi_square_is_small(counts, probabilities):
 @pytest.mark.parametrize(
     "options",
     [
-        {"temperature": 1.0},
-        {"temperature": 0.5, "top_k": 5},
-        {"temperature": 0.7, "top_p": 0.4},
+        pytest.param({"temperature": 1.0}, marks=pytest.mark.full_on_cpu),
+        pytest.param({"temperature": 0.5, "top_k": 5}, marks=pytest.mark.full_on_cpu),
+        pytest.param({"temperature": 0.7, "top_p": 0.4}, marks=pytest.mark.full_on_cpu),
         {"temperature": 0.8, "top_k": 12, "top_p": 0.8},
     ],
     ids=str,
 )
-@pytest.mark.quick("'top_k': 12")
 def test_frequencies_follow_the_exact_distribution(engine, options):
     logits = engine.logits(PROMPT)
     (probabilities,) = exact(logits, **options)

@@ -7,6 +7,7 @@ import pytest
 import torch
 from caches import assert_same_cache
 from checkpoints import EXAMPLES, assert_greedy, copy_with, edit_tensors, random_ids
+from combinations import cases, quick_on
 from engines import SAMPLINGS, tireless
 from tokenizer_files import add_tokenizer
 
@@ -71,8 +72,19 @@ def span(first, last):
     return list(range(first, last + 1))
 
 
-@pytest.mark.parametrize("options", SAMPLINGS[:2], ids=["greedy", "sampled"])
-@pytest.mark.quick("^h200|greedy")
+@pytest.mark.parametrize(
+    ("machine", "options"),
+    [
+        pytest.param("h200", SAMPLINGS[0], id="h200-greedy"),
+        pytest.param("h200", SAMPLINGS[1], id="h200-sampled"),
+        pytest.param("mi300x", SAMPLINGS[0], id="mi300x-greedy"),
+        pytest.param("mi300x", SAMPLINGS[1], id="mi300x-sampled", marks=pytest.mark.full),
+        pytest.param("gpu", SAMPLINGS[0], id="gpu-greedy", marks=pytest.mark.gpu),
+        pytest.param("gpu", SAMPLINGS[1], id="gpu-sampled", marks=pytest.mark.gpu),
+    ],
+    indirect=["machine"],
+    scope="module",
+)
 def test_right_drafts_are_all_accepted_in_one_launch(exact, plain, options):
     exact.generate(PROMPT, 1)  # A step that still reads the prompt has no rows to spare.
     before = exact._runner.memory.launches
@@ -82,8 +94,12 @@ def test_right_drafts_are_all_accepted_in_one_launch(exact, plain, options):
     assert exact._runner.memory.launches == before + 1
 
 
-@pytest.mark.parametrize("options", SAMPLINGS, ids=["greedy", "sampled", "filtered"])
-@pytest.mark.quick("^mi300x-greedy")
+@pytest.mark.parametrize(
+    "options",
+    cases(SAMPLINGS, quick=SAMPLINGS[:1], others=pytest.mark.full_on_cpu),
+    ids=["greedy", "sampled", "filtered"],
+)
+@quick_on("mi300x")
 def test_wrong_drafts_are_rolled_back(rough, plain, tiny, options):
     """The reply crosses the edge of a page on either vendor, and its window is shorter than a few steps."""
     prompt = random_ids(tiny(MODEL), 57)
@@ -95,8 +111,8 @@ def test_wrong_drafts_are_rolled_back(rough, plain, tiny, options):
         assert_greedy(tiny(MODEL), prompt, reply.token_ids)
 
 
-@pytest.mark.parametrize("room", range(1, 7))
-@pytest.mark.quick("^h200-3")
+@pytest.mark.parametrize("room", cases(range(1, 7), quick=[3], others=pytest.mark.full_on_cpu))
+@quick_on("h200")
 def test_drafts_stop_at_the_end_of_the_context(exact, rough, plain, tiny, room):
     prompt = random_ids(tiny(MODEL), CONTEXT)[:-room]
     expected = plain.generate(prompt, 99)
@@ -107,7 +123,7 @@ def test_drafts_stop_at_the_end_of_the_context(exact, rough, plain, tiny, room):
 
 
 @pytest.mark.parametrize("place", [0, 1, 2, 3])
-@pytest.mark.quick("^h200")
+@quick_on("h200")
 def test_an_end_token_inside_an_accepted_run(counter, machine, tmp_path, place):
     folder = copy_with(counter, tmp_path / "model", eos_token_id=13 + place)
     (folder / "generation_config.json").unlink()
@@ -119,7 +135,7 @@ def test_an_end_token_inside_an_accepted_run(counter, machine, tmp_path, place):
         assert engine._runner.launches.seats[0].tokens == prompt + reply.token_ids[:-1]
 
 
-@pytest.mark.quick("^mi300x")
+@quick_on("mi300x")
 def test_lookup_follows_the_context_over_an_edit(lookup):
     prompt = [*span(10, 21), 99, *span(23, 36), 10, 11]
     reply = lookup.generate(prompt, 24)
@@ -128,7 +144,7 @@ def test_lookup_follows_the_context_over_an_edit(lookup):
     assert (reply.drafted, reply.accepted) == (17, 16)
 
 
-@pytest.mark.quick("^h200")
+@quick_on("h200")
 def test_lookup_takes_the_longest_match_and_then_the_latest(lookup):
     right, wrong = span(13, 16), [90, 91, 92]
     for prompt in ([7, 11, 12, *right, 11, 12, *wrong, 7, 11, 12], [11, 12, *wrong, 11, 12, *right, 11, 12]):
@@ -138,7 +154,7 @@ def test_lookup_takes_the_longest_match_and_then_the_latest(lookup):
     assert lookup.generate([12, *wrong, 12], 4).drafted == 0  # One token is no match.
 
 
-@pytest.mark.quick("^h200")
+@quick_on("h200")
 def test_lookup_backs_off_to_the_plain_kernel_and_comes_back(lookup):
     """The host watches the plain kernel's tokens, so how soon it sees a repeat depends on its pace."""
     prompt, launches = [*span(60, 130), 20], lookup._runner.launches
@@ -150,7 +166,7 @@ def test_lookup_backs_off_to_the_plain_kernel_and_comes_back(lookup):
 
 
 @pytest.mark.parametrize("draft", ["mistral-long-window", pytest.param("llama-tied-fp16", marks=pytest.mark.full)])
-@pytest.mark.quick("^h200")
+@quick_on("h200")
 def test_a_useless_draft_model_of_another_shape_is_given_up(plain, tiny, machine, draft):
     with drafting(tiny(MODEL), tiny(draft), machine, draft_tokens=2) as engine:
         reply = engine.generate(PROMPT, 40)
@@ -159,7 +175,7 @@ def test_a_useless_draft_model_of_another_shape_is_given_up(plain, tiny, machine
         assert not engine._runner.launches._wide
 
 
-@pytest.mark.quick("^h200")
+@quick_on("h200")
 def test_a_draft_model_that_gives_nan_only_wastes_time(plain, tiny, machine, tmp_path):
     def poison(tensors):
         tensors["model.embed_tokens.weight"][PROMPT[1]] = float("nan")
@@ -169,7 +185,7 @@ def test_a_draft_model_that_gives_nan_only_wastes_time(plain, tiny, machine, tmp
     assert reply == plain.generate(PROMPT, 6) and reply.acceptance is None
 
 
-@pytest.mark.quick("^h200")
+@quick_on("h200")
 def test_a_nan_in_a_draft_or_in_an_earlier_request_fails_no_sound_one(counter, machine, tmp_path):
     def poison(tensors):
         tensors["model.embed_tokens.weight"][50] = float("nan")

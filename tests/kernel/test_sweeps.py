@@ -192,8 +192,9 @@ def test_the_budget_ends_a_sweep_and_the_next_goes_on(tune):
     assert [trial["outcome"] for trial in figures["trials"]] == ["timed", "timed"]
 
 
-@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL], ids=["interrupt", "kill"])
-@pytest.mark.quick("kill")
+@pytest.mark.parametrize(
+    "ending", [pytest.param(signal.SIGINT, marks=pytest.mark.full), signal.SIGKILL], ids=["interrupt", "kill"]
+)
 def test_nothing_is_lost(tune, ending):
     with tuning_process([GOOD, HANGING, FAIR], "--jobs", "1") as process:
         assert any(f"poll_delay_cycles={GOOD}:" in line for line in process.stderr)

@@ -3,7 +3,7 @@
 import huggingface_hub
 import pytest
 from builds import invoke
-from test_peers import Driver, Status
+from cuda_driver import Driver, Status
 
 import kogen
 from kogen.cli import setup as commands

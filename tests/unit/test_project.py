@@ -191,18 +191,39 @@ def crlf(path):
     ("spoil", "kind", "phrase"),
     [
         (lambda: edit(Path("kogen.yaml"), "stages: 4", "stages: 5"), "changed", "ring: stages 4 -> 5"),
-        (lambda: save_config(Path("models/small.json"), num_hidden_layers=3), "changed", "layers 0-1 -> 0-2"),
+        pytest.param(
+            lambda: save_config(Path("models/small.json"), num_hidden_layers=3),
+            "changed",
+            "layers 0-1 -> 0-2",
+            marks=pytest.mark.full,
+        ),
         (lambda: edit(FIRST / "kernel.cu", "return kFinishFailed;", ""), "changed", "conclude +1 -1"),
-        (lambda: edit(FIRST / "resources.json", '"blocks": ', '"blocks": 9'), "changed", "blocks: 9"),
-        (lambda: crlf(FIRST / "schedule.txt"), "changed", "schedule.txt, but only in line endings"),
+        pytest.param(
+            lambda: edit(FIRST / "resources.json", '"blocks": ', '"blocks": 9'),
+            "changed",
+            "blocks: 9",
+            marks=pytest.mark.full,
+        ),
+        pytest.param(
+            lambda: crlf(FIRST / "schedule.txt"),
+            "changed",
+            "schedule.txt, but only in line endings",
+            marks=pytest.mark.full,
+        ),
         (lambda: (FIRST / "schedule.txt").unlink(), "missing", "it lacks schedule.txt"),
-        (lambda: (FIRST / "resources.json").unlink(), "missing", "it lacks resources.json"),
+        pytest.param(
+            lambda: (FIRST / "resources.json").unlink(), "missing", "it lacks resources.json", marks=pytest.mark.full
+        ),
         (lambda: shutil.rmtree(SECOND), "missing", "there is no build of other for h100"),
-        (lambda: (FIRST / "resources.json").write_text("<<<<<<< HEAD"), "damaged", "resources.json:1: not valid JSON"),
+        pytest.param(
+            lambda: (FIRST / "resources.json").write_text("<<<<<<< HEAD"),
+            "damaged",
+            "resources.json:1: not valid JSON",
+            marks=pytest.mark.full,
+        ),
         (lambda: (FIRST / "kernel.cu").write_text(""), "damaged", "the file is empty"),
     ],
 )
-@pytest.mark.quick("ring|conclude|lacks schedule|no build|empty")
 def test_drift_fails_the_check_and_the_command_that_it_names_cures_it(built, spoil, kind, phrase):
     spoil()
     before = snapshot(built)

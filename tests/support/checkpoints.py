@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 from kogen.bench.accuracy import judge, transformers_logits, transformers_reference
 from kogen.bench.trace import trace
 
-EXAMPLES = Path(__file__).parent.parent / "examples"
+EXAMPLES = Path(__file__).parents[2] / "examples"
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMOL_FOLDER = os.environ.get("KOGEN_TEST_SMOLLM2", SMOL)  # For a machine without a network.
 

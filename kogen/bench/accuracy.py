@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kogen.bench.choices import Agreement, Follower, Taken, agreement, following
-from kogen.errors import CheckpointError
+from kogen.bench.reference_model import AS_PUBLISHED, Loading, load_config, load_model
 
 ALLOWED_RATIO = 1.5
 SHORTEST_RANGE = 16  # Fewer positions have too few roundings for two errors to be compared.
@@ -109,78 +109,46 @@ def transformers_logits(folder: Path, token_ids: Sequence[int]) -> tuple[Array, 
     return found.fp32, found.bf16
 
 
-def _mend(model: Any) -> None:
-    """Makes transformers 5.17 compute what 5.27 does, for which this changes nothing."""
-    for module in model.modules():
-        if type(module).__name__ == "GptOssExperts":  # It ignores these two settings.
-            module.limit = getattr(model.config, "swiglu_limit", module.limit)
-            module.alpha = getattr(model.config, "swiglu_alpha", module.alpha)
-        elif type(module).__name__ == "DeepseekV4RMSNorm":  # It hands fp32 to projections in bf16, which raise.
-            module.forward = lambda x, norm=module.forward: norm(x.float()).to(x.dtype)
-
-
-def transformers_reference(folder: Path, token_ids: Sequence[int], choices: Sequence[Taken] = ()) -> Reference:
+def transformers_reference(
+    folder: Path, token_ids: Sequence[int], choices: Sequence[Taken] = (), loading: Loading = AS_PUBLISHED
+) -> Reference:
     """On the CPU, with a kernel's `choices`."""
-    fp32, exact, missing = _run(folder, _config(folder), "float32", token_ids, choices)
-    bf16, rounded, _ = _run(folder, _config(folder), "bfloat16", token_ids, choices)
+    fp32, exact, missing = _run(folder, load_config(folder), "float32", loading, token_ids, choices)
+    bf16, rounded, _ = _run(folder, load_config(folder), "bfloat16", loading, token_ids, choices)
     return Reference(fp32, bf16, agreement(exact, rounded), missing)
 
 
 def transformers_settings(folder: Path) -> dict[str, Any]:
     """config.json as transformers reads it, with the defaults of the keys that it leaves out."""
-    return dict(_config(folder).to_dict())
+    return dict(load_config(folder).to_dict())
 
 
 def transformers_uncapped(
-    folder: Path, token_ids: Sequence[int], choices: Sequence[Taken], key: Sequence[str]
+    folder: Path,
+    token_ids: Sequence[int],
+    choices: Sequence[Taken],
+    key: Sequence[str],
+    loading: Loading = AS_PUBLISHED,
 ) -> Array | None:
     """The logits in fp32 without the soft cap or clamp under `key`, or None if that setting cannot be changed."""
-    config = _config(folder)
+    config = load_config(folder)
     try:
         owner = reduce(getattr, key[:-1], config)
         setattr(owner, key[-1], (np.asarray(getattr(owner, key[-1])) * _LIFTED).tolist())
     except (AttributeError, TypeError):
         return None
-    return _run(folder, config, "float32", token_ids, choices)[0]
-
-
-def _config(folder: Path) -> Any:
-    import transformers
-
-    try:
-        return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
-    except Exception as cause:  # Its checks of a configuration raise errors of many types.
-        raise _cannot_load(folder, cause) from None
-
-
-def _cannot_load(folder: Path, cause: Exception) -> CheckpointError:
-    return CheckpointError(f"transformers cannot load {folder}: {str(cause).partition(chr(10))[0]}")
+    return _run(folder, config, "float32", loading, token_ids, choices)[0]
 
 
 def _run(
-    folder: Path, config: Any, dtype: str, token_ids: Sequence[int], choices: Sequence[Taken]
+    folder: Path, config: Any, dtype: str, loading: Loading, token_ids: Sequence[int], choices: Sequence[Taken]
 ) -> tuple[Array, Follower, list[str]]:
     """The logits, the choices, and the names of the weights that it did not find."""
     import torch
-    import transformers
 
-    # Its default attention leaves out a soft cap on the scores without a word.
-    attention = "eager" if getattr(config.get_text_config(), "attn_logit_softcapping", None) else None
-    try:
-        model, loading = transformers.AutoModelForCausalLM.from_pretrained(
-            folder,
-            config=config,
-            dtype=getattr(torch, dtype),
-            attn_implementation=attention,
-            output_loading_info=True,
-            use_safetensors=True,
-            trust_remote_code=False,
-        )
-    except Exception as cause:
-        raise _cannot_load(folder, cause) from None
-    _mend(model)
+    model, missing = load_model(folder, config, dtype, loading)
     if choices:
         model.set_experts_implementation("eager")  # The others restrict the experts' sizes.
     with torch.no_grad(), following(choices) as follower:
         logits = model(torch.tensor([list(token_ids)]), use_cache=False).logits[0]
-    return np.asarray(logits.float()), follower, sorted(loading["missing_keys"])
+    return np.asarray(logits.float()), follower, missing

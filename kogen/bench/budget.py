@@ -5,6 +5,7 @@ Times are estimated from the model's size and not from a clock, so that a busy m
 
 from __future__ import annotations
 
+import math
 import os
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
@@ -13,6 +14,7 @@ from dataclasses import dataclass
 from kogen.bench.accuracy import SHORTEST_RANGE
 from kogen.bench.thresholds import Threshold
 from kogen.engine.runner import Runner
+from kogen.errors import CheckpointError
 from kogen.ir.graph import Graph
 from kogen.ir.op import Kind
 
@@ -64,6 +66,17 @@ def kernel_budget(graph: Graph, runner: Runner) -> Budget:
     return _least(*budgets)
 
 
+def check_room_for_weights(graph: Graph, copies: int) -> None:
+    """transformers holds all weights in fp32, and a host that runs out of memory kills the process."""
+    sizes = {weight.names: math.prod(weight.shape) * (weight.experts or 1) for weight in graph.weights}
+    needed, room = 4 * copies * sum(sizes.values()), (1 - _HOST_MEMORY_SHARE) * _physical_bytes()
+    if needed > room:
+        raise CheckpointError(
+            f"it needs {needed / 1e9:,.1f} GB of host memory for the weights in fp32, and the limit here is "
+            f"{room / 1e9:,.1f} GB; verify the architecture on a smaller model of the family, or with fewer layers"
+        )
+
+
 def _least(*budgets: Budget) -> Budget:
     return min(budgets, key=lambda budget: budget.tokens)
 
@@ -91,7 +104,11 @@ def _host_bytes(graph: Graph, traced_bytes: int) -> Callable[[int], float]:
 
 
 def _host_memory() -> float:
-    return _HOST_MEMORY_SHARE * os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    return _HOST_MEMORY_SHARE * _physical_bytes()
+
+
+def _physical_bytes() -> int:
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
 
 
 def _simulated_token_s(runner: Runner) -> float:

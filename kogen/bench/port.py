@@ -23,9 +23,13 @@ from kogen.bench.accuracy import (
     transformers_uncapped,
     worst_range,
 )
+from kogen.bench.budget import check_room_for_weights
 from kogen.bench.caps import Cap, caps_at, caps_in_settings
 from kogen.bench.choices import Taken
+from kogen.bench.reference_model import AS_PUBLISHED, Loading
 from kogen.bench.thresholds import key_name
+from kogen.checkpoint.dequantised import dequantised_tensors
+from kogen.checkpoint.weights import WeightFiles
 from kogen.errors import CheckpointError, ModelError
 from kogen.extras import require_extra
 from kogen.ir.graph import Graph, Node
@@ -72,32 +76,45 @@ def run_meaning(graph: Graph, interpreter: Interpreter) -> Meaning:
 
 
 class Transformers:
-    """transformers on a model's checkpoint, or the `obstacle` to running it there."""
+    """transformers on a model's checkpoint, or the `obstacle` to running it there.
+
+    It gets a quantised checkpoint dequantised, and an adapter through peft. `same_weights` is false then, and with
+    `--weights`, since the kernel rounds those weights otherwise than transformers does in bf16.
+    """
 
     def __init__(self, model: Model) -> None:
-        self._model, self._folder, self.settings, self.obstacle = model, Path(), dict[str, Any](), ""
+        self._model, self._folder, self._loading = model, Path(), AS_PUBLISHED
+        self.settings: dict[str, Any] = {}
+        self.obstacle, self.same_weights = "", False
         if model.folder is None or model.files is None:
             self.obstacle = f"the weights of {model.name} are random; name a checkpoint's folder or hub id instead"
         elif model.graph.lanes > 1:
             self.obstacle = "transformers has no models with lanes"
-        elif model.checkpoint.adapter:
-            self.obstacle = "the checkpoint has an adapter; verify the architecture on its base model"
-        elif model.checkpoint.quantisation or any(
-            model.files.stored(weight).encoding for weight in model.graph.weights
-        ):
-            self.obstacle = "the checkpoint is quantised; verify the architecture on a 16-bit checkpoint of the model"
         else:
             try:
-                require_extra("reference", "comparing with transformers", error=CheckpointError)
-                self._folder, self.settings = model.folder, transformers_settings(model.folder)
+                self._prepare(model.folder, model.files)
             except CheckpointError as error:
                 self.obstacle = str(error)
+
+    def _prepare(self, folder: Path, files: WeightFiles) -> None:
+        checkpoint, graph = self._model.checkpoint, self._model.graph
+        require_extra("reference", "comparing with transformers", error=CheckpointError)
+        self._folder, self.settings = folder, transformers_settings(folder)
+        quantised = checkpoint.quantisation or any(files.stored(weight).encoding for weight in graph.weights)
+        converted = bool(quantised or checkpoint.adapter)
+        check_room_for_weights(graph, copies=2 if converted else 1)
+        if checkpoint.adapter:
+            require_extra("reference", "comparing an adapter with peft", "peft", error=CheckpointError)
+        if converted:
+            adapter = checkpoint.adapter.path if checkpoint.adapter else None
+            self._loading = Loading(dequantised_tensors(files, graph.weights), adapter, graph.vocabulary)
+        self.same_weights = not (converted or self._model.quantised)
 
     def run(self, tokens: list[int], choices: Sequence[Taken]) -> Reference | None:
         if self.obstacle:
             return None
         try:
-            found = transformers_reference(self._folder, tokens, choices)
+            found = transformers_reference(self._folder, tokens, choices, self._loading)
         except CheckpointError as error:
             self.obstacle = str(error)
             return None
@@ -119,7 +136,7 @@ class Transformers:
         caps = []
         for path, value in caps_in_settings(self.settings).items():
             # A cap is reached if transformers without it would fail as a port.
-            uncapped = transformers_uncapped(self._folder, tokens, meaning.choices, path)
+            uncapped = transformers_uncapped(self._folder, tokens, meaning.choices, path, self._loading)
             missed = uncapped is None or worst_range(uncapped, reference.fp32, reference.bf16, PORT_RATIO).passed
             caps.append(Cap(value, key_name(path), reached=not missed))
         return Port(len(tokens), worst, reference.agreement.unexplained), caps

@@ -109,8 +109,7 @@ def verify(model: Model, runner: Runner, count: int | None = None) -> Verdict:
     checks = list(_check_values(traced, starts, *_interpreters(traced.graph, traced, tokens, read)))
     exact, rounded = _interpreters(graph, traced, tokens, read)
     meaning = run_meaning(graph, exact)
-    # transformers would not round the weights as `--weights` does.
-    reference = None if model.quantised else transformers.run(tokens, traced.taken)
+    reference = transformers.run(tokens, traced.taken) if transformers.same_weights else None
     expected = (reference.fp32, reference.bf16) if reference else (meaning.logits, rounded.logits(graph))
     known = (meaning, reference) if reference and port_count == count else None
     port, caps = transformers.check_port(port_tokens, starts, known)

@@ -34,12 +34,12 @@ class WeightFiles:
     """
 
     def __init__(self, folder: Path, tensors: Tensors, adapter: Adapter | None = None) -> None:
-        self._folder, self._tensors, self._adapter = folder, tensors, adapter
+        self._folder, self.tensors, self._adapter = folder, tensors, adapter
         self.quantised: set[tuple[str, ...]] = set()
 
     def check(self, weights: Sequence[Weight]) -> None:
         """Refuse a checkpoint that lacks one of `weights`, or holds it in another shape or an unknown type."""
-        for entry in (entry for name, entry in self._tensors.entries.items() if name.endswith(_SMOOTHING)):
+        for entry in (entry for name, entry in self.tensors.entries.items() if name.endswith(_SMOOTHING)):
             raise CheckpointError(
                 f"{entry.file}: {entry.name} rescales a matrix's input, as SmoothQuant and AWQ do, which kogen does "
                 "not support; quantise the model with plain FP8"
@@ -56,8 +56,8 @@ class WeightFiles:
         for weight in _every(weights):
             used.update(entry.name for stored in self._find(weight) for entry in stored.entries)
             if self._adapter:  # It may replace the tensor.
-                used.update(self._tensors.names(self._adapter.in_base(weight)))
-        return sorted(name for name in set(self._tensors.entries) - used if not name.endswith(_ACTIVATION_SCALES))
+                used.update(self.tensors.names(self._adapter.in_base(weight)))
+        return sorted(name for name in set(self.tensors.entries) - used if not name.endswith(_ACTIVATION_SCALES))
 
     def all_fp16(self, weights: Iterable[Weight]) -> bool:
         """Of the base model's matrices. An adapter's are often fp32 whatever its base."""
@@ -128,7 +128,7 @@ class WeightFiles:
             if replacement := self._adapter.replacement(weight):
                 return [replacement]
             weight = self._adapter.in_base(weight)
-        if found := self._tensors.find(weight):
+        if found := self.tensors.find(weight):
             return found
         own = weight.stored_names
         tieable = own[0].endswith("lm_head.weight") and not weight.lanes

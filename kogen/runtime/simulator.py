@@ -4,11 +4,9 @@ from __future__ import annotations
 
 import ctypes
 import os
-import tempfile
 import threading
 from dataclasses import dataclass
 from numbers import Integral
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,6 +17,7 @@ from kogen.render.sources import Prelude
 from kogen.render.support import render_machine
 from kogen.target.schema import Target
 from kogen.toolchain.host import compile_simulated
+from kogen.toolchain.scratch import scratch_folder
 
 SCALED_DOWN_SMS = 8
 _POISON = 0xFF
@@ -102,11 +101,9 @@ class SimulatedDevice:
 
     def load(self, binary: bytes, name: str, threads: int, shared_bytes: int = 0) -> SimulatedKernel:
         # A file of its own gives each loaded kernel its own globals.
-        with tempfile.TemporaryDirectory(prefix="kogen-") as folder:
-            path = Path(folder) / "kernel.so"
-            path.write_bytes(binary)
+        with scratch_folder({"kernel.so": binary}) as folder:
             try:
-                library = ctypes.CDLL(str(path))
+                library = ctypes.CDLL(str(folder / "kernel.so"))
             except OSError as cause:
                 raise ToolchainError(f"cannot load the simulated kernel ({cause}); try another TMPDIR") from None
         library.kogen_launch.restype = ctypes.c_bool

@@ -7,12 +7,12 @@ import platform
 import shlex
 import shutil
 import subprocess
-import tempfile
 from functools import cache
 from pathlib import Path
 
 from kogen.errors import ToolchainError
 from kogen.toolchain.cache import Binary, cached
+from kogen.toolchain.scratch import scratch_folder
 
 # Fibers switch stacks by hand, which stack protectors and shadow stacks would take for an attack.
 _OPTIONS = ("-std=c++17", "-fPIC", "-fno-strict-aliasing", "-ffp-contract=off", "-fno-semantic-interposition", "-w")
@@ -48,11 +48,9 @@ def compile_simulated(source: str, machine_source: str) -> Binary:
     command, identity = _compiler(os.environ.get("CXX", ""))
 
     def build(files: dict[str, bytes], *options: str) -> Binary:
-        with tempfile.TemporaryDirectory(prefix="kogen-") as name:
-            for file, content in files.items():
-                (Path(name) / file).write_bytes(content)
-            log = _run([*command, *options, *files, "-o", "output"], Path(name))
-            return Binary((Path(name) / "output").read_bytes(), log)
+        with scratch_folder(files) as folder:
+            log = _run([*command, *options, *files, "-o", "output"], folder)
+            return Binary((folder / "output").read_bytes(), log)
 
     def link() -> Binary:
         compile_machine = ("-O3", "-c")

@@ -7,7 +7,6 @@ import os
 import re
 import shutil
 import subprocess
-import tempfile
 from functools import cache
 from importlib import metadata
 from pathlib import Path
@@ -16,6 +15,7 @@ from kogen.errors import ToolchainError
 from kogen.extras import reinstall_command
 from kogen.toolchain.cache import Binary, cached, file_identity
 from kogen.toolchain.nvrtc import SOURCE_NAME
+from kogen.toolchain.scratch import scratch_folder
 
 _PACKAGE = "nvidia-cuda-nvdisasm"
 _OPTIONS = ("--print-code", "--print-line-info-inline")
@@ -60,10 +60,8 @@ def disassemble(code: bytes) -> str:
     """The code. A comment `// line 90 < 675` says that what follows comes from source line 90, inlined at 675."""
 
     def run() -> Binary:
-        with tempfile.NamedTemporaryFile(prefix="kogen-", suffix=".cubin") as file:
-            file.write(code)
-            file.flush()
-            return Binary(_shorten(_run(*_OPTIONS, file.name)).encode(), "")
+        with scratch_folder({"kernel.cubin": code}) as folder:
+            return Binary(_shorten(_run(*_OPTIONS, folder / "kernel.cubin")).encode(), "")
 
     key = (_LISTING_FORMAT, file_identity(program()), *_OPTIONS, hashlib.sha256(code).hexdigest())
     return cached(key, run).code.decode()

@@ -21,6 +21,7 @@ from kogen.compiler.folder_writer import write_folder
 from kogen.io import atomic
 from kogen.io.digests import with_digest
 from kogen.io.outputs import write_file, write_files
+from kogen.toolchain import host, nvdisasm
 
 
 @pytest.fixture(scope="module")
@@ -122,6 +123,15 @@ def test_no_room_for_a_compilers_temporary_file_gives_a_message(tmp_path, monkey
     monkeypatch.setattr(pipeline, "compile_kernel", no_room)
     result = invoke("build", save_config(tmp_path / "small.json"), "--target", "h200", "-o", tmp_path / "out")
     assert result.exit_code == 1 and os.strerror(code) in result.stderr
+
+
+@pytest.mark.parametrize(
+    "compile_it", [lambda: host.compile_simulated("", " " * 8192), lambda: nvdisasm.disassemble(bytes(8192))]
+)
+def test_a_temporary_file_past_the_limit_is_kogens_error_and_blames_no_cache(compile_it, caplog):
+    with file_size_limit(4096), pytest.raises(KogenError, match=r"File too large; set TMPDIR .*ulimit -f"):
+        compile_it()
+    assert not caplog.records
 
 
 def test_writers_take_turns_so_that_files_belong_together(tmp_path):

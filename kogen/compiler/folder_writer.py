@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import logging
 import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from kogen.compiler.folder import (
     COMPILER,
     KERNEL_FILES,
     RESOURCES,
+    SCHEDULE,
     Contents,
     NewerFormat,
     read_compiler_report,
@@ -25,7 +27,7 @@ from kogen.compiler.folder import (
 from kogen.errors import KogenError
 from kogen.io.atomic import lock_folder
 from kogen.io.authorship import EDITED, FOREIGN, Obstacle, find_obstacle, read_output, read_output_text, refuse
-from kogen.io.digests import has_digest, is_unedited
+from kogen.io.digests import has_digest, is_unedited, normalised, without_digest
 from kogen.io.outputs import check_folder, reporting
 
 _IGNORED = (*COMPILED, COMPILER)
@@ -73,7 +75,10 @@ def find_obstacles(folder: Path, files: Mapping[str, bytes]) -> list[Obstacle]:
     for name in (*files, *_outdated(folder, files)):
         path = folder / name
         vouched = _is_older_report(path) if name == COMPILER else any(_is_recorded(path, each) for each in recorded)
-        if obstacle := find_obstacle(path, files.get(name), vouched=vouched, trust_git=older):
+        vouched = vouched or (name == SCHEDULE and _is_older_schedule(path, files[name]))
+        # A commit may hold an edit by hand, so a recorded digest that differs counts for more.
+        trust_git = older and name not in recorded[0]
+        if obstacle := find_obstacle(path, files.get(name), vouched=vouched, trust_git=trust_git):
             changed = name in recorded[0] and name in COMPILED and obstacle.reason == FOREIGN
             obstacles.append(Obstacle(path, EDITED) if changed else obstacle)
     return obstacles
@@ -135,6 +140,12 @@ def _is_older_report(path: Path) -> bool:
     figures, digests = read_compiler_report(path)
     written = json.dumps({"format": 1, **figures, "sha256": digests}, indent=2) + "\n"
     return bool(digests) and figures.keys() <= _OLDER_FIGURES and read_output_text(path) == written
+
+
+def _is_older_schedule(path: Path, new: bytes) -> bool:
+    """Whether it is the `new` schedule as it was written before it had a digest and the operators' settings."""
+    older = re.sub(r"(?m)^ +settings .*\n", "", without_digest(new.decode()))
+    return normalised(read_output_text(path)) == normalised(older)
 
 
 def _abandoned(folder: Path) -> list[str]:

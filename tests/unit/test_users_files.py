@@ -326,6 +326,20 @@ def test_an_older_build_that_git_holds_is_replaced_unless_it_was_edited_since(ol
     assert not Path("out/kernel.cu").exists()
 
 
+def test_a_committed_edit_to_an_older_kernel_is_kept(older):
+    append("out/kernel.cu")
+    git("init")
+    commit()
+    assert refusal(*BUILD) == ["out/kernel.cu has been edited since kogen wrote it"]
+
+
+def test_an_older_build_is_made_again_outside_git_unless_its_schedule_was_edited(older):
+    append("out/schedule.txt")
+    assert [line.split()[0] for line in refusal(*BUILD)] == ["out/schedule.txt"]
+    edit(Path("out/schedule.txt"), "\n// mine\n", "")
+    succeeds(*BUILD)
+
+
 @pytest.mark.parametrize("name", ["plan.svg", "profile/trace.json", "profile/timeline.html", "tuned/small-h200.yaml"])
 def test_an_older_single_file_is_replaced_once_git_holds_it(older, name):
     with pytest.raises(kogen.KogenError, match="has no digest"):

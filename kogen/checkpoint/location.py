@@ -171,7 +171,14 @@ def _from_folder(name: str, folder: Folder) -> Checkpoint:
     config = AdapterConfig(folder.path)
     # As in transformers, weights beside the adapter count in a local folder, and the named base on the hub.
     base = folder if not folder.hub_id and find_weights(folder.path) else _named_base(folder, config)
-    return replace(_whole_model(name, base), adapter=folder, adapter_config=config)
+    try:
+        return replace(_whole_model(name, base), adapter=folder, adapter_config=config)
+    except CheckpointError as error:
+        if base == folder:
+            raise
+        # QLoRA names the 4-bit copy on which it was trained.
+        message = f"kogen cannot load this base model; if it is a quantised copy, name the original here. {error}"
+        raise config.file.fault("base_model_name_or_path", message) from None
 
 
 def _whole_model(name: str, folder: Folder) -> Checkpoint:

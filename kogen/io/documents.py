@@ -24,7 +24,7 @@ MAX_YAML_BYTES, MAX_YAML_VALUES = 256 << 10, 5000
 _TOO_DEEP = f"nested too deeply; the limit is {MAX_DEPTH} levels"
 _TOO_LONG = f"an integer has more than the limit of {MAX_DIGITS} digits"
 _JSON_TOKEN = re.compile(r'"((?:[^"\\]|\\.)*+)"(\s*:)?|[][{},]')
-_LOCATED_TOKENS = 500_000  # A fault beyond them is reported without its line.
+_LOCATED_TOKENS = 50_000  # A fault beyond them is reported without its line, which keeps the refusal quick.
 Schema = TypeVar("Schema", bound=pydantic.BaseModel)
 Keys = tuple[str | int, ...]
 # Where YAML needs plain spaces, and text that was copied from a web page has no-break ones.

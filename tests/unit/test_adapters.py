@@ -157,6 +157,13 @@ def test_a_quantised_base_is_widened_where_the_adapter_changes_it(narrow, tmp_pa
             np.testing.assert_array_equal(quantised.files.read_coded(weight).values(), expected)
 
 
+def test_an_adapter_for_a_4_bit_base_is_told_to_name_the_original(tiny, tmp_path, plain):
+    base = copy_with(tiny("llama"), tmp_path / "base", quantization_config={"quant_method": "bitsandbytes"})
+    folder = changed(plain, tmp_path / "adapter", base_model_name_or_path=str(base))
+    with pytest.raises(kogen.CheckpointError, match=r"base_model_name_or_path: .*name the original.*bitsandbytes"):
+        open_model(folder, None, weights=True)
+
+
 def test_the_adapters_tokenizer_and_generation_settings_come_first(tiny, tmp_path, plain):
     base = copy_with(tiny("llama"), tmp_path / "base")
     for name in ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja"):

@@ -3,6 +3,9 @@
 Reuse shows in `cached_tokens`, in time and in which cache is evicted. If it grew with each token that two clients'
 prompts share, one could guess the other's text a token at a time. So unless they name the same scope, a request
 reuses only prompts and replies that it repeats whole. Nothing else about an earlier request's text may steer it.
+
+A client can also send its guess first, and watch whether another's prompt takes over that cache. So a reply counts
+only if it ends where a turn ends, or if its client could not have chosen it.
 """
 
 from __future__ import annotations
@@ -10,6 +13,7 @@ from __future__ import annotations
 import hashlib
 import hmac
 import json
+import math
 import sys
 from array import array
 from collections.abc import Mapping, Sequence
@@ -17,9 +21,8 @@ from dataclasses import dataclass
 from typing import Any
 
 ANY_PREFIX = sys.maxsize
-# A plain prompt has no turns, so only the reply shows that the next one continues it. By trying seeds, a client
-# could make a shorter reply be its next guess at another's prompt.
-SHORTEST_SAMPLED_REPLY = 4
+# Tokens. A greedy reply follows from its prompt. A client can try seeds until a short sampled reply is its guess.
+SHORTEST_GREEDY_REPLY, SHORTEST_SAMPLED_REPLY = 4, 8
 
 
 @dataclass(frozen=True)
@@ -28,6 +31,27 @@ class CacheScope:
 
     key: int = 0
     name: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class TurnReply:
+    """What a request's client was sent. `shortest` is from `shortest_reply`."""
+
+    tokens: Sequence[int] = ()  # Without the end token.
+    end_token: int | None = None
+    text: str = ""  # Stripped. It is empty if the client got more than text, such as calls.
+    text_tokens: int = 0  # Those of the tokens that show in the text.
+    shortest: float = math.inf
+
+
+def shortest_reply(asked: Mapping[str, Any], greedy: bool) -> float:
+    """The fewest tokens of a reply that its client cannot have chosen. `asked` has the client's `SamplingOptions`."""
+    if asked.get("logit_bias") or asked.get("suppress_tokens"):
+        return math.inf
+    penalised = (
+        asked.get("presence_penalty") or asked.get("frequency_penalty") or asked.get("repetition_penalty", 1) != 1
+    )
+    return SHORTEST_GREEDY_REPLY if greedy and not penalised else SHORTEST_SAMPLED_REPLY
 
 
 def common_prefix(a: Sequence[int], b: Sequence[int]) -> int:
@@ -40,11 +64,7 @@ class Turn:
 
     def __init__(self, scope: CacheScope, tokens: Sequence[int]) -> None:
         self.scope, self.tokens = scope, array("i", tokens)
-        self._reply_tokens, self._reply_text = array("i"), ""
-
-    def replied(self, tokens: Sequence[int], text: str) -> None:
-        """`tokens` are without the end token. `text` is empty if the client got more than text, such as calls."""
-        self._reply_tokens, self._reply_text = array("i", tokens), text.strip()
+        self.reply = TurnReply()
 
     def follow(self, last: Turn | None) -> None:
         """This takes over the cache of `last`."""
@@ -55,32 +75,35 @@ class Turn:
 
     @property
     def _length(self) -> int:
-        return len(self.tokens) + len(self._reply_tokens)
+        return len(self.tokens) + len(self.reply.tokens)
 
     def _has_tokens_of(self, last: Turn) -> bool:
-        return _same(self.tokens[: last._length].tobytes(), (last.tokens + last._reply_tokens).tobytes())
+        """Whether it starts with the prompt and reply of `last`. A short or chosen reply needs its end token too."""
+        reply, known = last.reply, last.tokens + array("i", last.reply.tokens)
+        if len(reply.tokens) < reply.shortest:
+            if reply.end_token is None:
+                return False
+            known.append(reply.end_token)
+        return _same(self.tokens[: len(known)].tobytes(), known.tobytes())
 
 
 class PlainTurn(Turn):
     """It continues a request if it starts with that one's prompt and reply, as token ids or as `text`."""
 
-    def __init__(self, scope: CacheScope, tokens: Sequence[int], text: str | None, greedy: bool) -> None:
+    def __init__(self, scope: CacheScope, tokens: Sequence[int], text: str | None) -> None:
         super().__init__(scope, tokens)
-        self._text, self._greedy = text, greedy
+        self._text = text
 
     def repeats(self, last: Turn) -> int:
-        shortest = 1 if not isinstance(last, PlainTurn) or last._greedy else SHORTEST_SAMPLED_REPLY
-        has_text = len(last._reply_text) >= shortest and self._has_text_of(last)
-        if len(last._reply_tokens) >= shortest and (has_text or self._has_tokens_of(last)):
-            return last._length
-        return super().repeats(last)
+        return last._length if self._has_text_of(last) or self._has_tokens_of(last) else super().repeats(last)
 
     def _has_text_of(self, last: Turn) -> bool:
         """Clients strip the space around a reply."""
         if not isinstance(last, PlainTurn) or self._text is None or last._text is None:
             return False
-        prompt, rest = self._text[: len(last._text)], self._text[len(last._text) :].lstrip()
-        return _same((prompt + rest[: len(last._reply_text)]).encode(), (last._text + last._reply_text).encode())
+        reply, prompt, rest = last.reply, self._text[: len(last._text)], self._text[len(last._text) :].lstrip()
+        repeated = _same((prompt + rest[: len(reply.text)]).encode(), (last._text + reply.text).encode())
+        return repeated and reply.text_tokens >= reply.shortest
 
 
 class ChatTurn(Turn):
@@ -116,8 +139,9 @@ class ChatTurn(Turn):
         if (answer := self._answers.get(last._digest)) is None:
             earlier = (positions for digest, positions in last._earlier.items() if digest in self._answers)
             return max(super().repeats(last), max(earlier, default=0))
-        has_reply = self._has_tokens_of(last) or (answer != "" and _same(answer.encode(), last._reply_text.encode()))
-        return last._length if has_reply else len(last.tokens)
+        # A reply that its client chose could go on into the next message, in tokens that have no text.
+        has_text = answer != "" and last.reply.shortest < math.inf and _same(answer.encode(), last.reply.text.encode())
+        return last._length if has_text or self._has_tokens_of(last) else len(last.tokens)
 
 
 def reusable(turn: Turn | None, last: Turn | None) -> int:

@@ -11,8 +11,8 @@ from typing import Any, Self
 from kogen.compiler.batching import Batching
 from kogen.engine.jobs import Job
 from kogen.engine.loading import open_runner
-from kogen.engine.replies import Writer
-from kogen.engine.reuse import ChatTurn, PlainTurn, Turn
+from kogen.engine.replies import Piece, Writer
+from kogen.engine.reuse import ChatTurn, PlainTurn, Turn, TurnReply, shortest_reply
 from kogen.engine.runner import Runner
 from kogen.errors import DeviceError
 from kogen.models.source import Model
@@ -51,7 +51,7 @@ class LocalBackend:
     async def reply(self, ask: Ask) -> AsyncGenerator[Update, None]:
         writer, reader = await self._preparing.run(ask.body_bytes, lambda: self._prepare(ask))
         ticket, job, gather_s, finish = Ticket(writer), writer.job, 0.0, None
-        said: list[Update] = []
+        written, texts = list[Piece](), list[str]()
         self._driver.submit(ticket)
         try:
             while not finish:
@@ -63,9 +63,10 @@ class LocalBackend:
                     rest, calls = reader.finish()
                     update = replace(update, text=update.text + rest, calls=calls[:1] if ask.prompt.one_call else calls)
                     update = replace(update, finish_reason="tool_calls") if calls and finish == "stop" else update
-                said.append(update)
-                if finish:
-                    _note_reply(job, said)
+                written += pieces
+                texts.append(update.text)
+                if finish and job.turn:
+                    job.turn.reply = _turn_reply(ask, job, written, "" if update.calls else "".join(texts))
                 yield update
         finally:
             if not finish:
@@ -95,11 +96,16 @@ def _turn(ask: Ask, job: Job) -> Turn:
         # A switch such as `enable_thinking` holds no text to guess, and may change between turns.
         variables = {name: value for name, value in prompt.variables.items() if not isinstance(value, bool)}
         return ChatTurn(ask.cache_scope, job.tokens, prompt.messages, [prompt.tools, variables])
-    text = prompt if isinstance(prompt, str) else None
-    return PlainTurn(ask.cache_scope, job.tokens, text, greedy=job.sampling.temperature == 0)
+    return PlainTurn(ask.cache_scope, job.tokens, prompt if isinstance(prompt, str) else None)
 
 
-def _note_reply(job: Job, updates: list[Update]) -> None:
-    tokens = [token for update in updates for token in update.token_ids if token not in job.end_tokens]
-    if job.turn:
-        job.turn.replied(tokens, "" if updates[-1].calls else "".join(update.text for update in updates))
+def _turn_reply(ask: Ask, job: Job, pieces: list[Piece], text: str) -> TurnReply:
+    tokens = [piece.token_ids[0] for piece in pieces]
+    end_token = tokens.pop() if tokens[-1] in job.end_tokens else None
+    return TurnReply(
+        tokens=tokens,
+        end_token=end_token,
+        text=text.strip(),
+        text_tokens=sum(bool(piece.strip()) for piece in pieces),
+        shortest=shortest_reply(ask.sampling, greedy=job.sampling.temperature == 0),
+    )

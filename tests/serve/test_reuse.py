@@ -7,13 +7,13 @@ from click.testing import CliRunner
 from hypothesis import given
 from hypothesis import strategies as st
 from servers import serving, speaking, until
-from tokenizer_files import add_tokenizer
+from tokenizer_files import BOS, add_tokenizer
 
 from kogen.cli import main
 from kogen.cli import serving as command
 from kogen.compiler.batching import Batching
 from kogen.engine import prefills
-from kogen.engine.reuse import CacheScope, ChatTurn, PlainTurn
+from kogen.engine.reuse import CacheScope, ChatTurn, PlainTurn, TurnReply
 from kogen.engine.seats import Seat, find_seat
 from kogen.serve.local import LocalBackend
 
@@ -90,13 +90,30 @@ def test_a_planted_guess_is_evicted_whether_it_is_right_or_wrong(site):
         assert (cached(site, newer), cached(site, older)) == (5, 0)
 
 
-def test_a_short_sampled_reply_cannot_stand_for_the_next_guess(site):
-    site.kernel.say("7")
-    cached(site, "pin=4")
-    assert cached(site, SECRET) == 0
-    site.kernel.say("7ENDxxxx")
-    cached(site, "pin=4", stop="END")
-    assert cached(site, "pin=4712") == 0
+@pytest.mark.parametrize(
+    ("reply", "fields"),
+    [
+        ("7", {"temperature": 0}),
+        ("711 and", {}),
+        ("711 and", {"temperature": 0, "frequency_penalty": -2}),
+        ("711 and so on", {"temperature": 0, "logit_bias": {"7": 100}}),
+        ("711 and so on", {"suppress_tokens": [7]}),
+        ("7xxxxxxxxxx", {"stop": "x" * 10}),
+        ("7" + " " * 10, {}),
+    ],
+)
+def test_a_reply_that_its_client_could_choose_is_no_guess_at_what_follows(site, reply, fields):
+    site.kernel.say(reply)
+    for prompt in ("pin=5", "pin=4"):
+        cached(site, prompt, **fields)
+    assert cached(site, f"{SECRET} and so on") == 0
+    assert cached(site, "pin=4", **fields) == len("pin=4")  # The older guess was evicted, though this one was right.
+
+
+def test_a_reply_that_is_cut_short_is_no_guess_at_a_later_chats_messages(site):
+    site.kernel.say(SECRET)
+    cached(site, [user("Hi")], max_tokens=len("pin=47"))
+    assert cached(site, [user("Hi"), assistant(SECRET), user("?")]) == len("user:Hi;assistant:")
 
 
 def test_a_plain_prompt_is_no_way_into_a_chat(site):
@@ -162,13 +179,19 @@ def test_a_chat_reuses_its_turns_when_the_template_rewrites_them(site):
 
 
 def test_a_plain_conversation_reuses_its_turns(site):
-    cached(site, "Q:")
+    cached(site, "Q:", temperature=0)
     assert cached(site, "Q:Hello Q:") == len("Q:Hello") + 1
-    site.kernel.say(" Hello\n")
+    site.kernel.say(" Hello there\n")
     cached(site, "R:")
-    assert cached(site, "R:Hello R:") == len("R:") + 1
-    cached(site, [1, 2], max_tokens=1, temperature=0)
-    assert cached(site, [1, 2, *site.kernel._reply[:1], 3]) == 2
+    assert cached(site, "R:Hello there R:") == len("R:") + 1
+    cached(site, [1, 2], max_tokens=4, temperature=0)
+    assert cached(site, [1, 2, *site.kernel._reply[:4], 3]) == 5
+
+
+def test_any_reply_counts_together_with_its_end_token(site):
+    site.kernel.say("7")
+    cached(site, [1, 2], logit_bias={"7": 100})
+    assert cached(site, [1, 2, site.kernel._reply[0], BOS, 3]) == 3
 
 
 def filled(turn, number=0):
@@ -179,11 +202,11 @@ def filled(turn, number=0):
 def test_a_reply_that_is_tokenised_anew_keeps_what_still_agrees():
     scope, messages = CacheScope(), [user("a"), assistant("bcde"), user("f")]
     pairs = [
-        (PlainTurn(scope, [1, 2], "a", False), PlainTurn(scope, [1, 2, 3, 9, 7], "abcdef", False)),
+        (PlainTurn(scope, [1, 2], "a"), PlainTurn(scope, [1, 2, 3, 9, 7], "abcdef")),
         (ChatTurn(scope, [1, 2], messages[:1], None), ChatTurn(scope, [1, 2, 3, 9, 7], messages, None)),
     ]
     for last, turn in pairs:
-        last.replied([3, 4, 5, 6], "bcde")
+        last.reply = TurnReply(tokens=[3, 4, 5, 6], text="bcde", text_tokens=4, shortest=4)
         seat = Seat(0, tokens=[1, 2, 3, 4, 5], turn=last)
         seat.hand_to(turn)
         seat.keep_for(list(turn.tokens), 0)
@@ -204,8 +227,8 @@ _ids = st.lists(st.integers(0, 1), min_size=1, max_size=6)
 
 @given(st.lists(_ids, min_size=2, max_size=2), _ids)
 def test_the_slot_and_the_work_do_not_depend_on_other_prompts(secrets, guess):
-    seats = [filled(PlainTurn(CacheScope(), [*ids, 2], None, True), number) for number, ids in enumerate(secrets)]
-    seats[0].used_at, turn = 1.0, PlainTurn(CacheScope(), guess, None, True)
+    seats = [filled(PlainTurn(CacheScope(), [*ids, 2], None), number) for number, ids in enumerate(secrets)]
+    seats[0].used_at, turn = 1.0, PlainTurn(CacheScope(), guess, None)
     seat = find_seat(seats, guess, 0, turn)
     seat.hand_to(turn)
     assert (seat.number, seat.tokens, seat.prefilled, seat.draft_tokens) == (1, [], 0, [])

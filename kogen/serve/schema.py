@@ -231,14 +231,6 @@ class ChatCompletion(Completion):
     parallel_tool_calls: bool = True
     chat_template_kwargs: dict[str, Any] = {}
 
-    @pydantic.field_validator("logit_bias", mode="before")
-    @classmethod
-    def _few_biases(cls, biases: Any) -> Any:
-        """Before pydantic writes an error for each."""
-        if isinstance(biases, dict) and len(biases) > MAX_LISTED_TOKENS:
-            raise ValueError(f"it has {len(biases):,} tokens, and the limit is {MAX_LISTED_TOKENS:,}")
-        return biases
-
     @classmethod
     def read(cls, body: dict[str, Any]) -> Self:
         """The lists are counted before their items are validated."""

@@ -15,14 +15,19 @@ _TAG = re.compile(r"<[^\s<>]*[^\W\d_][^\s<>]*>|<<[^\s<>]+>>|\[[^\s\[\]]*[^\W\d_]
 _OTHER_ROLES = ("developer", "tool", "ipython", "observation", "function")
 _SYSTEM, _USER, _ASSISTANT = ({"role": role, "content": "0"} for role in ("system", "user", "assistant"))
 _TURNS = [_USER, _ASSISTANT, _USER]
+_REPLY, _FOLLOWING = "7310598246", "6428950137"  # Contents that no template has of its own.
 _SAMPLE_CHARACTERS = 1 << 16
 
 
 @dataclass(frozen=True)
 class Marks:
-    """`texts` has the text of each mark by its id. `literals` is the templates' own text."""
+    """`texts` has the text of each mark by its id. `literals` is the templates' own text.
+
+    `of_turns` has the marks that end a reply or open another role's turn. A reply may have others, as `<think>`.
+    """
 
     texts: dict[int, str]
+    of_turns: frozenset[str]
     literals: frozenset[str]
 
 
@@ -49,7 +54,28 @@ def find_marks(tokenizer: Any, renderer: Renderer, sources: Iterable[str]) -> Ma
             number = tokenizer.convert_tokens_to_ids(spelling)
             if number is not None and number != tokenizer.unk_token_id:
                 texts.setdefault(number, tag)
-    return Marks(texts, literals)
+    between = "\0".join([*_between_turns(renderer), tokenizer.eos_token or ""])
+    of_turns = frozenset(any_of(texts.values()).findall(between))
+    return Marks(texts, of_turns, literals)
+
+
+def any_of(marks: Iterable[str]) -> re.Pattern[str]:
+    """It matches the longest of `marks`, as its only group."""
+    longest_first = sorted(set(marks), key=len, reverse=True)
+    return re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
+
+
+def _between_turns(renderer: Renderer) -> Iterator[str]:
+    """What the template writes before a first system message, and between a reply and each role's next message."""
+    reply, following = {**_ASSISTANT, "content": _REPLY}, {**_USER, "content": _FOLLOWING}
+    before, found, _ = _written(renderer, Conversation([{**following, "role": "system"}, _USER])).partition(_FOLLOWING)
+    if found:
+        yield before
+    for role in ("user", "system", *_OTHER_ROLES):
+        written = _written(renderer, Conversation([_USER, reply, {**following, "role": role}]))
+        between, found, _ = written.partition(_REPLY)[2].partition(_FOLLOWING)
+        if found:
+            yield between
 
 
 def _gives_structure(text: str, plain: str) -> bool:

@@ -16,7 +16,7 @@ from typing import Any
 
 from kogen.errors import RequestError
 from kogen.text.chats import INSTRUCTING_ROLES, Conversation
-from kogen.text.marks import Marks
+from kogen.text.marks import Marks, any_of
 
 Fold = Callable[[str], str]
 Change = Callable[[str, bool], str]  # It takes a string, and whether that is a key, a role or a type.
@@ -41,6 +41,13 @@ class Masker:
         endings = {literal.rstrip()[-count:] for literal in marks.literals for count in range(1, 33)}
         opened = (text for text in texts if any(text[:count] in endings for count in range(1, len(text))))
         self.middles = "\0".join(fold(text[1:-1]) for text in opened)
+        self.of_turns, self._folded_of_turns = marks.of_turns, any_of(map(fold, marks.of_turns))
+        self.any_mark = any_of(texts)
+
+    def has_turn_mark(self, reply: str) -> bool:
+        """As it is, or once a template has removed the reply's other marks."""
+        without_marks = self.any_mark.sub("", reply)
+        return any(self._folded_of_turns.search(self.fold(text)) for text in {reply, without_marks})
 
 
 class MaskedChat:
@@ -52,7 +59,7 @@ class MaskedChat:
         self._placeholders: dict[str, str] = {}
         self._ends: dict[str, bool] = {}
         self.names_a_mark = False
-        self.chat = _change_users_text(chat, self._mask)
+        self.chat = _change_users_text(chat, self._mask, self._mask_reply)
 
     @property
     def changed(self) -> bool:
@@ -80,6 +87,17 @@ class MaskedChat:
             text = text.replace(character, self._placeholders[character])
         return text
 
+    def _mask_reply(self, text: str, structural: bool) -> str:
+        """A model can be made to spell a mark in plain tokens, which must start no turn when the reply comes back."""
+        masker = self._masker
+        if not masker.has_turn_mark(text):
+            return text
+        parts = masker.any_mark.split(text)  # Every second one is a mark.
+        return "".join(
+            part if place % 2 and part not in masker.of_turns else self._mask(part, False)
+            for place, part in enumerate(parts)
+        )
+
     def _is_end(self, character: str) -> bool:
         if character not in self._ends:
             self._ends[character] = not self._masker.ends.isdisjoint(character + self._masker.fold(character))
@@ -106,11 +124,13 @@ def _escaped(character: str) -> str:
     return json.dumps(character)[1:-1]
 
 
-def _change_users_text(chat: Conversation, change: Change) -> Conversation:
-    """The users' text is all but what the program and the model wrote: instructions, settings and replies."""
+def _change_users_text(chat: Conversation, change: Change, change_reply: Change) -> Conversation:
+    """`change_reply` is for what the model wrote, and `change` for the rest, except instructions and settings."""
     messages = []
     for message in chat.messages:
-        if message["role"] in (*INSTRUCTING_ROLES, "assistant"):
+        if message["role"] == "assistant":
+            messages.append(_change_all(_change_labels(message, change), change_reply))
+        elif message["role"] in INSTRUCTING_ROLES:
             messages.append(_change_labels(message, change))
         else:
             messages.append(_change_all(message, change))

@@ -79,7 +79,9 @@ def test_chat_samples_as_the_checkpoint_says_and_run_stays_greedy(tiny, engine, 
     folder = with_settings(tiny("llama"), tmp_path, do_sample=True, temperature=3.0, top_k=9)
     flags = ("--max-tokens", 5, "--seed", 1, "--device", device)
     sampled, greedy = engine.generate(HELLO, 5, 3.0, top_k=9, seed=1).text, engine.generate(HELLO, 5).text
-    assert invoke("chat", folder, *flags, input="Hi\n").stdout_bytes.decode() == sampled + "\n" != greedy + "\n"
+    chat = invoke("chat", folder, *flags, input="Hi\n")
+    assert chat.stdout_bytes.decode() == sampled + "\n" != greedy + "\n" and "greedy" not in chat.stderr
+    assert "do nothing to a greedy reply" in invoke("chat", folder, *flags, "--no-generation-config", input="").stderr
     assert invoke("run", folder, "Hi", "--chat", *flags).stdout_bytes.decode() == greedy + "\n"
 
 

@@ -91,7 +91,7 @@ def test_a_bad_sampling_option_is_refused_before_the_model_loads(refusal, tmp_pa
     assert "top_p must be" in refusal(command, save_config(tmp_path / "config.json"), "--top-p", 2)
 
 
-@pytest.mark.parametrize("command", ["run", "chat", "bench", "profile"])
+@pytest.mark.parametrize("command", ["run", "bench", "profile"])  # Chat's temperature is the checkpoint's.
 def test_sampling_options_without_a_temperature_get_a_note(refusal, command):
     assert "do nothing to a greedy reply" in refusal(command, "absent", "--top-k", 50)
     assert "greedy" not in refusal(command, "absent", "--top-k", 50, "--temperature", 1)

@@ -100,7 +100,7 @@ class Transformers:
         checkpoint, graph = self._model.checkpoint, self._model.graph
         require_extra("reference", "comparing with transformers", error=CheckpointError)
         self._folder, self.settings = folder, transformers_settings(folder)
-        quantised = checkpoint.quantisation or any(files.stored(weight).encoding for weight in graph.weights)
+        quantised = self._model.declared_quantisation or any(files.stored(weight).encoding for weight in graph.weights)
         converted = bool(quantised or checkpoint.adapter)
         check_room_for_weights(graph, copies=2 if converted else 1)
         if checkpoint.adapter:
@@ -145,7 +145,7 @@ class Transformers:
         """On the weights as they are stored, whatever `--weights` asks for."""
         if self.obstacle or (files := copy(self._model.files)) is None:
             return None
-        files.quantised = set()
+        files.quantisers = {}
         meaning = run_meaning(self._model.graph, Interpreter(tokens, files.read))
         reference = self.run(tokens, meaning.choices)
         return (meaning, reference) if reference else None

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,7 +13,7 @@ from kogen.checkpoint.adapter_config import CONFIG_FILE, MERGE_IT, AdapterConfig
 from kogen.checkpoint.merged import AddedBias, Change, LowRank, Magnitude, Merged, TokenRows
 from kogen.checkpoint.names import DOWN, GATE_UP, Fused, fused, spellings
 from kogen.checkpoint.shards import FLOATS, Entry, read_entries
-from kogen.checkpoint.stored import Stored, Tensors
+from kogen.checkpoint.stored import Stored, StoredFormat, Tensors
 from kogen.errors import CheckpointError
 from kogen.ir.graph import Graph, Node
 from kogen.ir.weights import Weight
@@ -39,7 +39,7 @@ def may_change(config: AdapterConfig, family: str, weight: Weight) -> bool:
 class Adapter:
     """The tensors in `folder`, for a base model whose model_type is `family`."""
 
-    def __init__(self, folder: Path, config: AdapterConfig, family: str) -> None:
+    def __init__(self, folder: Path, config: AdapterConfig, family: str, formats: Sequence[StoredFormat]) -> None:
         self._file, self._config, self._family = folder / WEIGHT_FILE, config, family
         found = read_entries(folder, [WEIGHT_FILE])
         if not found:
@@ -49,7 +49,9 @@ class Adapter:
                 f"{self._file}: {longest!r:.60} has {len(longest):,} characters; the limit is {MAX_NAME_LENGTH}"
             )
         self._entries = {name.removeprefix(_PREFIX): entry for name, entry in found.items()}
-        self._whole = Tensors({_WRAPPERS.sub("", name): entry for name, entry in self._entries.items()}, family)
+        self._whole = Tensors(
+            {_WRAPPERS.sub("", name): entry for name, entry in self._entries.items()}, family, formats
+        )
         self._modules = {name.partition(".lora_")[0] for name in self._whole.entries if ".lora_" in name}
         named = [*self._modules, *(f"{module}.{own}" for module in self._modules for own in ("weight", GATE_UP, DOWN))]
         self._ranks = Overrides(config.file, "rank_pattern", config.settings.rank_pattern, named)

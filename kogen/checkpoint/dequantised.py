@@ -25,7 +25,7 @@ def dequantised_tensors(files: WeightFiles, weights: Iterable[Weight]) -> dict[s
         stored = stored.base if isinstance(stored, Merged) else stored
         if stored.encoding and stored.entry.name not in done:
             layers = [_matrix(stored, one) for one in (weight.each_expert if stored.stacked else [weight])]
-            tensors[stored.entry.name.removesuffix("_blocks")] = np.stack(layers) if stored.stacked else layers[0]
+            tensors[stored.name] = np.stack(layers) if stored.stacked else layers[0]
             done.update(entry.name for entry in stored.entries)
     for name, entry in files.tensors.entries.items():
         if name not in done and entry.dtype in (*FLOATS, *INTEGERS):

@@ -19,7 +19,6 @@ from kogen.checkpoint.adapter import WEIGHT_FILE
 from kogen.checkpoint.adapter_config import MERGE_IT, AdapterConfig
 from kogen.checkpoint.config import Config, read_config
 from kogen.checkpoint.folders import Folder
-from kogen.checkpoint.quantisation import Quantisation, read_quantisation
 from kogen.checkpoint.shards import INDEX, SINGLE, find_weights, is_inside
 from kogen.errors import CheckpointError
 from kogen.io.documents import Document, read_json, suggestion
@@ -36,7 +35,7 @@ class Checkpoint:
 
     name: str
     config: Config
-    quantisation: Quantisation | None
+    modelopt: Config | None  # Its hf_quant_config.json.
     base: Folder | None = None
     adapter: Folder | None = None
     adapter_config: AdapterConfig | None = None
@@ -103,7 +102,7 @@ def locate(model: str | os.PathLike[str], shapes: Mapping[str, Mapping[str, Any]
                 raise CheckpointError(f"the folder {path} has weights ({found}) but no {CONFIG_FILE}; {way_out}")
             _log.warning("%s is the bundled shape, though the folder has weights (%s); %s", name, found, way_out)
         config = Config(Document(name.lower(), shapes[name.lower()], CheckpointError))
-        return Checkpoint(name.lower(), config, read_quantisation(config))
+        return Checkpoint(name.lower(), config, None)
     if os.path.isfile(path):
         return _from_file(path)
     if name and os.path.isdir(path):
@@ -151,13 +150,13 @@ def _from_file(path: Path) -> Checkpoint:
     if path.name in (adapter_config.CONFIG_FILE, MODELOPT_FILE):
         raise CheckpointError(f"{path} does not describe a whole model; name its folder")
     config, folder = read_config(path), Folder(path.parent)
-    quantisation = _quantisation(config, folder) if path.name == CONFIG_FILE else read_quantisation(config)
+    modelopt = _modelopt(folder) if path.name == CONFIG_FILE else None
     beside = folder.has(CONFIG_FILE) and _some_weights(folder.path)
-    return Checkpoint(path.name, config, quantisation, passed_over=folder.path if beside else None)
+    return Checkpoint(path.name, config, modelopt, passed_over=folder.path if beside else None)
 
 
-def _quantisation(config: Config, folder: Folder) -> Quantisation | None:
-    return read_quantisation(config, read_config(folder.path / MODELOPT_FILE) if folder.has(MODELOPT_FILE) else None)
+def _modelopt(folder: Folder) -> Config | None:
+    return read_config(folder.path / MODELOPT_FILE) if folder.has(MODELOPT_FILE) else None
 
 
 def _from_folder(name: str, folder: Folder) -> Checkpoint:
@@ -190,7 +189,7 @@ def _whole_model(name: str, folder: Folder) -> Checkpoint:
                 f"the folder {folder.path} has weights ({found}) but no {CONFIG_FILE}; put the model's beside them"
             )
     config = read_config(folder.path / CONFIG_FILE)
-    return Checkpoint(name, config, _quantisation(config, folder), folder)
+    return Checkpoint(name, config, _modelopt(folder), folder)
 
 
 def _named_base(adapter: Folder, config: AdapterConfig) -> Folder:

@@ -6,52 +6,28 @@ Activations and the KV cache are never quantised, whatever they say.
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from functools import cached_property
 from itertools import combinations
-from typing import Annotated, Literal
+from typing import Annotated
 
-from pydantic import BaseModel, Field, PositiveInt
+from pydantic import BaseModel, Field
 
 from kogen.checkpoint.config import Config
-from kogen.ir.weights import Encoding
+from kogen.checkpoint.stored import Declared, StoredFormat
+from kogen.errors import CheckpointError
 
 MAX_EXPRESSION_CHARACTERS = 100_000
 _KEY = "quantization_config"
 _REGULAR = "re:"  # How compressed-tensors marks a regular expression.
 _WILDCARDS = frozenset("*?[")
-_METHODS = ("fp8", "fbgemm_fp8", "compressed-tensors", "mxfp4", "modelopt")
-_MODELOPT_BLOCKS = "FP8_PB_WO"
-_MODELOPT_ALGORITHMS = ("FP8", "FP8_PER_CHANNEL_PER_TOKEN", _MODELOPT_BLOCKS)
-_Block = Annotated[list[PositiveInt], Field(min_length=2, max_length=2)]
+_MODELOPT = "modelopt"
 
 
-class _Scheme(BaseModel):
-    """Of a group of compressed-tensors."""
-
-    type: Literal["float"]
-    num_bits: Literal[8]
-    symmetric: Literal[True] = True
-    strategy: Literal["tensor", "channel", "block"]
-    block_structure: _Block | None = None
-
-
-class _Group(BaseModel):
-    weights: _Scheme
-
-
-class _Experts(BaseModel):
-    """DeepSeek-V4 has this key beside `quantization_config`, and other files within it."""
-
-    expert_dtype: Literal["fp8", "fp4"] | None = None
-
-
-class _Settings(_Experts):
-    fmt: Literal["e4m3"] = "e4m3"
-    format: Literal["float-quantized", "naive-quantized"] = "float-quantized"
-    weight_block_size: _Block | None = None
-    config_groups: dict[str, _Group] = {}
+class _Settings(BaseModel):
     modules_to_not_convert: list[str] | None = None
     ignored_layers: list[str] | None = None
     ignore: list[str] | None = None
@@ -62,18 +38,15 @@ class _ModelOpt(BaseModel):
     """Without an algorithm, only the KV cache is quantised. Its own file and `config.json` each name the list."""
 
     quant_algo: str | None
-    group_size: PositiveInt | None = None
     exclude_modules: list[str] | None = None
     ignore: list[str] | None = None
 
 
 @dataclass(frozen=True)
 class Quantisation:
-    """A `block` is the rows and columns of FP8 that share a scale. `skipped` are patterns of modules that are wide."""
+    """`skipped` are patterns of the modules that stay in 16 bits."""
 
-    dense: Encoding | None
-    experts: Encoding
-    block: tuple[int, int] | None
+    declared: Declared
     skipped: tuple[str, ...]
 
     @cached_property
@@ -97,47 +70,53 @@ def _matches(name: str, pattern: str) -> bool:
     return fnmatchcase(f".{name}.", f"*.{pattern}.*")
 
 
-def read_quantisation(config: Config, modelopt: Config | None = None) -> Quantisation | None:
+def read_quantisation(config: Config, modelopt: Config | None, formats: Sequence[StoredFormat]) -> Quantisation | None:
     """`modelopt` is `hf_quant_config.json`. It wins, since a model quantised again may keep its old config."""
-    if modelopt and (found := _read_modelopt(modelopt)):
+    if modelopt and (found := _read_modelopt(modelopt, formats)):
         return found
     if not (given := config.get(_KEY)):
         return None
-    method, known = given.get("quant_method") if isinstance(given, dict) else None, ", ".join(_METHODS)
-    if isinstance(given, dict) and (method == "modelopt" or "quant_algo" in given or "quantization" in given):
-        return _read_modelopt(config, _KEY)
+    methods = [*dict.fromkeys(method for one in formats for method in one.methods), _MODELOPT]
+    method, known = given.get("quant_method") if isinstance(given, dict) else None, ", ".join(methods)
+    if isinstance(given, dict) and (method == _MODELOPT or "quant_algo" in given or "quantization" in given):
+        return _read_modelopt(config, formats, _KEY)
     if method is None:
         raise config.fault(_KEY, f"it has no quant_method, so the format of the weights is unknown; known: {known}")
-    if method not in _METHODS:
+    if method not in methods:
         raise config.fault(_KEY, f"weights quantised by {method!r:.60} are not supported; known: {known}")
     settings = config.parse(_Settings, _KEY)
-    sizes = (settings.weight_block_size, *(group.weights.block_structure for group in settings.config_groups.values()))
-    if len(blocks := {(size[0], size[1]) for size in sizes if size}) > 1:
-        raise config.fault(_KEY, "its scales have blocks of several sizes; kogen reads one")
+    declared = _declared([one for one in formats if method in one.methods], config, (_KEY,), method)
     skipped = (*(settings.modules_to_not_convert or ()), *(settings.ignored_layers or ()), *(settings.ignore or ()))
     _check_patterns(config, _KEY, skipped)
-    halved = method == "mxfp4" or (settings.expert_dtype or config.parse(_Experts).expert_dtype) == "fp4"
-    dense: Encoding | None = None if method == "mxfp4" else "fp8"
-    return Quantisation(dense, "mxfp4" if halved else "fp8", next(iter(blocks), None), skipped)
+    return Quantisation(declared, skipped)
 
 
-def _read_modelopt(config: Config, *keys: str) -> Quantisation | None:
+def _declared(formats: Sequence[StoredFormat], config: Config, keys: tuple[str, ...], method: str) -> Declared:
+    """By the first of these formats that accepts the settings. If none does, the last one says why."""
+    for stored_format in formats[:-1]:
+        with suppress(CheckpointError):
+            return stored_format.declared(config, keys, method)
+    return formats[-1].declared(config, keys, method)
+
+
+def _read_modelopt(config: Config, formats: Sequence[StoredFormat], *keys: str) -> Quantisation | None:
     """The settings are under `keys`, or one level down."""
     inner = config.get(keys[0]).get("quantization") if keys else config.get("quantization")
     keys = (*keys, "quantization") if inner else keys
     settings, blamed = config.parse(_ModelOpt, *keys), keys[0] if keys else "quant_algo"
     if settings.quant_algo is None:
         return None
-    if (algorithm := settings.quant_algo.upper()) not in _MODELOPT_ALGORITHMS:
+    algorithm = settings.quant_algo.upper()
+    if not (reading := [one for one in formats if algorithm in one.modelopt_algorithms]):
+        known = ", ".join(name for one in formats for name in one.modelopt_algorithms)
         raise config.fault(
             blamed,
             f"weights quantised by ModelOpt to {settings.quant_algo!r:.60} are not supported; known: "
-            f"{', '.join(_MODELOPT_ALGORITHMS)}. Use the model's FP8 checkpoint, or its 16-bit one with --weights fp8",
+            f"{known}. Use the model's FP8 checkpoint, or its 16-bit one with --weights fp8",
         )
     skipped = (*(settings.exclude_modules or ()), *(settings.ignore or ()))
     _check_patterns(config, blamed, skipped)
-    size = settings.group_size or 128
-    return Quantisation("fp8", "fp8", (size, size) if algorithm == _MODELOPT_BLOCKS else None, skipped)
+    return Quantisation(_declared(reading, config, keys, algorithm), skipped)
 
 
 def _check_patterns(config: Config, key: str, patterns: tuple[str, ...]) -> None:

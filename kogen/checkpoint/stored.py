@@ -1,82 +1,154 @@
-"""The forms in which a checkpoint stores one weight: wide, FP8 with scales, or MXFP4."""
+"""How a checkpoint stores one weight: as plain numbers, or in one of the quantised formats of kogen/encodings."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
-from kogen.checkpoint.codes import E8M0_BIAS, LARGEST_MXFP4_SCALE, Coded
+from kogen.checkpoint.config import Config
 from kogen.checkpoint.names import Fused, fused, spellings, unfused
 from kogen.checkpoint.shards import FLOATS, INTEGERS, Entry
 from kogen.errors import CheckpointError
-from kogen.ir.weights import GROUP_COLUMNS, Encoding, Weight
+from kogen.ir.encoding import Encoding, QuantisedMatrix
+from kogen.ir.weights import Weight
 
-_FP8_SCALES = ("_scale_inv", "_scale", "_weight_scale")  # All multiply, whatever their names say.
-_PAIRS = ("I8", "U8")
-_EXPONENTS = ("U8", "F8_E8M0")
-_E8M0_NAN = 0xFF
+_SCALE_ENDINGS = ("_scale_inv", "_scale", "_weight_scale")  # All multiply, whatever their names say.
 
 
 @dataclass(frozen=True)
 class Stored:
-    """A scale serves `block` rows and columns. The `encoding` of FP8 is `fp8`, whatever its block.
+    """If the weight is quantised, a scale serves `block` rows and columns.
 
-    `scales` is [layers, rows of blocks, columns of blocks], with one layer if all of a stack share it. The tensor is
-    `stacked` if it has a layer for each expert or lane. The weight's row 0 is its row `first_row`.
+    The tensor is `stacked` if it has a layer for each expert or lane. The weight's row 0 is its row `first_row`.
     """
 
     entry: Entry
     encoding: Encoding | None = None
-    scales: Entry | None = None
     block: tuple[int, int] = (1, 1)
     stacked: bool = False
     first_row: int = 0
+    name: str = ""  # That of the tensor in 16 bits, which a quantised one may not share.
 
     @property
     def entries(self) -> list[Entry]:
-        return [self.entry, self.scales] if self.scales else [self.entry]
+        return [self.entry]
 
     def values(self, weight: Weight) -> NDArray[Any]:
-        """The whole rows of `weight.read_rows`, in the file's type. Quantised ones are widened to fp32."""
-        if self.encoding:
-            return self.coded(weight).values()
+        """The whole rows of `weight.read_rows`, in the file's type. Quantised ones are dequantised to fp32."""
         if weight.role == "table":
             return self.entry.read(layer=self._layer(weight)).reshape(-1)[weight.read_rows]
         return self.entry.read(stored_rows(weight, self.first_row), self._layer(weight), weight.transposed)
-
-    def coded(self, weight: Weight) -> Coded:
-        """The same rows, as they are stored."""
-        assert self.encoding and self.scales
-        layer, rows = self._layer(weight), stored_rows(weight, self.first_row)
-        codes = self.entry.read(rows, layer, weight.transposed and self.encoding == "fp8")
-        numbers = np.arange(rows.start, rows.stop, rows.step) if isinstance(rows, slice) else rows
-        blocks, block_of_row = np.unique(numbers // self.block[0], return_inverse=True)
-        scales = self.scales.read(blocks, layer if self.scales.shape[0] > 1 else (0,))[block_of_row]
-        if self.encoding == "mxfp4":
-            scales = scales.view(np.uint8)
-            _check_exponents(self.scales, scales)
-        else:
-            scales = scales.view(ml_dtypes.float8_e8m0fnu) if self.scales.dtype in _EXPONENTS else scales
-            scales = scales.astype(np.float32)
-        return Coded(self.encoding, codes.reshape(len(codes), -1), scales, self.block[1])
 
     def _layer(self, weight: Weight) -> tuple[int, ...]:
         return (weight.rank if weight.lanes else weight.expert,) if self.stacked else ()
 
 
-def _check_exponents(entry: Entry, scales: NDArray[np.uint8]) -> None:
-    if (largest := int(scales.max())) > LARGEST_MXFP4_SCALE:
-        found = "that is NaN" if largest == _E8M0_NAN else f"of 2^{largest - E8M0_BIAS}"
+@dataclass(frozen=True, kw_only=True)
+class StoredQuantised(Stored, ABC):
+    """`scales` is [layers, rows of blocks, columns of blocks], with one layer if all of a stack share it.
+
+    A format with further tensors, such as zero points, adds them as fields and to `entries`.
+    """
+
+    scales: Entry
+
+    @property
+    def entries(self) -> list[Entry]:
+        return [self.entry, self.scales]
+
+    @abstractmethod
+    def quantised(self, weight: Weight) -> QuantisedMatrix:
+        """The whole rows of `weight.read_rows`. Damaged codes or scales are refused."""
+
+    def values(self, weight: Weight) -> NDArray[Any]:
+        return self.quantised(weight).values()
+
+    def read_codes(self, weight: Weight, transposed: bool) -> NDArray[Any]:
+        """[rows, bytes]"""
+        codes = self.entry.read(stored_rows(weight, self.first_row), self._layer(weight), transposed)
+        return codes.reshape(len(codes), -1)
+
+    def read_scales(self, weight: Weight) -> NDArray[Any]:
+        """[rows, groups], in the file's type."""
+        rows = stored_rows(weight, self.first_row)
+        numbers = np.arange(rows.start, rows.stop, rows.step) if isinstance(rows, slice) else rows
+        blocks, block_of_row = np.unique(numbers // self.block[0], return_inverse=True)
+        scales = self.scales.read(blocks, self._layer(weight) if self.scales.shape[0] > 1 else (0,))
+        return np.asarray(scales[block_of_row])
+
+
+@dataclass(frozen=True)
+class Form:
+    """A matrix's encoding, and the columns that share a scale in the checkpoint. None means the whole row."""
+
+    encoding: Encoding
+    scale_columns: int | None
+
+
+@dataclass(frozen=True)
+class Declared:
+    """What a checkpoint's settings say of its matrices. A `block` is the rows and columns that share a scale."""
+
+    dense: Form | None
+    experts: Form
+    block: tuple[int, int] | None
+
+
+@dataclass(frozen=True)
+class Search:
+    """Where a matrix is looked for. One that is fused from several `parts` may have a scale for each."""
+
+    entries: Mapping[str, Entry]
+    block: tuple[int, int] | None
+    parts: int
+
+    def scales_of(self, codes: Entry) -> Entry:
+        """Under any of the names that publishers give them."""
+        names = [*(codes.name + ending for ending in _SCALE_ENDINGS), codes.name.removesuffix("weight") + "scale"]
+        return self.first_of(codes, names)
+
+    def first_of(self, codes: Entry, scale_names: Sequence[str]) -> Entry:
+        if found := next((self.entries[name] for name in scale_names if name in self.entries), None):
+            return found
         raise CheckpointError(
-            f"{entry.file}: {entry.name} has a scale {found}, and the limit is 2^{LARGEST_MXFP4_SCALE - E8M0_BIAS}; "
-            "the checkpoint is probably damaged, so download or quantise it again"
+            f"{codes.file}: {codes.name} has no scales; the checkpoint lacks {' or '.join(scale_names)}"
         )
+
+
+class StoredFormat(ABC):
+    """How checkpoints declare and store quantised matrices. Several formats may lead to one `Encoding`."""
+
+    @property
+    @abstractmethod
+    def methods(self) -> Sequence[str]:
+        """The values of `quant_method` that may mean it."""
+
+    @property
+    @abstractmethod
+    def modelopt_algorithms(self) -> Sequence[str]:
+        """The values of ModelOpt's `quant_algo` that mean it, in capitals."""
+
+    @property
+    @abstractmethod
+    def element_types(self) -> Sequence[str]:
+        """The safetensors types that it reads from a tensor with the 16-bit one's name and shape."""
+
+    @abstractmethod
+    def declared(self, config: Config, keys: tuple[str, ...], method: str) -> Declared:
+        """Reads the settings under `keys`, which name this method or algorithm.
+
+        If it refuses them, the next format with the same method is tried.
+        """
+
+    @abstractmethod
+    def find(self, name: str, weight: Weight, search: Search) -> StoredQuantised | None:
+        """The matrix, or None if it is not in this format. One with a wrong shape or without scales is refused."""
 
 
 def stored_rows(weight: Weight, first: int = 0) -> slice | NDArray[Any]:
@@ -89,80 +161,11 @@ def stored_rows(weight: Weight, first: int = 0) -> slice | NDArray[Any]:
     return slice(stored[0], stored[-1] + 1, pattern.period) if pattern.run == 1 else stored
 
 
-def find_fused(
-    fused: Fused, weight: Weight, entries: Mapping[str, Entry], block: tuple[int, int] | None
-) -> Stored | None:
-    """An expert's matrix, in the tensor that has those of all experts."""
-    if weight.role != "matrix" or weight.transposed or not weight.experts:
-        return None
-    rows, columns = weight.shape
-    stacked = replace(weight, names=(fused.name,), shape=(fused.parts * rows, columns))
-    if not (stored := find_stored(fused.name, stacked, entries, block, fused.parts)):
-        return None
-    if stored.scales and stored.block == block and fused.parts > 1 and rows % stored.block[0]:
-        raise CheckpointError(
-            f"{stored.scales.file}: {stored.scales.name} has blocks of {stored.block[0]} rows, and an expert's gate "
-            f"has {rows}, so it is unclear where its scales end; save the checkpoint with a tensor for each expert"
-        )
-    return replace(stored, first_row=fused.part * rows)
-
-
-def find_unfused(
-    name: str, weight: Weight, entries: Mapping[str, Entry], block: tuple[int, int] | None
-) -> Stored | None:
-    """The reverse: one matrix of the fused tensor `name`, in a checkpoint that has a tensor for each."""
-    names = unfused(name, weight.expert)
-    if not names or weight.role != "matrix" or weight.transposed or weight.pattern or not weight.experts:
-        return None
-    rows = weight.shape[0] // len(names)
-    if not rows or (part := weight.start // rows) != (weight.stop - 1) // rows:
-        return None
-    stored = find_stored(names[part], replace(weight, shape=(rows, weight.shape[1]), experts=0), entries, block)
-    return stored and replace(stored, first_row=-part * rows)
-
-
-def find_stored(
-    name: str, weight: Weight, entries: Mapping[str, Entry], block: tuple[int, int] | None, parts: int = 1
-) -> Stored | None:
-    """None if the checkpoint lacks it. One of another shape, or an unknown type, is refused.
-
-    A matrix that is fused from several `parts` may have a scale for each.
-    """
-    stored = _find_form(name, weight, entries, block, parts)
-    return stored and replace(stored, stacked=weight.stored_shape != weight.shape)
-
-
-def _find_form(
-    name: str, weight: Weight, entries: Mapping[str, Entry], block: tuple[int, int] | None, parts: int
-) -> Stored | None:
-    matrix = weight.role == "matrix"
-    if name not in entries:
-        return _mxfp4(name, weight, entries) if matrix and f"{name}_blocks" in entries else None
-    entry = entries[name]
-    paired = matrix and not weight.transposed and entry.dtype in _PAIRS
-    if paired and (_scale_name(entry) in entries or _is_halved(entry, weight)):
-        return _paired_mxfp4(entry, weight, entries)
-    _require(entry, weight.stored_shape, INTEGERS if weight.bound else (*FLOATS, "F8_E4M3") if matrix else (*FLOATS,))
-    return _fp8(entry, weight, entries, block, parts) if entry.dtype == "F8_E4M3" else Stored(entry)
-
-
-def _is_halved(entry: Entry, weight: Weight) -> bool:
-    return entry.shape == (*weight.stored_shape[:-1], weight.shape[-1] // 2)
-
-
-def _scale_name(entry: Entry) -> str:
-    return entry.name.removesuffix("weight") + "scale"
-
-
-def _scale_names(entry: Entry) -> list[str]:
-    return [*(entry.name + ending for ending in _FP8_SCALES), _scale_name(entry)]
-
-
-def _in_layers(scales: Entry, rows: int, columns: int) -> Entry:
+def in_layers(scales: Entry, rows: int, columns: int) -> Entry:
     return replace(scales, shape=(math.prod(scales.shape) // (rows * columns), rows, columns))
 
 
-def _require(entry: Entry, shape: tuple[int, ...], types: tuple[str, ...]) -> None:
+def require(entry: Entry, shape: tuple[int, ...], types: Sequence[str]) -> None:
     if entry.shape != shape:
         raise CheckpointError(
             f"{entry.file}: {entry.name} is {list(entry.shape)}, but config.json and the architecture "
@@ -172,70 +175,17 @@ def _require(entry: Entry, shape: tuple[int, ...], types: tuple[str, ...]) -> No
         raise CheckpointError(f"{entry.file}: {entry.name} is {entry.dtype}; kogen reads {', '.join(types)}")
 
 
-def _scales_of(entry: Entry, names: list[str], entries: Mapping[str, Entry]) -> Entry:
-    if found := next((entries[name] for name in names if name in entries), None):
-        return found
-    raise CheckpointError(f"{entry.file}: {entry.name} has no scales; the checkpoint lacks {' or '.join(names)}")
-
-
-def _mxfp4_groups(entry: Entry, weight: Weight) -> int:
-    columns, group = weight.shape[not weight.transposed], GROUP_COLUMNS["mxfp4"]
-    if columns % group:
-        raise CheckpointError(f"{entry.file}: {entry.name} is MXFP4, but {group} does not divide its {columns} columns")
-    return columns // group
-
-
-def _mxfp4(name: str, weight: Weight, entries: Mapping[str, Entry]) -> Stored:
-    """Its rows are the outputs, also where the wide form is transposed."""
-    blocks, group = entries[f"{name}_blocks"], GROUP_COLUMNS["mxfp4"]
-    scales = _scales_of(blocks, [f"{name}_scales"], entries)
-    shape = (*weight.stored_shape[:-2], weight.shape[weight.transposed], _mxfp4_groups(blocks, weight))
-    _require(blocks, (*shape, group // 2), ("U8",))
-    _require(scales, shape, _EXPONENTS)
-    return Stored(blocks, "mxfp4", _in_layers(scales, *shape[-2:]), (1, group))
-
-
-def _paired_mxfp4(entry: Entry, weight: Weight, entries: Mapping[str, Entry]) -> Stored:
-    """Under the wide form's name, with two codes a byte."""
-    scales, group = _scales_of(entry, _scale_names(entry), entries), GROUP_COLUMNS["mxfp4"]
-    rows, groups = weight.stored_shape[:-1], _mxfp4_groups(entry, weight)
-    _require(entry, (*rows, groups * group // 2), _PAIRS)
-    _require(scales, (*rows, groups), _EXPONENTS)
-    return Stored(entry, "mxfp4", _in_layers(scales, rows[-1], groups), (1, group))
-
-
-def _fp8(
-    entry: Entry, weight: Weight, entries: Mapping[str, Entry], block: tuple[int, int] | None, parts: int
-) -> Stored:
-    scales = _scales_of(entry, _scale_names(entry), entries)
-    rows, columns = weight.shape[::-1] if weight.transposed else weight.shape
-    blocks: dict[tuple[int, ...], tuple[int, int]] = {}  # For each shape of a matrix's scales, what one serves.
-    if weight.transposed:
-        blocks[1, rows] = (1, columns)
-    else:
-        blocks[parts,] = blocks[parts, 1] = (rows // parts, columns)
-        blocks[rows,] = blocks[rows, 1] = (1, columns)
-    blocks[()] = blocks[1,] = blocks[1, 1] = (rows, columns)
-    if block and not weight.transposed:
-        down, across = -(-rows // block[0]), -(-columns // block[1])
-        blocks[down, across] = blocks[down, 1, across, 1] = block  # The second is ModelOpt's.
-    stack = weight.stored_shape[:-2] if scales.shape not in ((), (1,)) else ()
-    own = scales.shape[len(stack) :]
-    if own not in blocks:
-        raise CheckpointError(
-            f"{scales.file}: {scales.name} is {list(scales.shape)}, which is no scale for the whole, each row or each "
-            f"block of {list(entry.shape)}; check weight_block_size in config.json"
-        )
-    _require(scales, (*stack, *own), (*FLOATS, *_EXPONENTS))
-    height, width = blocks[own]
-    return Stored(entry, "fp8", _in_layers(scales, -(-rows // height), -(-columns // width)), (height, width))
-
-
 class Tensors:
-    """Those of one checkpoint. `family` is its model_type, and `block` that of its FP8 scales."""
+    """Those of one checkpoint. `family` is its model_type, and `block` what its settings say that a scale serves."""
 
-    def __init__(self, entries: Mapping[str, Entry], family: str, block: tuple[int, int] | None = None) -> None:
-        self.entries, self._family, self._block = entries, family, block
+    def __init__(
+        self,
+        entries: Mapping[str, Entry],
+        family: str,
+        formats: Sequence[StoredFormat],
+        block: tuple[int, int] | None = None,
+    ) -> None:
+        self.entries, self._family, self._formats, self._block = entries, family, formats, block
 
     def find(self, weight: Weight) -> list[Stored]:
         """One for each of its tied names that is there."""
@@ -248,12 +198,53 @@ class Tensors:
 
     def _find(self, name: str, weight: Weight) -> Stored | None:
         for spelling in spellings(self._family, name):
-            if stored := find_stored(spelling, weight, self.entries, self._block):
+            if stored := self._find_named(spelling, weight):
                 return stored
         for place in filter(None, map(fused, spellings(self._family, name))):
-            if stored := find_fused(place, weight, self.entries, self._block):
+            if stored := self._find_fused(place, weight):
                 return stored
         for spelling in spellings(self._family, name):
-            if stored := find_unfused(spelling, weight, self.entries, self._block):
+            if stored := self._find_unfused(spelling, weight):
                 return stored
         return None
+
+    def _find_named(self, name: str, weight: Weight, parts: int = 1) -> Stored | None:
+        """None if the checkpoint lacks it. One of another shape, or an unknown type, is refused."""
+        formats, search = self._formats if weight.role == "matrix" else (), Search(self.entries, self._block, parts)
+        stacked = weight.stored_shape != weight.shape
+        for stored_format in formats:
+            if stored := stored_format.find(name, weight, search):
+                return replace(stored, stacked=stacked, name=name)
+        if not (entry := self.entries.get(name)):
+            return None
+        quantised = [element for stored_format in formats for element in stored_format.element_types]
+        require(entry, weight.stored_shape, INTEGERS if weight.bound else (*FLOATS, *quantised))
+        return Stored(entry, stacked=stacked, name=name)
+
+    def _find_fused(self, fused: Fused, weight: Weight) -> Stored | None:
+        """An expert's matrix, in the tensor that has those of all experts."""
+        if weight.role != "matrix" or weight.transposed or not weight.experts:
+            return None
+        rows, columns = weight.shape
+        stacked = replace(weight, names=(fused.name,), shape=(fused.parts * rows, columns))
+        if not (stored := self._find_named(fused.name, stacked, fused.parts)):
+            return None
+        cuts_a_block = stored.block == self._block and fused.parts > 1 and rows % stored.block[0]
+        if isinstance(stored, StoredQuantised) and cuts_a_block:
+            raise CheckpointError(
+                f"{stored.scales.file}: {stored.scales.name} has blocks of {stored.block[0]} rows, and an expert's "
+                f"gate has {rows}, so it is unclear where its scales end; save the checkpoint with a tensor for each "
+                "expert"
+            )
+        return replace(stored, first_row=fused.part * rows)
+
+    def _find_unfused(self, name: str, weight: Weight) -> Stored | None:
+        """The reverse: one matrix of the fused tensor `name`, in a checkpoint that has a tensor for each."""
+        names = unfused(name, weight.expert)
+        if not names or weight.role != "matrix" or weight.transposed or weight.pattern or not weight.experts:
+            return None
+        rows = weight.shape[0] // len(names)
+        if not rows or (part := weight.start // rows) != (weight.stop - 1) // rows:
+            return None
+        stored = self._find_named(names[part], replace(weight, shape=(rows, weight.shape[1]), experts=0))
+        return stored and replace(stored, first_row=-part * rows)

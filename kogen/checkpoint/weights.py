@@ -12,10 +12,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kogen.checkpoint.adapter import Adapter
-from kogen.checkpoint.codes import Coded, quantise_fp8
 from kogen.checkpoint.merged import Merged
-from kogen.checkpoint.stored import Stored, Tensors
+from kogen.checkpoint.stored import Stored, StoredQuantised, Tensors
 from kogen.errors import CheckpointError
+from kogen.ir.encoding import QuantisedMatrix, Quantiser
 from kogen.ir.weights import Weight
 
 _COMPARED_ELEMENTS = 1 << 24
@@ -30,12 +30,12 @@ _SMOOTHING = "pre_quant_scale"
 class WeightFiles:
     """The `tensors` of a checkpoint, with its `adapter` merged into them. Several threads may read at once.
 
-    The wide matrices whose names are in `quantised` are read as if stored in FP8.
+    The 16-bit matrices whose names are in `quantisers` are quantised as they are read.
     """
 
     def __init__(self, folder: Path, tensors: Tensors, adapter: Adapter | None = None) -> None:
         self._folder, self.tensors, self._adapter = folder, tensors, adapter
-        self.quantised: set[tuple[str, ...]] = set()
+        self.quantisers: dict[tuple[str, ...], Quantiser] = {}
 
     def check(self, weights: Sequence[Weight]) -> None:
         """Refuse a checkpoint that lacks one of `weights`, or holds it in another shape or an unknown type."""
@@ -78,9 +78,9 @@ class WeightFiles:
         """The weight's rows, [rows, columns] or [rows], in the file's type. Quantised or merged ones are fp32."""
         return next(self.read_shards(weight, [weight.rank]))
 
-    def read_coded(self, weight: Weight) -> Coded:
+    def read_quantised(self, weight: Weight) -> QuantisedMatrix:
         """The same, of a weight that stays quantised."""
-        return next(self.read_coded_shards(weight, [weight.rank]))
+        return next(self.read_quantised_shards(weight, [weight.rank]))
 
     def read_shards(self, weight: Weight, ranks: Iterable[int]) -> Iterator[NDArray[Any]]:
         """What `read` gives on each of `ranks`. Rows whose columns they shard are read once for all of them."""
@@ -94,12 +94,12 @@ class WeightFiles:
                 else:
                     yield rows
 
-    def read_coded_shards(self, weight: Weight, ranks: Iterable[int]) -> Iterator[Coded]:
-        """The same for `read_coded`."""
+    def read_quantised_shards(self, weight: Weight, ranks: Iterable[int]) -> Iterator[QuantisedMatrix]:
+        """The same for `read_quantised`."""
         stored = self.stored(weight)
         assert weight.encoding
         for shards in _sharing_rows(weight, ranks):
-            rows = _coded(stored, shards[0]).rows(_repeating_last(shards[0]))
+            rows = self._quantised(stored, shards[0]).rows(_repeating_last(shards[0]))
             for shard in shards:
                 yield rows.columns(shard.read_columns, shard.columns, weight.encoding)
 
@@ -107,13 +107,19 @@ class WeightFiles:
         """Whole rows."""
         if weight.turned:
             return self._turned(stored, weight)
-        found = _coded(stored, weight).values() if weight.names in self.quantised else stored.values(weight)
+        found = self._quantised(stored, weight).values() if weight.names in self.quantisers else stored.values(weight)
         if weight.bound and not 0 <= found.min() <= found.max() < weight.bound:
             raise CheckpointError(
                 f"{stored.entries[0].file}: {stored.entries[0].name} has numbers from {found.min()} to {found.max()}, "
                 f"but there are {weight.bound} experts"
             )
         return found
+
+    def _quantised(self, stored: Stored | Merged, weight: Weight) -> QuantisedMatrix:
+        """Whole rows, so that a row has the same scales however it is sharded."""
+        if isinstance(stored, StoredQuantised):
+            return stored.quantised(weight)
+        return self.quantisers[weight.names](stored.values(weight))
 
     def _turned(self, stored: Stored | Merged, weight: Weight) -> NDArray[Any]:
         rows, height, depth = weight.read_rows, weight.shape[1], weight.all_columns
@@ -145,13 +151,6 @@ class WeightFiles:
                     f"{other.entry.file}: {other.entry.name} is tied to {first.entry.name} but differs from it; "
                     "set tie_word_embeddings to false in config.json"
                 )
-
-
-def _coded(stored: Stored | Merged, weight: Weight) -> Coded:
-    """Whole rows, so that a row has one scale however it is sharded."""
-    if isinstance(stored, Stored) and stored.encoding:
-        return stored.coded(weight)
-    return quantise_fp8(stored.values(weight))
 
 
 def _sharing_rows(weight: Weight, ranks: Iterable[int]) -> list[list[Weight]]:

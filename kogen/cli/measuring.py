@@ -18,7 +18,7 @@ from kogen.compiler.parallelism import Parallelism
 from kogen.engine.loading import open_runner
 from kogen.engine.sampling import SamplingOptions
 from kogen.errors import DeviceError, RequestError
-from kogen.models.narrowing import describe
+from kogen.models.quantising import describe
 from kogen.runtime.cards import find_card
 
 _count = click.IntRange(min=1)

@@ -16,8 +16,8 @@ from typing import Any
 import click
 
 from kogen.compiler.batching import DEFAULT_DRAFT_TOKENS, SPECULATIONS, Batching
+from kogen.encodings import QUANTISERS
 from kogen.ir.geometry import MAX_ROWS
-from kogen.models.narrowing import QUANTISERS
 from kogen.runtime.cards import DEVICES
 from kogen.runtime.simulator import Simulation
 
@@ -49,7 +49,9 @@ target = click.option(
 )
 arch = click.option("--arch", metavar="FILE.py", help="Your own architecture, written in the DSL.")
 weights = click.option(
-    "--weights", type=click.Choice(QUANTISERS, case_sensitive=False), help="Quantise wide weights at load. [as stored]"
+    "--weights",
+    type=click.Choice(list(QUANTISERS), case_sensitive=False),
+    help="Quantise 16-bit weights at load. [as stored]",
 )
 device = click.option("--device", type=click.Choice(DEVICES, case_sensitive=False), default="auto", show_default=True)
 compiling = _all(

@@ -24,7 +24,7 @@ from kogen.extras import require_extra
 from kogen.io.outputs import check_file
 from kogen.io.terminal import printable
 from kogen.ir.knobs import Settings
-from kogen.models.narrowing import describe
+from kogen.models.quantising import describe
 from kogen.models.source import Model, open_model
 from kogen.runtime.cards import choose_card, find_card
 from kogen.target.card import target_on

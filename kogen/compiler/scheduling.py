@@ -19,7 +19,7 @@ from kogen.errors import KogenError, ScheduleError, SpillError
 from kogen.ir.graph import Graph
 from kogen.ir.knobs import Settings, read_knobs
 from kogen.ir.schedule import Schedule
-from kogen.models.narrowing import note_wide, widen
+from kogen.models.quantising import in_16_bits, note_16_bit
 from kogen.models.shapes import SHAPES
 from kogen.models.source import Architecture, Model, ModelName
 from kogen.schedule.passes.sharding import shard
@@ -121,8 +121,8 @@ def plan_model(
     explicit, batching = dict(knobs or {}), batching or Batching()
     ranks = parallel.ranks(model.graph.lanes, target)
     drafter = draft.graph if draft else None
-    if drafter and model.weight_type == "fp16":  # Narrow weights go with bf16 alone.
-        drafter = widen(drafter)
+    if drafter and model.weight_type == "fp16":  # Quantised weights go with bf16 alone.
+        drafter = in_16_bits(drafter)
     if not batching.plan:
         _note_cut_scales(model.graph, ranks.count)
 
@@ -181,11 +181,11 @@ def plan_batch(
 
 
 def _note_cut_scales(graph: Graph, ranks: int) -> None:
-    narrow = {weight.names for weight in graph.weights if weight.encoding}
-    if narrow and ranks > 1:
+    quantised = {weight.names for weight in graph.weights if weight.encoding}
+    if quantised and ranks > 1:
         cut = (weight for weight in shard(graph, ranks).weights if weight.column_share and not weight.encoding)
         why = f"the shares of {ranks} ranks cut through a group of their columns"
-        note_wide((weight for weight in cut if weight.names in narrow), why)
+        note_16_bit((weight for weight in cut if weight.names in quantised), why)
 
 
 def _note_misfit(tuning: Tuning, error: KogenError) -> None:

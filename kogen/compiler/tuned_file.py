@@ -63,7 +63,7 @@ def shapes_of(graph: Graph) -> str:
     parts = [f"{len(graph.layers)} layers", *(f"{q}/{kv} heads of {size}" for q, kv, size in heads)]
     parts += (f"{count} experts a token" for count in sorted({route.width // 2 for route in graph.routes}))
     counts = sorted(Counter(tensors.values()).items())
-    parts += (f"{count} of {'x'.join(map(str, shape))}{narrow}" for (shape, narrow), count in counts)
+    parts += (f"{count} of {'x'.join(map(str, shape))}{encoded}" for (shape, encoded), count in counts)
     return ", ".join(parts)
 
 

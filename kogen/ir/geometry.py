@@ -8,7 +8,8 @@ bundle may lack pieces.
 
 from __future__ import annotations
 
-from kogen.ir.weights import GROUP_COLUMNS, Encoding, Weight
+from kogen.ir.encoding import Encoding
+from kogen.ir.weights import Weight
 from kogen.target.isa import CACHE_LINE_BYTES, FRAGMENT_ROWS, WIDEST_LOAD_BYTES
 
 ELEMENT_BYTES = 2
@@ -20,9 +21,6 @@ MAX_ROWS = FRAGMENT_ROWS  # Tokens that one matrix instruction serves.
 MAX_BATCH_VOCABULARY = 1 << 26  # The bits above a token's id tell the host about drafts.
 SLOTS = 2  # Of each exchange buffer, used in turn.
 MAX_LINKED_LAYERS = 250  # A slot between ranks may rest for a whole token, and its tag counts every region.
-CODE_BITS: dict[Encoding | None, int] = {None: 16, "fp8": 8, "fp8_blocks": 8, "mxfp4": 4}
-SCALE_BYTES: dict[Encoding, int] = {"fp8": 4, "fp8_blocks": 4, "mxfp4": 1}
-BUNDLE_PIECES: dict[Encoding, int] = {"fp8": 4, "fp8_blocks": 1, "mxfp4": 1}  # No block has fewer than 4 warps.
 
 
 def ceil_div(count: int, unit: int) -> int:
@@ -34,31 +32,26 @@ def round_up(count: int, unit: int) -> int:
 
 
 def piece_bytes(lanes: int, encoding: Encoding) -> int:
-    return TILE_ROWS * QUAD * lanes * CODE_BITS[encoding] // 8
-
-
-def bundle_groups(lanes: int, encoding: Encoding) -> int:
-    """The scales that a bundle has for each row. Every bundle of `fp8` repeats the row's one."""
-    return 1 if encoding == "fp8" else QUAD * lanes // GROUP_COLUMNS[encoding]
+    return TILE_ROWS * QUAD * lanes * encoding.bits // 8
 
 
 def scale_bytes(lanes: int, encoding: Encoding) -> int:
     """Of a bundle."""
-    return TILE_ROWS * bundle_groups(lanes, encoding) * SCALE_BYTES[encoding]
+    return TILE_ROWS * encoding.bundle_groups(QUAD * lanes) * encoding.scale_type.itemsize
 
 
 def tile_bytes(columns: int, lanes: int, encoding: Encoding | None = None) -> int:
     if encoding:
         pieces = ceil_div(columns, QUAD * lanes)
-        bundles = ceil_div(pieces, BUNDLE_PIECES[encoding])
+        bundles = ceil_div(pieces, encoding.bundle_pieces)
         return pieces * piece_bytes(lanes, encoding) + bundles * scale_bytes(lanes, encoding)
     return round_up(columns, lanes) * TILE_ROWS * ELEMENT_BYTES
 
 
 def stored_bytes(weight: Weight) -> float:
-    """As a checkpoint has it. The scales of FP8 are too few to count."""
+    """As a checkpoint has it."""
     elements = weight.rows * (weight.columns if weight.role == "matrix" else 1)
-    return elements * (CODE_BITS[weight.encoding] / 8 + (weight.encoding == "mxfp4") / GROUP_COLUMNS["mxfp4"])
+    return elements * (weight.encoding.bytes_per_weight if weight.encoding else ELEMENT_BYTES)
 
 
 def share_of(count: int, part: int, parts: int) -> range:
@@ -68,7 +61,7 @@ def share_of(count: int, part: int, parts: int) -> range:
 
 def packing(encoding: Encoding | None) -> int:
     """How many times a stage's columns one place in the ring holds."""
-    return CODE_BITS[None] // CODE_BITS[encoding]
+    return 8 * ELEMENT_BYTES // encoding.bits if encoding else 1
 
 
 def page_bytes(head_dim: int, lanes: int) -> int:

@@ -6,11 +6,11 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
+from kogen.ir.encoding import Encoding
 from kogen.ir.formula import terms_of
 from kogen.ir.geometry import ELEMENT_BYTES, QUAD, packing, stored_bytes, tile_bytes
 from kogen.ir.task import Router, Task
 from kogen.ir.values import Exchange, Link, Packed, RopeTable, Value
-from kogen.ir.weights import Encoding
 from kogen.target.isa import Strategy
 from kogen.target.schema import Target
 

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from kogen.ir.encoding import Encoding
 from kogen.ir.geometry import tile_bytes
 from kogen.ir.task import Router
 from kogen.ir.values import Packed
-from kogen.ir.weights import Encoding
 
 
 @dataclass(frozen=True)

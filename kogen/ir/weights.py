@@ -6,11 +6,10 @@ import math
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
+from kogen.ir.encoding import Encoding
+
 EXPERT = "*"  # Stands for an expert's number in a weight's name.
 Role = Literal["matrix", "gain", "bias", "table"]
-Encoding = Literal["fp8", "fp8_blocks", "mxfp4"]
-# The columns of a row that ranks cannot split. They share a scale; in `fp8`, so does the whole row.
-GROUP_COLUMNS: dict[Encoding, int] = {"fp8": 32, "fp8_blocks": 128, "mxfp4": 32}
 # The metadata of a field that the schedule's `settings` leave out, because it changes no result or is shown otherwise.
 UNLISTED = {"listed": False}
 

@@ -14,10 +14,12 @@ from kogen.checkpoint.adapter import WEIGHT_FILE, Adapter, may_change
 from kogen.checkpoint.config import Config, end_tokens, read_config
 from kogen.checkpoint.generation import GenerationConfig, read_generation_config
 from kogen.checkpoint.location import CONFIG_FILE, Checkpoint, locate, weights_passed_over
+from kogen.checkpoint.quantisation import Quantisation, read_quantisation
 from kogen.checkpoint.shards import read_entries
 from kogen.checkpoint.stored import Tensors
 from kogen.checkpoint.weights import WeightFiles
 from kogen.dsl.tracing import Forward, authors_error, trace_with_mtp
+from kogen.encodings import FORMATS, QUANTISERS
 from kogen.errors import CheckpointError, KogenError, ModelError
 from kogen.ir.graph import Graph
 from kogen.ir.weights import Weight
@@ -30,7 +32,7 @@ from kogen.models import (
     llama,
     mistral,
     mixtral,
-    narrowing,
+    quantising,
     qwen2,
     qwen3,
     qwen3_moe,
@@ -70,6 +72,7 @@ class Model:
     quantised: str | None = None  # What `--weights` asked for.
     mtp: Model | None = None  # Its own drafter, if that was asked for.
     generation: GenerationConfig = field(default_factory=GenerationConfig)  # Empty unless it was asked for.
+    declared_quantisation: Quantisation | None = None  # What its settings say of how the weights are stored.
 
     @property
     def folder(self) -> Path | None:
@@ -99,8 +102,9 @@ class Source:
         mtp: bool = False,
         generation: bool = False,
     ) -> None:
-        narrowing.check_request(quantised)
+        quantising.check_request(quantised)
         self.checkpoint = checkpoint = locate(model, SHAPES, weights)
+        self._quantisation = read_quantisation(checkpoint.config, checkpoint.modelopt, FORMATS)
         self._family, self._quantised = str(checkpoint.config.get("model_type")), quantised
         if arch is None and self._family not in FAMILIES:
             arch = otherwise
@@ -139,8 +143,8 @@ class Source:
         if adapter:  # Before the base model's download.
             adapter.check(_weights(graphs))
         base.fetch_weights(checkpoint.weight_files, progress)
-        block = checkpoint.quantisation.block if checkpoint.quantisation else None
-        tensors = Tensors(read_entries(base.path, checkpoint.weight_files), self._family, block)
+        block = self._quantisation.declared.block if self._quantisation else None
+        tensors = Tensors(read_entries(base.path, checkpoint.weight_files), self._family, FORMATS, block)
         files, used = WeightFiles(base.path, tensors, adapter), _weights(graphs)
         files.check(used)
         if unused := files.unused(used):
@@ -171,7 +175,11 @@ class Source:
         folder, settings = self.checkpoint.adapter, self.checkpoint.adapter_config
         if not (folder and settings):
             return self._plain()
-        adapter, config, graphs = Adapter(folder.path, settings, self._family), self.checkpoint.config, self._graphs
+        adapter, config, graphs = (
+            Adapter(folder.path, settings, self._family, FORMATS),
+            self.checkpoint.config,
+            self._graphs,
+        )
         if (vocabulary := adapter.vocabulary(graphs[0])) not in (None, config.get("vocab_size")):
             config = config.changed("vocab_size", vocabulary)
             graphs = self._trace(config)
@@ -180,18 +188,19 @@ class Source:
     def _model(self, config: Config, graphs: list[Graph], files: WeightFiles | None, named: tuple[int, ...]) -> Model:
         """`named` are the end tokens that its settings give."""
         checkpoint, quantised = self.checkpoint, self._quantised
-        name, stored = checkpoint.name, checkpoint.quantisation
+        name, stored = checkpoint.name, self._quantisation
         fp16 = config.get("dtype", config.get("torch_dtype")) == "float16"
         if files:
             fp16 = files.all_fp16(_weights(graphs))
         if stored or quantised or files:
-            graphs = [narrowing.narrow(graph, stored, files, bool(quantised), self._adapted) for graph in graphs]
+            at_load = QUANTISERS[quantised] if quantised else None
+            graphs = [quantising.choose_encodings(graph, stored, files, at_load, self._adapted) for graph in graphs]
             fp16 &= not any(weight.encoding for weight in _weights(graphs))  # MXFP4 and prefill need bf16.
         ends = tuple(token for token in named if 0 <= token < graphs[0].vocabulary)
         if files and (beyond := [token for token in named if token >= graphs[0].vocabulary]):
             _log.warning("the end token %d is beyond the vocabulary of %s, so it ends no reply", beyond[0], name)
         opened = Model(name, config, graphs[0], "fp16" if fp16 else "bf16", ends, checkpoint, files, quantised)
-        opened = replace(opened, generation=self._generation)
+        opened = replace(opened, generation=self._generation, declared_quantisation=stored)
         if not self._drafter:
             return opened
         return replace(opened, mtp=replace(opened, name=f"the MTP layer of {name}", graph=graphs[1]))

@@ -9,7 +9,7 @@ from typing import Any
 
 from kogen.io.terminal import printable
 from kogen.ir.schedule import Schedule
-from kogen.models.narrowing import describe
+from kogen.models.quantising import describe
 from kogen.pages.tables import kind_table, task_figures, task_table
 from kogen.plan.chip import Block, Chip
 from kogen.plan.forecast import CALIBRATED_ON, Forecast

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from kogen.io.terminal import printable
-from kogen.models.narrowing import describe
+from kogen.models.quantising import describe
 from kogen.pages.tables import Row, Table
 from kogen.plan import report
 from kogen.plan.scaling import SCHEMES, Point, Scaling, Scheme

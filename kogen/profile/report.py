@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from kogen.io.terminal import printable
-from kogen.models.narrowing import describe
+from kogen.models.quantising import describe
 from kogen.pages.tables import Table, kind_table, task_figures, task_table
 from kogen.profile.measurement import Profile
 from kogen.profile.recording import Timeline

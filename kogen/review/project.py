@@ -21,7 +21,7 @@ from kogen.compiler.yaml_knobs import read_settings, unquoted
 from kogen.errors import KogenError
 from kogen.io.documents import Document, Keys, read_yaml, suggestion
 from kogen.ir.knobs import Settings
-from kogen.models.narrowing import check_request
+from kogen.models.quantising import check_request
 from kogen.models.shapes import SHAPES
 from kogen.target.loading import bundled_targets, load_target
 from kogen.target.schema import Target

@@ -19,7 +19,7 @@ from kogen.ir.weights import Weight
 from kogen.render import abi
 from kogen.render.support import SUPPORT_THREADS, render_support
 from kogen.runtime.device import Device
-from kogen.runtime.layouts import NARROW, Layout
+from kogen.runtime.layouts import WEIGHT_TYPES, Layout
 
 _FILL_BLOCKS_PER_SM = 4
 _VECTOR_SPREAD = 0.1
@@ -107,7 +107,7 @@ class DeviceWeights:
             return np.asarray((random.integers(weight.bound, size=(count, 1)) + steps).reshape(-1) % weight.bound)
         drawn = random.normal(weight.role == "gain", _VECTOR_SPREAD, weight.all_rows)
         own: NDArray[Any] = drawn[np.minimum(rows.start + np.arange(weight.rows), rows[-1])]
-        return own.astype(NARROW[self.schedule.weight_type])
+        return own.astype(WEIGHT_TYPES[self.schedule.weight_type])
 
     def read(self, weight: Weight) -> NDArray[Any]:
         """A weight as the device holds it, [rows, columns] or [rows]."""
@@ -119,7 +119,7 @@ class DeviceWeights:
         size = tile_bytes(weight.columns, self._lanes, weight.encoding)
         tiles = data.reshape(-1, len(placed.weights), size)[:, placed.weights.index(weight)]
         if weight.encoding:
-            return self._layout.unpack_coded(tiles, weight.encoding).values()[: weight.rows, : weight.columns]
+            return self._layout.unpack_quantised(tiles, weight.encoding).values()[: weight.rows, : weight.columns]
         return self._layout.unpack(tiles, self.schedule.weight_type)[: weight.rows, : weight.columns]
 
 
@@ -152,7 +152,7 @@ def read_back(ranks: Sequence[DeviceWeights], weight: Weight) -> NDArray[Any]:
     held = ranks[0].placed
     if weight.on(0) in held:
         return ranks[weight.rank].read(weight)
-    whole = replace(weight, encoding=None)  # A share that cuts through a group of columns is wide.
+    whole = replace(weight, encoding=None)  # A share that cuts through a group of columns is 16-bit.
     dealt = next(
         x
         for x in held

@@ -91,7 +91,7 @@ def _pack(
 
     def tiles(weight: Weight) -> Iterator[NDArray[np.uint8]]:
         if weight.encoding:
-            return map(layout.pack_coded, files.read_coded_shards(weight, ranks))
+            return map(layout.pack_quantised, files.read_quantised_shards(weight, ranks))
         return (layout.pack(rows, weight_type) for rows in files.read_shards(weight, ranks))
 
     if piece.weights[0].role != "matrix":

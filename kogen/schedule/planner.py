@@ -63,7 +63,7 @@ def plan(
     pacing_tiles, routed = _pacing_tiles([*fused[1:-1], *drafted[1:-1]]), any(product.slots for product in products)
     grid = choose_grid(work, target, strategy, knobs, ranks.hosted, pacing_tiles, routed)
     encodings = {product.own_weight.encoding for product in products}
-    grid = replace(grid, encodings=tuple(sorted(encoding for encoding in encodings if encoding)))
+    grid = replace(grid, encodings=tuple(sorted(filter(None, encodings), key=str)))
     placement = place(grid, target, ranks.hosted)
     memory, count = DeviceMemory(lanes, placement), sum(len(tasks) for _, tasks in (*fused, *drafted))
     recall_bytes = round_up(graph.prologue.result.width * ELEMENT_BYTES, LANE_BYTES)

@@ -14,7 +14,7 @@ from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 import kogen
 import kogen.dsl as kg
-from kogen.checkpoint.codes import LARGEST_MXFP4_SCALE
+from kogen.encodings.mxfp4 import LARGEST_SCALE
 
 SIZE = 256
 COLUMNS = list(range(0, SIZE, 17))  # Each place in a lane's words, in every fragment.
@@ -24,7 +24,7 @@ ENCODINGS = {"fp8-blocks": {"fp8_blocks"}, "fp8-with-fp4-experts": {"fp8_blocks"
 
 
 def encodings(engine):
-    return {packed.first.encoding for packed in engine._runner.resident.schedule.packed} - {None}
+    return {packed.first.encoding.name for packed in engine._runner.resident.schedule.packed if packed.first.encoding}
 
 
 @on_machines(
@@ -137,7 +137,7 @@ def test_an_fp8_byte_or_scale_that_is_not_finite_is_an_error(machine, tmp_path, 
 def test_every_mxfp4_code_has_its_value_at_every_scale(machine, tmp_path):
     codes, _ = mxfp4(SIZE, SIZE)
     codes[:] = (torch.arange(SIZE)[:, None, None] + 7 * torch.arange(128).reshape(8, 16)) % 256
-    exponents = torch.arange(SIZE * 8).reshape(SIZE, 8) % (LARGEST_MXFP4_SCALE - 32) + 33  # Below, they underflow.
+    exponents = torch.arange(SIZE * 8).reshape(SIZE, 8) % (LARGEST_SCALE - 32) + 33  # Below, they underflow.
     scales = exponents.to(torch.uint8)
     with load_head(tmp_path, machine, codes.flatten(1).view(torch.int8), scales) as engine:
         assert encodings(engine) == {"mxfp4"}

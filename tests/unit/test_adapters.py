@@ -14,7 +14,7 @@ from safetensors.torch import load_file, save_file
 import kogen
 from kogen.bench.accuracy import relative_error
 from kogen.checkpoint import adapter_config
-from kogen.checkpoint.codes import quantise_fp8
+from kogen.encodings.fp8 import quantise_fp8
 from kogen.models.source import open_model
 from kogen.schedule.passes.sharding import shard
 
@@ -154,7 +154,7 @@ def test_a_quantised_base_is_widened_where_the_adapter_changes_it(narrow, tmp_pa
     for wide, weight in zip(model.graph.weights, quantised.graph.weights, strict=True):
         if weight.label == "o_proj":
             expected = quantise_fp8(model.files.read(wide)).values()
-            np.testing.assert_array_equal(quantised.files.read_coded(weight).values(), expected)
+            np.testing.assert_array_equal(quantised.files.read_quantised(weight).values(), expected)
 
 
 def test_an_adapter_for_a_4_bit_base_is_told_to_name_the_original(tiny, tmp_path, plain):

@@ -9,6 +9,7 @@ import pytest
 
 import kogen.dsl as kg
 from kogen.dsl.tracing import trace
+from kogen.encodings.fp8 import FP8
 from kogen.ir.knobs import Knobs
 from kogen.review.outline import read_outline
 from kogen.review.schedule_changes import schedule_changes
@@ -51,7 +52,7 @@ def latent(tokens, w, c):
 
 GRAPHS = {"grouped_query": trace(grouped_query, None), "latent": trace(latent, None)}
 # A field that the rule in `other` cannot change, or that it would make unsound.
-OTHERS = {"pairs": "halves", "scaling": "llama3", "last": 8, "encoding": "fp8", "groups": 2, "best": 2, "port": None}
+OTHERS = {"pairs": "halves", "scaling": "llama3", "last": 8, "encoding": FP8, "groups": 2, "best": 2, "port": None}
 OTHERS |= {"names": ("another name",), "theta": 1e4 + 0.001}
 # These follow from the graph's shape, so only the DSL can change them, and then the sizes in the schedule change.
 OTHERS |= dict.fromkeys(["delay", "parts", "experts", "lanes", "turned", "bound"])

@@ -10,20 +10,17 @@ from safetensors.torch import load_file
 from transformers.integrations.finegrained_fp8 import FP8Linear
 
 import kogen
-from kogen.checkpoint.codes import LARGEST_MXFP4_SCALE, Coded, quantise_fp8
-from kogen.ir.geometry import TILE_ROWS, tile_bytes
-from kogen.models.narrowing import widen
+from kogen.encodings.fp8 import quantise_fp8
+from kogen.models.quantising import in_16_bits
 from kogen.models.source import open_model
-from kogen.runtime.layouts import Layout
 from kogen.schedule.passes.sharding import shard
-from kogen.target.isa import GFX942, SM80
 
 Q_PROJ, DOWN = "model.layers.0.self_attn.q_proj.weight", "model.layers.1.mlp.experts.down_proj"
 ATTENTION = dict.fromkeys(["q_proj", "k_proj", "v_proj", "o_proj"], "fp8")
 
 
 def encodings(model):
-    return {weight.label: weight.encoding for weight in model.graph.weights if weight.encoding}
+    return {weight.label: weight.encoding.name for weight in model.graph.weights if weight.encoding}
 
 
 @pytest.mark.parametrize("case", NARROW_CASES)
@@ -31,14 +28,14 @@ def test_every_ranks_share_has_the_values_that_transformers_dequantises(narrow, 
     model, twin = (open_model(folder, None, weights=True) for folder in narrow(case))
     assert encodings(model) and "kogen" not in (record.name for record in caplog.records)
     assert open_model(narrow(case)[0], None, weights=False).graph.weights == model.graph.weights
-    assert widen(model.graph).weights == twin.graph.weights
+    assert in_16_bits(model.graph).weights == twin.graph.weights
     for ranks in (1, 2, 8):
         for weight in (one for whole in shard(model.graph, ranks).weights for one in whole.each_expert[-2:]):
             for own in {weight.on(0), weight.on(ranks // 2), weight.on(ranks - 1)}:
                 expected = twin.files.read(own)
                 np.testing.assert_array_equal(model.files.read(own).astype(np.float32), expected)
                 if own.encoding:
-                    np.testing.assert_array_equal(model.files.read_coded(own).values(), expected)
+                    np.testing.assert_array_equal(model.files.read_quantised(own).values(), expected)
 
 
 def test_the_test_checkpoints_are_laid_out_as_transformers_expects(narrow):
@@ -99,26 +96,6 @@ def test_quantising_keeps_zeros_and_hides_no_broken_weight(bad):
     assert not values[0].any() and np.isnan(values[1, 150])
 
 
-@pytest.mark.parametrize("isa", [SM80, GFX942], ids=lambda isa: isa.vendor)
-@pytest.mark.parametrize("encoding", ["fp8", "fp8_blocks", "mxfp4"])
-@pytest.mark.parametrize("rows", [1, TILE_ROWS, TILE_ROWS + 1])
-def test_packing_can_be_undone(isa, encoding, rows):
-    random, layout, lanes = np.random.default_rng(rows), Layout(isa.fragment), isa.lanes
-    for columns in (32, 4 * lanes - 32, 4 * lanes, 4 * lanes + 32, 16 * lanes, 36 * lanes + 32):
-        coded = quantise_fp8(random.normal(size=(rows, columns)))
-        if encoding == "fp8_blocks":
-            coded = Coded(encoding, coded.codes, random.random((rows, -(-columns // 128)), np.float32), 128)
-        if encoding == "mxfp4":
-            codes = random.integers(256, size=(rows, columns // 2), dtype=np.uint8)
-            scales = random.integers(LARGEST_MXFP4_SCALE + 1, size=(rows, columns // 32), dtype=np.uint8)
-            coded = Coded("mxfp4", codes, scales, 32)
-        tiles = layout.pack_coded(coded)
-        assert tiles.shape == (-(-rows // TILE_ROWS), tile_bytes(columns, lanes, encoding))
-        found = layout.unpack_coded(tiles, encoding).values()
-        np.testing.assert_array_equal(found[:rows, :columns], coded.values())
-        assert not found[rows:].any() and not found[:, columns:].any()
-
-
 def change(name, how):
     return lambda tensors: tensors.update({name: how(tensors[name]).contiguous()})
 
@@ -144,7 +121,7 @@ def test_a_damaged_checkpoint_is_refused_by_name(narrow, tmp_path, case, damage,
     with pytest.raises(kogen.CheckpointError, match=f"model.safetensors: .*{message}"):
         model = open_model(folder, None, weights=True)
         for weight in (one for whole in model.graph.weights if whole.encoding for one in whole.each_expert):
-            model.files.read_coded(weight)
+            model.files.read_quantised(weight)
 
 
 def compressed(**scheme):

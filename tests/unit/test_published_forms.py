@@ -35,7 +35,7 @@ def assert_same_weights(folder, twin):
     for ranks in (1, 2):
         for weight in (one for whole in shard(model.graph, ranks).weights for one in whole.each_expert[-3:]):
             own = weight.on(ranks - 1)
-            found = model.files.read_coded(own).values() if own.encoding else model.files.read(own)
+            found = model.files.read_quantised(own).values() if own.encoding else model.files.read(own)
             np.testing.assert_array_equal(found.astype("f4"), other.files.read(own).astype("f4"), str(weight))
     return model
 
@@ -197,7 +197,7 @@ def test_what_modelopt_itself_exports_is_within_fp8_of_the_original(tmp_path, ca
     assert open_model(tmp_path / "m", None, weights=False).graph.weights == found.graph.weights
     assert any(weight.encoding for weight in found.graph.weights) and "does not use" not in caplog.text
     for weight in (one for whole in found.graph.weights for one in whole.each_expert):
-        values = found.files.read_coded(weight).values() if weight.encoding else found.files.read(weight)
+        values = found.files.read_quantised(weight).values() if weight.encoding else found.files.read(weight)
         # e4m3 rounds by up to 2^-4, after ModelOpt has divided in bf16.
         np.testing.assert_allclose(values.astype("f4"), expected.files.read(weight).astype("f4"), 0.07, 1e-5)
 

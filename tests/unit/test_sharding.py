@@ -100,7 +100,7 @@ def test_a_rank_has_its_share_of_the_matrices(shape):
             return 1
         if label in ("k_proj", "v_proj"):
             return Fraction(1, min(ranks, SHAPES[shape].get("num_key_value_heads", 8)))
-        if label in {weight.label for weight in graph.weights if weight.encoding == "mxfp4"}:
+        if label in {weight.label for weight in graph.weights if str(weight.encoding) == "mxfp4"}:
             groups = SHAPES[shape]["intermediate_size"] // 32
             return Fraction(math.ceil(groups / ranks), groups)
         return Fraction(graph.lanes, ranks)

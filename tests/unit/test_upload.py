@@ -67,12 +67,12 @@ def test_each_rank_gets_its_shards_and_no_byte_is_read_to_be_dropped(narrow, mon
     for weight in matrices:
         for rank in ranks[::7]:
             own = weight.on(rank.rank)
-            expected = files.read_coded(own).values() if own.encoding else files.read(own)
+            expected = files.read_quantised(own).values() if own.encoding else files.read(own)
             np.testing.assert_allclose(rank.read(weight).astype("f4"), expected.astype("f4"), 2**-8)
         stored = files.stored(weight)
         # Rows that ranks share, whole or by columns, are read once for all of them.
         rows = weight.rows * (8 if weight.row_share else 1)
-        wanted[stored.entry] += rows * weight.all_columns // (2 if stored.encoding == "mxfp4" else 1)
+        wanted[stored.entry] += rows * weight.all_columns // (2 if str(stored.encoding) == "mxfp4" else 1)
     found = Counter()
     for entry, size in reads:
         found[entry] += size

@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 from safetensors.numpy import save_file
 
+from kogen.encodings.mxfp4 import MXFP4
 from kogen.ir.weights import Weight
 from kogen.models.source import open_model
 
@@ -68,7 +69,7 @@ def write_checkpoint(name: str, folder: Path, arch: str | None) -> None:
 
 def _tensors(weight: Weight, element: Any) -> dict[str, NDArray[Any]]:
     name, shape = weight.stored_names[0], weight.stored_shape
-    if weight.encoding == "mxfp4":
+    if weight.encoding == MXFP4:
         rows, columns = reversed(weight.shape) if weight.transposed else weight.shape
         groups = (*shape[:-2], rows, columns // _MXFP4_GROUP)
         return {

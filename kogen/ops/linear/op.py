@@ -11,7 +11,7 @@ import numpy as np
 from kogen.ir.graph import Node
 from kogen.ir.meaning import Interpreter
 from kogen.ir.op import Array, Kind
-from kogen.ir.weights import GROUP_COLUMNS, Pattern, Share, Weight
+from kogen.ir.weights import Pattern, Share, Weight
 from kogen.ops.core.functions import vector
 from kogen.ops.core.tensor import Parameter, Tensor, flat, make, natural, plain, positive, refuse, route_of, weight_of
 from kogen.ops.lanes.op import all_reduce
@@ -95,5 +95,5 @@ def _project(x: Array, matrix: Array, groups: int) -> Array:
 def _with_columns(weight: Weight, share: Share) -> Weight:
     """A matrix goes back to 16 bits if its shares cut through a group of its columns."""
     starts = (start for start, stop in share.spans if start < stop)
-    whole = weight.encoding and all(start % GROUP_COLUMNS[weight.encoding] == 0 for start in starts)
+    whole = weight.encoding and all(start % weight.encoding.group_columns == 0 for start in starts)
     return replace(weight, column_share=share, encoding=weight.encoding if whole else None)

@@ -22,8 +22,7 @@ def advance(task: Projection, clock: Clock) -> None:
         everyones = stream.step_bytes(clock.grid.lanes, clock.rows)
         interval = max(clock.read(everyones / stages), clock.round_trip / clock.schedule.stream.copies_in_flight)
         if task.encoding:
-            decoding = costs.mxfp4_cycles if task.encoding == "mxfp4" else costs.fp8_cycles
-            stage_cycles += decoding * task.operand.stages / places
+            stage_cycles += task.encoding.decode_cycles(costs) * task.operand.stages / places
     if task.route:
         clock.served = max(clock.served, clock.routed_at + clock.round_trip - interval)
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import reduce
 from itertools import accumulate
 
+from kogen.ir.encoding import Encoding
 from kogen.ir.formula import Formula, Infix
 from kogen.ir.geometry import QUAD, TILE_ROWS, ceil_div, packing
 from kogen.ir.graph import Node
@@ -14,7 +15,6 @@ from kogen.ir.op import Kind, Op
 from kogen.ir.scope import Context, Cut, Scope
 from kogen.ir.task import Output, Task
 from kogen.ir.terms import Received, VectorLoad
-from kogen.ir.weights import Encoding
 from kogen.ops.projection.sweep import Sweep
 from kogen.ops.projection.task import Projection
 from kogen.ops.projection.terms import Dot, Reduction

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from kogen.ir.clock import Clock
+from kogen.ir.encoding import Encoding
 from kogen.ir.formula import Formula, find_terms, terms_of
 from kogen.ir.geometry import ceil_div
 from kogen.ir.memory import expert_bytes
@@ -17,7 +18,6 @@ from kogen.ir.task import Description, Output, Reads, Router, SharedNeeds, Task,
 from kogen.ir.terms import GatherTerm, RankSum, Received
 from kogen.ir.values import Packed, Value
 from kogen.ir.weight_stream import WeightStream
-from kogen.ir.weights import Encoding
 from kogen.ops.projection import checks, code, cost, prefill
 from kogen.ops.projection.sweep import Sweep
 

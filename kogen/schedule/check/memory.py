@@ -41,10 +41,7 @@ def _packed_bytes(parts: Parts, lanes: int) -> int:
     def row_bytes(w: Weight) -> int:
         if not w.encoding:
             return 2 * lanes * ceil(w.columns / lanes)
-        pieces = ceil(w.columns / (QUAD * lanes))
-        if w.encoding == "fp8":
-            return pieces * QUAD * lanes + 4 * ceil(pieces / 4)
-        return pieces * QUAD * lanes * {"fp8_blocks": 132, "mxfp4": 68}[w.encoding] // 128
+        return w.encoding.checked_row_bytes(ceil(w.columns / (QUAD * lanes)), QUAD * lanes)
 
     return sum(
         (w.experts or 1) * (ceil(w.rows / TILE_ROWS) * TILE_ROWS * row_bytes(w) if w.role == "matrix" else 4 * w.rows)

@@ -18,7 +18,7 @@ from kogen.errors import ModelError, ScheduleError
 from kogen.ir.geometry import ceil_div, round_up
 from kogen.ir.graph import Graph, Node, Region, rewired
 from kogen.ir.op import Kind
-from kogen.ir.weights import GROUP_COLUMNS, Share
+from kogen.ir.weights import Share
 
 
 def shard(graph: Graph, ranks: int) -> Graph:
@@ -103,7 +103,7 @@ def _shares(region: Region, ranks: int, varying: set[Node], last: bool) -> dict[
         else:
             products = (user for node in axis for user in users[node] if user.op.kind is Kind.PRODUCT)
             encodings = (product.own_weight.encoding for product in products)
-            unit = 1 if joins else max((GROUP_COLUMNS[encoding] for encoding in encodings if encoding), default=1)
+            unit = 1 if joins else max((encoding.group_columns for encoding in encodings if encoding), default=1)
             shares |= dict.fromkeys(axis, _even(axis[0].width, ranks, unit))
     return shares
 

@@ -1,0 +1,14 @@
+"""The quantised weight formats, one file each.
+
+A file has the format's `Encoding` (ir/encoding.py), which says how the device holds it, and its `StoredFormat`
+(checkpoint/stored.py), which says how checkpoints hold it. A new one is added to the two lists below.
+"""
+
+from kogen.checkpoint.stored import StoredFormat
+from kogen.encodings.fp8 import FP8, FP8_BLOCKS, Fp8Format
+from kogen.encodings.mxfp4 import MXFP4, Mxfp4Format
+from kogen.ir.encoding import Encoding
+
+ENCODINGS: tuple[Encoding, ...] = (FP8, FP8_BLOCKS, MXFP4)
+FORMATS: tuple[StoredFormat, ...] = (Fp8Format(), Mxfp4Format())
+QUANTISERS = {encoding.name: encoding for encoding in ENCODINGS if encoding.quantiser}  # The choices of `--weights`.

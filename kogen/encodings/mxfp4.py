@@ -1,0 +1,140 @@
+"""MXFP4: e2m1 codes, with a power of two (e8m0) as the scale of each 32 columns."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+from kogen.checkpoint.config import Config
+from kogen.checkpoint.shards import Entry
+from kogen.checkpoint.stored import Declared, Form, Search, StoredFormat, StoredQuantised, in_layers, require
+from kogen.errors import CheckpointError
+from kogen.ir.encoding import Encoding, QuantisedMatrix, RandomFill
+from kogen.ir.geometry import QUAD
+from kogen.ir.weights import Weight
+from kogen.target.schema import Costs
+
+LARGEST_SCALE = 160  # In e8m0. The kernel folds a scale into a bf16 that has no room for more.
+EXPONENT_TYPES = ("U8", "F8_E8M0")
+_VALUES = np.arange(16, dtype=np.uint8).view(ml_dtypes.float4_e2m1fn).astype(np.float32)
+_GROUP = 32
+_E8M0_BIAS, _E8M0_NAN = 127, 0xFF
+_EXPONENT_SHIFT = 254 - LARGEST_SCALE  # From an e8m0 scale to the exponent that the kernel multiplies by.
+# In either half of a word. A shift and a mask then make a tiny bf16 of a code.
+_HALF_PLACES = ((6, 7, 8, 15), (3, 4, 5, 12), (0, 1, 2, 9), (13, 10, 11, 14))
+_PAIR_TYPES = ("I8", "U8")
+
+
+class Mxfp4(Encoding):
+    name = "mxfp4"
+    device_type = "Mxfp4"
+    bits = 4
+    column_multiple = group_columns = _GROUP
+    bit_places = tuple([bit + half for bit in bits] for bits in _HALF_PLACES for half in (0, 16))
+    bundle_pieces = 1
+    scale_type = np.dtype(np.uint8)
+    bytes_per_weight = 1 / 2 + 1 / _GROUP
+    quantiser = None
+
+    def scale_columns(self, columns: int) -> int:
+        return _GROUP
+
+    def for_block(self, block: tuple[int, int] | None) -> Encoding:
+        return self
+
+    def dequantise(self, codes: NDArray[np.uint8], scales: NDArray[Any]) -> NDArray[np.float32]:
+        return np.asarray(_VALUES[codes] * scales.view(ml_dtypes.float8_e8m0fnu).astype(np.float32))
+
+    def bundle_groups(self, piece_columns: int) -> int:
+        return piece_columns // _GROUP
+
+    def pack_scales(self, matrix: QuantisedMatrix, bundles: int) -> NDArray[Any]:
+        return np.asarray(matrix.scales + _EXPONENT_SHIFT)
+
+    def unpack_scales(self, scales: NDArray[Any]) -> NDArray[Any]:
+        return np.asarray(np.maximum(scales, _EXPONENT_SHIFT) - _EXPONENT_SHIFT)
+
+    def order_scales(self, scales: NDArray[Any]) -> NDArray[Any]:
+        """A word has the scales of one group of each of a piece's four fragments."""
+        return scales.reshape(*scales.shape[:3], QUAD, -1).swapaxes(3, 4)
+
+    def random_fill(self, deviation: float) -> RandomFill:
+        scale = deviation / math.sqrt(np.mean(_VALUES**2))
+        return RandomFill(0xF, 0, (round(math.log2(scale)) + _E8M0_BIAS + _EXPONENT_SHIFT) * 0x01010101)
+
+    def decode_cycles(self, costs: Costs) -> float:
+        return costs.mxfp4_cycles
+
+    def checked_row_bytes(self, pieces: int, piece_columns: int) -> int:
+        return pieces * piece_columns * 17 // 32
+
+
+MXFP4 = Mxfp4()
+MXFP4_FORM = Form(MXFP4, _GROUP)
+
+
+@dataclass(frozen=True, kw_only=True)
+class _StoredMxfp4(StoredQuantised):
+    def quantised(self, weight: Weight) -> QuantisedMatrix:
+        """The stored rows are the outputs, also where the 16-bit tensor is transposed."""
+        codes, scales = self.read_codes(weight, transposed=False), self.read_scales(weight).view(np.uint8)
+        if (largest := int(scales.max())) > LARGEST_SCALE:
+            found = "that is NaN" if largest == _E8M0_NAN else f"of 2^{largest - _E8M0_BIAS}"
+            raise CheckpointError(
+                f"{self.scales.file}: {self.scales.name} has a scale {found}, and the limit is "
+                f"2^{LARGEST_SCALE - _E8M0_BIAS}; the checkpoint is probably damaged, so download or quantise it again"
+            )
+        return QuantisedMatrix(MXFP4, codes, scales, _GROUP)
+
+
+class Mxfp4Format(StoredFormat):
+    """Two codes a byte, as NAME_blocks and NAME_scales, or under the 16-bit tensor's own name."""
+
+    methods = ("mxfp4",)
+    modelopt_algorithms = ()
+    element_types = ()
+
+    def declared(self, config: Config, keys: tuple[str, ...], method: str) -> Declared:
+        return Declared(dense=None, experts=MXFP4_FORM, block=None)
+
+    def find(self, name: str, weight: Weight, search: Search) -> StoredQuantised | None:
+        if not (entry := search.entries.get(name)):
+            blocks = search.entries.get(f"{name}_blocks")
+            return _in_blocks(blocks, search.first_of(blocks, [f"{name}_scales"]), weight) if blocks else None
+        if weight.transposed or entry.dtype not in _PAIR_TYPES:
+            return None
+        halved = entry.shape == (*weight.stored_shape[:-1], weight.shape[-1] // 2)
+        if halved or entry.name.removesuffix("weight") + "scale" in search.entries:
+            return _in_pairs(entry, search.scales_of(entry), weight)
+        return None
+
+
+def _groups(entry: Entry, weight: Weight) -> int:
+    columns = weight.shape[not weight.transposed]
+    if columns % _GROUP:
+        raise CheckpointError(
+            f"{entry.file}: {entry.name} is MXFP4, but {_GROUP} does not divide its {columns} columns"
+        )
+    return columns // _GROUP
+
+
+def _in_blocks(blocks: Entry, scales: Entry, weight: Weight) -> StoredQuantised:
+    shape = (*weight.stored_shape[:-2], weight.shape[weight.transposed], _groups(blocks, weight))
+    require(blocks, (*shape, _GROUP // 2), ("U8",))
+    return _stored(blocks, scales, shape)
+
+
+def _in_pairs(entry: Entry, scales: Entry, weight: Weight) -> StoredQuantised:
+    rows, groups = weight.stored_shape[:-1], _groups(entry, weight)
+    require(entry, (*rows, groups * _GROUP // 2), _PAIR_TYPES)
+    return _stored(entry, scales, (*rows, groups))
+
+
+def _stored(codes: Entry, scales: Entry, scales_shape: tuple[int, ...]) -> StoredQuantised:
+    require(scales, scales_shape, EXPONENT_TYPES)
+    return _StoredMxfp4(codes, encoding=MXFP4, scales=in_layers(scales, *scales_shape[-2:]), block=(1, _GROUP))

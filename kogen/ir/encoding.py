@@ -1,0 +1,178 @@
+"""The protocol of a quantised weight format on the device. kogen/encodings has one file for each."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kogen.target.schema import Costs
+
+_CACHED_ELEMENTS = 1 << 16  # Passes over so many stay in the processor's cache.
+Quantiser = Callable[[NDArray[Any]], "QuantisedMatrix"]
+
+
+@dataclass(frozen=True)
+class RandomFill:
+    """A random code keeps the bits `kept` of a random number and has the bits `fixed` set.
+
+    Every 32-bit word of the scales is `scale_word`.
+    """
+
+    kept: int
+    fixed: int
+    scale_word: int
+
+
+class Encoding(ABC):
+    """A code of a few bits for each element of a matrix, and a scale for each group of a row's columns.
+
+    A scale is all that a group shares. With zero points it is a NumPy record that holds both. ir/geometry.py
+    describes the pieces and bundles in which the device holds codes and scales. Nothing here has a default, so a new
+    encoding cannot inherit another's layout or cost by accident.
+    """
+
+    @property
+    @abstractmethod
+    def name(self) -> str:
+        """As schedules and `--weights` spell it."""
+
+    @property
+    @abstractmethod
+    def bits(self) -> int:
+        """Of one code: 4 or 8."""
+
+    @property
+    @abstractmethod
+    def column_multiple(self) -> int:
+        """A matrix whose columns are no multiple of this stays in 16 bits."""
+
+    @property
+    @abstractmethod
+    def group_columns(self) -> int:
+        """Neither a rank's shard nor a checkpoint's scale may start inside such a run of columns."""
+
+    @abstractmethod
+    def scale_columns(self, columns: int) -> int:
+        """How many of a row's `columns` share a scale on the device."""
+
+    @abstractmethod
+    def for_block(self, block: tuple[int, int] | None) -> Encoding:
+        """The encoding that holds such weights in a model whose settings give this block of rows and columns."""
+
+    @property
+    @abstractmethod
+    def quantiser(self) -> Quantiser | None:
+        """What `--weights NAME` applies to whole rows of a 16-bit matrix, or None if it cannot be made at load."""
+
+    @abstractmethod
+    def dequantise(self, codes: NDArray[np.uint8], scales: NDArray[Any]) -> NDArray[np.float32]:
+        """The weights, from one code and one scale for each."""
+
+    # The layout on the device.
+
+    @property
+    @abstractmethod
+    def bit_places(self) -> Sequence[Sequence[int]]:
+        """For each column of a 32-bit word, where the bits of its code lie, lowest first."""
+
+    @property
+    @abstractmethod
+    def bundle_pieces(self) -> int:
+        """The pieces that follow one set of scales. It must divide 4, the fewest warps of a block."""
+
+    @abstractmethod
+    def bundle_groups(self, piece_columns: int) -> int:
+        """The scales that a bundle has for each row."""
+
+    @property
+    @abstractmethod
+    def scale_type(self) -> np.dtype[Any]:
+        """Of one scale on the device."""
+
+    @abstractmethod
+    def pack_scales(self, matrix: QuantisedMatrix, bundles: int) -> NDArray[Any]:
+        """The scales as the kernel reads them, [rows, groups], for a row of so many `bundles`."""
+
+    @abstractmethod
+    def unpack_scales(self, scales: NDArray[Any]) -> NDArray[Any]:
+        """The scales of a `QuantisedMatrix`, from those that the kernel reads."""
+
+    @abstractmethod
+    def order_scales(self, scales: NDArray[Any]) -> NDArray[Any]:
+        """A view of [tile, bundle, row, group] whose elements are in the order of the device's memory."""
+
+    @abstractmethod
+    def random_fill(self, deviation: float) -> RandomFill:
+        """For random weights of about this standard deviation."""
+
+    # The kernel.
+
+    @property
+    @abstractmethod
+    def device_type(self) -> str:
+        """The C++ type that describes a bundle and decodes it."""
+
+    @abstractmethod
+    def decode_cycles(self, costs: Costs) -> float:
+        """What decoding adds to the products of one stage."""
+
+    @property
+    @abstractmethod
+    def bytes_per_weight(self) -> float:
+        """What a step must read for one element, its share of the scales included. Speed is judged by it."""
+
+    @abstractmethod
+    def checked_row_bytes(self, pieces: int, piece_columns: int) -> int:
+        """The bytes of a row on the device, for the checker. Work them out anew, without the members above."""
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Encoding) and self.name == other.name
+
+    def __hash__(self) -> int:
+        return hash(self.name)
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+@dataclass(frozen=True)
+class QuantisedMatrix:
+    """`codes` is [rows, bytes], with a byte's first code in its low bits.
+
+    `scales` is [rows, groups], and one serves `group` columns.
+    """
+
+    encoding: Encoding
+    codes: NDArray[np.uint8]
+    scales: NDArray[Any]
+    group: int
+
+    def values(self) -> NDArray[np.float32]:
+        codes, bits = self.codes, self.encoding.bits
+        if bits < 8:
+            each = [codes >> shift & (1 << bits) - 1 for shift in range(0, 8, bits)]
+            codes = np.stack(each, axis=-1).reshape(len(codes), -1)
+        with np.errstate(all="ignore"):
+            return self.encoding.dequantise(codes, self.scales.repeat(self.group, axis=1)[:, : codes.shape[1]])
+
+    def rows(self, wanted: NDArray[Any] | slice) -> QuantisedMatrix:
+        return replace(self, codes=self.codes[wanted], scales=self.scales[wanted])
+
+    def columns(self, span: range, width: int, encoding: Encoding) -> QuantisedMatrix:
+        """In the groups of `encoding`, one of which `span` starts, and with codes of zero up to `width`."""
+        group, each = encoding.scale_columns(width), 8 // encoding.bits
+        codes = np.zeros((len(self.codes), width // each), np.uint8)
+        codes[:, : len(span) // each] = self.codes[:, span.start // each : span.stop // each]
+        groups = np.arange(span.start, span.start + width, group) // self.group
+        return QuantisedMatrix(encoding, codes, self.scales.take(groups, axis=1, mode="clip"), group)
+
+
+def row_runs(matrix: NDArray[Any]) -> Iterator[slice]:
+    """Cuts a matrix for work that makes several passes."""
+    step = max(1, _CACHED_ELEMENTS // matrix.shape[1])
+    return (slice(first, first + step) for first in range(0, len(matrix), step))

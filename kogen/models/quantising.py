@@ -1,0 +1,119 @@
+"""Decides which of a model's matrices are quantised on the device. Any other is loaded in 16 bits."""
+
+from __future__ import annotations
+
+import logging
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+
+from kogen.checkpoint.merged import Merged
+from kogen.checkpoint.quantisation import Quantisation
+from kogen.checkpoint.stored import Form
+from kogen.checkpoint.weights import WeightFiles
+from kogen.encodings import QUANTISERS
+from kogen.errors import RequestError
+from kogen.ir.encoding import Encoding
+from kogen.ir.graph import Graph, Node, ordered
+from kogen.ir.weights import Weight
+
+_CHOICES = " or ".join(QUANTISERS)
+_ADAPTED = f"an adapter changes them; --weights {_CHOICES} would quantise the merged matrices"
+_log = logging.getLogger("kogen")
+
+
+def check_request(weights: object) -> None:
+    if weights not in (None, *QUANTISERS):
+        raise RequestError(f"weights must be {_CHOICES}, not {weights!r}; leave it out to run them as they are stored")
+
+
+def describe(model: str, weights: str | None) -> str:
+    return f"{model} in {weights}" if weights else model
+
+
+def choose_encodings(
+    graph: Graph,
+    stored: Quantisation | None,
+    files: WeightFiles | None,
+    at_load: Encoding | None,
+    adapted: Callable[[Weight], bool],
+) -> Graph:
+    """The files say how each matrix is stored. Without them, the settings do, and `adapted` what an adapter changes.
+
+    The 16-bit ones are quantised to the encoding `at_load`, if there is one.
+    """
+    nodes = graph.nodes
+    tables = {node.weight.names for node in nodes if node.weight and not _is_product(node)}
+    # Embeddings, the head and what rates or chooses lose most by rounding, and publishers leave them in 16 bits too.
+    ratings = [source for node in nodes for source in node.op.sensitive_inputs(node)]
+    sensitive = {node.own_weight.names for node in ordered(ratings, _is_product) if _is_product(node)}
+    ordinary = {
+        node.own_weight.names for layer in graph.layers for node in layer.nodes if _is_product(node)
+    } - sensitive
+    left_16_bit: dict[str, list[Weight]] = defaultdict(list)
+    block = stored.declared.block if stored else None
+
+    def stored_forms(weight: Weight) -> set[Form | None]:
+        """None stands for 16 bits. Experts may differ."""
+        if files:
+            each = files.each_stored(weight)
+            if not at_load and any(isinstance(one, Merged) and one.base.encoding for one in each):
+                left_16_bit[_ADAPTED].append(weight)
+            return {Form(one.encoding, one.block[1]) if one.encoding else None for one in each}
+        if not stored or weight.names not in ordinary or stored.skips(weight.names[0]):
+            return {None}
+        form = stored.declared.experts if weight.experts else stored.declared.dense
+        if form and adapted(weight):
+            if not at_load:
+                left_16_bit[_ADAPTED].append(weight)
+            return {None}
+        return {form}
+
+    def change(node: Node) -> Weight:
+        weight = node.own_weight
+        if not _is_product(node) or weight.names in tables:
+            return weight
+        forms, quantiser = stored_forms(weight), None
+        if at_load and weight.names in ordinary and forms == {None}:
+            forms, quantiser = {Form(at_load, at_load.scale_columns(weight.all_columns))}, at_load.quantiser
+        forms = {form and replace(form, encoding=form.encoding.for_block(block)) for form in forms}
+        if why := _obstacle(weight, forms):
+            left_16_bit[why].append(weight)
+            return weight
+        if quantiser and files:
+            files.quantisers[weight.names] = quantiser
+        form = forms.pop()
+        return replace(weight, encoding=form.encoding if form else None)
+
+    chosen = graph.with_weights(change)
+    for why, weights in left_16_bit.items():
+        note_16_bit(weights, why)
+    return chosen
+
+
+def _is_product(node: Node) -> bool:
+    return node.op.kind.streams_weights
+
+
+def _obstacle(weight: Weight, forms: set[Form | None]) -> str | None:
+    """Why a matrix cannot be quantised on the device as it is in these forms."""
+    if len({form and form.encoding for form in forms}) > 1:
+        return "their experts are not all stored alike"
+    for form in filter(None, forms):
+        encoding, columns = form.encoding, form.scale_columns or weight.all_columns
+        if weight.turned:
+            return "those of their rows that the model uses transposed"
+        if weight.all_columns % encoding.column_multiple:
+            return f"their columns are no multiple of {encoding.column_multiple}"
+        if columns % encoding.group_columns and columns < weight.all_columns:
+            return f"their scales serve {columns} columns, which is no multiple of {encoding.group_columns}"
+    return None
+
+
+def in_16_bits(graph: Graph) -> Graph:
+    return graph.with_weights(lambda node: replace(node.own_weight, encoding=None))
+
+
+def note_16_bit(weights: Iterable[Weight], why: str) -> None:
+    if labels := dict.fromkeys(weight.label for weight in weights):
+        _log.warning("the matrices %s take 16 bits on the device: %s", ", ".join(labels), why)

@@ -7,6 +7,7 @@ from builds import save_config, with_fault
 import kogen
 from kogen.compiler.pipeline import render
 from kogen.models.shapes import SHAPES
+from kogen.render.kernel import render_kernel
 from kogen.render.support import render_support
 from kogen.target.loading import load_target
 from kogen.toolchain import code_object, hiprtc
@@ -64,6 +65,15 @@ def test_every_bundled_shape_passes_the_check(on_clang_18, shape):
 @pytest.mark.parametrize(("model", "options"), KINDS, ids=str)
 def test_every_kind_of_kernel_passes_the_check(on_clang_18, model, options):
     assert_passes(model, **options)
+
+
+@pytest.mark.full
+def test_a_profiled_kernel_in_fp16_passes_the_check(on_clang_18, tmp_path):
+    schedule = render(
+        save_config(tmp_path / "config.json", dtype="float16"), load_target("mi300x"), None, None
+    ).schedule
+    compiled = compile_kernel(render_kernel(schedule, "hip", "a test", profile=True), schedule)
+    assert b"clang version 18." in compiled.code and "v_mfma_f32_16x16x16_f16" in compiled.listing
 
 
 @pytest.mark.full

@@ -14,6 +14,8 @@ import kogen.dsl as kg
 from kogen.bench.speed import time_replies
 from kogen.checkpoint.config import Config
 from kogen.cli import measuring, options
+from kogen.compiler.spec import BuildSpec
+from kogen.engine.load_options import LoadOptions
 from kogen.engine.loading import open_runner
 from kogen.runtime.launcher import Sampling
 
@@ -38,7 +40,8 @@ def seconds_per_token(values: int, rounds: int, shared_gpu: bool) -> tuple[str, 
     with tempfile.TemporaryDirectory() as folder:
         config = Path(folder) / "all-reduce.json"
         config.write_text(json.dumps({"values": values, "rounds": rounds, "layers": LAYERS}))
-        _, runner, _ = open_runner(config, tp=RANKS, context=TOKENS + 1, arch=forward, shared_gpu=shared_gpu)
+        spec = BuildSpec.of(config, arch=forward, tp=RANKS, shared_gpu=shared_gpu)
+        _, runner, _ = open_runner(spec, LoadOptions(context=TOKENS + 1))
     with closing(runner):
         return runner.memory.device.name, time_replies(runner, 0, TOKENS, REPEATS, Sampling()).step_s
 
@@ -52,7 +55,7 @@ def main(values: int, shared_gpu: bool) -> None:
     A round includes a norm of the sum, so the figure is an upper bound.
     """
     try:
-        measuring.require_gpu({"device": "auto"}, "this benchmark")
+        measuring.require_gpu(LoadOptions(), "this benchmark")
         (card, few), (_, many) = (seconds_per_token(values, rounds, shared_gpu) for rounds in (FEW, MANY))
     except kogen.KogenError as error:
         raise click.ClickException(str(error)) from None

@@ -5,6 +5,7 @@ from __future__ import annotations
 import click
 
 from kogen.compiler.parallelism import Parallelism
+from kogen.compiler.spec import BuildSpec
 from kogen.errors import KogenError
 from kogen.plan.forecast import Forecast, forecast
 from kogen.target.loading import load_target
@@ -30,8 +31,10 @@ def main(models: tuple[str, ...], targets: tuple[str, ...], tp: int, position: i
         titles = [f"{card.name}: {title}" for card in cards for title in ("fewest GPUs", f"tokens/s on {tp}")]
         rows = [["Model", "Weights, GB", "A token reads, GB", *titles], ["---"] * (3 + len(titles))]
         for model in models:
-            alone = [forecast(model, card, position, _TOKENS, tuned=False) for card in cards]
-            dealt = [forecast(model, card, position, _TOKENS, tuned=False, parallel=parallel) for card in cards]
+            alone = [forecast(BuildSpec(model, card, tuned=False), position, _TOKENS) for card in cards]
+            dealt = [
+                forecast(BuildSpec(model, card, tuned=False, parallel=parallel), position, _TOKENS) for card in cards
+            ]
             sizes = (f"{size / 1e9:,.1f}" for size in (alone[0].fit.weight_bytes, alone[0].bytes_per_token))
             cells = (cell for pair in zip(alone, dealt, strict=True) for cell in _cells(*pair))
             rows.append([alone[0].model.removesuffix(".json"), *sizes, *cells])

@@ -12,7 +12,7 @@ import pytest
 from hypothesis import settings
 
 from kogen import Simulation
-from kogen.engine import loading
+from kogen.engine import hardware
 from kogen.ir import knobs
 from kogen.runtime.cards import find_card
 from kogen.target.loading import DEFAULT_TARGET
@@ -61,7 +61,7 @@ def gpu():
 def device(request):
     with pytest.MonkeyPatch.context() as patch:
         if request.param == "sim-mi300x":
-            patch.setattr(loading, "DEFAULT_TARGET", "mi300x")
+            patch.setattr(hardware, "DEFAULT_TARGET", "mi300x")
         yield request.getfixturevalue("gpu") if request.param == "gpu" else "sim"
 
 
@@ -70,7 +70,7 @@ def _default_target(request):
     """`device` lives as long as its module, and must not reach the tests there that do not ask for it."""
     with pytest.MonkeyPatch.context() as patch:
         if "device" not in request.fixturenames:
-            patch.setattr(loading, "DEFAULT_TARGET", DEFAULT_TARGET)
+            patch.setattr(hardware, "DEFAULT_TARGET", DEFAULT_TARGET)
         yield
 
 

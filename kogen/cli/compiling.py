@@ -12,19 +12,16 @@ from pathlib import Path
 from typing import Any
 
 import click
-from click.core import ParameterSource
 
 from kogen.cli import options
-from kogen.compiler.batching import Batching
 from kogen.compiler.folder_writer import all_files, find_obstacles, replace_build
-from kogen.compiler.parallelism import Parallelism
 from kogen.compiler.pipeline import Rendered, RenderedPrefill
 from kogen.compiler.result import Build
+from kogen.compiler.spec import BuildOptions, BuildSpec
 from kogen.errors import KogenError
 from kogen.io.authorship import Obstacle, refuse
 from kogen.io.outputs import check_folder
 from kogen.io.terminal import printable
-from kogen.ir.knobs import Settings
 from kogen.review.changes import count
 from kogen.review.drift import Drift, find_drift, find_strays
 from kogen.review.jobs import Selection, select
@@ -40,21 +37,7 @@ from kogen.review.wording import text_lines
 @click.option("--check", is_flag=True, help="Write nothing. Exit with 1 if the folders are not what would be written.")
 @options.as_json
 @options.batching
-def build(
-    model: str | None,
-    target: str | None,
-    tp: int,
-    shared_gpu: bool,
-    arch: str | None,
-    weights: str | None,
-    knobs: Settings,
-    tuned: bool,
-    output: Path | None,
-    force: bool,
-    check: bool,
-    as_json: bool,
-    batching: Batching,
-) -> None:
+def build(model: str | None, output: Path | None, force: bool, check: bool, as_json: bool, **parameters: Any) -> None:
     """Write a model's kernel source, schedule, resource report, binary and ISA listing. It needs no GPU and no weights.
 
     Without MODEL, it builds the entries of ./kogen.yaml for --target, or all of them, else a bundled shape. With
@@ -65,16 +48,12 @@ def build(
 
     Without --force, it replaces only files that kogen wrote and that have not been edited since.
     """
-    asked = shared_gpu or click.get_current_context().get_parameter_source("tp") is not ParameterSource.DEFAULT
-    parallel = Parallelism(tp, shared_gpu) if asked else None
-    selection = select(model, target, arch, knobs, output, tuned, batching, parallel, weights)
+    given = options.take_build_options(parameters)
+    selection = select(model, given, output)
     if check:
         if model is None and output is None:
             _require_something_to_check(selection)
-        flags = ["--tp", str(tp), *["--shared-gpu"] * shared_gpu] * asked
-        flags += ["--weights", weights] if weights else []
-        flags += [*batching.flags(), *["--prefill"] * bool(batching.prefill), *["--no-tuned"] * (not tuned)]
-        _check(selection, _refresh_command(model, target, arch, knobs, output, flags), as_json)
+        _check(selection, _refresh_command(model, given, output), as_json)
         return
     rendered = [job.render() for job in selection.jobs]  # A bad entry stops the command before anything is written.
     _check_folders(selection.jobs, [kernel.contents.committed_files() for kernel in rendered], force)
@@ -108,7 +87,7 @@ def _compile(job: Job, kernel: Rendered | RenderedPrefill) -> tuple[Build, dict[
     return built, {
         **built._contents.resources,
         **asdict(built.resources),
-        "weights": job.weights,
+        "weights": job.spec.weights,
         "folder": str(job.folder),
         "source_lines": built.source.count("\n"),
         "seconds": time.perf_counter() - start,
@@ -125,19 +104,33 @@ def _summary(**figures: Any) -> str:
 
 def _require_something_to_check(selection: Selection) -> None:
     job = selection.jobs[0]
+    target = job.spec.chosen_target
     if job.entry is None and not os.path.exists(job.folder):
         raise KogenError(
-            f"nothing to check: no ./{PROJECT_FILE} has an entry for {job.target.name}, and {job.folder} does not "
+            f"nothing to check: no ./{PROJECT_FILE} has an entry for {target.name}, and {job.folder} does not "
             "exist; run this in the project's folder, or give MODEL and -o"
         )
 
 
-def _refresh_command(
-    model: str | None, target: str | None, arch: str | None, knobs: Settings, output: Path | None, flags: list[str]
-) -> str:
-    given = [("--target", target), ("--arch", arch), *(("--set", f"{k}={v}") for k, v in knobs.items()), ("-o", output)]
-    words = (word for option, value in given if value is not None for word in (option, str(value)))
-    return shlex.join(["kogen", "build", *([model] if model else []), *words, *flags])
+def _refresh_command(model: str | None, given: BuildOptions, output: Path | None) -> str:
+    """The user's own command, without --check."""
+    spec = BuildSpec.of(model or "", **given)
+    values = [
+        ("--target", given.get("target")),
+        ("--arch", spec.arch),
+        *(("--set", f"{knob}={value}") for knob, value in spec.knobs.items()),
+        ("-o", output),
+        ("--tp", given.get("tp")),
+        ("--weights", spec.weights),
+    ]
+    switches = {
+        "--shared-gpu": spec.parallel.shared_gpu,
+        "--prefill": spec.batching.prefill,
+        "--no-tuned": not spec.tuned,
+    }
+    words = ["kogen", "build", *([model] if model else [])]
+    words += (word for option, value in values if value is not None for word in (option, str(value)))
+    return shlex.join([*words, *spec.batching.flags(), *(switch for switch, on in switches.items() if on)])
 
 
 def _drifts(job: Job, kernel: Rendered | RenderedPrefill) -> list[Drift]:
@@ -145,9 +138,7 @@ def _drifts(job: Job, kernel: Rendered | RenderedPrefill) -> list[Drift]:
     drifts = list(find_drift(job.folder, kernel.contents))
     if drifts and isinstance(kernel, Rendered):
         with suppress(KogenError):
-            if any(
-                not any(find_drift(job.folder, Rendered.of(other).contents)) for other in kernel.planned.fallbacks()
-            ):
+            if any(not any(find_drift(job.folder, Rendered(other).contents)) for other in kernel.planned.fallbacks()):
                 return list(find_drift(job.folder, kernel.compile()._contents))
     return drifts
 

@@ -7,19 +7,23 @@ import re
 import sys
 import time
 from contextlib import closing
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 import click
 
-import kogen
 from kogen.cli import options
 from kogen.cli.chat_template import chat_template
 from kogen.cli.sampling import generation_config, note_if_greedy, sampling
-from kogen.compiler.batching import Batching
+from kogen.compiler.spec import BuildSpec
 from kogen.engine import options as checks
+from kogen.engine.engine import Engine
+from kogen.engine.load_options import LoadOptions
+from kogen.engine.loading import open_engine
 from kogen.engine.prompts import Prompt
+from kogen.engine.replies import Reply
+from kogen.errors import RequestError
 from kogen.io.text_files import read_lines, read_stream, read_text
 
 _PIPE = "standard input"
@@ -42,14 +46,13 @@ _max_tokens = click.option("--max-tokens", type=int, default=256, show_default=T
 @chat_template
 @generation_config
 def run(
-    model: str,
+    spec: BuildSpec,
     prompt: str | None,
     prompt_file: str | None,
     chat: bool,
     ids: bool,
     as_json: bool,
-    load: dict[str, Any],
-    batching: Batching,
+    load: LoadOptions,
     sampling: dict[str, Any],
     **request: Any,
 ) -> None:
@@ -64,10 +67,10 @@ def run(
         if not re.fullmatch(r"\[?[0-9,\s]*\]?", prompt.strip()):
             raise click.UsageError(f"with --ids the prompt is numbers, such as '1 15 7', not {prompt!r:.60}")
         given = [int(number.lstrip("0")[:20] or 0) for number in re.findall("[0-9]+", prompt)]
-    with kogen.load(model, **load, **vars(batching), first_prompt=given) as engine:
+    with open_engine(spec, replace(load, first_prompt=given)) as engine:
         reply, figures = _answer(engine, given, request | sampling, "none" if as_json else "ids" if ids else "text")
     if as_json:
-        options.print_json({**asdict(reply), **figures, "weights": load["weights"]})
+        options.print_json({**asdict(reply), **figures, "weights": spec.weights})
 
 
 @click.command()
@@ -80,16 +83,14 @@ def run(
 @options.loading
 @chat_template
 @generation_config
-def chat(
-    model: str, system: str | None, load: dict[str, Any], batching: Batching, sampling: dict[str, Any], **request: Any
-) -> None:
+def chat(spec: BuildSpec, system: str | None, load: LoadOptions, sampling: dict[str, Any], **request: Any) -> None:
     """Converse, reusing the KV cache. /reset forgets, Ctrl-C stops a reply, Ctrl-D leaves."""
     _check_request(**request)
-    lines = iter(sys.stdin) if sys.stdin.isatty() else read_lines(sys.stdin.buffer, _PIPE, kogen.RequestError)
+    lines = iter(sys.stdin) if sys.stdin.isatty() else read_lines(sys.stdin.buffer, _PIPE, RequestError)
     opening = [{"role": "system", "content": system}] if system else []
     history = opening
     greeting = [*opening, {"role": "user", "content": "Hi"}]
-    with kogen.load(model, **load, **vars(batching), first_prompt=greeting) as engine:
+    with open_engine(spec, replace(load, first_prompt=greeting)) as engine:
         note_if_greedy(sampling, engine.sampling_defaults.get("temperature", 0.0))
         request |= engine.sampling_defaults | sampling
         while True:
@@ -106,7 +107,7 @@ def chat(
                     history = [*asked, {"role": "assistant", "content": reply.text}]
                 except KeyboardInterrupt:
                     click.echo("\n[stopped; this turn is forgotten]", err=True)
-                except kogen.RequestError as error:
+                except RequestError as error:
                     if not sys.stdin.isatty():
                         raise
                     click.echo(f"Error: {error}. /reset starts a new conversation.", err=True)
@@ -124,17 +125,15 @@ def _read_prompt(prompt: str | None, file: str | None) -> str:
     if (prompt is None) == (file is None):
         raise click.UsageError("give either PROMPT or --prompt-file FILE; - for either reads standard input")
     if file is None or file == "-":
-        file, text = _PIPE, read_stream(sys.stdin.buffer, _PIPE, kogen.RequestError)
+        file, text = _PIPE, read_stream(sys.stdin.buffer, _PIPE, RequestError)
     else:
-        text = read_text(Path(os.path.expanduser(file)), kogen.RequestError)
+        text = read_text(Path(os.path.expanduser(file)), RequestError)
     if not (text := text.removesuffix("\n")):
-        raise kogen.RequestError(f"{file}: the prompt is empty")
+        raise RequestError(f"{file}: the prompt is empty")
     return text
 
 
-def _answer(
-    engine: kogen.Engine, prompt: Prompt, request: dict[str, Any], show: str
-) -> tuple[kogen.Reply, dict[str, Any]]:
+def _answer(engine: Engine, prompt: Prompt, request: dict[str, Any], show: str) -> tuple[Reply, dict[str, Any]]:
     pieces, times = [], [time.perf_counter()]
     with closing(engine.stream(prompt, **request)) as stream:
         for piece in stream:
@@ -143,7 +142,7 @@ def _answer(
             if show != "none":
                 shown = piece.text if show == "text" else "".join(f"{token} " for token in piece.token_ids)
                 click.echo(shown, nl=piece.finish_reason is not None)
-    reply = kogen.Reply.of(pieces)
+    reply = Reply.of(pieces)
     first = times[1] - times[0]
     rate = (len(pieces) - 1) / (times[-1] - times[1]) if len(pieces) > 1 else None
     speed = f", then {rate:,.{0 if rate > 100 else 2}f} tokens/s" if rate else ""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from contextlib import closing
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 import click
@@ -13,8 +13,8 @@ from kogen.bench import verify as verification
 from kogen.checkpoint.location import require_own_weights
 from kogen.cli import options
 from kogen.cli.sampling import note_if_greedy, sampling
-from kogen.compiler.batching import Batching
-from kogen.compiler.parallelism import Parallelism
+from kogen.compiler.spec import BuildSpec
+from kogen.engine.load_options import LoadOptions
 from kogen.engine.loading import open_runner
 from kogen.engine.sampling import SamplingOptions
 from kogen.errors import DeviceError, RequestError
@@ -25,16 +25,17 @@ _count = click.IntRange(min=1)
 _PREFILL_PROMPT = 2048
 
 
-def require_gpu(load: dict[str, Any], command: str) -> None:
-    if load["device"] == "sim" or (load["device"] == "auto" and find_card() is None):
+def require_gpu(load: LoadOptions, command: str) -> None:
+    if load.device == "sim" or (load.device == "auto" and find_card() is None):
         raise DeviceError(f"{command} needs a GPU; the simulator's time says nothing about one. Try `kogen plan`")
 
 
-def fit_context(load: dict[str, Any], tokens: int) -> None:
-    if load["context"] is None:
-        load["context"] = tokens
-    elif load["context"] < tokens:
-        raise RequestError(f"this needs a context of {tokens:,} tokens, not {load['context']:,}; leave out --context")
+def fit_context(load: LoadOptions, tokens: int) -> LoadOptions:
+    if load.context is None:
+        return replace(load, context=tokens)
+    if load.context < tokens:
+        raise RequestError(f"this needs a context of {tokens:,} tokens, not {load.context:,}; leave out --context")
+    return load
 
 
 @click.command()
@@ -49,15 +50,13 @@ def fit_context(load: dict[str, Any], tokens: int) -> None:
 @options.batching
 @options.loading
 def bench(
-    model: str,
+    spec: BuildSpec,
     position: int,
     tokens: int,
     repeats: int,
     prompt: int | None,
-    emulated_link_us: float | None,
     as_json: bool,
-    load: dict[str, Any],
-    batching: Batching,
+    load: LoadOptions,
     sampling: dict[str, Any],
 ) -> None:
     """Time decoding on the GPU, against the rate at which that GPU reads memory.
@@ -67,10 +66,10 @@ def bench(
     """
     require_gpu(load, "bench")
     note_if_greedy(sampling)
-    parallel = Parallelism(load["tp"], load["shared_gpu"], emulated_link_us)
-    prompt = prompt or _PREFILL_PROMPT * bool(batching.prefill)
-    fit_context(load, max(position + tokens, prompt) + 1)
-    opened, runner, _ = open_runner(model, **load, batching=batching, emulated_link_us=emulated_link_us)
+    parallel = spec.parallel
+    prompt = prompt or _PREFILL_PROMPT * bool(spec.batching.prefill)
+    load = fit_context(load, max(position + tokens, prompt) + 1)
+    opened, runner, _ = open_runner(spec, load)
     with closing(runner):
         resolved = SamplingOptions(**sampling).resolve(opened.graph.vocabulary)
         result = speed.measure(runner, position, tokens, repeats, resolved, prompt)
@@ -117,17 +116,17 @@ def bench(
 @options.as_json
 @options.batching
 @options.loading
-def verify(model: str, tokens: int | None, as_json: bool, load: dict[str, Any], batching: Batching) -> None:
+def verify(spec: BuildSpec, tokens: int | None, as_json: bool, load: LoadOptions) -> None:
     """Compare the kernel with the reference, and name the first operator that differs. Exits with 1 if any does.
 
     With --prefill, --batch, --speculate or --draft it checks those kernels too.
     """
-    if (tokens or load["context"]) == 1 and (batching.plan or batching.prefill):
+    if (tokens or load.context) == 1 and (spec.batching.plan or spec.batching.prefill):
         raise click.UsageError("the kernels for several tokens need --tokens 2 or more")
-    require_own_weights(model)
+    require_own_weights(spec.model)
     if tokens:
-        fit_context(load, tokens)
-    opened, runner, _ = open_runner(model, **load, batching=batching)
+        load = fit_context(load, tokens)
+    opened, runner, _ = open_runner(spec, load)
     with closing(runner):
         verdict = verification.verify(opened, runner, tokens)
     if as_json:

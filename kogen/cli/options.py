@@ -11,12 +11,15 @@ import re
 from collections.abc import Callable
 from dataclasses import fields
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import click
+from click.core import ParameterSource
 
-from kogen.compiler.batching import DEFAULT_DRAFT_TOKENS, SPECULATIONS, Batching
+from kogen.compiler.batching import DEFAULT_DRAFT_TOKENS, SPECULATIONS
+from kogen.compiler.spec import BuildOptions, BuildSpec
 from kogen.encodings import QUANTISERS
+from kogen.engine.load_options import LoadOptions
 from kogen.ir.geometry import MAX_ROWS
 from kogen.runtime.cards import DEVICES
 from kogen.runtime.simulator import Simulation
@@ -78,6 +81,20 @@ emulated_link = click.option(
     metavar="US",
     help="With --tp: one GPU alone, which gets its own messages back after this many microseconds.",
 )
+_drafts = ", ".join(f"{drafter}: {count}" for drafter, count in DEFAULT_DRAFT_TOKENS.items())
+batching = _all(
+    click.option("--batch", type=int, default=1, metavar="N", help=f"Requests that run together, up to {MAX_ROWS}."),
+    click.option(
+        "--speculate",
+        type=click.Choice(SPECULATIONS, case_sensitive=False),
+        help="Check drafts from the context, or from the model's own MTP layer.",
+    ),
+    click.option("--draft", metavar="MODEL", help="Check drafts from this smaller model."),
+    click.option("--draft-tokens", type=int, metavar="N", help=f"The most drafts a step. [{_drafts}]"),
+    click.option(
+        "--prefill/--no-prefill", default=None, help="Read prompts in wide chunks. [run, chat, serve: on a GPU]"
+    ),
+)
 force = click.option("--force", is_flag=True, help="Replace files that kogen did not write, or that were edited since.")
 as_json = click.option("--json", "as_json", is_flag=True, help="Print the figures as JSON.")
 
@@ -86,8 +103,16 @@ def output(help: str, metavar: str = "PATH") -> Callable[[Command], Command]:
     return click.option("-o", "--output", type=_path, metavar=metavar, help=help)
 
 
+def take_build_options(parameters: dict[str, Any]) -> BuildOptions:
+    """Removes the build options from a command's parameters, and returns those that the user gave."""
+    source = click.get_current_context().get_parameter_source
+    taken = {name: parameters.pop(name) for name in BuildOptions.__annotations__ if name in parameters}
+    given = {name: value for name, value in taken.items() if source(name) is not ParameterSource.DEFAULT}
+    return cast(BuildOptions, given)
+
+
 def loading(command: Command) -> Command:
-    """Adds the options of `kogen.load`, and passes them to the command as one dict, `load`."""
+    """Adds the options of `kogen.load`. The command gets `spec`, which has MODEL and every build option, and `load`."""
 
     @compiling
     @device
@@ -98,33 +123,10 @@ def loading(command: Command) -> Command:
     @click.option("--sim-iod-phase", type=int, default=0, help="Where the exchanges' pages lie among the IODs.")
     @click.option("--sim-uneven-dispatch", is_flag=True, help="Give some XCDs more blocks than others.")
     @functools.wraps(command)
-    def wrapped(**given: Any) -> None:
+    def wrapped(model: str, device: str, context: int | None, **given: Any) -> None:
         simulation = Simulation(**{field.name: given.pop(f"sim_{field.name}") for field in fields(Simulation)})
-        names = ("target", "tp", "shared_gpu", "arch", "weights", "knobs", "tuned", "device", "context")
-        load = {name: given.pop(name) for name in names}
-        command(load={**load, "simulation": simulation, "progress": True}, **given)
-
-    return wrapped
-
-
-def batching(command: Command) -> Command:
-    """Adds the options for several tokens a pass, and passes them to the command as `batching`."""
-    drafts = ", ".join(f"{drafter}: {count}" for drafter, count in DEFAULT_DRAFT_TOKENS.items())
-
-    @click.option("--batch", type=int, default=1, metavar="N", help=f"Requests that run together, up to {MAX_ROWS}.")
-    @click.option(
-        "--speculate",
-        type=click.Choice(SPECULATIONS, case_sensitive=False),
-        help="Check drafts from the context, or from the model's own MTP layer.",
-    )
-    @click.option("--draft", metavar="MODEL", help="Check drafts from this smaller model.")
-    @click.option("--draft-tokens", type=int, metavar="N", help=f"The most drafts a step. [{drafts}]")
-    @click.option(
-        "--prefill/--no-prefill", default=None, help="Read prompts in wide chunks. [run, chat, serve: on a GPU]"
-    )
-    @functools.wraps(command)
-    def wrapped(**given: Any) -> None:
-        command(batching=Batching(**{field.name: given.pop(field.name) for field in fields(Batching)}), **given)
+        spec = BuildSpec.of(model, **take_build_options(given))
+        command(spec=spec, load=LoadOptions(device, context, simulation, progress=True), **given)
 
     return wrapped
 

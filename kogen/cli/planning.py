@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import click
-from click.core import ParameterSource
 
 from kogen.cli import options
-from kogen.compiler.parallelism import Parallelism
-from kogen.compiler.pipeline import choose_target
+from kogen.compiler.spec import BuildSpec
 from kogen.errors import KogenError
 from kogen.io.digests import with_digest
 from kogen.io.outputs import check_file, is_stdout, is_stream, write_file
@@ -34,32 +33,30 @@ from kogen.plan.scaling import scale
 @options.as_json
 def plan(
     model: str,
-    target: str | None,
-    tp: int,
-    shared_gpu: bool,
-    emulated_link_us: float | None,
+    position: int,
+    tokens: int,
+    context: int | None,
     scaling: bool,
     output: Path | None,
     force: bool,
     as_json: bool,
-    **request: Any,
+    **parameters: Any,
 ) -> None:
     """Say whether a model fits, and predict its speed. It needs no GPU, no weights and no compiler."""
-    tp_given = click.get_current_context().get_parameter_source("tp") is not ParameterSource.DEFAULT
-    if scaling and (tp_given or shared_gpu or emulated_link_us is not None):
+    given = options.take_build_options(parameters)
+    if scaling and given.keys() & {"tp", "shared_gpu", "emulated_link_us"}:
         raise KogenError("--scaling tries every number of GPUs; leave out --tp, --shared-gpu and --emulate-link")
-    parallel = Parallelism(tp, shared_gpu, emulated_link_us)
+    spec = BuildSpec.of(model, **given).with_target()
     if output:
         if output.suffix.lower() != ".svg" and not is_stream(output):
             raise KogenError(f"the picture is an SVG, so -o takes a name that ends in .svg, not {str(output)!r}")
         check_file(output, force)
-    card = choose_target(target)
     if scaling:
-        scaled = scale(lambda each: forecast(model, card, **request, parallel=each))
+        scaled = scale(lambda each: forecast(replace(spec, parallel=each), position, tokens, context))
         text, figures = scaling_report.as_text(scaled), scaling_report.as_figures(scaled)
         draw = partial(scaling_plot.draw, scaled)
     else:
-        found = forecast(model, card, **request, parallel=parallel)
+        found = forecast(spec, position, tokens, context)
         chip = lay_out(found.schedule, found.positions[-1])
         text, figures = report.as_text(found, chip), report.as_figures(found, chip)
         draw = partial(picture.draw, found, chip)

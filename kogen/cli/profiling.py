@@ -10,9 +10,8 @@ import click
 from kogen.cli import options
 from kogen.cli.measuring import fit_context, require_gpu
 from kogen.cli.sampling import note_if_greedy, sampling
-from kogen.compiler.parallelism import Parallelism
-from kogen.compiler.pipeline import choose_target
-from kogen.compiler.scheduling import folder_name
+from kogen.compiler.spec import BuildSpec
+from kogen.engine.load_options import LoadOptions
 from kogen.io.outputs import check_files
 from kogen.io.terminal import printable
 from kogen.profile import measurement, report
@@ -32,25 +31,22 @@ _PARENT = Path("profiles")
 @options.as_json
 @options.loading
 def profile(
-    model: str,
+    spec: BuildSpec,
     position: int,
     tokens: int,
     output: Path | None,
     force: bool,
     as_json: bool,
-    load: dict[str, Any],
-    emulated_link_us: float | None,
+    load: LoadOptions,
     sampling: dict[str, Any],
 ) -> None:
     """Show where a token's time goes on the GPU, and write a Perfetto trace and an HTML timeline."""
     require_gpu(load, "profile")
-    load["emulated_link_us"] = emulated_link_us
     note_if_greedy(sampling)
-    fit_context(load, measurement.context_needed(position, tokens))
-    parallel = Parallelism(load["tp"], load["shared_gpu"], load["emulated_link_us"])
-    folder = output or _PARENT / folder_name(model, choose_target(load["target"]), None, parallel, load["weights"])
+    load = fit_context(load, measurement.context_needed(position, tokens))
+    folder = output or _PARENT / spec.folder_name
     check_files(folder, {TRACE: None, PAGE: None}, force)
-    found = measurement.measure(model, position, tokens, sampling, load)
+    found = measurement.measure(spec, load, position, tokens, sampling)
     if not as_json:
         click.echo(report.as_text(found))
     write_profile(found, folder, force)

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import functools
 import logging
+from dataclasses import replace
 from typing import Any
 
 import click
 
 from kogen.cli.options import Command
+from kogen.engine.load_options import LoadOptions
 from kogen.engine.sampling import SamplingOptions
 
 _NEED_TEMPERATURE = {"top_k": (0, 1), "top_p": (1,), "min_p": (0,), "seed": ()}  # With the values that ask for nothing.
@@ -45,7 +47,7 @@ def generation_config(command: Command) -> Command:
 
     @click.option("--no-generation-config", is_flag=True, help="Ignore the sampling settings of the checkpoint.")
     @functools.wraps(command)
-    def wrapped(load: dict[str, Any], no_generation_config: bool, **given: Any) -> None:
-        command(load={**load, "generation_config": not no_generation_config}, **given)
+    def wrapped(load: LoadOptions, no_generation_config: bool, **given: Any) -> None:
+        command(load=replace(load, generation_config=not no_generation_config), **given)
 
     return wrapped

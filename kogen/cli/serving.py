@@ -10,6 +10,7 @@ import re
 import signal
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
+from dataclasses import replace
 from typing import Any
 
 import click
@@ -17,7 +18,8 @@ import click
 from kogen.cli import options
 from kogen.cli.chat_template import chat_template
 from kogen.cli.sampling import generation_config
-from kogen.compiler.batching import Batching
+from kogen.compiler.spec import BuildSpec
+from kogen.engine.load_options import LoadOptions
 from kogen.extras import require_extra
 from kogen.serve.backend import Backend
 from kogen.serve.settings import KEY_VARIABLE, KEYS_VARIABLE, Settings
@@ -41,20 +43,18 @@ def _keys(context: click.Context, parameter: click.Parameter, given: tuple[str, 
 
 
 @contextmanager
-def _backend(
-    model: str, load: dict[str, Any], batching: Batching, replicas: int | None, ray_address: str | None
-) -> Iterator[Backend]:
+def _backend(spec: BuildSpec, load: LoadOptions, replicas: int | None, ray_address: str | None) -> Iterator[Backend]:
     from kogen.serve.cluster import ray_cluster
     from kogen.serve.local import LocalBackend
 
     if not replicas:
-        with closing(LocalBackend.load(model, load, batching)) as local:
+        with closing(LocalBackend.load(spec, load)) as local:
             yield local
         return
-    with ray_cluster(ray_address, load) as placed:
+    with ray_cluster(ray_address, load.device, spec.target) as device:
         from kogen.serve.replicas import ReplicaBackend
 
-        with closing(ReplicaBackend(model, placed, batching, replicas)) as backend:
+        with closing(ReplicaBackend(spec, replace(load, device=device), replicas)) as backend:
             yield backend
 
 
@@ -94,14 +94,13 @@ def _backend(
 @chat_template
 @generation_config
 def serve(
-    model: str,
+    spec: BuildSpec,
     host: str,
     port: int,
     allowed_hosts: tuple[str, ...],
     replicas: int | None,
     ray_address: str | None,
-    load: dict[str, Any],
-    batching: Batching,
+    load: LoadOptions,
     **given: Any,
 ) -> None:
     """Serve OpenAI's API and a playground. Up to --batch requests run together."""
@@ -117,7 +116,7 @@ def serve(
         signal.signal(signal.SIGTERM, signal.default_int_handler)  # While the model loads.
         if not (settings.api_keys or ipaddress.ip_address(listener.getsockname()[0]).is_loopback):
             _log.warning("anyone who can reach %s can use the model; set $%s to prevent it", host, KEY_VARIABLE)
-        with _backend(model, load, batching, replicas, ray_address) as backend:
+        with _backend(spec, load, replicas, ray_address) as backend:
             server = Server(backend, settings)
             for number in (signal.SIGINT, signal.SIGTERM):
                 signal.signal(number, server.handle_exit)

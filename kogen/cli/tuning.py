@@ -15,7 +15,9 @@ from typing import TYPE_CHECKING
 import click
 
 from kogen.cli import options
-from kogen.compiler.scheduling import folder_name, plan_model
+from kogen.compiler.pipeline import find_model
+from kogen.compiler.scheduling import plan_single
+from kogen.compiler.spec import BuildSpec
 from kogen.compiler.tuned_file import Measured, TunedFor, Winner, shapes_of, winner_text, write_winner
 from kogen.compiler.tuned_lookup import PROJECT_FOLDER, find_tuning
 from kogen.compiler.yaml_knobs import spell_settings
@@ -25,7 +27,7 @@ from kogen.io.outputs import check_file
 from kogen.io.terminal import printable
 from kogen.ir.knobs import Settings
 from kogen.models.quantising import describe
-from kogen.models.source import Model, open_model
+from kogen.models.source import Model
 from kogen.runtime.cards import choose_card, find_card
 from kogen.target.card import target_on
 from kogen.target.loading import load_target
@@ -84,15 +86,16 @@ def tune(
     from kogen.tune.study import Study, study_name
     from kogen.tune.sweep import Sweep
 
-    opened = open_model(model, arch, weights=False, quantised=weights)
-    name, title = folder_name(model, chosen, weights=weights), describe(opened.name, weights)
+    spec = BuildSpec(model, chosen, arch=arch, weights=weights, tuned=False)
+    opened = find_model(spec, weights=False).describe()
+    name, title = spec.name, describe(opened.name, weights)
     if opened.graph.lanes > 1:
         raise KogenError(
             f"tune takes models of one rank, and {opened.name} has lanes; try knobs with `kogen bench --set`"
         )
     output = output or PROJECT_FOLDER / f"{name}.yaml"
     check_file(output, force)
-    workload = plan_workload(opened.graph, plan_model(model, opened, chosen, arch, {}, tuned=False).schedule, position)
+    workload = plan_workload(opened.graph, plan_single(spec, opened).schedule, position)
     study = Study(storage, study_name(opened.graph, workload, rig.name))
     _say(f"{title} on {rig.name}: study {study.name} in {study.shown}, with {len(study.trials())} trials so far")
     jobs = jobs or max(1, min(_MOST_JOBS, len(os.sched_getaffinity(0)) - _SPARE_CORES))

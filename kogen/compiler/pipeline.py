@@ -1,29 +1,31 @@
-"""The whole pipeline up to the binary. It needs no GPU and no weights."""
+"""The pipeline from a spec to a binary: open the model, schedule it, render the source, compile it and check it.
+
+A build runs it with no GPU and no weights. A load runs the same steps, and puts its own checks between them.
+"""
 
 from __future__ import annotations
 
 from dataclasses import asdict, dataclass, replace
+from functools import cached_property
 from pathlib import Path
 
-from kogen.compiler.batching import Batching
 from kogen.compiler.folder import Contents
-from kogen.compiler.parallelism import ONE_GPU, Parallelism
 from kogen.compiler.result import Build, Resources, report_head
-from kogen.compiler.scheduling import Planned, command_line, plan_batch, plan_model
+from kogen.compiler.scheduling import Planned, plan_batch, plan_single
+from kogen.compiler.spec import BuildSpec
 from kogen.compiler.yaml_knobs import spell_settings
-from kogen.ir.knobs import Settings, read_knobs
+from kogen.ir.knobs import Settings
 from kogen.ir.prefill import Prefill
 from kogen.ir.schedule import Schedule
-from kogen.models.source import Architecture, Model, ModelName, open_model
+from kogen.models.source import Architecture, ModelName, Source
 from kogen.render.kernel import render_kernel
 from kogen.render.prefill import render_prefill
-from kogen.runtime.cards import find_card
+from kogen.render.sources import Prelude
+from kogen.runtime.device import Device
 from kogen.schedule.cost import TYPICAL_POSITION, predict
 from kogen.schedule.prefill import plan_prefill
-from kogen.target.card import bundled_target_for
-from kogen.target.loading import DEFAULT_TARGET, TargetName, load_target
-from kogen.target.schema import Target
-from kogen.toolchain.kernels import compile_kernel, compile_prefill
+from kogen.target.loading import TargetName
+from kogen.toolchain.kernels import Compiled, compile_kernel, compile_prefill
 
 
 @dataclass(frozen=True)
@@ -31,11 +33,21 @@ class Rendered:
     """A build before a compiler has seen it: the part that is the same on every machine."""
 
     planned: Planned
-    source: str
 
-    @classmethod
-    def of(cls, planned: Planned) -> Rendered:
-        return cls(planned, render_kernel(planned.schedule, planned.schedule.target.isa.language, planned.command))
+    def render(self, prelude: Prelude, profile: bool = False) -> str:
+        return render_kernel(self.schedule, prelude, self.planned.command, profile)
+
+    @cached_property
+    def source(self) -> str:
+        return self.render(self.schedule.target.isa.language, self.planned.spec.profile)
+
+    def check(self, source: str) -> Compiled:
+        """Compiles it for the target, and fails unless the binary passes the check."""
+        return compile_kernel(source, self.schedule)
+
+    @property
+    def spec(self) -> BuildSpec:
+        return self.planned.spec
 
     @property
     def schedule(self) -> Schedule:
@@ -58,11 +70,11 @@ class Rendered:
         return Contents(f"{model} for {target.name}", self.source, str(schedule), resources, {})
 
     def compile(self) -> Build:
-        return self.planned.attempt(lambda planned: (self if planned is self.planned else self.of(planned))._compile())
+        return self.planned.attempt(lambda planned: (self if planned is self.planned else Rendered(planned))._compile())
 
     def _compile(self) -> Build:
         schedule, grid = self.schedule, self.schedule.grid
-        compiled = compile_kernel(self.source, schedule)
+        compiled = self.check(self.source)
         usage = asdict(compiled.usage)
         sizes = (grid.blocks, grid.threads, schedule.shared.total_bytes, schedule.weight_bytes)
         resources = Resources(*sizes, **usage)
@@ -72,9 +84,27 @@ class Rendered:
 
 @dataclass(frozen=True)
 class RenderedPrefill:
+    """The same for the prefill kernels. `command` goes in the banner."""
+
+    spec: BuildSpec
     model: str
     prefill: Prefill
-    source: str
+    command: str
+
+    def render(self, prelude: Prelude, profile: bool = False) -> str:
+        """Prefill has no marks, so `profile` changes nothing."""
+        return render_prefill(self.prefill, prelude, self.command)
+
+    @cached_property
+    def source(self) -> str:
+        return self.render(self.schedule.target.isa.language)
+
+    def check(self, source: str) -> Compiled:
+        return compile_prefill(source, self.prefill)
+
+    @property
+    def schedule(self) -> Schedule:
+        return self.prefill.schedule
 
     @property
     def _blocks(self) -> int:
@@ -91,7 +121,7 @@ class RenderedPrefill:
         return Contents(f"prefill of {self.model} for {target.name}", self.source, str(prefill), resources, {})
 
     def compile(self) -> Build:
-        prefill, compiled = self.prefill, compile_prefill(self.source, self.prefill)
+        prefill, compiled = self.prefill, self.check(self.source)
         usage = asdict(compiled.usage)
         sizes = (self._blocks, prefill.threads, prefill.shared_bytes, prefill.schedule.weight_bytes)
         contents = replace(self.contents, compiled=usage)
@@ -99,58 +129,33 @@ class RenderedPrefill:
         return Build(self.model, prefill, self.source, compiled.code, compiled.listing, resources, contents)
 
 
-def choose_target(target: TargetName | None) -> Target:
-    """The named target, else that of the GPU present, else the default."""
-    if target is not None:
-        return load_target(target)
-    card = find_card()
-    return (card and bundled_target_for(card)) or load_target(DEFAULT_TARGET)
+def find_model(spec: BuildSpec, weights: bool, generation: bool = False) -> Source:
+    """`weights` says whether they will be loaded, and `generation` whether the sampling settings are wanted."""
+    return Source(spec.model, spec.arch, weights, quantised=spec.weights, mtp=spec.batching.mtp, generation=generation)
 
 
-def _open_named(model: ModelName, arch: Architecture | None, weights: str | None, mtp: bool = False) -> Model:
-    opened = open_model(model, arch, weights=False, quantised=weights, mtp=mtp)
-    if opened.folder and Path(model).is_symlink():  # Where a link leads differs between machines.
-        return replace(opened, name=Path(model).name)
-    return opened
-
-
-def render(
-    model: ModelName,
-    target: Target,
-    arch: Architecture | None,
-    knobs: Settings | None,
-    tuned: bool = True,
-    parallel: Parallelism = ONE_GPU,
-    weights: str | None = None,
-) -> Rendered:
-    read_knobs(knobs)
-    opened = _open_named(model, arch, weights)
-    return Rendered.of(plan_model(model, opened, target, arch, knobs, tuned, parallel=parallel))
-
-
-def render_build(
-    model: ModelName,
-    target: Target,
-    arch: Architecture | None,
-    knobs: Settings | None,
-    tuned: bool,
-    batching: Batching,
-    parallel: Parallelism = ONE_GPU,
-    weights: str | None = None,
-) -> Rendered | RenderedPrefill:
-    """The one kernel that `batching` names."""
-    if not (batching.plan or batching.prefill):
-        return render(model, target, arch, knobs, tuned, parallel, weights)
-    batching.check_one_kernel()
-    read_knobs(knobs)
-    opened = _open_named(model, arch, weights, batching.mtp)
-    single = plan_model(model, opened, target, arch, knobs, tuned and not batching.prefill, parallel=parallel)
+def render(spec: BuildSpec) -> Rendered | RenderedPrefill:
+    """The one kernel that the spec's batching names."""
+    spec.batching.check_one_kernel()
+    spec, batching = spec.with_target(), spec.batching
+    model = find_model(spec, weights=False).describe()
+    if model.folder and Path(spec.model).is_symlink():  # Where a link leads differs between machines.
+        model = replace(model, name=Path(spec.model).name)
+    if batching.prefill:
+        prefill = plan_prefill(plan_single(replace(spec, tuned=False), model).schedule)
+        return RenderedPrefill(spec, model.name, prefill, spec.command(model.name))
+    single = plan_single(spec, model)
     if batching.plan:
-        draft = batching.describe_draft(opened, arch)
-        return Rendered.of(plan_batch(single, opened, arch, knobs, batching, draft, parallel))
-    prefill = plan_prefill(single.schedule)
-    command = " ".join([command_line(opened, target, arch, knobs), *parallel.flags, "--prefill"])
-    return RenderedPrefill(opened.name, prefill, render_prefill(prefill, target.isa.language, command))
+        return Rendered(plan_batch(spec, model, batching.describe_draft(model, spec.arch), single))
+    return Rendered(single)
+
+
+def compile_for(device: Device, kernel: Rendered | RenderedPrefill) -> bytes:
+    """The binary that the device loads. The simulator compiles the same source under a prelude of its own."""
+    source = kernel.render(device.prelude, kernel.spec.profile)
+    if device.prelude == "sim":
+        return device.compile(source, kernel.schedule.target.architecture)
+    return kernel.check(source).code
 
 
 def build(
@@ -175,6 +180,19 @@ def build(
     this is the kernel for several tokens a step. With `prefill`, it is the kernels that read prompts.
     `weights="fp8"` builds the kernel for weights that `kogen.load` quantises.
     """
-    parallel = Parallelism(tp, shared_gpu)
-    batching = Batching(batch, speculate, draft, draft_tokens, prefill)
-    return render_build(model, choose_target(target), arch, knobs, tuned, batching, parallel, weights).compile()
+    spec = BuildSpec.of(
+        model,
+        target=target,
+        arch=arch,
+        weights=weights,
+        knobs=knobs,
+        tuned=tuned,
+        tp=tp,
+        shared_gpu=shared_gpu,
+        batch=batch,
+        speculate=speculate,
+        draft=draft,
+        draft_tokens=draft_tokens,
+        prefill=prefill,
+    )
+    return render(spec).compile()

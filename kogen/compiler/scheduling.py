@@ -1,18 +1,14 @@
-"""Schedules a model as a command asks, with its tuned knobs, and with what to fall back to if they fail."""
+"""Schedules a model as a spec asks, with its tuned knobs, and with what to fall back to if they fail."""
 
 from __future__ import annotations
 
 import logging
-import os
-import shlex
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import dataclass, replace
 from typing import TypeVar
 
-from kogen.checkpoint import hub
 from kogen.compiler.batching import Batching
-from kogen.compiler.parallelism import ONE_GPU, Parallelism
+from kogen.compiler.spec import BuildSpec
 from kogen.compiler.tuned_lookup import Tuning, find_tuning
 from kogen.compiler.yaml_knobs import spell_settings
 from kogen.errors import KogenError, ScheduleError, SpillError
@@ -20,14 +16,12 @@ from kogen.ir.graph import Graph
 from kogen.ir.knobs import Settings, read_knobs
 from kogen.ir.schedule import Schedule
 from kogen.models.quantising import in_16_bits, note_16_bit
-from kogen.models.shapes import SHAPES
-from kogen.models.source import Architecture, Model, ModelName
+from kogen.models.source import Model
 from kogen.schedule.passes.sharding import shard
 from kogen.schedule.planner import plan
-from kogen.target.loading import bundled_targets
-from kogen.target.schema import Target
 
 _SHARED_KNOBS = ("warps", "blocks", "attention_splits", "stream")  # The first three decide the order of sums.
+TUNED_COMMENT = "  # tuned: "  # In a banner, between the command and the tuned knobs.
 _Result = TypeVar("_Result")
 _log = logging.getLogger("kogen")
 
@@ -39,6 +33,7 @@ class Planned:
     If `tuning` shaped it, `untuned` plans the model without. `lighter` plans it with ever less in registers.
     """
 
+    spec: BuildSpec
     model: str
     schedule: Schedule
     command: str
@@ -81,103 +76,62 @@ class Planned:
         raise failure
 
 
-def folder_name(
-    model: str,
-    target: Target,
-    batching: Batching | None = None,
-    parallel: Parallelism = ONE_GPU,
-    weights: str | None = None,
-) -> str:
-    """MODEL-TARGET, then the labels. A `config.json` takes the name of its folder, if the path gives one."""
-    path = Path(model.lower() if model.lower() in SHAPES else model)
-    name = (path.parent if path.name == "config.json" else path).name.removesuffix(".json")
-    if "@" in model and hub.is_id(model):  # A revision may have slashes.
-        name = model.partition("/")[2].replace("/", "-")
-    labels = [*filter(None, [weights]), *parallel.labels, *(batching.labels if batching else ())]
-    return "-".join([name if name.strip(".") else "model", target.name, *labels])
+def plan_single(spec: BuildSpec, model: Model) -> Planned:
+    """The kernel for one request. `model` is what the spec's name opened."""
+    return _plan(replace(spec.with_target(), batching=Batching()), model, None)
 
 
-def command_line(model: Model, target: Target, arch: Architecture | None, knobs: Settings | None) -> str:
-    described = target.name if target in bundled_targets() else f"<the descriptor of {target.name}>"
-    words = ["kogen", "build", model.name, "--target", described]
-    words += ["--arch", Path(arch).name] if isinstance(arch, str | os.PathLike) else []
-    words += ["--weights", model.quantised] if model.quantised else []
-    words += (word for name, value in sorted((knobs or {}).items()) for word in ("--set", f"{name}={value}"))
-    return shlex.join(words)
+def plan_batch(spec: BuildSpec, model: Model, draft: Model | None, single: Planned) -> Planned:
+    """The kernel for several tokens a step, which gives the same bits as `single`.
+
+    It takes the spec's knobs. Of those that were tuned for one token a step, it takes only what it must.
+    """
+    knobs = {name: value for name, value in spec.knobs.items() if name != "rows"}
+    knobs |= {name: single.knobs[name] for name in _SHARED_KNOBS if name in single.knobs}
+    batching = replace(spec.batching, prefill=None)
+    return _plan(
+        replace(spec, target=single.schedule.target, knobs=knobs, tuned=False, batching=batching), model, draft
+    )
 
 
-def plan_model(
-    name: ModelName,
-    model: Model,
-    target: Target,
-    arch: Architecture | None,
-    knobs: Settings | None,
-    tuned: bool,
-    batching: Batching | None = None,
-    draft: Model | None = None,
-    parallel: Parallelism = ONE_GPU,
-) -> Planned:
-    """`model` is what `name` opened. With `tuned`, knobs that a sweep found for it go under the explicit ones."""
-    explicit, batching = dict(knobs or {}), batching or Batching()
-    ranks = parallel.ranks(model.graph.lanes, target)
+def _plan(spec: BuildSpec, model: Model, draft: Model | None) -> Planned:
+    """If the spec allows, knobs that a sweep found for the model go under its own."""
+    target, explicit, batch = spec.chosen_target, spec.knobs, spec.batching.plan
+    ranks = spec.parallel.ranks(model.graph.lanes, target)
     drafter = draft.graph if draft else None
     if drafter and model.weight_type == "fp16":  # Quantised weights go with bf16 alone.
         drafter = in_16_bits(drafter)
-    if not batching.plan:
+    if not batch:
         _note_cut_scales(model.graph, ranks.count)
+    tuning = find_tuning(model, target, spec.name, explicit) if spec.tuned and ranks.count == 1 else None
 
-    def command(settings: Settings) -> str:
-        flags = [*parallel.flags, *batching.flags(draft.name if draft else None), *["--no-tuned"] * (not tuned)]
-        return f"{command_line(model, target, arch, settings)} {shlex.join(flags)}".rstrip()
-
-    def schedule(settings: Settings) -> Schedule:
-        return plan(model.graph, target, model.weight_type, read_knobs(settings), batching.plan, drafter, ranks)
+    def planned(asked: BuildSpec, knobs: Settings) -> Planned:
+        schedule = plan(model.graph, target, model.weight_type, read_knobs(knobs), batch, drafter, ranks)
+        return Planned(asked, model.name, schedule, asked.command(model.name, draft.name if draft else None), knobs)
 
     def untuned() -> Planned:
-        return Planned(model.name, schedule(explicit), command(explicit), explicit, lighter=lighter)
+        return replace(planned(spec, explicit), lighter=lighter)
 
     def lighter() -> Iterator[Planned]:
-        held = schedule(explicit).grid.held_fragments
+        held = planned(spec, explicit).schedule.grid.held_fragments
         for less in (
             {"held_fragments": max(1, held * 3 // 4)},
             {"held_fragments": max(1, held // 2), "held_stages": 0, "attention_slices": 1},
         ):
-            if (settings := {**less, **explicit}) != explicit:
-                banner = command(settings) + " --no-tuned" * bool(tuning)
-                yield Planned(model.name, schedule(settings), banner, settings)
+            if (knobs := {**less, **explicit}) != explicit:
+                yield planned(replace(spec, knobs=knobs, tuned=spec.tuned and not tuning), knobs)
 
-    file = folder_name(os.fspath(name), target, weights=model.quantised)
-    tuning = find_tuning(model, target, file, explicit) if tuned and ranks.count == 1 else None
     if tuning is None or not tuning.knobs:
         return untuned()
-    settings = {**tuning.knobs, **explicit}
     try:
-        shaped = schedule(settings)
+        shaped = planned(spec, {**tuning.knobs, **explicit})
     except ScheduleError as error:
-        planned = untuned()
+        plain = untuned()
         _note_misfit(tuning, error)
-        return planned
+        return plain
     _log.warning("using %s: %s", tuning.origin, spell_settings(tuning.knobs))
-    banner = f"{command(explicit)}  # tuned: {spell_settings(tuning.knobs)}"
-    return Planned(model.name, shaped, banner, settings, tuning, untuned)
-
-
-def plan_batch(
-    single: Planned,
-    model: Model,
-    arch: Architecture | None,
-    knobs: Settings | None,
-    batching: Batching,
-    draft: Model | None,
-    parallel: Parallelism,
-) -> Planned:
-    """The kernel for several tokens a step, which gives the same bits as `single`.
-
-    It takes the explicit `knobs`. Of those that were tuned for one token a step, it takes only what it must.
-    """
-    settings = {name: value for name, value in (knobs or {}).items() if name != "rows"}
-    settings |= {name: single.knobs[name] for name in _SHARED_KNOBS if name in single.knobs}
-    return plan_model(model.name, model, single.schedule.target, arch, settings, False, batching, draft, parallel)
+    command = f"{shaped.command}{TUNED_COMMENT}{spell_settings(tuning.knobs)}"
+    return replace(shaped, command=command, tuning=tuning, untuned=untuned)
 
 
 def _note_cut_scales(graph: Graph, ranks: int) -> None:

@@ -6,16 +6,16 @@ import logging
 from collections.abc import Sequence
 from typing import Any
 
+from kogen.compiler.pipeline import RenderedPrefill, compile_for
+from kogen.compiler.scheduling import Planned
+from kogen.compiler.spec import BuildSpec
 from kogen.errors import DeviceError, ScheduleError, ToolchainError
 from kogen.ir.prefill import Prefill
-from kogen.ir.schedule import Schedule
-from kogen.render.prefill import render_prefill
 from kogen.runtime.device import Device
 from kogen.runtime.memory import ModelMemory
 from kogen.runtime.prefill import Prefiller
 from kogen.schedule.prefill import DEFAULT_CHUNK, plan_prefill
 from kogen.target.card import Card
-from kogen.toolchain.kernels import compile_prefill
 
 _log = logging.getLogger("kogen")
 
@@ -25,18 +25,20 @@ def pays_on(card: Card | None) -> bool:
     return card is not None
 
 
-def plan_all(widest: Schedule, context: int, optional: bool) -> list[Prefill]:
+def plan_all(spec: BuildSpec, widest: Planned, context: int, optional: bool) -> list[RenderedPrefill]:
+    """One for each model of the widest kernel."""
     try:
-        return [plan_prefill(model, min(DEFAULT_CHUNK, context)) for model in widest.models]
+        plans = [plan_prefill(model, min(DEFAULT_CHUNK, context)) for model in widest.schedule.models]
     except ScheduleError as error:
         if not optional:
             raise
         return do_without(error)
+    return [RenderedPrefill(spec, widest.model, plan, "kogen.load") for plan in plans]
 
 
-def compile_all(machine: Device, prefills: Sequence[Prefill], optional: bool) -> list[tuple[Prefill, bytes]]:
+def compile_all(device: Device, kernels: Sequence[RenderedPrefill], optional: bool) -> list[tuple[Prefill, bytes]]:
     try:
-        return [(prefill, _compile(machine, prefill)) for prefill in prefills]
+        return [(kernel.prefill, compile_for(device, kernel)) for kernel in kernels]
     except ToolchainError as error:
         if not optional:
             raise
@@ -55,8 +57,3 @@ def load_all(memory: ModelMemory, compiled: Sequence[tuple[Prefill, bytes]], opt
 def do_without(why: object) -> list[Any]:
     _log.warning("going on without prefill, so long prompts are slow: %s", " ".join(str(why).split())[:300])
     return []
-
-
-def _compile(machine: Device, prefill: Prefill) -> bytes:
-    source, architecture = render_prefill(prefill, machine.prelude, "kogen.load"), prefill.schedule.target.architecture
-    return machine.compile(source, architecture) if machine.prelude == "sim" else compile_prefill(source, prefill).code

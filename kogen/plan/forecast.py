@@ -6,20 +6,19 @@ import sys
 from dataclasses import dataclass, replace
 from statistics import fmean
 
-from kogen.compiler.parallelism import GPU_COUNTS, ONE_GPU, Parallelism
-from kogen.compiler.scheduling import Planned, plan_model
+from kogen.compiler.parallelism import GPU_COUNTS, Parallelism
+from kogen.compiler.pipeline import find_model
+from kogen.compiler.scheduling import Planned, plan_single
+from kogen.compiler.spec import BuildSpec
 from kogen.compiler.tuned_lookup import Tuning
-from kogen.engine.loading import MAX_CONTEXT, choose_context
+from kogen.engine.context import MAX_CONTEXT, choose_context
 from kogen.errors import RequestError, ScheduleError
 from kogen.ir.clock import Sums
-from kogen.ir.knobs import Settings, read_knobs
 from kogen.ir.schedule import Schedule
-from kogen.models.source import Architecture, ModelName, open_model
 from kogen.plan.fit import Fit, find_fit
 from kogen.plan.link import LinkCost, link_cost, with_instant_link
 from kogen.schedule.cost import ACTIVITIES, Prediction, predict
 from kogen.target.loading import DEFAULT_TARGET
-from kogen.target.schema import Target
 
 CALIBRATED_ON = DEFAULT_TARGET
 _SAMPLES = 8  # Of a reply's positions. Time grows slowly with them, in small steps.
@@ -62,21 +61,9 @@ class Forecast:
         return self.prediction.bottleneck if self.prediction else None
 
 
-def forecast(
-    name: ModelName,
-    target: Target,
-    position: int,
-    tokens: int,
-    context: int | None = None,
-    arch: Architecture | None = None,
-    knobs: Settings | None = None,
-    tuned: bool = True,
-    parallel: Parallelism = ONE_GPU,
-    weights: str | None = None,
-) -> Forecast:
+def forecast(spec: BuildSpec, position: int, tokens: int, context: int | None = None) -> Forecast:
     """A reply ends with the context. The default context is that of `kogen.load`, or as long as the reply needs."""
-    read_knobs(knobs)
-    model = open_model(name, arch, weights=False, quantised=weights)
+    model, target, parallel = find_model(spec, weights=False).describe(), spec.chosen_target, spec.parallel
     most = min(MAX_CONTEXT, model.graph.table_rows("positions") or MAX_CONTEXT)
     length = choose_context(model, context)
     if context is None:
@@ -89,7 +76,7 @@ def forecast(
     roomy = target.model_copy(update={"memory": target.memory.model_copy(update={"bytes": sys.maxsize})})
 
     def spread(parallel: Parallelism) -> tuple[Planned, Fit]:
-        planned = plan_model(name, model, roomy, arch, knobs, tuned, parallel=parallel)
+        planned = plan_single(replace(spec, target=roomy, parallel=parallel), model)
         return planned, find_fit(planned.schedule, length, target.memory.bytes, most)
 
     def fits(gpus: int) -> bool:
@@ -110,7 +97,7 @@ def forecast(
     trained = model.config.get("max_position_embeddings")
     return Forecast(
         model=model.name,
-        weights=weights,
+        weights=spec.weights,
         parallel=parallel,
         schedule=schedule,
         tuning=planned.tuning,

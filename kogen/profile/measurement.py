@@ -5,11 +5,13 @@ from __future__ import annotations
 import logging
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from kogen.bench.speed import time_replies
 from kogen.compiler.parallelism import ONE_GPU, Parallelism
+from kogen.compiler.spec import BuildSpec
+from kogen.engine.load_options import LoadOptions
 from kogen.engine.loading import open_runner
 from kogen.engine.sampling import SamplingOptions
 from kogen.profile.recording import Timeline, record
@@ -36,21 +38,22 @@ def context_needed(position: int, tokens: int) -> int:
     return max(position + PLAIN_TOKENS, max(position, 1) + tokens) + 1
 
 
-def measure(model: str, position: int, tokens: int, how: dict[str, Any], load: dict[str, Any]) -> Profile:
-    """`how` has the sampling options, and `load` those of `open_runner`. One kernel is on the device at a time."""
+def measure(spec: BuildSpec, load: LoadOptions, position: int, tokens: int, how: dict[str, Any]) -> Profile:
+    """`how` has the sampling options. One kernel is on the device at a time."""
     with _each_note_once():
-        opened, runner, _ = open_runner(model, **load, profile=True)
+        opened, runner, _ = open_runner(replace(spec, profile=True), load)
         with closing(runner):
             sampling = SamplingOptions(**how).resolve(opened.graph.vocabulary)
             timeline = record(runner, position, tokens, sampling)
-        _, runner, _ = open_runner(model, **load)
+        _, runner, _ = open_runner(spec, load)
         with closing(runner):
             seconds = time_replies(runner, position, PLAIN_TOKENS, _PLAIN_REPEATS, sampling).step_s
     if str(runner.resident.schedule) != str(timeline.schedule):
         _log.warning("the kernels with and without marks have different knobs; pass --no-tuned to compare like ones")
     positions = range(position, position + PLAIN_TOKENS)
-    parallel = Parallelism(**{name: load[name] for name in vars(ONE_GPU) if name in load})
-    return Profile(opened.name, opened.files is None, timeline, seconds * 1e6, positions, parallel, opened.quantised)
+    return Profile(
+        opened.name, opened.files is None, timeline, seconds * 1e6, positions, spec.parallel, opened.quantised
+    )
 
 
 @contextmanager

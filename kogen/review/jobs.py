@@ -8,13 +8,10 @@ import re
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from kogen.compiler.batching import Batching
 from kogen.compiler.folder_writer import has_git_rules
 from kogen.compiler.parallelism import Parallelism
-from kogen.compiler.pipeline import choose_target
-from kogen.compiler.scheduling import folder_name
+from kogen.compiler.spec import BuildOptions, BuildSpec
 from kogen.errors import KogenError
-from kogen.ir.knobs import Settings, read_knobs
 from kogen.models.shapes import DEFAULT_BUILDS, DEFAULT_SHAPE, SHAPES
 from kogen.review.project import PROJECT_FILE, Job, Project, find_project, folder_key
 
@@ -30,70 +27,66 @@ class Selection:
     project: Project | None = None
 
 
-def select(
-    model: str | None,
-    target: str | None,
-    arch: str | None,
-    knobs: Settings,
-    output: Path | None,
-    tuned: bool,
-    batching: Batching,
-    parallel: Parallelism | None,
-    weights: str | None = None,
-) -> Selection:
-    """Without `parallel`, each entry, or the default model, has its own number of GPUs."""
-    read_knobs(knobs)
+def select(model: str | None, given: BuildOptions, output: Path | None) -> Selection:
+    """`given` has only the options that the user gave. Without `tp`, each entry or default model has its own."""
+    asked = BuildSpec.of(DEFAULT_SHAPE if model is None else model, **given)
+    spread = "tp" in given or "shared_gpu" in given
     project = find_project(Path()) if model is None else None
-    named = None if target is None else choose_target(target)
-    entries = [job for job in project.jobs if named in (None, job.target)] if project else []
-    if entries and tuned and not (arch or knobs or output or batching.labels or parallel or weights):
+    entries = [job for job in project.jobs if asked.target in (None, job.spec.target)] if project else []
+    altered = asked.arch or asked.knobs or asked.weights or asked.batching.labels or spread or not asked.tuned
+    if entries and not (altered or output):
         return Selection(tuple(entries), project)
     if entries:
-        jobs = _trials(entries, arch, knobs, output, batching, parallel, weights)
-    else:
-        chosen = named or choose_target(None)
-        model, gpus = DEFAULT_BUILDS.get(chosen.name, (DEFAULT_SHAPE, 1)) if model is None else (model, 1)
-        if project:
-            _log.warning("%s has no entry for %s, so this is %s", PROJECT_FILE, target or "any target", model)
-        parallel = parallel or Parallelism(gpus)
-        folder = output or SCRATCH / folder_name(model, chosen, batching, parallel, weights)
-        jobs = [Job(model, chosen, arch, knobs, folder, batching=batching, parallel=parallel, weights=weights)]
-    return Selection(tuple(_spare_committed(replace(job, tuned=tuned)) for job in jobs))
+        return Selection(tuple(map(_spare_committed, _trials(entries, asked, spread, output))))
+    spec = asked.with_target()
+    if model is None:
+        model, gpus = DEFAULT_BUILDS.get(spec.chosen_target.name, (DEFAULT_SHAPE, 1))
+        spec = replace(spec, model=model, parallel=spec.parallel if spread else Parallelism(gpus))
+    if project:
+        _log.warning("%s has no entry for %s, so this is %s", PROJECT_FILE, given.get("target", "any target"), model)
+    return Selection((_spare_committed(Job(spec, output or SCRATCH / spec.folder_name)),))
 
 
-def _trials(
-    entries: list[Job],
-    arch: str | None,
-    knobs: Settings,
-    output: Path | None,
-    batching: Batching,
-    parallel: Parallelism | None,
-    weights: str | None,
-) -> list[Job]:
-    """The entries with other settings or in another place. One goes in `output` itself, several in folders in it."""
+def _trials(entries: list[Job], asked: BuildSpec, spread: bool, output: Path | None) -> list[Job]:
+    """The entries with other settings or in another place. One goes in `output` itself, several in folders in it.
+
+    With `spread`, they take the GPUs of `asked` too.
+    """
     if output is None:
         _log.warning("these are not the settings in %s, so the builds are in %s/", PROJECT_FILE, SCRATCH)
-    names = [Path(os.path.normpath(job.folder)).name for job in entries]
-    if weights:
-        names = [name if job.weights else f"{name}-{weights}" for job, name in zip(entries, names, strict=True)]
-    if parallel:
-        names = ["-".join([re.sub(r"-tp\d(-shared)?", "", name), *parallel.labels]) for name in names]
-    names = ["-".join([name, *batching.labels]) for name in names]
+    names = [_trial_name(job, asked, spread) for job in entries]
     jobs = []
     for number, (job, name) in enumerate(zip(entries, names, strict=True)):
         distinct = name if name.strip(".") and names.count(name) == 1 else f"{name.strip('.') or 'entry'}-{number}"
         folder = output if output and len(entries) == 1 else (output or SCRATCH) / distinct
-        job = replace(job, batching=batching if batching.labels else job.batching, parallel=parallel or job.parallel)
-        job = replace(job, arch=arch or job.arch, weights=weights or job.weights)
-        jobs.append(replace(job, knobs={**job.knobs, **knobs}, folder=folder, committed=False))
+        spec = replace(
+            job.spec,
+            arch=asked.arch or job.spec.arch,
+            weights=asked.weights or job.spec.weights,
+            knobs={**job.spec.knobs, **asked.knobs},
+            tuned=asked.tuned,
+            parallel=asked.parallel if spread else job.spec.parallel,
+            batching=asked.batching if asked.batching.labels else job.spec.batching,
+        )
+        jobs.append(replace(job, spec=spec, folder=folder, committed=False))
     return jobs
 
 
-def _settings(job: Job) -> tuple[object, ...]:
-    """Equal for two jobs that build the same, however their paths are spelt."""
-    models = (name.lower() if name.lower() in SHAPES else name for name in (job.model, str(job.batching.draft or "")))
-    files = [os.path.realpath(name) if name and os.path.exists(name) else name for name in (*models, job.arch)]
-    return files, job.target, dict(job.knobs), job.tuned, job.batching.labels, job.parallel.labels, job.weights
+def _trial_name(job: Job, asked: BuildSpec, spread: bool) -> str:
+    name = Path(os.path.normpath(job.folder)).name
+    if asked.weights and not job.spec.weights:
+        name += f"-{asked.weights}"
+    if spread:
+        name = "-".join([re.sub(r"-tp\d(-shared)?", "", name), *asked.parallel.labels])
+    return "-".join([name, *asked.batching.labels])
+
+
+def _settings(spec: BuildSpec) -> tuple[object, ...]:
+    """Equal for two specs that build the same, however their paths are spelt."""
+    models = [str(spec.model), str(spec.batching.draft or "")]
+    names = [*(name.lower() if name.lower() in SHAPES else name for name in models), str(spec.arch or "")]
+    files = [os.path.realpath(name) if os.path.exists(name) else name for name in names]
+    return files, spec.target, spec.knobs, spec.tuned, spec.batching.labels, spec.parallel.labels, spec.weights
 
 
 def _spare_committed(job: Job) -> Job:
@@ -111,7 +104,7 @@ def _spare_committed(job: Job) -> Job:
         for entry in project.jobs if project else ():
             if folder_key(entry.folder) != folder_key(job.folder):
                 continue
-            if _settings(entry) != _settings(job):
+            if _settings(entry.spec) != _settings(job.spec):
                 raise KogenError(
                     f"{job.folder} is the committed output of {entry.entry}, whose settings differ; "
                     "change that entry, or choose another folder with -o"

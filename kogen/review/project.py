@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -14,17 +14,15 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, StrictInt, StringCo
 
 from kogen.checkpoint.location import has_settings
 from kogen.compiler.batching import Batching
-from kogen.compiler.parallelism import ONE_GPU, Parallelism
-from kogen.compiler.pipeline import Rendered, RenderedPrefill, render_build
-from kogen.compiler.scheduling import folder_name
+from kogen.compiler.parallelism import Parallelism
+from kogen.compiler.pipeline import Rendered, RenderedPrefill, render
+from kogen.compiler.spec import BuildSpec
 from kogen.compiler.yaml_knobs import read_settings, unquoted
 from kogen.errors import KogenError
 from kogen.io.documents import Document, Keys, read_yaml, suggestion
-from kogen.ir.knobs import Settings
 from kogen.models.quantising import check_request
 from kogen.models.shapes import SHAPES
 from kogen.target.loading import bundled_targets, load_target
-from kogen.target.schema import Target
 
 FORMAT = 1
 PROJECT_FILE = "kogen.yaml"
@@ -62,23 +60,14 @@ class _File(BaseModel):
 class Job:
     """One build and its folder. `entry` is the file and line that ask for it; `committed` says it is that entry's."""
 
-    model: str
-    target: Target
-    arch: str | None
-    knobs: Settings
+    spec: BuildSpec
     folder: Path
     entry: str | None = None
     committed: bool = False
-    tuned: bool = True
-    batching: Batching = field(default_factory=Batching)
-    parallel: Parallelism = ONE_GPU
-    weights: str | None = None
 
     def render(self) -> Rendered | RenderedPrefill:
         with self.blamed():
-            return render_build(
-                self.model, self.target, self.arch, self.knobs, self.tuned, self.batching, self.parallel, self.weights
-            )
+            return render(self.spec)
 
     @contextmanager
     def blamed(self) -> Iterator[None]:
@@ -174,20 +163,18 @@ def _job(entry: _Entry, root: Path, document: Document, keys: Keys) -> Job:
         batch, speculate = 1 if entry.batch is None else entry.batch, entry.speculate and entry.speculate.lower()
         batching = Batching(batch, speculate, draft, entry.draft_tokens, entry.prefill)
         batching.check_one_kernel()
-    return Job(
+    spec = BuildSpec(
         model=_model(written, beside(written)),
         target=target,
         arch=str(beside(entry.arch)) if entry.arch else None,
-        knobs=knobs,
-        folder=beside(entry.output)
-        if entry.output
-        else root / GENERATED / folder_name(written, target, batching, parallel, weights),
-        entry=f"{document.origin}:{document.lines.get(keys, 1)}: {'.'.join(map(str, keys))}",
-        committed=True,
-        batching=batching,
-        parallel=parallel,
         weights=weights,
+        knobs=knobs,
+        parallel=parallel,
+        batching=batching,
     )
+    folder = beside(entry.output) if entry.output else root / GENERATED / replace(spec, model=written).folder_name
+    place = f"{document.origin}:{document.lines.get(keys, 1)}: {'.'.join(map(str, keys))}"
+    return Job(spec, folder, entry=place, committed=True)
 
 
 def _model(written: str, path: Path) -> str:

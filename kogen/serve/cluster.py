@@ -4,28 +4,27 @@ from __future__ import annotations
 
 import logging
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
 
 from kogen.errors import DeviceError, KogenError
 from kogen.runtime.cards import VISIBLE_VARIABLES, cards_from, choose_card, device_of, find_card
 from kogen.target.card import Card
-from kogen.target.loading import load_target
+from kogen.target.schema import Target
 
 _OBJECT_STORE_BYTES = 256 << 20  # Only prompts and replies pass through it.
 
 
 @contextmanager
-def ray_cluster(address: str | None, load: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
-    """Gives the options of `load` for the replicas. On this machine, they name the device that was found.
+def ray_cluster(address: str | None, device: str, target: Target | None) -> Iterator[str]:
+    """Gives the device for the replicas. On this machine, it is the one that was found.
 
     Ray reads its variables as it is imported, so nothing may import it before this.
     """
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
-    device, gpus = load["device"], 0
+    gpus = 0
     if address is None:
-        card = choose_card(device, None if load["target"] is None else load_target(load["target"]).vendor)
+        card = choose_card(device, target.vendor if target else None)
         device, gpus = (device_of(card), _show_to_ray(card)) if card else ("sim", 0)
         os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # On Linux too, this keeps Ray on loopback.
     import ray
@@ -41,7 +40,7 @@ def ray_cluster(address: str | None, load: Mapping[str, Any]) -> Iterator[dict[s
                 ray.init(address, **quiet)
             except (ConnectionError, ValueError) as cause:
                 raise KogenError(f"cannot join Ray at {address!r}: {cause}; check --ray-address") from None
-        yield {**load, "device": device}
+        yield device
     finally:
         ray.shutdown()
 

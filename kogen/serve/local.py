@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import AsyncGenerator, Mapping
+from collections.abc import AsyncGenerator
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any, Self
+from typing import Self
 
-from kogen.compiler.batching import Batching
+from kogen.compiler.spec import BuildSpec
 from kogen.engine.jobs import Job
+from kogen.engine.load_options import LoadOptions
 from kogen.engine.loading import open_runner
 from kogen.engine.replies import Piece, Writer
 from kogen.engine.reuse import ChatTurn, PlainTurn, Turn, TurnReply, shortest_reply
@@ -39,9 +40,8 @@ class LocalBackend:
         self._driver = Driver(runner)
 
     @classmethod
-    def load(cls, model: str, load: Mapping[str, Any], batching: Batching, gather_s: float = GATHER_S) -> Self:
-        """`load` has keywords of `kogen.load`."""
-        opened, runner, tokenizer = open_runner(model, **load, batching=batching, reads_prompts=True)
+    def load(cls, spec: BuildSpec, options: LoadOptions, gather_s: float = GATHER_S) -> Self:
+        opened, runner, tokenizer = open_runner(spec, replace(options, reads_prompts=True))
         try:
             return cls(opened, runner, tokenizer, gather_s)
         except BaseException:

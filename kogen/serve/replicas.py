@@ -9,7 +9,7 @@ import re
 import secrets
 import threading
 import time
-from collections.abc import AsyncGenerator, Mapping
+from collections.abc import AsyncGenerator
 from contextlib import aclosing, suppress
 from dataclasses import replace
 from itertools import takewhile
@@ -21,8 +21,8 @@ from ray.exceptions import RayError
 from ray.serve.config import RequestRouterConfig
 from ray.serve.exceptions import RayServeException
 
-from kogen.compiler.batching import Batching
-from kogen.compiler.parallelism import Parallelism
+from kogen.compiler.spec import BuildSpec
+from kogen.engine.load_options import LoadOptions
 from kogen.errors import DeviceError, KogenError
 from kogen.serve.backend import About, Ask, Chat, Health, Update
 from kogen.serve.cluster import bind_replica_to_node, keep_replica_to
@@ -40,10 +40,10 @@ _log = logging.getLogger("kogen")
 class Replica:
     """It lives in a process of Ray's, which sees only its own GPUs."""
 
-    def __init__(self, model: str, load: Mapping[str, Any], batching: Batching) -> None:
+    def __init__(self, spec: BuildSpec, options: LoadOptions) -> None:
         bind_replica_to_node()
-        keep_replica_to(ray.get_gpu_ids(), load["device"])
-        self._backend = LocalBackend.load(model, load, batching, _GATHER_S)
+        keep_replica_to(ray.get_gpu_ids(), options.device)
+        self._backend = LocalBackend.load(spec, options, _GATHER_S)
 
     async def about(self) -> About:
         return self._backend.about
@@ -68,13 +68,13 @@ class ReplicaBackend:
     A request that loses its replica before its first token goes to another. After that it gets an error.
     """
 
-    def __init__(self, model: str, load: Mapping[str, Any], batching: Batching, replicas: int) -> None:
+    def __init__(self, spec: BuildSpec, options: LoadOptions, replicas: int) -> None:
         self._name = f"kogen-{secrets.token_hex(4)}"
         deployment = serve.deployment(
             Replica,
             num_replicas=replicas,
-            ray_actor_options={"num_cpus": 0, "num_gpus": _gpus_each(load, replicas)},
-            max_ongoing_requests=batching.batch,
+            ray_actor_options={"num_cpus": 0, "num_gpus": _gpus_each(spec, options.device, replicas)},
+            max_ongoing_requests=spec.batching.batch,
             max_constructor_retry_count=2,
             health_check_period_s=2,
             graceful_shutdown_wait_loop_s=0.1,
@@ -90,7 +90,7 @@ class ReplicaBackend:
         logging.getLogger("ray.serve").addFilter(lambda record: record.levelno >= logging.ERROR)
         serve.start(proxy_location="Disabled")
         try:
-            bound = deployment.bind(model, {**load, "progress": False}, batching)
+            bound = deployment.bind(spec, replace(options, progress=False))
             self._handle = serve.run(bound, name=self._name, route_prefix=None)
             self.about: About = replace(self._handle.about.remote().result(), replicas=replicas)
         except BaseException as cause:
@@ -99,7 +99,7 @@ class ReplicaBackend:
             if reason is None:
                 raise
             raise KogenError(f"a replica could not start: {reason}") from None
-        self._seats = asyncio.Semaphore(replicas * batching.batch)  # Serve's own queue does not keep the order.
+        self._seats = asyncio.Semaphore(replicas * spec.batching.batch)  # Serve's own queue does not keep the order.
         self._ready, self._heard_at, self._closing = replicas, time.monotonic(), threading.Event()
         self._watcher = threading.Thread(target=self._watch, name="kogen-replicas", daemon=True)
         self._watcher.start()
@@ -172,14 +172,14 @@ class ReplicaBackend:
             serve.delete(self._name)
 
 
-def _gpus_each(load: Mapping[str, Any], replicas: int) -> int:
+def _gpus_each(spec: BuildSpec, device: str, replicas: int) -> int:
     present = int(ray.cluster_resources().get("GPU", 0))
-    if load["device"] == "sim":
+    if device == "sim":
         return 0
-    if load["device"] == "auto" and not present:
+    if device == "auto" and not present:
         _log.warning("Ray has no GPU, so the replicas run in the simulator, thousands of times slower")
         return 0
-    each = Parallelism(load["tp"], load["shared_gpu"]).gpus
+    each = spec.parallel.gpus
     if each * replicas > present:
         raise DeviceError(
             f"{replicas} replicas need {each * replicas} GPUs, but Ray has {present}; lower --replicas, or start the "

@@ -6,10 +6,9 @@ import time
 from dataclasses import dataclass
 from typing import ClassVar, Protocol
 
-from kogen.compiler.pipeline import Rendered
-from kogen.compiler.scheduling import Planned
 from kogen.errors import DeviceError
 from kogen.ir.schedule import Schedule
+from kogen.render.kernel import render_kernel
 from kogen.runtime.cards import find_card, open_device
 from kogen.runtime.device import Device
 from kogen.runtime.gpu import DRAIN_S
@@ -39,7 +38,7 @@ class Rig(Protocol):
 
 def source_of(schedule: Schedule) -> str:
     """With a banner that names no model, so that equal schedules have equal sources."""
-    return Rendered.of(Planned("", schedule, "kogen tune", {})).source
+    return render_kernel(schedule, schedule.target.isa.language, "kogen tune")
 
 
 @dataclass(frozen=True)

@@ -9,11 +9,10 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from runners import open_runner
 
 import kogen
 from kogen.bench.accuracy import judge
-from kogen.compiler.batching import Batching
-from kogen.engine.loading import open_runner
 from kogen.models.shapes import SHAPES
 from kogen.runtime.cards import find_card
 
@@ -42,7 +41,7 @@ def reference_model(shape, graph, read):
     [
         ("llama-3.2-1b", {}, 0),
         ("qwen3-0.6b", {}, 0),
-        ("llama-3.2-1b", {"batching": Batching(prefill=True)}, 2048),
+        ("llama-3.2-1b", {"prefill": True}, 2048),
         ("llama-3.2-1b", {"tp": 8, "shared_gpu": True}, 0),
     ],
     ids=["llama-3.2-1b", "qwen3-0.6b", "prefill", "tp8"],

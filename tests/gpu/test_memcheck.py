@@ -20,10 +20,10 @@ from kogen.runtime import launcher
 
 launcher.PATIENCE_S = 120.0
 if sys.argv[2] == "planted":
-    def planted(*given, render=loading.render_kernel):
+    def planted(*given, render=pipeline.render_kernel):
         before, after = render(*given).split("return launch.cache")
         return f"{before}return launch.cache - 256{after}"
-    loading.render_kernel = planted
+    pipeline.render_kernel = planted
 with kogen.load(sys.argv[1], device="cuda", context=40, knobs={"blocks": 4}, batch=2) as engine:
     print(len(engine.generate(list(range(30)), 10, temperature=0.8, top_k=5, top_p=0.9, seed=1).token_ids))
     print([len(reply.token_ids) for reply in engine.generate_batch([[1, 2, 3], [4] * 9], max_tokens=4)])

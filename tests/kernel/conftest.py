@@ -1,7 +1,8 @@
 import pytest
 from builds import with_fault
 
-from kogen.engine import loading, prefills
+from kogen.compiler import pipeline
+from kogen.engine import prefills
 
 
 @pytest.fixture
@@ -9,13 +10,13 @@ def plant(monkeypatch):
     """Replaces the first match of `pattern` in every kernel that is loaded from here on, or every batch kernel."""
 
     def replace(pattern, replacement, batch=False):
-        render = loading.render_kernel
+        render = pipeline.render_kernel
 
         def faulty(schedule, *arguments):
             source = render(schedule, *arguments)
             return source if batch and not schedule.batch else with_fault(source, pattern, replacement)
 
-        monkeypatch.setattr(loading, "render_kernel", faulty)
+        monkeypatch.setattr(pipeline, "render_kernel", faulty)
 
     return replace
 

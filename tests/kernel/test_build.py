@@ -10,6 +10,7 @@ from combinations import cases
 
 import kogen
 from kogen.compiler.pipeline import render
+from kogen.compiler.spec import BuildSpec
 from kogen.ops.projection import lowering
 from kogen.render import kernel, sources
 from kogen.resources import TARGETS, TEMPLATES
@@ -101,4 +102,4 @@ def test_defaults_that_spill_give_way_to_lighter_ones(monkeypatch, caplog):
 
 def test_the_banner_does_not_pass_an_edited_descriptor_off_as_the_bundled_one(tmp_path):
     (tmp_path / "card.yaml").write_text((TARGETS / "h200.yaml").read_text().replace("sms: 132", "sms: 100"))
-    assert "<the descriptor of h200>" in render("qwen3-0.6b", load_target(tmp_path / "card.yaml"), None, None).source
+    assert "<the descriptor of h200>" in render(BuildSpec("qwen3-0.6b", load_target(tmp_path / "card.yaml"))).source

@@ -6,11 +6,11 @@ import pickle
 import pytest
 from builds import invoke
 from checkpoints import copy_with
+from runners import split_options
 from servers import serving
 from tokenizer_files import TEMPLATE, add_tokenizer
 
 import kogen
-from kogen.compiler.batching import Batching
 from kogen.serve.local import LocalBackend
 from kogen.text.files import read_chat_template
 from kogen.text.tokenizer import Tokenizer
@@ -31,9 +31,9 @@ def test_a_given_template_serves_the_engine_the_commands_and_the_server(folder):
     flags = ("--chat-template", folder / "own.jinja", "--max-tokens", 4, "--device", "sim")
     assert invoke("run", folder, "hi", "--chat", *flags).stdout_bytes.decode() == reply.text + "\n"
     assert invoke("chat", folder, *flags, input="hi\n").stdout_bytes.decode() == reply.text + "\n"
-    sent = pickle.dumps({"device": "sim", "chat_template": read_chat_template(folder / "own.jinja")})
+    sent = pickle.dumps(split_options(folder, device="sim", chat_template=read_chat_template(folder / "own.jinja")))
     (folder / "own.jinja").unlink()  # A replica gets these options, and may lack the file.
-    with serving(LocalBackend.load(str(folder), pickle.loads(sent), Batching())) as site:
+    with serving(LocalBackend.load(*pickle.loads(sent))) as site:
         assert site.chat(HI, max_tokens=4, temperature=0).choices[0].message.content == reply.text
 
 

@@ -12,6 +12,7 @@ import kogen
 from kogen.cli import main
 from kogen.compiler.parallelism import Parallelism
 from kogen.compiler.pipeline import render
+from kogen.compiler.spec import BuildSpec
 from kogen.models.shapes import SHAPES
 from kogen.target.loading import load_target
 from kogen.toolchain.kernels import compile_kernel
@@ -106,7 +107,7 @@ def test_ranks_with_experts_that_share_a_gpu_do_not_spill(tiny, narrow, case, op
     ],
 )
 def test_a_link_with_the_wrong_access_fails_the_check(tiny, target, shared, old, new, message):
-    rendered = render(tiny("llama"), load_target(target), None, None, parallel=Parallelism(2, shared_gpu=shared))
+    rendered = render(BuildSpec(tiny("llama"), load_target(target), parallel=Parallelism(2, shared_gpu=shared)))
     with pytest.raises(kogen.ToolchainError, match=message):
         compile_kernel(with_fault(rendered.source, old, new), rendered.schedule)
 

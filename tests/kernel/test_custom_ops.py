@@ -9,13 +9,13 @@ import pytest
 from builds import invoke
 from checkpoints import accuracy, random_ids, save_checkpoint
 from custom_operators import at_the_ends, mixed
+from runners import open_runner
 
 import kogen
 import kogen.dsl as kg
 from kogen.bench.verify import verify
 from kogen.compiler.batching import Batching
 from kogen.engine import prefills
-from kogen.engine.loading import open_runner
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "custom_op.py"
 SHUFFLED = kogen.Simulation(seed=3)
@@ -44,7 +44,7 @@ def test_verify_names_an_operator_whose_code_is_wrong(lfm2, tmp_path):
 def test_prefill_in_short_chunks_hands_the_earlier_tokens_on(lfm2, device, monkeypatch):
     monkeypatch.setattr(prefills, "DEFAULT_CHUNK", 5)
     ids = random_ids(lfm2, 20)
-    _, runner, _ = open_runner(lfm2, device=device, arch=EXAMPLE, batching=Batching(prefill=True))
+    _, runner, _ = open_runner(lfm2, device=device, arch=EXAMPLE, prefill=True)
     with closing(runner):
         whole, resumed = runner.logits(ids), runner.logits(ids, prefilled=17)
     assert accuracy(np.concatenate([whole[:17], resumed]), lfm2, ids).passed
@@ -58,7 +58,7 @@ def test_prefill_in_short_chunks_hands_the_earlier_tokens_on(lfm2, device, monke
         pytest.param(
             mixed, {"tp": 2, "batching": Batching(prefill=True), "knobs": {"rows": 3}}, marks=pytest.mark.full
         ),
-        pytest.param(at_the_ends, {"batching": Batching(prefill=True)}, marks=pytest.mark.full),
+        pytest.param(at_the_ends, {"prefill": True}, marks=pytest.mark.full),
     ],
     ids=["batch", "ranks and prefill", "ends and experts"],
 )

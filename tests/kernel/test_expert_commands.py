@@ -13,7 +13,7 @@ import kogen
 from kogen.bench import speed
 from kogen.cli import measuring, profiling
 from kogen.compiler.tuned_file import read_winner
-from kogen.engine import loading
+from kogen.engine import hardware
 from kogen.profile import measurement
 from kogen.runtime import packing
 
@@ -106,7 +106,7 @@ def test_a_sweep_keeps_the_order_of_sums_and_its_winner_is_for_one_encoding(tmp_
     assert outcomes == {None: "timed", sweeps.WRONG: "wrong", sweeps.GOOD: "timed"}
     winner = read_winner(Path("tuned/small-h200-fp8.yaml"))
     assert "2 experts a token" in winner.tuned_for.shapes and "16x32x64 in fp8" in winner.tuned_for.shapes
-    monkeypatch.setattr(loading, "SCALED_DOWN_SMS", sweeps.SMS)
+    monkeypatch.setattr(hardware, "SCALED_DOWN_SMS", sweeps.SMS)
     for weights, used in (("fp8", True), (None, False)):
         with kogen.load(config, device="sim", weights=weights) as engine:
             assert (engine._runner.resident.schedule.stream.poll_delay_cycles == sweeps.GOOD) == used

@@ -5,10 +5,10 @@ import re
 from contextlib import closing
 
 import pytest
+from runners import open_runner
 
 import kogen
 from kogen.bench.verify import verify
-from kogen.engine import loading
 
 
 @pytest.mark.parametrize("options", [{}, {"temperature": 1.0, "top_k": 9, "top_p": 0.7, "seed": 1}], ids=str)
@@ -40,7 +40,7 @@ def test_blocks_that_cannot_all_be_resident_are_refused(tiny):
 
 @pytest.mark.gpu
 def test_one_block_more_than_the_card_holds_is_refused_before_launch(tiny, gpu):
-    _, runner, _ = loading.open_runner(tiny("llama"), device=gpu)
+    _, runner, _ = open_runner(tiny("llama"), device=gpu)
     with closing(runner):
         resident = runner.resident
         sound, room = resident.schedule, resident._kernels[0].resident_blocks
@@ -116,7 +116,7 @@ def test_shuffling_and_poison_expose_races(tiny, plant, pattern, replacement):
 
 def test_verify_names_the_first_operator_that_differs(tiny, device, plant):
     def verdict():
-        model, runner, _ = loading.open_runner(tiny("qwen3-two-classes"), device=device)
+        model, runner, _ = open_runner(tiny("qwen3-two-classes"), device=device)
         with closing(runner):
             return verify(model, runner, 12)
 

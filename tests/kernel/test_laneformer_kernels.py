@@ -10,12 +10,12 @@ from checkpoints import accuracy, random_ids, save_checkpoint
 from combinations import quick_on
 from engines import dealt
 from laneformers import OPTIONS, laneformer_from_llama, laneformer_logits, save_laneformer
+from runners import open_runner
 
 import kogen
 from benchmarks import all_reduce
 from kogen.bench.accuracy import judge
 from kogen.bench.verify import verify
-from kogen.engine.loading import open_runner
 
 TOKENS = 12
 MANY_WINDOWS = {"num_hidden_layers": 9, "sliding_window": 5, "swa_layers": [0, 2, 3, 7]}

@@ -8,6 +8,7 @@ import pytest
 import torch
 from architectures import cohere, everything, olmo2
 from checkpoints import accuracy, random_ids, save_checkpoint
+from runners import open_runner
 from torch.nn import functional
 
 import kogen
@@ -15,7 +16,6 @@ from kogen.bench.accuracy import judge
 from kogen.bench.together import run_together
 from kogen.bench.verify import verify
 from kogen.engine.jobs import Job
-from kogen.engine.loading import open_runner
 from kogen.runtime.launcher import Sampling
 
 SHUFFLED = kogen.Simulation(seed=5)

@@ -5,9 +5,9 @@ from contextlib import closing
 import numpy as np
 import pytest
 from checkpoints import random_ids
+from runners import open_runner
 
 import kogen
-from kogen.engine.loading import open_runner
 from kogen.profile.recording import record
 from kogen.profile.summary import breakdown, phase_times
 from kogen.render.abi import Phase

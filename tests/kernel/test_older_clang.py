@@ -6,6 +6,7 @@ from builds import save_config, with_fault
 
 import kogen
 from kogen.compiler.pipeline import render
+from kogen.compiler.spec import BuildSpec
 from kogen.models.shapes import SHAPES
 from kogen.render.kernel import render_kernel
 from kogen.render.support import render_support
@@ -69,9 +70,7 @@ def test_every_kind_of_kernel_passes_the_check(on_clang_18, model, options):
 
 @pytest.mark.full
 def test_a_profiled_kernel_in_fp16_passes_the_check(on_clang_18, tmp_path):
-    schedule = render(
-        save_config(tmp_path / "config.json", dtype="float16"), load_target("mi300x"), None, None
-    ).schedule
+    schedule = render(BuildSpec(save_config(tmp_path / "config.json", dtype="float16"), load_target("mi300x"))).schedule
     compiled = compile_kernel(render_kernel(schedule, "hip", "a test", profile=True), schedule)
     assert b"clang version 18." in compiled.code and "v_mfma_f32_16x16x16_f16" in compiled.listing
 
@@ -79,6 +78,6 @@ def test_a_profiled_kernel_in_fp16_passes_the_check(on_clang_18, tmp_path):
 @pytest.mark.full
 def test_clang_19_without_the_buffer_builtins_passes_the_check():
     """As in AMD's ROCm 6.4, which was cut from LLVM before they came."""
-    rendered = render("llama-3.2-1b", load_target("mi300x"), None, None)
+    rendered = render(BuildSpec("llama-3.2-1b", load_target("mi300x")))
     source = with_fault(rendered.source, r"#if __has_builtin\(\w+\)", "#if 0")
     assert compile_kernel(source, rendered.schedule).usage.spill_bytes == 0

@@ -4,10 +4,10 @@ import json
 from contextlib import closing
 
 import pytest
+from runners import open_runner
 
 import kogen
 from kogen.bench.verify import verify
-from kogen.engine.loading import open_runner
 from kogen.target.card import Card
 from kogen.target.probe import probe
 

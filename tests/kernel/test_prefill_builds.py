@@ -14,6 +14,7 @@ from narrow_checkpoints import NARROW_CASES
 
 import kogen
 from kogen.compiler.pipeline import render
+from kogen.compiler.spec import BuildSpec
 from kogen.errors import ToolchainError
 from kogen.models.shapes import SHAPES
 from kogen.render.prefill import render_prefill
@@ -30,7 +31,7 @@ TOO_LARGE = {("qwen3-30b-a3b", "rtx4090"), ("gpt-oss-120b", "rtx4090")}
 
 def build(model, target, arch=None, fault=None):
     target = load_target(target)
-    plan = plan_prefill(render(model, target, arch, None, tuned=False).schedule)
+    plan = plan_prefill(render(BuildSpec(model, target, arch=arch, tuned=False)).schedule)
     source = render_prefill(plan, target.isa.language, "a test")
     if fault:
         source = with_fault(source, *fault)

@@ -16,15 +16,15 @@ from combinations import cases
 from engines import dealt
 from narrow_checkpoints import NARROW_CASES
 from prefill_rig import assert_cuts_change_no_bit, load
+from runners import open_runner
 
 import kogen
 import kogen.dsl as kg
 from kogen.bench.accuracy import judge, transformers_reference
 from kogen.bench.trace import trace
 from kogen.bench.verify import verify
-from kogen.compiler.batching import Batching
+from kogen.compiler import pipeline
 from kogen.engine import prefills
-from kogen.engine.loading import open_runner
 from kogen.errors import ScheduleError
 from kogen.ir.formula import Site
 from kogen.models.decoder import Settings, Variant, decoder, gated_mlp, mlp_modules
@@ -241,8 +241,8 @@ FAULTS = {
 
 
 def plant_in_prefill(monkeypatch, pattern, replacement):
-    render = prefills.render_prefill
-    monkeypatch.setattr(prefills, "render_prefill", lambda *given: with_fault(render(*given), pattern, replacement))
+    render = pipeline.render_prefill
+    monkeypatch.setattr(pipeline, "render_prefill", lambda *given: with_fault(render(*given), pattern, replacement))
 
 
 @pytest.mark.full
@@ -258,7 +258,7 @@ def test_a_planted_fault_fails_the_accuracy_rule(narrow, monkeypatch, fault):
 def test_verify_names_a_wrong_choice_of_prefill(tiny, monkeypatch):
     """The references follow it, so the logits alone would pass."""
     plant_in_prefill(monkeypatch, r"router.top_k<2>\(", "router.top_k<2>(-1.0f * ")
-    model, runner, _ = open_runner(tiny("mixtral"), device="sim", batching=Batching(prefill=True))
+    model, runner, _ = open_runner(tiny("mixtral"), device="sim", prefill=True)
     with closing(runner):
         verdict = verify(model, runner, 20)
     assert verdict.accuracy.passed and not verdict.passed and verdict.prefill_choices.unexplained

@@ -13,10 +13,10 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from builds import invoke, snapshot
+from runners import open_runner
 
 from kogen import KogenError
 from kogen.cli import profiling
-from kogen.engine.loading import open_runner
 from kogen.plan.chip import lay_out
 from kogen.plan.fit import find_fit
 from kogen.profile import files, measurement, trace

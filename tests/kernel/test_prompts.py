@@ -8,6 +8,7 @@ from checkpoints import assert_greedy, random_ids
 from combinations import quick_on
 
 import kogen
+from kogen.compiler import pipeline
 from kogen.engine import prefills
 from kogen.engine.launches import SHORTEST_PREFILL
 from kogen.errors import DeviceError, ScheduleError, ToolchainError
@@ -111,7 +112,7 @@ def test_only_prefill_that_was_asked_for_fails_a_load(tiny, passes, monkeypatch,
         plan = prefills.plan_prefill
         monkeypatch.setattr(prefills, "plan_prefill", lambda *given: replace(plan(*given), scratch_bytes=1 << 50))
     else:
-        monkeypatch.setattr(prefills, obstacle, refuse)
+        monkeypatch.setattr(pipeline if obstacle == "render_prefill" else prefills, obstacle, refuse)
     prompt = random_ids(tiny(MODEL), 18)
     with kogen.load(tiny(MODEL), device="sim", context=CONTEXT) as engine:
         assert_greedy(tiny(MODEL), prompt, engine.generate(prompt, 1).token_ids)

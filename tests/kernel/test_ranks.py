@@ -11,12 +11,12 @@ from checkpoints import CASES, EXAMPLES, accuracy, assert_greedy, random_ids, sa
 from combinations import quick_on
 from engines import dealt
 from laneformers import save_laneformer
+from runners import open_runner
 
 import kogen
 from kogen.bench.accuracy import relative_error
 from kogen.bench.together import run_together
 from kogen.engine.jobs import Job
-from kogen.engine.loading import open_runner
 from kogen.profile.recording import record
 from kogen.render.abi import Phase
 from kogen.runtime.launcher import Sampling

@@ -15,8 +15,8 @@ from builds import invoke, save_config, snapshot
 from sweeps import FAIR, GOOD, HANGING, LEVEL, SLOW
 
 import kogen
+from kogen.compiler import pipeline
 from kogen.compiler.tuned_file import read_winner
-from kogen.engine import loading
 from kogen.ir.knobs import Knobs
 from kogen.models.source import open_model
 from kogen.schedule.planner import plan
@@ -168,8 +168,8 @@ def test_a_worker_gives_back_each_kernels_memory(tmp_path):
 @pytest.mark.full
 def test_a_load_goes_on_without_tuned_knobs_that_do_not_compile(tune, monkeypatch, caplog):
     tune(poll_delay_cycles=[GOOD])
-    render = loading.render_kernel
-    monkeypatch.setattr(loading, "render_kernel", lambda *given: render(*given) + "oops" * ("tuned" in given[2]))
+    render = pipeline.render_kernel
+    monkeypatch.setattr(pipeline, "render_kernel", lambda *given: render(*given) + "oops" * ("tuned" in given[2]))
     with kogen.load("small.json", device="sim", knobs={"blocks": sweeps.SMS}) as engine:
         assert engine._runner.resident.schedule.stream.poll_delay_cycles != GOOD
         assert len(engine.generate([1], 2).token_ids) == 2

@@ -9,11 +9,11 @@ import pytest
 import transformers
 from builds import invoke
 from checkpoints import SMOL_FOLDER, copy_with, save_checkpoint
+from runners import open_runner
 
 from kogen.bench import budget
 from kogen.bench.accuracy import ALLOWED_RATIO, Accuracy, judge, transformers_logits, transformers_uncapped, worst_range
 from kogen.bench.verify import verify
-from kogen.engine.loading import open_runner
 
 GEMMA = """
 from types import SimpleNamespace

@@ -9,8 +9,9 @@ from builds import invoke
 import kogen
 from kogen.bench import speed
 from kogen.cli import measuring
+from kogen.compiler import pipeline
 from kogen.compiler.pipeline import render
-from kogen.engine import prefills
+from kogen.compiler.spec import BuildSpec
 from kogen.runtime.batch import ResidentBatch
 from kogen.runtime.simulator import SimulatedDevice
 from kogen.target.loading import load_target
@@ -43,8 +44,8 @@ def test_verify_checks_drafts_even_with_a_full_batch(tiny, plant):
 @pytest.mark.full
 def test_verify_fails_on_a_fault_in_either(tiny, plant, monkeypatch):
     plant(r"b.position_of\(row\) \+ 1", r"\g<0> + 1", batch=True)
-    sound = prefills.render_prefill
-    monkeypatch.setattr(prefills, "render_prefill", lambda *given: sound(*given).replace("i <= own", "i <= own + 1"))
+    sound = pipeline.render_prefill
+    monkeypatch.setattr(pipeline, "render_prefill", lambda *given: sound(*given).replace("i <= own", "i <= own + 1"))
     result = invoke("verify", tiny(MODEL), *ALL, "--tokens", 16, "--device", "sim", "--json")
     figures = json.loads(result.stdout)
     assert result.exit_code == 1 and figures["same_replies"] is False and figures["first_difference"] is None
@@ -68,7 +69,7 @@ def test_bench_times_each_kernel_in_whole_launches(tiny, monkeypatch):
     assert launches[1:] == [([3, 3], 0, 0.0), ([3], 3, 0.0), ([3], 3, 0.0)]
     assert (figures["batch"], figures["tokens_per_s"], figures["total_tokens_per_s"]) == (2, 4000, 8000)
     assert figures["draft_step"]["tokens"] == 4 and figures["prompt"]["tokens_per_s"] == 20_000
-    schedule = render(tiny(MODEL), load_target("h200"), None, None).schedule
+    schedule = render(BuildSpec(tiny(MODEL), load_target("h200"))).schedule
     assert schedule.bytes_per_token(6) < figures["bytes_per_token"] < 1.1 * schedule.bytes_per_token(6)
     assert "accept" not in json.dumps(figures)
 

@@ -10,6 +10,7 @@ import openai
 import pytest
 from checkpoints import SMOL, copy_with
 from click.testing import CliRunner
+from runners import split_options
 from servers import Site, serving, until
 from tokenizer_files import add_tokenizer
 
@@ -18,7 +19,6 @@ from benchmarks.serving import soak
 from benchmarks.serving.__main__ import main as benchmark
 from benchmarks.serving.client import started
 from kogen.cli import main
-from kogen.compiler.batching import Batching
 from kogen.engine import prefills
 from kogen.extras import install_command
 from kogen.serve.local import LocalBackend
@@ -35,7 +35,7 @@ def folder(tiny, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def site(folder, device):
-    backend = LocalBackend.load(str(folder), {"device": device}, Batching(batch=4))
+    backend = LocalBackend.load(*split_options(str(folder), device=device, batch=4))
     with serving(backend) as site:
         site.launches = backend._driver._runner.launches
         yield site
@@ -61,7 +61,7 @@ def test_a_turn_reuses_its_prefix(site):
 
 
 def test_a_disconnect_stops_a_kernel_that_still_reads_the_prompt(folder):
-    backend = LocalBackend.load(str(folder), {"device": "sim"}, Batching())
+    backend = LocalBackend.load(*split_options(str(folder), device="sim"))
     with serving(backend) as site:
         with closing(site.send("/v1/completions", {"prompt": [1] * 1000, "max_tokens": 1000})):
             job = until(lambda: next(iter(backend._driver._runner.launches._running.values()), None))
@@ -71,7 +71,7 @@ def test_a_disconnect_stops_a_kernel_that_still_reads_the_prompt(folder):
 
 def test_a_disconnect_cuts_prefill_short(folder, device, monkeypatch):
     monkeypatch.setattr(prefills, "DEFAULT_CHUNK", 32)
-    backend = LocalBackend.load(str(folder), {"device": device}, Batching(prefill=True))
+    backend = LocalBackend.load(*split_options(str(folder), device=device, prefill=True))
     launches, calls = backend._driver._runner.launches, []
     read_chunk = launches.read_chunk
 
@@ -140,7 +140,7 @@ def test_the_command_refuses_before_it_loads(monkeypatch):
 
 @pytest.mark.hub
 def test_smollm2_answers_the_official_client():
-    with serving(LocalBackend.load(SMOL, {"context": 64, "knobs": {"rows": 8}}, Batching())) as site:
+    with serving(LocalBackend.load(*split_options(SMOL, context=64, knobs={"rows": 8}))) as site:
         options = {"prompt": "1, 2, 3,", "max_tokens": 2, "temperature": 0}
         assert site.complete(**options).choices[0].text == " 4"
         messages = [{"role": "system", "content": ""}, {"role": "user", "content": "Hi"}]

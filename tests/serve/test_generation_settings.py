@@ -5,11 +5,11 @@ import json
 import pytest
 from builds import invoke
 from checkpoints import copy_with
+from runners import split_options
 from servers import HELLO, serving
 from tokenizer_files import add_tokenizer
 
 import kogen
-from kogen.compiler.batching import Batching
 from kogen.serve.local import LocalBackend
 from kogen.serve.schema import MAX_LISTED_TOKENS
 
@@ -35,7 +35,7 @@ def engine(folder, device):
 
 @pytest.fixture(scope="module")
 def site(folder, device):
-    with serving(LocalBackend.load(str(folder), {"device": device}, Batching())) as site:
+    with serving(LocalBackend.load(*split_options(str(folder), device=device))) as site:
         yield site
 
 

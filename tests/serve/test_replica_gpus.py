@@ -36,8 +36,8 @@ def start(monkeypatch, device="auto", address=None):
     monkeypatch.setitem(sys.modules, "ray", SimpleNamespace(init=lambda _, **given: told.update(given), shutdown=int))
     node = SimpleNamespace(Node=SimpleNamespace(start_api_server=None))
     monkeypatch.setitem(sys.modules, "ray._private.node", node)
-    with cluster.ray_cluster(address, {"device": device, "target": None}) as load:
-        return load["device"], told.get("num_gpus")
+    with cluster.ray_cluster(address, device, None) as chosen:
+        return chosen, told.get("num_gpus")
 
 
 @pytest.mark.parametrize(
@@ -90,6 +90,7 @@ def test_replicas_that_ray_gave_no_gpu_do_not_share_the_first(environment):
 MADE_UP_CARDS = """
 import os, sys
 if "kogen" in sys.orig_argv or any(word.endswith("default_worker.py") for word in sys.orig_argv):
+    from dataclasses import replace
     from kogen.runtime import cards
     from kogen.serve import cluster, local
     from kogen.target.card import Card
@@ -98,10 +99,10 @@ if "kogen" in sys.orig_argv or any(word.endswith("default_worker.py") for word i
     cards._find_amd_card, cards.cuda.find_card, cluster.cards_from = lambda: card, lambda: None, lambda _: [card] * 2
     load = local.LocalBackend.load
 
-    def note_and_load(model, options, *rest):
+    def note_and_load(spec, options, *rest):
         with open(os.environ["SEEN"], "a") as seen:
-            print(options["device"], os.environ["HIP_VISIBLE_DEVICES"], file=seen)
-        return load(model, {**options, "device": "sim"}, *rest)
+            print(options.device, os.environ["HIP_VISIBLE_DEVICES"], file=seen)
+        return load(spec, replace(options, device="sim"), *rest)
 
     local.LocalBackend.load = note_and_load
 """

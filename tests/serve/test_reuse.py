@@ -6,12 +6,12 @@ from checkpoints import copy_with
 from click.testing import CliRunner
 from hypothesis import given
 from hypothesis import strategies as st
+from runners import split_options
 from servers import serving, speaking, until
 from tokenizer_files import BOS, add_tokenizer
 
 from kogen.cli import main
 from kogen.cli import serving as command
-from kogen.compiler.batching import Batching
 from kogen.engine import prefills
 from kogen.engine.reuse import CacheScope, ChatTurn, PlainTurn, TurnReply
 from kogen.engine.seats import Seat, find_seat
@@ -257,7 +257,7 @@ def test_with_prefill_a_chat_goes_on_from_its_last_prompt_and_a_guess_is_read_wh
 ):
     monkeypatch.setattr(prefills, "DEFAULT_CHUNK", 32)
     folder = add_tokenizer(copy_with(tiny("llama"), tmp_path / "m"))
-    backend = LocalBackend.load(str(folder), {"device": device}, Batching(prefill=True))
+    backend = LocalBackend.load(*split_options(str(folder), device=device, prefill=True))
     launches, starts = backend._driver._runner.launches, []
     read_chunk = launches.read_chunk
     monkeypatch.setattr(launches, "read_chunk", lambda *given: starts.append(given[-1]) or read_chunk(*given))

@@ -8,6 +8,7 @@ from click.testing import CliRunner
 
 from kogen.cli import main
 from kogen.compiler.pipeline import render
+from kogen.compiler.spec import BuildSpec
 from kogen.target.loading import load_target
 from kogen.toolchain.kernels import Compiled
 from kogen.toolchain.usage import Usage
@@ -38,7 +39,9 @@ def save_build(folder, target="h200", arch=None, knobs=None, **changes):
     """The committed files only, as a fresh checkout has them."""
     config = save_config(folder.parent / f".{folder.name}" / "small.json", **changes)
     folder.mkdir()
-    for name, content in render(config, load_target(target), arch, knobs).contents.committed_files().items():
+    for name, content in (
+        render(BuildSpec(config, load_target(target), arch=arch, knobs=knobs)).contents.committed_files().items()
+    ):
         (folder / name).write_bytes(content)
     return folder
 

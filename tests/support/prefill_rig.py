@@ -5,10 +5,10 @@ from contextlib import closing, contextmanager
 import ml_dtypes
 import numpy as np
 from builds import with_fault
+from runners import open_runner
 
 import kogen
 from kogen.bench.accuracy import judge, relative_error, transformers_logits
-from kogen.engine.loading import open_runner
 from kogen.render.prefill import render_prefill
 from kogen.runtime.launcher import Order
 from kogen.runtime.prefill import Prefiller

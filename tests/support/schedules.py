@@ -10,6 +10,7 @@ import pytest
 
 import kogen
 from kogen.compiler.pipeline import render
+from kogen.compiler.spec import BuildSpec
 from kogen.ir.formula import Step
 from kogen.ir.op import Op
 from kogen.ir.weights import Weight
@@ -18,7 +19,7 @@ from kogen.target.loading import load_target
 
 
 def schedule_of(model="llama-3.2-1b", target="h200", arch=None):
-    return render(model, load_target(target), arch, None, tuned=False).schedule
+    return render(BuildSpec(model, load_target(target), arch=arch, tuned=False)).schedule
 
 
 def at_its_line(function, message, error=kogen.KogenError):

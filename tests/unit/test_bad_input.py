@@ -13,7 +13,8 @@ from configs import CONFIGS
 import kogen
 from kogen import resources
 from kogen.cli import measuring, profiling, tuning
-from kogen.engine import loading
+from kogen.engine import hardware
+from kogen.engine.context import choose_context
 from kogen.models.source import open_model
 from kogen.runtime.cards import find_card
 from kogen.target.loading import load_target
@@ -29,7 +30,7 @@ def refusal(tmp_path, monkeypatch):
     """A command's message. It must come before there is a device, and leave no file."""
     (work := tmp_path / "work").mkdir()
     monkeypatch.chdir(work)
-    monkeypatch.setattr(loading, "simulate_gpus", None)
+    monkeypatch.setattr(hardware, "simulate_gpus", None)
     for module in (measuring, profiling):
         monkeypatch.setattr(module, "require_gpu", lambda *given: None)
     monkeypatch.setattr(tuning, "_choose_rig", lambda device, target: (None, load_target(target)))
@@ -108,7 +109,7 @@ def test_keywords_of_the_wrong_type(options, message):
 @pytest.mark.parametrize("length", [8, 8.0, "8"])
 def test_a_models_length_is_its_context_however_it_is_written(tmp_path, length):
     path = save_config(tmp_path / "config.json", max_position_embeddings=length)
-    assert loading.choose_context(open_model(path, None, weights=False), None) == 8
+    assert choose_context(open_model(path, None, weights=False), None) == 8
 
 
 @pytest.mark.parametrize(

@@ -5,9 +5,9 @@ from dataclasses import replace
 import pytest
 
 import kogen
-from kogen.compiler.pipeline import choose_target
-from kogen.compiler.scheduling import plan_model
-from kogen.engine import loading
+from kogen.compiler.scheduling import plan_single
+from kogen.compiler.spec import BuildSpec
+from kogen.engine import hardware, loading
 from kogen.models.source import open_model
 from kogen.plan.forecast import forecast
 from kogen.resources import TARGETS
@@ -48,8 +48,10 @@ def test_descriptors_have_the_sizes_that_the_drivers_report():
     ids=lambda card: card.name,
 )
 def test_a_card_that_is_present_gives_its_own_size(monkeypatch, card):
-    monkeypatch.setattr("kogen.compiler.pipeline.find_card", lambda: card)
-    assert target_on(card, None).memory.bytes == choose_target(None).memory.bytes == card.memory_bytes
+    monkeypatch.setattr("kogen.compiler.spec.find_card", lambda: card)
+    assert (
+        target_on(card, None).memory.bytes == BuildSpec("llama-3.2-1b").chosen_target.memory.bytes == card.memory_bytes
+    )
 
 
 def test_a_card_that_gives_no_size_has_the_descriptors():
@@ -57,7 +59,7 @@ def test_a_card_that_gives_no_size_has_the_descriptors():
 
 
 def test_llama_70b_is_planned_for_one_h200():
-    assert forecast("llama-3.1-70b", load_target("h200"), 128, 1).fit.fits
+    assert forecast(BuildSpec("llama-3.1-70b", load_target("h200")), 128, 1).fit.fits
 
 
 @pytest.mark.parametrize("named", [False, True])
@@ -74,8 +76,8 @@ def test_llama_70b_has_room_on_one_h200_with_prefill_and_the_default_context(mon
 
     require_room = loading.require_room
     monkeypatch.setattr(cuda, "find_card", lambda: H200)
-    monkeypatch.setattr(loading, "choose_cards", lambda card, count: [card])
-    monkeypatch.setattr(loading, "open_devices", lambda cards: [Device()])
+    monkeypatch.setattr(hardware, "choose_cards", lambda card, count: [card])
+    monkeypatch.setattr(hardware, "open_devices", lambda cards: [Device()])
     monkeypatch.setattr(loading, "close_devices", lambda devices: None)
     monkeypatch.setattr(loading, "require_room", stop_before_compiling)
     with pytest.raises(InterruptedError) as stopped:
@@ -88,7 +90,7 @@ def test_tuned_knobs_and_studies_hold_whatever_size_the_driver_reports(datasheet
     model = open_model("llama-3.2-1b", None, weights=False)
     targets = (load_target(datasheet_h200), load_target("h200"), target_on(H200, None))
     assert len({target.memory.bytes for target in targets}) == 3
-    plans = [plan_model("llama-3.2-1b", model, target, None, None, True) for target in targets]
+    plans = [plan_single(BuildSpec("llama-3.2-1b", target, tuned=True), model) for target in targets]
     assert {plan.tuning.origin.split("/")[-1].split()[-1] for plan in plans} == {"llama-3.2-1b-h200.yaml"}
     assert len({study_name(model.graph, plan_workload(model.graph, plan.schedule, 128), "a") for plan in plans}) == 1
     assert len({_digest(plan.schedule) for plan in plans}) == 1

@@ -12,7 +12,7 @@ from tokenizer_files import BOS, add_tokenizer
 from tokenizer_kinds import save_tokenizer
 
 import kogen
-from kogen.engine import loading
+from kogen.compiler import pipeline
 from kogen.engine.jobs import Job
 from kogen.engine.prompts import PromptEncoder
 from kogen.engine.replies import Reply, Writer
@@ -124,8 +124,8 @@ def test_a_given_template_replaces_all_of_the_checkpoints(tmp_path, encoding):
     ],
 )
 def test_what_cannot_work_is_refused_before_anything_compiles(folder, monkeypatch, line, message):
-    monkeypatch.setattr(loading, "compile_kernel", None)
-    monkeypatch.setattr(loading, "render_kernel", None)
+    monkeypatch.setattr(pipeline, "compile_kernel", None)
+    monkeypatch.setattr(pipeline, "render_kernel", None)
     (add_tokenizer(folder, None) / "long.txt").write_text("a " * (4 << 20))
     (folder / "own.jinja").write_text(TURNS)
     assert message in invoke(*line.format(folder).split(), "--device", "sim", "--context", "2048").stderr

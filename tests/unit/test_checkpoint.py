@@ -11,7 +11,7 @@ from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
 import kogen
 from kogen.bench.accuracy import relative_error, transformers_logits
-from kogen.engine import loading
+from kogen.engine import hardware
 from kogen.ir.meaning import Interpreter
 from kogen.models.shapes import SHAPES
 from kogen.models.source import open_model
@@ -20,7 +20,7 @@ from kogen.models.source import open_model
 @pytest.fixture
 def refused(monkeypatch):
     """Asserts that loading fails with this message before there is a device."""
-    monkeypatch.setattr(loading, "simulate_gpus", None)
+    monkeypatch.setattr(hardware, "simulate_gpus", None)
 
     def check(folder, message):
         with pytest.raises(kogen.CheckpointError, match=message):

@@ -7,7 +7,7 @@ from cuda_driver import Driver, Status
 
 import kogen
 from kogen.cli import setup as commands
-from kogen.compiler.pipeline import choose_target
+from kogen.compiler.spec import BuildSpec
 from kogen.runtime import cards, cuda
 
 ADVICE = ("supports CUDA 12.4", "driver 580", "cuda-compat-13-0", "LD_LIBRARY_PATH")
@@ -49,7 +49,7 @@ def test_doctor_reports_a_cuda_12_driver(cuda_12, monkeypatch):
 
 
 def test_a_cuda_12_driver_still_lets_one_build_for_its_card_and_simulate(cuda_12):
-    assert choose_target(None).name == "h200" and cards.choose_card("sim") is None
+    assert BuildSpec("llama-3.2-1b").chosen_target.name == "h200" and cards.choose_card("sim") is None
     with pytest.raises(kogen.DeviceError, match="driver 580"):
         cards.open_device(cards.find_card())
 

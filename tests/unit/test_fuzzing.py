@@ -23,6 +23,7 @@ from tokenizer_files import add_tokenizer
 from kogen import KogenError, resources
 from kogen.checkpoint.shards import read_entries
 from kogen.compiler.pipeline import render
+from kogen.compiler.spec import BuildSpec
 from kogen.compiler.tuned_file import read_winner
 from kogen.io.documents import read_json, read_yaml
 from kogen.models.source import FAMILIES, open_model
@@ -70,7 +71,7 @@ def assert_answers(*words):
 def assert_plans_and_renders(model, target, *words):
     assert_answers("plan", model, "--target", target, "--no-tuned", "--tokens", 1, *words)
     with suppress(KogenError):
-        rendered = render(model, load_target(target), None, None, tuned=False)
+        rendered = render(BuildSpec(model, load_target(target), tuned=False))
         assert all(rendered.contents.committed_files().values())
         assert all(np.isfinite(one.rope.table(one.head_dim, 2)).all() for one in rendered.schedule.rope_tables)
 

@@ -11,7 +11,7 @@ from checkpoints import copy_with
 from hubs import Hub
 
 import kogen
-from kogen.engine import loading
+from kogen.engine import hardware
 from kogen.models.shapes import SHAPES
 from kogen.models.source import open_model
 from kogen.review.project import read_project
@@ -170,7 +170,7 @@ def test_a_gpu_that_cannot_be_opened_costs_no_download(tiny, hub, monkeypatch):
         raise kogen.DeviceError("the driver is too old")
 
     hub.publish("owner/name", tiny("llama"))
-    monkeypatch.setattr(loading, "simulate_gpus", refuse)
+    monkeypatch.setattr(hardware, "simulate_gpus", refuse)
     with pytest.raises(kogen.DeviceError, match="too old"):
         kogen.load("owner/name", device="sim")
     assert not hub.weights

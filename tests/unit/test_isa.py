@@ -9,6 +9,7 @@ from distributions import ROOT
 
 import kogen
 from kogen.compiler.pipeline import render
+from kogen.compiler.spec import BuildSpec
 from kogen.resources import TARGETS, TEMPLATES
 from kogen.target import isa
 from kogen.target.loading import load_target
@@ -42,7 +43,7 @@ def test_a_new_architecture_is_one_more_value(monkeypatch, tmp_path):
     monkeypatch.setattr(isa, "ISAS", [*isa.ISAS, new])
     (tmp_path / "new.yaml").write_text((TARGETS / "mi300x.yaml").read_text().replace("gfx942", "gfx1300"))
     config = save_config(tmp_path / "config.json")
-    old, built = (render(config, load_target(name), None, None) for name in ("mi300x", tmp_path / "new.yaml"))
+    old, built = (render(BuildSpec(config, load_target(name))) for name in ("mi300x", tmp_path / "new.yaml"))
     for text in ("row_of(int lane) { return (lane & 7); }", "struct Copies {"):
         assert text in built.source and text not in old.source
     assert (old.schedule.grid.registers, built.schedule.grid.registers) == (256, 240)

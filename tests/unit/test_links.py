@@ -14,6 +14,7 @@ import kogen
 import kogen.dsl as kg
 from kogen.compiler.parallelism import Parallelism
 from kogen.compiler.pipeline import render
+from kogen.compiler.spec import BuildSpec
 from kogen.dsl.tracing import trace
 from kogen.ir.knobs import Knobs
 from kogen.ir.terms import RankSum
@@ -25,7 +26,7 @@ from kogen.target.loading import load_target
 
 
 def planned(model, target="h200", **options):
-    return render(model, load_target(target), None, None, parallel=Parallelism(**options)).schedule
+    return render(BuildSpec(model, load_target(target), parallel=Parallelism(**options))).schedule
 
 
 TP, DTP = planned("llama-3.1-8b", tp=8), planned("laneformer-2b", tp=8)

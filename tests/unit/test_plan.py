@@ -8,6 +8,7 @@ import pytest
 from builds import invoke
 
 from kogen.compiler import tuned_lookup
+from kogen.compiler.spec import BuildSpec
 from kogen.models.shapes import SHAPES
 from kogen.plan.chip import lay_out
 from kogen.plan.forecast import forecast
@@ -36,7 +37,7 @@ def figures(*words):
 
 
 def test_the_default_is_the_mean_over_the_positions_of_bench(config):
-    found, schedule = figures(config()), forecast(config(), load_target("h200"), 0, 1).schedule
+    found, schedule = figures(config()), forecast(BuildSpec(config(), load_target("h200")), 0, 1).schedule
     predicted, positions = found["predicted"], range(128, 256)
     assert (found["position"], found["tokens"]) == (128, 128)
     assert found["bytes_per_token"] == statistics.mean(map(schedule.bytes_per_token, positions))
@@ -92,7 +93,7 @@ def test_tuned_knobs_apply_as_in_a_build(config, monkeypatch):
 
 
 def test_blocks_share_all_matrices_and_a_kv_head_stays_on_one_xcd(config):
-    schedule = forecast(config(), load_target("mi300x"), 0, 1, knobs={"attention_slices": 1}).schedule
+    schedule = forecast(BuildSpec(config(), load_target("mi300x"), knobs={"attention_slices": 1}), 0, 1).schedule
     chip = lay_out(schedule, 600)
     layer = 2048 * (2 * 2048 + 2 * 512 + 3 * 8192)
     assert sum(block.weight_bytes for block in chip.blocks) == 2 * (2 * layer + 4096 * 2048)
@@ -107,7 +108,7 @@ def test_blocks_share_all_matrices_and_a_kv_head_stays_on_one_xcd(config):
 )
 def test_spare_blocks_attend_to_slices_while_spans_are_few(config, spans, extra, splits):
     knobs = {"attention_splits": 7, "attention_slices": 2}
-    schedule = forecast(config(), load_target("mi300x"), 0, 1, knobs=knobs).schedule
+    schedule = forecast(BuildSpec(config(), load_target("mi300x"), knobs=knobs), 0, 1).schedule
     xcd = lay_out(schedule, spans * schedule.grid.consumers + extra).sides[0].clusters[0]
     assert [block.index for block in xcd.blocks if block.attends] == list(splits)
 

@@ -8,6 +8,7 @@ import yaml
 from builds import invoke
 
 from kogen.compiler.parallelism import Parallelism
+from kogen.compiler.spec import BuildSpec
 from kogen.models.shapes import SHAPES
 from kogen.plan.chip import lay_out
 from kogen.plan.forecast import forecast
@@ -82,7 +83,7 @@ def test_the_advice_names_the_fewest_gpus_that_fit(config, card):
 
 
 def test_the_chip_has_the_blocks_of_every_hosted_rank(config, tmp_path):
-    schedule = forecast(config(LANES), load_target("mi300x"), 0, 1, parallel=Parallelism(2)).schedule
+    schedule = forecast(BuildSpec(config(LANES), load_target("mi300x"), parallel=Parallelism(2)), 0, 1).schedule
     chip = lay_out(schedule, 0)
     assert sum(block.weight_bytes for block in chip.blocks) == pytest.approx(schedule.bytes_per_token(0), rel=0.002)
     for number, xcd in enumerate(cluster for side in chip.sides for cluster in side.clusters):

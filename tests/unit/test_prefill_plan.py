@@ -97,10 +97,12 @@ def test_the_check_rejects(plan, spoil, message):
 
 def test_the_source_is_the_same_in_every_process():
     script = """
-from kogen.compiler.pipeline import load_target, render
+from kogen.compiler.pipeline import render
+from kogen.compiler.spec import BuildSpec
+from kogen.target.loading import load_target
 from kogen.render.prefill import render_prefill
 from kogen.schedule.prefill import plan_prefill
-plan = plan_prefill(render("qwen3-0.6b", load_target("h200"), None, None, False).schedule)
+plan = plan_prefill(render(BuildSpec("qwen3-0.6b", load_target("h200"), tuned=False)).schedule)
 print(render_prefill(plan, "cuda", "kogen build"), plan)"""
     first, second = (
         subprocess.check_output([sys.executable, "-c", script], env={**os.environ, "PYTHONHASHSEED": seed}, text=True)

@@ -174,7 +174,7 @@ def test_this_repositorys_kernels_are_current(monkeypatch):
 
 def test_check_needs_no_compiler_and_no_card_and_ignores_their_files(built, monkeypatch):
     monkeypatch.delattr(pipeline, "compile_kernel")
-    monkeypatch.delattr(pipeline, "find_card")
+    monkeypatch.delattr("kogen.compiler.spec.find_card")
     edit(FIRST / "compiler.json", "96", "97")
     (FIRST / "kernel.cubin").unlink()
     for name in (FIRST / "notes.txt", "generated/README.md"):
@@ -331,7 +331,11 @@ def test_paths_are_relative_to_the_file(project, monkeypatch):
     edit(project / "kogen.yaml", "H100", "card.yaml")
     monkeypatch.chdir(project.parent)
     job = read_project(Path("project/kogen.yaml")).jobs[1]
-    assert (job.model, job.folder, job.target) == ("project/models/other", "project" / SECOND, load_target("h100"))
+    assert (job.spec.model, job.folder, job.spec.target) == (
+        "project/models/other",
+        "project" / SECOND,
+        load_target("h100"),
+    )
 
 
 @pytest.fixture

@@ -6,7 +6,6 @@ from types import SimpleNamespace
 import pytest
 from builds import invoke
 
-import kogen
 from kogen.cli import generate
 
 TEXT = "Café 😀\n  second line \n"
@@ -17,7 +16,7 @@ def asked(monkeypatch, tmp_path):
     """Runs a command. It gives the prompts that reach the engine, and the error."""
     prompts = []
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(kogen, "load", lambda *given, **options: nullcontext())
+    monkeypatch.setattr(generate, "open_engine", lambda *given, **options: nullcontext())
     reply = SimpleNamespace(text="")
     monkeypatch.setattr(generate, "_answer", lambda engine, prompt, *rest: (prompts.append(prompt) or reply, {}))
 

@@ -9,6 +9,7 @@ from builds import edit, instant_compiler, invoke, save_config
 import kogen
 from kogen import resources
 from kogen.compiler import pipeline
+from kogen.compiler.spec import BuildSpec
 from kogen.compiler.tuned_file import Measured, TunedFor, Winner, read_winner, shapes_of, write_winner
 from kogen.models.shapes import SHAPES
 from kogen.models.source import open_model
@@ -187,7 +188,7 @@ def test_the_shipped_files_are_for_bundled_shapes_and_fit(monkeypatch, caplog):
     for path in (Path("shipped/llama-3.2-1b-h200.yaml"), *SHIPPED):
         monkeypatch.setattr(resources, "TUNED", path.parent)
         winner, target = read_winner(path), load_target(read_winner(path).target)
-        tuning = pipeline.render(winner.model, target, None, None).planned.tuning
+        tuning = pipeline.render(BuildSpec(winner.model, target)).planned.tuning
         assert path.stem == f"{winner.model}-{target.name}" and winner.measured
         assert (tuning.knobs if tuning else {}) == winner.knobs
     assert "not using" not in caplog.text

@@ -9,7 +9,8 @@ import pytest
 import kogen
 from kogen.checkpoint.shards import Entry
 from kogen.compiler.parallelism import Parallelism
-from kogen.compiler.scheduling import plan_model
+from kogen.compiler.scheduling import plan_single
+from kogen.compiler.spec import BuildSpec
 from kogen.models.source import open_model
 from kogen.runtime import upload
 from kogen.runtime.packing import DeviceWeights, placements
@@ -38,7 +39,9 @@ class Memory:
 
 def ranks_of(folder, tp, quantised=None):
     model = open_model(folder, None, weights=True, quantised=quantised)
-    schedule = plan_model(folder, model, load_target("h200"), None, None, False, parallel=Parallelism(tp)).schedule
+    schedule = plan_single(
+        BuildSpec(folder, load_target("h200"), tuned=False, parallel=Parallelism(tp)), model
+    ).schedule
     ranks = [DeviceWeights(Memory(), schedule, rank=rank) for rank in range(tp)]
     return model.files, schedule, ranks
 

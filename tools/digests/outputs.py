@@ -6,18 +6,15 @@ import hashlib
 import json
 import tempfile
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, cast
 
 from numpy.typing import NDArray
 
-from kogen.compiler.pipeline import Rendered, render_build
+from kogen.compiler.pipeline import Rendered, find_model, render
+from kogen.compiler.spec import BuildSpec
 from kogen.ir.schedule import Schedule
-from kogen.models.source import open_model
-from kogen.render.kernel import render_kernel
-from kogen.render.prefill import render_prefill
-from kogen.render.sources import Prelude
 from kogen.render.support import render_machine, render_support
 from kogen.runtime.device import Device
 from kogen.runtime.packing import DeviceWeights, placements
@@ -57,21 +54,29 @@ def _render(build: Build, scratch: Path) -> Output:
         model = str(scratch / build.model)
         if not Path(model).exists():
             write_checkpoint(build.model, Path(model), arch)
-    rendered = render_build(
-        model, target, arch, build.knobs, build.tuned, build.batching, build.parallel, build.weights
+    spec = BuildSpec(
+        model,
+        target,
+        arch=arch,
+        weights=build.weights,
+        knobs=build.knobs,
+        tuned=build.tuned,
+        parallel=build.parallel,
+        batching=build.batching,
+        profile=build.profile,
     )
+    rendered = render(spec)
     contents = rendered.contents
     parts = {"source": contents.source, "schedule": contents.schedule, "resources": json.dumps(contents.resources)}
     if isinstance(rendered, Rendered):
         schedule = rendered.schedule
-        if build.simulated or build.profile:
-            prelude: Prelude = "sim" if build.simulated else load_target(build.target).isa.language
-            parts["source"] = render_kernel(schedule, prelude, rendered.planned.command, build.profile)
+        if build.simulated:
+            parts["source"] = rendered.render("sim", build.profile)
         parts["weights"] = "".join(_weight_layout(schedule))
         if build.model in TINY:
-            parts["weights"] += _packed_bytes(build, model, arch, schedule)
+            parts["weights"] += _packed_bytes(spec, schedule)
     elif build.simulated:
-        parts["source"] = render_prefill(rendered.prefill, "sim", "kogen.load")
+        parts["source"] = replace(rendered, command="kogen.load").render("sim")
     return Output(build.name, parts, None if build.simulated else target.architecture, build.figures)
 
 
@@ -97,8 +102,8 @@ class _Uploads:
         self.digests[address] = hashlib.sha256(data.tobytes()).hexdigest()
 
 
-def _packed_bytes(build: Build, folder: str, arch: str | None, schedule: Schedule) -> str:
-    files = open_model(folder, arch, weights=True, quantised=build.weights, mtp=build.batching.mtp).files
+def _packed_bytes(spec: BuildSpec, schedule: Schedule) -> str:
+    files = find_model(spec, weights=True).load().files
     assert files is not None
     lines: list[str] = []
     for model in schedule.models:

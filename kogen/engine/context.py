@@ -1,0 +1,29 @@
+"""The length of the context that a model is loaded with."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+
+from pydantic import PositiveInt, TypeAdapter, ValidationError
+
+from kogen.engine import options
+from kogen.errors import RequestError
+from kogen.models.source import Model
+
+DEFAULT_CONTEXT = 8192
+MAX_CONTEXT = 1 << 24  # Angles are products with the position in fp32.
+
+
+def choose_context(model: Model, context: int | None, draft: Model | None = None) -> int:
+    owners = (("model", model), ("draft model", draft))
+    tables = {name: rows for name, owner in owners if owner and (rows := owner.graph.table_rows("positions"))}
+    if context is None:
+        own = DEFAULT_CONTEXT
+        with suppress(ValidationError):  # An architecture of the user's own may mean anything by this key.
+            own = TypeAdapter(PositiveInt).validate_python(model.config.get("max_position_embeddings"))
+        return min(DEFAULT_CONTEXT, *tables.values(), own)
+    context = options.integer(context, "context", 1, MAX_CONTEXT)
+    for name, rows in tables.items():
+        if context > rows:
+            raise RequestError(f"context is {context:,}, but the {name} has learned {rows:,} positions; lower it")
+    return context

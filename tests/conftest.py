@@ -6,7 +6,6 @@ Tests that take `device` run in the simulator, and again on the GPU, of either v
 
 import functools
 import os
-import sys
 
 import pytest
 from hypothesis import settings
@@ -29,14 +28,10 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
-    """Test modules are imported after this, so those that call `read_knobs` themselves get the same default."""
-    if not (stream := config.getoption("--stream")):
-        return
-    original, patch = knobs.read_knobs, pytest.MonkeyPatch()
-    config.add_cleanup(patch.undo)
-    for name, module in list(sys.modules.items()):
-        if name.startswith("kogen.") and getattr(module, "read_knobs", None) is original:
-            patch.setattr(module, "read_knobs", lambda given=None: original({"stream": stream, **(given or {})}))
+    if stream := config.getoption("--stream"):
+        patch = pytest.MonkeyPatch()
+        config.add_cleanup(patch.undo)
+        patch.setattr(knobs, "DEFAULTS", knobs.Knobs(stream=stream))
 
 
 @pytest.hookimpl(tryfirst=True)

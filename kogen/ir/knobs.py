@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from typing import Any, Literal, get_args
 
 from kogen.errors import ScheduleError
@@ -38,6 +38,9 @@ class Knobs:
     attention_splits: int | None = _knob(1, 1024)
 
 
+DEFAULTS = Knobs()
+
+
 def read_knobs(settings: Settings | None) -> Knobs:
     known = {knob.name: knob.metadata for knob in fields(Knobs)}
     if not isinstance(settings or {}, Mapping):
@@ -53,4 +56,4 @@ def read_knobs(settings: Settings | None) -> Knobs:
         low, high = known[name]["range"]
         if type(value) is not int or not low <= value <= high:
             raise ScheduleError(f"knob {name} must be an integer from {low} to {high}, not {value!r}")
-    return Knobs(**given)
+    return replace(DEFAULTS, **given)

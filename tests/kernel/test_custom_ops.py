@@ -14,7 +14,6 @@ from runners import open_runner
 import kogen
 import kogen.dsl as kg
 from kogen.bench.verify import verify
-from kogen.compiler.batching import Batching
 from kogen.engine import prefills
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "custom_op.py"
@@ -54,10 +53,8 @@ def test_prefill_in_short_chunks_hands_the_earlier_tokens_on(lfm2, device, monke
 @pytest.mark.parametrize(
     ("arch", "options"),
     [
-        (mixed, {"target": "mi300x", "batching": Batching(2, "lookup")}),
-        pytest.param(
-            mixed, {"tp": 2, "batching": Batching(prefill=True), "knobs": {"rows": 3}}, marks=pytest.mark.full
-        ),
+        (mixed, {"target": "mi300x", "batch": 2, "speculate": "lookup"}),
+        pytest.param(mixed, {"tp": 2, "prefill": True, "knobs": {"rows": 3}}, marks=pytest.mark.full),
         pytest.param(at_the_ends, {"prefill": True}, marks=pytest.mark.full),
     ],
     ids=["batch", "ranks and prefill", "ends and experts"],
@@ -88,8 +85,8 @@ def test_an_index_out_of_range_gives_nan_and_no_hang(tmp_path):
 @pytest.mark.gpu
 def test_operators_at_every_site_on_a_card(tmp_path, gpu):
     (tmp_path / "config.json").write_text("{}")
-    batching = Batching(2, "lookup", prefill=True)
-    model, runner, _ = open_runner(tmp_path / "config.json", device=gpu, arch=mixed, batching=batching)
+    batching = {"batch": 2, "speculate": "lookup", "prefill": True}
+    model, runner, _ = open_runner(tmp_path / "config.json", device=gpu, arch=mixed, **batching)
     with closing(runner):
         assert verify(model, runner, 300).passed
 

@@ -16,7 +16,9 @@ def asked(monkeypatch, tmp_path):
     """Runs a command. It gives the prompts that reach the engine, and the error."""
     prompts = []
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(generate, "open_engine", lambda *given, **options: nullcontext())
+    monkeypatch.setattr(
+        generate, "open_engine", lambda *given, **options: nullcontext(SimpleNamespace(sampling_defaults={}))
+    )
     reply = SimpleNamespace(text="")
     monkeypatch.setattr(generate, "_answer", lambda engine, prompt, *rest: (prompts.append(prompt) or reply, {}))
 

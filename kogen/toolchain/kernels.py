@@ -9,8 +9,9 @@ from kogen.errors import SpillError, ToolchainError
 from kogen.ir.prefill import Prefill
 from kogen.ir.schedule import Schedule
 from kogen.target.isa import isa_of
+from kogen.toolchain import prefill_check
 from kogen.toolchain.cache import Binary
-from kogen.toolchain.check import limits, phases
+from kogen.toolchain.check import limits
 from kogen.toolchain.usage import Usage
 from kogen.toolchain.vendors import toolchain_of
 
@@ -45,7 +46,7 @@ def compile_prefill(source: str, prefill: Prefill) -> Compiled:
     binary = compile_source(source, target.architecture)
     kernels, listing = toolchain_of(target.isa).every_kernel(binary, target)
     usages = [kernel.usage for kernel in kernels.values()]
-    if faults := list(phases.faults(prefill, kernels)):
+    if faults := list(prefill_check.faults(prefill, kernels)):
         error = SpillError if any(usage.spill_bytes for usage in usages) else ToolchainError
         raise error("\n  - ".join([f"the prefill kernels for {target.name} fail the binary check:", *faults]))
     return Compiled(binary.code, _highest(usages), listing)

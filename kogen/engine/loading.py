@@ -148,9 +148,9 @@ class _Load:
 
     def open(self, text: TokenizerLoading | None) -> tuple[Runner, Tokenizer | None]:
         options, asked = self._options, self._spec.batching.prefill
+        plans = self._with_batch(plan_single(self._spec, self._model))
         if text and options.first_prompt is not None:
             text.check_early(options.first_prompt, self.context)
-        plans = self._with_batch(plan_single(self._spec, self._model))
         pays = options.reads_prompts and self.context > SHORTEST_PREFILL and prefills.pays_on(self._hardware.card)
         optional = asked is None and pays
         readers = self._plan_prefill(plans, optional) if asked or optional else []

@@ -15,6 +15,7 @@ from kogen.checkpoint.names import DOWN, GATE_UP, Fused, fused, spellings
 from kogen.checkpoint.shards import FLOATS, Entry, read_entries
 from kogen.checkpoint.stored import Stored, StoredFormat, Tensors
 from kogen.errors import CheckpointError
+from kogen.io.documents import first_few
 from kogen.ir.graph import Graph, Node
 from kogen.ir.weights import Weight
 
@@ -114,10 +115,9 @@ class Adapter:
             used.update(entry.name.removeprefix(_PREFIX) for part in parts for entry in part.entries)
         spare = {name for name in self._entries if _COPIES.sub("", name) in used}
         if unused := sorted(set(self._entries) - spare):
-            shown = ", ".join(f"{name:.120}" for name in unused[:3]) + (", ..." if len(unused) > 3 else "")
             raise CheckpointError(
                 f"{self._file}: {len(unused):,} of its tensors fit no weight of the base model, or no setting in "
-                f"{CONFIG_FILE}: {shown}; check that this is the adapter's base, or {MERGE_IT}"
+                f"{CONFIG_FILE}: {first_few(unused)}; check that this is the adapter's base, or {MERGE_IT}"
             )
 
     def _others(self, weight: Weight) -> _Names:

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from kogen.errors import CheckpointError, KogenError
-from kogen.io.documents import Document, Schema, read_json, suggestion
+from kogen.io.documents import Document, Schema, first_few, read_json, suggestion
 from kogen.io.text_files import MAX_BYTES
 from kogen.ops.core.tensor import caller
 
@@ -58,7 +58,7 @@ class Config:
             raise self._document.fault(keys, f"it has {len(ignored):,} unknown keys, and the limit is {MAX_KEYS:,}")
         self._refuse_misspelt(keys, ignored, absent)
         self._noted.add(keys)
-        shown = ", ".join(f"{key!r:.60}" for key in ignored[:3]) + (", ..." if len(ignored) > 3 else "")
+        shown = first_few([repr(key) for key in ignored])
         _log.warning("%s", self._document.fault(keys, f"ignoring {shown}, as transformers does"))
 
     def _refuse_misspelt(self, keys: tuple[str, ...], unknown: Iterable[str], absent: Sequence[str]) -> None:

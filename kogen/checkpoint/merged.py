@@ -59,9 +59,8 @@ class Magnitude:
 
     def apply(self, values: Floats, weight: Weight) -> None:
         if not self.embedding:
-            values *= (self.entry.read(stored_rows(weight)).astype(np.float32) / np.linalg.norm(values, axis=1))[
-                :, None
-            ]
+            lengths = self.entry.read(stored_rows(weight)).astype(np.float32)
+            values *= (lengths / np.linalg.norm(values, axis=1))[:, None]
         else:
             assert self.column_norms is not None
             values *= self.entry.read().astype(np.float32) / self.column_norms

@@ -5,7 +5,7 @@ from __future__ import annotations
 import difflib
 import json
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import count, islice
@@ -46,6 +46,12 @@ def too_new(version: int | str, newest: int) -> str:
 def suggestion(word: str, known: Iterable[str]) -> str:
     close = difflib.get_close_matches(word[:200], list(known), n=1)
     return f"; did you mean {close[0]}?" if close else ""
+
+
+def first_few(names: Sequence[str]) -> str:
+    """For a message about names from a file, which may be many and long."""
+    shown = [f"{name:.120}" for name in names[:3]]
+    return ", ".join([*shown, "..."] if len(names) > len(shown) else shown)
 
 
 @dataclass(frozen=True)

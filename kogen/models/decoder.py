@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, field_validator
 
 import kogen.dsl as kg
 from kogen.checkpoint.config import Config
@@ -47,6 +47,14 @@ class Settings(BaseModel):
     rope_theta: Annotated[float, Field(gt=1)] | None = None
     rope_scaling: dict[str, Any] | None = None
     rope_parameters: dict[str, Any] | None = None
+    is_causal: bool | None = True
+
+    @field_validator("is_causal")
+    @classmethod
+    def _require_causal(cls, given: bool | None) -> bool | None:
+        if given is False:
+            raise ValueError("only causal attention is supported")
+        return given
 
 
 @dataclass(frozen=True)
@@ -142,5 +150,3 @@ def _check(config: Config, c: Settings, variant: Variant, head_dim: int, kv_head
         raise config.fault("layer_types", f"{len(variant.layer_types)} entries for {c.num_hidden_layers} layers")
     if variant.window is None and "sliding_attention" in (variant.layer_types or []):
         raise config.fault("layer_types", "some layers slide, but no sliding window is switched on")
-    if config.get("is_causal", True) is not True:
-        raise config.fault("is_causal", "only causal attention is supported")

@@ -21,6 +21,7 @@ from kogen.checkpoint.weights import WeightFiles
 from kogen.dsl.tracing import Forward, authors_error, trace_with_mtp
 from kogen.encodings import FORMATS, QUANTISERS
 from kogen.errors import CheckpointError, KogenError, ModelError
+from kogen.io.documents import first_few
 from kogen.ir.graph import Graph
 from kogen.ir.weights import Weight
 from kogen.models import (
@@ -148,8 +149,7 @@ class Source:
         files, used = WeightFiles(base.path, tensors, adapter), _weights(graphs)
         files.check(used)
         if unused := files.unused(used):
-            shown = ", ".join(unused[:3]) + ", ..." * (len(unused) > 3)
-            message = f"the architecture does not use {len(unused)} of the checkpoint's tensors: {shown}"
+            message = f"the architecture does not use {len(unused)} of the checkpoint's tensors: {first_few(unused)}"
             if self._forward is laneformer.forward:  # It is a reconstruction, so they may be a part that it lacks.
                 raise CheckpointError(f"{base.path}: {message}; correct config.json, or write this variant for --arch")
             _log.warning("%s", message)

@@ -222,6 +222,12 @@ def test_other_modelopt_formats_are_refused_by_name(tiny, tmp_path, monkeypatch,
         assert result.exit_code == 1 and re.search(f"{named} are not supported", result.stderr), result.output
 
 
+@pytest.mark.parametrize("case", ["llama", "deepseek-v3", "deepseek-v4"])
+def test_attention_that_is_not_causal_is_refused(tiny, tmp_path, case):
+    with pytest.raises(kogen.CheckpointError, match="is_causal: only causal attention"):
+        open_model(copy_with(tiny(case), tmp_path / "m", is_causal=False), None, weights=False)
+
+
 def test_smoothed_weights_are_refused(tiny, tmp_path):
     added = {"model.layers.0.mlp.up_proj.pre_quant_scale": torch.ones(72)}
     with pytest.raises(kogen.CheckpointError, match="pre_quant_scale rescales"):

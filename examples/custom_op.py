@@ -1,6 +1,6 @@
 """LFM2 in kogen's DSL. Most of its layers have a short causal convolution, which this file defines as an operator.
 
-kogen verify LiquidAI/LFM2-350M --arch examples/custom_op.py
+kogen verify LFM2_CHECKPOINT --arch examples/custom_op.py
 """
 
 from typing import Any

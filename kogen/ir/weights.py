@@ -132,4 +132,4 @@ class Weight:
     def __str__(self) -> str:
         pattern = f"[{self.pattern.first}+{self.pattern.run} of each {self.pattern.period}]" if self.pattern else ""
         part = "" if self.stop - self.start == self.all_rows else f"[{self.start}:{self.stop}]"
-        return self.names[0] + ".T" * self.transposed + pattern + ".T" * bool(self.turned) + part
+        return f"{self.names[0]}{'.T' if self.transposed else ''}{pattern}{'.T' if self.turned else ''}{part}"

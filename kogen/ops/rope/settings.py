@@ -48,8 +48,10 @@ class Rope:
         if self.scaling not in SCALINGS:
             refuse(f"Rope scaling is one of {', '.join(SCALINGS)}, not {self.scaling!r}")
         needed = ["theta", "factor", "low_freq_factor", "high_freq_factor", "beta_fast", "beta_slow"]
-        needed += ["original_context"] * (self.scaling in ("llama3", "yarn"))
-        needed += ["amplitude"] * (self.amplitude is not None)
+        if self.scaling in ("llama3", "yarn"):
+            needed.append("original_context")
+        if self.amplitude is not None:
+            needed.append("amplitude")
         for name in needed:
             value = getattr(self, name)
             if not (isinstance(value, Real) and _LEAST <= float(value) <= _MOST):

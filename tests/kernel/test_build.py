@@ -50,7 +50,7 @@ def test_an_edited_template_with_its_old_time_is_rebuilt(tiny, tmp_path, monkeyp
     shutil.copytree(TEMPLATES, tmp_path / "templates")
     monkeypatch.setattr(sources._environment().loader, "searchpath", [str(tmp_path / "templates")])
     before = kogen.build(tiny("llama"), target="h200").binary
-    prelude = tmp_path / "templates" / "prelude" / "cuda.j2"
+    prelude = tmp_path / "templates" / "isa" / "ptx" / "prelude.j2"
     times = prelude.stat()
     prelude.write_text(prelude.read_text().replace("kSpinsPerCheck = 256", "kSpinsPerCheck = 512"))
     os.utime(prelude, ns=(times.st_atime_ns, times.st_mtime_ns))

@@ -5,6 +5,7 @@ Tests that take `device` run in the simulator, and again on the GPU, of either v
 """
 
 import functools
+import gc
 import os
 
 import pytest
@@ -39,6 +40,11 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("full_on_cpu") and not item.get_closest_marker("gpu"):
             item.add_marker("full")
+
+
+def pytest_collection_finish():
+    """Otherwise every full collection of garbage walks all that torch and transformers have imported."""
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):

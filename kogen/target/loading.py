@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from functools import cache
 from pathlib import Path
 
 from kogen.errors import TargetError
@@ -15,7 +16,7 @@ TargetName = str | os.PathLike[str]
 
 
 def bundled_targets() -> list[Target]:
-    return [_read(path) for path in sorted(TARGETS.glob("*.yaml"))]
+    return [_read_bundled(path, path.read_bytes()) for path in sorted(TARGETS.glob("*.yaml"))]
 
 
 def load_target(name: TargetName) -> Target:
@@ -25,10 +26,16 @@ def load_target(name: TargetName) -> Target:
     bundled = {path.stem: path for path in sorted(TARGETS.glob("*.yaml"))}
     key = os.fspath(name).strip().lower()
     if key in bundled:
-        return _read(bundled[key])
+        return _read_bundled(bundled[key], bundled[key].read_bytes())
     if os.path.isfile(path := os.path.expanduser(name)):
         return _read(Path(path))
     raise TargetError(f"'{name}' is not a file or a bundled target ({', '.join(bundled)}){suggestion(key, bundled)}")
+
+
+@cache
+def _read_bundled(path: Path, content: bytes) -> Target:
+    """Every build reads them all, and YAML is slow to parse. With `content` in the key, an edit is seen."""
+    return _read(path)
 
 
 def _read(path: Path) -> Target:

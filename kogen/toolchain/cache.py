@@ -6,6 +6,7 @@ import hashlib
 import json
 import logging
 import os
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -38,6 +39,11 @@ def file_identity(path: Path) -> str:
     """Tells builds of a tool apart by name, size and head. The head has the build id and the symbols' addresses."""
     with path.open("rb") as file:
         return f"{path.name} {os.fstat(file.fileno()).st_size} {hashlib.sha256(file.read(_HEAD_BYTES)).hexdigest()}"
+
+
+def without_banner(source: str) -> str:
+    """Blanks the first line's comment. It names the model, and models that differ only in name can share a binary."""
+    return re.sub(r"\A//[^\\\r\n]*(?=\n)", "", source)
 
 
 def cached(inputs: Sequence[str], compile_it: Callable[[], Binary]) -> Binary:

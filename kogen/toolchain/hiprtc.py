@@ -10,7 +10,7 @@ from typing import Any
 
 from kogen.errors import ToolchainError
 from kogen.extras import install_command
-from kogen.toolchain.cache import Binary, cached, file_identity
+from kogen.toolchain.cache import Binary, cached, file_identity, without_banner
 from kogen.toolchain.rocm import require_rocm
 
 ISA_PREFIX = "amdgcn-amd-amdhsa--"
@@ -76,6 +76,7 @@ def compile_hip(source: str, architecture: str) -> Binary:
             f"{version()} does not know {architecture} (of that family it knows {known or 'none'}); "
             "use a ROCm that does (from pip, or else named by ROCM_PATH), or correct the target's architecture"
         )
+    source = without_banner(source)
     return cached((identity(), *options, source), lambda: _compile(source, options))
 
 

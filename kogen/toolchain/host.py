@@ -11,7 +11,7 @@ from functools import cache
 from pathlib import Path
 
 from kogen.errors import ToolchainError
-from kogen.toolchain.cache import Binary, cached
+from kogen.toolchain.cache import Binary, cached, without_banner
 from kogen.toolchain.scratch import scratch_folder
 
 # Fibers switch stacks by hand, which stack protectors and shadow stacks would take for an attack.
@@ -46,6 +46,7 @@ def _run(command: list[str], folder: Path) -> str:
 def compile_simulated(source: str, machine_source: str) -> Binary:
     """The machine is compiled once and linked into each kernel's library, so that libraries share no state."""
     command, identity = _compiler(os.environ.get("CXX", ""))
+    source = without_banner(source)
 
     def build(files: dict[str, bytes], *options: str) -> Binary:
         with scratch_folder(files) as folder:

@@ -12,7 +12,7 @@ from cuda.pathfinder import load_nvidia_dynamic_lib
 
 from kogen.errors import ToolchainError
 from kogen.extras import reinstall_command
-from kogen.toolchain.cache import Binary, cached, file_identity
+from kogen.toolchain.cache import Binary, cached, file_identity, without_banner
 from kogen.toolchain.usage import Usage
 
 PACKAGE = "nvidia-cuda-nvrtc"
@@ -48,6 +48,7 @@ def _identity() -> str:
 
 def compile_cuda(source: str, architecture: str) -> Binary:
     options = (f"--gpu-architecture={architecture}", *_OPTIONS, _LINE_TABLES)
+    source = without_banner(source)
     return cached((_identity(), *options, source), lambda: _compile(source, options))
 
 

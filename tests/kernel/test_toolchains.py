@@ -13,6 +13,7 @@ from kogen.cli import setup as commands
 from kogen.target.card import Card
 from kogen.toolchain import code_object, hiprtc, nvdisasm
 from kogen.toolchain.cache import file_identity
+from kogen.toolchain.host import compile_simulated
 from kogen.toolchain.kernels import compile_source
 
 KERNEL = 'extern "C" __global__ void generate(float* x) { x[0] = x[1] * x[2] + x[3] / x[4]; }'
@@ -130,3 +131,16 @@ def test_doctor_gives_a_way_out_for_each_missing_part(tmp_path, monkeypatch):
         "ray": "ray[serve]",
     }
     assert missing.keys() == ways_out.keys() and all(ways_out[name] in line for name, line in missing.items())
+
+
+def test_sources_that_differ_only_in_their_banner_share_a_binary(tmp_path, monkeypatch):
+    monkeypatch.setenv("KOGEN_CACHE", str(tmp_path / "cache"))
+    for compile_it, source in [
+        (lambda source: compile_source(source, "sm_90a"), KERNEL),
+        (lambda source: compile_source(source, "gfx942"), KERNEL),
+        (lambda source: compile_simulated(source, ""), "int one() { return 1; }"),
+    ]:
+        first, count = compile_it(f"// Generated for a.\n{source}"), entries(tmp_path / "cache")
+        assert compile_it(f"// Generated for b.\n{source}") == first and entries(tmp_path / "cache") == count
+        with pytest.raises(ToolchainError, match=r"kernel\.\w+[:(]2\b"):
+            compile_it(f"// Generated for a.\n#error\n{source}")

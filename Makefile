@@ -3,8 +3,12 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PROMPT ?= What is the capital of France?
+PARALLEL := $(BIN)/pytest -n auto --maxprocesses 14 --dist worksteal
 
-.PHONY: run bench test test-full test-gpu check-generated lint rocm
+# Python's container images set this. Every process would then compile torch, transformers and kogen from source.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: run bench test-fast test test-full test-gpu-quick test-gpu check-generated lint rocm
 
 # The simulator takes about a second a step, so there a step reads 8 prompt tokens and the answer is short.
 run: $(VENV)/.installed
@@ -13,18 +17,26 @@ run: $(VENV)/.installed
 	else echo "No supported GPU: answering from the simulator." >&2; options="--device sim --set rows=8 --max-tokens 16"; fi; \
 	set -x; $(BIN)/kogen run "$(MODEL)" "$(PROMPT)" --chat $$options
 
-test: $(VENV)/.installed-dev rocm
-	if $(BIN)/kogen targets | grep -q 'is present'; then $(BIN)/pytest -q -m "gpu and not full"; fi
-	$(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal -m "not full and not gpu"
+# No compiler and no torch.
+test-fast: $(VENV)/.installed-dev
+	$(PARALLEL) -m "not full and not gpu" tests/unit
+
+test: test-fast rocm
+	if $(BIN)/kogen targets | grep -q 'is present'; then $(MAKE) test-gpu-quick; fi
+	$(PARALLEL) -m "not full and not gpu" --ignore tests/unit
 
 test-full: $(VENV)/.installed-dev rocm
 	$(BIN)/pip install --quiet -e ".[ray]"
-	$(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal -m "not gpu"
+	$(PARALLEL) -m "not gpu"
 
-# For an NVIDIA or an AMD card. /dev/kfd is AMD's driver.
-test-gpu: $(VENV)/.installed-dev
+# For an NVIDIA or an AMD card. /dev/kfd is AMD's driver. The processes share the card while they compile.
+test-gpu-quick: $(VENV)/.installed-dev
 	if [ -e /dev/kfd ]; then $(BIN)/kogen setup rocm; fi
-	$(BIN)/pytest -m gpu --require-gpu
+	$(PARALLEL) --require-gpu -m "gpu and not (full or hub or alone)" tests/kernel tests/serve
+
+test-gpu: test-gpu-quick
+	$(PARALLEL) --require-gpu -m "gpu and full and not (hub or alone)" tests/kernel tests/serve
+	$(BIN)/pytest --require-gpu -m "gpu and (hub or alone)"
 
 # The table of docs/figures.md. It needs a GPU. Options go in BENCH, as in BENCH=--no-baseline.
 bench: $(VENV)/.installed-dev

@@ -1,8 +1,4 @@
-"""Tests are sorted by need: `unit/` needs nothing, `kernel/` a compiler, `gpu/` a card.
-
-Tests that take `device` run in the simulator, and again on the GPU, of either vendor, if there is one.
-`make test-full` also runs them on the MI300X source.
-"""
+"""The options and fixtures of all tests. docs/testing.md says what each folder and each mark is for."""
 
 import functools
 import gc

@@ -16,7 +16,7 @@ from kogen.bench.accuracy import judge
 from kogen.models.shapes import SHAPES
 from kogen.runtime.cards import find_card
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.alone]
 TORCH_DEVICE = "cuda" if torch.cuda.is_available() else "cpu"  # torch for ROCm also calls its GPU "cuda".
 
 

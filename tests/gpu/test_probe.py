@@ -8,7 +8,7 @@ import kogen
 from kogen.runtime.cards import find_card
 from kogen.target.loading import load_target
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.alone]
 
 
 def test_a_probed_descriptor_runs_a_model(tiny, gpu, tmp_path):

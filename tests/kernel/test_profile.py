@@ -23,6 +23,8 @@ from kogen.profile import files, measurement, trace
 from kogen.render.abi import Phase
 from kogen.runtime.simulator import SimulatedDevice
 
+pytestmark = pytest.mark.alone
+
 
 @pytest.fixture(scope="module")
 def profiled(tiny, device, tmp_path_factory):

@@ -20,6 +20,8 @@ from kogen.compiler.tuned_file import read_winner
 from kogen.ir.knobs import Knobs
 from kogen.models.source import open_model
 from kogen.schedule.planner import plan
+
+pytest.importorskip("optuna")
 from kogen.tune import sweep
 from kogen.tune.worker import Worker
 
@@ -261,6 +263,7 @@ def test_a_result_is_kept_when_its_file_is_taken_during_the_search(tmp_path, mon
 
 
 @pytest.mark.gpu
+@pytest.mark.alone
 def test_a_short_sweep_on_the_card(gpu):
     result = invoke("tune", "small.json", "--device", gpu, "--budget", "15", "--json")
     assert result.exit_code == 0, result.output

@@ -208,6 +208,7 @@ def test_a_window_under_text_config_is_reached(gemma, tmp_path):
 
 
 @pytest.mark.gpu
+@pytest.mark.hub
 def test_a_real_model_passes_beyond_prefills_chunk(gpu):
     figures = json.loads(invoke("verify", SMOL_FOLDER, "--prefill", "--device", gpu, "--json").stdout)
     assert figures["passed"] and figures["reference"] == "transformers" and not figures["unreached"], figures

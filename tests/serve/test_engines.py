@@ -8,7 +8,7 @@ from contextlib import closing
 
 import openai
 import pytest
-from checkpoints import SMOL, copy_with
+from checkpoints import SMOL_FOLDER, copy_with
 from click.testing import CliRunner
 from runners import split_options
 from servers import Site, serving, until
@@ -140,7 +140,7 @@ def test_the_command_refuses_before_it_loads(monkeypatch):
 
 @pytest.mark.hub
 def test_smollm2_answers_the_official_client():
-    with serving(LocalBackend.load(*split_options(SMOL, context=64, knobs={"rows": 8}))) as site:
+    with serving(LocalBackend.load(*split_options(SMOL_FOLDER, context=64, knobs={"rows": 8}))) as site:
         options = {"prompt": "1, 2, 3,", "max_tokens": 2, "temperature": 0}
         assert site.complete(**options).choices[0].text == " 4"
         messages = [{"role": "system", "content": ""}, {"role": "user", "content": "Hi"}]

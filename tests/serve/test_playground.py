@@ -5,11 +5,13 @@ import shutil
 
 import pytest
 import servers
-from selenium import webdriver
-from selenium.webdriver import ActionChains, Keys
 from servers import speaking, until
 
 from kogen.serve.server import listen
+
+pytest.importorskip("selenium")
+from selenium import webdriver
+from selenium.webdriver import ActionChains, Keys
 
 MARKUP = '<img src=x onerror="document.title=1"><script>document.title=1</script> **東京**'
 # Notes the body of each request. `breakConnection()` fails the last one as a network would.

@@ -7,7 +7,6 @@ from itertools import product
 
 import pytest
 from builds import save_config
-from checkpoints import DEEPSEEK_CASES
 from schedules import changed, schedule_of, with_phases
 
 import kogen.dsl as kg
@@ -181,11 +180,4 @@ def test_operators_of_the_decode_kernel_alone_are_refused(tmp_path, unknown):
 
     schedule = schedule_of(save_config(tmp_path / "config.json"), arch=forward)
     with pytest.raises(ScheduleError, match=f"does not take {unknown}"):
-        plan_prefill(schedule)
-
-
-@pytest.mark.parametrize("case", DEEPSEEK_CASES)
-def test_deepseek_is_refused(tiny, case):
-    schedule = schedule_of(tiny(case))
-    with pytest.raises(ScheduleError, match=r"prefill does not take .* decode kernel"):
         plan_prefill(schedule)

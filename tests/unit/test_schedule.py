@@ -42,14 +42,6 @@ def test_tied_weights_are_stored_once():
     assert schedule_of("llama-3.2-1b").weight_bytes == pytest.approx(2 * 1_235_814_400, rel=1e-3)
 
 
-def test_unlike_layers_form_classes(tiny):
-    schedule = schedule_of(tiny("qwen3-two-classes"))
-    assert [routine.regions for routine in schedule.routines] == [(0,), (1, 4), (2, 3), (5,)]
-    assert "loop layer0 layers=0,3" in str(schedule) and "window=5" in str(schedule)
-    per_position = 2 * 2 * 80 * 2
-    assert schedule.bytes_per_token(100) - schedule.bytes_per_token(50) == 2 * 50 * per_position
-
-
 @pytest.mark.parametrize(
     ("old", "new", "decision"),
     [

@@ -9,12 +9,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from kogen.dsl import DecoderSettings, read_rope
 from kogen.errors import KogenError
 from kogen.ir.geometry import round_up
 from kogen.ir.op import WINDOW
 from kogen.ir.weights import Weight
-from kogen.models.decoder import Settings
-from kogen.models.rope import read_rope
 from kogen.models.source import Model
 
 CHUNK = 128  # The cache holds a whole number of these positions.
@@ -50,7 +49,7 @@ def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 
 
 class Layer:
-    def __init__(self, weights: Weights, prefix: str, c: Settings, context: int) -> None:
+    def __init__(self, weights: Weights, prefix: str, c: DecoderSettings, context: int) -> None:
         attention, mlp = f"{prefix}.self_attn", f"{prefix}.mlp"
         self.qkv = weights(f"{attention}.q_proj", f"{attention}.k_proj", f"{attention}.v_proj")
         self.out = weights(f"{attention}.o_proj")
@@ -94,7 +93,8 @@ class Decoder:
         self.embedding = weights("model.embed_tokens")
         self.head = self.embedding if c.tie_word_embeddings else weights("lm_head")
         self.gain, self.eps = weights("model.norm"), c.rms_norm_eps
-        table = read_rope(model.config, c.rope_theta, c.max_position_embeddings).table(self.layers[0].head_dim, context)
+        rope = read_rope(model.config, max_positions=c.max_position_embeddings)
+        table = rope.table(self.layers[0].head_dim, context)
         self.cos, self.sin = (torch.from_numpy(table[..., n].copy()).to(device=device, dtype=dtype) for n in (0, 1))
         self.positions = torch.arange(context, device=device)
 
@@ -112,8 +112,8 @@ class Decoder:
         at.add_(1)
 
 
-def _settings(model: Model) -> Settings:
-    c = model.config.parse(Settings)
+def _settings(model: Model) -> DecoderSettings:
+    c = model.config.parse(DecoderSettings)
     nodes = [node for region in model.graph.layers for node in region.nodes]
     lacking = {
         "experts": bool(model.graph.routes),

@@ -1,6 +1,9 @@
 """The model language: `import kogen.dsl as kg`."""
 
+from kogen.checkpoint.config import Config
 from kogen.dsl.functions import gelu, layer_norm, relu, rms_norm, row_mean, silu, softmax, softplus
+from kogen.dsl.rope_config import RopeSettings, read_rope, rope_layer_types, rope_settings
+from kogen.dsl.settings import Count, DecoderSettings, Epsilon, Heads, Layers, LayerTypes, Settings, Size
 from kogen.dsl.tracing import layers
 from kogen.ops.attention.op import attention
 from kogen.ops.core.functions import (
@@ -39,11 +42,21 @@ from kogen.ops.sinkhorn.op import sinkhorn
 from kogen.ops.take.op import concat, take
 
 __all__ = [
+    "Config",
+    "Count",
+    "DecoderSettings",
+    "Epsilon",
     "Expert",
+    "Heads",
     "Ids",
     "Lanes",
+    "LayerTypes",
+    "Layers",
     "Parameter",
     "Rope",
+    "RopeSettings",
+    "Settings",
+    "Size",
     "Tensor",
     "attention",
     "concat",
@@ -65,10 +78,13 @@ __all__ = [
     "minimum",
     "pool",
     "positions",
+    "read_rope",
     "recalled",
     "relu",
     "rms_norm",
     "rope",
+    "rope_layer_types",
+    "rope_settings",
     "row_max",
     "row_mean",
     "row_op",

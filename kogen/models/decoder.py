@@ -4,14 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal
-
-from pydantic import BaseModel, ConfigDict, Field, field_validator
 
 import kogen.dsl as kg
-from kogen.checkpoint.config import Config
-from kogen.ir.graph import MAX_COUNT, MAX_HEADS, MAX_LAYERS, MAX_WIDTH
-from kogen.models.rope import read_rope
 
 ACTIVATIONS: dict[str, Callable[[kg.Tensor], kg.Tensor]] = {
     "silu": kg.silu,
@@ -21,40 +15,6 @@ ACTIVATIONS: dict[str, Callable[[kg.Tensor], kg.Tensor]] = {
     "gelu_new": lambda x: kg.gelu(x, approximate=True),
     "gelu_pytorch_tanh": lambda x: kg.gelu(x, approximate=True),
 }
-Count = Annotated[int, Field(gt=0, le=MAX_COUNT)]
-Size = Annotated[int, Field(gt=0, le=MAX_WIDTH)]
-Heads = Annotated[int, Field(gt=0, le=MAX_HEADS)]
-Layers = Annotated[int, Field(gt=0, le=MAX_LAYERS)]
-LayerTypes = list[Literal["full_attention", "sliding_attention"]]
-
-
-class Settings(BaseModel):
-    """The keys of `config.json` that every family reads. Defaults are those of transformers."""
-
-    model_config = ConfigDict(allow_inf_nan=False)
-
-    vocab_size: Size
-    hidden_size: Size
-    intermediate_size: Size
-    num_hidden_layers: Layers
-    num_attention_heads: Heads
-    num_key_value_heads: Size | None = None
-    head_dim: Size | None = None
-    hidden_act: str = "silu"
-    max_position_embeddings: Count = 2048
-    rms_norm_eps: Annotated[float, Field(ge=0, le=1)] = 1e-6
-    tie_word_embeddings: bool = False
-    rope_theta: Annotated[float, Field(gt=1)] | None = None
-    rope_scaling: dict[str, Any] | None = None
-    rope_parameters: dict[str, Any] | None = None
-    is_causal: bool | None = True
-
-    @field_validator("is_causal")
-    @classmethod
-    def _require_causal(cls, given: bool | None) -> bool | None:
-        if given is False:
-            raise ValueError("only causal attention is supported")
-        return given
 
 
 @dataclass(frozen=True)
@@ -66,7 +26,7 @@ class Variant:
     mlp_bias: bool = False
     qk_norm: bool = False
     window: int | None = None
-    layer_types: LayerTypes | None = None  # Which layers use the window; all of them by default.
+    layer_types: kg.LayerTypes | None = None  # Which layers use the window; all of them by default.
     sinks: bool = False
     attention_scale: float | None = None
     embedding_scale: float = 1.0
@@ -95,21 +55,20 @@ def _scaled(x: kg.Tensor, scale: float) -> kg.Tensor:
     return x if scale == 1 else x * scale
 
 
-def tables(w: kg.Parameter, c: Settings) -> tuple[kg.Parameter, kg.Parameter]:
+def tables(w: kg.Parameter, c: kg.DecoderSettings) -> tuple[kg.Parameter, kg.Parameter]:
     """The embedding's and the head's."""
     both = w.model.embed_tokens.weight, w.lm_head.weight
     return (kg.tied(*both), kg.tied(*both)) if c.tie_word_embeddings else both
 
 
-def check_activation(config: Config, name: str) -> None:
+def check_activation(config: kg.Config, name: str) -> None:
     if name not in ACTIVATIONS:
         raise config.fault("hidden_act", f"{name!r} is not supported; known: {', '.join(ACTIVATIONS)}")
 
 
-def decoder(tokens: kg.Ids, w: kg.Parameter, config: Config, c: Settings, variant: Variant) -> kg.Tensor:
-    head_dim = c.head_dim or c.hidden_size // c.num_attention_heads
-    kv_heads = c.num_key_value_heads or c.num_attention_heads
-    rope = read_rope(config, c.rope_theta, c.max_position_embeddings)
+def decoder(tokens: kg.Ids, w: kg.Parameter, config: kg.Config, c: kg.DecoderSettings, variant: Variant) -> kg.Tensor:
+    head_dim, kv_heads = c.head_size, c.kv_heads
+    rope = kg.read_rope(config, theta=c.rope_theta, max_positions=c.max_position_embeddings)
     _check(config, c, variant, head_dim, kv_heads)
 
     def attend(h: kg.Tensor, w: kg.Parameter, window: int | None) -> kg.Tensor:
@@ -140,7 +99,7 @@ def decoder(tokens: kg.Ids, w: kg.Parameter, config: Config, c: Settings, varian
     return _scaled(kg.linear(x, head, c.vocab_size), variant.logit_scale)
 
 
-def _check(config: Config, c: Settings, variant: Variant, head_dim: int, kv_heads: int) -> None:
+def _check(config: kg.Config, c: kg.DecoderSettings, variant: Variant, head_dim: int, kv_heads: int) -> None:
     check_activation(config, c.hidden_act)
     if c.num_attention_heads % kv_heads:
         raise config.fault("num_key_value_heads", f"{kv_heads} does not divide {c.num_attention_heads} query heads")

@@ -2,38 +2,37 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 from typing import Annotated, Literal
 
 from pydantic import Field, NonNegativeInt, PositiveFloat
 
 import kogen.dsl as kg
-from kogen.checkpoint.config import Config
-from kogen.models.decoder import Count, Settings, Size, check_activation, gated_mlp, mlp_modules, tables
+from kogen.models.decoder import check_activation, gated_mlp, mlp_modules, tables
 from kogen.models.mixture import Chosen, Experts, check_chosen
-from kogen.models.rope import read_rope, score_gain
 
 _LATENT_EPS = 1e-6  # The norms inside attention do not follow rms_norm_eps.
 _RULED_OUT = -1e30
-Aligned = Annotated[Size, Field(multiple_of=8)]
+Aligned = Annotated[kg.Size, Field(multiple_of=8)]
 
 
-class V2Settings(Settings):
+class V2Settings(kg.DecoderSettings):
     attention_bias: bool = False
     mlp_bias: bool = False
-    q_lora_rank: Size | None = 1536
+    q_lora_rank: kg.Size | None = 1536
     kv_lora_rank: Aligned = 512
     qk_nope_head_dim: Aligned = 128
-    qk_rope_head_dim: Annotated[Size, Field(multiple_of=2)] = 64
+    qk_rope_head_dim: Annotated[kg.Size, Field(multiple_of=2)] = 64
     v_head_dim: Aligned = 128
     first_k_dense_replace: NonNegativeInt = 0
     moe_layer_freq: Literal[1] = 1
-    moe_intermediate_size: Size = 1407
+    moe_intermediate_size: kg.Size = 1407
     n_routed_experts: Experts = 64
-    n_shared_experts: Count = 2
+    n_shared_experts: kg.Count = 2
     num_experts_per_tok: Chosen
-    n_group: Count | None = None
-    topk_group: Count | None = None
+    n_group: kg.Count | None = None
+    topk_group: kg.Count | None = None
     topk_method: Literal["greedy", "group_limited_greedy", "noaux_tc"] = "greedy"
     scoring_func: Literal["softmax", "sigmoid"] = "softmax"
     routed_scaling_factor: PositiveFloat = 1.0
@@ -42,14 +41,14 @@ class V2Settings(Settings):
 
 
 class V3Settings(V2Settings):
-    max_position_embeddings: Count = 4096
+    max_position_embeddings: kg.Count = 4096
     first_k_dense_replace: NonNegativeInt = 3
-    moe_intermediate_size: Size = 2048
+    moe_intermediate_size: kg.Size = 2048
     n_routed_experts: Experts = 256
-    n_shared_experts: Count = 1
+    n_shared_experts: kg.Count = 1
     num_experts_per_tok: Chosen = 8
-    n_group: Count | None = 8
-    topk_group: Count | None = 4
+    n_group: kg.Count | None = 8
+    topk_group: kg.Count | None = 4
     topk_method: Literal["noaux_tc"] = "noaux_tc"
     scoring_func: Literal["sigmoid"] = "sigmoid"
     routed_scaling_factor: PositiveFloat = 2.5
@@ -59,7 +58,7 @@ class V3Settings(V2Settings):
     num_mtp_layers: NonNegativeInt = 1  # As transformers 5 writes it.
 
 
-def forward(tokens: kg.Ids, w: kg.Parameter, config: Config) -> kg.Tensor:
+def forward(tokens: kg.Ids, w: kg.Parameter, config: kg.Config) -> kg.Tensor:
     c = _settings(config)
     table, head = tables(w, c)
     x = kg.embedding(tokens, table, c.vocab_size, c.hidden_size)
@@ -67,7 +66,7 @@ def forward(tokens: kg.Ids, w: kg.Parameter, config: Config) -> kg.Tensor:
     return kg.linear(kg.rms_norm(x, w.model.norm.weight, c.rms_norm_eps), head, c.vocab_size)
 
 
-def mtp(tokens: kg.Ids, w: kg.Parameter, config: Config) -> kg.Tensor:
+def mtp(tokens: kg.Ids, w: kg.Parameter, config: kg.Config) -> kg.Tensor:
     """One more layer, which guesses from a token and the state that the model chose it in."""
     c = _settings(config)
     if not isinstance(c, V3Settings):
@@ -82,7 +81,7 @@ def mtp(tokens: kg.Ids, w: kg.Parameter, config: Config) -> kg.Tensor:
     return kg.linear(kg.rms_norm(x, layer.shared_head.norm.weight, eps), head, c.vocab_size)
 
 
-def _block(x: kg.Tensor, w: kg.Parameter, index: int, config: Config, c: V2Settings) -> kg.Tensor:
+def _block(x: kg.Tensor, w: kg.Parameter, index: int, config: kg.Config, c: V2Settings) -> kg.Tensor:
     x = x + _attend(kg.rms_norm(x, w.input_layernorm.weight, c.rms_norm_eps), w.self_attn, config, c)
     h = kg.rms_norm(x, w.post_attention_layernorm.weight, c.rms_norm_eps)
     if index < c.first_k_dense_replace:
@@ -90,10 +89,21 @@ def _block(x: kg.Tensor, w: kg.Parameter, index: int, config: Config, c: V2Setti
     return x + _mix(h, w.mlp, c)
 
 
-def _attend(h: kg.Tensor, w: kg.Parameter, config: Config, c: V2Settings) -> kg.Tensor:
+def _score_gain(config: kg.Config) -> float:
+    """What latent attention multiplies its scores by when positions are stretched."""
+    p = kg.rope_settings(config)
+    if (p.rope_type or p.type or "default") == "default" or not p.mscale_all_dim:
+        return 1.0
+    if p.factor is None:
+        key = "rope_scaling" if config.get("rope_scaling") else "rope_parameters"
+        raise config.fault(key, "mscale_all_dim needs factor")
+    return (1 + 0.1 * math.log(max(p.factor, 1)) * p.mscale_all_dim) ** 2
+
+
+def _attend(h: kg.Tensor, w: kg.Parameter, config: kg.Config, c: V2Settings) -> kg.Tensor:
     """The cache has the latent vector alone: each head's key matrix moves to its query, and its value's to the end."""
     heads, latent, plain, turned = c.num_attention_heads, c.kv_lora_rank, c.qk_nope_head_dim, c.qk_rope_head_dim
-    rope = read_rope(config, c.rope_theta, c.max_position_embeddings)
+    rope = kg.read_rope(config, theta=c.rope_theta, max_positions=c.max_position_embeddings)
     rope = replace(rope, pairs="adjacent" if c.rope_interleave else "halves")
 
     def project(x: kg.Tensor, module: kg.Parameter, width: int) -> kg.Tensor:
@@ -111,7 +121,7 @@ def _attend(h: kg.Tensor, w: kg.Parameter, config: Config, c: V2Settings) -> kg.
     attended = kg.latent_attention(
         [kg.heads(q, latent), kg.rope(kg.heads(q_turned, turned), rope)],
         [kv, kg.rope(kg.heads(k_turned, turned), rope)],
-        scale=(plain + turned) ** -0.5 * score_gain(config),
+        scale=(plain + turned) ** -0.5 * _score_gain(config),
     )
     values = kg.grouped_linear(attended, up, heads * c.v_head_dim, heads, rows=(plain, period))
     return project(values, w.o_proj, h.width)
@@ -134,7 +144,7 @@ def _mix(h: kg.Tensor, w: kg.Parameter, c: V2Settings) -> kg.Tensor:
     return shared + kg.experts(expert, chosen, weights * c.routed_scaling_factor)
 
 
-def _settings(config: Config) -> V2Settings:
+def _settings(config: kg.Config) -> V2Settings:
     c = config.parse(V3Settings if config.get("model_type") == "deepseek_v3" else V2Settings)
     check_activation(config, c.hidden_act)
     check_chosen(config, c.num_experts_per_tok, c.n_routed_experts)

@@ -4,17 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import reduce
+from functools import partial, reduce
 from typing import Annotated, Literal
 
 from pydantic import Field, NonNegativeInt, PositiveFloat
 
 import kogen.dsl as kg
-from kogen.checkpoint.config import Config
 from kogen.ir.graph import MAX_LAYERS
-from kogen.models.decoder import ACTIVATIONS, Count, Settings, Size, check_activation
+from kogen.models.decoder import ACTIVATIONS, check_activation
 from kogen.models.mixture import Chosen, Experts, check_chosen
-from kogen.models.rope import RopeSettings, build_rope, rope_key, rope_settings
 from kogen.ops.sinkhorn.op import MAX_SINKHORN_SIZE
 
 Compressed = Literal["compressed_sparse_attention", "heavily_compressed_attention"]
@@ -25,35 +23,35 @@ _PARTS = ("fn", "base", "scale")
 Rate = Annotated[int, Field(gt=0, le=4096)]
 
 
-class V4Settings(Settings):
+class V4Settings(kg.DecoderSettings):
     """Published files have `compress_ratios`, `num_hash_layers` and `qk_rope_head_dim`; transformers writes others."""
 
-    num_hidden_layers: Annotated[Count, Field(le=MAX_LAYERS // 2)]  # Each is two of the DSL's.
-    intermediate_size: Size = 2048
-    moe_intermediate_size: Size = 2048
-    max_position_embeddings: Count = 1 << 20
+    num_hidden_layers: Annotated[kg.Count, Field(le=MAX_LAYERS // 2)]  # Each is two of the DSL's.
+    intermediate_size: kg.Size = 2048
+    moe_intermediate_size: kg.Size = 2048
+    max_position_embeddings: kg.Count = 1 << 20
     num_key_value_heads: Literal[1] = 1
     attention_bias: Literal[False] = False
     mlp_bias: Literal[False] = False
-    head_dim: Size = 512
-    qk_rope_head_dim: Size | None = None
+    head_dim: kg.Size = 512
+    qk_rope_head_dim: kg.Size | None = None
     partial_rotary_factor: Annotated[float, Field(gt=0, le=1)] | None = None
     compress_rope_theta: Annotated[float, Field(gt=1)] = 160000.0
-    q_lora_rank: Size = 1024
-    o_groups: Size = 8
-    o_lora_rank: Size = 1024
-    sliding_window: Count = 128
+    q_lora_rank: kg.Size = 1024
+    o_groups: kg.Size = 8
+    o_lora_rank: kg.Size = 1024
+    sliding_window: kg.Count = 128
     layer_types: list[Literal["sliding_attention"] | Compressed] | None = None
     compress_ratios: list[Literal[0, 4, 128]] | None = None
     compress_rates: dict[Compressed, Rate] | None = None
     compress_rate_csa: Rate | None = None
     compress_rate_hca: Rate | None = None
-    index_n_heads: Size = 64
-    index_head_dim: Size = 128
-    index_topk: Count = 512
+    index_n_heads: kg.Size = 64
+    index_head_dim: kg.Size = 128
+    index_topk: kg.Count = 512
     hc_mult: Annotated[int, Field(gt=0, le=MAX_SINKHORN_SIZE)] = 4
     hc_sinkhorn_iters: Annotated[int, Field(gt=0, le=1000)] = 20
-    hc_eps: Annotated[float, Field(ge=0, le=1)] = 1e-6
+    hc_eps: kg.Epsilon = 1e-6
     mlp_layer_types: list[Literal["hash_moe", "moe"]] | None = None
     num_hash_layers: NonNegativeInt = 3
     n_routed_experts: Experts = 256
@@ -77,7 +75,7 @@ class V4Settings(Settings):
         return self.mlp_layer_types[layer] == "hash_moe" if self.mlp_layer_types else layer < self.num_hash_layers
 
 
-def forward(tokens: kg.Ids, w: kg.Parameter, config: Config) -> kg.Tensor:
+def forward(tokens: kg.Ids, w: kg.Parameter, config: kg.Config) -> kg.Tensor:
     c = _settings(config)
     kinds, (near, far) = c.kinds(), _ropes(config, c)
 
@@ -181,29 +179,26 @@ def _mix(h: kg.Tensor, w: kg.Parameter, hashed: kg.Ids | None, c: V4Settings) ->
     return mlp(w.shared_experts) + kg.experts(lambda e: mlp(w.experts[e]), chosen, weights)
 
 
-def _ropes(config: Config, c: V4Settings) -> list[kg.Rope]:
+def _ropes(config: kg.Config, c: V4Settings) -> list[kg.Rope]:
     """For the layers without summaries, and for those with them. Only the second is stretched."""
-    given = config.get(rope_key(config), {})
-    if all(isinstance(given.get(name), dict) for name in ("main", "compress")):
-        both = [rope_settings(config, name) for name in ("main", "compress")]
+    read = partial(kg.read_rope, config, max_positions=c.max_position_embeddings, partial=True)
+    if kg.rope_layer_types(config):
+        ropes = [read("main"), read("compress")]
+        shares = [kg.rope_settings(config, name).partial_rotary_factor or 1 for name in ("main", "compress")]
     else:
-        share = c.partial_rotary_factor or (c.qk_rope_head_dim / c.head_dim if c.qk_rope_head_dim else 1 / 8)
-        far = rope_settings(config)
-        changes = {"rope_theta": c.compress_rope_theta, "attention_factor": far.attention_factor or 1.0}
-        both = [RopeSettings(), far.model_copy(update=changes)]
-        both = [p.model_copy(update={"partial_rotary_factor": share}) for p in both]
-    ropes = []
-    for p in both:
-        turned = int(c.head_dim * (p.partial_rotary_factor or 1))
+        far = read(theta=c.compress_rope_theta, theta_key="compress_rope_theta")
+        if far.scaling == "yarn":
+            far = replace(far, amplitude=kg.rope_settings(config).attention_factor or 1.0)
+        ropes = [read(scaled=False), far]
+        shares = [c.partial_rotary_factor or (c.qk_rope_head_dim / c.head_dim if c.qk_rope_head_dim else 1 / 8)] * 2
+    counts = [int(c.head_dim * share) for share in shares]
+    for turned in counts:
         if turned % 2 or not 0 < turned <= min(c.head_dim, c.index_head_dim):
             raise config.fault("qk_rope_head_dim", f"RoPE turns pairs within each head, and not {turned} elements")
-        ropes.append(
-            replace(build_rope(config, p, c.rope_theta, c.max_position_embeddings), pairs="adjacent", last=turned)
-        )
-    return ropes
+    return [replace(rope, pairs="adjacent", last=turned) for rope, turned in zip(ropes, counts, strict=True)]
 
 
-def _settings(config: Config) -> V4Settings:
+def _settings(config: kg.Config) -> V4Settings:
     c = config.parse(V4Settings)
     check_activation(config, c.hidden_act)
     check_chosen(config, c.num_experts_per_tok, c.n_routed_experts)

@@ -5,27 +5,26 @@ from typing import Annotated
 from pydantic import Field, PositiveFloat
 
 import kogen.dsl as kg
-from kogen.checkpoint.config import Config
-from kogen.models.decoder import Count, LayerTypes, Settings, Size, Variant, decoder
+from kogen.models.decoder import Variant, decoder
 from kogen.models.mixture import Chosen, Experts, check_chosen, softmax_mixture
 
 
-class GptOssSettings(Settings):
-    num_key_value_heads: Size | None = 8
-    head_dim: Size | None = 64
-    max_position_embeddings: Count = 131072
-    rms_norm_eps: Annotated[float, Field(ge=0, le=1)] = 1e-5
+class GptOssSettings(kg.DecoderSettings):
+    num_key_value_heads: kg.Size | None = 8
+    head_dim: kg.Size | None = 64
+    max_position_embeddings: kg.Count = 131072
+    rms_norm_eps: kg.Epsilon = 1e-5
     rope_theta: Annotated[float, Field(gt=1)] | None = 150000.0
     attention_bias: bool = True
-    sliding_window: Count | None = 128
-    layer_types: LayerTypes | None = None
+    sliding_window: kg.Count | None = 128
+    layer_types: kg.LayerTypes | None = None
     num_local_experts: Experts = 128
     num_experts_per_tok: Chosen = 4
     swiglu_alpha: float = 1.702
     swiglu_limit: PositiveFloat = 7.0
 
 
-def forward(tokens: kg.Ids, w: kg.Parameter, config: Config) -> kg.Tensor:
+def forward(tokens: kg.Ids, w: kg.Parameter, config: kg.Config) -> kg.Tensor:
     c = config.parse(GptOssSettings)
     check_chosen(config, c.num_experts_per_tok, c.num_local_experts)
     if not (config.get("rope_parameters") or config.get("rope_scaling")):
@@ -44,7 +43,9 @@ def forward(tokens: kg.Ids, w: kg.Parameter, config: Config) -> kg.Tensor:
         logits = kg.linear(h, layer.mlp.router.weight, c.num_local_experts, layer.mlp.router.bias)
         return softmax_mixture(expert, logits, c.num_experts_per_tok)
 
-    alternating: LayerTypes = ["full_attention" if n % 2 else "sliding_attention" for n in range(c.num_hidden_layers)]
+    alternating: kg.LayerTypes = [
+        "full_attention" if n % 2 else "sliding_attention" for n in range(c.num_hidden_layers)
+    ]
     bias, types = c.attention_bias, c.layer_types or alternating
     variant = Variant(qkv_bias=bias, output_bias=bias, window=c.sliding_window, layer_types=types, sinks=True, mlp=mlp)
     return decoder(tokens, w, config, c, variant)

@@ -3,12 +3,11 @@
 from pydantic import PositiveFloat
 
 import kogen.dsl as kg
-from kogen.checkpoint.config import Config
-from kogen.models.decoder import ACTIVATIONS, Settings, Variant, decoder
+from kogen.models.decoder import ACTIVATIONS, Variant, decoder
 from kogen.models.mixture import Chosen, Experts, check_chosen, softmax_mixture
 
 
-class GraniteMoeSettings(Settings):
+class GraniteMoeSettings(kg.DecoderSettings):
     attention_bias: bool = False
     attention_multiplier: float = 1.0
     embedding_multiplier: float = 1.0
@@ -18,7 +17,7 @@ class GraniteMoeSettings(Settings):
     num_experts_per_tok: Chosen = 2
 
 
-def forward(tokens: kg.Ids, w: kg.Parameter, config: Config) -> kg.Tensor:
+def forward(tokens: kg.Ids, w: kg.Parameter, config: kg.Config) -> kg.Tensor:
     c = config.parse(GraniteMoeSettings)
     check_chosen(config, c.num_experts_per_tok, c.num_local_experts)
 

@@ -7,14 +7,11 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, StrictInt
+from pydantic import ConfigDict, Field, StrictInt
 
 import kogen.dsl as kg
-from kogen.checkpoint.config import Config
 from kogen.io.documents import suggestion
 from kogen.ir.graph import MAX_LANES
-from kogen.models.decoder import Count, Heads, Layers, LayerTypes, Size
-from kogen.models.rope import read_rope, refuse_unknown_keys
 
 # Keys that leave the logits as they are.
 _INERT = (
@@ -24,20 +21,20 @@ _INERT = (
 )
 
 
-class LaneformerSettings(BaseModel):
+class LaneformerSettings(kg.Settings):
     """Defaults are those of `laneformer_tp`. The keys that define the lanes have none, as a wrong one would run."""
 
-    model_config = ConfigDict(extra="allow", allow_inf_nan=False)
+    model_config = ConfigDict(extra="allow")
 
-    vocab_size: Size
-    hidden_size: Size
-    intermediate_size: Size
-    num_hidden_layers: Layers
-    num_attention_heads: Heads
-    num_key_value_heads: Size | None = None
-    head_dim: Size | None = None
-    max_position_embeddings: Count = 131072
-    norm_eps: Annotated[float, Field(ge=0, le=1)] = 1e-5
+    vocab_size: kg.Size
+    hidden_size: kg.Size
+    intermediate_size: kg.Size
+    num_hidden_layers: kg.Layers
+    num_attention_heads: kg.Heads
+    num_key_value_heads: kg.Size | None = None
+    head_dim: kg.Size | None = None
+    max_position_embeddings: kg.Count = 131072
+    norm_eps: kg.Epsilon = 1e-5
     rope_theta: Annotated[float, Field(gt=1)] | None = None
     rope_scaling: dict[str, Any] | None = None
     rope_parameters: dict[str, Any] | None = None
@@ -53,9 +50,9 @@ class LaneformerSettings(BaseModel):
     replicated_rmsn_scale: bool = True
     tie_word_embeddings: bool = False
 
-    sliding_window: Count | None = None
+    sliding_window: kg.Count | None = None
     swa_layers: list[StrictInt] | None = None
-    layer_types: LayerTypes | None = None
+    layer_types: kg.LayerTypes | None = None
     sliding_window_n_layers: StrictInt | None = None  # The first n, or the last -n.
 
     hidden_act: Literal["silu", "swish"] = "silu"
@@ -72,12 +69,12 @@ class LaneformerSettings(BaseModel):
         return self.head_dim or self.hidden_size // self.num_attention_heads
 
 
-def forward(tokens: kg.Ids, w: kg.Parameter, config: Config) -> kg.Tensor:
+def forward(tokens: kg.Ids, w: kg.Parameter, config: kg.Config) -> kg.Tensor:
     c = config.parse(LaneformerSettings)
     _check(config, c)
     windowed = _windowed_layers(config, c)
-    refuse_unknown_keys(config)  # There is no reference that says which ones do not matter.
-    rope = replace(read_rope(config, c.rope_theta, c.max_position_embeddings), pairs="adjacent")
+    _refuse_unknown_rope_keys(config)
+    rope = replace(kg.read_rope(config, max_positions=c.max_position_embeddings), pairs="adjacent")
     lanes = kg.Lanes(c.num_lanes)
     mix_attention, mix_mlp = (_mixer(lanes, c, talks) for talks in (c.use_attention_comm, c.use_mlp_comm))
 
@@ -133,7 +130,15 @@ def _mixer(lanes: kg.Lanes, c: LaneformerSettings, talks: bool | None) -> Callab
     return mix
 
 
-def _windowed_layers(config: Config, c: LaneformerSettings) -> set[int]:
+def _refuse_unknown_rope_keys(config: kg.Config) -> None:
+    """There is no reference that says which ones do not matter."""
+    key = "rope_scaling" if config.get("rope_scaling") else "rope_parameters"
+    for name in config.get(key, {}):
+        if name not in kg.RopeSettings.model_fields:
+            raise config.fault(key, f"{name:.60}: unknown or unsupported key")
+
+
+def _windowed_layers(config: kg.Config, c: LaneformerSettings) -> set[int]:
     layers = range(c.num_hidden_layers)
     spellings: dict[str, set[int]] = {}
     if c.swa_layers is not None:
@@ -159,7 +164,7 @@ def _windowed_layers(config: Config, c: LaneformerSettings) -> set[int]:
     return windowed
 
 
-def _check(config: Config, c: LaneformerSettings) -> None:
+def _check(config: kg.Config, c: LaneformerSettings) -> None:
     for key, value in (c.model_extra or {}).items():
         if key not in _INERT and value is not None:
             hint = suggestion(key, LaneformerSettings.model_fields) or "; remove it if it does not"

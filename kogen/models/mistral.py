@@ -1,17 +1,16 @@
 """Mistral: the plain decoder, with a sliding window."""
 
 import kogen.dsl as kg
-from kogen.checkpoint.config import Config
-from kogen.models.decoder import Count, LayerTypes, Settings, Size, Variant, decoder
+from kogen.models.decoder import Variant, decoder
 
 
-class MistralSettings(Settings):
-    num_key_value_heads: Size | None = 8
-    max_position_embeddings: Count = 131072
-    sliding_window: Count | None = 4096
-    layer_types: LayerTypes | None = None
+class MistralSettings(kg.DecoderSettings):
+    num_key_value_heads: kg.Size | None = 8
+    max_position_embeddings: kg.Count = 131072
+    sliding_window: kg.Count | None = 4096
+    layer_types: kg.LayerTypes | None = None
 
 
-def forward(tokens: kg.Ids, w: kg.Parameter, config: Config) -> kg.Tensor:
+def forward(tokens: kg.Ids, w: kg.Parameter, config: kg.Config) -> kg.Tensor:
     c = config.parse(MistralSettings)
     return decoder(tokens, w, config, c, Variant(window=c.sliding_window, layer_types=c.layer_types))

@@ -5,22 +5,21 @@ from typing import Annotated
 from pydantic import Field
 
 import kogen.dsl as kg
-from kogen.checkpoint.config import Config
-from kogen.models.decoder import Count, Settings, Size, Variant, decoder, gated_mlp
+from kogen.models.decoder import Variant, decoder, gated_mlp
 from kogen.models.mixture import Chosen, Experts, check_chosen, softmax_mixture
 
 
-class MixtralSettings(Settings):
-    num_key_value_heads: Size | None = 8
-    max_position_embeddings: Count = 131072
-    rms_norm_eps: Annotated[float, Field(ge=0, le=1)] = 1e-5
+class MixtralSettings(kg.DecoderSettings):
+    num_key_value_heads: kg.Size | None = 8
+    max_position_embeddings: kg.Count = 131072
+    rms_norm_eps: kg.Epsilon = 1e-5
     rope_theta: Annotated[float, Field(gt=1)] | None = 1e6
-    sliding_window: Count | None = None
+    sliding_window: kg.Count | None = None
     num_local_experts: Experts = 8
     num_experts_per_tok: Chosen = 2
 
 
-def forward(tokens: kg.Ids, w: kg.Parameter, config: Config) -> kg.Tensor:
+def forward(tokens: kg.Ids, w: kg.Parameter, config: kg.Config) -> kg.Tensor:
     c = config.parse(MixtralSettings)
     check_chosen(config, c.num_experts_per_tok, c.num_local_experts)
 

@@ -8,14 +8,13 @@ from typing import Annotated
 from pydantic import Field
 
 import kogen.dsl as kg
-from kogen.checkpoint.config import Config
 from kogen.ops.experts.choices import MAX_CHOSEN, MAX_EXPERTS
 
 Experts = Annotated[int, Field(gt=0, le=MAX_EXPERTS)]
 Chosen = Annotated[int, Field(gt=0, le=MAX_CHOSEN)]
 
 
-def check_chosen(config: Config, chosen: int, experts: int) -> None:
+def check_chosen(config: kg.Config, chosen: int, experts: int) -> None:
     if chosen > experts:
         raise config.fault("num_experts_per_tok", f"a token cannot take {chosen} of {experts} experts")
 

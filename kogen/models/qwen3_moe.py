@@ -3,27 +3,26 @@
 from pydantic import NonNegativeInt
 
 import kogen.dsl as kg
-from kogen.checkpoint.config import Config
-from kogen.models.decoder import Count, Settings, Size, Variant, decoder, gated_mlp, mlp_modules
+from kogen.models.decoder import Variant, decoder, gated_mlp, mlp_modules
 from kogen.models.mixture import Chosen, Experts, check_chosen, softmax_mixture
 
 
-class Qwen3MoeSettings(Settings):
-    num_key_value_heads: Size | None = 4
-    max_position_embeddings: Count = 32768
+class Qwen3MoeSettings(kg.DecoderSettings):
+    num_key_value_heads: kg.Size | None = 4
+    max_position_embeddings: kg.Count = 32768
     attention_bias: bool = False
     use_sliding_window: bool = False
-    sliding_window: Count | None = 4096
-    moe_intermediate_size: Size = 768
+    sliding_window: kg.Count | None = 4096
+    moe_intermediate_size: kg.Size = 768
     num_experts: Experts = 128
     num_local_experts: Experts | None = None  # As transformers 5 writes it.
     num_experts_per_tok: Chosen = 8
     norm_topk_prob: bool = False
-    decoder_sparse_step: Count = 1
+    decoder_sparse_step: kg.Count = 1
     mlp_only_layers: list[NonNegativeInt] | None = None
 
 
-def forward(tokens: kg.Ids, w: kg.Parameter, config: Config) -> kg.Tensor:
+def forward(tokens: kg.Ids, w: kg.Parameter, config: kg.Config) -> kg.Tensor:
     c = config.parse(Qwen3MoeSettings)
     experts = c.num_local_experts or c.num_experts
     check_chosen(config, c.num_experts_per_tok, experts)

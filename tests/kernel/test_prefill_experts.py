@@ -27,7 +27,7 @@ from kogen.compiler import pipeline
 from kogen.engine import prefills
 from kogen.errors import ScheduleError
 from kogen.ir.formula import Site
-from kogen.models.decoder import Settings, Variant, decoder, gated_mlp, mlp_modules
+from kogen.models.decoder import Variant, decoder, gated_mlp, mlp_modules
 from kogen.ops.experts.choices import TopKTerm
 from kogen.runtime.packing import placements
 
@@ -103,7 +103,7 @@ def glm4_moe(tokens, w, config):
         weights = scores / kg.row_sum(scores * chosen) * c.routed_scaling_factor
         return kg.experts(lambda e: expert(layer.mlp.experts[e]), chosen, weights) + expert(layer.mlp.shared_experts)
 
-    return decoder(tokens, w, config, config.parse(Settings), Variant(mlp=mlp))
+    return decoder(tokens, w, config, config.parse(kg.DecoderSettings), Variant(mlp=mlp))
 
 
 @pytest.fixture(scope="module")

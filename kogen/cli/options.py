@@ -64,7 +64,7 @@ compiling = _all(
     arch,
     weights,
     click.option(
-        "--set", "knobs", multiple=True, metavar="KNOB=VALUE", callback=_knobs, help="Override the scheduler."
+        "--set", "knobs", multiple=True, metavar="[TASK.]KNOB=VALUE", callback=_knobs, help="Override the scheduler."
     ),
     click.option(
         "--no-tuned",

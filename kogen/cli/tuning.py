@@ -8,7 +8,7 @@ import os
 import shlex
 import time
 from collections import Counter
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -18,14 +18,14 @@ from kogen.cli import options
 from kogen.compiler.pipeline import find_model
 from kogen.compiler.scheduling import plan_single
 from kogen.compiler.spec import BuildSpec
-from kogen.compiler.tuned_file import Measured, TunedFor, Winner, shapes_of, winner_text, write_winner
+from kogen.compiler.tuned_file import Measured, TunedFor, Winner, read_winner, shapes_of, winner_text, write_winner
 from kogen.compiler.tuned_lookup import PROJECT_FOLDER, find_tuning
 from kogen.compiler.yaml_knobs import spell_settings
 from kogen.errors import DeviceError, KogenError
 from kogen.extras import require_extra
 from kogen.io.outputs import check_file
 from kogen.io.terminal import printable
-from kogen.ir.knobs import Settings
+from kogen.ir.knobs import Settings, knob_of
 from kogen.models.quantising import describe
 from kogen.models.source import Model
 from kogen.runtime.cards import choose_card, find_card
@@ -95,11 +95,15 @@ def tune(
         )
     output = output or PROJECT_FOLDER / f"{name}.yaml"
     check_file(output, force)
-    workload = plan_workload(opened.graph, plan_single(spec, opened).schedule, position)
+    in_use = _incumbent(opened, chosen, name)
+    incumbent = {knob: value for knob, value in in_use.items() if knob_of(knob) == knob}
+    if fixed := {knob: value for knob, value in (_knobs_in(output) or in_use).items() if knob_of(knob) != knob}:
+        _say(f"keeping {spell_settings(fixed)}; remove them from the tuned file to search without")
+    default = plan_single(replace(spec, knobs=fixed), opened).schedule
+    workload = replace(plan_workload(opened.graph, default, position), fixed=fixed)
     study = Study(storage, study_name(opened.graph, workload, rig.name))
     _say(f"{title} on {rig.name}: study {study.name} in {study.shown}, with {len(study.trials())} trials so far")
     jobs = jobs or max(1, min(_MOST_JOBS, len(os.sched_getaffinity(0)) - _SPARE_CORES))
-    incumbent = _incumbent(opened, chosen, name)
     sweep = Sweep(opened, workload, derive_space(workload), rig, study, start + budget, jobs, incumbent, _show)
     try:
         result = sweep.run()
@@ -122,7 +126,7 @@ def tune(
         subject = TunedFor(
             shapes=shapes_of(opened.graph), weight_type=opened.weight_type, sms=chosen.compute.sms, position=position
         )
-        knobs = dict(sorted(result.winner.knobs.items()))
+        knobs = dict(sorted({**result.winner.knobs, **fixed}.items()))
         winner = Winner(
             format=1, model=opened.name, target=chosen.name, tuned_for=subject, knobs=knobs, measured=measured
         )
@@ -141,10 +145,10 @@ def tune(
             "position": position,
         }
         ending = {"study": study.name, "file": str(output) if written else None, "seconds": time.monotonic() - start}
-        options.print_json({**about, "tokens": workload.tokens, **ending, **asdict(result)})
+        options.print_json({**about, "tokens": workload.tokens, "fixed": fixed, **ending, **asdict(result)})
     else:
         click.echo(printable(f"{title} on {rig.name}, positions {position}-{position + workload.tokens - 1}"))
-        _report(result, output if written else None)
+        _report(result, fixed, output if written else None)
     if failure:
         raise failure
 
@@ -179,6 +183,14 @@ def _incumbent(model: Model, target: Target, name: str) -> Settings:
     return tuning.knobs if tuning else {}
 
 
+def _knobs_in(output: Path) -> Settings:
+    """Those of the file that the winner will replace."""
+    try:
+        return read_winner(output).knobs
+    except KogenError:
+        return {}
+
+
 def _say(line: str) -> None:
     click.echo(printable(line), err=True)
 
@@ -188,7 +200,7 @@ def _show(trial: Trial) -> None:
     _say(f"{trial.number:4} {verdict:>14}  {spell_settings(trial.knobs)}: {trial.detail}")
 
 
-def _report(result: Result, output: Path | None) -> None:
+def _report(result: Result, fixed: Settings, output: Path | None) -> None:
     outcomes = Counter(trial.outcome for trial in result.trials)
     click.echo(f"  trials: {', '.join(f'{count} {outcome}' for outcome, count in outcomes.most_common())}")
     click.echo(f"  {result.default.us_per_token:9,.1f} us a token  the default knobs")
@@ -197,4 +209,4 @@ def _report(result: Result, output: Path | None) -> None:
         click.echo(f"  {finalist.us_per_token:9,.1f} us a token  {spell_settings(finalist.knobs)} ({change})")
     if output:
         reason = "" if result.winner.knobs else ", since nothing beat them beyond noise"
-        click.echo(printable(f"{output}: {spell_settings(result.winner.knobs)}{reason}"))
+        click.echo(printable(f"{output}: {spell_settings({**result.winner.knobs, **fixed})}{reason}"))

@@ -13,7 +13,7 @@ from kogen.compiler.tuned_lookup import Tuning, find_tuning
 from kogen.compiler.yaml_knobs import spell_settings
 from kogen.errors import KogenError, ScheduleError, SpillError
 from kogen.ir.graph import Graph
-from kogen.ir.knobs import Settings, read_knobs
+from kogen.ir.knobs import Settings, knob_of, read_knobs
 from kogen.ir.schedule import Schedule
 from kogen.models.quantising import in_16_bits, note_16_bit
 from kogen.models.source import Model
@@ -87,7 +87,7 @@ def plan_batch(spec: BuildSpec, model: Model, draft: Model | None, single: Plann
     It takes the spec's knobs. Of those that were tuned for one token a step, it takes only what it must.
     """
     knobs = {name: value for name, value in spec.knobs.items() if name != "rows"}
-    knobs |= {name: single.knobs[name] for name in _SHARED_KNOBS if name in single.knobs}
+    knobs |= {name: value for name, value in single.knobs.items() if knob_of(name) in _SHARED_KNOBS}
     batching = replace(spec.batching, prefill=None)
     return _plan(
         replace(spec, target=single.schedule.target, knobs=knobs, tuned=False, batching=batching), model, draft

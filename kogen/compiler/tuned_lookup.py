@@ -12,7 +12,7 @@ from pathlib import Path
 from kogen import resources
 from kogen.compiler.tuned_file import Winner, read_winner, shapes_of
 from kogen.errors import KogenError
-from kogen.ir.knobs import Settings
+from kogen.ir.knobs import Settings, overrides
 from kogen.models.source import Model
 from kogen.target.schema import Target
 
@@ -47,7 +47,8 @@ def find_tuning(model: Model, target: Target, name: str, explicit: Settings) -> 
         elif misfit := _misfit(winner, target, explicit):
             _log.warning("not using %s: it was tuned for %s", origin, misfit)
         else:
-            return Tuning(origin, {knob: value for knob, value in winner.knobs.items() if knob not in explicit})
+            kept = (knob for knob in winner.knobs if not any(overrides(given, knob) for given in explicit))
+            return Tuning(origin, {knob: winner.knobs[knob] for knob in kept})
     return None
 
 

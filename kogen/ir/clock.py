@@ -41,8 +41,8 @@ class Clock:
         ahead = stream.prefetch_stages if stream.strategy == "bulk" else stream.copies_in_flight
         self._emptied = deque([0.0] * (stream.ring_stages + ahead))
         self._sent: dict[tuple[Link, int], float] = {}
-        counted = any(exchange.arrivals for exchange in schedule.exchanges)
-        self._exchange = self.target.latency.counter_barrier_ns if counted else self.target.latency.exchange_ns
+        residual = schedule.routines[0].result.exchange
+        self._all_counted = bool(residual and residual.arrivals)
 
     def work(self, activity: Activity, cycles: float) -> None:
         self.until(activity, self.now + cycles * self.cycle)
@@ -59,10 +59,12 @@ class Clock:
         """The time that memory takes if every rank of the GPU reads `size` bytes."""
         return self.schedule.ranks.hosted * size / self.target.memory.read_bytes_per_s * 1e9
 
-    def arrival(self, polls: int) -> float:
+    def arrival(self, polls: int, counted: bool = False) -> float:
         """When an exchange that is written now will have been read, with `polls` loads a thread."""
         cycles = self.load * self.costs.exchange_cycles + polls * self.costs.poll_cycles
-        return self.now + self._exchange + cycles * self.cycle
+        latency = self.target.latency
+        exchange_ns = latency.counter_barrier_ns if counted or self._all_counted else latency.exchange_ns
+        return self.now + exchange_ns + cycles * self.cycle
 
     def take_stages(self, count: int, interval: float, cycles: float) -> None:
         """From the ring, to which memory can bring one every `interval`."""

@@ -246,7 +246,8 @@ class Schedule:
 
     def knob(self, name: str) -> int | None:
         """The highest value that a task has for it, or None if it steers no task."""
-        return max((task.knobs[name] for _, task in self.tasks() if name in task.knobs), default=None)
+        values = (task.knobs.get(name) for _, task in self.tasks())
+        return max((value for value in values if isinstance(value, int)), default=None)
 
     def tasks(self) -> Iterator[tuple[Routine, Task]]:
         return ((routine, task) for routine in self.routines for task in routine.tasks)

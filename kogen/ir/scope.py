@@ -64,9 +64,9 @@ def kept_floats(width: int, grid: Grid) -> int:
     return grid.rows * ceil_div(ceil_div(width, TILE_ROWS), grid.blocks) * TILE_ROWS
 
 
-def arrivals(width: int, grid: Grid, knobs: Knobs) -> int:
+def arrivals(width: int, grid: Grid) -> int:
     """The blocks that count themselves when they have written their part of a projection's only output."""
-    return min(grid.blocks, ceil_div(width, TILE_ROWS)) if knobs.exchange == "counter" else 0
+    return min(grid.blocks, ceil_div(width, TILE_ROWS))
 
 
 class Scope:
@@ -89,10 +89,17 @@ class Scope:
     def layers(self) -> int:
         return len(self.kind.members)
 
-    def store(self, node: Node, wish: str, countable: bool = False) -> Value:
+    def knobs_of(self, task: str) -> Knobs:
+        """The kernel's knobs, with those that were set for the task of this name in their place."""
+        return self.context.knobs.for_task(self.kind.name, task)
+
+    def is_set_for(self, task: str, knob: str) -> bool:
+        return any(one.knob == knob for one in self.context.knobs.settings_of(self.kind.name, task))
+
+    def store(self, node: Node, wish: str, counted: bool = False) -> Value:
         """Gives a node's result a name like `wish`, and a place wherever later tasks read it.
 
-        From here on, formulas read the node instead of computing it. It is `countable` if it is a task's only output.
+        From here on, formulas read the node instead of computing it. Only a task's one output can be `counted`.
         """
         trace = self.memory.trace(node.width * (node.slots or 1) * self.layers)
         value = Value("result", node.width, "residual_out", self.context.residual, 0, self._number[node], trace)
@@ -100,7 +107,7 @@ class Scope:
             value = replace(value, name=self._names.new(wish), role="local", exchange=None, kept=None, slots=node.slots)
             if node in self._readers.received:
                 words = self.grid.rows * (node.slots or 1) * value.pitch
-                writers = arrivals(node.width, self.grid, self.context.knobs) if countable and not node.slots else 0
+                writers = arrivals(node.width, self.grid) if counted and not node.slots else 0
                 exchange = self.memory.exchange(self._exchange_name(value.name), words, "f24+tag8", True, writers)
                 value = replace(value, exchange=exchange)
             if node in self._readers.kept:

@@ -151,8 +151,8 @@ class Task(ABC):
 
     @property
     @abstractmethod
-    def knobs(self) -> Mapping[str, int]:
-        """The value that it has for each knob that steers it."""
+    def knobs(self) -> Mapping[str, int | str | None]:
+        """Its value for each knob that steers it, or None where it has the kernel's. `Scope.knobs_of` gives them."""
 
     @abstractmethod
     def partial_sums(self, position: int, grid: Grid) -> int:

@@ -35,6 +35,7 @@ from kogen.schedule.passes.placement import place
 from kogen.schedule.passes.resources import choose_grid, operand_stages, size_buffers
 from kogen.schedule.passes.sharding import shard
 from kogen.schedule.passes.stream import choose_strategy, plan_stream, ring_bytes
+from kogen.schedule.passes.task_knobs import require_heeded, require_tasks
 from kogen.target.schema import Target
 
 _VOTE_QUADS = 2
@@ -51,6 +52,11 @@ def plan(
     ranks: Ranks | None = None,
 ) -> Schedule:
     """`graph`'s weights, cache and sums are the same with any `batch` and `draft` as with none."""
+    if knobs.of_tasks:
+        unsteered = plan(graph, target, weight_type, replace(knobs, of_tasks=()), batch, draft, ranks)
+        require_tasks(knobs, unsteered)
+        # The default delay follows what all tasks hold, and one task's knob must not change the others.
+        knobs = replace(knobs, poll_delay_cycles=unsteered.stream.poll_delay_cycles)
     ranks = ranks or Ranks(graph.lanes, graph.lanes, target.latency.exchange_ns * (graph.lanes > 1))
     graph, draft = align_sends(shard(graph, ranks.count)), draft and align_sends(shard(draft, ranks.count))
     if batch:
@@ -74,7 +80,8 @@ def plan(
         links = plan_links(model, grid.rows, memory, prefix, first_region)
         width = regions[0][0].region.result.width
         words = grid.rows * round_up(width, QUAD)
-        residual = memory.exchange(f"{prefix}carry", words, "f24+tag8", True, arrivals(width, grid, knobs))
+        writers = arrivals(width, grid) if knobs.exchange == "counter" else 0
+        residual = memory.exchange(f"{prefix}carry", words, "f24+tag8", True, writers)
         # Before its 1/rms, a norm's result can overflow fp16. bf16 has the range of fp32.
         defer_scales = weight_type == "bf16"
         longest = operand_stages(width, grid, target)
@@ -84,7 +91,9 @@ def plan(
         return lowered, memory.take_packed(same_tensors=model.recalled)
 
     routines, packed = lower(graph, fused, knobs)
-    drafts, drafts_packed = lower(draft, drafted, replace(knobs, attention_splits=None)) if draft else ((), ())
+    drafts, drafts_packed = (
+        lower(draft, drafted, replace(knobs, attention_splits=None, of_tasks=())) if draft else ((), ())
+    )
     if ranks.count > 1:
         memory.link("shortlist", grid.consumers * QUAD, SLOTS, "b32+tag32")
         memory.link("rank_vote", ranks.count * grid.warps * _VOTE_QUADS * QUAD, SLOTS, "b32+tag32")
@@ -130,6 +139,7 @@ def plan(
             f"the vocabulary has {schedule.vocabulary:,} tokens; with a batch or drafts the limit is "
             f"{MAX_BATCH_VOCABULARY:,}"
         )
+    require_heeded(knobs, schedule)
     check(schedule)
     return schedule
 

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import Field, dataclass, fields
+from dataclasses import Field, dataclass
 from typing import Any
 
 from kogen.ir.geometry import ceil_div
-from kogen.ir.knobs import Knobs, Settings
+from kogen.ir.knobs import KNOBS, Settings
 from kogen.tune.workload import Workload
 
 _FACTORS = (0, 0.5, 0.75, 1.5, 2, 3)
@@ -26,7 +26,7 @@ Space = Mapping[str, Axis]
 
 
 def derive_space(workload: Workload) -> Space:
-    axes = {knob.name: _axis(knob, workload) for knob in fields(Knobs) if knob.name != "rows"}
+    axes = {knob.name: _axis(knob, workload) for knob in KNOBS if knob.name != "rows"}
     return {name: axis for name, axis in axes.items() if len(axis.values) > 1}
 
 

@@ -8,14 +8,14 @@ import os
 import socket
 import time
 import uuid
-from dataclasses import fields, replace
+from dataclasses import replace
 from typing import Any
 
 from optuna.distributions import BaseDistribution, CategoricalDistribution, IntDistribution
 from optuna.trial import FrozenTrial, TrialState, create_trial
 
 from kogen.ir.graph import Graph
-from kogen.ir.knobs import Knobs, Settings
+from kogen.ir.knobs import KNOBS, Settings
 from kogen.tune.harness import source_of
 from kogen.tune.outcomes import PRUNED, Outcome, Trial
 from kogen.tune.storage import Storage
@@ -29,9 +29,10 @@ _DETAIL_LENGTH = 400
 def study_name(graph: Graph, workload: Workload, card: str) -> str:
     """Equal only for sweeps whose trials can be compared."""
     target = workload.default.target.with_memory(0)  # Its size differs between drivers, and changes no trial.
-    knobs = [(knob.name, dict(knob.metadata)) for knob in fields(Knobs)]
+    knobs = [(knob.name, dict(knob.metadata)) for knob in KNOBS]
     parts = (_FORMAT, graph, target.model_dump_json(), card, workload.tokens, knobs, source_of(workload.default))
-    return f"{target.name}-{workload.position}-{hashlib.sha256(chr(0).join(map(str, parts)).encode()).hexdigest()[:16]}"
+    text = chr(0).join(map(str, (*parts, *sorted(workload.fixed.items()))))
+    return f"{target.name}-{workload.position}-{hashlib.sha256(text.encode()).hexdigest()[:16]}"
 
 
 class Study:
@@ -53,7 +54,7 @@ class Study:
 
     def claim(self, knobs: Settings, schedule: str) -> Trial:
         notes = {"knobs": dict(knobs), "schedule": schedule, "owner": self._owner, "expires": time.time() + _LEASE_S}
-        ranges = {knob.name: _distribution(knob.metadata) for knob in fields(Knobs) if knob.name in knobs}
+        ranges = {knob.name: _distribution(knob.metadata) for knob in KNOBS if knob.name in knobs}
         template = create_trial(state=TrialState.RUNNING, params=dict(knobs), distributions=ranges, user_attrs=notes)
         template.datetime_start = datetime.datetime.now()
         with self._storage.reporting():

@@ -120,7 +120,8 @@ class Sweep:
 
     def _plan(self, knobs: Settings) -> Schedule:
         default = self.workload.default
-        schedule = plan(self.model.graph, default.target, default.weight_type, read_knobs(knobs))
+        settings = read_knobs({**knobs, **self.workload.fixed})
+        schedule = plan(self.model.graph, default.target, default.weight_type, settings)
         if (schedule.packed, schedule.cache_bytes_per_page) != (default.packed, default.cache_bytes_per_page):
             raise ScheduleError(
                 "these knobs lay out the weights or the KV cache anew, so they cannot share the default's"

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import groupby
 
 from kogen.errors import RequestError
 from kogen.ir.graph import Graph
+from kogen.ir.knobs import Settings
 from kogen.ir.schedule import Schedule
 
 _MOST_TOKENS, _FEWEST_TOKENS = 128, 32
@@ -17,12 +18,16 @@ _SPAN_WARPS = (4, 8, 16)
 
 @dataclass(frozen=True)
 class Workload:
-    """A timed reply decodes `tokens` from `position`. Logits are checked over `windows`, which are in order."""
+    """A timed reply decodes `tokens` from `position`. Logits are checked over `windows`, which are in order.
+
+    The `fixed` knobs are those of single tasks. The default and every candidate have them.
+    """
 
     default: Schedule
     position: int
     tokens: int
     windows: tuple[range, ...]
+    fixed: Settings = field(default_factory=dict, hash=False)
 
     @property
     def context(self) -> int:

@@ -3,7 +3,7 @@
 import subprocess
 import sys
 import time
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 
 import numpy as np
 import pytest
@@ -66,7 +66,7 @@ def test_a_new_knob_gets_an_axis(monkeypatch):
         unseen: int | None = field(default=None, metadata={"range": (0, 100_000)})
         switch: int = field(default=0, metadata={"range": (0, 1)})
 
-    monkeypatch.setattr(spaces, "Knobs", More)
+    monkeypatch.setattr(spaces, "KNOBS", [knob for knob in fields(More) if knob.metadata])
     assert {name: axis.values for name, axis in derive_space(workload()).items()} == {
         "kind": (None, "b", "c"),
         "lanes": (24, None, 48, 64),

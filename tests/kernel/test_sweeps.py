@@ -16,7 +16,7 @@ from sweeps import FAIR, GOOD, HANGING, LEVEL, SLOW
 
 import kogen
 from kogen.compiler import pipeline
-from kogen.compiler.tuned_file import read_winner
+from kogen.compiler.tuned_file import read_winner, write_winner
 from kogen.ir.knobs import Knobs
 from kogen.models.source import open_model
 from kogen.schedule.planner import plan
@@ -184,6 +184,15 @@ def test_a_new_study_keeps_the_knobs_in_use_unless_it_beats_them(tune):
     second = tune("--position", "9", poll_delay_cycles=[FAIR])
     assert first["study"] != second["study"]
     assert read_winner(WINNER).knobs == {"poll_delay_cycles": GOOD}
+
+
+@pytest.mark.full
+def test_a_sweep_keeps_the_knobs_of_single_tasks(tune):
+    first, fixed = tune(poll_delay_cycles=[GOOD]), {"down_proj.held_stages": 0}
+    write_winner(WINNER, read_winner(WINNER).model_copy(update={"knobs": fixed}))
+    second = tune(poll_delay_cycles=[GOOD])
+    assert second["study"] != first["study"] and second["fixed"] == fixed
+    assert read_winner(WINNER).knobs == {**fixed, "poll_delay_cycles": GOOD}
 
 
 @pytest.mark.full

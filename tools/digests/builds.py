@@ -54,6 +54,7 @@ BUILDS = (
     Build(_LLAMA, "a100"),
     Build(_LLAMA, figures=(SPEED,), knobs={"stream": "direct"}),
     *_both_vendors(Build(_LLAMA, knobs={"exchange": "counter", "rows": 4})),
+    Build(_LLAMA, knobs={"o_proj.exchange": "counter", "gate_up.poll_delay_cycles": 300}),
     *_both_vendors(Build(_LLAMA, profile=True)),
     Build("qwen3-0.6b", figures=(SPEED, ACCURACY)),
     Build("llama-3.1-8b", figures=(EXPERTS,), weights="fp8"),

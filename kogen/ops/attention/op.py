@@ -73,13 +73,14 @@ class Attention(Attending):
         heads, kv_heads, head_dim = self.head_shape(node)
         sources, sinks = tuple(head_formula(source, scope) for source in node.inputs[:3]), node.inputs[3:]
         units, unit_heads = unit_shape(heads, kv_heads)
-        units_per_l2, splits = _split(units, grid, context.placement, context.knobs.attention_splits)
+        knobs = scope.knobs_of(name := scope.task_names.new("attention"))
+        units_per_l2, splits = _split(units, grid, context.placement, knobs.attention_splits)
         windows = tuple(twin.op.window for twin in scope.kind.twins[node] if isinstance(twin.op, Attention))
         window = min(filter(None, windows), default=None)
         partials = partials_exchange(heads, kv_heads, head_dim, splits, scope)
         page_bytes = 2 * grid.lanes * round_up(head_dim, grid.lanes) * ELEMENT_BYTES
         return AttentionTask(
-            name=scope.task_names.new("attention"),
+            name=name,
             heads=heads,
             kv_heads=kv_heads,
             head_dim=head_dim,
@@ -93,7 +94,7 @@ class Attention(Attending):
             cache_offset=scope.memory.cache(scope.layers * units * page_bytes),
             page_bytes=page_bytes,
             units_per_l2=units_per_l2,
-            slices=_slice_values(head_dim, splits, window, grid, context.knobs.attention_slices),
+            slices=_slice_values(head_dim, splits, window, grid, knobs.attention_slices),
             run_tokens=_run_tokens(head_dim, unit_heads, grid, context.operand_stages),
             windows=windows if len(set(windows)) > 1 else (),
             sinks=scope.pack("sinks", [sinks]) if sinks else None,

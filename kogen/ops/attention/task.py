@@ -167,7 +167,7 @@ class AttentionTask(Task):
         return {number % self.splits for number in spans[: self.splits]}
 
     @property
-    def knobs(self) -> Mapping[str, int]:
+    def knobs(self) -> Mapping[str, int | str | None]:
         return {"attention_splits": self.splits, "attention_slices": self.slices}
 
     def partial_sums(self, position: int, grid: Grid) -> int:

@@ -79,7 +79,7 @@ class RouteTask(Router):
         return None
 
     @property
-    def knobs(self) -> Mapping[str, int]:
+    def knobs(self) -> Mapping[str, int | str | None]:
         return {}
 
     def partial_sums(self, position: int, grid: Grid) -> int:

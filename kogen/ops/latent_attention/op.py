@@ -140,10 +140,11 @@ class LatentAttention(Attending):
         if self.window and (chosen or not self.every):
             most_seen = self.window + (chosen.width if chosen else 0)
         units, _ = unit_shape(heads, 1)
-        splits = _split(units, most_seen, scope.grid, scope.context.knobs.attention_splits)
+        name = scope.task_names.new("attention")
+        splits = _split(units, most_seen, scope.grid, scope.knobs_of(name).attention_splits)
         partials = partials_exchange(heads, 1, widths[0], splits, scope)
         return LatentAttentionTask(
-            name=scope.task_names.new("attention"),
+            name=name,
             heads=heads,
             widths=widths,
             window=self.window,

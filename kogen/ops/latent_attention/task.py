@@ -126,7 +126,7 @@ class LatentAttentionTask(Task):
         return HeadLayout(1, heads, range(self.units * min(self.splits, ceil_div(self.seen(position), CACHE_SPAN))))
 
     @property
-    def knobs(self) -> Mapping[str, int]:
+    def knobs(self) -> Mapping[str, int | str | None]:
         return {"attention_splits": self.splits}
 
     def partial_sums(self, position: int, grid: Grid) -> int:

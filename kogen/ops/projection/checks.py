@@ -15,6 +15,8 @@ if TYPE_CHECKING:
 
 
 def faults(task: Projection, routine: Routine, schedule: Schedule) -> Iterator[str]:
+    if task.poll_delay_cycles is not None and not task.pauses:
+        yield "it has a delay of its own, but no first poll to delay"
     yield from _reduction_faults(task)
     yield from _weight_faults(task, routine, schedule.grid)
     yield from _size_faults(task, schedule.grid, schedule.shared)

@@ -74,7 +74,8 @@ def _sweep_view(task: Projection, sweep: Sweep, number: int, rows: int, loaded: 
         "operand": sweep.operand,
         "reductions": sweep.reductions,
         "vectors": vectors,
-        "pauses": bool(received) and number == 0,
+        "pauses": task.pauses and number == 0,
+        "own_delay": task.poll_delay_cycles,
         "received": received,
         "formula": print_formula(sweep.formula, Site.SWEEP, sweep=name),
     }

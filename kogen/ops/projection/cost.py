@@ -28,8 +28,10 @@ def advance(task: Projection, clock: Clock) -> None:
 
     polls = sum(sweep.stages * len(sweep.formula.find(Received)) for sweep in task.sweeps)
     polls *= task.route.chosen if task.route and task.mixes else 1
-    arrival = clock.arrival(polls * clock.rows)
-    first_poll = clock.now + clock.schedule.stream.poll_delay_cycles * clock.cycle
+    counted = any(value.exchange and value.exchange.arrivals for value in task.reads.whole)
+    arrival = clock.arrival(polls * clock.rows, counted)
+    delay = clock.schedule.stream.poll_delay_cycles if task.poll_delay_cycles is None else task.poll_delay_cycles
+    first_poll = clock.now + delay * clock.cycle
     clock.take_stages(task.held_stages, interval, costs.hold_cycles)
     if polls:
         clock.until("waiting", max(arrival, max(clock.now, first_poll) + clock.target.latency.store_to_load_ns))

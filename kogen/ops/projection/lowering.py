@@ -58,8 +58,10 @@ def lower_projection(cuts: Sequence[Cut], scope: Scope) -> Projection:
     formulas = [_output_formula(cut, scale, reductions, scope) for cut in cuts]
     *firsts, tiles = accumulate((ceil_div(cut.node.width, TILE_ROWS) for cut in cuts), initial=0)
     labels = [_label(cut, scope, short=len(cuts) * matrices > 1) for cut in cuts]
-    values = [scope.store(cut.node, label, len(cuts) == 1) for cut, label in zip(cuts, labels, strict=True)]
     name = scope.task_names.new("_".join(dict.fromkeys(labels)))
+    knobs = scope.knobs_of(name)
+    counted = knobs.exchange == "counter" and len(cuts) == 1
+    values = [scope.store(cut.node, label, counted) for cut, label in zip(cuts, labels, strict=True)]
 
     group = min(ceil_div(tiles * (cuts[0].node.slots or 1), grid.blocks), grid.consumers // (TILE_ROWS * grid.rows))
     if matrices:
@@ -71,11 +73,12 @@ def lower_projection(cuts: Sequence[Cut], scope: Scope) -> Projection:
     if weights and not route:
         first_tiles = 1 if groups > 1 else min(group, max(1, tiles // grid.blocks))  # No block that has any has fewer.
         places = ceil_div(sweeps[-1].chunk_stages, packing(encoding))
-        held = min(first_tiles * matrices * places, _room_for_stages(sweeps, encoding, scope.context))
+        room = _room_for_stages(sweeps, encoding, scope.context) if knobs.held_stages is None else knobs.held_stages
+        held = min(first_tiles * matrices * places, room)
         held -= held % places if encoding else 0
-    return Projection(
-        name, sweeps, weights, matrices, tuple(map(Output, values, firsts, formulas)), tiles, group, held, route
-    )
+    outputs = tuple(map(Output, values, firsts, formulas))
+    own_delay = knobs.poll_delay_cycles if scope.is_set_for(name, "poll_delay_cycles") else None
+    return Projection(name, sweeps, weights, matrices, outputs, tiles, group, held, route, own_delay)
 
 
 def _output_formula(cut: Cut, scale: Node | None, reductions: Mapping[Node, Reduction], scope: Scope) -> Formula:
@@ -93,8 +96,6 @@ def _loads(formula: Formula, rows: int) -> int:
 
 def _room_for_stages(sweeps: Sequence[Sweep], encoding: Encoding | None, context: Context) -> int:
     """In the registers that the task's polls and vectors leave."""
-    if context.knobs.held_stages is not None:
-        return context.knobs.held_stages
     grid = context.grid
     loads = sum(sweep.chunk_stages * _loads(sweep.formula, sweep.poll_rows) for sweep in sweeps)
     spare = grid.registers - _PROJECTION_REGISTERS - 2 * grid.rows - QUAD * loads

@@ -9,6 +9,7 @@ from kogen.ir.clock import Clock
 from kogen.ir.encoding import Encoding
 from kogen.ir.formula import Formula, find_terms, terms_of
 from kogen.ir.geometry import ceil_div
+from kogen.ir.library import Library
 from kogen.ir.memory import expert_bytes
 from kogen.ir.prefill import Phase
 from kogen.ir.prefill_scope import PrefillScope
@@ -20,6 +21,8 @@ from kogen.ir.values import Packed, Value
 from kogen.ir.weight_stream import WeightStream
 from kogen.ops.projection import checks, code, cost, prefill
 from kogen.ops.projection.sweep import Sweep
+
+_OWN_PAUSE = Library(5, "library/task_pause.j2")
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,7 @@ class Projection(Task):
     group_tiles: int
     held_stages: int
     route: Router | None = None
+    poll_delay_cycles: int | None = None  # In place of the kernel's.
 
     @property
     def mixes(self) -> bool:
@@ -54,6 +58,12 @@ class Projection(Task):
     def operand(self) -> Sweep:
         """Of a task with matrices: the sweep that makes what they multiply."""
         return self.sweeps[-1]
+
+    @property
+    def pauses(self) -> bool:
+        """Whether it begins with a poll, which it delays. A mixture polls in a loop of its own."""
+        own = self.sweeps[:-1] if self.mixes else self.sweeps
+        return bool(own and own[0].formula.find(Received))
 
     @property
     def input_groups(self) -> int:
@@ -128,8 +138,16 @@ class Projection(Task):
         return None
 
     @property
-    def knobs(self) -> Mapping[str, int]:
-        return {"held_stages": self.held_stages}
+    def knobs(self) -> Mapping[str, int | str | None]:
+        knobs: dict[str, int | str | None] = {}
+        if self.weights and not self.route:
+            knobs["held_stages"] = self.held_stages
+        if self.pauses:
+            knobs["poll_delay_cycles"] = self.poll_delay_cycles
+        value, *others = self.values
+        if value.role == "local" and value.exchange and not (others or value.slots):
+            knobs["exchange"] = "counter" if value.exchange.arrivals else "tags"
+        return knobs
 
     def partial_sums(self, position: int, grid: Grid) -> int:
         return 1
@@ -172,7 +190,8 @@ class Projection(Task):
         return lines + [output.formula.equation(f"{output.value.name} = {{}}") for output in self.outputs]
 
     def code(self, name: str, grid: Grid) -> TaskCode:
-        return TaskCode("ops/projection/task.j2", code.view(self, name, grid.rows), libraries=(), early=False)
+        libraries = () if self.poll_delay_cycles is None else (_OWN_PAUSE,)
+        return TaskCode("ops/projection/task.j2", code.view(self, name, grid.rows), libraries, early=False)
 
     def prefill_obstacles(self) -> Iterable[str]:
         return prefill.obstacles(self)

@@ -109,7 +109,7 @@ class IndexerTask(Task):
         return None
 
     @property
-    def knobs(self) -> Mapping[str, int]:
+    def knobs(self) -> Mapping[str, int | str | None]:
         return {}
 
     def partial_sums(self, position: int, grid: Grid) -> int:

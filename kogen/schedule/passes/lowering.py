@@ -19,6 +19,8 @@ def lower_region(kind: RegionClass, fused: Sequence[Sequence[Cut]], context: Con
         stored = set(scope.values)
         nodes = [node for node in ordered((cut.node for cut in cuts), stored.__contains__) if node not in stored]
         tasks.append(task := cuts[0].node.op.lower(cuts, scope))
+        if own := context.knobs.settings_of(kind.name, task.name):
+            settings.append((task.name, " ".join(["settings knobs", *(f"{one.knob}={one.value}" for one in own)])))
         settings += [(task.name, line) for line in settings_lines([kind.twins[node] for node in nodes], layers)]
     return Routine(context.prefix + kind.name, kind.members, tuple(tasks), tuple(settings))
 

@@ -93,12 +93,15 @@ def test_after_a_kill_a_file_is_whole_and_the_next_write_in_its_folder_cleans_up
 
 @contextmanager
 def file_size_limit(size):
+    """A module that is first imported under the limit would leave its bytecode cut short, for every later process."""
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (size, limits[1]))
-    try:
-        yield
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("sys.dont_write_bytecode", True)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (size, limits[1]))
+        try:
+            yield
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
 
 @pytest.mark.parametrize("words", [("build", "-o", "new/out"), ("plan", "-o", "new/plan.svg")], ids=["build", "plan"])

@@ -70,4 +70,6 @@ def main() -> None:
 
     MODEL is a hub id (owner/name, or owner/name@revision), the folder of a checkpoint or a LoRA adapter, a
     config.json or a bundled shape such as llama-3.2-1b. The last two get random weights.
+
+    The commands that run a model also take a build folder, and run its source as you have edited it.
     """

@@ -17,6 +17,7 @@ import click
 from click.core import ParameterSource
 
 from kogen.compiler.batching import DEFAULT_DRAFT_TOKENS, SPECULATIONS
+from kogen.compiler.folder_spec import find_build_folder, read_spec
 from kogen.compiler.spec import BuildOptions, BuildSpec
 from kogen.encodings import QUANTISERS
 from kogen.engine.load_options import LoadOptions
@@ -114,6 +115,7 @@ def take_build_options(parameters: dict[str, Any]) -> BuildOptions:
 def loading(command: Command) -> Command:
     """Adds the options of `kogen.load`. The command gets `spec`, which has MODEL and every build option, and `load`."""
 
+    @click.option("--model", "moved", metavar="MODEL", help="With a build folder: its model. [where it was built from]")
     @compiling
     @device
     @click.option("--context", type=int, help="The most tokens of prompt and reply. [the model's, up to 8192]")
@@ -123,9 +125,14 @@ def loading(command: Command) -> Command:
     @click.option("--sim-iod-phase", type=int, default=0, help="Where the exchanges' pages lie among the IODs.")
     @click.option("--sim-uneven-dispatch", is_flag=True, help="Give some XCDs more blocks than others.")
     @functools.wraps(command)
-    def wrapped(model: str, device: str, context: int | None, **given: Any) -> None:
+    def wrapped(model: str, moved: str | None, device: str, context: int | None, **given: Any) -> None:
         simulation = Simulation(**{field.name: given.pop(f"sim_{field.name}") for field in fields(Simulation)})
-        spec = BuildSpec.of(model, **take_build_options(given))
+        if folder := find_build_folder(model):
+            spec = read_spec(folder, moved, take_build_options(given))
+        elif moved is not None:
+            raise click.UsageError(f"--model gives the model of a build folder, and {model} is none; leave it out")
+        else:
+            spec = BuildSpec.of(model, **take_build_options(given))
         command(spec=spec, load=LoadOptions(device, context, simulation, progress=True), **given)
 
     return wrapped

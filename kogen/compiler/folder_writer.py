@@ -14,6 +14,7 @@ from kogen.compiler.folder import (
     COMMITTED,
     COMPILED,
     COMPILER,
+    INPUTS,
     KERNEL_FILES,
     RESOURCES,
     SCHEDULE,
@@ -56,7 +57,8 @@ def all_files(contents: Contents, binary: bytes, listing: str) -> dict[str, byte
     names = contents.kernel_files
     committed, compiled = contents.committed_files(), {names.binary: binary, names.listing: listing.encode()}
     digests = {name: sha256((committed | compiled)[name]) for name in names}
-    return {**committed, COMPILER: report_bytes({**contents.compiled, "sha256": digests}), **compiled}
+    report = report_bytes({**contents.compiled, INPUTS: contents.inputs, "sha256": digests})
+    return {**committed, COMPILER: report, **compiled}
 
 
 def find_obstacles(folder: Path, files: Mapping[str, bytes]) -> list[Obstacle]:

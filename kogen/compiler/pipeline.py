@@ -9,11 +9,15 @@ from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
+from kogen.compiler.edited_source import EditedSource
 from kogen.compiler.folder import Contents
+from kogen.compiler.folder_spec import record_inputs
 from kogen.compiler.result import Build, Resources, report_head
 from kogen.compiler.scheduling import Planned, plan_batch, plan_single
+from kogen.compiler.source_variants import for_simulator, with_marks
 from kogen.compiler.spec import BuildSpec
 from kogen.compiler.yaml_knobs import spell_settings
+from kogen.errors import ToolchainError
 from kogen.ir.knobs import Settings
 from kogen.ir.prefill import Prefill
 from kogen.ir.schedule import Schedule
@@ -50,6 +54,13 @@ class Rendered:
         return self.planned.spec
 
     @property
+    def edited(self) -> EditedSource | None:
+        return self.spec.edit_of("batch" if self.schedule.batch else "single")
+
+    def with_command(self, command: str) -> Rendered:
+        return Rendered(replace(self.planned, command=command))
+
+    @property
     def schedule(self) -> Schedule:
         return self.planned.schedule
 
@@ -78,7 +89,7 @@ class Rendered:
         usage = asdict(compiled.usage)
         sizes = (grid.blocks, grid.threads, schedule.shared.total_bytes, schedule.weight_bytes)
         resources = Resources(*sizes, **usage)
-        contents = replace(self.contents, compiled=usage)
+        contents = replace(self.contents, compiled=usage, inputs=record_inputs(self.spec, self.planned.command))
         return Build(self.planned.model, schedule, self.source, compiled.code, compiled.listing, resources, contents)
 
 
@@ -107,6 +118,13 @@ class RenderedPrefill:
         return self.prefill.schedule
 
     @property
+    def edited(self) -> EditedSource | None:
+        return self.spec.edit_of("prefill")
+
+    def with_command(self, command: str) -> RenderedPrefill:
+        return replace(self, command=command)
+
+    @property
     def _blocks(self) -> int:
         return max(phase.split.blocks(self.prefill.chunk) for phase in self.prefill.phases)
 
@@ -124,7 +142,7 @@ class RenderedPrefill:
         prefill, compiled = self.prefill, self.check(self.source)
         usage = asdict(compiled.usage)
         sizes = (self._blocks, prefill.threads, prefill.shared_bytes, prefill.schedule.weight_bytes)
-        contents = replace(self.contents, compiled=usage)
+        contents = replace(self.contents, compiled=usage, inputs=record_inputs(self.spec, self.command))
         resources = Resources(*sizes, **usage)
         return Build(self.model, prefill, self.source, compiled.code, compiled.listing, resources, contents)
 
@@ -152,10 +170,38 @@ def render(spec: BuildSpec) -> Rendered | RenderedPrefill:
 
 def compile_for(device: Device, kernel: Rendered | RenderedPrefill) -> bytes:
     """The binary that the device loads. The simulator compiles the same source under a prelude of its own."""
+    if edited := kernel.edited:
+        return _compile_edited(device, kernel.with_command(edited.command), edited)
     source = kernel.render(device.prelude, kernel.spec.profile)
     if device.prelude == "sim":
         return device.compile(source, kernel.schedule.target.architecture)
     return kernel.check(source).code
+
+
+def _compile_edited(device: Device, kernel: Rendered | RenderedPrefill, edited: EditedSource) -> bytes:
+    """The target's compiler and the binary check get the source even if the simulator is to run it."""
+    target, profile = kernel.schedule.target, kernel.spec.profile
+    generated, source = kernel.render(target.isa.language), edited.text
+    edited.require_fit(generated, kernel.contents.schedule)
+    if profile:
+        plain, generated = generated, kernel.render(target.isa.language, profile)
+        source = with_marks(edited, source, plain, generated)
+    simulated = (
+        for_simulator(edited, source, generated, kernel.render("sim", profile)) if device.prelude == "sim" else None
+    )
+    try:
+        code = kernel.check(source).code
+    except ToolchainError as error:
+        raise type(error)(f"{edited.path}: {error}") from None
+    if simulated is None:
+        return code
+    try:
+        return device.compile(simulated, target.architecture)
+    except ToolchainError as error:
+        raise ToolchainError(
+            f"{edited.path} compiles for {target.name}, but not for the simulator, which has no inline assembly and no "
+            f"intrinsics but the prelude's; run it on a GPU. {error}"
+        ) from None
 
 
 def build(

@@ -110,7 +110,9 @@ def _plan(spec: BuildSpec, model: Model, draft: Model | None) -> Planned:
         return Planned(asked, model.name, schedule, asked.command(model.name, draft.name if draft else None), knobs)
 
     def untuned() -> Planned:
-        return replace(planned(spec, explicit), lighter=lighter)
+        plain = planned(spec, explicit)
+        # An edited source fits one schedule only.
+        return plain if spec.edit_of("batch" if batch else "single") else replace(plain, lighter=lighter)
 
     def lighter() -> Iterator[Planned]:
         held = planned(spec, explicit).schedule.grid.held_fragments

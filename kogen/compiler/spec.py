@@ -10,6 +10,7 @@ from typing import Any, TypedDict, Unpack
 
 from kogen.checkpoint import hub
 from kogen.compiler.batching import Batching
+from kogen.compiler.edited_source import EditedSource, KernelKind
 from kogen.compiler.parallelism import ONE_GPU, Parallelism
 from kogen.errors import RequestError
 from kogen.ir.knobs import Settings, read_knobs
@@ -42,7 +43,10 @@ class BuildOptions(TypedDict, total=False):
 
 @dataclass(frozen=True)
 class BuildSpec:
-    """A `target` of None is left to the machine. With `profile`, the kernel records when each phase ends."""
+    """A `target` of None is left to the machine. With `profile`, the kernel records when each phase ends.
+
+    `edited` is the source of a build folder, which a load takes in place of the generated kernel of its kind.
+    """
 
     model: ModelName
     target: Target | None = None
@@ -53,6 +57,7 @@ class BuildSpec:
     parallel: Parallelism = ONE_GPU
     batching: Batching = field(default_factory=Batching)
     profile: bool = False
+    edited: EditedSource | None = None
 
     def __post_init__(self) -> None:
         read_knobs(self.knobs)
@@ -60,6 +65,14 @@ class BuildSpec:
         check_request(self.weights)
         if self.parallel.emulated_link_us is not None and self.batching.prefill:
             raise RequestError("prefill reads its peers' memory, which an emulated link lacks; leave out --prefill")
+        if self.profile and self.edited and self.edited.kind != "single":
+            raise RequestError(
+                f"{self.edited.path} is a {self.edited.kind} kernel, and only the kernel for one request has a "
+                "profile; time it with `kogen bench`"
+            )
+
+    def edit_of(self, kind: KernelKind) -> EditedSource | None:
+        return self.edited if self.edited and self.edited.kind == kind else None
 
     @classmethod
     def of(cls, model: ModelName, **options: Unpack[BuildOptions]) -> BuildSpec:
@@ -93,6 +106,8 @@ class BuildSpec:
 
     @property
     def folder_name(self) -> str:
+        if self.edited:
+            return self.edited.path.resolve().parent.name
         return "-".join([self.name, *self.parallel.labels, *self.batching.labels])
 
     def command(self, model_name: str, draft_name: str | None = None) -> str:

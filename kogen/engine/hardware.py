@@ -27,11 +27,11 @@ class Hardware:
         self._card_target = target_on(self.card, spec.target) if self.card else None
 
     def target_for(self, model: Model) -> Target:
-        """The simulator runs a few of the target's blocks, unless it is asked for all."""
+        """The simulator runs a few of the target's blocks, unless it is asked for all or the source is a folder's."""
         if self._card_target:
             return self._card_target
         target = self._spec.target or load_target(DEFAULT_TARGET)
-        if self._simulation.full_grid:
+        if self._simulation.full_grid or self._spec.edited:
             return target
         hosted = self._spec.parallel.hosted(model.graph.lanes)
         sms = hosted * (read_knobs(self._spec.knobs).blocks or max(2, SCALED_DOWN_SMS // hosted))

@@ -22,11 +22,16 @@ _STALL_S = 60.0
 
 @dataclass(frozen=True)
 class Kernels:
-    """`prefills` has none, or one for each model of the widest kernel."""
+    """`prefills` has none, or one for each model of the widest kernel.
+
+    The last two are for edited kernels, which must run even where another would be faster.
+    """
 
     single: Resident
     batch: ResidentBatch | None = None
     prefills: Sequence[Prefiller] = ()
+    always_batch: bool = False
+    always_prefill: bool = False
 
 
 class Launches:
@@ -131,7 +136,7 @@ class Launches:
         drafts = 0
         if self.drafting and self.kernels.batch and hopeful:
             drafts = min(self.drafting.drafts, self.kernels.batch.schedule.grid.rows // len(jobs) - 1)
-        return len(jobs) > 1 or drafts > 0, drafts
+        return len(jobs) > 1 or drafts > 0 or self.kernels.always_batch, drafts
 
     def _collect(self) -> bool:
         found = False
@@ -147,7 +152,8 @@ class Launches:
         self._deadline = time.monotonic() + _STALL_S + max(len(job.tokens) for job in self._running.values())
 
     def _prefilled(self, job: Job) -> int:
-        return job.prompt_length - 1 if self.kernels.prefills and job.prompt_length > SHORTEST_PREFILL else 0
+        pays = job.prompt_length > SHORTEST_PREFILL or self.kernels.always_prefill
+        return job.prompt_length - 1 if self.kernels.prefills and pays else 0
 
     def _start(self, jobs: dict[Seat, Job]) -> None:
         kernels, (wide, drafts) = self.kernels, self._choice(jobs)

@@ -172,6 +172,9 @@ class _Load:
                 batch=ResidentBatch(memory, widest, batch_kernels) if batch else None,
                 single=Resident(memory, single.schedule, single_kernels),
                 prefills=prefills.load_all(memory, compiling.result(), optional),
+                # `verify` and `bench` read no prompts, and need the kernel for one request to compare with.
+                always_batch=options.reads_prompts and bool(self._spec.edit_of("batch")),
+                always_prefill=bool(self._spec.edit_of("prefill")),
             )
             load_weights(memory, widest, [self._model, *filter(None, [self._draft])], options.progress)
         except BaseException:

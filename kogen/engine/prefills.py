@@ -27,8 +27,9 @@ def pays_on(card: Card | None) -> bool:
 
 def plan_all(spec: BuildSpec, widest: Planned, context: int, optional: bool) -> list[RenderedPrefill]:
     """One for each model of the widest kernel."""
+    chunk = DEFAULT_CHUNK if spec.edit_of("prefill") else min(DEFAULT_CHUNK, context)  # A build knows no context.
     try:
-        plans = [plan_prefill(model, min(DEFAULT_CHUNK, context)) for model in widest.schedule.models]
+        plans = [plan_prefill(model, chunk) for model in widest.schedule.models]
     except ScheduleError as error:
         if not optional:
             raise

@@ -38,6 +38,12 @@ def has_digest(text: str) -> bool:
     return _DIGEST.search(text) is not None
 
 
+def recorded_digest(text: str) -> str | None:
+    """That of the file as kogen wrote it, whatever has been edited since."""
+    found = _DIGEST.findall(text)
+    return found[-1] if found else None
+
+
 def is_unedited(text: str) -> bool:
     before, label, rest = text.rpartition(_LABEL)
     return bool(label) and rest[:_DIGITS] == _sha256(before + label + rest[_DIGITS:])

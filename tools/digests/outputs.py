@@ -6,7 +6,7 @@ import hashlib
 import json
 import tempfile
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, cast
 
@@ -76,7 +76,7 @@ def _render(build: Build, scratch: Path) -> Output:
         if build.model in TINY:
             parts["weights"] += _packed_bytes(spec, schedule)
     elif build.simulated:
-        parts["source"] = replace(rendered, command="kogen.load").render("sim")
+        parts["source"] = rendered.with_command("kogen.load").render("sim")
     return Output(build.name, parts, None if build.simulated else target.architecture, build.figures)
 
 

@@ -32,7 +32,7 @@ from kogen.runtime.cards import choose_card, find_card
 from kogen.target.card import target_on
 from kogen.target.loading import load_target
 from kogen.target.schema import Target
-from kogen.tune.harness import GpuRig, Rig
+from kogen.tune.harness import GpuHarness, Harness
 from kogen.tune.outcomes import Trial
 from kogen.tune.space import derive_space
 from kogen.tune.workload import plan_workload
@@ -81,7 +81,7 @@ def tune(
     start = time.monotonic()
     if not 0 < budget < math.inf:
         raise click.BadParameter(f"expected a positive number of seconds, not {budget:g}", param_hint="--budget")
-    rig, chosen = _choose_rig(device, target)
+    harness, chosen = _choose_harness(device, target)
     require_extra("tune", "kogen tune")
     from kogen.tune.study import Study, study_name
     from kogen.tune.sweep import Sweep
@@ -101,10 +101,10 @@ def tune(
         _say(f"keeping {spell_settings(fixed)}; remove them from the tuned file to search without")
     default = plan_single(replace(spec, knobs=fixed), opened).schedule
     workload = replace(plan_workload(opened.graph, default, position), fixed=fixed)
-    study = Study(storage, study_name(opened.graph, workload, rig.name))
-    _say(f"{title} on {rig.name}: study {study.name} in {study.shown}, with {len(study.trials())} trials so far")
+    study = Study(storage, study_name(opened.graph, workload, harness.name))
+    _say(f"{title} on {harness.name}: study {study.name} in {study.shown}, with {len(study.trials())} trials so far")
     jobs = jobs or max(1, min(_MOST_JOBS, len(os.sched_getaffinity(0)) - _SPARE_CORES))
-    sweep = Sweep(opened, workload, derive_space(workload), rig, study, start + budget, jobs, incumbent, _show)
+    sweep = Sweep(opened, workload, derive_space(workload), harness, study, start + budget, jobs, incumbent, _show)
     try:
         result = sweep.run()
     except KeyboardInterrupt:
@@ -117,7 +117,7 @@ def tune(
         words = ["kogen", "tune", opened.name, "--target", chosen.name, *(["--arch", Path(arch).name] if arch else [])]
         words += ["--weights", weights] if weights else []
         measured = Measured(
-            card=rig.name,
+            card=harness.name,
             command=shlex.join([*words, "--position", str(position), "--budget", f"{budget:g}"]),
             us_per_token=round(result.winner.us_per_token, 1),
             default_us_per_token=round(result.default.us_per_token, 1),
@@ -141,13 +141,13 @@ def tune(
             "model": opened.name,
             "weights": weights,
             "target": chosen.name,
-            "card": rig.name,
+            "card": harness.name,
             "position": position,
         }
         ending = {"study": study.name, "file": str(output) if written else None, "seconds": time.monotonic() - start}
         options.print_json({**about, "tokens": workload.tokens, "fixed": fixed, **ending, **asdict(result)})
     else:
-        click.echo(printable(f"{title} on {rig.name}, positions {position}-{position + workload.tokens - 1}"))
+        click.echo(printable(f"{title} on {harness.name}, positions {position}-{position + workload.tokens - 1}"))
         _report(result, fixed, output if written else None)
     if failure:
         raise failure
@@ -165,13 +165,13 @@ def _rescue(winner: Winner, study_name: str) -> str:
     return f"The search has finished, and its result is kept in {spare}; copy that file to where you want it."
 
 
-def _choose_rig(device: str, target: str | None) -> tuple[Rig, Target]:
+def _choose_harness(device: str, target: str | None) -> tuple[Harness, Target]:
     named = None if target is None else load_target(target)
     absent = device == "auto" and find_card() is None
     card = None if absent else choose_card(device, named.vendor if named else None)
     if card is None:
         raise DeviceError("tune needs a GPU; the simulator's time says nothing about one")
-    return GpuRig(card), target_on(card, named)
+    return GpuHarness(card), target_on(card, named)
 
 
 def _incumbent(model: Model, target: Target, name: str) -> Settings:

@@ -76,7 +76,7 @@ class EditedSource:
         return KogenError(
             f"{reason}. The folder was built by another version of kogen, or for another model, architecture or "
             "descriptor. Give the right --model, --arch or --target, or build into a new folder and make your edits "
-            f"again there: {self.command} -o NEW"
+            "again there"
         )
 
 

@@ -117,7 +117,7 @@ def read_spec(folder: Path, model: ModelName | None, given: BuildOptions) -> Bui
         raise _contradiction(folder, command, "--target")
 
     kind: KernelKind = "prefill" if built.get("prefill") else "batch" if spec.batching.plan else "single"
-    _log.warning("using %s, %s", path, "which has not been edited" if is_unedited(text) else "as it was edited")
+    _log.warning("using the source in %s", path)
     return replace(spec, edited=EditedSource(path, text, kind, command, contents.schedule, digests.get(path.name)))
 
 

@@ -20,7 +20,7 @@ from kogen.toolchain.kernels import compile_kernel
 _SPIN_S = 10.0
 
 
-class Rig(Protocol):
+class Harness(Protocol):
     """It is pickled, and used in other processes."""
 
     patience_s: ClassVar[float]  # Of the kernel's own waits. A worker gets a few times that before it counts as hung.
@@ -42,7 +42,7 @@ def source_of(schedule: Schedule) -> str:
 
 
 @dataclass(frozen=True)
-class GpuRig:
+class GpuHarness:
     card: Card
     patience_s: ClassVar[float] = 1.0
 

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from kogen.errors import DeviceError, KogenError, ToolchainError
 from kogen.ir.schedule import Schedule
 from kogen.tune.child import Child
-from kogen.tune.harness import Rig
+from kogen.tune.harness import Harness
 from kogen.tune.outcomes import Failure
 from kogen.tune.worker import Baseline, Kernel, Worker
 from kogen.tune.workload import Workload
@@ -28,8 +28,8 @@ _CALLS_A_WORKER = 500  # Loaded kernels stay on the device until the process end
 class Processes:
     """Each process has a thread that waits for it, so both methods return at once. They start on the default."""
 
-    def __init__(self, rig: Rig, workload: Workload, jobs: int) -> None:
-        self._rig, self._workload = rig, workload
+    def __init__(self, harness: Harness, workload: Workload, jobs: int) -> None:
+        self._harness, self._workload = harness, workload
         self._compiling, self._running = ThreadPoolExecutor(jobs), ThreadPoolExecutor(1)
         self._lock, self._closed = threading.Lock(), False
         self._children: dict[int, Child[Any]] = {}  # By the thread that calls it.
@@ -68,9 +68,9 @@ class Processes:
         child.close()
 
     def _compile(self, schedule: Schedule) -> Kernel:
-        child = self._child(partial(_itself, self._rig), _COMPILER_NICENESS)
+        child = self._child(partial(_itself, self._harness), _COMPILER_NICENESS)
         try:
-            return Kernel(schedule, child.call(_COMPILE_S, type(self._rig).compile, schedule))
+            return Kernel(schedule, child.call(_COMPILE_S, type(self._harness).compile, schedule))
         except KogenError as error:
             raise Failure("not_compiled", str(error)) from None
         except Failure as failure:
@@ -78,7 +78,7 @@ class Processes:
             raise Failure("not_compiled", failure.detail) from None
 
     def _worker(self) -> Child[Worker]:
-        return self._child(partial(Worker, self._rig, self._workload))
+        return self._child(partial(Worker, self._harness, self._workload))
 
     def _start_worker(self) -> Baseline:
         try:
@@ -87,9 +87,9 @@ class Processes:
         except Failure as failure:
             if failure.outcome == "not_compiled":
                 raise ToolchainError(f"the default kernel does not compile: {failure.detail}") from None
-            raise DeviceError(f"the default kernel fails on the {self._rig.name}: {failure.detail}") from None
+            raise DeviceError(f"the default kernel fails on the {self._harness.name}: {failure.detail}") from None
         self._calls = _CALLS_A_WORKER
-        self._limit_s = _PATIENCES * self._rig.patience_s + _SLOWEST_TURNS * baseline.turn_s
+        self._limit_s = _PATIENCES * self._harness.patience_s + _SLOWEST_TURNS * baseline.turn_s
         return baseline
 
     def _run(self, method: Callable[..., _Result], *arguments: Any) -> _Result:
@@ -107,5 +107,5 @@ class Processes:
                 self._dismiss()
 
 
-def _itself(rig: Rig) -> Rig:
-    return rig
+def _itself(harness: Harness) -> Harness:
+    return harness

@@ -20,7 +20,7 @@ from kogen.schedule.cost import predict
 from kogen.schedule.planner import plan
 from kogen.tune.comparison import same_sums
 from kogen.tune.finals import Standing, choose, standing
-from kogen.tune.harness import Rig
+from kogen.tune.harness import Harness
 from kogen.tune.outcomes import FAULTS, Failure, Outcome, Trial
 from kogen.tune.processes import Processes
 from kogen.tune.proposals import Proposals
@@ -55,7 +55,7 @@ class Sweep:
     model: Model
     workload: Workload
     space: Space
-    rig: Rig
+    harness: Harness
     study: Study
     deadline: float
     jobs: int
@@ -66,7 +66,7 @@ class Sweep:
         self._kernels: dict[str, Kernel] = {}  # Of the trials that may reach the finals, by schedule.
         self._default = _digest(self.workload.default)
         self._began, self._start_s = time.monotonic(), 0.0
-        self._processes = Processes(self.rig, self.workload, self.jobs)
+        self._processes = Processes(self.harness, self.workload, self.jobs)
         try:
             self._search()
             self.study.release()

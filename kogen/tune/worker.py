@@ -20,7 +20,7 @@ from kogen.runtime.launcher import Order, load_monokernel
 from kogen.runtime.memory import ModelMemory
 from kogen.runtime.resident import Resident
 from kogen.tune.comparison import compare_logits, same_sums
-from kogen.tune.harness import Rig
+from kogen.tune.harness import Harness
 from kogen.tune.outcomes import Failure
 from kogen.tune.workload import Workload
 
@@ -58,8 +58,8 @@ class Worker:
     _default_reply: list[int]
     _default_us: float
 
-    def __init__(self, rig: Rig, workload: Workload) -> None:
-        self._rig, self._workload, self._device = rig, workload, rig.open()
+    def __init__(self, harness: Harness, workload: Workload) -> None:
+        self._harness, self._workload, self._device = harness, workload, harness.open()
         require_room(self._device, footprint([workload.default], workload.context))
         self._memory = ModelMemory([self._device], workload.default, workload.context)
         (self._rank,) = self._memory.ranks
@@ -115,7 +115,7 @@ class Worker:
         """After an error nothing is freed: the process is about to be ended."""
         loaded = load_monokernel(self._device, kernel.schedule, kernel.code)
         resident = Resident(self._memory, kernel.schedule, [loaded])
-        resident.patience_s = self._rig.patience_s
+        resident.patience_s = self._harness.patience_s
         yield resident
         resident.free()
 
@@ -141,7 +141,7 @@ class Worker:
 
     def _reply(self, resident: Resident, expected: list[int] | None) -> tuple[float, list[int]]:
         order = self._order(self._workload.tokens)
-        seconds = self._rig.seconds(resident, order)
+        seconds = self._harness.seconds(resident, order)
         reply = self._tokens(resident, order)
         if expected is not None and reply != expected:
             raise Failure("wrong", "a timed reply has other tokens than it should")

@@ -33,7 +33,7 @@ def refusal(tmp_path, monkeypatch):
     monkeypatch.setattr(hardware, "simulate_gpus", None)
     for module in (measuring, profiling):
         monkeypatch.setattr(module, "require_gpu", lambda *given: None)
-    monkeypatch.setattr(tuning, "_choose_rig", lambda device, target: (None, load_target(target)))
+    monkeypatch.setattr(tuning, "_choose_harness", lambda device, target: (None, load_target(target)))
 
     def message(command, model, *words, target="H200"):
         own = ["hi"] * (command == "run") + ["--port=0"] * (command == "serve")

@@ -84,7 +84,7 @@ def test_each_missing_extra_names_its_command(tmp_path, monkeypatch):
     for name in (name for modules in EXTRAS.values() for name in modules):
         monkeypatch.setitem(sys.modules, name, None)
     monkeypatch.setattr(hiprtc, "_libraries", hiprtc._libraries.__wrapped__)
-    monkeypatch.setattr("kogen.cli.tuning._choose_rig", lambda device, target: (None, None))
+    monkeypatch.setattr("kogen.cli.tuning._choose_harness", lambda device, target: (None, None))
     monkeypatch.setattr(rocm, "find_rocm", lambda: None)
     assert f"`{install_command('tune')}`" in invoke("tune", "qwen3-0.6b").stderr
     with pytest.raises(kogen.ToolchainError, match=r"`\S+ -m pip install 'hip-python.* && .*kogen setup rocm`"):

@@ -97,7 +97,7 @@ def test_a_sweep_keeps_the_order_of_sums_and_its_winner_is_for_one_encoding(tmp_
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
     config = save_config(Path("small.json"), **SMALL, num_hidden_layers=1)
     delays = [sweeps.WRONG, sweeps.GOOD]
-    sweeps.arrange(monkeypatch.setattr, sweeps.SimulatedRig(tmp_path), poll_delay_cycles=delays, warps=[4])
+    sweeps.arrange(monkeypatch.setattr, sweeps.SimulatedHarness(tmp_path), poll_delay_cycles=delays, warps=[4])
     words = ("--weights", "fp8", "--json", "--jobs", 1, "--position", 8, "--budget", 500)
     trials = json.loads(invoke("tune", config, *words).stdout)["trials"]
     reordered = [trial for trial in trials if "warps" in trial["knobs"]]

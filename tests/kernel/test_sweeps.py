@@ -39,7 +39,7 @@ def project(tmp_path, monkeypatch):
 @pytest.fixture
 def tune(tmp_path, monkeypatch):
     def run(*words, **values):
-        sweeps.arrange(monkeypatch.setattr, sweeps.SimulatedRig(tmp_path), **values)
+        sweeps.arrange(monkeypatch.setattr, sweeps.SimulatedHarness(tmp_path), **values)
         result = invoke(*TUNE, *words)
         assert result.exit_code == 0, result.output
         return json.loads(result.stdout)
@@ -158,10 +158,10 @@ def test_a_finalist_that_fails_late_never_wins(tune):
 
 
 def test_a_worker_gives_back_each_kernels_memory(tmp_path):
-    graph, rig = open_model("small.json", None, False).graph, sweeps.SimulatedRig(tmp_path)
+    graph, harness = open_model("small.json", None, False).graph, sweeps.SimulatedHarness(tmp_path)
     default = plan(graph, sweeps.target(), "bf16", Knobs())
-    worker = Worker(rig, sweeps.short_workload(graph, default, 8))
-    worker.adopt(rig.compile(default))
+    worker = Worker(harness, sweeps.short_workload(graph, default, 8))
+    worker.adopt(harness.compile(default))
     before = set(worker._device._allocations)
     worker.time_default()
     assert set(worker._device._allocations) == before
@@ -242,7 +242,7 @@ def test_two_cards_of_unequal_speed_share_a_study(tune):
 
 
 def test_a_users_file_is_refused_before_the_search(tmp_path, monkeypatch):
-    sweeps.arrange(monkeypatch.setattr, sweeps.SimulatedRig(tmp_path), poll_delay_cycles=[GOOD])
+    sweeps.arrange(monkeypatch.setattr, sweeps.SimulatedHarness(tmp_path), poll_delay_cycles=[GOOD])
     Path("kogen.yaml").write_text("mine")
     result = invoke(*TUNE, "-o", "kogen.yaml")
     assert result.exit_code == 1 and "kogen.yaml was not written by kogen" in result.stderr
@@ -257,7 +257,7 @@ def test_a_result_is_kept_when_its_file_is_taken_during_the_search(tmp_path, mon
         Path("mine.yaml").write_text("mine")
         return results[0]
 
-    sweeps.arrange(monkeypatch.setattr, sweeps.SimulatedRig(tmp_path), poll_delay_cycles=[GOOD])
+    sweeps.arrange(monkeypatch.setattr, sweeps.SimulatedHarness(tmp_path), poll_delay_cycles=[GOOD])
     monkeypatch.setattr(sweep.Sweep, "run", search_once_and_take_the_file)
     result = invoke(*TUNE, "-o", "mine.yaml")
     (spare,) = Path(tmp_path, "state").rglob("*.yaml")

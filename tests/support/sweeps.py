@@ -34,7 +34,7 @@ def target():
     return load_target("h200").with_sms(SMS)
 
 
-class SimulatedRig:
+class SimulatedHarness:
     """`pace` is this card's time against that of another. Each worker leaves its process id in `folder`."""
 
     name = "simulator"
@@ -70,14 +70,14 @@ def short_workload(graph, default, position):
     return replace(whole, tokens=4, windows=tuple(window for window in whole.windows if window.start < position + 8))
 
 
-def arrange(set_attribute, rig, **values):
+def arrange(set_attribute, harness, **values):
     space = {name: Axis((None, *listed), ordered=True) for name, listed in values.items()}
-    set_attribute(tuning, "_choose_rig", lambda device, name: (rig, target()))
+    set_attribute(tuning, "_choose_harness", lambda device, name: (harness, target()))
     set_attribute(tuning, "derive_space", lambda workload: space)
     set_attribute(tuning, "plan_workload", short_workload)
 
 
 def run_alone(pace, delays):
     """The command, in a process of its own."""
-    arrange(setattr, SimulatedRig(Path.cwd(), pace), poll_delay_cycles=delays)
+    arrange(setattr, SimulatedHarness(Path.cwd(), pace), poll_delay_cycles=delays)
     main()

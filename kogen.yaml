@@ -1,4 +1,4 @@
-# The builds whose source, schedule and resource report are committed in generated/. See docs/reviewing.md.
+# The builds whose source, schedule and resource report are committed in generated/. See docs/guides/reviewing.md.
 format: 1
 builds:
   - model: laneformer-2b

@@ -1,4 +1,4 @@
-"""The options and fixtures of all tests. docs/testing.md says what each folder and each mark is for."""
+"""The options and fixtures of all tests. ARCHITECTURE.md says what each folder is for."""
 
 import functools
 import gc

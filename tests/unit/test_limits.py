@@ -1,4 +1,4 @@
-"""The limits of docs/usage.md: what is at one passes, and what is past one is refused quickly."""
+"""The limits in docs/reference: what is at one passes, and what is past one is refused quickly."""
 
 import json
 import time

@@ -9,7 +9,7 @@ from kogen.compiler.parallelism import ONE_GPU, Parallelism
 from kogen.ir.knobs import Settings
 
 # The headings of docs/figures.md under which there are measurements from a GPU.
-SPEED, EXPERTS, TOKENS, GPUS = "Speed", "Experts and narrow weights", "Several tokens a pass", "Several GPUs"
+SPEED, EXPERTS, TOKENS, GPUS = "Speed", "Experts and quantised weights", "Several tokens a pass", "Several GPUs"
 SERVING, ACCURACY = "Serving", "Accuracy"
 
 

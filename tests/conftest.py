@@ -79,6 +79,14 @@ def machine(request):
     return {"device": "sim", "target": request.param, "simulation": Simulation(seed=3, uneven_dispatch=True)}
 
 
+@pytest.fixture(scope="module")
+def few_blocks():
+    """For modules that test requests and not the grid. The simulator's time grows with its number of blocks."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("kogen.engine.hardware.SCALED_DOWN_SMS", 3)
+        yield
+
+
 @pytest.fixture(scope="session")
 def default_knobs(pytestconfig):
     """What --stream asks for, for a test to pass to another process."""

@@ -14,6 +14,7 @@ import kogen
 from kogen import Request
 from kogen.runtime.simulator import SimulatedDevice
 
+pytestmark = pytest.mark.usefixtures("few_blocks")
 MODEL, CONTEXT = "qwen2-two-classes", 20_000
 LONG = CONTEXT - 100
 SAMPLED = {"temperature": 1.0, "seed": 4}

@@ -15,6 +15,7 @@ from kogen.serve.local import LocalBackend
 from kogen.text.files import read_chat_template
 from kogen.text.tokenizer import Tokenizer
 
+pytestmark = pytest.mark.usefixtures("few_blocks")
 HI = [{"role": "user", "content": "hi"}]
 
 

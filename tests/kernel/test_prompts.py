@@ -15,6 +15,7 @@ from kogen.errors import DeviceError, ScheduleError, ToolchainError
 from kogen.runtime.prefill import Prefiller
 from kogen.runtime.simulator import SimulatedDevice
 
+pytestmark = pytest.mark.usefixtures("few_blocks")
 MODEL, CHUNK, CONTEXT = "qwen2-two-classes", 24, 96
 
 
@@ -88,7 +89,7 @@ def test_seats_and_a_draft_model_are_prefilled(engine, tiny, machine, passes):
 def test_its_buffers_count_before_allocation(monkeypatch):
     monkeypatch.setattr(SimulatedDevice, "free_bytes", lambda _: 2_800_000_000)  # Enough without them.
     monkeypatch.setattr(SimulatedDevice, "allocate", lambda *_: pytest.fail("it allocated"))
-    with pytest.raises(kogen.DeviceError, match=r"needs 2\.95 GB \(2\.47 of weights and 0\.27 of KV"):
+    with pytest.raises(kogen.DeviceError, match=r"needs 2\.96 GB \(2\.47 of weights and 0\.27 of KV"):
         kogen.load("llama-3.2-1b", device="sim", prefill=True)
 
 

@@ -13,6 +13,7 @@ from checkpoints import copy_with, edit_tensors
 
 import kogen
 
+pytestmark = pytest.mark.usefixtures("few_blocks")
 PROMPT = [5, 9, 200, 13]
 SAMPLED = {"temperature": 1.0, "seed": 4}
 

@@ -14,6 +14,7 @@ from tokenizer_files import add_tokenizer
 import kogen
 from kogen.runtime.batch import CREDIT_STEPS
 
+pytestmark = pytest.mark.usefixtures("few_blocks")
 MODEL, CONTEXT = "qwen2-two-classes", 96
 PROMPT = [5, 9, 200, 13]
 

@@ -15,6 +15,7 @@ from kogen.bench import budget
 from kogen.bench.accuracy import ALLOWED_RATIO, Accuracy, judge, transformers_logits, transformers_uncapped, worst_range
 from kogen.bench.verify import verify
 
+pytestmark = pytest.mark.usefixtures("few_blocks")
 GEMMA = """
 from types import SimpleNamespace
 

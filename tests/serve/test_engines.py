@@ -24,7 +24,10 @@ from kogen.extras import install_command
 from kogen.serve.local import LocalBackend
 from kogen.serve.server import listen
 
-pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # What the client says of /v1/completions.
+pytestmark = [
+    pytest.mark.filterwarnings("ignore:deprecated"),  # What the client says of /v1/completions.
+    pytest.mark.usefixtures("few_blocks"),
+]
 IDS = {"return_token_ids": True}
 
 

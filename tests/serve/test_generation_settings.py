@@ -13,6 +13,7 @@ import kogen
 from kogen.serve.local import LocalBackend
 from kogen.serve.schema import MAX_LISTED_TOKENS
 
+pytestmark = pytest.mark.usefixtures("few_blocks")
 CHECKPOINT = {"do_sample": True, "temperature": 3.0, "top_k": 1, "repetition_penalty": 0.2}
 
 

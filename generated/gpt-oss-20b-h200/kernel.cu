@@ -840,8 +840,7 @@ static_assert(kCopiesInFlight + 2 <= kRouteHistory, "a feeder could miss a route
 // Another feeder may have refilled the stage by now, and flipped `landed` back. But then it was freed, and it cannot be
 // freed again before this feeder's next copy.
 DEVICE void await_copy(Block& b, RingSlot slot) {
-  Patience patience;
-  while (!has_landed(b, slot) && !signal_test(b.shared.freed[slot.stage], slot.pass % 2) && !patience.spent(b, kRingWait)) {}
+  for (Patience patience; !has_landed(b, slot) && !signal_test(b.shared.freed[slot.stage], slot.pass % 2) && !patience.spent(b, kRingWait);) {}
 }
 
 DEVICE bool pass_stages(Block& b, Cursor& cursor, int count) {
@@ -3168,4 +3167,4 @@ KERNEL(generate, kThreads, Launch) {
   serve(b);
   if (thread == 0) b.shared.leaving = 1;
 }
-// kogen-sha256:8520f0e37eb15b09ba93f11550476d1c09d6ee52eabde6aba1dad504873edc83
+// kogen-sha256:d8fda37298694d8496b0df0e384316d810860f18188272a2d3e47fc83112603e

@@ -1684,8 +1684,9 @@ template <class Rule> DEVICE Ballot across_ranks(Block& b, Ballot own) {
   const int sender = lesser(b.lane, kRanks - 1), word = sender * box.pitch + 8 * b.warp;
   Words low, high;
   Patience patience;
-  do low = receive_two(b, box, word), high = receive_two(b, box, word + 4);
-  while (!(tagged(low, box) && tagged(high, box)) && !patience.spent(b, box.id, 1 << sender));
+  do {
+    low = receive_two(b, box, word), high = receive_two(b, box, word + 4);
+  } while (!(tagged(low, box) && tagged(high, box)) && !patience.spent(b, box.id, 1 << sender));
   const Ballot cast = {as_float(low.at[0]), int(low.at[2]), as_float(high.at[0]), high.at[2]};
   Ballot all = b.lane < kRanks ? Rule::from_block(cast, b.lane < b.rank()) : Rule::neutral();
   all.flags |= b.shared.failed ? kFailed : 0;
@@ -2658,4 +2659,4 @@ KERNEL(generate, kThreads, Launch) {
   serve(b);
   if (thread == 0) b.shared.leaving = 1;
 }
-// kogen-sha256:c7e4849089bda33540c20b20fab79411f12c14b612b6524e1a9f2f090efbacf3
+// kogen-sha256:1b3b2189c816696ec48db9b46ee007db04c29a699282bf19d355c6769a254ba5

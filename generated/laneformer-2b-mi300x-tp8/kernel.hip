@@ -1748,8 +1748,9 @@ template <class Rule> DEVICE Ballot across_ranks(Block& b, Ballot own) {
   const int sender = lesser(b.lane, kRanks - 1), word = sender * box.pitch + 8 * b.warp;
   Words low, high;
   Patience patience;
-  do low = receive_two(b, box, word), high = receive_two(b, box, word + 4);
-  while (!(tagged(low, box) && tagged(high, box)) && !patience.spent(b, box.id, 1 << sender));
+  do {
+    low = receive_two(b, box, word), high = receive_two(b, box, word + 4);
+  } while (!(tagged(low, box) && tagged(high, box)) && !patience.spent(b, box.id, 1 << sender));
   const Ballot cast = {as_float(low.at[0]), int(low.at[2]), as_float(high.at[0]), high.at[2]};
   Ballot all = b.lane < kRanks ? Rule::from_block(cast, b.lane < b.rank()) : Rule::neutral();
   all.flags |= b.shared.failed ? kFailed : 0;
@@ -2726,4 +2727,4 @@ KERNEL(generate, kThreads, Launch) {
   serve(b);
   if (thread == 0) b.shared.leaving = 1;
 }
-// kogen-sha256:12df37b98f6c49d4768bae59d0b68e30a192a63bb7b12d286ab505ee9977a11b
+// kogen-sha256:7b8ea5c9404e2f576dba2b99a4afc5aa2ae46c173a2d13fcfa66921babd24150

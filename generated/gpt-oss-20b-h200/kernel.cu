@@ -1150,31 +1150,6 @@ DEVICE void convert_e4m3(u32* to, u32 codes) {
       : "=r"(to[0]), "=r"(to[1]) : "r"(codes));
 }
 
-// A scale multiplies the products of its columns. It is NaN if one of their codes was.
-template <int kBundlePieces, int kPieceGroups> struct E4m3 {
-  static constexpr Narrow kType = Narrow::fp16;
-  static constexpr int kPacking = 2, kLaneWords = 2, kPieces = kBundlePieces, kGroups = kPieceGroups;
-  struct Bundle {
-    float scales[kGroups][kTileRows];
-    Words codes[kPieces][kLaneWords][kLanes];
-  };
-  // Four e4m3fn, never a card's own kind of FP8. By hand, shifts and masks make fp16 that are 256 times too small.
-  static DEVICE void widen_four(u32* to, u32 codes) {
-    if constexpr (kConvertsE4m3) return convert_e4m3(to, codes);
-#pragma unroll
-    for (int i = 0; i < 2; ++i, codes >>= 16) {
-      const u32 apart = (codes & 0xff) | (codes & 0xff00) << 8;
-      to[i] = scale_pair<kType>((apart << 8 & 0x80008000) | (apart << 7 & 0x3f803f80), 0x5c005c00);
-    }
-  }
-  static DEVICE Words widen(u32 first, u32 second) {
-    Words w;
-    return widen_four(w.at, first), widen_four(w.at + 2, second), w;
-  }
-};
-using Fp8 = E4m3<4, 1>;                                 // A row has one scale, which every bundle repeats.
-using Fp8Blocks = E4m3<1, 4 * kFragmentColumns / 128>;  // A scale serves 128 columns of a row.
-
 // A code's bits lie where a shift and a mask make a tiny bf16 of them. A scale serves 32 columns. It is the exponent of
 // a bf16 that leaves the weights kGain times too small.
 struct Mxfp4 {
@@ -1192,32 +1167,9 @@ struct Mxfp4 {
   }
 };
 
-// A lane's part of a piece, and its products with the warp's part of the operand.
-template <class Code> struct PiecePart {
-  Words codes[2];
-  Products scales[Code::kGroups];
 
-  DEVICE void load(const typename Code::Bundle& bundle, int piece, int lane) {
-    codes[0] = bundle.codes[piece][0][lane], codes[1] = bundle.codes[piece][1][lane];
-#pragma unroll
-    for (int group = 0; group < Code::kGroups; ++group) scales[group] = ((const Products*)bundle.scales[group])[part_of(lane)];
-  }
-  DEVICE Products times(const StagePart& x, float gain) const {
-    constexpr int kEach = kWarpFragments / Code::kGroups;
-    Products total;
-#pragma unroll
-    for (int group = 0; group < Code::kGroups; ++group) {
-      Dots dots{};
-#pragma unroll
-      for (int i = group * kEach; i < (group + 1) * kEach; ++i)
-        inner_product<Code::kType>(dots, x.at[i], Code::widen(codes[i / 2].at[i % 2 * 2], codes[i / 2].at[i % 2 * 2 + 1]));
-      const Products sums = finish(dots);
-#pragma unroll
-      for (int i = 0; i < kLaneDots; ++i) total.at[i] = sums.at[i] * gain * scales[group].at[i] + (group ? total.at[i] : -0.0f);
-    }
-    return total;
-  }
-};
+// A lane's part of a piece, and its products with the warp's part of the operand.
+template <class Code> struct PiecePart;
 template <> struct PiecePart<Mxfp4> {
   Words codes;
   u32 scales;
@@ -3167,4 +3119,4 @@ KERNEL(generate, kThreads, Launch) {
   serve(b);
   if (thread == 0) b.shared.leaving = 1;
 }
-// kogen-sha256:d8fda37298694d8496b0df0e384316d810860f18188272a2d3e47fc83112603e
+// kogen-sha256:a683462a88f77c4feb6600211c81114d19ee07006f27f7d3932026711af232b9

@@ -33,6 +33,7 @@ _Block = Annotated[list[PositiveInt], Field(min_length=2, max_length=2)]
 class _E4m3(Encoding):
     """What the two encodings share."""
 
+    template = "encodings/fp8.j2"
     bits = 8
     column_multiple = 32
     bit_places = tuple(range(first, first + 8) for first in range(0, 32, 8))

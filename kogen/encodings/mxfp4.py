@@ -33,6 +33,7 @@ _PAIR_TYPES = ("I8", "U8")
 class Mxfp4(Encoding):
     name = "mxfp4"
     device_type = "Mxfp4"
+    template = "encodings/mxfp4.j2"
     bits = 4
     column_multiple = group_columns = _GROUP
     bit_places = tuple([bit + half for bit in bits] for bits in _HALF_PLACES for half in (0, 16))

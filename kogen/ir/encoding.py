@@ -117,6 +117,11 @@ class Encoding(ABC):
     def device_type(self) -> str:
         """The C++ type that describes a bundle and decodes it."""
 
+    @property
+    @abstractmethod
+    def template(self) -> str:
+        """The file that defines that type. templates/library/codes.j2 lists the macros that it must have."""
+
     @abstractmethod
     def decode_cycles(self, costs: Costs) -> float:
         """What decoding adds to the products of one stage."""

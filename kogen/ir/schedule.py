@@ -80,6 +80,10 @@ class Grid:
         return bool(self.encodings)
 
     @property
+    def encoding_templates(self) -> list[str]:
+        return list(dict.fromkeys(encoding.template for encoding in self.encodings))
+
+    @property
     def consumers(self) -> int:
         return self.warps * self.lanes
 

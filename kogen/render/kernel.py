@@ -76,6 +76,7 @@ def render_kernel(schedule: Schedule, prelude: Prelude, command: str, profile: b
         used={term.kind for term in terms},
         recall=any(value.recall for task in tasks for value in task.values),
         libraries=libraries,
+        encoding_templates=schedule.grid.encoding_templates,
         kernel=values,
         weight_type=schedule.weight_type,
         routed=bool(schedule.routes),

@@ -52,6 +52,7 @@ def render_prefill(prefill: Prefill, prelude: Prelude, command: str) -> str:
         ranks=schedule.ranks.count,
         used={term.kind for term in terms},
         libraries=libraries,
+        encoding_templates=schedule.grid.encoding_templates,
         kernel=values,
         buffers=(prefill.residual, *prefill.sent, *(buffer for loop in prefill.loops for buffer in loop.buffers)),
         routines=[

@@ -2,6 +2,7 @@
 
 import ast
 import pickle
+import re
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +12,8 @@ import kogen
 from kogen.encodings import ENCODINGS
 from kogen.ir.encoding import Encoding, QuantisedMatrix, RandomFill
 from kogen.ir.geometry import QUAD, TILE_ROWS, tile_bytes
+from kogen.render.sources import macros_of
+from kogen.resources import TEMPLATES
 from kogen.runtime.layouts import Layout
 from kogen.target.isa import GFX942, SM80
 
@@ -18,7 +21,7 @@ from kogen.target.isa import GFX942, SM80
 class ZeroPoints(Encoding):
     """Unlike the built-in ones, it has a record for a scale and keeps 4-bit codes in their stored order."""
 
-    name = device_type = "zero_points"
+    name = device_type = template = "zero_points"
     bits = 4
     column_multiple = group_columns = 32
     bit_places = tuple(range(first, first + 4) for first in range(0, 32, 4))
@@ -101,6 +104,16 @@ def test_a_word_has_one_place_for_each_bit_and_a_copy_is_equal(encoding):
     assert sorted(bit for bits in encoding.bit_places for bit in bits) == list(range(32))
     assert {len(bits) for bits in encoding.bit_places} == {encoding.bits}
     assert pickle.loads(pickle.dumps(encoding)) == encoding
+
+
+@pytest.mark.parametrize("encoding", ENCODINGS, ids=str)
+def test_its_template_has_all_of_its_device_code(encoding):
+    macros = macros_of(encoding.template)
+    assert re.search(rf"(struct|using) {encoding.device_type}\b", macros.device_type(SM80.on_card))
+    assert "struct PiecePart<" in macros.decode()
+    assert all(f" {name}(" in macros.prefill() for name in ("step_scale", "decoded", "with_gain"))
+    shared = (file for folder in ("library", "ops", "prefill") for file in (TEMPLATES / folder).rglob("*.j2"))
+    assert not [file.name for file in shared if re.search(rf"\b{encoding.device_type}\b", file.read_text())]
 
 
 def test_no_member_has_a_default():

@@ -69,6 +69,7 @@ BUILDS = (
     Build("llama-3.1-8b", batching=Batching(draft=_LLAMA), parallel=Parallelism(2)),
     Build(_LLAMA, figures=(TOKENS, ACCURACY), batching=_PREFILL),
     *_both_vendors(Build("gpt-oss-20b", figures=(TOKENS,), batching=_PREFILL)),
+    *_both_vendors(Build("qwen3-0.6b", batching=_PREFILL, weights="fp8")),
     Build("laneformer-2b", "mi300x", batching=_PREFILL, parallel=Parallelism(8)),
     # Several ranks.
     Build("laneformer-2b", figures=(SPEED,)),

@@ -1,4 +1,4 @@
-"""`python -m benchmarks.all_reduce`: the time of a sum over 8 ranks, by the kernel's own code."""
+"""`python -m benchmarks.all_reduce`: the time of an all-reduce over 8 ranks, by the kernel's own code."""
 
 from __future__ import annotations
 

@@ -39,8 +39,8 @@ class Weights:
 
 
 def _norm(x: Tensor, gain: Tensor, eps: float) -> Tensor:
-    wide = x.float()
-    return (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps)).to(x.dtype) * gain
+    fp32 = x.float()
+    return (fp32 * torch.rsqrt(fp32.square().mean(-1, keepdim=True) + eps)).to(x.dtype) * gain
 
 
 def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
@@ -117,7 +117,7 @@ def _settings(model: Model) -> DecoderSettings:
     nodes = [node for region in model.graph.layers for node in region.nodes]
     lacking = {
         "experts": bool(model.graph.routes),
-        "narrow weights": any(weight.encoding for weight in model.graph.weights),
+        "quantised weights": any(weight.encoding for weight in model.graph.weights),
         "biases": any(weight.role == "bias" for weight in model.graph.weights),
         "a sliding window": any(onset.name == WINDOW for node in nodes for onset in node.op.onsets(node)),
         c.hidden_act: c.hidden_act not in ("silu", "swish"),

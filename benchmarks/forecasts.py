@@ -13,9 +13,9 @@ from kogen.target.loading import load_target
 _TOKENS = 128
 
 
-def _cells(alone: Forecast, dealt: Forecast) -> list[str]:
+def _cells(alone: Forecast, sharded: Forecast) -> list[str]:
     fewest = 1 if alone.fit.fits else alone.fewest_gpus
-    speed = f"{1e6 / dealt.prediction.us_per_token:,.0f}" if dealt.prediction and dealt.fit.fits else "-"
+    speed = f"{1e6 / sharded.prediction.us_per_token:,.0f}" if sharded.prediction and sharded.fit.fits else "-"
     return [str(fewest or "over 8"), speed]
 
 
@@ -32,11 +32,11 @@ def main(models: tuple[str, ...], targets: tuple[str, ...], tp: int, position: i
         rows = [["Model", "Weights, GB", "A token reads, GB", *titles], ["---"] * (3 + len(titles))]
         for model in models:
             alone = [forecast(BuildSpec(model, card, tuned=False), position, _TOKENS) for card in cards]
-            dealt = [
+            sharded = [
                 forecast(BuildSpec(model, card, tuned=False, parallel=parallel), position, _TOKENS) for card in cards
             ]
             sizes = (f"{size / 1e9:,.1f}" for size in (alone[0].fit.weight_bytes, alone[0].bytes_per_token))
-            cells = (cell for pair in zip(alone, dealt, strict=True) for cell in _cells(*pair))
+            cells = (cell for pair in zip(alone, sharded, strict=True) for cell in _cells(*pair))
             rows.append([alone[0].model.removesuffix(".json"), *sizes, *cells])
     except KogenError as error:
         raise click.ClickException(str(error)) from None

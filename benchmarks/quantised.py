@@ -44,7 +44,7 @@ def compare(found: Array, reference: Array, following: Sequence[int]) -> dict[st
 def main(model: str, tokens: int, device: str) -> None:
     """Predict a part of Python's language reference with and without FP8, and print the figures as JSON.
 
-    MODEL needs wide weights and a tokenizer. The reference is transformers in fp32.
+    MODEL needs 16-bit weights and a tokenizer. The reference is transformers in fp32.
     """
     try:
         require_extra("reference", "this comparison")

@@ -104,8 +104,8 @@ def tiny(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def narrow(tmp_path_factory):
-    """The same for a narrow checkpoint: its folder, and that of its dequantised twin."""
-    from narrow_checkpoints import save_narrow
+def tiny_quantised(tmp_path_factory):
+    """The same for a quantised checkpoint: its folder, and that of its dequantised twin."""
+    from quantised_checkpoints import save_quantised
 
-    return functools.cache(lambda name: save_narrow(tmp_path_factory.mktemp(name), name))
+    return functools.cache(lambda name: save_quantised(tmp_path_factory.mktemp(name), name))

@@ -20,49 +20,49 @@ from kogen.render.abi import Finish
 from kogen.runtime.launcher import Order, Outcome
 from kogen.serve.local import LocalBackend
 from kogen.serve.server import Server, listen, url_of
-from kogen.serve.settings import Settings
+from kogen.serve.settings import ServerSettings
 
 Script = Callable[[Order, int], int]  # The token at a position.
 
 
 class PacedKernel:
-    """Plays both kernels and their memory. Each seat gets `rate` tokens a second, and prompts take no time."""
+    """Plays both kernels and their memory. Each batch slot gets `rate` tokens a second, and prompts take no time."""
 
-    def __init__(self, script: Script, rate: float, seats: int, context: int) -> None:
-        self.script, self.rate, self.seats, self.context = script, rate, seats, context
+    def __init__(self, script: Script, rate: float, slots: int, context: int) -> None:
+        self.script, self.rate, self.slots, self.context = script, rate, slots, context
         self.memory, self.device, self.devices = self, SimpleNamespace(name="a stand-in", prelude=None), ()
         self._orders: dict[int, tuple[Order, int]] = {}  # Each with its length at the start.
         self._start = self._end = 0.0
 
     def start(self, orders: Order | Sequence[Order], *drafting: float) -> None:
         orders = [orders] if isinstance(orders, Order) else orders
-        self._orders = {order.seat: (order, len(order.tokens)) for order in orders}
+        self._orders = {order.slot: (order, len(order.tokens)) for order in orders}
         self._start, self._end = time.perf_counter(), float("inf")
 
-    def new_tokens(self, seat: int, known: int, limit: int) -> list[int]:
-        order, tokens = self._orders[seat][0], list[int]()
-        if known > self._orders[seat][1] and order.tokens[known - 1] in order.end_tokens:
+    def new_tokens(self, slot: int, known: int, limit: int) -> list[int]:
+        order, tokens = self._orders[slot][0], list[int]()
+        if known > self._orders[slot][1] and order.tokens[known - 1] in order.end_tokens:
             return tokens
-        for position in range(known, self._length(seat)):
+        for position in range(known, self._length(slot)):
             tokens.append(self.script(order, position))
             if tokens[-1] in order.end_tokens:
                 break
         return tokens
 
     def busy(self) -> bool:
-        return any(self._length(seat) < order.limit for seat, (order, _) in self._orders.items())
+        return any(self._length(slot) < order.limit for slot, (order, _) in self._orders.items())
 
     def stop(self) -> None:
         self._end = min(self._end, time.perf_counter())
 
     def outcomes(self) -> dict[int, Outcome]:
-        return {seat: Outcome(self._length(seat) - 1, Finish.LEFT) for seat in self._orders}
+        return {slot: Outcome(self._length(slot) - 1, Finish.LEFT) for slot in self._orders}
 
     def outcome(self) -> Outcome:
         return next(iter(self.outcomes().values()))
 
-    def _length(self, seat: int) -> int:
-        order, length = self._orders[seat]
+    def _length(self, slot: int) -> int:
+        order, length = self._orders[slot]
         return min(order.limit, length + int((min(self._end, time.perf_counter()) - self._start) * self.rate))
 
 
@@ -78,7 +78,7 @@ def _serve(model: str, rate: float, batch: int) -> None:
     kernel = PacedKernel(lambda order, position: position * 7919 % vocabulary, rate, batch, 1 << 16)
     with listen("127.0.0.1", 0) as listener, closing(paced_backend(model, kernel)) as backend:
         print(f"Serving a stand-in at {url_of(listener)}", flush=True)
-        Server(backend, Settings()).run([listener])
+        Server(backend, ServerSettings()).run([listener])
 
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ from typing import Any
 
 from benchmarks.serving.client import Client, Received
 from kogen.errors import KogenError
-from kogen.serve.settings import Settings
+from kogen.serve.settings import ServerSettings
 
 _KINDS = {"whole": 35, "streamed": 35, "cancelled stream": 10, "abandoned": 10, "bad": 10}
 _ROUNDS = 5  # Memory is read after each. The first warms up.
@@ -67,7 +67,7 @@ def _bad(body: dict[str, Any], vocabulary: int, draw: random.Random) -> tuple[di
         (b'{"model": ', 400),
         (b"\xff\xfe", 400),
         (b"[" * 5000, 400),
-        (b" " * (Settings.max_request_bytes + 1), 413),
+        (b" " * (ServerSettings.max_request_bytes + 1), 413),
         ({**body, "model": "another"}, 404),
         ({**body, "n": 2}, 400),
         ({**body, "temperature": -1}, 400),

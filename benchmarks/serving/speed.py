@@ -1,4 +1,4 @@
-"""One streamed request over HTTP, against the kernel alone; and the most that the server can carry."""
+"""One streamed request over HTTP, against the kernel alone; and the most that the server can sustain."""
 
 from __future__ import annotations
 

@@ -18,9 +18,9 @@ struct alignas(16) Words { u32 at[4]; };
 struct alignas(8) Pair { float at[2]; };
 struct alignas(4 * kLaneDots) Products { float at[kLaneDots]; };
 
-enum class Narrow { bf16, fp16 };
+enum class Type16 { bf16, fp16 };
 
-// ---- CUDA prelude: everything below it is the same for every vendor ----
+// ---- CUDA prelude: the card's instructions, under the names that the rest of the file uses ----
 
 #define DEVICE __device__ __forceinline__
 #define TABLE __constant__ const
@@ -73,20 +73,20 @@ DEVICE float fast_exp2(float x) {
 DEVICE float fast_rsqrt(float x) { return rsqrtf(x); }
 
 // Two floats rounded to nearest, the first in the low half.
-template <Narrow kType> DEVICE u32 narrow(float low, float high) {
+template <Type16 kType> DEVICE u32 round_to(float low, float high) {
   u32 pair;
-  if constexpr (kType == Narrow::bf16) asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  if constexpr (kType == Type16::bf16) asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
   else asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
   return pair;
 }
-template <Narrow kType> DEVICE float widen(u16 bits) {
+template <Type16 kType> DEVICE float widen(u16 bits) {
   float x = as_float(u32(bits) << 16);
-  if constexpr (kType == Narrow::fp16) asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(bits));
+  if constexpr (kType == Type16::fp16) asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(bits));
   return x;
 }
 
 // Polls are relaxed loads at device scope, so they go to L2; L1 is not coherent between SMs. A 16-byte load is not
-// one atomic unit, which is why every 32-bit word (or 64-bit word, for `poll_wide`) has a tag of its own.
+// one atomic unit, which is why every 32-bit word (or 64-bit word, for `poll_pairs`) has a tag of its own.
 DEVICE u32 poll_word(const u32* from, int at) {
   u32 word;
   asm volatile("ld.relaxed.gpu.global.u32 %0, [%1];" : "=r"(word) : "l"(from + at) : "memory");
@@ -98,7 +98,7 @@ DEVICE Words poll(const u32* from, int at) {
                : "=r"(w.at[0]), "=r"(w.at[1]), "=r"(w.at[2]), "=r"(w.at[3]) : "l"(from + at) : "memory");
   return w;
 }
-DEVICE Words poll_wide(const u32* from, int at) {
+DEVICE Words poll_pairs(const u32* from, int at) {
   u64 a, b;
   asm volatile("ld.relaxed.gpu.global.v2.u64 { %0, %1 }, [%2];" : "=l"(a), "=l"(b) : "l"(from + at) : "memory");
   return {u32(a), u32(a >> 32), u32(b), u32(b >> 32)};
@@ -113,7 +113,7 @@ DEVICE u32 poll_host(const u32* from) {
 DEVICE void publish_word(u32* to, int at, u32 word) {
   asm volatile("st.relaxed.gpu.global.u32 [%0], %1;" ::"l"(to + at), "r"(word) : "memory");
 }
-DEVICE void publish_wide(u32* to, int at, Words w) {
+DEVICE void publish_pairs(u32* to, int at, Words w) {
   asm volatile("st.relaxed.gpu.global.v2.u64 [%0], { %1, %2 };"
                ::"l"(to + at), "l"(u64(w.at[1]) << 32 | w.at[0]), "l"(u64(w.at[3]) << 32 | w.at[2]) : "memory");
 }
@@ -159,7 +159,7 @@ struct alignas(8) Signal { u64 state; };
 DEVICE void signal_init(Signal& signal, int arrivals) {
   asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(&signal)), "r"(arrivals) : "memory");
 }
-// Orders the thread's accesses to shared memory before any later bulk copy.
+// Orders the thread's accesses to shared memory before any later TMA copy.
 DEVICE void fence_copies() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 DEVICE void signal_arrive(Signal& signal) {
   asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(&signal)) : "memory");
@@ -178,14 +178,14 @@ DEVICE bool signal_test(Signal& signal, u32 parity) {
   return over;
 }
 // Weights are read once a token, so they leave L2 first, and the KV cache and the exchanges stay.
-DEVICE void copy_weights(void* to, const void* from, u32 bytes, Signal& landed) {
+DEVICE void copy_weights(void* to, const void* from, u32 bytes, Signal& full) {
   u64 policy;
   asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
   asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;"
-               ::"r"(shared_address(&landed)), "r"(bytes) : "memory");
+               ::"r"(shared_address(&full)), "r"(bytes) : "memory");
   asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
                " [%0], [%1], %2, [%3], %4;"
-               ::"r"(shared_address(to)), "l"(from), "r"(bytes), "r"(shared_address(&landed)), "l"(policy) : "memory");
+               ::"r"(shared_address(to)), "l"(from), "r"(bytes), "r"(shared_address(&full)), "l"(policy) : "memory");
 }
 DEVICE void prefetch_to_l2(const void* from, u32 bytes) {
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
@@ -204,19 +204,19 @@ struct Dots { float upper[4], lower[4]; };
 // Where `x` holds its nth pair of columns.
 DEVICE constexpr int operand_word(int pair) { return pair % 2 * 2 + pair / 2; }
 
-template <Narrow kType> DEVICE void mma(float (&sum)[4], Words x, u32 w0, u32 w1) {
-  if constexpr (kType == Narrow::bf16)
+template <Type16 kType> DEVICE void mma(float (&sum)[4], Words x, u32 w0, u32 w1) {
+  if constexpr (kType == Type16::bf16)
     asm volatile("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32"
         " { %0, %1, %2, %3 }, { %4, %5, %6, %7 }, { %8, %9 }, { %0, %1, %2, %3 };"
         : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])
         : "r"(x.at[0]), "r"(x.at[1]), "r"(x.at[2]), "r"(x.at[3]), "r"(w0), "r"(w1));
-  if constexpr (kType == Narrow::fp16)
+  if constexpr (kType == Type16::fp16)
     asm volatile("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32"
         " { %0, %1, %2, %3 }, { %4, %5, %6, %7 }, { %8, %9 }, { %0, %1, %2, %3 };"
         : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])
         : "r"(x.at[0]), "r"(x.at[1]), "r"(x.at[2]), "r"(x.at[3]), "r"(w0), "r"(w1));
 }
-template <Narrow kType> DEVICE void inner_product(Dots& dots, Words x, Words w) {
+template <Type16 kType> DEVICE void inner_product(Dots& dots, Words x, Words w) {
   mma<kType>(dots.upper, x, w.at[0], w.at[1]);
   mma<kType>(dots.lower, x, w.at[2], w.at[3]);
 }
@@ -236,11 +236,11 @@ DEVICE u32 warp_max(u32 x) { return __reduce_max_sync(~0u, x); }
 // ---- The schedule ----
 
 constexpr int kLayers = 24, kVocabulary = 201088, kOwnLogits = 201088, kTraceFloats = 840832;
-constexpr int kSampleTask = 1, kSeats = 1, kInPrompt = 1073741824;
+constexpr int kSampleTask = 1, kBatchSlots = 1, kInPrompt = 1073741824;
 constexpr int kMostChosen = 4;
 constexpr int kBlocks = 131, kWarps = 8, kConsumers = 256, kThreads = 384, kRows = 1;
 constexpr int kXcds = 1, kL2s = 1, kCopies = 1;
-constexpr int kLaunchRegisters = 168, kFeederRegisters = 56, kRegisters = 224;
+constexpr int kLaunchRegisters = 168, kProducerRegisters = 56, kRegisters = 224;
 constexpr int kStageColumns = 1024, kStageBytes = 17408, kBatchLoads = 16, kHeldFragments = 16;
 constexpr int kRingStages = 11, kCopiesInFlight = 3, kTakenTogether = 2, kPollDelayCycles = 0;
 constexpr int kPrefetchStages = 0, kPrefetchGapCycles = 785;
@@ -248,7 +248,7 @@ constexpr int kSharedBytes = 225520, kWorkspaceBytes = 24576;
 constexpr int kDotTiles = 16, kReductions = 1, kKeptFloats = 48;
 constexpr int kFinishNone = 0, kFinishEndToken = 1, kFinishLength = 2, kFinishLeft = 3;
 constexpr int kFinishNotFinite = 4, kFinishFailed = 5, kFinishBackedOff = 6;
-constexpr Narrow kWeightType = Narrow::bf16;
+constexpr Type16 kWeightType = Type16::bf16;
 
 // ---- What the host passes ----
 
@@ -320,7 +320,7 @@ struct Launch {
   float repetition_penalty;
   float presence_penalty;
   float frequency_penalty;
-  u32 patience_ms;  // How long any wait may last.
+  u32 timeout_ms;  // How long any wait may last.
 };
 static_assert(sizeof(Launch) == 208, "the host's layout differs");
 
@@ -449,15 +449,16 @@ struct Scratch {
   float reductions[kReductions][kRows][kWarps];
 };
 
-// The block's latest route. A feeder that has no stage of a route may fall behind by a few, and needs only their counts.
+// The block's latest route. A producer warp that loads no stage of a route may fall a few routes behind. It needs only
+// their counts, so those of kRouteHistory routes are kept.
 constexpr int kPicks = kRows * kMostChosen, kRouteHistory = 8;
 struct Routing {
   u32 made;
   int counts[kRouteHistory], experts[kPicks];  // Those that are streamed.
-  int picked[kPicks];                          // For each row and slot.
+  int picked[kPicks];                          // For each row and choice.
   float weights[kPicks];
   bool first[kPicks];
-  signed char slots[kPicks * kRows];  // For each streamed expert and row.
+  signed char choices[kPicks * kRows];  // For each streamed expert and row.
 };
 
 struct Shared {
@@ -465,8 +466,8 @@ struct Shared {
   Words workspace[kWorkspaceBytes / sizeof(Words)];  // The running task's operand or buffers.
   Scratch scratch[2];
   float gains[ceil_div(kWorkspaceBytes / (4 * kLanes * sizeof(u16)), 4) * 4];  // Of an operand in fp16: one for a warp's columns of a row.
-  float kept[kKeptFloats];  // The owner's fp32 copies; the carry's comes first.
-  Signal landed[kRingStages], freed[kRingStages];
+  float kept[kKeptFloats];  // The owner's fp32 copies; the residual's comes first.
+  Signal full[kRingStages], empty[kRingStages];  // Producers signal that a stage is full, and consumers that it is empty.
   Progress start;
   Flag cancelled, failed, leaving;
   u32 gate, role, near, listed;
@@ -474,8 +475,8 @@ struct Shared {
 };
 static_assert(sizeof(Shared) <= kSharedBytes, "the schedule's count of shared memory is too low");
 
-// A place in the ring, and the number of the pass over it.
-struct RingSlot {
+// A stage of the ring, and the number of the pass over it, which gives the phase of its barriers.
+struct RingState {
   int stage = 0;
   u32 pass = 0;
   DEVICE void advance() {
@@ -488,7 +489,7 @@ struct Block {
   Shared& shared;
   int index, thread, warp, lane;  // `index` is the block's role.
   u32 near = 0;
-  RingSlot next_stage;
+  RingState next_stage;
   int scratch_turn = 0;
   u32 votes = 0, routes = 0;
 
@@ -545,7 +546,7 @@ struct Block {
 
 DEVICE void sync_consumers() { sync_threads<kConsumers>(((Shared*)shared_memory())->gate); }
 
-// A poll that leaves before the other blocks' stores have landed only delays the one that would find them.
+// A poll that leaves before the other blocks' stores have arrived only delays the one that would find them.
 DEVICE void pause_since(u32 began) {
   while (kPollDelayCycles && now_cycles() - began < kPollDelayCycles) {}
 }
@@ -555,18 +556,18 @@ DEVICE u32 now_ticks() { return u32(now_timer() >> 10); }
 // Bounds a wait. A thread that gives up says what it waited for, raises the alarm that ends every other wait, and
 // runs on with whatever it has, so that no barrier is left short. Its block then stops voting and leaves.
 //
-// Weights land whatever other blocks do, and a warp that skipped them would put the ring out of step. So a wait for
-// the ring outlasts any other, and heeds only the alarm's second word, which says that a ring has failed.
+// Weights arrive whatever other blocks do, and a warp that skipped them would put the ring out of step. So a wait
+// for the ring outlasts any other, and heeds only the alarm's second word, which says that a ring has failed.
 constexpr int kRingWait = 19;  // Other waits are for the exchange or link with that id.
-struct Patience {
+struct Timeout {
   u32 spins = 0, since = 0;
 
-  DEVICE bool spent(Block& b, int awaited, u32 missing = 0) {
+  DEVICE bool expired(Block& b, int awaited, u32 missing = 0) {
     relax();
     if (++spins % kSpinsPerCheck) return false;
     if (spins == kSpinsPerCheck) since = now_ticks();
     const int ring = awaited == kRingWait;
-    if (now_ticks() - since < (b.launch.patience_ms * kTicksPerMs << ring) && !poll_word(b.launch.alarm, ring)) return false;
+    if (now_ticks() - since < (b.launch.timeout_ms * kTicksPerMs << ring) && !poll_word(b.launch.alarm, ring)) return false;
     if (!b.shared.failed) b.launch.faults[b.index] = {1, b.position, b.region, awaited, missing};
     b.shared.failed = 1;
     publish_word(b.launch.alarm, 0, 1);
@@ -600,8 +601,8 @@ DEVICE void mark_products(Block&) {}
 
 // ---- Exchanges: data that is its own ready flag ----
 //
-// An exchange has two slots, used in turn, and they are zero at launch. A slot is rewritten two uses later, by a block
-// that has since read a whole vector which every earlier reader helped to make; so no reader can still be in it.
+// An exchange has two buffers, which are zero at launch and are used in turn. A block rewrites a buffer two uses later.
+// By then it has read a whole vector that every earlier reader helped to make, so no reader can still be in the buffer.
 
 struct Exchange { int id; u32 offset, words; bool copied; u32 counter, arrivals; };
 
@@ -634,43 +635,44 @@ DEVICE bool tagged(u32 word, Channel from) { return (word & 0xff) == from.tag; }
 DEVICE float payload(u32 word) { return as_float(word & ~0xffu); }
 
 // Two 32-bit values, each beside a 32-bit tag. These words may rest for any number of uses, so the tag never repeats.
-DEVICE Channel wide_channel(Block& b, Exchange exchange, u32 use) {
-  Channel wide = channel(b, exchange, use);
-  return wide.tag = use + 1, wide;
+DEVICE Channel pair_channel(Block& b, Exchange exchange, u32 use) {
+  Channel pairs = channel(b, exchange, use);
+  pairs.tag = use + 1;
+  return pairs;
 }
 DEVICE void publish_two(Channel to, int index, u32 first, u32 second) {
 #pragma unroll
   for (int copy = 0; copy < to.copies(); ++copy)
-    publish_wide(to.words, to.to_write(4 * index, copy), {first, to.tag, second, to.tag});
+    publish_pairs(to.words, to.to_write(4 * index, copy), {first, to.tag, second, to.tag});
 }
-DEVICE Words poll_two(Channel from, int index) { return poll_wide(from.words, from.to_read(4 * index)); }
+DEVICE Words poll_two(Channel from, int index) { return poll_pairs(from.words, from.to_read(4 * index)); }
 DEVICE bool tagged(Words two, Channel from) { return ((two.at[1] ^ from.tag) | (two.at[3] ^ from.tag)) == 0; }
 
 DEVICE void await_arrivals(Block&, Channel) {}
 
-#define CARRY_EXCHANGE Exchange{0, 0, 2880, false}
-#define LAYER0_Q_EXCHANGE Exchange{1, 5760, 4096, false}
-#define LAYER0_K_EXCHANGE Exchange{2, 13952, 512, false}
-#define LAYER0_V_EXCHANGE Exchange{3, 14976, 512, false}
-#define LAYER0_PARTIALS_EXCHANGE Exchange{4, 16000, 262144, false}
-#define LAYER0_ATTENDED_EXCHANGE Exchange{5, 540288, 4096, false}
-#define LAYER0_O_PROJ_EXCHANGE Exchange{6, 548480, 2880, false}
-#define LAYER0_ROUTER_EXCHANGE Exchange{7, 554240, 32, false}
-#define LAYER0_GATE_UP_EXCHANGE Exchange{8, 554304, 11520, false}
-#define LAYER1_Q_EXCHANGE Exchange{9, 577344, 4096, false}
-#define LAYER1_K_EXCHANGE Exchange{10, 585536, 512, false}
-#define LAYER1_V_EXCHANGE Exchange{11, 586560, 512, false}
-#define LAYER1_PARTIALS_EXCHANGE Exchange{12, 587584, 262144, false}
-#define LAYER1_ATTENDED_EXCHANGE Exchange{13, 1111872, 4096, false}
-#define LAYER1_O_PROJ_EXCHANGE Exchange{14, 1120064, 2880, false}
-#define LAYER1_ROUTER_EXCHANGE Exchange{15, 1125824, 32, false}
-#define LAYER1_GATE_UP_EXCHANGE Exchange{16, 1125888, 11520, false}
-#define SHORTLIST_EXCHANGE Exchange{17, 1148928, 1024, false}
-#define VOTE_EXCHANGE Exchange{18, 1150976, 8384, false}
+#define RESIDUAL_EXCHANGE Exchange{/*id=*/0, /*offset=*/0, /*words=*/2880, /*copied=*/false}
+#define LAYER0_Q_EXCHANGE Exchange{/*id=*/1, /*offset=*/5760, /*words=*/4096, /*copied=*/false}
+#define LAYER0_K_EXCHANGE Exchange{/*id=*/2, /*offset=*/13952, /*words=*/512, /*copied=*/false}
+#define LAYER0_V_EXCHANGE Exchange{/*id=*/3, /*offset=*/14976, /*words=*/512, /*copied=*/false}
+#define LAYER0_PARTIALS_EXCHANGE Exchange{/*id=*/4, /*offset=*/16000, /*words=*/262144, /*copied=*/false}
+#define LAYER0_ATTENDED_EXCHANGE Exchange{/*id=*/5, /*offset=*/540288, /*words=*/4096, /*copied=*/false}
+#define LAYER0_O_PROJ_EXCHANGE Exchange{/*id=*/6, /*offset=*/548480, /*words=*/2880, /*copied=*/false}
+#define LAYER0_ROUTER_EXCHANGE Exchange{/*id=*/7, /*offset=*/554240, /*words=*/32, /*copied=*/false}
+#define LAYER0_GATE_UP_EXCHANGE Exchange{/*id=*/8, /*offset=*/554304, /*words=*/11520, /*copied=*/false}
+#define LAYER1_Q_EXCHANGE Exchange{/*id=*/9, /*offset=*/577344, /*words=*/4096, /*copied=*/false}
+#define LAYER1_K_EXCHANGE Exchange{/*id=*/10, /*offset=*/585536, /*words=*/512, /*copied=*/false}
+#define LAYER1_V_EXCHANGE Exchange{/*id=*/11, /*offset=*/586560, /*words=*/512, /*copied=*/false}
+#define LAYER1_PARTIALS_EXCHANGE Exchange{/*id=*/12, /*offset=*/587584, /*words=*/262144, /*copied=*/false}
+#define LAYER1_ATTENDED_EXCHANGE Exchange{/*id=*/13, /*offset=*/1111872, /*words=*/4096, /*copied=*/false}
+#define LAYER1_O_PROJ_EXCHANGE Exchange{/*id=*/14, /*offset=*/1120064, /*words=*/2880, /*copied=*/false}
+#define LAYER1_ROUTER_EXCHANGE Exchange{/*id=*/15, /*offset=*/1125824, /*words=*/32, /*copied=*/false}
+#define LAYER1_GATE_UP_EXCHANGE Exchange{/*id=*/16, /*offset=*/1125888, /*words=*/11520, /*copied=*/false}
+#define SHORTLIST_EXCHANGE Exchange{/*id=*/17, /*offset=*/1148928, /*words=*/1024, /*copied=*/false}
+#define VOTE_EXCHANGE Exchange{/*id=*/18, /*offset=*/1150976, /*words=*/8384, /*copied=*/false}
 
-// The vector that each region hands to the next.
-DEVICE Channel carry_out(Block& b) { return channel(b, CARRY_EXCHANGE, b.steps * (kLayers + 1) + b.region); }
-DEVICE Channel carry_in(Block& b) { return channel(b, CARRY_EXCHANGE, b.steps * (kLayers + 1) + b.region - 1); }
+// The residual, which each region hands to the next.
+DEVICE Channel residual_out(Block& b) { return channel(b, RESIDUAL_EXCHANGE, b.steps * (kLayers + 1) + b.region); }
+DEVICE Channel residual_in(Block& b) { return channel(b, RESIDUAL_EXCHANGE, b.steps * (kLayers + 1) + b.region - 1); }
 
 // `kogen verify` asks for every stored value.
 DEVICE void trace(Block& b, int offset, int width, int row, int column, float x) {
@@ -680,8 +682,8 @@ DEVICE void trace(Block& b, int offset, int width, int row, int column, float x)
 
 // ---- The weight stream ----
 //
-// Feeders bring the block's weights into the ring in the order in which they are used. They wait only for free
-// stages and, at experts, for the route. So they run ahead through exchanges, layers and tokens.
+// Producer warps copy the block's weights into the ring, in the order in which the consumer warps use them. They wait
+// only for an empty stage and, at experts, for the route. So they run ahead through exchanges, layers and tokens.
 
 // One projection's weights. A block takes its tiles a group at a time, and a group a chunk of columns at a time.
 struct Segment {
@@ -706,9 +708,13 @@ TABLE Segment kSegments[] = {
 // Each region's class, and its place in that class.
 struct Region { int kind, member; };
 TABLE Region kRegions[] = {
-    {0, 0}, {1, 0}, {2, 0}, {1, 1}, {2, 1}, {1, 2}, {2, 2}, {1, 3}, {2, 3}, {1, 4}, {2, 4}, {1, 5},
-    {2, 5}, {1, 6}, {2, 6}, {1, 7}, {2, 7}, {1, 8}, {2, 8}, {1, 9}, {2, 9}, {1, 10}, {2, 10}, {1, 11},
-    {2, 11}, {3, 0},
+    {/*kind=*/0, /*member=*/0}, {/*kind=*/1, /*member=*/0}, {/*kind=*/2, /*member=*/0}, {/*kind=*/1, /*member=*/1},
+    {/*kind=*/2, /*member=*/1}, {/*kind=*/1, /*member=*/2}, {/*kind=*/2, /*member=*/2}, {/*kind=*/1, /*member=*/3},
+    {/*kind=*/2, /*member=*/3}, {/*kind=*/1, /*member=*/4}, {/*kind=*/2, /*member=*/4}, {/*kind=*/1, /*member=*/5},
+    {/*kind=*/2, /*member=*/5}, {/*kind=*/1, /*member=*/6}, {/*kind=*/2, /*member=*/6}, {/*kind=*/1, /*member=*/7},
+    {/*kind=*/2, /*member=*/7}, {/*kind=*/1, /*member=*/8}, {/*kind=*/2, /*member=*/8}, {/*kind=*/1, /*member=*/9},
+    {/*kind=*/2, /*member=*/9}, {/*kind=*/1, /*member=*/10}, {/*kind=*/2, /*member=*/10}, {/*kind=*/1, /*member=*/11},
+    {/*kind=*/2, /*member=*/11}, {/*kind=*/3, /*member=*/0},
 };
 TABLE int kFirstSegment[] = {0, 0, 5, 10, 11};  // Of each class.
 
@@ -798,28 +804,29 @@ DEVICE void ask_host(Block& b, const Cursor& cursor, int& asked_at) {
   b.shared.cancelled = poll_host(b.launch.host_cancel);
 }
 
-// The bulk stream: a few threads ask for whole stages. The other feeders only bring registers for the consumers.
+// The TMA stream: a few threads start a TMA copy for each stage.
+// The other producer threads exist only to give their registers to the consumers.
 
 DEVICE void open_ring(Shared& shared) {
-  for (int stage = 0; stage < kRingStages; ++stage) signal_init(shared.landed[stage], 1), signal_init(shared.freed[stage], kWarps);
+  for (int stage = 0; stage < kRingStages; ++stage) signal_init(shared.full[stage], 1), signal_init(shared.empty[stage], kWarps);
   fence_copies();
 }
 
 // An arrival does not wait for a load from shared memory. Without this fence, a load that is stuck behind polls can be
 // overtaken by the copy that refills its stage.
 DEVICE void end_reads_of_stages() { fence_copies(); }
-DEVICE bool has_landed(Block& b, RingSlot slot) { return signal_try(b.shared.landed[slot.stage], slot.pass % 2); }
-DEVICE bool has_landed_already(Block& b, RingSlot slot) { return signal_test(b.shared.landed[slot.stage], slot.pass % 2); }
+DEVICE bool is_full(Block& b, RingState state) { return signal_try(b.shared.full[state.stage], state.pass % 2); }
+DEVICE bool is_full_already(Block& b, RingState state) { return signal_test(b.shared.full[state.stage], state.pass % 2); }
 
-template <int kCount> DEVICE void await_landings(Block& b, RingSlot first) {
-  bool landed;
-  Patience patience;
+template <int kCount> DEVICE void await_full(Block& b, RingState first) {
+  bool full;
+  Timeout timeout;
   do {
-    RingSlot slot = first;
-    landed = true;
+    RingState state = first;
+    full = true;
 #pragma unroll
-    for (int n = 0; n < kCount; ++n, slot.advance()) landed &= has_landed(b, slot);
-  } while (!landed && !patience.spent(b, kRingWait));
+    for (int n = 0; n < kCount; ++n, state.advance()) full &= is_full(b, state);
+  } while (!full && !timeout.expired(b, kRingWait));
 }
 
 // While the router decides, keep HBM busy with the weights that follow the experts.
@@ -835,12 +842,12 @@ DEVICE void prefetch_past_route(Block& b, Cursor ahead) {
 
 // One thread would take longer over a stage than memory does. So several take the stages in turn, each in a warp of its
 // own and with one copy in flight.
-static_assert(kCopiesInFlight + 2 <= kRouteHistory, "a feeder could miss a route's count");
+static_assert(kCopiesInFlight + 2 <= kRouteHistory, "a producer warp could miss a route's count");
 
-// Another feeder may have refilled the stage by now, and flipped `landed` back. But then it was freed, and it cannot be
-// freed again before this feeder's next copy.
-DEVICE void await_copy(Block& b, RingSlot slot) {
-  for (Patience patience; !has_landed(b, slot) && !signal_test(b.shared.freed[slot.stage], slot.pass % 2) && !patience.spent(b, kRingWait);) {}
+// Another producer may have refilled the stage by now, which flips its full barrier back. But then the empty barrier
+// has flipped too, and that cannot flip again before this producer's next copy.
+DEVICE void await_copy(Block& b, RingState state) {
+  for (Timeout timeout; !is_full(b, state) && !signal_test(b.shared.empty[state.stage], state.pass % 2) && !timeout.expired(b, kRingWait);) {}
 }
 
 DEVICE bool pass_stages(Block& b, Cursor& cursor, int count) {
@@ -853,24 +860,24 @@ DEVICE bool pass_stages(Block& b, Cursor& cursor, int count) {
   return true;
 }
 
-DEVICE void feed_ring(Block& b) {
+DEVICE void fill_ring(Block& b) {
   const int turn = b.warp - kWarps;
   if (b.lane > 0 || turn >= kCopiesInFlight || !has_weights(b)) return;
 
   Cursor next{b.shared.start};
-  RingSlot slot{turn}, last;
+  RingState state{turn}, last;
   bool in_flight = false;
   for (int asked_at = -1; pass_stages(b, next, in_flight ? kCopiesInFlight : turn + 1);) {
     const char* from = next.address(b);
     // The consumers bound this wait: their own waits are bounded, and they set `leaving` when they are done.
     bool free;
-    while (!(free = signal_try(b.shared.freed[slot.stage], ~slot.pass % 2)) && !b.shared.leaving) relax();
+    while (!(free = signal_try(b.shared.empty[state.stage], ~state.pass % 2)) && !b.shared.leaving) relax();
     if (!free) break;
 
     if (in_flight) await_copy(b, last);
-    copy_weights(b.shared.ring[slot.stage], from, next.bytes(), b.shared.landed[slot.stage]);
-    last = slot, in_flight = true;
-    if ((slot.stage += kCopiesInFlight) >= kRingStages) slot.stage -= kRingStages, ++slot.pass;
+    copy_weights(b.shared.ring[state.stage], from, next.bytes(), b.shared.full[state.stage]);
+    last = state, in_flight = true;
+    if ((state.stage += kCopiesInFlight) >= kRingStages) state.stage -= kRingStages, ++state.pass;
     if (turn == 0) ask_host(b, next, asked_at);
   }
   // Shared memory must outlive the copies that are bound for it.
@@ -901,7 +908,7 @@ template <int kColumns> DEVICE float look_up(const u16* table, int row, int colu
 struct StagePart { Words at[kWarpFragments]; };
 template <int kCount> DEVICE void take_stages(Block& b, StagePart* to) {
   begin_starving(b);
-  await_landings<kCount>(b, b.next_stage);
+  await_full<kCount>(b, b.next_stage);
   end_starving(b);
   const int own = b.next_stage.stage + (kCount == 1 ? 0 : b.lane);
 #pragma unroll
@@ -911,7 +918,7 @@ template <int kCount> DEVICE void take_stages(Block& b, StagePart* to) {
       to[n].at[i] = b.shared.ring[b.next_stage.stage][(b.warp * kWarpFragments + i) * kLanes + b.lane];
   end_reads_of_stages();
   sync_warp();  // Every lane has read the stages.
-  if (b.lane < kCount) signal_arrive(b.shared.freed[kCount == 1 || own < kRingStages ? own : own - kRingStages]);
+  if (b.lane < kCount) signal_arrive(b.shared.empty[kCount == 1 || own < kRingStages ? own : own - kRingStages]);
 }
 DEVICE StagePart take_stage(Block& b) {
   StagePart w;
@@ -982,7 +989,7 @@ template <int kWidth, int kChunk, int kPoll = kRows> struct Sweep {
     const auto wanted = [&](int row) { return row == 0 || (top + row < kRows && b.live(top + row)); };
     Received x{};
     u32 stale;
-    Patience patience;
+    Timeout timeout;
     do {
       stale = 0;
 #pragma unroll
@@ -996,7 +1003,7 @@ template <int kWidth, int kChunk, int kPoll = kRows> struct Sweep {
         for (int i = 0; i < 4; ++i)
           if (wanted(n / kChunkStages) && (kWidth == kPitch || clamped(n % kChunkStages) + i < kWidth))
             stale |= x.words[n / kChunkStages][n % kChunkStages].at[i] ^ from.tag;
-    } while (!tagged(stale ^ from.tag, from) && !patience.spent(b, from.id));
+    } while (!tagged(stale ^ from.tag, from) && !timeout.expired(b, from.id));
     mark_wait(b);
     return x;
   }
@@ -1010,11 +1017,11 @@ template <int kWidth, int kChunk, int kPoll = kRows> struct Sweep {
   DEVICE Words* operand(int stage, int fragment, int row) const {
     return b.shared.workspace + first_word + (((b.warp * kChunkStages + stage) * kWarpFragments + fragment) * kRows + row) * kParts;
   }
-  template <Narrow kType = kWeightType> DEVICE void store_operand(int row, int stage, Quad x) const {
+  template <Type16 kType = kWeightType> DEVICE void store_operand(int row, int stage, Quad x) const {
     x = clip(stage, x, 0.0f);
     u32* words = operand(stage, b.lane / (2 * kParts), row)[b.lane / 2 % kParts].at;
 #pragma unroll
-    for (int i = 0; i < 2; ++i) words[operand_word(b.lane % 2 * 2 + i)] = narrow<kType>(x.at[2 * i], x.at[2 * i + 1]);
+    for (int i = 0; i < 2; ++i) words[operand_word(b.lane % 2 * 2 + i)] = round_to<kType>(x.at[2 * i], x.at[2 * i + 1]);
   }
 
   DEVICE StagePart operand_part(int stage) const {
@@ -1082,22 +1089,22 @@ template <class Rule> struct Reduction {
 #pragma unroll
     for (int row = 0; row < kRows; ++row) at[row] = Rule::neutral();
   }
-  DEVICE void hand_over(Block& b, Scratch& scratch, int slot) const {
+  DEVICE void hand_over(Block& b, Scratch& scratch, int number) const {
 #pragma unroll
     for (int row = 0; row < kRows; ++row) {
       const float total = reduce_lanes<Rule>(at[row]);
-      if (b.lane == 0) scratch.reductions[slot][row][b.warp] = total;
+      if (b.lane == 0) scratch.reductions[number][row][b.warp] = total;
     }
   }
-  static DEVICE float total(const Scratch& scratch, int slot, int row) {
-    float total = scratch.reductions[slot][row][0];
+  static DEVICE float total(const Scratch& scratch, int number, int row) {
+    float total = scratch.reductions[number][row][0];
 #pragma unroll
-    for (int warp = 1; warp < kWarps; ++warp) total = Rule::join(total, scratch.reductions[slot][row][warp]);
+    for (int warp = 1; warp < kWarps; ++warp) total = Rule::join(total, scratch.reductions[number][row][warp]);
     return total;
   }
-  DEVICE void take_totals(const Scratch& scratch, int slot) {
+  DEVICE void take_totals(const Scratch& scratch, int number) {
 #pragma unroll
-    for (int row = 0; row < kRows; ++row) at[row] = total(scratch, slot, row);
+    for (int row = 0; row < kRows; ++row) at[row] = total(scratch, number, row);
   }
   // A register array indexed at run time would move to local memory.
   DEVICE float pick(int wanted) const {
@@ -1129,18 +1136,18 @@ struct Element {
 
 DEVICE float receive_one(Block& b, Channel from, int index) {
   u32 word;
-  for (Patience patience; !tagged(word = poll_word(from, index), from) && !patience.spent(b, from.id);) {}
+  for (Timeout timeout; !tagged(word = poll_word(from, index), from) && !timeout.expired(b, from.id);) {}
   return payload(word);
 }
 
-// ---- Narrow weights ----
+// ---- Quantised weights ----
 //
 // A piece has the codes of 4 fragments, each lane's together. A bundle has scales, and then the pieces that they serve;
 // a tile's last may lack pieces. A code widens to kType exactly.
 
 // Two numbers times one power of two, which `by` has in both halves. Subnormal numbers count.
-template <Narrow kType> DEVICE u32 scale_pair(u32 pair, u32 by) {
-  if constexpr (kType == Narrow::bf16) asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(pair) : "r"(by), "r"(0x80008000u));
+template <Type16 kType> DEVICE u32 scale_pair(u32 pair, u32 by) {
+  if constexpr (kType == Type16::bf16) asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(pair) : "r"(by), "r"(0x80008000u));
   else asm("mul.rn.f16x2 %0, %0, %1;" : "+r"(pair) : "r"(by));
   return pair;
 }
@@ -1153,7 +1160,7 @@ DEVICE void convert_e4m3(u32* to, u32 codes) {
 // A code's bits lie where a shift and a mask make a tiny bf16 of them. A scale serves 32 columns. It is the exponent of
 // a bf16 that leaves the weights kGain times too small.
 struct Mxfp4 {
-  static constexpr Narrow kType = Narrow::bf16;
+  static constexpr Type16 kType = Type16::bf16;
   static constexpr int kPacking = 4, kLaneWords = 1, kPieces = 1, kGroups = kFragmentColumns / 32;
   static constexpr float kGain = 0x1p32f;
   struct Bundle {
@@ -1190,9 +1197,9 @@ template <class Code> struct PlacePart {
   static_assert(kWarps % Code::kPieces == 0, "a stage has whole bundles");
   PiecePart<Code> at[Code::kPacking];
 
-  DEVICE void take(Block& b, bool landed = false) {
+  DEVICE void take(Block& b, bool full = false) {
     begin_starving(b);
-    if (!landed) await_landings<1>(b, b.next_stage);
+    if (!full) await_full<1>(b, b.next_stage);
     end_starving(b);
     const auto* first = (const typename Code::Bundle*)b.shared.ring[b.next_stage.stage] + u32(b.warp) / Code::kPieces;
 #pragma unroll
@@ -1202,7 +1209,7 @@ template <class Code> struct PlacePart {
 DEVICE void free_place(Block& b, int place) {
   end_reads_of_stages();
   sync_warp();  // Every lane has read it.
-  if (b.lane == 0) signal_arrive(b.shared.freed[place]);
+  if (b.lane == 0) signal_arrive(b.shared.empty[place]);
 }
 
 // A task's first places, which move to registers while its input is on its way.
@@ -1216,13 +1223,13 @@ template <class Code, int kCount> struct HeldPlaces {
   }
 };
 
-// A sweep whose operand meets narrow weights. Each chunk of a tile starts a new place.
-template <class Code, class Base> struct NarrowSweep : Base {
+// A sweep whose operand meets quantised weights. Each chunk of a tile starts a new place.
+template <class Code, class Base> struct QuantisedSweep : Base {
   using Base::b;
   using Base::chunk;
   using Base::kChunkStages;
   static constexpr int kPacking = lesser(Code::kPacking, kChunkStages), kPlaces = ceil_div(kChunkStages, kPacking);
-  static constexpr bool kScaled = Code::kType == Narrow::fp16;
+  static constexpr bool kScaled = Code::kType == Type16::fp16;
 
   DEVICE bool has_row() const { return row_of(b.lane) < kRows; }
   DEVICE int stages() const { return Base::kStages % kChunkStages ? lesser(kChunkStages, Base::kStages - chunk * kChunkStages) : kChunkStages; }
@@ -1285,12 +1292,12 @@ template <class Code, class Base> struct NarrowSweep : Base {
       if (has_row()) Base::kept(scratch, tile) = total;
     }
   }
-  // As a wide sweep's, where `done` counts places. Rows that are not `active` add nothing.
+  // Like Sweep::multiply, but `done` counts places. Rows that are not `active` add nothing.
   DEVICE void multiply(Scratch& scratch, int tiles, int done) const { multiply(scratch, tiles, done, chunk > 0, true); }
   DEVICE void multiply(Scratch& scratch, int tiles, int done, bool goes_on, bool active) const {
     const Operand x = take_operand();
     mark(b, done ? Phase::multiply : Phase::prepare);
-    bool landed = false;
+    bool full = false;
 #pragma unroll 1
     for (int tile = done / kPlaces; tile < tiles; ++tile) {
       Products total = goes_on && has_row() ? Base::kept(scratch, tile) : Products{};
@@ -1299,9 +1306,9 @@ template <class Code, class Base> struct NarrowSweep : Base {
         if (place > 0 && place * kPacking >= stages()) break;
         const int taken = b.next_stage.stage;
         PlacePart<Code> w;
-        w.take(b, landed);
+        w.take(b, full);
         b.next_stage.advance();
-        landed = has_landed_already(b, b.next_stage);  // The answer comes during the products.
+        full = is_full_already(b, b.next_stage);  // The answer comes during the products.
         total = with_place(total, x, place, w, active);
         free_place(b, taken);
       }
@@ -1405,7 +1412,7 @@ template <int kDim, bool kHalves> struct Head {
   template <class Place> DEVICE void store(u16* to, Values x, Place place) const {
 #pragma unroll
     for (int i = 0; i < kCount; ++i)
-      if (inside(i)) to[place(index(i))] = u16(narrow<Narrow::bf16>(x.at[i], 0.0f));
+      if (inside(i)) to[place(index(i))] = u16(round_to<Type16::bf16>(x.at[i], 0.0f));
     if (kDim % kFragmentColumns && kDim % kFragmentColumns + b.lane < kFragmentColumns) to[place(kDim + b.lane)] = 0;
   }
   DEVICE void store_query(u16* to, Values x) const { store(to, x, [](u32 i) { return query_place(i); }); }
@@ -1416,12 +1423,12 @@ template <int kDim, bool kHalves> struct Head {
 // All loads go out together, and then all tags are tested.
 template <class... Expected> DEVICE void await_heads(Block& b, Expected&... heads) {
   int late;
-  Patience patience;
+  Timeout timeout;
   do {
     (heads.ask(), ...);
     late = -1;
     ((late = late < 0 && heads.late() ? heads.from.id : late), ...);
-  } while (late >= 0 && !patience.spent(b, late));
+  } while (late >= 0 && !timeout.expired(b, late));
   sync_warp();
   mark(b, Phase::wait);
 }
@@ -1437,7 +1444,7 @@ template <class... Sums> DEVICE void add_sink(float sink, float& peak, float& ma
 template <int kBatch, class Index>
 DEVICE void await_pairs(Block& b, Channel from, Words (&parts)[kBatch], int first, int senders, u32 absent, Index index) {
   bool ready;
-  Patience patience;
+  Timeout timeout;
   do {
     ready = true;
 #pragma unroll
@@ -1447,7 +1454,7 @@ DEVICE void await_pairs(Block& b, Channel from, Words (&parts)[kBatch], int firs
     }
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) ready &= tagged(parts[i], from);
-  } while (!ready && !patience.spent(b, from.id));
+  } while (!ready && !timeout.expired(b, from.id));
 }
 
 // Joins the sharers' results for one element, in their order. Each comes with the logarithm of its mass.
@@ -1606,7 +1613,7 @@ template <class Task, int kSlices> struct AttentionJob {
       for (int j = 0; j < kParts; ++j) {
         Words key = take(held, lanes_page, kParts * c + j);
         if (const u32 age = newest - start - key_position(j, g); age < fresh) key = ((const Words*)workspace().keys[kRows == 1 ? 0 : age])[kParts * c + t];
-        inner_product<Narrow::bf16>(dots[j], x, key);
+        inner_product<Type16::bf16>(dots[j], x, key);
       }
     }
     Pack<8> scores;
@@ -1632,7 +1639,7 @@ template <class Task, int kSlices> struct AttentionJob {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const float low = fast_exp2(scores.at[2 * i] - peak), high = fast_exp2(scores.at[2 * i + 1] - peak);
-      weights.at[operand_word(i)] = narrow<Narrow::bf16>(low, high);
+      weights.at[operand_word(i)] = round_to<Type16::bf16>(low, high);
       mass += low + high;
       // Past the newest position lies anything, NaN included, which a weight of zero would not hide.
       const int age = newest - (start + 8 * t + 2 * i);
@@ -1657,7 +1664,7 @@ template <class Task, int kSlices> struct AttentionJob {
 #pragma unroll
         for (int j = 0; j < 4; ++j) values.at[j] = (values.at[j] & stored.at[j]) | (newer.at[j] & made.at[j]);
         Dots dots{};
-        inner_product<Narrow::bf16>(dots, weights, values);
+        inner_product<Type16::bf16>(dots, weights, values);
         const Products before = first || g >= lines() ? Products{} : kept[kParts * n];
         const Products sum = add(before, finish(dots), shrink);
         if (g < lines()) kept[kParts * n] = sum;
@@ -1859,20 +1866,20 @@ template <int kExperts, int kChosen> struct Router : Head<kExperts, false> {
 #pragma unroll
     for (int i = 0; i < kCount; ++i) keys.at[i] = inside(i) ? (mask.at[i] != 0.0f) << 16 | (0xffff - index(i)) : 0;
 #pragma unroll 1
-    for (int slot = 0; slot < kChosen; ++slot) {
+    for (int choice = 0; choice < kChosen; ++choice) {
       const u32 best = highest(keys);
 #pragma unroll
       for (int i = 0; i < kCount; ++i) keys.at[i] = keys.at[i] == best ? 0 : keys.at[i];
-      if (b.lane == 0) picked[slot] = ~best & 0xffff;
+      if (b.lane == 0) picked[choice] = ~best & 0xffff;
     }
     sync_warp();
   }
   DEVICE void weigh(float* to, const int* picked, const Values& weights) const {
 #pragma unroll
-    for (int slot = 0; slot < kChosen; ++slot)
+    for (int choice = 0; choice < kChosen; ++choice)
 #pragma unroll
       for (int i = 0; i < kCount; ++i)
-        if (index(i) == picked[slot]) to[slot] = weights.at[i];
+        if (index(i) == picked[choice]) to[choice] = weights.at[i];
     sync_warp();
   }
 };
@@ -1882,7 +1889,7 @@ template <int kExperts, int kChosen> struct Router : Head<kExperts, false> {
 // A step streams each expert that any of its rows chose, once, lowest first. A row's sums take its own experts in that
 // order, and nothing of the others, so its bits do not depend on its neighbours.
 
-// Lists the rows' picks without repeats, and tells the feeders.
+// Lists the rows' picks without repeats, and tells the producer warps.
 template <int kChosen> DEVICE void announce_route(Block& b) {
   Routing& routing = b.shared.routing;
   const int own = b.thread / kChosen * kMostChosen + b.thread % kChosen;
@@ -1893,7 +1900,7 @@ template <int kChosen> DEVICE void announce_route(Block& b) {
     bool first = true;
     for (int n = 0; has_one && n < b.thread; ++n) first &= routing.picked[n / kChosen * kMostChosen + n % kChosen] != expert;
     if (has_one) routing.first[own] = first;
-    for (int n = b.thread; n < kPicks * kRows; n += kConsumers) routing.slots[n] = -1;
+    for (int n = b.thread; n < kPicks * kRows; n += kConsumers) routing.choices[n] = -1;
     sync_consumers();
   }
   if (has_one) {
@@ -1901,7 +1908,7 @@ template <int kChosen> DEVICE void announce_route(Block& b) {
     for (int n = 0; n < kRows * kChosen; ++n)
       if (const int other = n / kChosen * kMostChosen + n % kChosen; kRows == 1 || routing.first[other]) ++count, place += routing.picked[other] < expert;
     if (kRows == 1 || routing.first[own]) routing.experts[place] = expert;
-    routing.slots[place * kRows + b.thread / kChosen] = b.thread % kChosen;
+    routing.choices[place * kRows + b.thread / kChosen] = b.thread % kChosen;
     if (b.thread == 0) routing.counts[b.routes % kRouteHistory] = count;
   }
   sync_consumers();
@@ -1916,23 +1923,23 @@ template <int kChosen> DEVICE void trace_route(Block& b, int offset, int row) {
   trace(b, offset, 2 * kChosen, row, kChosen + b.lane, b.shared.routing.weights[row * kMostChosen + b.lane]);
 }
 
-// A tile among those of all streamed experts, as one row sees it. `slot` is -1 if the row did not choose its expert.
+// A tile among those of all streamed experts, as one row sees it. `choice` is -1 if the row did not choose its expert.
 struct ExpertTile {
-  int expert, slot, tile;
+  int expert, choice, tile;
 
   DEVICE ExpertTile(const Block& b, int number, int tiles, int row) : tile(number % tiles) {
     const int place = lesser(number / tiles, kPicks - 1);
-    expert = b.shared.routing.experts[place], slot = b.shared.routing.slots[place * kRows + row];
+    expert = b.shared.routing.experts[place], choice = b.shared.routing.choices[place * kRows + row];
   }
-  DEVICE float weight(const Block& b, int row) const { return b.shared.routing.weights[row * kMostChosen + slot]; }
+  DEVICE float weight(const Block& b, int row) const { return b.shared.routing.weights[row * kMostChosen + choice]; }
 };
 
 // One element of the weighted sum of a row's experts' vectors.
 template <int kChosen> DEVICE float mixed(const Block& b, const float* element, int pitch, int row) {
   float total = 0.0f;
 #pragma unroll
-  for (int slot = row * kMostChosen; slot < row * kMostChosen + kChosen; ++slot)
-    total += b.shared.routing.weights[slot] * element[b.shared.routing.picked[slot] * pitch];
+  for (int choice = row * kMostChosen; choice < row * kMostChosen + kChosen; ++choice)
+    total += b.shared.routing.weights[choice] * element[b.shared.routing.picked[choice] * pitch];
   return total;
 }
 
@@ -1955,7 +1962,7 @@ template <int kWidth, int kChunk> DEVICE void multiply_expert(const Sweep<kWidth
   sync_warp();  // The next operand may overwrite this one.
   mark_products(b);
 }
-template <class Code, class Base> DEVICE void multiply_expert(const NarrowSweep<Code, Base>& sweep, Scratch& scratch, int tiles, bool goes_on, bool active) {
+template <class Code, class Base> DEVICE void multiply_expert(const QuantisedSweep<Code, Base>& sweep, Scratch& scratch, int tiles, bool goes_on, bool active) {
   sweep.multiply(scratch, tiles, 0, goes_on, active);
 }
 
@@ -1967,19 +1974,19 @@ template <class Part, int kTogether, int kChosen> struct Mixture {
   Channel from;
   int count;
 
-  DEVICE int slot(int place, int row) const { return place < count && b.live(row) ? b.shared.routing.slots[place * kRows + row] : -1; }
+  DEVICE int choice(int place, int row) const { return place < count && b.live(row) ? b.shared.routing.choices[place * kRows + row] : -1; }
   DEVICE Part part(int chunk, int n) const { return {b, chunk, n * Part::kOperandWords}; }
 
   DEVICE void gather(int first, int chunk) const {
     const Part sweep = part(chunk, 0);
     Words words[kTogether * kRows][kChunk];
     u32 stale;
-    Patience patience;
+    Timeout timeout;
     do {
       stale = 0;
 #pragma unroll
       for (int n = 0; n < kTogether * kRows; ++n) {
-        const int own = slot(first + n / kRows, n % kRows);
+        const int own = choice(first + n / kRows, n % kRows);
 #pragma unroll
         for (int stage = 0; stage < kChunk; ++stage) {
           words[n][stage] = {from.tag, from.tag, from.tag, from.tag};
@@ -1991,7 +1998,7 @@ template <class Part, int kTogether, int kChosen> struct Mixture {
 #pragma unroll
         for (int i = 0; i < 4; ++i)
           if (kWidth == Part::kPitch || sweep.column(n % kChunk) + i < kWidth) stale |= words[n / kChunk][n % kChunk].at[i] ^ from.tag;
-    } while (!tagged(stale ^ from.tag, from) && !patience.spent(b, from.id));
+    } while (!tagged(stale ^ from.tag, from) && !timeout.expired(b, from.id));
     mark_wait(b);
 #pragma unroll
     for (int n = 0; n < kTogether * kRows * kChunk; ++n) {
@@ -2009,7 +2016,7 @@ template <class Part, int kTogether, int kChosen> struct Mixture {
         gather(first, chunk);
 #pragma unroll 1
         for (int n = 0; n < kTogether && first + n < count; ++n)
-          multiply_expert(part(chunk, n), scratch, tiles, first + n + chunk > 0, slot(first + n, lesser(row_of(b.lane), kRows - 1)) >= 0);
+          multiply_expert(part(chunk, n), scratch, tiles, first + n + chunk > 0, choice(first + n, lesser(row_of(b.lane), kRows - 1)) >= 0);
       }
   }
 };
@@ -2141,7 +2148,7 @@ struct Sampler {
   // Joins a warp's ballot with those of the same warp of every block, in the same order everywhere.
   template <class Rule> DEVICE Ballot across_blocks(Ballot own) const {
     constexpr int kTurns = ceil_div(kBlocks, kLanes);
-    const Channel box = wide_channel(b, VOTE_EXCHANGE, b.votes);
+    const Channel box = pair_channel(b, VOTE_EXCHANGE, b.votes);
     const int first = 2 * b.warp * kBlocks;
     // A block that gave up a wait has made garbage. It keeps silent, so no token can rest on it.
     if (b.lane == 0 && !b.shared.failed) {
@@ -2150,7 +2157,7 @@ struct Sampler {
     }
     Words words[2 * kTurns];
     bool ready;
-    Patience patience;
+    Timeout timeout;
     do {
       ready = true;
 #pragma unroll
@@ -2158,7 +2165,7 @@ struct Sampler {
         words[i] = poll_two(box, first + 2 * lesser(i / 2 * kLanes + b.lane, kBlocks - 1) + i % 2);
 #pragma unroll
       for (int i = 0; i < 2 * kTurns; ++i) ready &= tagged(words[i], box);
-    } while (!ready && !patience.spent(b, box.id));
+    } while (!ready && !timeout.expired(b, box.id));
     Ballot all = Rule::neutral();
 #pragma unroll
     for (int turn = 0; turn < kTurns; ++turn) {
@@ -2244,7 +2251,7 @@ struct Sampler {
   // The `count` tokens of rank `floor` or more, of which earlier blocks have `before`.
   struct Cut { u32 floor; int count, before; };
 
-  // Narrows the vocabulary to the top k tokens and any tied with the last of them, or to a shortlist that has those.
+  // Limits the vocabulary to the top k tokens and any tied with the last of them, or to a shortlist that has those.
   // Each warp tries one pivot a round.
   DEVICE Cut top_k_cut(float top, u32& flags) const {
     Cut cut = {0, kVocabulary, lesser(mine.begin, kVocabulary)};
@@ -2273,12 +2280,12 @@ struct Sampler {
   // One round: every block gets the whole shortlist, a token a thread, and applies the filters and the draw to it.
   // Masses are integers, so the order of the list changes nothing.
   DEVICE Ballot draw_from_shortlist(Cut cut, float top) const {
-    const Channel list = wide_channel(b, SHORTLIST_EXCHANGE, b.votes);
+    const Channel list = pair_channel(b, SHORTLIST_EXCHANGE, b.votes);
     for (int id = mine.begin + b.thread; id < mine.end && !b.shared.failed; id += kConsumers)
       if (const float logit = load_own(logits + id); rank_of(logit) >= cut.floor)
         publish_two(list, cut.before + count_up_shared(b.shared.listed), as_bits(logit), id);
     Words own;
-    for (Patience patience; !tagged(own = poll_two(list, lesser(b.thread, cut.count - 1)), list) && !patience.spent(b, list.id);) {}
+    for (Timeout timeout; !tagged(own = poll_two(list, lesser(b.thread, cut.count - 1)), list) && !timeout.expired(b, list.id);) {}
     const float logit = as_float(own.at[0]), temperature = how.temperature;
     const u32 rank = rank_of(logit), mass = fast_exp2((logit - top) * kLog2E / temperature) * (0x1p31f / kConsumers);
 
@@ -2359,7 +2366,7 @@ DEVICE void prologue_embed_tokens(Block& b) {
     if (const int column = (first + element.tile) * kTileRows + element.offset;
         element.tile < tiles && column < 2880) {
       const float result = look_up<2880>(b.weights<u16>(0, 0), b.tokens(row), column);
-      publish(carry_out(b), row * 2880 + column, result);
+      publish(residual_out(b), row * 2880 + column, result);
       element.kept(b, 0, mine, column) = result;
       trace(b, 0, 2880, row, column, result);
     }
@@ -2374,7 +2381,7 @@ DEVICE void run_prologue(Block& b) {
 
 // ---- Tasks: layers 0,2,4,6,8,10,12,14,16,18,20,22 ----
 
-// sum0 = sum(carry * carry); operand = carry * input_layernorm
+// sum0 = sum(residual * residual); operand = residual * input_layernorm
 // q = dot0 * rsqrt(sum0 * 0.0003472222 + 1e-05) + q_proj_bias
 // k = dot0 * rsqrt(sum0 * 0.0003472222 + 1e-05) + k_proj_bias
 // v = dot0 * rsqrt(sum0 * 0.0003472222 + 1e-05) + v_proj_bias
@@ -2391,12 +2398,12 @@ DEVICE void layer0_q_k_v(Block& b) {
   const Sweep0 sweep0{b, 0};
   const auto w_input_layernorm = sweep0.load(b.weights<float>(1158266880, 11776));
   pause_since(began);
-  const auto x_carry = sweep0.receive(carry_in(b));
+  const auto x_residual = sweep0.receive(residual_in(b));
 #pragma unroll
   for (int row = 0; row < kRows; ++row)
 #pragma unroll
     for (int stage = 0; stage < Sweep0::kChunkStages; ++stage) {
-      const auto t0 = x_carry.at(row, stage);
+      const auto t0 = x_residual.at(row, stage);
       sweep0.accumulate<Sum>(sum0.at[row], stage, t0 * t0);
       sweep0.store_operand(row, stage, t0 * w_input_layernorm.at[stage]);
     }
@@ -2468,11 +2475,11 @@ struct Layer0Attention {
     publish(channel(b, LAYER0_ATTENDED_EXCHANGE, b.uses), row * 4096 + column, result);
     trace(b, 64320, 4096, row, column, result);
   }
-  static DEVICE Channel partials(Block& b) { return wide_channel(b, LAYER0_PARTIALS_EXCHANGE, b.uses); }
+  static DEVICE Channel partials(Block& b) { return pair_channel(b, LAYER0_PARTIALS_EXCHANGE, b.uses); }
 };
 
 // operand = attended
-// o_proj = carry + (dot0 + o_proj_bias)
+// o_proj = residual + (dot0 + o_proj_bias)
 DEVICE void layer0_o_proj(Block& b) {
   constexpr int kTiles = 360, kGroupTiles = 3, kMatrices = 1;
   const Range mine = share_of(kTiles, b.index);
@@ -2595,7 +2602,7 @@ DEVICE void layer0_gate_up(Block& b) {
   constexpr int kHeld = 0;
   const HeldPlaces<Mxfp4, kHeld> held(b);
 
-  using Sweep0 = NarrowSweep<Mxfp4, Sweep<2880, 3>>;
+  using Sweep0 = QuantisedSweep<Mxfp4, Sweep<2880, 3>>;
   Reduction<Sum> sum0;
   const Sweep0 sweep0{b, 0};
   const auto w_post_attention_layernorm = sweep0.load(b.weights<float>(1795811328, 11776));
@@ -2622,12 +2629,12 @@ DEVICE void layer0_gate_up(Block& b) {
     const Element element(b);
     const int row = element.row;
     const ExpertTile own(b, first + element.tile, kTiles, row);
-    if (const int column = own.tile * kTileRows + element.offset; element.tile < tiles && own.slot >= 0 && column < 2880) {
+    if (const int column = own.tile * kTileRows + element.offset; element.tile < tiles && own.choice >= 0 && column < 2880) {
       const auto t0 = op::rsqrt(sum0.total(scratch, 0, row) * 0.00034722223f + 1e-05f);
       const auto t1 = op::minimum(element.dot(scratch, kMatrices, 1) * t0 + b.weights<float>(1802692608, 376832)[own.expert * 2944 + column], 7.0f);
       const float result = (op::maximum(op::minimum(element.dot(scratch, kMatrices, 0) * t0 + b.weights<float>(1798170624, 376832)[own.expert * 2944 + column], 7.0f), -7.0f) + 1.0f) * (t1 * op::sigmoid(t1 * 1.702f)) * own.weight(b, row);
-      publish(channel(b, LAYER0_GATE_UP_EXCHANGE, b.uses), (row * 4 + own.slot) * 2880 + column, result);
-      trace(b, 148512, 11520, row, own.slot * 2880 + column, result);
+      publish(channel(b, LAYER0_GATE_UP_EXCHANGE, b.uses), (row * 4 + own.choice) * 2880 + column, result);
+      trace(b, 148512, 11520, row, own.choice * 2880 + column, result);
     }
     sync_warp();
     mark(b, Phase::finish);
@@ -2645,7 +2652,7 @@ DEVICE void layer0_down_proj(Block& b) {
   for (int first = mine.begin; first < mine.end; first += kGroupTiles) {
     const int tiles = lesser(kGroupTiles, mine.end - first);
     Scratch& scratch = b.next_scratch();
-    const Mixture<NarrowSweep<Mxfp4, Sweep<2880, 3>>, 4, 4> mixture{b, channel(b, LAYER0_GATE_UP_EXCHANGE, b.uses), streamed_experts(b)};
+    const Mixture<QuantisedSweep<Mxfp4, Sweep<2880, 3>>, 4, 4> mixture{b, channel(b, LAYER0_GATE_UP_EXCHANGE, b.uses), streamed_experts(b)};
     mixture.multiply(scratch, tiles);
     sync_consumers();
     mark(b, Phase::barrier);
@@ -2655,7 +2662,7 @@ DEVICE void layer0_down_proj(Block& b) {
     if (const int column = (first + element.tile) * kTileRows + element.offset;
         element.tile < tiles && column < 2880) {
       const float result = element.kept(b, 24, mine, column) + (element.dot(scratch, kMatrices, 0) + mixed<4>(b, b.weights<float>(5266532352, 376832) + column, 2944, row));
-      publish(carry_out(b), row * 2880 + column, result);
+      publish(residual_out(b), row * 2880 + column, result);
       element.kept(b, 0, mine, column) = result;
       trace(b, 286752, 2880, row, column, result);
     }
@@ -2677,7 +2684,7 @@ DEVICE void run_layer0(Block& b) {
 
 // ---- Tasks: layers 1,3,5,7,9,11,13,15,17,19,21,23 ----
 
-// sum0 = sum(carry * carry); operand = carry * input_layernorm2
+// sum0 = sum(residual * residual); operand = residual * input_layernorm2
 // q = dot0 * rsqrt(sum0 * 0.0003472222 + 1e-05) + q_proj_bias2
 // k = dot0 * rsqrt(sum0 * 0.0003472222 + 1e-05) + k_proj_bias2
 // v = dot0 * rsqrt(sum0 * 0.0003472222 + 1e-05) + v_proj_bias2
@@ -2694,12 +2701,12 @@ DEVICE void layer1_q_k_v(Block& b) {
   const Sweep0 sweep0{b, 0};
   const auto w_input_layernorm2 = sweep0.load(b.weights<float>(7000713216, 11776));
   pause_since(began);
-  const auto x_carry = sweep0.receive(carry_in(b));
+  const auto x_residual = sweep0.receive(residual_in(b));
 #pragma unroll
   for (int row = 0; row < kRows; ++row)
 #pragma unroll
     for (int stage = 0; stage < Sweep0::kChunkStages; ++stage) {
-      const auto t0 = x_carry.at(row, stage);
+      const auto t0 = x_residual.at(row, stage);
       sweep0.accumulate<Sum>(sum0.at[row], stage, t0 * t0);
       sweep0.store_operand(row, stage, t0 * w_input_layernorm2.at[stage]);
     }
@@ -2771,11 +2778,11 @@ struct Layer1Attention {
     publish(channel(b, LAYER1_ATTENDED_EXCHANGE, b.uses), row * 4096 + column, result);
     trace(b, 382752, 4096, row, column, result);
   }
-  static DEVICE Channel partials(Block& b) { return wide_channel(b, LAYER1_PARTIALS_EXCHANGE, b.uses); }
+  static DEVICE Channel partials(Block& b) { return pair_channel(b, LAYER1_PARTIALS_EXCHANGE, b.uses); }
 };
 
 // operand = attended
-// o_proj = carry + (dot0 + o_proj_bias2)
+// o_proj = residual + (dot0 + o_proj_bias2)
 DEVICE void layer1_o_proj(Block& b) {
   constexpr int kTiles = 360, kGroupTiles = 3, kMatrices = 1;
   const Range mine = share_of(kTiles, b.index);
@@ -2898,7 +2905,7 @@ DEVICE void layer1_gate_up(Block& b) {
   constexpr int kHeld = 0;
   const HeldPlaces<Mxfp4, kHeld> held(b);
 
-  using Sweep0 = NarrowSweep<Mxfp4, Sweep<2880, 3>>;
+  using Sweep0 = QuantisedSweep<Mxfp4, Sweep<2880, 3>>;
   Reduction<Sum> sum0;
   const Sweep0 sweep0{b, 0};
   const auto w_post_attention_layernorm2 = sweep0.load(b.weights<float>(7638257664, 11776));
@@ -2925,12 +2932,12 @@ DEVICE void layer1_gate_up(Block& b) {
     const Element element(b);
     const int row = element.row;
     const ExpertTile own(b, first + element.tile, kTiles, row);
-    if (const int column = own.tile * kTileRows + element.offset; element.tile < tiles && own.slot >= 0 && column < 2880) {
+    if (const int column = own.tile * kTileRows + element.offset; element.tile < tiles && own.choice >= 0 && column < 2880) {
       const auto t0 = op::rsqrt(sum0.total(scratch, 0, row) * 0.00034722223f + 1e-05f);
       const auto t1 = op::minimum(element.dot(scratch, kMatrices, 1) * t0 + b.weights<float>(7645138944, 376832)[own.expert * 2944 + column], 7.0f);
       const float result = (op::maximum(op::minimum(element.dot(scratch, kMatrices, 0) * t0 + b.weights<float>(7640616960, 376832)[own.expert * 2944 + column], 7.0f), -7.0f) + 1.0f) * (t1 * op::sigmoid(t1 * 1.702f)) * own.weight(b, row);
-      publish(channel(b, LAYER1_GATE_UP_EXCHANGE, b.uses), (row * 4 + own.slot) * 2880 + column, result);
-      trace(b, 466944, 11520, row, own.slot * 2880 + column, result);
+      publish(channel(b, LAYER1_GATE_UP_EXCHANGE, b.uses), (row * 4 + own.choice) * 2880 + column, result);
+      trace(b, 466944, 11520, row, own.choice * 2880 + column, result);
     }
     sync_warp();
     mark(b, Phase::finish);
@@ -2948,7 +2955,7 @@ DEVICE void layer1_down_proj(Block& b) {
   for (int first = mine.begin; first < mine.end; first += kGroupTiles) {
     const int tiles = lesser(kGroupTiles, mine.end - first);
     Scratch& scratch = b.next_scratch();
-    const Mixture<NarrowSweep<Mxfp4, Sweep<2880, 3>>, 4, 4> mixture{b, channel(b, LAYER1_GATE_UP_EXCHANGE, b.uses), streamed_experts(b)};
+    const Mixture<QuantisedSweep<Mxfp4, Sweep<2880, 3>>, 4, 4> mixture{b, channel(b, LAYER1_GATE_UP_EXCHANGE, b.uses), streamed_experts(b)};
     mixture.multiply(scratch, tiles);
     sync_consumers();
     mark(b, Phase::barrier);
@@ -2958,7 +2965,7 @@ DEVICE void layer1_down_proj(Block& b) {
     if (const int column = (first + element.tile) * kTileRows + element.offset;
         element.tile < tiles && column < 2880) {
       const float result = element.kept(b, 24, mine, column) + (element.dot(scratch, kMatrices, 0) + mixed<4>(b, b.weights<float>(11108978688, 376832) + column, 2944, row));
-      publish(carry_out(b), row * 2880 + column, result);
+      publish(residual_out(b), row * 2880 + column, result);
       element.kept(b, 0, mine, column) = result;
       trace(b, 605184, 2880, row, column, result);
     }
@@ -2980,7 +2987,7 @@ DEVICE void run_layer1(Block& b) {
 
 // ---- Tasks: epilogue ----
 
-// sum0 = sum(carry * carry); operand = carry * norm
+// sum0 = sum(residual * residual); operand = residual * norm
 // logits = dot0 * rsqrt(sum0 * 0.0003472222 + 1e-05)
 DEVICE void epilogue_head(Block& b) {
   constexpr int kTiles = 25136, kGroupTiles = 16, kMatrices = 1;
@@ -2995,12 +3002,12 @@ DEVICE void epilogue_head(Block& b) {
   const Sweep0 sweep0{b, 0};
   const auto w_norm = sweep0.load(b.weights<float>(12843159552, 0));
   pause_since(began);
-  const auto x_carry = sweep0.receive(carry_in(b));
+  const auto x_residual = sweep0.receive(residual_in(b));
 #pragma unroll
   for (int row = 0; row < kRows; ++row)
 #pragma unroll
     for (int stage = 0; stage < Sweep0::kChunkStages; ++stage) {
-      const auto t0 = x_carry.at(row, stage);
+      const auto t0 = x_residual.at(row, stage);
       sweep0.accumulate<Sum>(sum0.at[row], stage, t0 * t0);
       sweep0.store_operand(row, stage, t0 * w_norm.at[stage]);
     }
@@ -3110,8 +3117,8 @@ KERNEL(generate, kThreads, Launch) {
   }
   sync_block();
   if (b.warp >= kWarps) {
-    resize_registers<kLaunchRegisters, kFeederRegisters>();
-    return feed_ring(b);
+    resize_registers<kLaunchRegisters, kProducerRegisters>();
+    return fill_ring(b);
   }
   resize_registers<kLaunchRegisters, kRegisters>();
 
@@ -3119,4 +3126,4 @@ KERNEL(generate, kThreads, Launch) {
   serve(b);
   if (thread == 0) b.shared.leaving = 1;
 }
-// kogen-sha256:a683462a88f77c4feb6600211c81114d19ee07006f27f7d3932026711af232b9
+// kogen-sha256:e3fad3b230b998d5ecc784ba1eec19233b7a73a3f83e2a1d1f06d0c17ab4fc65

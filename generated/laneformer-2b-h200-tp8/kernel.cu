@@ -20,9 +20,9 @@ struct alignas(16) Words { u32 at[4]; };
 struct alignas(8) Pair { float at[2]; };
 struct alignas(4 * kLaneDots) Products { float at[kLaneDots]; };
 
-enum class Narrow { bf16, fp16 };
+enum class Type16 { bf16, fp16 };
 
-// ---- CUDA prelude: everything below it is the same for every vendor ----
+// ---- CUDA prelude: the card's instructions, under the names that the rest of the file uses ----
 
 #define DEVICE __device__ __forceinline__
 #define TABLE __constant__ const
@@ -76,20 +76,20 @@ DEVICE float fast_exp2(float x) {
 DEVICE float fast_rsqrt(float x) { return rsqrtf(x); }
 
 // Two floats rounded to nearest, the first in the low half.
-template <Narrow kType> DEVICE u32 narrow(float low, float high) {
+template <Type16 kType> DEVICE u32 round_to(float low, float high) {
   u32 pair;
-  if constexpr (kType == Narrow::bf16) asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  if constexpr (kType == Type16::bf16) asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
   else asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
   return pair;
 }
-template <Narrow kType> DEVICE float widen(u16 bits) {
+template <Type16 kType> DEVICE float widen(u16 bits) {
   float x = as_float(u32(bits) << 16);
-  if constexpr (kType == Narrow::fp16) asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(bits));
+  if constexpr (kType == Type16::fp16) asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(bits));
   return x;
 }
 
 // Polls are relaxed loads at device scope, so they go to L2; L1 is not coherent between SMs. A 16-byte load is not
-// one atomic unit, which is why every 32-bit word (or 64-bit word, for `poll_wide`) has a tag of its own.
+// one atomic unit, which is why every 32-bit word (or 64-bit word, for `poll_pairs`) has a tag of its own.
 DEVICE u32 poll_word(const u32* from, int at) {
   u32 word;
   asm volatile("ld.relaxed.gpu.global.u32 %0, [%1];" : "=r"(word) : "l"(from + at) : "memory");
@@ -101,7 +101,7 @@ DEVICE Words poll(const u32* from, int at) {
                : "=r"(w.at[0]), "=r"(w.at[1]), "=r"(w.at[2]), "=r"(w.at[3]) : "l"(from + at) : "memory");
   return w;
 }
-DEVICE Words poll_wide(const u32* from, int at) {
+DEVICE Words poll_pairs(const u32* from, int at) {
   u64 a, b;
   asm volatile("ld.relaxed.gpu.global.v2.u64 { %0, %1 }, [%2];" : "=l"(a), "=l"(b) : "l"(from + at) : "memory");
   return {u32(a), u32(a >> 32), u32(b), u32(b >> 32)};
@@ -116,7 +116,7 @@ DEVICE u32 poll_host(const u32* from) {
 DEVICE void publish_word(u32* to, int at, u32 word) {
   asm volatile("st.relaxed.gpu.global.u32 [%0], %1;" ::"l"(to + at), "r"(word) : "memory");
 }
-DEVICE void publish_wide(u32* to, int at, Words w) {
+DEVICE void publish_pairs(u32* to, int at, Words w) {
   asm volatile("st.relaxed.gpu.global.v2.u64 [%0], { %1, %2 };"
                ::"l"(to + at), "l"(u64(w.at[1]) << 32 | w.at[0]), "l"(u64(w.at[3]) << 32 | w.at[2]) : "memory");
 }
@@ -135,7 +135,7 @@ DEVICE u32 poll_peer(const u32* from, int at) {
   asm volatile("ld.relaxed.sys.global.u32 %0, [%1];" : "=r"(word) : "l"(from + at) : "memory");
   return word;
 }
-DEVICE Words poll_wide_peer(const u32* from, int at) {
+DEVICE Words poll_pairs_peer(const u32* from, int at) {
   u64 a, b;
   asm volatile("ld.relaxed.sys.global.v2.u64 { %0, %1 }, [%2];" : "=l"(a), "=l"(b) : "l"(from + at) : "memory");
   return {u32(a), u32(a >> 32), u32(b), u32(b >> 32)};
@@ -143,7 +143,7 @@ DEVICE Words poll_wide_peer(const u32* from, int at) {
 DEVICE void publish_peer(u32* to, int at, u32 word) {
   asm volatile("st.relaxed.sys.global.u32 [%0], %1;" ::"l"(to + at), "r"(word) : "memory");
 }
-DEVICE void publish_wide_peer(u32* to, int at, Words w) {
+DEVICE void publish_pairs_peer(u32* to, int at, Words w) {
   asm volatile("st.relaxed.sys.global.v2.u64 [%0], { %1, %2 };"
                ::"l"(to + at), "l"(u64(w.at[1]) << 32 | w.at[0]), "l"(u64(w.at[3]) << 32 | w.at[2]) : "memory");
 }
@@ -181,7 +181,7 @@ struct alignas(8) Signal { u64 state; };
 DEVICE void signal_init(Signal& signal, int arrivals) {
   asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(&signal)), "r"(arrivals) : "memory");
 }
-// Orders the thread's accesses to shared memory before any later bulk copy.
+// Orders the thread's accesses to shared memory before any later TMA copy.
 DEVICE void fence_copies() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 DEVICE void signal_arrive(Signal& signal) {
   asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(&signal)) : "memory");
@@ -200,14 +200,14 @@ DEVICE bool signal_test(Signal& signal, u32 parity) {
   return over;
 }
 // Weights are read once a token, so they leave L2 first, and the KV cache and the exchanges stay.
-DEVICE void copy_weights(void* to, const void* from, u32 bytes, Signal& landed) {
+DEVICE void copy_weights(void* to, const void* from, u32 bytes, Signal& full) {
   u64 policy;
   asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
   asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;"
-               ::"r"(shared_address(&landed)), "r"(bytes) : "memory");
+               ::"r"(shared_address(&full)), "r"(bytes) : "memory");
   asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
                " [%0], [%1], %2, [%3], %4;"
-               ::"r"(shared_address(to)), "l"(from), "r"(bytes), "r"(shared_address(&landed)), "l"(policy) : "memory");
+               ::"r"(shared_address(to)), "l"(from), "r"(bytes), "r"(shared_address(&full)), "l"(policy) : "memory");
 }
 DEVICE void prefetch_to_l2(const void* from, u32 bytes) {
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
@@ -226,19 +226,19 @@ struct Dots { float upper[4], lower[4]; };
 // Where `x` holds its nth pair of columns.
 DEVICE constexpr int operand_word(int pair) { return pair % 2 * 2 + pair / 2; }
 
-template <Narrow kType> DEVICE void mma(float (&sum)[4], Words x, u32 w0, u32 w1) {
-  if constexpr (kType == Narrow::bf16)
+template <Type16 kType> DEVICE void mma(float (&sum)[4], Words x, u32 w0, u32 w1) {
+  if constexpr (kType == Type16::bf16)
     asm volatile("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32"
         " { %0, %1, %2, %3 }, { %4, %5, %6, %7 }, { %8, %9 }, { %0, %1, %2, %3 };"
         : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])
         : "r"(x.at[0]), "r"(x.at[1]), "r"(x.at[2]), "r"(x.at[3]), "r"(w0), "r"(w1));
-  if constexpr (kType == Narrow::fp16)
+  if constexpr (kType == Type16::fp16)
     asm volatile("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32"
         " { %0, %1, %2, %3 }, { %4, %5, %6, %7 }, { %8, %9 }, { %0, %1, %2, %3 };"
         : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])
         : "r"(x.at[0]), "r"(x.at[1]), "r"(x.at[2]), "r"(x.at[3]), "r"(w0), "r"(w1));
 }
-template <Narrow kType> DEVICE void inner_product(Dots& dots, Words x, Words w) {
+template <Type16 kType> DEVICE void inner_product(Dots& dots, Words x, Words w) {
   mma<kType>(dots.upper, x, w.at[0], w.at[1]);
   mma<kType>(dots.lower, x, w.at[2], w.at[3]);
 }
@@ -247,11 +247,11 @@ DEVICE Products finish(const Dots& dots) { return {dots.upper[0] + dots.lower[2]
 // ---- The schedule ----
 
 constexpr int kLayers = 15, kVocabulary = 32000, kOwnLogits = 4000, kTraceFloats = 225568;
-constexpr int kSampleTask = 1, kSeats = 1, kInPrompt = 1073741824;
+constexpr int kSampleTask = 1, kBatchSlots = 1, kInPrompt = 1073741824;
 constexpr int kRanks = 8, kHosted = 1;
 constexpr int kBlocks = 128, kWarps = 8, kConsumers = 256, kThreads = 384, kRows = 1;
 constexpr int kXcds = 1, kL2s = 1, kCopies = 1;
-constexpr int kLaunchRegisters = 168, kFeederRegisters = 56, kRegisters = 224;
+constexpr int kLaunchRegisters = 168, kProducerRegisters = 56, kRegisters = 224;
 constexpr int kStageColumns = 1024, kStageBytes = 16384, kBatchLoads = 16, kHeldFragments = 16;
 constexpr int kRingStages = 13, kCopiesInFlight = 3, kTakenTogether = 3, kPollDelayCycles = 0;
 constexpr int kPrefetchStages = 7, kPrefetchGapCycles = 722;
@@ -259,7 +259,7 @@ constexpr int kSharedBytes = 223824, kWorkspaceBytes = 7808;
 constexpr int kDotTiles = 4, kReductions = 1, kKeptFloats = 96;
 constexpr int kFinishNone = 0, kFinishEndToken = 1, kFinishLength = 2, kFinishLeft = 3;
 constexpr int kFinishNotFinite = 4, kFinishFailed = 5, kFinishBackedOff = 6;
-constexpr Narrow kWeightType = Narrow::bf16;
+constexpr Type16 kWeightType = Type16::bf16;
 
 // ---- What the host passes ----
 
@@ -331,7 +331,7 @@ struct Launch {
   float repetition_penalty;
   float presence_penalty;
   float frequency_penalty;
-  u32 patience_ms;  // How long any wait may last.
+  u32 timeout_ms;  // How long any wait may last.
   const u32* inbox;  // What this rank polls and all write. Zero in every rank before any starts.
   u32* inboxes[8];
   int rank;
@@ -458,16 +458,16 @@ struct Shared {
   Words ring[kRingStages][kStageBytes / sizeof(Words)];
   Words workspace[kWorkspaceBytes / sizeof(Words)];  // The running task's operand or buffers.
   Scratch scratch[2];
-  float kept[kKeptFloats];  // The owner's fp32 copies; the carry's comes first.
-  Signal landed[kRingStages], freed[kRingStages];
+  float kept[kKeptFloats];  // The owner's fp32 copies; the residual's comes first.
+  Signal full[kRingStages], empty[kRingStages];  // Producers signal that a stage is full, and consumers that it is empty.
   Progress start;
   Flag cancelled, failed, leaving;
   u32 gate, role, near, listed;
 };
 static_assert(sizeof(Shared) <= kSharedBytes, "the schedule's count of shared memory is too low");
 
-// A place in the ring, and the number of the pass over it.
-struct RingSlot {
+// A stage of the ring, and the number of the pass over it, which gives the phase of its barriers.
+struct RingState {
   int stage = 0;
   u32 pass = 0;
   DEVICE void advance() {
@@ -480,7 +480,7 @@ struct Block {
   Shared& shared;
   int index, thread, warp, lane;  // `index` is the block's role.
   u32 near = 0;
-  RingSlot next_stage;
+  RingState next_stage;
   int scratch_turn = 0;
   u32 votes = 0;
 
@@ -537,7 +537,7 @@ struct Block {
 
 DEVICE void sync_consumers() { sync_threads<kConsumers>(((Shared*)shared_memory())->gate); }
 
-// A poll that leaves before the other blocks' stores have landed only delays the one that would find them.
+// A poll that leaves before the other blocks' stores have arrived only delays the one that would find them.
 DEVICE void pause_since(u32 began) {
   while (kPollDelayCycles && now_cycles() - began < kPollDelayCycles) {}
 }
@@ -547,18 +547,18 @@ DEVICE u32 now_ticks() { return u32(now_timer() >> 10); }
 // Bounds a wait. A thread that gives up says what it waited for, raises the alarm that ends every other wait, and
 // runs on with whatever it has, so that no barrier is left short. Its block then stops voting and leaves.
 //
-// Weights land whatever other blocks do, and a warp that skipped them would put the ring out of step. So a wait for
-// the ring outlasts any other, and heeds only the alarm's second word, which says that a ring has failed.
+// Weights arrive whatever other blocks do, and a warp that skipped them would put the ring out of step. So a wait
+// for the ring outlasts any other, and heeds only the alarm's second word, which says that a ring has failed.
 constexpr int kRingWait = 16;  // Other waits are for the exchange or link with that id.
-struct Patience {
+struct Timeout {
   u32 spins = 0, since = 0;
 
-  DEVICE bool spent(Block& b, int awaited, u32 missing = 0) {
+  DEVICE bool expired(Block& b, int awaited, u32 missing = 0) {
     relax();
     if (++spins % kSpinsPerCheck) return false;
     if (spins == kSpinsPerCheck) since = now_ticks();
     const int ring = awaited == kRingWait;
-    if (now_ticks() - since < (b.launch.patience_ms * kTicksPerMs << ring) && !poll_word(b.launch.alarm, ring)) return false;
+    if (now_ticks() - since < (b.launch.timeout_ms * kTicksPerMs << ring) && !poll_word(b.launch.alarm, ring)) return false;
     if (!b.shared.failed) b.launch.faults[b.index] = {1, b.position, b.region, awaited, missing};
     b.shared.failed = 1;
     publish_word(b.launch.alarm, 0, 1);
@@ -592,8 +592,8 @@ DEVICE void mark_products(Block&) {}
 
 // ---- Exchanges: data that is its own ready flag ----
 //
-// An exchange has two slots, used in turn, and they are zero at launch. A slot is rewritten two uses later, by a block
-// that has since read a whole vector which every earlier reader helped to make; so no reader can still be in it.
+// An exchange has two buffers, which are zero at launch and are used in turn. A block rewrites a buffer two uses later.
+// By then it has read a whole vector that every earlier reader helped to make, so no reader can still be in the buffer.
 
 struct Exchange { int id; u32 offset, words; bool copied; u32 counter, arrivals; };
 
@@ -626,40 +626,41 @@ DEVICE bool tagged(u32 word, Channel from) { return (word & 0xff) == from.tag; }
 DEVICE float payload(u32 word) { return as_float(word & ~0xffu); }
 
 // Two 32-bit values, each beside a 32-bit tag. These words may rest for any number of uses, so the tag never repeats.
-DEVICE Channel wide_channel(Block& b, Exchange exchange, u32 use) {
-  Channel wide = channel(b, exchange, use);
-  return wide.tag = use + 1, wide;
+DEVICE Channel pair_channel(Block& b, Exchange exchange, u32 use) {
+  Channel pairs = channel(b, exchange, use);
+  pairs.tag = use + 1;
+  return pairs;
 }
 DEVICE void publish_two(Channel to, int index, u32 first, u32 second) {
 #pragma unroll
   for (int copy = 0; copy < to.copies(); ++copy)
-    publish_wide(to.words, to.to_write(4 * index, copy), {first, to.tag, second, to.tag});
+    publish_pairs(to.words, to.to_write(4 * index, copy), {first, to.tag, second, to.tag});
 }
-DEVICE Words poll_two(Channel from, int index) { return poll_wide(from.words, from.to_read(4 * index)); }
+DEVICE Words poll_two(Channel from, int index) { return poll_pairs(from.words, from.to_read(4 * index)); }
 DEVICE bool tagged(Words two, Channel from) { return ((two.at[1] ^ from.tag) | (two.at[3] ^ from.tag)) == 0; }
 
 DEVICE void await_arrivals(Block&, Channel) {}
 
-#define CARRY_EXCHANGE Exchange{0, 0, 3072, false}
-#define LAYER0_WQ_EXCHANGE Exchange{1, 6144, 384, false}
-#define LAYER0_WK_EXCHANGE Exchange{2, 6912, 192, false}
-#define LAYER0_WV_EXCHANGE Exchange{3, 7296, 192, false}
-#define LAYER0_PARTIALS_EXCHANGE Exchange{4, 7680, 98304, false}
-#define LAYER0_ATTENDED_EXCHANGE Exchange{5, 204288, 384, false}
-#define LAYER0_WO_EXCHANGE Exchange{6, 205056, 3072, false}
-#define LAYER0_W1_W3_EXCHANGE Exchange{7, 211200, 1536, false}
-#define LAYER1_WQ_EXCHANGE Exchange{8, 214272, 384, false}
-#define LAYER1_WK_EXCHANGE Exchange{9, 215040, 192, false}
-#define LAYER1_WV_EXCHANGE Exchange{10, 215424, 192, false}
-#define LAYER1_PARTIALS_EXCHANGE Exchange{11, 215808, 98304, false}
-#define LAYER1_ATTENDED_EXCHANGE Exchange{12, 412416, 384, false}
-#define LAYER1_SUM_WO_EXCHANGE Exchange{13, 413184, 3072, false}
-#define LAYER1_W1_W3_EXCHANGE Exchange{14, 419328, 1536, false}
-#define VOTE_EXCHANGE Exchange{15, 422400, 8192, false}
+#define RESIDUAL_EXCHANGE Exchange{/*id=*/0, /*offset=*/0, /*words=*/3072, /*copied=*/false}
+#define LAYER0_WQ_EXCHANGE Exchange{/*id=*/1, /*offset=*/6144, /*words=*/384, /*copied=*/false}
+#define LAYER0_WK_EXCHANGE Exchange{/*id=*/2, /*offset=*/6912, /*words=*/192, /*copied=*/false}
+#define LAYER0_WV_EXCHANGE Exchange{/*id=*/3, /*offset=*/7296, /*words=*/192, /*copied=*/false}
+#define LAYER0_PARTIALS_EXCHANGE Exchange{/*id=*/4, /*offset=*/7680, /*words=*/98304, /*copied=*/false}
+#define LAYER0_ATTENDED_EXCHANGE Exchange{/*id=*/5, /*offset=*/204288, /*words=*/384, /*copied=*/false}
+#define LAYER0_WO_EXCHANGE Exchange{/*id=*/6, /*offset=*/205056, /*words=*/3072, /*copied=*/false}
+#define LAYER0_W1_W3_EXCHANGE Exchange{/*id=*/7, /*offset=*/211200, /*words=*/1536, /*copied=*/false}
+#define LAYER1_WQ_EXCHANGE Exchange{/*id=*/8, /*offset=*/214272, /*words=*/384, /*copied=*/false}
+#define LAYER1_WK_EXCHANGE Exchange{/*id=*/9, /*offset=*/215040, /*words=*/192, /*copied=*/false}
+#define LAYER1_WV_EXCHANGE Exchange{/*id=*/10, /*offset=*/215424, /*words=*/192, /*copied=*/false}
+#define LAYER1_PARTIALS_EXCHANGE Exchange{/*id=*/11, /*offset=*/215808, /*words=*/98304, /*copied=*/false}
+#define LAYER1_ATTENDED_EXCHANGE Exchange{/*id=*/12, /*offset=*/412416, /*words=*/384, /*copied=*/false}
+#define LAYER1_SUM_WO_EXCHANGE Exchange{/*id=*/13, /*offset=*/413184, /*words=*/3072, /*copied=*/false}
+#define LAYER1_W1_W3_EXCHANGE Exchange{/*id=*/14, /*offset=*/419328, /*words=*/1536, /*copied=*/false}
+#define VOTE_EXCHANGE Exchange{/*id=*/15, /*offset=*/422400, /*words=*/8192, /*copied=*/false}
 
-// The vector that each region hands to the next.
-DEVICE Channel carry_out(Block& b) { return channel(b, CARRY_EXCHANGE, b.steps * (kLayers + 1) + b.region); }
-DEVICE Channel carry_in(Block& b) { return channel(b, CARRY_EXCHANGE, b.steps * (kLayers + 1) + b.region - 1); }
+// The residual, which each region hands to the next.
+DEVICE Channel residual_out(Block& b) { return channel(b, RESIDUAL_EXCHANGE, b.steps * (kLayers + 1) + b.region); }
+DEVICE Channel residual_in(Block& b) { return channel(b, RESIDUAL_EXCHANGE, b.steps * (kLayers + 1) + b.region - 1); }
 
 // `kogen verify` asks for every stored value.
 DEVICE void trace(Block& b, int offset, int width, int row, int column, float x) {
@@ -667,32 +668,32 @@ DEVICE void trace(Block& b, int offset, int width, int row, int column, float x)
     b.launch.trace[u64(b.position + row) * kTraceFloats + offset + b.member * width + column] = x;
 }
 
-// ---- Links: exchanges between ranks ----
+// ---- Links: exchanges between ranks, for all-reduces and votes ----
 //
 // A rank stores tagged words in every rank's inbox, at system scope, and polls only its own. The block that makes an
 // element is the one that sums it in each rank, in the ranks' order, so all get the same bits. The weight stream runs
-// on meanwhile. A link has enough slots that its words have been read, by all that a sender has heard, before it
-// writes there again; and every step ends with a vote of all ranks.
+// on meanwhile. A link has enough buffers that, before a sender rewrites one, it has heard from every rank since that
+// rank read it. Every step also ends with a vote of all ranks.
 
-struct Link { int id; u32 offset, words, slots, first_slot, period, first_region; };
+struct Link { int id; u32 offset, words, buffers, first_buffer, period, first_region; };
 #define WO_LINK Link{17, 0, 24576, 6, 0, 16, 0}
 #define W2_LINK Link{18, 147456, 24576, 6, 6, 16, 0}
 #define SHORTLIST_LINK Link{19, 294912, 1024, 2, 12, 0, 0}
 #define RANK_VOTE_LINK Link{20, 296960, 512, 2, 14, 0, 0}
 
 // One use of a link. Each sender has `pitch` words of it.
-struct Round { int id; u32 first, pitch, tag, slot; };
+struct Round { int id; u32 first, pitch, tag, buffer; };
 
-DEVICE Round in_slot(Link link, u32 slot, u32 tag) {
-  return {link.id, link.offset + slot * link.words, link.words / kRanks, tag, link.first_slot + slot};
+DEVICE Round in_buffer(Link link, u32 buffer, u32 tag) {
+  return {link.id, link.offset + buffer * link.words, link.words / kRanks, tag, link.first_buffer + buffer};
 }
-// The tag counts regions, of which a step has fewer than 256, and every step writes the same slots. Epilogues, which
-// may be skipped, count themselves.
+// The tag counts regions, of which a step has fewer than 256, and every step writes the same buffers. Epilogues,
+// which may be skipped, count themselves.
 DEVICE Round round_of(const Block& b, Link link, int delay = 0) {
   const u32 region = b.region - link.first_region - delay;
-  return in_slot(link, region % link.slots, ((link.period ? b.steps * link.period + region : b.uses) + 1) & 0xff);
+  return in_buffer(link, region % link.buffers, ((link.period ? b.steps * link.period + region : b.uses) + 1) & 0xff);
 }
-DEVICE Round vote_of(const Block& b, Link link) { return in_slot(link, b.votes % link.slots, b.votes + 1); }
+DEVICE Round vote_of(const Block& b, Link link) { return in_buffer(link, b.votes % link.buffers, b.votes + 1); }
 
 DEVICE int sender_to(const Block& b, int) { return b.rank(); }
 
@@ -704,16 +705,16 @@ DEVICE void send(Block& b, Round to, int index, float x) {
 }
 
 // The rank's own word is awaited even where it is not added, which costs less than a branch around a load.
-template <bool kOwn> DEVICE float sum_ranks(Block& b, Round from, int index) {
+template <bool kOwn> DEVICE float all_reduce(Block& b, Round from, int index) {
   u32 words[kRanks], missing;
-  Patience patience;
+  Timeout timeout;
   do {
     missing = 0;
 #pragma unroll
     for (int rank = 0; rank < kRanks; ++rank) words[rank] = poll_peer(b.launch.inbox, from.first + rank * from.pitch + index);
 #pragma unroll
     for (int rank = 0; rank < kRanks; ++rank) missing |= ((words[rank] & 0xff) != from.tag) << rank;
-  } while (missing && !patience.spent(b, from.id, missing));
+  } while (missing && !timeout.expired(b, from.id, missing));
   mark(b, Phase::wait);
   float total = 0.0f;
 #pragma unroll
@@ -723,15 +724,15 @@ template <bool kOwn> DEVICE float sum_ranks(Block& b, Round from, int index) {
 
 // Two 32-bit values, each beside a 32-bit tag, as in `publish_two`.
 DEVICE void send_two(Block& b, Round to, int rank, int word, u32 first, u32 second) {
-  publish_wide_peer(b.launch.inboxes[rank], to.first + word, {first, to.tag, second, to.tag});
+  publish_pairs_peer(b.launch.inboxes[rank], to.first + word, {first, to.tag, second, to.tag});
 }
-DEVICE Words receive_two(Block& b, Round from, int word) { return poll_wide_peer(b.launch.inbox, from.first + word); }
+DEVICE Words receive_two(Block& b, Round from, int word) { return poll_pairs_peer(b.launch.inbox, from.first + word); }
 DEVICE bool tagged(Words two, Round from) { return ((two.at[1] ^ from.tag) | (two.at[3] ^ from.tag)) == 0; }
 
 // ---- The weight stream ----
 //
-// Feeders bring the block's weights into the ring in the order in which they are used. They wait only for free
-// stages and, at experts, for the route. So they run ahead through exchanges, layers and tokens.
+// Producer warps copy the block's weights into the ring, in the order in which the consumer warps use them. They wait
+// only for an empty stage and, at experts, for the route. So they run ahead through exchanges, layers and tokens.
 
 // One projection's weights. A block takes its tiles a group at a time, and a group a chunk of columns at a time.
 struct Segment {
@@ -753,8 +754,11 @@ TABLE Segment kSegments[] = {
 // Each region's class, and its place in that class.
 struct Region { int kind, member; };
 TABLE Region kRegions[] = {
-    {0, 0}, {1, 0}, {1, 1}, {2, 0}, {2, 1}, {2, 2}, {2, 3}, {2, 4}, {2, 5}, {2, 6}, {2, 7}, {2, 8},
-    {2, 9}, {2, 10}, {2, 11}, {2, 12}, {3, 0},
+    {/*kind=*/0, /*member=*/0}, {/*kind=*/1, /*member=*/0}, {/*kind=*/1, /*member=*/1}, {/*kind=*/2, /*member=*/0},
+    {/*kind=*/2, /*member=*/1}, {/*kind=*/2, /*member=*/2}, {/*kind=*/2, /*member=*/3}, {/*kind=*/2, /*member=*/4},
+    {/*kind=*/2, /*member=*/5}, {/*kind=*/2, /*member=*/6}, {/*kind=*/2, /*member=*/7}, {/*kind=*/2, /*member=*/8},
+    {/*kind=*/2, /*member=*/9}, {/*kind=*/2, /*member=*/10}, {/*kind=*/2, /*member=*/11}, {/*kind=*/2, /*member=*/12},
+    {/*kind=*/3, /*member=*/0},
 };
 TABLE int kFirstSegment[] = {0, 0, 4, 8, 9};  // Of each class.
 
@@ -809,61 +813,62 @@ DEVICE void ask_host(Block& b, const Cursor& cursor, int& asked_at) {
   b.shared.cancelled = poll_host(b.launch.host_cancel);
 }
 
-// The bulk stream: one thread asks for whole stages. The other feeders only bring registers for the consumers.
+// The TMA stream: one thread starts a TMA copy for each stage.
+// The other producer threads exist only to give their registers to the consumers.
 
 DEVICE void open_ring(Shared& shared) {
-  for (int stage = 0; stage < kRingStages; ++stage) signal_init(shared.landed[stage], 1), signal_init(shared.freed[stage], kWarps);
+  for (int stage = 0; stage < kRingStages; ++stage) signal_init(shared.full[stage], 1), signal_init(shared.empty[stage], kWarps);
   fence_copies();
 }
 
 // An arrival does not wait for a load from shared memory. Without this fence, a load that is stuck behind polls can be
 // overtaken by the copy that refills its stage.
 DEVICE void end_reads_of_stages() { fence_copies(); }
-DEVICE bool has_landed(Block& b, RingSlot slot) { return signal_try(b.shared.landed[slot.stage], slot.pass % 2); }
+DEVICE bool is_full(Block& b, RingState state) { return signal_try(b.shared.full[state.stage], state.pass % 2); }
 
-template <int kCount> DEVICE void await_landings(Block& b, RingSlot first) {
-  bool landed;
-  Patience patience;
+template <int kCount> DEVICE void await_full(Block& b, RingState first) {
+  bool full;
+  Timeout timeout;
   do {
-    RingSlot slot = first;
-    landed = true;
+    RingState state = first;
+    full = true;
 #pragma unroll
-    for (int n = 0; n < kCount; ++n, slot.advance()) landed &= has_landed(b, slot);
-  } while (!landed && !patience.spent(b, kRingWait));
+    for (int n = 0; n < kCount; ++n, state.advance()) full &= is_full(b, state);
+  } while (!full && !timeout.expired(b, kRingWait));
 }
 
-DEVICE void feed_ring(Block& b) {
+DEVICE void fill_ring(Block& b) {
   if (b.thread != kConsumers || !has_weights(b)) return;
 
   Cursor next{b.shared.start};
   next.advance(b);
   Cursor ahead = next;
-  RingSlot slot, oldest;
+  RingState state, oldest;
   int in_flight = 0, prefetched = 0, asked_at = -1;
   while (!b.shared.leaving) {
-    // Polls queue behind copies in the memory system, so few copies fly at once, however much of the ring is free.
-    if (in_flight == kCopiesInFlight) await_landings<1>(b, oldest), oldest.advance(), --in_flight;
+    // Polls queue behind copies in the memory system, so few copies fly at once, however much of the ring is empty.
+    if (in_flight == kCopiesInFlight) await_full<1>(b, oldest), oldest.advance(), --in_flight;
 
     // While the ring is full, keep HBM busy by filling L2, at about the pace at which it can serve.
-    Signal& freed = b.shared.freed[slot.stage];
+    Signal& empty = b.shared.empty[state.stage];
     if (prefetched == 0) ahead = next;
-    for (; prefetched < kPrefetchStages && !signal_test(freed, ~slot.pass % 2); ++prefetched, ahead.advance(b)) {
+    for (; prefetched < kPrefetchStages && !signal_test(empty, ~state.pass % 2); ++prefetched, ahead.advance(b)) {
       prefetch_to_l2(ahead.address(), ahead.bytes());
       for (const u32 start = now_cycles(); now_cycles() - start < kPrefetchGapCycles;)
-        if (signal_test(freed, ~slot.pass % 2)) break;
+        if (signal_test(empty, ~state.pass % 2)) break;
     }
     // The consumers bound this wait: their own waits are bounded, and they set `leaving` when they are done.
     bool free;
-    while (!(free = signal_try(freed, ~slot.pass % 2)) && !b.shared.leaving) relax();
+    while (!(free = signal_try(empty, ~state.pass % 2)) && !b.shared.leaving) relax();
     if (!free) break;
 
-    copy_weights(b.shared.ring[slot.stage], next.address(), next.bytes(), b.shared.landed[slot.stage]);
-    slot.advance(), next.advance(b), ++in_flight;
+    copy_weights(b.shared.ring[state.stage], next.address(), next.bytes(), b.shared.full[state.stage]);
+    state.advance(), next.advance(b), ++in_flight;
     prefetched -= prefetched > 0;
     ask_host(b, next, asked_at);
   }
   // Shared memory must outlive the copies that are bound for it.
-  for (; in_flight; --in_flight) await_landings<1>(b, oldest), oldest.advance();
+  for (; in_flight; --in_flight) await_full<1>(b, oldest), oldest.advance();
 }
 
 // ---- Projections ----
@@ -890,7 +895,7 @@ template <int kColumns> DEVICE float look_up(const u16* table, int row, int colu
 struct StagePart { Words at[kWarpFragments]; };
 template <int kCount> DEVICE void take_stages(Block& b, StagePart* to) {
   begin_starving(b);
-  await_landings<kCount>(b, b.next_stage);
+  await_full<kCount>(b, b.next_stage);
   end_starving(b);
   const int own = b.next_stage.stage + (kCount == 1 ? 0 : b.lane);
 #pragma unroll
@@ -900,7 +905,7 @@ template <int kCount> DEVICE void take_stages(Block& b, StagePart* to) {
       to[n].at[i] = b.shared.ring[b.next_stage.stage][(b.warp * kWarpFragments + i) * kLanes + b.lane];
   end_reads_of_stages();
   sync_warp();  // Every lane has read the stages.
-  if (b.lane < kCount) signal_arrive(b.shared.freed[kCount == 1 || own < kRingStages ? own : own - kRingStages]);
+  if (b.lane < kCount) signal_arrive(b.shared.empty[kCount == 1 || own < kRingStages ? own : own - kRingStages]);
 }
 DEVICE StagePart take_stage(Block& b) {
   StagePart w;
@@ -968,7 +973,7 @@ template <int kWidth, int kChunk, int kPoll = kRows> struct Sweep {
     const auto wanted = [&](int row) { return row == 0 || (top + row < kRows && b.live(top + row)); };
     Received x{};
     u32 stale;
-    Patience patience;
+    Timeout timeout;
     do {
       stale = 0;
 #pragma unroll
@@ -982,7 +987,7 @@ template <int kWidth, int kChunk, int kPoll = kRows> struct Sweep {
         for (int i = 0; i < 4; ++i)
           if (wanted(n / kChunkStages) && (kWidth == kPitch || clamped(n % kChunkStages) + i < kWidth))
             stale |= x.words[n / kChunkStages][n % kChunkStages].at[i] ^ from.tag;
-    } while (!tagged(stale ^ from.tag, from) && !patience.spent(b, from.id));
+    } while (!tagged(stale ^ from.tag, from) && !timeout.expired(b, from.id));
     mark_wait(b);
     return x;
   }
@@ -996,11 +1001,11 @@ template <int kWidth, int kChunk, int kPoll = kRows> struct Sweep {
   DEVICE Words* operand(int stage, int fragment, int row) const {
     return b.shared.workspace + (((b.warp * kChunkStages + stage) * kWarpFragments + fragment) * kRows + row) * kParts;
   }
-  template <Narrow kType = kWeightType> DEVICE void store_operand(int row, int stage, Quad x) const {
+  template <Type16 kType = kWeightType> DEVICE void store_operand(int row, int stage, Quad x) const {
     x = clip(stage, x, 0.0f);
     u32* words = operand(stage, b.lane / (2 * kParts), row)[b.lane / 2 % kParts].at;
 #pragma unroll
-    for (int i = 0; i < 2; ++i) words[operand_word(b.lane % 2 * 2 + i)] = narrow<kType>(x.at[2 * i], x.at[2 * i + 1]);
+    for (int i = 0; i < 2; ++i) words[operand_word(b.lane % 2 * 2 + i)] = round_to<kType>(x.at[2 * i], x.at[2 * i + 1]);
   }
 
   DEVICE StagePart operand_part(int stage) const {
@@ -1068,22 +1073,22 @@ template <class Rule> struct Reduction {
 #pragma unroll
     for (int row = 0; row < kRows; ++row) at[row] = Rule::neutral();
   }
-  DEVICE void hand_over(Block& b, Scratch& scratch, int slot) const {
+  DEVICE void hand_over(Block& b, Scratch& scratch, int number) const {
 #pragma unroll
     for (int row = 0; row < kRows; ++row) {
       const float total = reduce_lanes<Rule>(at[row]);
-      if (b.lane == 0) scratch.reductions[slot][row][b.warp] = total;
+      if (b.lane == 0) scratch.reductions[number][row][b.warp] = total;
     }
   }
-  static DEVICE float total(const Scratch& scratch, int slot, int row) {
-    float total = scratch.reductions[slot][row][0];
+  static DEVICE float total(const Scratch& scratch, int number, int row) {
+    float total = scratch.reductions[number][row][0];
 #pragma unroll
-    for (int warp = 1; warp < kWarps; ++warp) total = Rule::join(total, scratch.reductions[slot][row][warp]);
+    for (int warp = 1; warp < kWarps; ++warp) total = Rule::join(total, scratch.reductions[number][row][warp]);
     return total;
   }
-  DEVICE void take_totals(const Scratch& scratch, int slot) {
+  DEVICE void take_totals(const Scratch& scratch, int number) {
 #pragma unroll
-    for (int row = 0; row < kRows; ++row) at[row] = total(scratch, slot, row);
+    for (int row = 0; row < kRows; ++row) at[row] = total(scratch, number, row);
   }
   // A register array indexed at run time would move to local memory.
   DEVICE float pick(int wanted) const {
@@ -1115,7 +1120,7 @@ struct Element {
 
 DEVICE float receive_one(Block& b, Channel from, int index) {
   u32 word;
-  for (Patience patience; !tagged(word = poll_word(from, index), from) && !patience.spent(b, from.id);) {}
+  for (Timeout timeout; !tagged(word = poll_word(from, index), from) && !timeout.expired(b, from.id);) {}
   return payload(word);
 }
 
@@ -1213,7 +1218,7 @@ template <int kDim, bool kHalves> struct Head {
   template <class Place> DEVICE void store(u16* to, Values x, Place place) const {
 #pragma unroll
     for (int i = 0; i < kCount; ++i)
-      if (inside(i)) to[place(index(i))] = u16(narrow<Narrow::bf16>(x.at[i], 0.0f));
+      if (inside(i)) to[place(index(i))] = u16(round_to<Type16::bf16>(x.at[i], 0.0f));
     if (kDim % kFragmentColumns && kDim % kFragmentColumns + b.lane < kFragmentColumns) to[place(kDim + b.lane)] = 0;
   }
   DEVICE void store_query(u16* to, Values x) const { store(to, x, [](u32 i) { return query_place(i); }); }
@@ -1224,12 +1229,12 @@ template <int kDim, bool kHalves> struct Head {
 // All loads go out together, and then all tags are tested.
 template <class... Expected> DEVICE void await_heads(Block& b, Expected&... heads) {
   int late;
-  Patience patience;
+  Timeout timeout;
   do {
     (heads.ask(), ...);
     late = -1;
     ((late = late < 0 && heads.late() ? heads.from.id : late), ...);
-  } while (late >= 0 && !patience.spent(b, late));
+  } while (late >= 0 && !timeout.expired(b, late));
   sync_warp();
   mark(b, Phase::wait);
 }
@@ -1238,7 +1243,7 @@ template <class... Expected> DEVICE void await_heads(Block& b, Expected&... head
 template <int kBatch, class Index>
 DEVICE void await_pairs(Block& b, Channel from, Words (&parts)[kBatch], int first, int senders, u32 absent, Index index) {
   bool ready;
-  Patience patience;
+  Timeout timeout;
   do {
     ready = true;
 #pragma unroll
@@ -1248,7 +1253,7 @@ DEVICE void await_pairs(Block& b, Channel from, Words (&parts)[kBatch], int firs
     }
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) ready &= tagged(parts[i], from);
-  } while (!ready && !patience.spent(b, from.id));
+  } while (!ready && !timeout.expired(b, from.id));
 }
 
 // Joins the sharers' results for one element, in their order. Each comes with the logarithm of its mass.
@@ -1407,7 +1412,7 @@ template <class Task, int kSlices> struct AttentionJob {
       for (int j = 0; j < kParts; ++j) {
         Words key = take(held, lanes_page, kParts * c + j);
         if (const u32 age = newest - start - key_position(j, g); age < fresh) key = ((const Words*)workspace().keys[kRows == 1 ? 0 : age])[kParts * c + t];
-        inner_product<Narrow::bf16>(dots[j], x, key);
+        inner_product<Type16::bf16>(dots[j], x, key);
       }
     }
     Pack<8> scores;
@@ -1433,7 +1438,7 @@ template <class Task, int kSlices> struct AttentionJob {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const float low = fast_exp2(scores.at[2 * i] - peak), high = fast_exp2(scores.at[2 * i + 1] - peak);
-      weights.at[operand_word(i)] = narrow<Narrow::bf16>(low, high);
+      weights.at[operand_word(i)] = round_to<Type16::bf16>(low, high);
       mass += low + high;
       // Past the newest position lies anything, NaN included, which a weight of zero would not hide.
       const int age = newest - (start + 8 * t + 2 * i);
@@ -1458,7 +1463,7 @@ template <class Task, int kSlices> struct AttentionJob {
 #pragma unroll
         for (int j = 0; j < 4; ++j) values.at[j] = (values.at[j] & stored.at[j]) | (newer.at[j] & made.at[j]);
         Dots dots{};
-        inner_product<Narrow::bf16>(dots, weights, values);
+        inner_product<Type16::bf16>(dots, weights, values);
         const Products before = first || g >= lines() ? Products{} : kept[kParts * n];
         const Products sum = add(before, finish(dots), shrink);
         if (g < lines()) kept[kParts * n] = sum;
@@ -1683,10 +1688,10 @@ template <class Rule> DEVICE Ballot across_ranks(Block& b, Ballot own) {
   }
   const int sender = lesser(b.lane, kRanks - 1), word = sender * box.pitch + 8 * b.warp;
   Words low, high;
-  Patience patience;
+  Timeout timeout;
   do {
     low = receive_two(b, box, word), high = receive_two(b, box, word + 4);
-  } while (!(tagged(low, box) && tagged(high, box)) && !patience.spent(b, box.id, 1 << sender));
+  } while (!(tagged(low, box) && tagged(high, box)) && !timeout.expired(b, box.id, 1 << sender));
   const Ballot cast = {as_float(low.at[0]), int(low.at[2]), as_float(high.at[0]), high.at[2]};
   Ballot all = b.lane < kRanks ? Rule::from_block(cast, b.lane < b.rank()) : Rule::neutral();
   all.flags |= b.shared.failed ? kFailed : 0;
@@ -1717,7 +1722,7 @@ struct Sampler {
   // Joins a warp's ballot with those of the same warp of every block, in the same order everywhere.
   template <class Rule> DEVICE Ballot across_blocks(Ballot own) const {
     constexpr int kTurns = ceil_div(kBlocks, kLanes);
-    const Channel box = wide_channel(b, VOTE_EXCHANGE, b.votes);
+    const Channel box = pair_channel(b, VOTE_EXCHANGE, b.votes);
     const int first = 2 * b.warp * kBlocks;
     // A block that gave up a wait has made garbage. It keeps silent, so no token can rest on it.
     if (b.lane == 0 && !b.shared.failed) {
@@ -1726,7 +1731,7 @@ struct Sampler {
     }
     Words words[2 * kTurns];
     bool ready;
-    Patience patience;
+    Timeout timeout;
     do {
       ready = true;
 #pragma unroll
@@ -1734,7 +1739,7 @@ struct Sampler {
         words[i] = poll_two(box, first + 2 * lesser(i / 2 * kLanes + b.lane, kBlocks - 1) + i % 2);
 #pragma unroll
       for (int i = 0; i < 2 * kTurns; ++i) ready &= tagged(words[i], box);
-    } while (!ready && !patience.spent(b, box.id));
+    } while (!ready && !timeout.expired(b, box.id));
     Ballot all = Rule::neutral();
 #pragma unroll
     for (int turn = 0; turn < kTurns; ++turn) {
@@ -1820,7 +1825,7 @@ struct Sampler {
   // The `count` tokens of rank `floor` or more, of which earlier blocks have `before`.
   struct Cut { u32 floor; int count, before; };
 
-  // Narrows the vocabulary to the top k tokens and any tied with the last of them, or to a shortlist that has those.
+  // Limits the vocabulary to the top k tokens and any tied with the last of them, or to a shortlist that has those.
   // Each warp tries one pivot a round.
   DEVICE Cut top_k_cut(float top, u32& flags) const {
     Cut cut = {0, kVocabulary, lesser(mine.begin, kVocabulary)};
@@ -1857,7 +1862,7 @@ struct Sampler {
         for (int rank = 0; rank < kRanks; ++rank) send_two(b, list, rank, 4 * place, as_bits(logit), id);
       }
     Words own;
-    for (Patience patience; !tagged(own = receive_two(b, list, 4 * lesser(b.thread, cut.count - 1)), list) && !patience.spent(b, list.id);) {}
+    for (Timeout timeout; !tagged(own = receive_two(b, list, 4 * lesser(b.thread, cut.count - 1)), list) && !timeout.expired(b, list.id);) {}
     const float logit = as_float(own.at[0]), temperature = how.temperature;
     const u32 rank = rank_of(logit), mass = fast_exp2((logit - top) * kLog2E / temperature) * (0x1p31f / kConsumers);
 
@@ -1938,7 +1943,7 @@ DEVICE void prologue_tok_embeddings(Block& b) {
     if (const int column = (first + element.tile) * kTileRows + element.offset;
         element.tile < tiles && column < 3072) {
       const float result = look_up<3072>(b.weights<u16>(0, 0), b.tokens(row), column);
-      publish(carry_out(b), row * 3072 + column, result);
+      publish(residual_out(b), row * 3072 + column, result);
       element.kept(b, 0, mine, column) = result;
       trace(b, 0, 3072, row, column, result);
     }
@@ -1953,7 +1958,7 @@ DEVICE void run_prologue(Block& b) {
 
 // ---- Tasks: layers 0-1 ----
 
-// sum0 = sum(carry * carry); operand = carry * attention_norm
+// sum0 = sum(residual * residual); operand = residual * attention_norm
 // wq = dot0 * rsqrt(sum0 * 0.0003255208 + 1e-05)
 // wk = dot0 * rsqrt(sum0 * 0.0003255208 + 1e-05)
 // wv = dot0 * rsqrt(sum0 * 0.0003255208 + 1e-05)
@@ -1970,12 +1975,12 @@ DEVICE void layer0_wq_wk_wv(Block& b) {
   const Sweep0 sweep0{b, 0};
   const auto w_attention_norm = sweep0.load(b.weights<float>(196608000, 12288));
   pause_since(began);
-  const auto x_carry = sweep0.receive(carry_in(b));
+  const auto x_residual = sweep0.receive(residual_in(b));
 #pragma unroll
   for (int row = 0; row < kRows; ++row)
 #pragma unroll
     for (int stage = 0; stage < Sweep0::kChunkStages; ++stage) {
-      const auto t0 = x_carry.at(row, stage);
+      const auto t0 = x_residual.at(row, stage);
       sweep0.accumulate<Sum>(sum0.at[row], stage, t0 * t0);
       sweep0.store_operand(row, stage, t0 * w_attention_norm.at[stage]);
     }
@@ -2046,7 +2051,7 @@ struct Layer0Attention {
     publish(channel(b, LAYER0_ATTENDED_EXCHANGE, b.uses), row * 384 + column, result);
     trace(b, 4608, 384, row, column, result);
   }
-  static DEVICE Channel partials(Block& b) { return wide_channel(b, LAYER0_PARTIALS_EXCHANGE, b.uses); }
+  static DEVICE Channel partials(Block& b) { return pair_channel(b, LAYER0_PARTIALS_EXCHANGE, b.uses); }
 };
 
 // operand = attended
@@ -2094,7 +2099,7 @@ DEVICE void layer0_wo(Block& b) {
   }
 }
 
-// t0 = carry + wo * 2.828427; sum0 = sum(t0 * t0); operand = t0 * ffn_norm
+// t0 = residual + wo * 2.828427; sum0 = sum(t0 * t0); operand = t0 * ffn_norm
 // t0 = rsqrt(sum0 * 0.0003255208 + 1e-05); t1 = dot0 * t0; w1_w3 = t1 * sigmoid(t1) * (dot1 * t0)
 DEVICE void layer0_w1_w3(Block& b) {
   constexpr int kTiles = 192, kGroupTiles = 2, kMatrices = 2;
@@ -2109,13 +2114,13 @@ DEVICE void layer0_w1_w3(Block& b) {
   const Sweep0 sweep0{b, 0};
   const auto w_ffn_norm = sweep0.load(b.weights<float>(210788352, 12288));
   pause_since(began);
-  const auto x_carry = sweep0.receive(carry_in(b));
+  const auto x_residual = sweep0.receive(residual_in(b));
   const auto x_wo = sweep0.receive(channel(b, LAYER0_WO_EXCHANGE, b.uses));
 #pragma unroll
   for (int row = 0; row < kRows; ++row)
 #pragma unroll
     for (int stage = 0; stage < Sweep0::kChunkStages; ++stage) {
-      const auto t0 = x_carry.at(row, stage) + x_wo.at(row, stage) * 2.828427f;
+      const auto t0 = x_residual.at(row, stage) + x_wo.at(row, stage) * 2.828427f;
       sweep0.accumulate<Sum>(sum0.at[row], stage, t0 * t0);
       sweep0.store_operand(row, stage, t0 * w_ffn_norm.at[stage]);
     }
@@ -2189,7 +2194,7 @@ DEVICE void layer0_w2(Block& b) {
   }
 }
 
-// result = carry + wo * 2.828427 + w2 * 2.828427
+// result = residual + wo * 2.828427 + w2 * 2.828427
 DEVICE void layer0_map(Block& b) {
   constexpr int kTiles = 384, kGroupTiles = 3;
   const Range mine = share_of(kTiles, b.index);
@@ -2204,7 +2209,7 @@ DEVICE void layer0_map(Block& b) {
     if (const int column = (first + element.tile) * kTileRows + element.offset;
         element.tile < tiles && column < 3072) {
       const float result = element.kept(b, 0, mine, column) + element.kept(b, 24, mine, column) * 2.828427f + element.kept(b, 48, mine, column) * 2.828427f;
-      publish(carry_out(b), row * 3072 + column, result);
+      publish(residual_out(b), row * 3072 + column, result);
       element.kept(b, 0, mine, column) = result;
       trace(b, 20736, 3072, row, column, result);
     }
@@ -2225,7 +2230,7 @@ DEVICE void run_layer0(Block& b) {
 
 // ---- Tasks: layers 2-14 ----
 
-// sum0 = sum(carry * carry); operand = carry * attention_norm2
+// sum0 = sum(residual * residual); operand = residual * attention_norm2
 // wq = dot0 * rsqrt(sum0 * 0.0003255208 + 1e-05)
 // wk = dot0 * rsqrt(sum0 * 0.0003255208 + 1e-05)
 // wv = dot0 * rsqrt(sum0 * 0.0003255208 + 1e-05)
@@ -2242,12 +2247,12 @@ DEVICE void layer1_wq_wk_wv(Block& b) {
   const Sweep0 sweep0{b, 0};
   const auto w_attention_norm2 = sweep0.load(b.weights<float>(267436032, 12288));
   pause_since(began);
-  const auto x_carry = sweep0.receive(carry_in(b));
+  const auto x_residual = sweep0.receive(residual_in(b));
 #pragma unroll
   for (int row = 0; row < kRows; ++row)
 #pragma unroll
     for (int stage = 0; stage < Sweep0::kChunkStages; ++stage) {
-      const auto t0 = x_carry.at(row, stage);
+      const auto t0 = x_residual.at(row, stage);
       sweep0.accumulate<Sum>(sum0.at[row], stage, t0 * t0);
       sweep0.store_operand(row, stage, t0 * w_attention_norm2.at[stage]);
     }
@@ -2319,7 +2324,7 @@ struct Layer1Attention {
     publish(channel(b, LAYER1_ATTENDED_EXCHANGE, b.uses), row * 384 + column, result);
     trace(b, 36864, 384, row, column, result);
   }
-  static DEVICE Channel partials(Block& b) { return wide_channel(b, LAYER1_PARTIALS_EXCHANGE, b.uses); }
+  static DEVICE Channel partials(Block& b) { return pair_channel(b, LAYER1_PARTIALS_EXCHANGE, b.uses); }
 };
 
 // operand = attended
@@ -2366,7 +2371,7 @@ DEVICE void layer1_wo(Block& b) {
   }
 }
 
-// sum_wo = carry + (wo + other_ranks(wo, -2))
+// sum_wo = residual + (wo + other_ranks(wo, -2))
 DEVICE void layer1_sum_wo(Block& b) {
   constexpr int kTiles = 384, kGroupTiles = 3;
   const Range mine = share_of(kTiles, b.index);
@@ -2380,7 +2385,7 @@ DEVICE void layer1_sum_wo(Block& b) {
     const int row = element.row;
     if (const int column = (first + element.tile) * kTileRows + element.offset;
         element.tile < tiles && column < 3072) {
-      const float result = element.kept(b, 0, mine, column) + (element.kept(b, 24, mine, column) + sum_ranks<false>(b, round_of(b, WO_LINK, 2), row * 3072 + column));
+      const float result = element.kept(b, 0, mine, column) + (element.kept(b, 24, mine, column) + all_reduce<false>(b, round_of(b, WO_LINK, 2), row * 3072 + column));
       publish(channel(b, LAYER1_SUM_WO_EXCHANGE, b.uses), row * 3072 + column, result);
       element.kept(b, 48, mine, column) = result;
       trace(b, 81792, 3072, row, column, result);
@@ -2498,8 +2503,8 @@ DEVICE void layer1_sum_w2(Block& b) {
     const int row = element.row;
     if (const int column = (first + element.tile) * kTileRows + element.offset;
         element.tile < tiles && column < 3072) {
-      const float result = element.kept(b, 48, mine, column) + (element.kept(b, 72, mine, column) + sum_ranks<false>(b, round_of(b, W2_LINK, 2), row * 3072 + column));
-      publish(carry_out(b), row * 3072 + column, result);
+      const float result = element.kept(b, 48, mine, column) + (element.kept(b, 72, mine, column) + all_reduce<false>(b, round_of(b, W2_LINK, 2), row * 3072 + column));
+      publish(residual_out(b), row * 3072 + column, result);
       element.kept(b, 0, mine, column) = result;
       trace(b, 181632, 3072, row, column, result);
     }
@@ -2521,7 +2526,7 @@ DEVICE void run_layer1(Block& b) {
 
 // ---- Tasks: epilogue ----
 
-// sum0 = sum(carry * carry); operand = carry * norm
+// sum0 = sum(residual * residual); operand = residual * norm
 // logits = dot0 * rsqrt(sum0 * 0.0003255208 + 1e-05)
 DEVICE void epilogue_head(Block& b) {
   constexpr int kTiles = 500, kGroupTiles = 4, kMatrices = 1;
@@ -2536,12 +2541,12 @@ DEVICE void epilogue_head(Block& b) {
   const Sweep0 sweep0{b, 0};
   const auto w_norm = sweep0.load(b.weights<float>(727818240, 0));
   pause_since(began);
-  const auto x_carry = sweep0.receive(carry_in(b));
+  const auto x_residual = sweep0.receive(residual_in(b));
 #pragma unroll
   for (int row = 0; row < kRows; ++row)
 #pragma unroll
     for (int stage = 0; stage < Sweep0::kChunkStages; ++stage) {
-      const auto t0 = x_carry.at(row, stage);
+      const auto t0 = x_residual.at(row, stage);
       sweep0.accumulate<Sum>(sum0.at[row], stage, t0 * t0);
       sweep0.store_operand(row, stage, t0 * w_norm.at[stage]);
     }
@@ -2650,8 +2655,8 @@ KERNEL(generate, kThreads, Launch) {
   }
   sync_block();
   if (b.warp >= kWarps) {
-    resize_registers<kLaunchRegisters, kFeederRegisters>();
-    return feed_ring(b);
+    resize_registers<kLaunchRegisters, kProducerRegisters>();
+    return fill_ring(b);
   }
   resize_registers<kLaunchRegisters, kRegisters>();
 
@@ -2659,4 +2664,4 @@ KERNEL(generate, kThreads, Launch) {
   serve(b);
   if (thread == 0) b.shared.leaving = 1;
 }
-// kogen-sha256:1b3b2189c816696ec48db9b46ee007db04c29a699282bf19d355c6769a254ba5
+// kogen-sha256:e4187d5000bb4351ca7611a6fa689baeb54a389eb48a246d6d466d799c5f3d4f

@@ -18,9 +18,9 @@ struct alignas(16) Words { u32 at[4]; };
 struct alignas(8) Pair { float at[2]; };
 struct alignas(4 * kLaneDots) Products { float at[kLaneDots]; };
 
-enum class Narrow { bf16, fp16 };
+enum class Type16 { bf16, fp16 };
 
-// ---- CUDA prelude: everything below it is the same for every vendor ----
+// ---- CUDA prelude: the card's instructions, under the names that the rest of the file uses ----
 
 #define DEVICE __device__ __forceinline__
 #define TABLE __constant__ const
@@ -73,20 +73,20 @@ DEVICE float fast_exp2(float x) {
 DEVICE float fast_rsqrt(float x) { return rsqrtf(x); }
 
 // Two floats rounded to nearest, the first in the low half.
-template <Narrow kType> DEVICE u32 narrow(float low, float high) {
+template <Type16 kType> DEVICE u32 round_to(float low, float high) {
   u32 pair;
-  if constexpr (kType == Narrow::bf16) asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  if constexpr (kType == Type16::bf16) asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
   else asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
   return pair;
 }
-template <Narrow kType> DEVICE float widen(u16 bits) {
+template <Type16 kType> DEVICE float widen(u16 bits) {
   float x = as_float(u32(bits) << 16);
-  if constexpr (kType == Narrow::fp16) asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(bits));
+  if constexpr (kType == Type16::fp16) asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(bits));
   return x;
 }
 
 // Polls are relaxed loads at device scope, so they go to L2; L1 is not coherent between SMs. A 16-byte load is not
-// one atomic unit, which is why every 32-bit word (or 64-bit word, for `poll_wide`) has a tag of its own.
+// one atomic unit, which is why every 32-bit word (or 64-bit word, for `poll_pairs`) has a tag of its own.
 DEVICE u32 poll_word(const u32* from, int at) {
   u32 word;
   asm volatile("ld.relaxed.gpu.global.u32 %0, [%1];" : "=r"(word) : "l"(from + at) : "memory");
@@ -98,7 +98,7 @@ DEVICE Words poll(const u32* from, int at) {
                : "=r"(w.at[0]), "=r"(w.at[1]), "=r"(w.at[2]), "=r"(w.at[3]) : "l"(from + at) : "memory");
   return w;
 }
-DEVICE Words poll_wide(const u32* from, int at) {
+DEVICE Words poll_pairs(const u32* from, int at) {
   u64 a, b;
   asm volatile("ld.relaxed.gpu.global.v2.u64 { %0, %1 }, [%2];" : "=l"(a), "=l"(b) : "l"(from + at) : "memory");
   return {u32(a), u32(a >> 32), u32(b), u32(b >> 32)};
@@ -113,7 +113,7 @@ DEVICE u32 poll_host(const u32* from) {
 DEVICE void publish_word(u32* to, int at, u32 word) {
   asm volatile("st.relaxed.gpu.global.u32 [%0], %1;" ::"l"(to + at), "r"(word) : "memory");
 }
-DEVICE void publish_wide(u32* to, int at, Words w) {
+DEVICE void publish_pairs(u32* to, int at, Words w) {
   asm volatile("st.relaxed.gpu.global.v2.u64 [%0], { %1, %2 };"
                ::"l"(to + at), "l"(u64(w.at[1]) << 32 | w.at[0]), "l"(u64(w.at[3]) << 32 | w.at[2]) : "memory");
 }
@@ -192,19 +192,19 @@ struct Dots { float upper[4], lower[4]; };
 // Where `x` holds its nth pair of columns.
 DEVICE constexpr int operand_word(int pair) { return pair % 2 * 2 + pair / 2; }
 
-template <Narrow kType> DEVICE void mma(float (&sum)[4], Words x, u32 w0, u32 w1) {
-  if constexpr (kType == Narrow::bf16)
+template <Type16 kType> DEVICE void mma(float (&sum)[4], Words x, u32 w0, u32 w1) {
+  if constexpr (kType == Type16::bf16)
     asm volatile("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32"
         " { %0, %1, %2, %3 }, { %4, %5, %6, %7 }, { %8, %9 }, { %0, %1, %2, %3 };"
         : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])
         : "r"(x.at[0]), "r"(x.at[1]), "r"(x.at[2]), "r"(x.at[3]), "r"(w0), "r"(w1));
-  if constexpr (kType == Narrow::fp16)
+  if constexpr (kType == Type16::fp16)
     asm volatile("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32"
         " { %0, %1, %2, %3 }, { %4, %5, %6, %7 }, { %8, %9 }, { %0, %1, %2, %3 };"
         : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])
         : "r"(x.at[0]), "r"(x.at[1]), "r"(x.at[2]), "r"(x.at[3]), "r"(w0), "r"(w1));
 }
-template <Narrow kType> DEVICE void inner_product(Dots& dots, Words x, Words w) {
+template <Type16 kType> DEVICE void inner_product(Dots& dots, Words x, Words w) {
   mma<kType>(dots.upper, x, w.at[0], w.at[1]);
   mma<kType>(dots.lower, x, w.at[2], w.at[3]);
 }
@@ -212,11 +212,11 @@ DEVICE Products finish(const Dots& dots) { return {dots.upper[0] + dots.lower[2]
 
 // ---- What prefill adds to the prelude ----
 //
-// A patch is 16 rows by 32 columns. A lane has the 8 columns of its quarter, in kLaneRows rows: of tokens, those from
-// kLaneRows * group_of(lane) on; of weights, keys or values, weight_row(lane, n). From a patch product it gets, for
-// each of its tokens, the products with the four weight rows from 4 * quarter_of(lane) on.
-constexpr int kPatchRows = 16, kPatchColumns = 32, kPatchWords = 64, kLaneRows = kPatchWords / kLanes;
-struct Patch { Words at[kLaneRows]; };
+// An MMA tile is 16 rows by 32 columns. A lane has the 8 columns of its quarter, in kLaneRows rows: of tokens, those
+// from kLaneRows * group_of(lane) on; of weights, keys or values, weight_row(lane, n). From an MMA product it gets,
+// for each of its tokens, the products with the four weight rows from 4 * quarter_of(lane) on.
+constexpr int kMmaRows = 16, kMmaColumns = 32, kMmaWords = 64, kLaneRows = kMmaWords / kLanes;
+struct MmaTile { Words at[kLaneRows]; };
 
 // Copies bring a thread's `kCount` Words to shared memory, the nth to `first + n * stride`. `commit` closes a group of
 // them, and `land` completes all but the `kLater` newest groups. Other threads may read them after a barrier.
@@ -229,7 +229,7 @@ template <int kCount> struct Copies {
   template <int kLater> DEVICE void land(Words*, int) { asm volatile("cp.async.wait_group %0;" ::"n"(kLater) : "memory"); }
 };
 
-// Lane 4g + t is quarter t of group g. The instruction has 16 tokens and 8 weight rows, so a patch product takes four:
+// Lane 4g + t is quarter t of group g. The instruction has 16 tokens and 8 weight rows, so an MMA product takes four:
 // two halves of the weight rows by two halves of each lane's columns. Its rows g and g + 8 are tokens 2g and 2g + 1.
 DEVICE constexpr int group_of(int lane) { return lane / 4; }
 DEVICE constexpr int quarter_of(int lane) { return lane % 4; }
@@ -237,7 +237,7 @@ DEVICE constexpr int lane_at(int group, int quarter) { return 4 * group + quarte
 // A lane gets the products with groups 2t and 2t + 1 of each half. In this order, they are four consecutive rows.
 DEVICE constexpr int weight_row(int lane, int n) { return group_of(lane) / 2 * 4 + 2 * n + group_of(lane) % 2; }
 
-struct PatchSums {
+struct MmaSums {
   float halves[2][4];
   DEVICE float at(int token, int i) const { return halves[i / 2][2 * token + i % 2]; }
   DEVICE void scale(int token, float by) {
@@ -247,11 +247,11 @@ struct PatchSums {
 };
 
 // The instruction takes its two tokens' pairs of columns by turns.
-DEVICE Patch as_operand(const Patch& tokens) {
+DEVICE MmaTile as_operand(const MmaTile& tokens) {
   const Words a = tokens.at[0], b = tokens.at[1];
   return {Words{a.at[0], b.at[0], a.at[1], b.at[1]}, Words{a.at[2], b.at[2], a.at[3], b.at[3]}};
 }
-template <Narrow kType> DEVICE void patch_product(PatchSums& sums, const Patch& x, const Patch& w) {
+template <Type16 kType> DEVICE void mma_product(MmaSums& sums, const MmaTile& x, const MmaTile& w) {
 #pragma unroll
   for (int k = 0; k < 2; ++k)
 #pragma unroll
@@ -261,7 +261,7 @@ template <Narrow kType> DEVICE void patch_product(PatchSums& sums, const Patch& 
 // ---- The schedule ----
 
 constexpr int kThreads = 256, kWarps = kThreads / kLanes;
-constexpr Narrow kWeightType = Narrow::bf16;
+constexpr Type16 kWeightType = Type16::bf16;
 
 // ---- What the host passes ----
 
@@ -436,10 +436,10 @@ template <int kCount> DEVICE void store_floats(float* to, const Pack<kCount>& x)
   for (int i = 0; i < kCount; i += 4)
     *(Words*)(to + i) = {as_bits(x.at[i]), as_bits(x.at[i + 1]), as_bits(x.at[i + 2]), as_bits(x.at[i + 3])};
 }
-template <Narrow kType> DEVICE Words narrow(const Pack<8>& x) {
+template <Type16 kType> DEVICE Words round_to(const Pack<8>& x) {
   Words w;
 #pragma unroll
-  for (int i = 0; i < 4; ++i) w.at[i] = narrow<kType>(x.at[2 * i], x.at[2 * i + 1]);
+  for (int i = 0; i < 4; ++i) w.at[i] = round_to<kType>(x.at[2 * i], x.at[2 * i + 1]);
   return w;
 }
 
@@ -479,7 +479,7 @@ template <int kWidth, int kCount> struct Place {
 
 // ---- Sweeps ----
 //
-// A warp goes along kLaneRows tokens, with 8 columns a lane at a time. That is a lane's share of a patch.
+// A warp goes along kLaneRows tokens, with 8 columns a lane at a time. That is a lane's share of an MMA tile.
 
 DEVICE int first_swept_row(const Block& b) { return (b.index * kWarps + b.warp) * kLaneRows; }
 
@@ -543,18 +543,18 @@ template <int kWidth, int kBatch> struct Sweep {
       for (int token = 0; token < kLaneRows; ++token) place(token, column).store(to, piece[token]);
     });
   }
-  // An operand is [16 tokens][32 columns][kLaneRows][lane], with zeros up to a whole patch of columns.
+  // An operand is [16 tokens][32 columns][kLaneRows][lane], with zeros up to a whole MMA tile of columns.
   template <class Formula> DEVICE void make_operand(Buffer to, Formula formula) const {
-    const int within = first_swept_row(b) % kPatchRows;
-    Words* patches = (Words*)b.scratch<u16>(to, first_swept_row(b) - within) + lane_at(within / kLaneRows, b.lane % 4);
+    const int within = first_swept_row(b) % kMmaRows;
+    Words* mma_tiles = (Words*)b.scratch<u16>(to, first_swept_row(b) - within) + lane_at(within / kLaneRows, b.lane % 4);
     run(formula, [&](int column, const Piece& piece) {
-      Patch tokens;
+      MmaTile tokens;
 #pragma unroll
-      for (int token = 0; token < kLaneRows; ++token) tokens.at[token] = narrow<kWeightType>(place(token, column).clip(piece[token], 0.0f));
-      const Patch operand = as_operand(tokens);
+      for (int token = 0; token < kLaneRows; ++token) tokens.at[token] = round_to<kWeightType>(place(token, column).clip(piece[token], 0.0f));
+      const MmaTile operand = as_operand(tokens);
 #pragma unroll
       for (int n = 0; n < kLaneRows; ++n)
-        if (column < ceil_div(kWidth, kPatchColumns) * kPatchColumns) patches[column / kPatchColumns * kPatchWords + n * kLanes] = operand.at[n];
+        if (column < ceil_div(kWidth, kMmaColumns) * kMmaColumns) mma_tiles[column / kMmaColumns * kMmaWords + n * kLanes] = operand.at[n];
     });
   }
 };
@@ -562,29 +562,29 @@ template <int kWidth, int kBatch> struct Sweep {
 // ---- A product's tile ----
 //
 // A block multiplies some rows by a strip of one output's weight rows, 64 columns a step. Operand and weights go to
-// shared memory, and each lane picks its share of a patch from there. Blocks of one strip are neighbours, so its
+// shared memory, and each lane picks its share of an MMA tile from there. Blocks of one strip are neighbours, so its
 // weights leave memory once.
 
-constexpr int kStepPatches = 2, kStepColumns = kStepPatches * kPatchColumns;
+constexpr int kStepMmaTiles = 2, kStepColumns = kStepMmaTiles * kMmaColumns;
 
 // Where an output starts among a task's strips and tiles.
 struct Output { int first_strip, first_tile, width; };
 
-// Warps stand `kWarpsDown` deep along the tokens. Each has `kTokenPatches` by `kRowPatches` patches of each matrix.
+// Warps stand `kWarpsDown` deep along the tokens. Each has `kTokenMmaTiles` by `kRowMmaTiles` MMA tiles of each matrix.
 template <class Task> struct Tile : Task {
-  static constexpr int kWarpTokens = Task::kTokenPatches * kPatchRows, kBlockTokens = Task::kWarpsDown * kWarpTokens;
-  static constexpr int kWarpRows = Task::kRowPatches * kPatchRows, kStripRows = kWarps / Task::kWarpsDown * kWarpRows;
+  static constexpr int kWarpTokens = Task::kTokenMmaTiles * kMmaRows, kBlockTokens = Task::kWarpsDown * kWarpTokens;
+  static constexpr int kWarpRows = Task::kRowMmaTiles * kMmaRows, kStripRows = kWarps / Task::kWarpsDown * kWarpRows;
   static constexpr int kSteps = ceil_div(Task::kColumns, kStepColumns);
 
   // A stage has a step of the operand, and then of the weights, [tile][matrix][word].
-  static constexpr int kOperandStep = kStepPatches * kPatchWords, kTileStep = kStepColumns * kTileRows / 8;
-  static constexpr int kOperandWords = kBlockTokens / kPatchRows * kOperandStep, kOperandCopies = kOperandWords / kThreads;
+  static constexpr int kOperandStep = kStepMmaTiles * kMmaWords, kTileStep = kStepColumns * kTileRows / 8;
+  static constexpr int kOperandWords = kBlockTokens / kMmaRows * kOperandStep, kOperandCopies = kOperandWords / kThreads;
   static constexpr int kStripTiles = kStripRows / kTileRows * Task::kMatrices, kStageWords = kOperandWords + kStripTiles * kTileStep;
   static_assert(kOperandWords % kThreads == 0 && kStageWords % kThreads == 0, "threads copy equal shares");
   static_assert(Task::kStages * kStageWords * sizeof(Words) <= Task::kSharedBytes, "the schedule's count of shared memory is too low");
 };
 
-// Rows that are consecutive tokens. A step of them is copied as the sweeps left it: [16 tokens][patch][word].
+// Rows that are consecutive tokens. A step of them is copied as the sweeps left it: [16 tokens][MMA tile][word].
 template <class T> struct TokenRows {
   const Block& b;
   int strip, block_row, down, across;
@@ -602,24 +602,24 @@ template <class T> struct TokenRows {
 #pragma unroll
     for (int n = 0; n < T::kOperandCopies; ++n) copies.start(n, to + n * kThreads, x + n * kThreads * T::kSteps);
   }
-  // The lane's share of the kth patch of the ith 16 tokens. `first` is at its `operand_place` in the first patch.
+  // The lane's share of the kth MMA tile of the ith 16 tokens. `first` is at its `operand_place` in the first MMA tile.
   DEVICE int operand_place() const { return b.lane; }
-  DEVICE Patch operand_patch(const Words* first, int i, int k) const {
-    Patch x;
+  DEVICE MmaTile operand_tile(const Words* first, int i, int k) const {
+    MmaTile x;
 #pragma unroll
-    for (int n = 0; n < kLaneRows; ++n) x.at[n] = first[i * T::kOperandStep + k * kPatchWords + n * kLanes];
+    for (int n = 0; n < kLaneRows; ++n) x.at[n] = first[i * T::kOperandStep + k * kMmaWords + n * kLanes];
     return x;
   }
-  // Gives the place of one of the lane's tokens in patch (i, j) of its sums.
+  // Gives the place of one of the lane's tokens in MMA tile (i, j) of its sums.
   template <int kWidth> DEVICE auto places(int row, int column) const {
     return [this, row, column](int i, int j, int token) {
-      return Place<kWidth, 4>{b, token, row + i * kPatchRows + token, column + j * kPatchRows};
+      return Place<kWidth, 4>{b, token, row + i * kMmaRows + token, column + j * kMmaRows};
     };
   }
 };
 
 // Weights of 16 bits are copied as they are. Past their end, the last are copied again.
-template <class T> struct WideWeights {
+template <class T> struct Weights16 {
   static constexpr int kCopies = T::kStripTiles * T::kTileStep / kThreads;
   static constexpr int kTileWords = ceil_div(T::kColumns, kFragmentColumns) * kLanes;
 
@@ -644,16 +644,16 @@ template <class T> struct WideWeights {
 
 // `Rows` says which rows a block has, and `Weights` how a step of the weights reaches shared memory: by copies, or by
 // a load into registers one step ahead. The products of idle rows, and of weights past the end, are not used.
-template <class Task, template <class> class Rows = TokenRows, template <class> class Weights = WideWeights>
+template <class Task, template <class> class Rows = TokenRows, template <class> class Weights = Weights16>
 struct Product : Rows<Tile<Task>> {
   using T = Tile<Task>;
   using Rows<T>::Rows, Rows<T>::b, Rows<T>::strip, Rows<T>::down, Rows<T>::across;
-  static constexpr int kMatrices = T::kMatrices, kTokenPatches = T::kTokenPatches, kRowPatches = T::kRowPatches;
+  static constexpr int kMatrices = T::kMatrices, kTokenMmaTiles = T::kTokenMmaTiles, kRowMmaTiles = T::kRowMmaTiles;
   static constexpr int kStages = T::kStages, kSteps = T::kSteps, kTileStep = T::kTileStep;
   static constexpr int kCopies = T::kOperandCopies + Weights<T>::kCopies;
   static constexpr bool kDecodes = Weights<T>::kCopies == 0;
 
-  PatchSums sums[kTokenPatches][kRowPatches][kMatrices] = {};
+  MmaSums sums[kTokenMmaTiles][kRowMmaTiles][kMatrices] = {};
 
   DEVICE int first_row() const { return this->block_row + down * T::kWarpTokens; }
   DEVICE int first_column(Output output) const { return (strip - output.first_strip) * T::kStripRows + across * T::kWarpRows; }
@@ -667,24 +667,24 @@ struct Product : Rows<Tile<Task>> {
 
   DEVICE void multiply_step(const Words* from, int step) {
     const int row = across * T::kWarpRows + weight_row(b.lane, 0);
-    const Words* operand = from + down * kTokenPatches * T::kOperandStep + this->operand_place();
+    const Words* operand = from + down * kTokenMmaTiles * T::kOperandStep + this->operand_place();
     const Words* weights = from + T::kOperandWords + u32(row) / kTileRows * kMatrices * kTileStep + packed_place(u32(row) % kTileRows, 8 * quarter_of(b.lane));
 #pragma unroll
-    for (int k = 0; k < kStepPatches; ++k) {
-      if (T::kColumns % kStepColumns && step * kStepColumns + k * kPatchColumns >= T::kColumns) break;
-      Patch x[kTokenPatches];
+    for (int k = 0; k < kStepMmaTiles; ++k) {
+      if (T::kColumns % kStepColumns && step * kStepColumns + k * kMmaColumns >= T::kColumns) break;
+      MmaTile x[kTokenMmaTiles];
 #pragma unroll
-      for (int i = 0; i < kTokenPatches; ++i) x[i] = this->operand_patch(operand, i, k);
+      for (int i = 0; i < kTokenMmaTiles; ++i) x[i] = this->operand_tile(operand, i, k);
 #pragma unroll
-      for (int j = 0; j < kRowPatches; ++j)
+      for (int j = 0; j < kRowMmaTiles; ++j)
 #pragma unroll
         for (int matrix = 0; matrix < kMatrices; ++matrix) {
-          const Words* tile = weights + (j * kPatchRows / kTileRows * kMatrices + matrix) * kTileStep;
-          Patch w;
+          const Words* tile = weights + (j * kMmaRows / kTileRows * kMatrices + matrix) * kTileStep;
+          MmaTile w;
 #pragma unroll
-          for (int n = 0; n < kLaneRows; ++n) w.at[n] = tile[packed_place(weight_row(0, n), k * kPatchColumns)];
+          for (int n = 0; n < kLaneRows; ++n) w.at[n] = tile[packed_place(weight_row(0, n), k * kMmaColumns)];
 #pragma unroll
-          for (int i = 0; i < kTokenPatches; ++i) patch_product<kWeightType>(sums[i][j][matrix], x[i], w);
+          for (int i = 0; i < kTokenMmaTiles; ++i) mma_product<kWeightType>(sums[i][j][matrix], x[i], w);
         }
     }
   }
@@ -704,7 +704,7 @@ struct Product : Rows<Tile<Task>> {
     for (int step = 0, now = 0, before = kStages - 1; step < kSteps; ++step) {
       copies.template land<kStages - 2>(stage(now) + b.thread, kThreads);
       if constexpr (kDecodes) weights.decode(stage(now) + T::kOperandWords, step);
-      sync_block();  // This step has landed for every thread, and all have read the step before.
+      sync_block();  // This step has arrived for every thread, and all have read the step before.
       if (const int ahead = step + kStages - 1; ahead < kSteps) start_step(copies, stage(before) + b.thread, operand, weights, ahead);
       copies.commit();
       if constexpr (kDecodes) weights.load(step + 1);
@@ -713,25 +713,26 @@ struct Product : Rows<Tile<Task>> {
     }
   }
 
-  // A lane has four consecutive elements of each patch, and four lanes 64 consecutive bytes. A patch of tokens has all
-  // its loads ahead of its stores. Only the thread that writes an element uses it, so the carry changes in place.
+  // A lane has four consecutive elements of each MMA tile, and four lanes 64 consecutive bytes. All loads for 16
+  // tokens come before their stores. Only the thread that writes an element reads it, so the residual can change in
+  // place.
   template <int kWidth, class Formula> DEVICE void finish(Output output, Buffer to, Formula formula) {
     if (idle(output)) return;
     const int row = first_row() + kLaneRows * group_of(b.lane), column = first_column(output) + 4 * quarter_of(b.lane);
     const auto place = this->template places<kWidth>(row, column);
 #pragma unroll
-    for (int i = 0; i < kTokenPatches; ++i) {
-      Quad results[kLaneRows * kRowPatches];
+    for (int i = 0; i < kTokenMmaTiles; ++i) {
+      Quad results[kLaneRows * kRowMmaTiles];
 #pragma unroll
-      for (int n = 0; n < kLaneRows * kRowPatches; ++n) {
+      for (int n = 0; n < kLaneRows * kRowMmaTiles; ++n) {
         Quad dots[kMatrices];
 #pragma unroll
         for (int e = 0; e < 4 * kMatrices; ++e)
-          dots[e / 4].at[e % 4] = Weights<T>::product(sums[i][n % kRowPatches][e / 4].at(n / kRowPatches, e % 4));
-        results[n] = formula(place(i, n % kRowPatches, n / kRowPatches), dots);
+          dots[e / 4].at[e % 4] = Weights<T>::product(sums[i][n % kRowMmaTiles][e / 4].at(n / kRowMmaTiles, e % 4));
+        results[n] = formula(place(i, n % kRowMmaTiles, n / kRowMmaTiles), dots);
       }
 #pragma unroll
-      for (int n = 0; n < kLaneRows * kRowPatches; ++n) place(i, n % kRowPatches, n / kRowPatches).store(to, results[n]);
+      for (int n = 0; n < kLaneRows * kRowMmaTiles; ++n) place(i, n % kRowMmaTiles, n / kRowMmaTiles).store(to, results[n]);
     }
   }
 };
@@ -799,7 +800,7 @@ template <class Task> struct HeadJob {
   template <int kEnd, class Layout, class Address> DEVICE void store(const Layout& layout, typename Layout::Values x, Address address) const {
 #pragma unroll
     for (int i = 0; i < Layout::kCount; ++i)
-      if (layout.inside(i)) *address(layout.index(i)) = u16(narrow<Narrow::bf16>(x.at[i], 0.0f));
+      if (layout.inside(i)) *address(layout.index(i)) = u16(round_to<Type16::bf16>(x.at[i], 0.0f));
     if (kDim + b.lane < kEnd) *address(kDim + b.lane) = 0;
   }
 
@@ -828,10 +829,11 @@ template <class Task> struct HeadJob {
 // ---- Attention ----
 //
 // A warp has a few tokens of one query head, and one of kSlices slices of the values' dimensions. It reads the pages
-// itself, a patch of 32 positions at a time, and meets no barrier. A block's warps share a KV head, so L1 serves most.
+// itself, an MMA tile of 32 positions at a time, and meets no barrier. A block's warps share a KV head, so L1 serves
+// most of those reads.
 //
-// Patches start at multiples of 32, and one that a token does not see changes no bit of its sums. So its result does not
-// depend on which tokens share its warp.
+// MMA tiles start at multiples of 32, and one that a token does not see changes no bit of its sums. So its result
+// does not depend on which tokens share its warp.
 
 template <class Rule> DEVICE float reduce_quarters(float x) {
   x = Rule::join(x, shuffle_xor(x, lane_at(0, 1)));
@@ -840,60 +842,60 @@ template <class Rule> DEVICE float reduce_quarters(float x) {
 
 template <class Task> struct AttentionJob {
   static constexpr int kDim = Task::kDim, kGroup = Task::kHeads / Task::kKvHeads, kSlices = Task::kSlices;
-  static constexpr int kTokenPatches = Task::kTokenPatches, kWarpTokens = kTokenPatches * kPatchRows;
-  static constexpr int kKeyPatches = ceil_div(kDim, kPatchColumns), kValuePatches = ceil_div(kDim, kSlices * kPatchRows);
-  static constexpr int kLaneTokens = kTokenPatches * kLaneRows;
+  static constexpr int kTokenMmaTiles = Task::kTokenMmaTiles, kWarpTokens = kTokenMmaTiles * kMmaRows;
+  static constexpr int kKeyMmaTiles = ceil_div(kDim, kMmaColumns), kValueMmaTiles = ceil_div(kDim, kSlices * kMmaRows);
+  static constexpr int kLaneTokens = kTokenMmaTiles * kLaneRows;
 
   const Block& b;
   int kv_head, head, first_dimension, first_row;
-  Patch queries[kTokenPatches][kKeyPatches];
-  PatchSums sums[kTokenPatches][kValuePatches] = {};
+  MmaTile queries[kTokenMmaTiles][kKeyMmaTiles];
+  MmaSums sums[kTokenMmaTiles][kValueMmaTiles] = {};
   float peaks[kLaneTokens], masses[kLaneTokens];  // The highest score so far, and this lane's mass relative to it.
 
   // The last tokens see the most, so they go first. A job that is left over has a row below 0.
   DEVICE AttentionJob(const Block& block) : b(block), kv_head(b.index % Task::kKvHeads) {
     const int job = b.index / Task::kKvHeads * kWarps + b.warp;
     head = kv_head * kGroup + job % kGroup;
-    first_dimension = job / kGroup % kSlices * kValuePatches * kPatchRows;
+    first_dimension = job / kGroup % kSlices * kValueMmaTiles * kMmaRows;
     first_row = (ceil_div(b.launch.count, kWarpTokens) - 1 - job / (kGroup * kSlices)) * kWarpTokens;
   }
-  DEVICE int row(int token) const { return first_row + token / kLaneRows * kPatchRows + kLaneRows * group_of(b.lane) + token % kLaneRows; }
+  DEVICE int row(int token) const { return first_row + token / kLaneRows * kMmaRows + kLaneRows * group_of(b.lane) + token % kLaneRows; }
   DEVICE int read_row(int token) const { return lesser(row(token), b.launch.count - 1); }
   DEVICE int newest() const { return b.positions(lesser(first_row + kWarpTokens, b.launch.count) - 1); }
 
   DEVICE void load_queries(Buffer from) {
 #pragma unroll
-    for (int i = 0; i < kTokenPatches; ++i)
+    for (int i = 0; i < kTokenMmaTiles; ++i)
 #pragma unroll
-      for (int k = 0; k < kKeyPatches; ++k) {
-        Patch tokens;
+      for (int k = 0; k < kKeyMmaTiles; ++k) {
+        MmaTile tokens;
 #pragma unroll
         for (int n = 0; n < kLaneRows; ++n) {
           const u16* query = b.scratch<u16>(from, read_row(i * kLaneRows + n)) + head * Pages<Task>::kPadded;
-          tokens.at[n] = ((const Words*)(query + k * kPatchColumns))[quarter_of(b.lane)];
+          tokens.at[n] = ((const Words*)(query + k * kMmaColumns))[quarter_of(b.lane)];
         }
         queries[i][k] = as_operand(tokens);
       }
   }
 
   // Row 4t + i of the jth product is position 8t + 4j + i. So a lane's scores are the 8 positions of its quarter.
-  DEVICE void score(PatchSums (&scores)[kTokenPatches][2], const Words* keys, int offset) const {
+  DEVICE void score(MmaSums (&scores)[kTokenMmaTiles][2], const Words* keys, int offset) const {
     const int first = weight_row(b.lane, 0);
     keys += key_place(offset + first / 4 * 8 + first % 4, 8 * quarter_of(b.lane));
 #pragma unroll
-    for (int k = 0; k < kKeyPatches; ++k)
+    for (int k = 0; k < kKeyMmaTiles; ++k)
 #pragma unroll
       for (int j = 0; j < 2; ++j) {
-        Patch key;
+        MmaTile key;
 #pragma unroll
-        for (int n = 0; n < kLaneRows; ++n) key.at[n] = keys[key_place(4 * j + weight_row(0, n), k * kPatchColumns)];
+        for (int n = 0; n < kLaneRows; ++n) key.at[n] = keys[key_place(4 * j + weight_row(0, n), k * kMmaColumns)];
 #pragma unroll
-        for (int i = 0; i < kTokenPatches; ++i) patch_product<Narrow::bf16>(scores[i][j], queries[i][k], key);
+        for (int i = 0; i < kTokenMmaTiles; ++i) mma_product<Type16::bf16>(scores[i][j], queries[i][k], key);
       }
   }
 
   // Takes a token's scores of the positions from `first` into its running softmax, and returns their weights.
-  template <bool kEdge> DEVICE Words soften(int token, const PatchSums (&scores)[2], int first) {
+  template <bool kEdge> DEVICE Words soften(int token, const MmaSums (&scores)[2], int first) {
     const int own = b.positions(read_row(token));
     Pack<8> x;
     float peak = peaks[token];
@@ -909,18 +911,18 @@ template <class Task> struct AttentionJob {
 #pragma unroll
     for (int i = 0; i < 8; ++i) masses[token] += x.at[i] = fast_exp2(x.at[i] - peak);
 #pragma unroll
-    for (int j = 0; j < kValuePatches; ++j) sums[token / kLaneRows][j].scale(token % kLaneRows, shrink);
-    return narrow<Narrow::bf16>(x);
+    for (int j = 0; j < kValueMmaTiles; ++j) sums[token / kLaneRows][j].scale(token % kLaneRows, shrink);
+    return round_to<Type16::bf16>(x);
   }
 
   // Folds in the 32 positions from `start`. Unless they are at an edge, every token sees them all.
   template <bool kEdge> DEVICE void fold(const Pages<Task>& pages, int start) {
-    const int offset = u32(start) % kPagePositions / kPatchColumns * kPatchColumns, quarter = 8 * quarter_of(b.lane);
-    PatchSums scores[kTokenPatches][2] = {};
+    const int offset = u32(start) % kPagePositions / kMmaColumns * kMmaColumns, quarter = 8 * quarter_of(b.lane);
+    MmaSums scores[kTokenMmaTiles][2] = {};
     score(scores, pages.keys(start), offset);
-    Patch weights[kTokenPatches];
+    MmaTile weights[kTokenMmaTiles];
 #pragma unroll
-    for (int i = 0; i < kTokenPatches; ++i) {
+    for (int i = 0; i < kTokenMmaTiles; ++i) {
 #pragma unroll
       for (int n = 0; n < kLaneRows; ++n) weights[i].at[n] = soften<kEdge>(i * kLaneRows + n, scores[i], start + quarter);
       weights[i] = as_operand(weights[i]);
@@ -934,17 +936,17 @@ template <class Task> struct AttentionJob {
     }
     const Words* values = pages.values(start) + value_place(offset + quarter, first_dimension + weight_row(b.lane, 0));
 #pragma unroll
-    for (int j = 0; j < kValuePatches; ++j) {
-      if (kDim % (kSlices * kPatchRows) && first_dimension + j * kPatchRows >= kDim) continue;
-      Patch value;
+    for (int j = 0; j < kValueMmaTiles; ++j) {
+      if (kDim % (kSlices * kMmaRows) && first_dimension + j * kMmaRows >= kDim) continue;
+      MmaTile value;
 #pragma unroll
       for (int n = 0; n < kLaneRows; ++n) {
-        value.at[n] = values[value_place(0, j * kPatchRows + weight_row(0, n))];
+        value.at[n] = values[value_place(0, j * kMmaRows + weight_row(0, n))];
 #pragma unroll
         for (int i = 0; i < 4; ++i) value.at[n].at[i] &= written.at[i];
       }
 #pragma unroll
-      for (int i = 0; i < kTokenPatches; ++i) patch_product<Narrow::bf16>(sums[i][j], weights[i], value);
+      for (int i = 0; i < kTokenMmaTiles; ++i) mma_product<Type16::bf16>(sums[i][j], weights[i], value);
     }
   }
 
@@ -954,8 +956,8 @@ template <class Task> struct AttentionJob {
       const float scale = 1.0f / reduce_quarters<Sum>(masses[token]);
       float* result = b.scratch<float>(to, read_row(token)) + head * kDim;
 #pragma unroll
-      for (int j = 0; j < kValuePatches; ++j) {
-        const int dimension = first_dimension + j * kPatchRows + 4 * quarter_of(b.lane);
+      for (int j = 0; j < kValueMmaTiles; ++j) {
+        const int dimension = first_dimension + j * kMmaRows + 4 * quarter_of(b.lane);
         const int room = row(token) < b.launch.count ? kDim - dimension : 0;
         Quad x;
 #pragma unroll
@@ -971,14 +973,14 @@ template <class Task> struct AttentionJob {
   DEVICE void attend(Buffer from, Buffer to) {
     if (first_row < 0) return;
     load_queries(from);
-    // The lowest finite float: a window may hide a whole patch from a token that has seen nothing yet.
+    // The lowest finite float: a window may hide a whole MMA tile from a token that has seen nothing yet.
 #pragma unroll
     for (int token = 0; token < kLaneTokens; ++token) peaks[token] = as_float(0xff7fffff), masses[token] = 0.0f;
     const Pages<Task> pages(b.launch, kv_head, 0);
     const int earliest = b.positions(first_row), oldest = Task::kWindow ? larger(0, earliest - Task::window(b) + 1) : 0;
 #pragma unroll 1
-    for (int start = oldest / kPatchColumns * kPatchColumns; start <= newest(); start += kPatchColumns) {
-      if (start + kPatchColumns - 1 > earliest || (Task::kWindow && start <= newest() - Task::window(b))) fold<true>(pages, start);
+    for (int start = oldest / kMmaColumns * kMmaColumns; start <= newest(); start += kMmaColumns) {
+      if (start + kMmaColumns - 1 > earliest || (Task::kWindow && start <= newest() - Task::window(b))) fold<true>(pages, start);
       else fold<false>(pages, start);
     }
     store(to);
@@ -987,7 +989,7 @@ template <class Task> struct AttentionJob {
 
 // ---- Buffers ----
 
-constexpr Buffer CARRY = {8192, 2048};
+constexpr Buffer RESIDUAL = {8192, 2048};
 constexpr Buffer LAYER_Q_K_V_OPERAND = {16785408, 2048};
 constexpr Buffer LAYER_Q_K_V_SUM0 = {25174016, 1};
 constexpr Buffer LAYER_Q = {25182208, 2048};
@@ -1008,20 +1010,20 @@ constexpr Buffer LAYER_DOWN_PROJ_OPERAND = {176185344, 8192};
 KERNEL(prologue_embed_tokens, kThreads, Pass) {
   const Block b(launch);
   if (first_swept_row(b) >= launch.count) return;
-  Sweep<2048, 4>{b}.map(CARRY, [&](const Place<2048, 8>& at) {
+  Sweep<2048, 4>{b}.map(RESIDUAL, [&](const Place<2048, 8>& at) {
     return at.look_up(b.weights<Words>(0, 0), b.tokens(at.read_row()));
   });
 }
 
 // ---- Phases: layers 0-15 ----
 
-// sum0 = sum(carry * carry); operand = carry * input_layernorm
+// sum0 = sum(residual * residual); operand = residual * input_layernorm
 KERNEL(layer_q_k_v_sweeps, kThreads, Pass) {
   const Block b(launch);
   if (first_swept_row(b) >= launch.count) return;
   Reduction<Sum> sum0;
   Sweep<2048, 4>{b}.make_operand(LAYER_Q_K_V_OPERAND, [&](const Place<2048, 8>& at) {
-    const auto t0 = at.value(CARRY);
+    const auto t0 = at.value(RESIDUAL);
     sum0.add(at, t0 * t0);
     return t0 * at.vector(b.weights<float>(525336576, 8192));
   });
@@ -1034,7 +1036,7 @@ KERNEL(layer_q_k_v_sweeps, kThreads, Pass) {
 // v = dot0 * rsqrt(sum0 * 0.0004882812 + 1e-05)
 struct LayerQKVProduct {
   static constexpr int kColumns = 2048, kTiles = 384, kMatrices = 1;
-  static constexpr int kWarpsDown = 2, kTokenPatches = 4, kRowPatches = 4;
+  static constexpr int kWarpsDown = 2, kTokenMmaTiles = 4, kRowMmaTiles = 4;
   static constexpr int kStages = 3, kSharedBytes = 147456;
   static constexpr bool kWholeStrips = true;
 };
@@ -1088,7 +1090,7 @@ KERNEL(layer_attention_heads, kThreads, Pass) {
 
 // attended = attention(query, cache)
 struct LayerAttention : LayerAttentionHeads {
-  static constexpr int kWindow = 0, kTokenPatches = 2, kSlices = 1;
+  static constexpr int kWindow = 0, kTokenMmaTiles = 2, kSlices = 1;
   static constexpr float kScale = 0.125f;
   static DEVICE int window(const Block& b) { return kWindow; }
 };
@@ -1106,10 +1108,10 @@ KERNEL(layer_o_proj_sweeps, kThreads, Pass) {
   });
 }
 
-// o_proj = carry + dot0
+// o_proj = residual + dot0
 struct LayerOProjProduct {
   static constexpr int kColumns = 2048, kTiles = 256, kMatrices = 1;
-  static constexpr int kWarpsDown = 2, kTokenPatches = 4, kRowPatches = 4;
+  static constexpr int kWarpsDown = 2, kTokenMmaTiles = 4, kRowMmaTiles = 4;
   static constexpr int kStages = 3, kSharedBytes = 147456;
   static constexpr bool kWholeStrips = true;
 };
@@ -1119,7 +1121,7 @@ KERNEL(layer_o_proj_product, kThreads, Pass) {
   const Output output = Output{0, 0, 2048};
   product.multiply(LAYER_O_PROJ_OPERAND, b.weights<Words>(726794240, 8388608), output);
   product.finish<2048>(output, LAYER_O_PROJ, [&](const Place<2048, 4>& at, const Quad (&dots)[1]) {
-    return at.value(CARRY) + dots[0];
+    return at.value(RESIDUAL) + dots[0];
   });
 }
 
@@ -1140,7 +1142,7 @@ KERNEL(layer_gate_up_sweeps, kThreads, Pass) {
 // t0 = rsqrt(sum0 * 0.0004882812 + 1e-05); t1 = dot0 * t0; gate_up = t1 * sigmoid(t1) * (dot1 * t0)
 struct LayerGateUpProduct {
   static constexpr int kColumns = 2048, kTiles = 1024, kMatrices = 2;
-  static constexpr int kWarpsDown = 2, kTokenPatches = 4, kRowPatches = 2;
+  static constexpr int kWarpsDown = 2, kTokenMmaTiles = 4, kRowMmaTiles = 2;
   static constexpr int kStages = 3, kSharedBytes = 147456;
   static constexpr bool kWholeStrips = true;
 };
@@ -1168,7 +1170,7 @@ KERNEL(layer_down_proj_sweeps, kThreads, Pass) {
 // result = o_proj + dot0
 struct LayerDownProjProduct {
   static constexpr int kColumns = 8192, kTiles = 256, kMatrices = 1;
-  static constexpr int kWarpsDown = 2, kTokenPatches = 4, kRowPatches = 4;
+  static constexpr int kWarpsDown = 2, kTokenMmaTiles = 4, kRowMmaTiles = 4;
   static constexpr int kStages = 3, kSharedBytes = 147456;
   static constexpr bool kWholeStrips = true;
 };
@@ -1177,8 +1179,8 @@ KERNEL(layer_down_proj_product, kThreads, Pass) {
   Product<LayerDownProjProduct> product(b);
   const Output output = Output{0, 0, 2048};
   product.multiply(LAYER_DOWN_PROJ_OPERAND, b.weights<Words>(1934884864, 33554432), output);
-  product.finish<2048>(output, CARRY, [&](const Place<2048, 4>& at, const Quad (&dots)[1]) {
+  product.finish<2048>(output, RESIDUAL, [&](const Place<2048, 4>& at, const Quad (&dots)[1]) {
     return at.value(LAYER_O_PROJ) + dots[0];
   });
 }
-// kogen-sha256:eebd2014d9856a750ad05c37bb26f02749c3a5c19b116f8fdf037bd498ffd55b
+// kogen-sha256:244d03ad494c932c2e72c179f42df7cc6bd463f2d05bad770381a26c1d422429

@@ -18,9 +18,9 @@ struct alignas(16) Words { u32 at[4]; };
 struct alignas(8) Pair { float at[2]; };
 struct alignas(4 * kLaneDots) Products { float at[kLaneDots]; };
 
-enum class Narrow { bf16, fp16 };
+enum class Type16 { bf16, fp16 };
 
-// ---- HIP prelude: everything below it is the same for every vendor. A warp is a wave of 64 ----
+// ---- HIP prelude: the card's instructions, under the names that the rest of the file uses. A warp is a wave of 64 ----
 
 #define DEVICE __device__ __attribute__((always_inline)) inline
 #define TABLE static __constant__ const
@@ -67,19 +67,19 @@ DEVICE float as_float(u32 bits) { return __builtin_bit_cast(float, bits); }
 DEVICE u32 as_bits(float x) { return __builtin_bit_cast(u32, x); }
 DEVICE float fast_exp2(float x) { return __builtin_amdgcn_exp2f(x); }
 DEVICE float fast_rsqrt(float x) { return rsqrtf(x); }
-DEVICE u32 narrow_fp16(float x) { return __builtin_bit_cast(u16, _Float16(x)); }
+DEVICE u32 round_to_fp16(float x) { return __builtin_bit_cast(u16, _Float16(x)); }
 DEVICE float widen_fp16(u16 bits) { return __builtin_bit_cast(_Float16, bits); }
 
-template <Narrow kType> DEVICE u32 narrow_one(float x) {
-  if (kType == Narrow::fp16) return narrow_fp16(x);
+template <Type16 kType> DEVICE u32 round_one(float x) {
+  if (kType == Type16::fp16) return round_to_fp16(x);
   return x != x ? 0x7fff : (as_bits(x) + 0x7fff + (as_bits(x) >> 16 & 1)) >> 16;
 }
 // Two floats rounded to nearest, the first in the low half.
-template <Narrow kType> DEVICE u32 narrow(float low, float high) {
-  return narrow_one<kType>(low) | narrow_one<kType>(high) << 16;
+template <Type16 kType> DEVICE u32 round_to(float low, float high) {
+  return round_one<kType>(low) | round_one<kType>(high) << 16;
 }
-template <Narrow kType> DEVICE float widen(u16 bits) {
-  return kType == Narrow::fp16 ? widen_fp16(bits) : as_float(u32(bits) << 16);
+template <Type16 kType> DEVICE float widen(u16 bits) {
+  return kType == Type16::fp16 ? widen_fp16(bits) : as_float(u32(bits) << 16);
 }
 
 // One function an instruction. They are builtins, so the compiler places every s_waitcnt and pads every hazard.
@@ -144,10 +144,10 @@ DEVICE u32 read_first_lane(u32 word) { return __builtin_amdgcn_readfirstlane(wor
 DEVICE u32 xcc_id() { return __builtin_amdgcn_s_getreg(20 | 3 << 11); }  // Bits 0 to 3 of HW_REG_XCC_ID.
 
 using Floats = float __attribute__((ext_vector_type(4)));
-template <Narrow kType> DEVICE Floats mfma_16x16x16(u64 a, u64 b, Floats c) {
+template <Type16 kType> DEVICE Floats mfma_16x16x16(u64 a, u64 b, Floats c) {
   using Brains = short __attribute__((ext_vector_type(4)));
   using Halves = _Float16 __attribute__((ext_vector_type(4)));
-  if constexpr (kType == Narrow::bf16)
+  if constexpr (kType == Type16::bf16)
     return __builtin_amdgcn_mfma_f32_16x16x16bf16_1k(__builtin_bit_cast(Brains, a), __builtin_bit_cast(Brains, b), c, 0, 0, 0);
   else
     return __builtin_amdgcn_mfma_f32_16x16x16f16(__builtin_bit_cast(Halves, a), __builtin_bit_cast(Halves, b), c, 0, 0, 0);
@@ -161,9 +161,9 @@ constexpr int kSc0 = 1, kNt = 2, kSc1 = 16;
 // value and its tag. So they need no fence.
 DEVICE u32 poll_word(const u32* from, int at) { return gcn::clobber(), gcn::buffer_load_dword<kSc1>(from, 4 * at); }
 DEVICE Words poll(const u32* from, int at) { return gcn::clobber(), gcn::buffer_load_dwordx4<kSc1>(from, 4 * at); }
-DEVICE Words poll_wide(const u32* from, int at) { return poll(from, at); }
+DEVICE Words poll_pairs(const u32* from, int at) { return poll(from, at); }
 DEVICE void publish_word(u32* to, int at, u32 word) { gcn::buffer_store_dword<kSc1>(to, 4 * at, word), gcn::clobber(); }
-DEVICE void publish_wide(u32* to, int at, Words w) { gcn::buffer_store_dwordx4<kSc1>(to, 4 * at, w), gcn::clobber(); }
+DEVICE void publish_pairs(u32* to, int at, Words w) { gcn::buffer_store_dwordx4<kSc1>(to, 4 * at, w), gcn::clobber(); }
 DEVICE u32 poll_host(const u32* from) { return gcn::global_load_sc0_sc1(from); }
 DEVICE void publish_host(u32* to, u32 word) { gcn::global_store_sc0_sc1(to, word); }
 
@@ -209,8 +209,8 @@ DEVICE u32 shuffle_xor(u32 word, int lanes) {
   }
 }
 
-// s_barrier would wait for the feeders too, so the other waves count themselves in LDS. As at any barrier, each of
-// them is sure to come, because all of its own waits are bounded.
+// s_barrier would wait for the producer warps too, so the other waves count themselves in LDS. As at any barrier,
+// each of them is sure to come, because all of its own waits are bounded.
 template <int kThreads> DEVICE void sync_threads(u32& gate) {
   constexpr u32 kWaves = kThreads / kLanes;
   u32 before = 0;
@@ -229,7 +229,7 @@ struct Dots { gcn::Floats sums; };
 
 DEVICE constexpr int operand_word(int pair) { return pair; }  // Where `x` holds its nth pair of columns.
 
-template <Narrow kType> DEVICE void inner_product(Dots& dots, Words x, Words w) {
+template <Type16 kType> DEVICE void inner_product(Dots& dots, Words x, Words w) {
 #pragma unroll
   for (int i = 0; i < 4; i += 2)
     dots.sums = gcn::mfma_16x16x16<kType>(u64(w.at[i + 1]) << 32 | w.at[i], u64(x.at[i + 1]) << 32 | x.at[i], dots.sums);
@@ -243,10 +243,10 @@ DEVICE Products finish(const Dots& dots) {
 // ---- The schedule ----
 
 constexpr int kLayers = 16, kVocabulary = 128256, kOwnLogits = 128256, kTraceFloats = 408832;
-constexpr int kSampleTask = 1, kSeats = 1, kInPrompt = 1073741824;
+constexpr int kSampleTask = 1, kBatchSlots = 1, kInPrompt = 1073741824;
 constexpr int kBlocks = 280, kWarps = 4, kConsumers = 256, kThreads = 512, kRows = 1;
 constexpr int kXcds = 8, kL2s = 8, kCopies = 4, kPieceWords = 1024, kPageWords = 524288, kCopiedPages = 1;
-constexpr int kLaunchRegisters = 256, kFeederRegisters = 256, kRegisters = 256;
+constexpr int kLaunchRegisters = 256, kProducerRegisters = 256, kRegisters = 256;
 constexpr int kStageColumns = 1024, kStageBytes = 16384, kBatchLoads = 18, kHeldFragments = 18;
 constexpr int kRingStages = 2, kCopiesInFlight = 3, kTakenTogether = 1, kPollDelayCycles = 0;
 constexpr int kStageWarps = 1, kStageLoads = 16;
@@ -254,7 +254,7 @@ constexpr int kSharedBytes = 53568, kWorkspaceBytes = 16384;
 constexpr int kDotTiles = 16, kReductions = 1, kKeptFloats = 16;
 constexpr int kFinishNone = 0, kFinishEndToken = 1, kFinishLength = 2, kFinishLeft = 3;
 constexpr int kFinishNotFinite = 4, kFinishFailed = 5, kFinishBackedOff = 6;
-constexpr Narrow kWeightType = Narrow::bf16;
+constexpr Type16 kWeightType = Type16::bf16;
 
 // ---- What the host passes ----
 
@@ -326,7 +326,7 @@ struct Launch {
   float repetition_penalty;
   float presence_penalty;
   float frequency_penalty;
-  u32 patience_ms;  // How long any wait may last.
+  u32 timeout_ms;  // How long any wait may last.
 };
 static_assert(sizeof(Launch) == 208, "the host's layout differs");
 
@@ -450,16 +450,16 @@ struct Shared {
   Words ring[kRingStages][kStageBytes / sizeof(Words)];
   Words workspace[kWorkspaceBytes / sizeof(Words)];  // The running task's operand or buffers.
   Scratch scratch[2];
-  float kept[kKeptFloats];  // The owner's fp32 copies; the carry's comes first.
-  Signal landed[kRingStages], freed[kRingStages];
+  float kept[kKeptFloats];  // The owner's fp32 copies; the residual's comes first.
+  Signal full[kRingStages], empty[kRingStages];  // Producers signal that a stage is full, and consumers that it is empty.
   Progress start;
   Flag cancelled, failed, leaving;
   u32 gate, role, near, listed;
 };
 static_assert(sizeof(Shared) <= kSharedBytes, "the schedule's count of shared memory is too low");
 
-// A place in the ring, and the number of the pass over it.
-struct RingSlot {
+// A stage of the ring, and the number of the pass over it, which gives the phase of its barriers.
+struct RingState {
   int stage = 0;
   u32 pass = 0;
   DEVICE void advance() {
@@ -472,7 +472,7 @@ struct Block {
   Shared& shared;
   int index, thread, warp, lane;  // `index` is the block's role.
   u32 near = 0;
-  RingSlot next_stage;
+  RingState next_stage;
   int scratch_turn = 0;
   u32 votes = 0;
 
@@ -529,7 +529,7 @@ struct Block {
 
 DEVICE void sync_consumers() { sync_threads<kConsumers>(((Shared*)shared_memory())->gate); }
 
-// A poll that leaves before the other blocks' stores have landed only delays the one that would find them.
+// A poll that leaves before the other blocks' stores have arrived only delays the one that would find them.
 DEVICE void pause_since(u32 began) {
   while (kPollDelayCycles && now_cycles() - began < kPollDelayCycles) {}
 }
@@ -539,18 +539,18 @@ DEVICE u32 now_ticks() { return u32(now_timer() >> 10); }
 // Bounds a wait. A thread that gives up says what it waited for, raises the alarm that ends every other wait, and
 // runs on with whatever it has, so that no barrier is left short. Its block then stops voting and leaves.
 //
-// Weights land whatever other blocks do, and a warp that skipped them would put the ring out of step. So a wait for
-// the ring outlasts any other, and heeds only the alarm's second word, which says that a ring has failed.
+// Weights arrive whatever other blocks do, and a warp that skipped them would put the ring out of step. So a wait
+// for the ring outlasts any other, and heeds only the alarm's second word, which says that a ring has failed.
 constexpr int kRingWait = 10;  // Other waits are for the exchange or link with that id.
-struct Patience {
+struct Timeout {
   u32 spins = 0, since = 0;
 
-  DEVICE bool spent(Block& b, int awaited, u32 missing = 0) {
+  DEVICE bool expired(Block& b, int awaited, u32 missing = 0) {
     relax();
     if (++spins % kSpinsPerCheck) return false;
     if (spins == kSpinsPerCheck) since = now_ticks();
     const int ring = awaited == kRingWait;
-    if (now_ticks() - since < (b.launch.patience_ms * kTicksPerMs << ring) && !poll_word(b.launch.alarm, ring)) return false;
+    if (now_ticks() - since < (b.launch.timeout_ms * kTicksPerMs << ring) && !poll_word(b.launch.alarm, ring)) return false;
     awaited = opaque(awaited);  // Otherwise each wait's record is made before the loop over layers, and keeps two registers.
     if (!b.shared.failed) b.launch.faults[b.index] = {1, b.position, b.region, awaited, missing};
     b.shared.failed = 1;
@@ -635,8 +635,8 @@ DEVICE u32 find_near_copies(const u32* copies) {
 
 // ---- Exchanges: data that is its own ready flag ----
 //
-// An exchange has two slots, used in turn, and they are zero at launch. A slot is rewritten two uses later, by a block
-// that has since read a whole vector which every earlier reader helped to make; so no reader can still be in it.
+// An exchange has two buffers, which are zero at launch and are used in turn. A block rewrites a buffer two uses later.
+// By then it has read a whole vector that every earlier reader helped to make, so no reader can still be in the buffer.
 
 struct Exchange { int id; u32 offset, words; bool copied; u32 counter, arrivals; };
 
@@ -672,34 +672,35 @@ DEVICE bool tagged(u32 word, Channel from) { return (word & 0xff) == from.tag; }
 DEVICE float payload(u32 word) { return as_float(word & ~0xffu); }
 
 // Two 32-bit values, each beside a 32-bit tag. These words may rest for any number of uses, so the tag never repeats.
-DEVICE Channel wide_channel(Block& b, Exchange exchange, u32 use) {
-  Channel wide = channel(b, exchange, use);
-  return wide.tag = use + 1, wide;
+DEVICE Channel pair_channel(Block& b, Exchange exchange, u32 use) {
+  Channel pairs = channel(b, exchange, use);
+  pairs.tag = use + 1;
+  return pairs;
 }
 DEVICE void publish_two(Channel to, int index, u32 first, u32 second) {
 #pragma unroll
   for (int copy = 0; copy < to.copies(); ++copy)
-    publish_wide(to.words, to.to_write(4 * index, copy), {first, to.tag, second, to.tag});
+    publish_pairs(to.words, to.to_write(4 * index, copy), {first, to.tag, second, to.tag});
 }
-DEVICE Words poll_two(Channel from, int index) { return poll_wide(from.words, from.to_read(4 * index)); }
+DEVICE Words poll_two(Channel from, int index) { return poll_pairs(from.words, from.to_read(4 * index)); }
 DEVICE bool tagged(Words two, Channel from) { return ((two.at[1] ^ from.tag) | (two.at[3] ^ from.tag)) == 0; }
 
 DEVICE void await_arrivals(Block&, Channel) {}
 
-#define CARRY_EXCHANGE Exchange{0, 0, 2048, true}
-#define Q_EXCHANGE Exchange{1, 4096, 2048, true}
-#define K_EXCHANGE Exchange{2, 8192, 512, true}
-#define V_EXCHANGE Exchange{3, 9216, 512, true}
-#define PARTIALS_EXCHANGE Exchange{4, 0, 286720, false}
-#define ATTENDED_EXCHANGE Exchange{5, 10240, 2048, true}
-#define O_PROJ_EXCHANGE Exchange{6, 14336, 2048, true}
-#define GATE_UP_EXCHANGE Exchange{7, 18432, 8192, true}
-#define SHORTLIST_EXCHANGE Exchange{8, 34816, 1024, true}
-#define VOTE_EXCHANGE Exchange{9, 36864, 8960, true}
+#define RESIDUAL_EXCHANGE Exchange{/*id=*/0, /*offset=*/0, /*words=*/2048, /*copied=*/true}
+#define Q_EXCHANGE Exchange{/*id=*/1, /*offset=*/4096, /*words=*/2048, /*copied=*/true}
+#define K_EXCHANGE Exchange{/*id=*/2, /*offset=*/8192, /*words=*/512, /*copied=*/true}
+#define V_EXCHANGE Exchange{/*id=*/3, /*offset=*/9216, /*words=*/512, /*copied=*/true}
+#define PARTIALS_EXCHANGE Exchange{/*id=*/4, /*offset=*/0, /*words=*/286720, /*copied=*/false}
+#define ATTENDED_EXCHANGE Exchange{/*id=*/5, /*offset=*/10240, /*words=*/2048, /*copied=*/true}
+#define O_PROJ_EXCHANGE Exchange{/*id=*/6, /*offset=*/14336, /*words=*/2048, /*copied=*/true}
+#define GATE_UP_EXCHANGE Exchange{/*id=*/7, /*offset=*/18432, /*words=*/8192, /*copied=*/true}
+#define SHORTLIST_EXCHANGE Exchange{/*id=*/8, /*offset=*/34816, /*words=*/1024, /*copied=*/true}
+#define VOTE_EXCHANGE Exchange{/*id=*/9, /*offset=*/36864, /*words=*/8960, /*copied=*/true}
 
-// The vector that each region hands to the next.
-DEVICE Channel carry_out(Block& b) { return channel(b, CARRY_EXCHANGE, b.steps * (kLayers + 1) + b.region); }
-DEVICE Channel carry_in(Block& b) { return channel(b, CARRY_EXCHANGE, b.steps * (kLayers + 1) + b.region - 1); }
+// The residual, which each region hands to the next.
+DEVICE Channel residual_out(Block& b) { return channel(b, RESIDUAL_EXCHANGE, b.steps * (kLayers + 1) + b.region); }
+DEVICE Channel residual_in(Block& b) { return channel(b, RESIDUAL_EXCHANGE, b.steps * (kLayers + 1) + b.region - 1); }
 
 // `kogen verify` asks for every stored value.
 DEVICE void trace(Block& b, int offset, int width, int row, int column, float x) {
@@ -709,8 +710,8 @@ DEVICE void trace(Block& b, int offset, int width, int row, int column, float x)
 
 // ---- The weight stream ----
 //
-// Feeders bring the block's weights into the ring in the order in which they are used. They wait only for free
-// stages and, at experts, for the route. So they run ahead through exchanges, layers and tokens.
+// Producer warps copy the block's weights into the ring, in the order in which the consumer warps use them. They wait
+// only for an empty stage and, at experts, for the route. So they run ahead through exchanges, layers and tokens.
 
 // One projection's weights. A block takes its tiles a group at a time, and a group a chunk of columns at a time.
 struct Segment {
@@ -728,8 +729,11 @@ TABLE Segment kSegments[] = {
 // Each region's class, and its place in that class.
 struct Region { int kind, member; };
 TABLE Region kRegions[] = {
-    {0, 0}, {1, 0}, {1, 1}, {1, 2}, {1, 3}, {1, 4}, {1, 5}, {1, 6}, {1, 7}, {1, 8}, {1, 9}, {1, 10},
-    {1, 11}, {1, 12}, {1, 13}, {1, 14}, {1, 15}, {2, 0},
+    {/*kind=*/0, /*member=*/0}, {/*kind=*/1, /*member=*/0}, {/*kind=*/1, /*member=*/1}, {/*kind=*/1, /*member=*/2},
+    {/*kind=*/1, /*member=*/3}, {/*kind=*/1, /*member=*/4}, {/*kind=*/1, /*member=*/5}, {/*kind=*/1, /*member=*/6},
+    {/*kind=*/1, /*member=*/7}, {/*kind=*/1, /*member=*/8}, {/*kind=*/1, /*member=*/9}, {/*kind=*/1, /*member=*/10},
+    {/*kind=*/1, /*member=*/11}, {/*kind=*/1, /*member=*/12}, {/*kind=*/1, /*member=*/13}, {/*kind=*/1, /*member=*/14},
+    {/*kind=*/1, /*member=*/15}, {/*kind=*/2, /*member=*/0},
 };
 TABLE int kFirstSegment[] = {0, 0, 4, 5};  // Of each class.
 
@@ -784,37 +788,37 @@ DEVICE void ask_host(Block& b, const Cursor& cursor, int& asked_at) {
   b.shared.cancelled = poll_host(b.launch.host_cancel);
 }
 
-// The direct stream: feeder warps take the stages in turn. Each loads its stage into registers at once, and moves it
-// to the ring when its place there is free, so registers lengthen the ring. A warp's loads return in order, which is
-// why the warps that poll load no weights.
+// The direct stream: producer warps take the stages in turn. Each loads its stage into registers at once, and moves it
+// to the ring when that stage is empty, so registers lengthen the ring. A warp's loads return in order, which is why
+// the warps that poll load no weights.
 
 DEVICE void open_ring(Shared& shared) {
-  for (int stage = 0; stage < kRingStages; ++stage) shared.landed[stage] = shared.freed[stage] = {};
+  for (int stage = 0; stage < kRingStages; ++stage) shared.full[stage] = shared.empty[stage] = {};
 }
 
 DEVICE void end_reads_of_stages() {}  // The arrival's own release is enough.
-DEVICE bool has_landed(Block& b, RingSlot slot) { return signal_reached(b.shared.landed[slot.stage], (slot.pass + 1) * kStageWarps); }
+DEVICE bool is_full(Block& b, RingState state) { return signal_reached(b.shared.full[state.stage], (state.pass + 1) * kStageWarps); }
 
-template <int kCount> DEVICE void await_landings(Block& b, RingSlot first) {
-  bool landed;
-  Patience patience;
+template <int kCount> DEVICE void await_full(Block& b, RingState first) {
+  bool full;
+  Timeout timeout;
   do {
-    RingSlot slot = first;
-    landed = true;
+    RingState state = first;
+    full = true;
 #pragma unroll
-    for (int n = 0; n < kCount; ++n, slot.advance()) landed &= has_landed(b, slot);
-  } while (!landed && !patience.spent(b, kRingWait));
+    for (int n = 0; n < kCount; ++n, state.advance()) full &= is_full(b, state);
+  } while (!full && !timeout.expired(b, kRingWait));
 }
 
-DEVICE void feed_ring(Block& b) {
+DEVICE void fill_ring(Block& b) {
   const int turn = (b.warp - kWarps) / kStageWarps, first = (b.warp - kWarps) % kStageWarps * kStageLoads * kLanes;
   if (turn >= kCopiesInFlight || !has_weights(b)) return;
 
   Cursor next{b.start()};
-  RingSlot slot;
+  RingState state;
 #pragma unroll 1
   for (int i = 0; i <= turn; ++i) next.advance(b);
-  for (int i = 0; i < turn; ++i) slot.advance();
+  for (int i = 0; i < turn; ++i) state.advance();
   for (int asked_at = -1;;) {
     Words held[kStageLoads];
     load_weights(held, (const Words*)next.address() + first, int(next.bytes() / sizeof(Words)) - first, b.lane);
@@ -822,15 +826,15 @@ DEVICE void feed_ring(Block& b) {
     for (int i = 0; i < kCopiesInFlight; ++i) next.advance(b);
 
     // The consumers bound this wait: their own waits are bounded, and they set `leaving` when they are done.
-    while (!signal_reached(b.shared.freed[slot.stage], slot.pass * kWarps)) {
+    while (!signal_reached(b.shared.empty[state.stage], state.pass * kWarps)) {
       if (b.shared.leaving) return;
       relax();
     }
 #pragma unroll
-    for (int i = 0; i < kStageLoads; ++i) b.shared.ring[slot.stage][first + i * kLanes + b.lane] = held[i];
+    for (int i = 0; i < kStageLoads; ++i) b.shared.ring[state.stage][first + i * kLanes + b.lane] = held[i];
     sync_warp();
-    if (b.lane == 0) signal_arrive(b.shared.landed[slot.stage]);
-    for (int i = 0; i < kCopiesInFlight; ++i) slot.advance();
+    if (b.lane == 0) signal_arrive(b.shared.full[state.stage]);
+    for (int i = 0; i < kCopiesInFlight; ++i) state.advance();
     if (b.thread == kConsumers) ask_host(b, next, asked_at);
   }
 }
@@ -859,7 +863,7 @@ template <int kColumns> DEVICE float look_up(const u16* table, int row, int colu
 struct StagePart { Words at[kWarpFragments]; };
 template <int kCount> DEVICE void take_stages(Block& b, StagePart* to) {
   begin_starving(b);
-  await_landings<kCount>(b, b.next_stage);
+  await_full<kCount>(b, b.next_stage);
   end_starving(b);
   const int own = b.next_stage.stage + (kCount == 1 ? 0 : b.lane);
 #pragma unroll
@@ -869,7 +873,7 @@ template <int kCount> DEVICE void take_stages(Block& b, StagePart* to) {
       to[n].at[i] = b.shared.ring[b.next_stage.stage][(b.warp * kWarpFragments + i) * kLanes + b.lane];
   end_reads_of_stages();
   sync_warp();  // Every lane has read the stages.
-  if (b.lane < kCount) signal_arrive(b.shared.freed[kCount == 1 || own < kRingStages ? own : own - kRingStages]);
+  if (b.lane < kCount) signal_arrive(b.shared.empty[kCount == 1 || own < kRingStages ? own : own - kRingStages]);
 }
 DEVICE StagePart take_stage(Block& b) {
   StagePart w;
@@ -937,7 +941,7 @@ template <int kWidth, int kChunk, int kPoll = kRows> struct Sweep {
     const auto wanted = [&](int row) { return row == 0 || (top + row < kRows && b.live(top + row)); };
     Received x{};
     u32 stale;
-    Patience patience;
+    Timeout timeout;
     do {
       stale = 0;
 #pragma unroll
@@ -951,7 +955,7 @@ template <int kWidth, int kChunk, int kPoll = kRows> struct Sweep {
         for (int i = 0; i < 4; ++i)
           if (wanted(n / kChunkStages) && (kWidth == kPitch || clamped(n % kChunkStages) + i < kWidth))
             stale |= x.words[n / kChunkStages][n % kChunkStages].at[i] ^ from.tag;
-    } while (!tagged(stale ^ from.tag, from) && !patience.spent(b, from.id));
+    } while (!tagged(stale ^ from.tag, from) && !timeout.expired(b, from.id));
     mark_wait(b);
     return x;
   }
@@ -965,11 +969,11 @@ template <int kWidth, int kChunk, int kPoll = kRows> struct Sweep {
   DEVICE Words* operand(int stage, int fragment, int row) const {
     return b.shared.workspace + (((b.warp * kChunkStages + stage) * kWarpFragments + fragment) * kRows + row) * kParts;
   }
-  template <Narrow kType = kWeightType> DEVICE void store_operand(int row, int stage, Quad x) const {
+  template <Type16 kType = kWeightType> DEVICE void store_operand(int row, int stage, Quad x) const {
     x = clip(stage, x, 0.0f);
     u32* words = operand(stage, b.lane / (2 * kParts), row)[b.lane / 2 % kParts].at;
 #pragma unroll
-    for (int i = 0; i < 2; ++i) words[operand_word(b.lane % 2 * 2 + i)] = narrow<kType>(x.at[2 * i], x.at[2 * i + 1]);
+    for (int i = 0; i < 2; ++i) words[operand_word(b.lane % 2 * 2 + i)] = round_to<kType>(x.at[2 * i], x.at[2 * i + 1]);
   }
 
   DEVICE StagePart operand_part(int stage) const {
@@ -1037,22 +1041,22 @@ template <class Rule> struct Reduction {
 #pragma unroll
     for (int row = 0; row < kRows; ++row) at[row] = Rule::neutral();
   }
-  DEVICE void hand_over(Block& b, Scratch& scratch, int slot) const {
+  DEVICE void hand_over(Block& b, Scratch& scratch, int number) const {
 #pragma unroll
     for (int row = 0; row < kRows; ++row) {
       const float total = reduce_lanes<Rule>(at[row]);
-      if (b.lane == 0) scratch.reductions[slot][row][b.warp] = total;
+      if (b.lane == 0) scratch.reductions[number][row][b.warp] = total;
     }
   }
-  static DEVICE float total(const Scratch& scratch, int slot, int row) {
-    float total = scratch.reductions[slot][row][0];
+  static DEVICE float total(const Scratch& scratch, int number, int row) {
+    float total = scratch.reductions[number][row][0];
 #pragma unroll
-    for (int warp = 1; warp < kWarps; ++warp) total = Rule::join(total, scratch.reductions[slot][row][warp]);
+    for (int warp = 1; warp < kWarps; ++warp) total = Rule::join(total, scratch.reductions[number][row][warp]);
     return total;
   }
-  DEVICE void take_totals(const Scratch& scratch, int slot) {
+  DEVICE void take_totals(const Scratch& scratch, int number) {
 #pragma unroll
-    for (int row = 0; row < kRows; ++row) at[row] = total(scratch, slot, row);
+    for (int row = 0; row < kRows; ++row) at[row] = total(scratch, number, row);
   }
   // A register array indexed at run time would move to local memory.
   DEVICE float pick(int wanted) const {
@@ -1084,7 +1088,7 @@ struct Element {
 
 DEVICE float receive_one(Block& b, Channel from, int index) {
   u32 word;
-  for (Patience patience; !tagged(word = poll_word(from, index), from) && !patience.spent(b, from.id);) {}
+  for (Timeout timeout; !tagged(word = poll_word(from, index), from) && !timeout.expired(b, from.id);) {}
   return payload(word);
 }
 
@@ -1182,7 +1186,7 @@ template <int kDim, bool kHalves> struct Head {
   template <class Place> DEVICE void store(u16* to, Values x, Place place) const {
 #pragma unroll
     for (int i = 0; i < kCount; ++i)
-      if (inside(i)) to[place(index(i))] = u16(narrow<Narrow::bf16>(x.at[i], 0.0f));
+      if (inside(i)) to[place(index(i))] = u16(round_to<Type16::bf16>(x.at[i], 0.0f));
     if (kDim % kFragmentColumns && kDim % kFragmentColumns + b.lane < kFragmentColumns) to[place(kDim + b.lane)] = 0;
   }
   DEVICE void store_query(u16* to, Values x) const { store(to, x, [](u32 i) { return query_place(i); }); }
@@ -1193,12 +1197,12 @@ template <int kDim, bool kHalves> struct Head {
 // All loads go out together, and then all tags are tested.
 template <class... Expected> DEVICE void await_heads(Block& b, Expected&... heads) {
   int late;
-  Patience patience;
+  Timeout timeout;
   do {
     (heads.ask(), ...);
     late = -1;
     ((late = late < 0 && heads.late() ? heads.from.id : late), ...);
-  } while (late >= 0 && !patience.spent(b, late));
+  } while (late >= 0 && !timeout.expired(b, late));
   sync_warp();
   mark(b, Phase::wait);
 }
@@ -1207,7 +1211,7 @@ template <class... Expected> DEVICE void await_heads(Block& b, Expected&... head
 template <int kBatch, class Index>
 DEVICE void await_pairs(Block& b, Channel from, Words (&parts)[kBatch], int first, int senders, u32 absent, Index index) {
   bool ready;
-  Patience patience;
+  Timeout timeout;
   do {
     ready = true;
 #pragma unroll
@@ -1217,7 +1221,7 @@ DEVICE void await_pairs(Block& b, Channel from, Words (&parts)[kBatch], int firs
     }
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) ready &= tagged(parts[i], from);
-  } while (!ready && !patience.spent(b, from.id));
+  } while (!ready && !timeout.expired(b, from.id));
 }
 
 // Joins the sharers' results for one element, in their order. Each comes with the logarithm of its mass.
@@ -1376,7 +1380,7 @@ template <class Task, int kSlices> struct AttentionJob {
       for (int j = 0; j < kParts; ++j) {
         Words key = take(held, lanes_page, kParts * c + j);
         if (const u32 age = newest - start - key_position(j, g); age < fresh) key = ((const Words*)workspace().keys[kRows == 1 ? 0 : age])[kParts * c + t];
-        inner_product<Narrow::bf16>(dots[j], x, key);
+        inner_product<Type16::bf16>(dots[j], x, key);
       }
     }
     Pack<8> scores;
@@ -1402,7 +1406,7 @@ template <class Task, int kSlices> struct AttentionJob {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const float low = fast_exp2(scores.at[2 * i] - peak), high = fast_exp2(scores.at[2 * i + 1] - peak);
-      weights.at[operand_word(i)] = narrow<Narrow::bf16>(low, high);
+      weights.at[operand_word(i)] = round_to<Type16::bf16>(low, high);
       mass += low + high;
       // Past the newest position lies anything, NaN included, which a weight of zero would not hide.
       const int age = newest - (start + 8 * t + 2 * i);
@@ -1427,7 +1431,7 @@ template <class Task, int kSlices> struct AttentionJob {
 #pragma unroll
         for (int j = 0; j < 4; ++j) values.at[j] = (values.at[j] & stored.at[j]) | (newer.at[j] & made.at[j]);
         Dots dots{};
-        inner_product<Narrow::bf16>(dots, weights, values);
+        inner_product<Type16::bf16>(dots, weights, values);
         const Products before = first || g >= lines() ? Products{} : kept[kParts * n];
         const Products sum = add(before, finish(dots), shrink);
         if (g < lines()) kept[kParts * n] = sum;
@@ -1660,7 +1664,7 @@ struct Sampler {
   // Joins a warp's ballot with those of the same warp of every block, in the same order everywhere.
   template <class Rule> DEVICE Ballot across_blocks(Ballot own) const {
     constexpr int kTurns = ceil_div(kBlocks, kLanes);
-    const Channel box = wide_channel(b, VOTE_EXCHANGE, b.votes);
+    const Channel box = pair_channel(b, VOTE_EXCHANGE, b.votes);
     const int first = 2 * b.warp * kBlocks;
     // A block that gave up a wait has made garbage. It keeps silent, so no token can rest on it.
     if (b.lane == 0 && !b.shared.failed) {
@@ -1669,7 +1673,7 @@ struct Sampler {
     }
     Words words[2 * kTurns];
     bool ready;
-    Patience patience;
+    Timeout timeout;
     do {
       ready = true;
 #pragma unroll
@@ -1677,7 +1681,7 @@ struct Sampler {
         words[i] = poll_two(box, first + 2 * lesser(i / 2 * kLanes + b.lane, kBlocks - 1) + i % 2);
 #pragma unroll
       for (int i = 0; i < 2 * kTurns; ++i) ready &= tagged(words[i], box);
-    } while (!ready && !patience.spent(b, box.id));
+    } while (!ready && !timeout.expired(b, box.id));
     Ballot all = Rule::neutral();
 #pragma unroll
     for (int turn = 0; turn < kTurns; ++turn) {
@@ -1763,7 +1767,7 @@ struct Sampler {
   // The `count` tokens of rank `floor` or more, of which earlier blocks have `before`.
   struct Cut { u32 floor; int count, before; };
 
-  // Narrows the vocabulary to the top k tokens and any tied with the last of them, or to a shortlist that has those.
+  // Limits the vocabulary to the top k tokens and any tied with the last of them, or to a shortlist that has those.
   // Each warp tries one pivot a round.
   DEVICE Cut top_k_cut(float top, u32& flags) const {
     Cut cut = {0, kVocabulary, lesser(mine.begin, kVocabulary)};
@@ -1792,12 +1796,12 @@ struct Sampler {
   // One round: every block gets the whole shortlist, a token a thread, and applies the filters and the draw to it.
   // Masses are integers, so the order of the list changes nothing.
   DEVICE Ballot draw_from_shortlist(Cut cut, float top) const {
-    const Channel list = wide_channel(b, SHORTLIST_EXCHANGE, b.votes);
+    const Channel list = pair_channel(b, SHORTLIST_EXCHANGE, b.votes);
     for (int id = mine.begin + b.thread; id < mine.end && !b.shared.failed; id += kConsumers)
       if (const float logit = load_own(logits + id); rank_of(logit) >= cut.floor)
         publish_two(list, cut.before + count_up_shared(b.shared.listed), as_bits(logit), id);
     Words own;
-    for (Patience patience; !tagged(own = poll_two(list, lesser(b.thread, cut.count - 1)), list) && !patience.spent(b, list.id);) {}
+    for (Timeout timeout; !tagged(own = poll_two(list, lesser(b.thread, cut.count - 1)), list) && !timeout.expired(b, list.id);) {}
     const float logit = as_float(own.at[0]), temperature = how.temperature;
     const u32 rank = rank_of(logit), mass = fast_exp2((logit - top) * kLog2E / temperature) * (0x1p31f / kConsumers);
 
@@ -1878,7 +1882,7 @@ DEVICE void prologue_embed_tokens(Block& b) {
     if (const int column = (first + element.tile) * kTileRows + element.offset;
         element.tile < tiles && column < 2048) {
       const float result = look_up<2048>(b.weights<u16>(0, 0), b.tokens(row), column);
-      publish(carry_out(b), row * 2048 + column, result);
+      publish(residual_out(b), row * 2048 + column, result);
       element.kept(b, 0, mine, column) = result;
       trace(b, 0, 2048, row, column, result);
     }
@@ -1893,7 +1897,7 @@ DEVICE void run_prologue(Block& b) {
 
 // ---- Tasks: layers 0-15 ----
 
-// sum0 = sum(carry * carry); operand = carry * input_layernorm
+// sum0 = sum(residual * residual); operand = residual * input_layernorm
 // q = dot0 * rsqrt(sum0 * 0.0004882812 + 1e-05)
 // k = dot0 * rsqrt(sum0 * 0.0004882812 + 1e-05)
 // v = dot0 * rsqrt(sum0 * 0.0004882812 + 1e-05)
@@ -1910,12 +1914,12 @@ DEVICE void layer_q_k_v(Block& b) {
   const Sweep0 sweep0{b, 0};
   const auto w_input_layernorm = sweep0.load(b.weights<float>(525336576, 8192));
   pause_since(began);
-  const auto x_carry = sweep0.receive(carry_in(b));
+  const auto x_residual = sweep0.receive(residual_in(b));
 #pragma unroll
   for (int row = 0; row < kRows; ++row)
 #pragma unroll
     for (int stage = 0; stage < Sweep0::kChunkStages; ++stage) {
-      const auto t0 = x_carry.at(row, stage);
+      const auto t0 = x_residual.at(row, stage);
       sweep0.accumulate<Sum>(sum0.at[row], stage, t0 * t0);
       sweep0.store_operand(row, stage, t0 * w_input_layernorm.at[stage]);
     }
@@ -1986,11 +1990,11 @@ struct LayerAttention {
     publish(channel(b, ATTENDED_EXCHANGE, b.uses), row * 2048 + column, result);
     trace(b, 51200, 2048, row, column, result);
   }
-  static DEVICE Channel partials(Block& b) { return wide_channel(b, PARTIALS_EXCHANGE, b.uses); }
+  static DEVICE Channel partials(Block& b) { return pair_channel(b, PARTIALS_EXCHANGE, b.uses); }
 };
 
 // operand = attended
-// o_proj = carry + dot0
+// o_proj = residual + dot0
 DEVICE void layer_o_proj(Block& b) {
   constexpr int kTiles = 256, kGroupTiles = 1, kMatrices = 1;
   const Range mine = share_of(kTiles, b.index);
@@ -2118,7 +2122,7 @@ DEVICE void layer_down_proj(Block& b) {
     if (const int column = (first + element.tile) * kTileRows + element.offset;
         element.tile < tiles && column < 2048) {
       const float result = element.kept(b, 8, mine, column) + element.dot(scratch, kMatrices, 0);
-      publish(carry_out(b), row * 2048 + column, result);
+      publish(residual_out(b), row * 2048 + column, result);
       element.kept(b, 0, mine, column) = result;
       trace(b, 247808, 2048, row, column, result);
     }
@@ -2138,7 +2142,7 @@ DEVICE void run_layer(Block& b) {
 
 // ---- Tasks: epilogue ----
 
-// sum0 = sum(carry * carry); operand = carry * norm
+// sum0 = sum(residual * residual); operand = residual * norm
 // logits = dot0 * rsqrt(sum0 * 0.0004882812 + 1e-05)
 DEVICE void epilogue_head(Block& b) {
   constexpr int kTiles = 16032, kGroupTiles = 16, kMatrices = 1;
@@ -2153,12 +2157,12 @@ DEVICE void epilogue_head(Block& b) {
   const Sweep0 sweep0{b, 0};
   const auto w_norm = sweep0.load(b.weights<float>(2471755776, 0));
   pause_since(began);
-  const auto x_carry = sweep0.receive(carry_in(b));
+  const auto x_residual = sweep0.receive(residual_in(b));
 #pragma unroll
   for (int row = 0; row < kRows; ++row)
 #pragma unroll
     for (int stage = 0; stage < Sweep0::kChunkStages; ++stage) {
-      const auto t0 = x_carry.at(row, stage);
+      const auto t0 = x_residual.at(row, stage);
       sweep0.accumulate<Sum>(sum0.at[row], stage, t0 * t0);
       sweep0.store_operand(row, stage, t0 * w_norm.at[stage]);
     }
@@ -2268,8 +2272,8 @@ KERNEL(generate, kThreads, Launch) {
   b.index = warp_uniform(b.shared.role);
   b.near = warp_uniform(b.shared.near);
   if (b.warp >= kWarps) {
-    resize_registers<kLaunchRegisters, kFeederRegisters>();
-    return feed_ring(b);
+    resize_registers<kLaunchRegisters, kProducerRegisters>();
+    return fill_ring(b);
   }
   resize_registers<kLaunchRegisters, kRegisters>();
 
@@ -2277,4 +2281,4 @@ KERNEL(generate, kThreads, Launch) {
   serve(b);
   if (thread == 0) b.shared.leaving = 1;
 }
-// kogen-sha256:dca215c677fba2c2bd504ce4eed43c5551ca4d9dcbc3cc256e9afc855cd0a289
+// kogen-sha256:d3231b76dfb38f4bafa92faea3377aeb81d3832e7dc5018a4fce5e6551da335a

@@ -94,7 +94,7 @@ def _flops(graph: Graph) -> Callable[[int], float]:
             a_token += 2 * experts * node.width * node.own_weight.columns
         elif node.op.kind is Kind.TASK and node.inputs[0].heads:
             a_pair += node.inputs[0].heads * (4 * node.inputs[0].width + _SOFTMAX_FLOPS)
-    return lambda tokens: graph.lanes * tokens * (a_token + tokens * a_pair)
+    return lambda tokens: graph.model_lanes * tokens * (a_token + tokens * a_pair)
 
 
 def _host_bytes(graph: Graph, traced_bytes: int) -> Callable[[int], float]:
@@ -119,5 +119,5 @@ def _simulated_token_s(runner: Runner) -> float:
     step += _SIMULATED_BYTE_S * schedule.bytes_per_token(0) * len(runner.memory.devices)
     runs = 2 if kernels.prefills else 1
     if kernels.batch:  # Each request runs with the others, and again alone.
-        runs += 2 * (runner.memory.seats + 1)
+        runs += 2 * (runner.memory.slots + 1)
     return step * runs

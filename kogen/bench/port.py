@@ -88,7 +88,7 @@ class Transformers:
         self.obstacle, self.same_weights = "", False
         if model.folder is None or model.files is None:
             self.obstacle = f"the weights of {model.name} are random; name a checkpoint's folder or hub id instead"
-        elif model.graph.lanes > 1:
+        elif model.graph.model_lanes > 1:
             self.obstacle = "transformers has no models with lanes"
         else:
             try:

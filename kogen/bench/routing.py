@@ -19,7 +19,7 @@ Choices = Mapping[str, NDArray[np.int64]]  # For each routine with a route: [req
 
 
 @dataclass(frozen=True)
-class Routing:
+class RoutingStatistics:
     """Means over the layers. `changed` is the part of a token's experts that the token before did not take."""
 
     changed: float | None
@@ -42,11 +42,11 @@ def replay(runner: Runner, replies: Sequence[Sequence[int]], position: int) -> C
     }
     with runner.alone(), memory.borrow(_TRACED_TOGETHER * pitch) as addresses:
         for request, tokens in enumerate(replies):
-            seat = max(runner.launches.seats, key=lambda seat: common_prefix(seat.tokens, tokens))
+            slot = max(runner.launches.slots, key=lambda slot: common_prefix(slot.tokens, tokens))
             for start in range(position, end, _TRACED_TOGETHER):
                 stop = min(end, start + _TRACED_TOGETHER)
                 origins = [(address - start * pitch) % 2**64 for address in addresses]  # The kernel counts from 0.
-                runner.resident.start(Order(tokens[:stop], start, stop, seat=seat.number), trace=origins)
+                runner.resident.start(Order(tokens[:stop], start, stop, slot=slot.number), trace=origins)
                 runner.resident.outcome()
                 for name, (route, _) in routes.items():
                     for n, row in enumerate(floats[name][request, start - position : stop - position]):
@@ -64,7 +64,7 @@ def distinct(choices: Choices) -> dict[str, float]:
     return {name: count(taken) for name, taken in choices.items()}
 
 
-def summarise(schedule: Schedule, choices: Choices) -> Routing:
+def summarise(schedule: Schedule, choices: Choices) -> RoutingStatistics:
     routes = _routes(schedule)
 
     def mean(figures: Mapping[str, float]) -> float:
@@ -74,7 +74,7 @@ def summarise(schedule: Schedule, choices: Choices) -> Routing:
         return float((taken[:, 1:, :, :, None] != taken[:, :-1, :, None, :]).all(axis=-1).mean())
 
     several = all(taken.shape[1] > 1 for taken in choices.values())
-    return Routing(
+    return RoutingStatistics(
         mean({name: changed(taken) for name, taken in choices.items()}) if several else None,
         mean({name: 1 - route.chosen / route.experts for name, (route, _) in routes.items()}),
         mean(distinct(choices)),

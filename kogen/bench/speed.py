@@ -10,7 +10,7 @@ from functools import partial
 
 import numpy as np
 
-from kogen.bench.routing import Routing, distinct, replay, summarise
+from kogen.bench.routing import RoutingStatistics, distinct, replay, summarise
 from kogen.bench.together import run_together
 from kogen.engine.jobs import Job
 from kogen.engine.runner import Runner
@@ -71,7 +71,7 @@ class Speed:
     alone_tokens_per_s: float
     draft_step: DraftStep | None
     prompt: Reading | None
-    routing: Routing | None
+    routing: RoutingStatistics | None
 
 
 def _median_s(run: Callable[[], object], repeats: int) -> float:
@@ -148,7 +148,7 @@ def time_reading(runner: Runner, tokens: int, repeats: int) -> Reading:
 def measure(runner: Runner, position: int, tokens: int, repeats: int, sampling: Sampling, prompt: int = 0) -> Speed:
     """Of all the kernels that `runner` has. `prompt` is the length of one to read."""
     schedule, device = runner.resident.schedule, runner.resident.device
-    batch, drafting = runner.memory.seats, runner.launches.drafting
+    batch, drafting = runner.memory.slots, runner.launches.drafting
     timed = partial(time_replies, runner, position, tokens, repeats, sampling)
     single = timed()
     together = timed(batch) if batch > 1 else single

@@ -17,7 +17,7 @@ from kogen.schedule.passes.sharding import shard
 
 @dataclass(frozen=True)
 class Traced:
-    """`values` is [ranks, tokens, width], with an axis for the slots if the node has any."""
+    """`values` is [ranks, tokens, width], with an axis for the choices if the node has any."""
 
     region: int
     routine: str
@@ -70,7 +70,7 @@ def trace(graph: Graph, runner: Runner, tokens: Sequence[int], prefilled: int = 
         for task in routine.tasks:
             for value in task.values:
                 own = floats[:, :, value.trace + routine.regions.index(index) * value.size :][:, :, : value.size]
-                own = own.reshape(*own.shape[:2], *[value.slots] * bool(value.slots), value.width)
+                own = own.reshape(*own.shape[:2], *[value.choices] * bool(value.choices), value.width)
                 if nodes[value.node].op.routes and nodes[value.node] in known:
                     own[:, :prefilled, : value.width // 2] = known[nodes[value.node]]
                 values.append(Traced(index, routine.name, task.name, nodes[value.node], own))

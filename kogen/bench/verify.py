@@ -174,7 +174,9 @@ def _not_finite(graph: Graph, read: ReadWeight) -> list[str]:
         str(weight)
         for weight in graph.weights
         if not all(
-            np.isfinite(read(one.on(lane))).all() for one in weight.each_expert for lane in range(weight.lanes or 1)
+            np.isfinite(read(one.on(lane))).all()
+            for one in weight.each_expert
+            for lane in range(weight.model_lanes or 1)
         )
     ]
 
@@ -182,8 +184,8 @@ def _not_finite(graph: Graph, read: ReadWeight) -> list[str]:
 def _interpreters(graph: Graph, traced: Trace, tokens: list[int], read: ReadWeight) -> list[Interpreter]:
     """In fp32 and in bf16, with the kernels' choices."""
     scored = (node for node in graph.nodes if node.op.choice(node))
-    forced = {node: one.numbers[: graph.lanes] for node, one in zip(scored, traced.choices, strict=True)}
-    return [Interpreter(tokens, read, storage, graph.lanes, forced) for storage in _STORAGES]
+    forced = {node: one.numbers[: graph.model_lanes] for node, one in zip(scored, traced.choices, strict=True)}
+    return [Interpreter(tokens, read, storage, graph.model_lanes, forced) for storage in _STORAGES]
 
 
 def _same_replies(runner: Runner, tokens: list[int]) -> bool:
@@ -191,13 +193,13 @@ def _same_replies(runner: Runner, tokens: list[int]) -> bool:
 
     The requests end one after another, which leaves ever more rows to drafts. The last runs alone, and is greedy.
     """
-    seats, half = runner.memory.seats, len(tokens) // 2
+    slots, half = runner.memory.slots, len(tokens) // 2
 
     def jobs() -> list[Job]:
         runner.forget()
-        prompts = [tokens[n % half :][: 1 + (3 + 2 * n) % half] for n in range(seats + 1)]
-        limits = (max(len(prompt) + 1, len(tokens) - n % seats) for n, prompt in enumerate(prompts))
-        hows = (Sampling(float(n < seats), seed=n) for n in range(seats + 1))
+        prompts = [tokens[n % half :][: 1 + (3 + 2 * n) % half] for n in range(slots + 1)]
+        limits = (max(len(prompt) + 1, len(tokens) - n % slots) for n, prompt in enumerate(prompts))
+        hows = (Sampling(float(n < slots), seed=n) for n in range(slots + 1))
         return [Job(*given, end_tokens=()) for given in zip(prompts, limits, hows, strict=True)]
 
     together = jobs()
@@ -230,7 +232,10 @@ def _check_values(
 
 
 def _check_prefill(traced: Trace, tokens: list[int], read: ReadWeight) -> Iterator[Difference]:
-    both, known = [Interpreter(tokens, read, storage, traced.graph.lanes) for storage in _STORAGES], traced.prefilled
+    both, known = (
+        [Interpreter(tokens, read, storage, traced.graph.model_lanes) for storage in _STORAGES],
+        traced.prefilled,
+    )
     for one in traced.choices:
         if one.node in known:
             yield _check_choice(f"prefill's layer {one.region - 1}", one.task, one.node, known[one.node], known, both)

@@ -11,7 +11,7 @@ import numpy as np
 
 from kogen.checkpoint.adapter_config import CONFIG_FILE, MERGE_IT, AdapterConfig, Overrides
 from kogen.checkpoint.merged import AddedBias, Change, LowRank, Magnitude, Merged, TokenRows
-from kogen.checkpoint.names import DOWN, GATE_UP, Fused, fused, spellings
+from kogen.checkpoint.names import DOWN, GATE_UP, FusedTensor, fused, spellings
 from kogen.checkpoint.shards import FLOATS, Entry, read_entries
 from kogen.checkpoint.stored import Stored, StoredFormat, Tensors
 from kogen.errors import CheckpointError
@@ -138,7 +138,7 @@ class Adapter:
 
     def _changes_of(self, weight: Weight) -> tuple[Change, ...]:
         if (names := weight.stored_names) not in self._changes:
-            self._changes[names] = () if weight.lanes else tuple(self._find_changes(weight))
+            self._changes[names] = () if weight.model_lanes else tuple(self._find_changes(weight))
         return self._changes[names]
 
     def _find_changes(self, weight: Weight) -> Iterator[Change]:
@@ -148,7 +148,7 @@ class Adapter:
                 yield from self._added_bias(weight, [name.removesuffix(".bias") for name in names])
             return
         if weight.experts:
-            places = [Fused(name, 0, 1) for name in names] if stacked else list(filter(None, map(fused, names)))
+            places = [FusedTensor(name, 0, 1) for name in names] if stacked else list(filter(None, map(fused, names)))
             yield from self._fused_experts(weight, places)
         if stacked:
             return
@@ -179,7 +179,7 @@ class Adapter:
         name = f"{name}.weight" if f"{name}.weight" in self._entries else name
         return Magnitude(self._tensor(name, weight.shape[1 if embedding or weight.transposed else 0]), embedding)
 
-    def _fused_experts(self, weight: Weight, places: list[Fused]) -> Iterator[LowRank]:
+    def _fused_experts(self, weight: Weight, places: list[FusedTensor]) -> Iterator[LowRank]:
         for place in places:
             module, _, own = place.name.rpartition(".")
             if module not in self._modules or not self._config.targets_parameter(place.name):

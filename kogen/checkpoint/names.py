@@ -55,7 +55,7 @@ _EXPERT_MATRIX = re.compile(r"((?:.*\.)?experts)\.\d+\.(\w+)\.weight")
 
 
 @dataclass(frozen=True)
-class Fused:
+class FusedTensor:
     """The tensor `name` is [experts, parts * rows, columns], and a matrix is one `part` of its expert's rows."""
 
     name: str
@@ -75,12 +75,12 @@ def spellings(family: str, name: str) -> Iterator[str]:
         yield renamed.partition(".")[2]
 
 
-def fused(name: str) -> Fused | None:
+def fused(name: str) -> FusedTensor | None:
     """Where transformers keeps an expert's matrix of this name."""
     if not (match := _EXPERT_MATRIX.fullmatch(name)) or match[2] not in _FUSED:
         return None
     tensor, part, parts = _FUSED[match[2]]
-    return Fused(f"{match[1]}.{tensor}", part, parts)
+    return FusedTensor(f"{match[1]}.{tensor}", part, parts)
 
 
 def unfused(name: str, expert: int) -> list[str]:

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kogen.checkpoint.config import Config
-from kogen.checkpoint.names import Fused, fused, spellings, unfused
+from kogen.checkpoint.names import FusedTensor, fused, spellings, unfused
 from kogen.checkpoint.shards import FLOATS, INTEGERS, Entry
 from kogen.errors import CheckpointError
 from kogen.ir.encoding import Encoding, QuantisedMatrix
@@ -46,7 +46,7 @@ class Stored:
         return self.entry.read(stored_rows(weight, self.first_row), self._layer(weight), weight.transposed)
 
     def _layer(self, weight: Weight) -> tuple[int, ...]:
-        return (weight.rank if weight.lanes else weight.expert,) if self.stacked else ()
+        return (weight.rank if weight.model_lanes else weight.expert,) if self.stacked else ()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -221,7 +221,7 @@ class Tensors:
         require(entry, weight.stored_shape, INTEGERS if weight.bound else (*FLOATS, *quantised))
         return Stored(entry, stacked=stacked, name=name)
 
-    def _find_fused(self, fused: Fused, weight: Weight) -> Stored | None:
+    def _find_fused(self, fused: FusedTensor, weight: Weight) -> Stored | None:
         """An expert's matrix, in the tensor that has those of all experts."""
         if weight.role != "matrix" or weight.transposed or not weight.experts:
             return None

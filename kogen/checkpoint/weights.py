@@ -137,13 +137,13 @@ class WeightFiles:
         if found := self.tensors.find(weight):
             return found
         own = weight.stored_names
-        tieable = own[0].endswith("lm_head.weight") and not weight.lanes
+        tieable = own[0].endswith("lm_head.weight") and not weight.model_lanes
         hint = "; if the head is tied, set tie_word_embeddings in config.json" if tieable else ""
         raise CheckpointError(f"{self._folder}: the checkpoint has no tensor {' or '.join(own)}{hint}")
 
     def _check_equal(self, weight: Weight, first: Stored, other: Stored) -> None:
         step = max(1, _COMPARED_ELEMENTS * weight.rows // int(np.prod(weight.shape)))
-        for lane, first_row in product(range(weight.lanes or 1), range(0, weight.rows, step)):
+        for lane, first_row in product(range(weight.model_lanes or 1), range(0, weight.rows, step)):
             rows = weight.on(lane).piece(first_row, step)
             a, b = (self._values(stored, rows).astype(np.float32) for stored in (first, other))
             if not np.array_equal(a, b, equal_nan=True):
@@ -156,7 +156,7 @@ class WeightFiles:
 def _sharing_rows(weight: Weight, ranks: Iterable[int]) -> list[list[Weight]]:
     """The weight on each of `ranks`, in runs that have the same rows."""
     shards = [weight.on(rank) for rank in ranks]
-    return [[shard] for shard in shards] if weight.lanes or weight.row_share else [shards]
+    return [[shard] for shard in shards] if weight.model_lanes or weight.row_share else [shards]
 
 
 def _every(weights: Iterable[Weight]) -> Iterator[Weight]:

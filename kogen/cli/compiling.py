@@ -25,7 +25,7 @@ from kogen.io.terminal import printable
 from kogen.review.changes import count
 from kogen.review.drift import Drift, find_drift, find_strays
 from kogen.review.jobs import Selection, select
-from kogen.review.project import PROJECT_FILE, Job
+from kogen.review.project import PROJECT_FILE, BuildJob
 from kogen.review.wording import text_lines
 
 
@@ -71,7 +71,7 @@ def build(model: str | None, output: Path | None, force: bool, check: bool, as_j
         options.print_json({"builds": figures} if model is None else figures[0])
 
 
-def _check_folders(jobs: Sequence[Job], files: Sequence[Mapping[str, bytes]], force: bool) -> None:
+def _check_folders(jobs: Sequence[BuildJob], files: Sequence[Mapping[str, bytes]], force: bool) -> None:
     """One refusal covers all folders, so that it names every file and comes before any folder is written."""
     obstacles = []
     for job, written in zip(jobs, files, strict=True):
@@ -80,7 +80,7 @@ def _check_folders(jobs: Sequence[Job], files: Sequence[Mapping[str, bytes]], fo
     refuse(obstacles, force)
 
 
-def _compile(job: Job, kernel: Rendered | RenderedPrefill) -> tuple[Build, dict[str, Any]]:
+def _compile(job: BuildJob, kernel: Rendered | RenderedPrefill) -> tuple[Build, dict[str, Any]]:
     start = time.perf_counter()
     with job.blamed():
         built = kernel.compile()
@@ -133,7 +133,7 @@ def _refresh_command(model: str | None, given: BuildOptions, output: Path | None
     return shlex.join([*words, *spec.batching.flags(), *(switch for switch, on in switches.items() if on)])
 
 
-def _drifts(job: Job, kernel: Rendered | RenderedPrefill) -> list[Drift]:
+def _drifts(job: BuildJob, kernel: Rendered | RenderedPrefill) -> list[Drift]:
     """If the folder holds a kernel that a build falls back to, only the compiler can say whether it had to."""
     drifts = list(find_drift(job.folder, kernel.contents))
     if drifts and isinstance(kernel, Rendered):

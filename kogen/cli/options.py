@@ -60,7 +60,7 @@ weights = click.option(
 device = click.option("--device", type=click.Choice(DEVICES, case_sensitive=False), default="auto", show_default=True)
 compiling = _all(
     target,
-    click.option("--tp", type=int, default=1, metavar="N", help="The GPUs to deal the model to: 1, 2, 4 or 8."),
+    click.option("--tp", type=int, default=1, metavar="N", help="The GPUs to shard the model over: 1, 2, 4 or 8."),
     click.option("--shared-gpu", is_flag=True, help="With --tp: one GPU plays them all, each on a part of its SMs."),
     arch,
     weights,
@@ -92,9 +92,7 @@ batching = _all(
     ),
     click.option("--draft", metavar="MODEL", help="Check drafts from this smaller model."),
     click.option("--draft-tokens", type=int, metavar="N", help=f"The most drafts a step. [{_drafts}]"),
-    click.option(
-        "--prefill/--no-prefill", default=None, help="Read prompts in wide chunks. [run, chat, serve: on a GPU]"
-    ),
+    click.option("--prefill/--no-prefill", default=None, help="Use the prefill kernels. [run, chat, serve: on a GPU]"),
 )
 force = click.option("--force", is_flag=True, help="Replace files that kogen did not write, or that were edited since.")
 as_json = click.option("--json", "as_json", is_flag=True, help="Print the figures as JSON.")

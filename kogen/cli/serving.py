@@ -22,7 +22,7 @@ from kogen.compiler.spec import BuildSpec
 from kogen.engine.load_options import LoadOptions
 from kogen.extras import require_extra
 from kogen.serve.backend import Backend
-from kogen.serve.settings import KEY_VARIABLE, KEYS_VARIABLE, Settings
+from kogen.serve.settings import KEY_VARIABLE, KEYS_VARIABLE, ServerSettings
 
 _log = logging.getLogger("kogen")
 
@@ -75,14 +75,20 @@ def _backend(spec: BuildSpec, load: LoadOptions, replicas: int | None, ray_addre
     "--allow-host", "allowed_hosts", multiple=True, metavar="NAME", help="With no key, answer to this name too."
 )
 @click.option(
-    "--queue", type=click.IntRange(min=0), default=Settings.queue, show_default=True, help="Requests that may wait."
+    "--queue",
+    type=click.IntRange(min=0),
+    default=ServerSettings.queue,
+    show_default=True,
+    help="Requests that may wait.",
 )
-@click.option("--max-request-bytes", type=click.IntRange(min=1), default=Settings.max_request_bytes, show_default=True)
+@click.option(
+    "--max-request-bytes", type=click.IntRange(min=1), default=ServerSettings.max_request_bytes, show_default=True
+)
 @click.option(
     "--grace",
     "grace_s",
     type=click.FloatRange(0, 3600),
-    default=Settings.grace_s,
+    default=ServerSettings.grace_s,
     show_default=True,
     metavar="SECONDS",
     help="The time that requests have to finish at shutdown.",
@@ -111,7 +117,7 @@ def serve(
     require_extra(*(("ray", "--replicas") if replicas else ("serve", "serving")))
     from kogen.serve.server import Server, listen, url_of
 
-    settings = Settings(allowed_hosts=(host, *allowed_hosts), **given)
+    settings = ServerSettings(allowed_hosts=(host, *allowed_hosts), **given)
     with listen(host, port) as listener:
         signal.signal(signal.SIGTERM, signal.default_int_handler)  # While the model loads.
         if not (settings.api_keys or ipaddress.ip_address(listener.getsockname()[0]).is_loopback):

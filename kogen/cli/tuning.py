@@ -25,7 +25,7 @@ from kogen.errors import DeviceError, KogenError
 from kogen.extras import require_extra
 from kogen.io.outputs import check_file
 from kogen.io.terminal import printable
-from kogen.ir.knobs import Settings, knob_of
+from kogen.ir.knobs import KnobSettings, knob_of
 from kogen.models.quantising import describe
 from kogen.models.source import Model
 from kogen.runtime.cards import choose_card, find_card
@@ -84,12 +84,12 @@ def tune(
     harness, chosen = _choose_harness(device, target)
     require_extra("tune", "kogen tune")
     from kogen.tune.study import Study, study_name
-    from kogen.tune.sweep import Sweep
+    from kogen.tune.sweep import TuningSweep
 
     spec = BuildSpec(model, chosen, arch=arch, weights=weights, tuned=False)
     opened = find_model(spec, weights=False).describe()
     name, title = spec.name, describe(opened.name, weights)
-    if opened.graph.lanes > 1:
+    if opened.graph.model_lanes > 1:
         raise KogenError(
             f"tune takes models of one rank, and {opened.name} has lanes; try knobs with `kogen bench --set`"
         )
@@ -104,7 +104,9 @@ def tune(
     study = Study(storage, study_name(opened.graph, workload, harness.name))
     _say(f"{title} on {harness.name}: study {study.name} in {study.shown}, with {len(study.trials())} trials so far")
     jobs = jobs or max(1, min(_MOST_JOBS, len(os.sched_getaffinity(0)) - _SPARE_CORES))
-    sweep = Sweep(opened, workload, derive_space(workload), harness, study, start + budget, jobs, incumbent, _show)
+    sweep = TuningSweep(
+        opened, workload, derive_space(workload), harness, study, start + budget, jobs, incumbent, _show
+    )
     try:
         result = sweep.run()
     except KeyboardInterrupt:
@@ -174,7 +176,7 @@ def _choose_harness(device: str, target: str | None) -> tuple[Harness, Target]:
     return GpuHarness(card), target_on(card, named)
 
 
-def _incumbent(model: Model, target: Target, name: str) -> Settings:
+def _incumbent(model: Model, target: Target, name: str) -> KnobSettings:
     try:
         tuning = find_tuning(model, target, name, {})
     except KogenError as error:
@@ -183,7 +185,7 @@ def _incumbent(model: Model, target: Target, name: str) -> Settings:
     return tuning.knobs if tuning else {}
 
 
-def _knobs_in(output: Path) -> Settings:
+def _knobs_in(output: Path) -> KnobSettings:
     """Those of the file that the winner will replace."""
     try:
         return read_winner(output).knobs
@@ -200,7 +202,7 @@ def _show(trial: Trial) -> None:
     _say(f"{trial.number:4} {verdict:>14}  {spell_settings(trial.knobs)}: {trial.detail}")
 
 
-def _report(result: Result, fixed: Settings, output: Path | None) -> None:
+def _report(result: Result, fixed: KnobSettings, output: Path | None) -> None:
     outcomes = Counter(trial.outcome for trial in result.trials)
     click.echo(f"  trials: {', '.join(f'{count} {outcome}' for outcome, count in outcomes.most_common())}")
     click.echo(f"  {result.default.us_per_token:9,.1f} us a token  the default knobs")

@@ -30,6 +30,7 @@ from kogen.io.atomic import lock_folder
 from kogen.io.authorship import EDITED, FOREIGN, Obstacle, find_obstacle, read_output, read_output_text, refuse
 from kogen.io.digests import has_digest, is_unedited, normalised, without_digest
 from kogen.io.outputs import check_folder, reporting
+from kogen.schedule.listing import in_current_words
 
 _IGNORED = (*COMPILED, COMPILER)
 _GIT_RULES = {
@@ -147,7 +148,7 @@ def _is_older_report(path: Path) -> bool:
 def _is_older_schedule(path: Path, new: bytes) -> bool:
     """Whether it is the `new` schedule as it was written before it had a digest and the operators' settings."""
     older = re.sub(r"(?m)^ +settings .*\n", "", without_digest(new.decode()))
-    return normalised(read_output_text(path)) == normalised(older)
+    return in_current_words(normalised(read_output_text(path))) == normalised(older)
 
 
 def _abandoned(folder: Path) -> list[str]:

@@ -44,15 +44,17 @@ class Parallelism:
         """That it runs on."""
         return 1 if self.shared_gpu or self.emulated_link_us is not None else int(self.tp)
 
-    def hosted(self, lanes: int) -> int:
+    def hosted(self, model_lanes: int) -> int:
         """The ranks on each GPU. A model's lanes are its ranks."""
-        if lanes > 1 and lanes % self.tp:
-            raise ScheduleError(f"the model's {lanes} lanes cannot be dealt evenly to {self.tp} GPUs; lower tp")
-        count = lanes if lanes > 1 else int(self.tp)
+        if model_lanes > 1 and model_lanes % self.tp:
+            raise ScheduleError(
+                f"the model's {model_lanes} lanes cannot be sharded evenly over {self.tp} GPUs; lower tp"
+            )
+        count = model_lanes if model_lanes > 1 else int(self.tp)
         return count if self.shared_gpu else count // int(self.tp)
 
-    def ranks(self, lanes: int, target: Target) -> Ranks:
-        count, hosted, link = lanes if lanes > 1 else int(self.tp), self.hosted(lanes), target.link
+    def ranks(self, model_lanes: int, target: Target) -> Ranks:
+        count, hosted, link = model_lanes if model_lanes > 1 else int(self.tp), self.hosted(model_lanes), target.link
         if self.emulated_link_us is not None:
             return Ranks(count, hosted, 1e3 * self.emulated_link_us, emulated=True)
         if count == hosted:

@@ -18,7 +18,7 @@ from kogen.compiler.source_variants import for_simulator, with_marks
 from kogen.compiler.spec import BuildSpec
 from kogen.compiler.yaml_knobs import spell_settings
 from kogen.errors import ToolchainError
-from kogen.ir.knobs import Settings
+from kogen.ir.knobs import KnobSettings
 from kogen.ir.prefill import Prefill
 from kogen.ir.schedule import Schedule
 from kogen.models.source import Architecture, ModelName, Source
@@ -210,7 +210,7 @@ def build(
     tp: int = 1,
     *,
     arch: Architecture | None = None,
-    knobs: Settings | None = None,
+    knobs: KnobSettings | None = None,
     tuned: bool = True,
     batch: int = 1,
     speculate: str | None = None,

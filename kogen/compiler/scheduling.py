@@ -13,7 +13,7 @@ from kogen.compiler.tuned_lookup import Tuning, find_tuning
 from kogen.compiler.yaml_knobs import spell_settings
 from kogen.errors import KogenError, ScheduleError, SpillError
 from kogen.ir.graph import Graph
-from kogen.ir.knobs import Settings, knob_of, read_knobs
+from kogen.ir.knobs import KnobSettings, knob_of, read_knobs
 from kogen.ir.schedule import Schedule
 from kogen.models.quantising import in_16_bits, note_16_bit
 from kogen.models.source import Model
@@ -37,7 +37,7 @@ class Planned:
     model: str
     schedule: Schedule
     command: str
-    knobs: Settings
+    knobs: KnobSettings
     tuning: Tuning | None = None
     untuned: Callable[[], Planned] | None = None
     lighter: Callable[[], Iterable[Planned]] = tuple
@@ -97,7 +97,7 @@ def plan_batch(spec: BuildSpec, model: Model, draft: Model | None, single: Plann
 def _plan(spec: BuildSpec, model: Model, draft: Model | None) -> Planned:
     """If the spec allows, knobs that a sweep found for the model go under its own."""
     target, explicit, batch = spec.chosen_target, spec.knobs, spec.batching.plan
-    ranks = spec.parallel.ranks(model.graph.lanes, target)
+    ranks = spec.parallel.ranks(model.graph.model_lanes, target)
     drafter = draft.graph if draft else None
     if drafter and model.weight_type == "fp16":  # Quantised weights go with bf16 alone.
         drafter = in_16_bits(drafter)
@@ -105,7 +105,7 @@ def _plan(spec: BuildSpec, model: Model, draft: Model | None) -> Planned:
         _note_cut_scales(model.graph, ranks.count)
     tuning = find_tuning(model, target, spec.name, explicit) if spec.tuned and ranks.count == 1 else None
 
-    def planned(asked: BuildSpec, knobs: Settings) -> Planned:
+    def planned(asked: BuildSpec, knobs: KnobSettings) -> Planned:
         schedule = plan(model.graph, target, model.weight_type, read_knobs(knobs), batch, drafter, ranks)
         return Planned(asked, model.name, schedule, asked.command(model.name, draft.name if draft else None), knobs)
 

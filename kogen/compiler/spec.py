@@ -13,7 +13,7 @@ from kogen.compiler.batching import Batching
 from kogen.compiler.edited_source import EditedSource, KernelKind
 from kogen.compiler.parallelism import ONE_GPU, Parallelism
 from kogen.errors import RequestError
-from kogen.ir.knobs import Settings, read_knobs
+from kogen.ir.knobs import KnobSettings, read_knobs
 from kogen.models.quantising import check_request
 from kogen.models.shapes import SHAPES
 from kogen.models.source import Architecture, ModelName
@@ -29,7 +29,7 @@ class BuildOptions(TypedDict, total=False):
     target: TargetName | Target | None
     arch: Architecture | None
     weights: str | None
-    knobs: Settings | None
+    knobs: KnobSettings | None
     tuned: bool
     tp: int
     shared_gpu: bool
@@ -52,7 +52,7 @@ class BuildSpec:
     target: Target | None = None
     arch: Architecture | None = None
     weights: str | None = None
-    knobs: Settings = field(default_factory=dict)
+    knobs: KnobSettings = field(default_factory=dict)
     tuned: bool = True
     parallel: Parallelism = ONE_GPU
     batching: Batching = field(default_factory=Batching)

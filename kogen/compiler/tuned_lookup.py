@@ -12,7 +12,7 @@ from pathlib import Path
 from kogen import resources
 from kogen.compiler.tuned_file import Winner, read_winner, shapes_of
 from kogen.errors import KogenError
-from kogen.ir.knobs import Settings, overrides
+from kogen.ir.knobs import KnobSettings, overrides
 from kogen.models.source import Model
 from kogen.target.schema import Target
 
@@ -23,10 +23,10 @@ _log = logging.getLogger("kogen")
 @dataclass(frozen=True)
 class Tuning:
     origin: str
-    knobs: Settings
+    knobs: KnobSettings
 
 
-def find_tuning(model: Model, target: Target, name: str, explicit: Settings) -> Tuning | None:
+def find_tuning(model: Model, target: Target, name: str, explicit: KnobSettings) -> Tuning | None:
     """The first file that is for these shapes and fits. In each folder, the one called `name` comes first.
 
     A fault in that one is an error. Any other may be for another model, so a fault there is only a note.
@@ -74,7 +74,7 @@ def _other_subject(winner: Winner, shapes: str, model: Model, target: Target) ->
     return None
 
 
-def _misfit(winner: Winner, target: Target, explicit: Settings) -> str | None:
+def _misfit(winner: Winner, target: Target, explicit: KnobSettings) -> str | None:
     """With other rows or another stream, the same values of the other knobs mean something else."""
     if winner.tuned_for.sms != target.compute.sms:
         return f"{winner.tuned_for.sms} SMs, not {target.compute.sms}"

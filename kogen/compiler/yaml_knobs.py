@@ -8,7 +8,7 @@ from typing import Any
 
 from kogen.errors import KogenError
 from kogen.io.documents import Document, Keys
-from kogen.ir.knobs import Settings, read_knobs
+from kogen.ir.knobs import KnobSettings, read_knobs
 
 
 def unquoted(value: Any) -> Any:
@@ -16,7 +16,7 @@ def unquoted(value: Any) -> Any:
     return int(value) if isinstance(value, str) and re.fullmatch(r"\s*[0-9]{1,9}\s*", value) else value
 
 
-def read_settings(written: Mapping[str, Any] | None, document: Document, keys: Keys) -> Settings:
+def read_settings(written: Mapping[str, Any] | None, document: Document, keys: Keys) -> KnobSettings:
     """The mapping that `document` has under `keys`, checked."""
     knobs: dict[str, int | str] = {}
     for key, value in (written or {}).items():
@@ -30,5 +30,5 @@ def read_settings(written: Mapping[str, Any] | None, document: Document, keys: K
     return knobs
 
 
-def spell_settings(knobs: Settings) -> str:
+def spell_settings(knobs: KnobSettings) -> str:
     return " ".join(f"{name}={value}" for name, value in sorted(knobs.items())) or "the default knobs"

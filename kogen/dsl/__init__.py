@@ -28,6 +28,7 @@ from kogen.ops.embedding.op import embedding, positions
 from kogen.ops.experts.choices import hashed, top_groups, top_k
 from kogen.ops.experts.op import experts
 from kogen.ops.heads.op import heads
+from kogen.ops.indexer.op import select
 from kogen.ops.lanes.lanes import Lanes
 from kogen.ops.latent_attention.op import latent_attention
 from kogen.ops.linear.op import grouped_linear, linear
@@ -37,7 +38,6 @@ from kogen.ops.recalled.op import recalled
 from kogen.ops.reduction.op import row_max, row_sum
 from kogen.ops.rope.op import rope
 from kogen.ops.rope.settings import Rope
-from kogen.ops.select.op import select
 from kogen.ops.sinkhorn.op import sinkhorn
 from kogen.ops.take.op import concat, take
 

@@ -25,7 +25,7 @@ def layers(block: Callable[[Tensor, int], Tensor], x: Tensor, count: int) -> Ten
         refuse("kg.layers is called exactly once, from the model's forward; branch on the index for unlike layers")
     first = node_of(x, "layers")
     if first.heads or not first.width:
-        refuse(f"layers carry one vector a token, not {first.shape}")
+        refuse(f"the residual must be one vector a token, not {first.shape}")
     regions.append(Region(None, first))
     if positive(count, "the number of layers") > MAX_LAYERS:
         refuse(f"the model has {count:,} layers; the limit is {MAX_LAYERS}")
@@ -64,7 +64,7 @@ def trace(forward: Forward, config: Any) -> Graph:
     for index, region in enumerate(regions):
         _check_region(region, index, record)
     prologue, *middle, epilogue = _with_sends(regions)
-    graph = Graph(prologue, tuple(middle), epilogue, record.lanes)
+    graph = Graph(prologue, tuple(middle), epilogue, record.model_lanes)
     known = graph.table_rows("tokens")
     if known is None or known < graph.vocabulary:
         raise ModelError(f"{where}: the model gives {graph.vocabulary} logits but embeds {known or 'no'} token ids")
@@ -80,7 +80,7 @@ def trace_with_mtp(forward: Forward, mtp: Forward | None, config: Any) -> list[G
         return [graph]
     drafter, width = trace(mtp, config), graph.prologue.result.width
     for node in (node for node in drafter.prologue.nodes if node.op.given == "recalled" and node.width != width):
-        raise ModelError(f"{node.where}: this recalls {node.width} elements, but the model's layers carry {width}")
+        raise ModelError(f"{node.where}: this recalls {node.width} elements, but the model's residual has {width}")
     return [replace(graph, recalled=True), drafter]
 
 
@@ -128,7 +128,7 @@ def _check_region(region: Region, index: int, record: Recording) -> None:
             raise ModelError(f"{node.where}: this uses a value of another layer; only the returned tensor passes on")
         if error := node.op.misuse(node, around):
             raise error
-    if region.result.slots:
+    if region.result.choices:
         raise ModelError(f"{region.result.where}: an expert's tensor leaves only through the result of kg.experts")
     if region.residual is not None and region.residual not in nodes:
         raise ModelError(f"{region.result.where}: this result ignores the tensor that kg.layers passed to it")

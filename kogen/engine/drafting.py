@@ -45,12 +45,12 @@ class Drafting:
         job.retry_at, job.tried_at = None, len(job.made)
 
 
-def plan_drafting(plain: Schedule, wide: Schedule) -> Drafting | None:
-    if not (wide.batch and wide.batch.drafter):
+def plan_drafting(plain: Schedule, batched: Schedule) -> Drafting | None:
+    if not (batched.batch and batched.batch.drafter):
         return None
-    drafts = wide.batch.drafts
-    us = predict(wide, TYPICAL_POSITION, 1 + drafts).us_per_token
-    us += drafts * predict(wide.draft, TYPICAL_POSITION, 1).us_per_token if wide.draft else 0.0
+    drafts = batched.batch.drafts
+    us = predict(batched, TYPICAL_POSITION, 1 + drafts).us_per_token
+    us += drafts * predict(batched.draft, TYPICAL_POSITION, 1).us_per_token if batched.draft else 0.0
     # A draft model that cannot pay even if it is always right is still run while it nearly is: the user asked for it.
     extra = min(us / predict(plain, TYPICAL_POSITION).us_per_token - 1, 0.75 * drafts)
-    return Drafting(wide.batch.drafter, drafts, max(extra, _LEAST_BREAK_EVEN))
+    return Drafting(batched.batch.drafter, drafts, max(extra, _LEAST_BREAK_EVEN))

@@ -41,7 +41,7 @@ class Engine:
     @property
     def batch(self) -> int:
         """The most requests that run together."""
-        return self._runner.memory.seats
+        return self._runner.memory.slots
 
     @property
     def sampling_defaults(self) -> dict[str, Any]:

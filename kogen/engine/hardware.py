@@ -33,7 +33,7 @@ class Hardware:
         target = self._spec.target or load_target(DEFAULT_TARGET)
         if self._simulation.full_grid or self._spec.edited:
             return target
-        hosted = self._spec.parallel.hosted(model.graph.lanes)
+        hosted = self._spec.parallel.hosted(model.graph.model_lanes)
         sms = hosted * (read_knobs(self._spec.knobs).blocks or max(2, SCALED_DOWN_SMS // hosted))
         return target.with_sms(min(target.compute.sms, sms))
 

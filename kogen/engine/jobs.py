@@ -25,7 +25,7 @@ class Job:
     error: KogenError | None = None
     made: list[Made] = field(default_factory=list)
     taken: int = 0  # Of `made`, by its reader.
-    reused: int = 0  # The positions that its seat held already.
+    reused: int = 0  # The positions that its batch slot held already.
     turn: Turn | None = None  # A server sets this, to keep its clients apart in the prefix cache.
     cancelled: bool = False  # Any thread may set this. It cuts prefill short; the job must still be dismissed.
 

@@ -1,4 +1,4 @@
-"""Starts and ends the launches that serve the seated requests."""
+"""Starts and ends the launches that serve the admitted requests."""
 
 from __future__ import annotations
 
@@ -6,9 +6,9 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from kogen.engine.batch_slots import BatchSlot
 from kogen.engine.drafting import Drafting
 from kogen.engine.jobs import Job, not_finite
-from kogen.engine.seats import Seat
 from kogen.errors import DeviceError
 from kogen.render.abi import Finish
 from kogen.runtime.batch import Made, ResidentBatch, read_word
@@ -22,7 +22,7 @@ _STALL_S = 60.0
 
 @dataclass(frozen=True)
 class Kernels:
-    """`prefills` has none, or one for each model of the widest kernel.
+    """`prefills` has none, or one for each model of the largest kernel.
 
     The last two are for edited kernels, which must run even where another would be faster.
     """
@@ -42,20 +42,20 @@ class Launches:
 
     def __init__(self, kernels: Kernels, drafting: Drafting | None, check_open: Callable[[], None]) -> None:
         self.kernels, self.drafting, self.memory = kernels, drafting, kernels.single.memory
-        self.seats = [Seat(number) for number in range(self.memory.seats)]
-        self.reused = 0  # The positions that the request which was seated last did not have to read.
+        self.slots = [BatchSlot(number) for number in range(self.memory.slots)]
+        self.reused = 0  # The positions that the request which was admitted last did not have to read.
         self._check_open = check_open
-        self._running: dict[Seat, Job] = {}
-        self._wide, self._drafts = False, 0
+        self._running: dict[BatchSlot, Job] = {}
+        self._batched, self._drafts = False, 0
         self._deadline = 0.0
 
     def serves(self, job: Job) -> bool:
         return job in self._running.values()
 
-    def seat(self, job: Job, seat: Seat) -> None:
+    def admit(self, job: Job, slot: BatchSlot) -> None:
         """The launch must have ended."""
-        seat.keep_for(job.tokens, self._prefilled(job))
-        seat.job, seat.used_at, self.reused = job, time.monotonic(), len(seat.tokens)
+        slot.keep_for(job.tokens, self._prefilled(job))
+        slot.job, slot.used_at, self.reused = job, time.monotonic(), len(slot.tokens)
         job.reused = self.reused
 
     def collect(self) -> bool:
@@ -75,15 +75,15 @@ class Launches:
         return True
 
     def keep_going(self) -> None:
-        """See to it that the right kernel runs for the seated jobs, and for no others."""
+        """See to it that the right kernel runs for the admitted jobs, and for no others."""
         while (jobs := self._live()) or self._running:
             if not self._running:
                 try:
                     return self._start(jobs)
                 except DeviceError as error:
                     return self._fail(jobs, error)
-            served = {seat: job for seat, job in self._running.items() if job.finish in (Finish.NONE, Finish.LEFT)}
-            if jobs and served == jobs and self._choice(jobs) == (self._wide, self._drafts):
+            served = {slot: job for slot, job in self._running.items() if job.finish in (Finish.NONE, Finish.LEFT)}
+            if jobs and served == jobs and self._choice(jobs) == (self._batched, self._drafts):
                 return None
             self.end()
         return None
@@ -95,42 +95,42 @@ class Launches:
             return
         try:
             self.memory.stop()
-            outcomes = kernels.batch.outcomes() if kernels.batch and self._wide else [kernels.single.outcome()]
+            outcomes = kernels.batch.outcomes() if kernels.batch and self._batched else [kernels.single.outcome()]
         except DeviceError as error:
             self._fail(running, error)
             return
         self._collect()
-        for seat, job in running.items():
-            outcome = outcomes[seat.number if self._wide else 0]
-            seat.tokens = job.tokens[: outcome.position]
-            if self._wide:
-                seat.draft_tokens = job.tokens[: outcome.draft_position]
+        for slot, job in running.items():
+            outcome = outcomes[slot.number if self._batched else 0]
+            slot.tokens = job.tokens[: outcome.position]
+            if self._batched:
+                slot.draft_tokens = job.tokens[: outcome.draft_position]
             if outcome.finish == Finish.BACKED_OFF and self.drafting:
                 self.drafting.give_up(job)
             elif outcome.finish == Finish.NOT_FINITE:
-                self._doubt(seat, job)
+                self._doubt(slot, job)
         self._running = {}
 
-    def _fail(self, jobs: dict[Seat, Job], error: DeviceError) -> None:
+    def _fail(self, jobs: dict[BatchSlot, Job], error: DeviceError) -> None:
         """A reply that is whole stands, unless there is no other to report the fault."""
-        for seat in jobs:
-            seat.forget()
+        for slot in jobs:
+            slot.forget()
         for job in [job for job in jobs.values() if job.live] or jobs.values():
             job.fail(error)
         self._running = {}
 
-    def _doubt(self, seat: Seat, job: Job) -> None:
-        """A NaN spreads to the earlier tokens of its pass. So it may be a draft's, or from the seat's last request."""
+    def _doubt(self, slot: BatchSlot, job: Job) -> None:
+        """A NaN spreads to the earlier tokens of its pass, so it may come from a draft or the slot's last request."""
         kernels = self.kernels
-        seat.forget()
+        slot.forget()
         if job.rerun or not (kernels.batch or kernels.prefills or kernels.single.schedule.grid.rows > 1):
             job.fail(not_finite(len(job.tokens) - 1), Finish.NOT_FINITE)
         job.rerun = True
 
-    def _live(self) -> dict[Seat, Job]:
-        return {seat: seat.job for seat in self.seats if seat.job and seat.job.live}
+    def _live(self) -> dict[BatchSlot, Job]:
+        return {slot: slot.job for slot in self.slots if slot.job and slot.job.live}
 
-    def _choice(self, jobs: dict[Seat, Job]) -> tuple[bool, int]:
+    def _choice(self, jobs: dict[BatchSlot, Job]) -> tuple[bool, int]:
         """Whether they need the batch kernel, and the drafts that it should make."""
         hopeful = any(job.retry_at is None for job in jobs.values()) and not any(job.rerun for job in jobs.values())
         drafts = 0
@@ -140,9 +140,9 @@ class Launches:
 
     def _collect(self) -> bool:
         found = False
-        for seat, job in self._running.items():
-            words = self.memory.new_tokens(seat.number, job.prompt_length + len(job.made), job.limit)
-            job.extend([read_word(word) if self._wide else Made(word) for word in words])
+        for slot, job in self._running.items():
+            words = self.memory.new_tokens(slot.number, job.prompt_length + len(job.made), job.limit)
+            job.extend([read_word(word) if self._batched else Made(word) for word in words])
             found |= bool(words)
             if words and self.drafting:
                 self.drafting.reconsider(job)
@@ -155,40 +155,40 @@ class Launches:
         pays = job.prompt_length > SHORTEST_PREFILL or self.kernels.always_prefill
         return job.prompt_length - 1 if self.kernels.prefills and pays else 0
 
-    def _start(self, jobs: dict[Seat, Job]) -> None:
-        kernels, (wide, drafts) = self.kernels, self._choice(jobs)
+    def _start(self, jobs: dict[BatchSlot, Job]) -> None:
+        kernels, (batched, drafts) = self.kernels, self._choice(jobs)
         self.memory.stop()  # An interrupt may have left a launch running.
         orders = []
-        for seat, job in jobs.items():
-            self._prefill(seat, job, drafts > 0)
+        for slot, job in jobs.items():
+            self._prefill(slot, job, drafts > 0)
             if job.cancelled:  # The next look starts the others.
                 job.finish = Finish.LEFT
                 return
-            request = (job.limit, job.sampling, job.end_tokens, seat.number, len(seat.draft_tokens))
-            orders.append(Order(job.tokens, len(seat.tokens), *request, prompt_length=job.prompt_length))
-        if kernels.batch and wide:
+            request = (job.limit, job.sampling, job.end_tokens, slot.number, len(slot.draft_tokens))
+            orders.append(Order(job.tokens, len(slot.tokens), *request, prompt_length=job.prompt_length))
+        if kernels.batch and batched:
             kernels.batch.start(
                 orders, drafts, self.drafting.break_even * drafts / self.drafting.drafts if self.drafting else 0.0
             )
         else:
             kernels.single.start(orders[0])
-        self._wide, self._drafts, self._running = wide, drafts, jobs
+        self._batched, self._drafts, self._running = batched, drafts, jobs
         self._renew_deadline()
 
-    def _prefill(self, seat: Seat, job: Job, drafts: bool) -> None:
+    def _prefill(self, slot: BatchSlot, job: Job, drafts: bool) -> None:
         prefills = self.kernels.prefills
-        while len(seat.tokens) < (end := self._prefilled(job)) and not job.cancelled:
-            chunk = self.read_chunk(prefills[0], seat, job.tokens[:end], len(seat.tokens))
-            seat.prefilled = len(seat.tokens) + len(chunk)
-            seat.tokens += chunk
+        while len(slot.tokens) < (end := self._prefilled(job)) and not job.cancelled:
+            chunk = self.read_chunk(prefills[0], slot, job.tokens[:end], len(slot.tokens))
+            slot.prefilled = len(slot.tokens) + len(chunk)
+            slot.tokens += chunk
         drafts = drafts and len(prefills) > 1
-        while drafts and len(seat.draft_tokens) + SHORTEST_PREFILL < len(job.tokens) and not job.cancelled:
-            seat.draft_tokens += self.read_chunk(prefills[1], seat, job.tokens[:-1], len(seat.draft_tokens))
+        while drafts and len(slot.draft_tokens) + SHORTEST_PREFILL < len(job.tokens) and not job.cancelled:
+            slot.draft_tokens += self.read_chunk(prefills[1], slot, job.tokens[:-1], len(slot.draft_tokens))
 
-    def read_chunk(self, prefiller: Prefiller, seat: Seat, tokens: list[int], start: int) -> list[int]:
+    def read_chunk(self, prefiller: Prefiller, slot: BatchSlot, tokens: list[int], start: int) -> list[int]:
         """Returns the tokens that it read. A draft model reads a token that it lacks as its last."""
         self._check_open()
         plan = prefiller.prefill
         chunk, last = tokens[start : start + plan.chunk], plan.schedule.embedded - 1
-        prefiller.read([min(token, last) for token in chunk], start, seat.number)
+        prefiller.read([min(token, last) for token in chunk], start, slot.number)
         return chunk

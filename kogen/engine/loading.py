@@ -62,11 +62,11 @@ def load(
     `model` is a hub id, a checkpoint folder, a `config.json` or a bundled shape; the last two get random weights.
     A hub id may end in `@revision`. A LoRA adapter is merged into its base model.
     `device="auto"` takes the GPU if there is one, and otherwise the simulator. `tuned=False` ignores the knobs that
-    `kogen tune` found for the model. `tp` deals it to that many GPUs; with `shared_gpu`, they are all played by one.
-    `weights="fp8"` quantises the wide matrices of its layers as they are loaded.
+    `kogen tune` found for the model. `tp` shards it over that many GPUs; with `shared_gpu`, they are all played by one.
+    `weights="fp8"` quantises the 16-bit matrices of its layers as they are loaded.
 
     Up to `batch` requests share each pass over the weights. With `speculate` (lookup or mtp) or a `draft` model, a
-    pass also checks up to `draft_tokens` guesses. Neither changes a reply. `prefill` reads prompts in wide chunks; by
+    pass also checks up to `draft_tokens` guesses. Neither changes a reply. `prefill` reads prompts in large chunks; by
     default a GPU does that if the model and its memory allow.
 
     `chat_template` is a Jinja file, or its source, to use in place of the checkpoint's. If `first_prompt` would be
@@ -166,21 +166,21 @@ class _Load:
                     plans = self._with_batch(single)
                 batch, batch_kernels = _load_kernel(devices, plans[1]) if len(plans) > 1 else (None, [])
             tokenizer = text.check(options.first_prompt, self.context, self._draft) if text else None
-            widest = (batch or single).schedule
-            memory = ModelMemory(devices, widest, self.context)
+            largest = (batch or single).schedule
+            memory = ModelMemory(devices, largest, self.context)
             kernels = Kernels(
-                batch=ResidentBatch(memory, widest, batch_kernels) if batch else None,
+                batch=ResidentBatch(memory, largest, batch_kernels) if batch else None,
                 single=Resident(memory, single.schedule, single_kernels),
                 prefills=prefills.load_all(memory, compiling.result(), optional),
                 # `verify` and `bench` read no prompts, and need the kernel for one request to compare with.
                 always_batch=options.reads_prompts and bool(self._spec.edit_of("batch")),
                 always_prefill=bool(self._spec.edit_of("prefill")),
             )
-            load_weights(memory, widest, [self._model, *filter(None, [self._draft])], options.progress)
+            load_weights(memory, largest, [self._model, *filter(None, [self._draft])], options.progress)
         except BaseException:
             close_devices(devices)
             raise
-        return Runner(kernels, plan_drafting(single.schedule, widest)), tokenizer
+        return Runner(kernels, plan_drafting(single.schedule, largest)), tokenizer
 
     def _with_batch(self, single: Planned) -> list[Planned]:
         """The kernel for one request, and then the batch kernel if the spec needs one."""

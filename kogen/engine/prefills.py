@@ -25,16 +25,16 @@ def pays_on(card: Card | None) -> bool:
     return card is not None
 
 
-def plan_all(spec: BuildSpec, widest: Planned, context: int, optional: bool) -> list[RenderedPrefill]:
-    """One for each model of the widest kernel."""
+def plan_all(spec: BuildSpec, largest: Planned, context: int, optional: bool) -> list[RenderedPrefill]:
+    """One for each model of the largest kernel."""
     chunk = DEFAULT_CHUNK if spec.edit_of("prefill") else min(DEFAULT_CHUNK, context)  # A build knows no context.
     try:
-        plans = [plan_prefill(model, chunk) for model in widest.schedule.models]
+        plans = [plan_prefill(model, chunk) for model in largest.schedule.models]
     except ScheduleError as error:
         if not optional:
             raise
         return do_without(error)
-    return [RenderedPrefill(spec, widest.model, plan, "kogen.load") for plan in plans]
+    return [RenderedPrefill(spec, largest.model, plan, "kogen.load") for plan in plans]
 
 
 def compile_all(device: Device, kernels: Sequence[RenderedPrefill], optional: bool) -> list[tuple[Prefill, bytes]]:

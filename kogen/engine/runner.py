@@ -13,10 +13,10 @@ from contextlib import contextmanager
 import numpy as np
 from numpy.typing import NDArray
 
+from kogen.engine.batch_slots import find_slot
 from kogen.engine.drafting import Drafting
 from kogen.engine.jobs import Job
 from kogen.engine.launches import Kernels, Launches
-from kogen.engine.seats import find_seat
 from kogen.errors import DeviceError, RequestError
 from kogen.render.abi import Finish
 from kogen.runtime.launcher import Order
@@ -31,8 +31,8 @@ _LOGIT_BYTES = 256 << 20  # The most device memory that logits take at a time.
 class Runner:
     """There is no thread of its own. Of those that wait for tokens, the first watches the device for all.
 
-    A request gets a seat when it is first read, in order of arrival. One that had to give up its seat goes on when it
-    is next read.
+    A request gets a batch slot when it is first read, in order of arrival. A request that had to give up its slot
+    resumes when it is next read.
     """
 
     def __init__(self, kernels: Kernels, drafting: Drafting | None = None) -> None:
@@ -118,8 +118,8 @@ class Runner:
     def forget(self) -> None:
         """Later requests reuse nothing."""
         with self.alone():
-            for seat in self.launches.seats:
-                seat.forget()
+            for slot in self.launches.slots:
+                slot.forget()
 
     def logits(self, tokens: list[int], trace: Sequence[int] = (), prefilled: int = 0) -> NDArray[np.float32]:
         """The logits after each of `tokens` but the first `prefilled`, which prefill reads. They may not be finite.
@@ -130,19 +130,19 @@ class Runner:
         logits = np.empty((len(tokens), schedule.vocabulary), np.float32)
         step = min(len(tokens), max(1, _LOGIT_BYTES // (4 * schedule.vocabulary)))
         with self.alone(), self.memory.borrow(4 * step * schedule.own_logits) as addresses:
-            seat = find_seat(launches.seats, tokens, threading.get_ident()) or launches.seats[0]
-            seat.job = seat.turn = None
-            seat.forget()
+            slot = find_slot(launches.slots, tokens, threading.get_ident()) or launches.slots[0]
+            slot.job = slot.turn = None
+            slot.forget()
             read = 0
             while read < prefilled:
-                read += len(launches.read_chunk(launches.kernels.prefills[0], seat, tokens[:prefilled], read))
+                read += len(launches.read_chunk(launches.kernels.prefills[0], slot, tokens[:prefilled], read))
             for start in range(prefilled, len(tokens), step):
                 known, rows = tokens[: start + step], logits[start : start + step]
-                self.resident.start(Order(known, start, len(known), seat=seat.number), addresses, trace)
+                self.resident.start(Order(known, start, len(known), slot=slot.number), addresses, trace)
                 self.resident.outcome()
                 shares = self.memory.gather(addresses, (len(rows), schedule.own_logits))
                 rows[:] = shares.transpose(1, 0, 2).reshape(len(rows), -1)[:, : schedule.vocabulary]
-            seat.prefilled, seat.tokens = prefilled, list(tokens)
+            slot.prefilled, slot.tokens = prefilled, list(tokens)
         return logits[prefilled:]
 
     @contextmanager
@@ -160,14 +160,14 @@ class Runner:
         with self._working():
             launches = self.launches
             news = launches.collect()
-            seated = [seat.job for seat in launches.seats]
-            for job in [job for waiter in self._waiting for job in waiter if not job.has_news and job not in seated]:
-                if find_seat(launches.seats, job.tokens, job.reader, job.turn):
-                    launches.end()  # Only then is it known what each seat holds.
+            admitted = [slot.job for slot in launches.slots]
+            for job in [job for waiter in self._waiting for job in waiter if not job.has_news and job not in admitted]:
+                if find_slot(launches.slots, job.tokens, job.reader, job.turn):
+                    launches.end()  # Only then is it known what each batch slot holds.
                     news = True
-                    if seat := find_seat(launches.seats, job.tokens, job.reader, job.turn):
-                        seat.hand_to(job.turn)
-                        launches.seat(job, seat)
+                    if slot := find_slot(launches.slots, job.tokens, job.reader, job.turn):
+                        slot.hand_to(job.turn)
+                        launches.admit(job, slot)
             launches.keep_going()
             if news:
                 self._turn.notify_all()

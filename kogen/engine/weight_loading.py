@@ -48,10 +48,10 @@ def _notes_hidden() -> Iterator[None]:
         _log.removeFilter(from_another)
 
 
-def load_weights(memory: ModelMemory, widest: Schedule, models: Sequence[Model], progress: bool) -> None:
-    size = len(memory.ranks) * sum(placed.size for schedule in widest.models for placed in placements(schedule))
+def load_weights(memory: ModelMemory, largest: Schedule, models: Sequence[Model], progress: bool) -> None:
+    size = len(memory.ranks) * sum(placed.size for schedule in largest.models for placed in placements(schedule))
     with _bar("Loading weights", size, progress) as advance:
-        for model, schedule, made in zip(models, widest.models, ("replies", "drafts"), strict=False):
+        for model, schedule, made in zip(models, largest.models, ("replies", "drafts"), strict=False):
             ranks = [DeviceWeights(rank.device, schedule, rank.weights.address, rank.number) for rank in memory.ranks]
             if model.files:
                 upload_weights(model.files, ranks, advance)

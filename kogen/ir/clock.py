@@ -86,6 +86,6 @@ class Clock:
     def all_reduce(self, term: RankSum) -> None:
         how = self._sums if self.region <= self.schedule.layers else "as written"
         sent = self.now if how == "awaited" else self._sent[term.link, self.region - term.delay]
-        landed = 0.0 if how == "delayed" else sent + message_ns(self.rows * term.width, self.schedule)
+        arrived = 0.0 if how == "delayed" else sent + message_ns(self.rows * term.width, self.schedule)
         self.until("waiting", self.arrival(1))
-        self.await_link("waiting", landed + self.target.latency.store_to_load_ns)
+        self.await_link("waiting", arrived + self.target.latency.store_to_load_ns)

@@ -120,7 +120,7 @@ class Encoding(ABC):
     @property
     @abstractmethod
     def template(self) -> str:
-        """The file that defines that type. templates/library/codes.j2 lists the macros that it must have."""
+        """The file that defines that type. templates/encodings/codes.j2 lists the macros that it must have."""
 
     @abstractmethod
     def decode_cycles(self, costs: Costs) -> float:

@@ -19,8 +19,8 @@ ALIGNMENT = CACHE_LINE_BYTES  # Buffers that are polled start on a multiple of t
 QUAD = 4  # Exchanged words that one thread polls with one load; also the fragments that a warp takes from a stage.
 MAX_ROWS = FRAGMENT_ROWS  # Tokens that one matrix instruction serves.
 MAX_BATCH_VOCABULARY = 1 << 26  # The bits above a token's id tell the host about drafts.
-SLOTS = 2  # Of each exchange buffer, used in turn.
-MAX_LINKED_LAYERS = 250  # A slot between ranks may rest for a whole token, and its tag counts every region.
+EXCHANGE_BUFFERS = 2  # An exchange is double-buffered.
+MAX_LINKED_LAYERS = 250  # A link's buffer may be unused for a whole token, and its 8-bit tag counts every region.
 
 
 def ceil_div(count: int, unit: int) -> int:

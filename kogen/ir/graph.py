@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from kogen.ir.op import Op
 
 MAX_LANES = 8
-MAX_LAYERS = 500  # A reader may be a whole token early, and 8-bit tags on two slots repeat after 512 uses.
+MAX_LAYERS = 500  # A reader may be a whole token early, and 8-bit tags on two buffers repeat after 512 uses.
 # Planning takes ever more time with each of these.
 MAX_WIDTH, MAX_HEADS, MAX_OPERATORS, MAX_REGION_OPERATORS = 1 << 24, 4096, 100_000, 1000
 MAX_COUNT = 1 << 30  # The kernel adds such a number to a position in 32 bits.
@@ -36,9 +36,9 @@ class Node:
     """One operator and its result for one token.
 
     `width` is the length of the last axis, or 0 for one number a row (a constant or a reduction).
-    `heads` is 0 unless the result is split into heads. `slots` is 0 unless there is a result for each of a token's
-    chosen experts. A weight of the experts takes their route as its last input. Without `slots`, its results are mixed.
-    `where` is the file and line of the model that made it.
+    `heads` is 0 unless the result is split into heads. `choices` is 0 unless there is a result for each of a token's
+    chosen experts. A weight of the experts takes their route as its last input. Without `choices`, its results are
+    mixed. `where` is the file and line of the model that made it.
     """
 
     op: Op
@@ -48,7 +48,7 @@ class Node:
     weight: Weight | None = None
     message: Message | None = None
     where: str = ""
-    slots: int = 0
+    choices: int = 0
 
     @property
     def own_weight(self) -> Weight:
@@ -63,7 +63,7 @@ class Node:
 
     @property
     def shape(self) -> str:
-        return f"[{', '.join(map(str, filter(None, ('rows', self.slots, self.heads, self.width or 1))))}]"
+        return f"[{', '.join(map(str, filter(None, ('rows', self.choices, self.heads, self.width or 1))))}]"
 
 
 def ordered(roots: Iterable[Node], stop: Callable[[Node], bool] = lambda node: False) -> list[Node]:
@@ -129,7 +129,7 @@ def rewired(node: Node, copies: Mapping[Node, Node]) -> Node:
 
 @dataclass(frozen=True)
 class Graph:
-    """Each of `lanes` runs all of it. With a `joined_vocabulary`, each ends with its share of that many logits.
+    """Each of the model's lanes runs the whole graph. With a `joined_vocabulary`, each makes a share of the logits.
 
     If it is `recalled`, the result of its last layer is kept for each position, for a graph that drafts from it.
     """
@@ -137,7 +137,7 @@ class Graph:
     prologue: Region
     layers: tuple[Region, ...]
     epilogue: Region
-    lanes: int = 1
+    model_lanes: int = 1
     joined_vocabulary: int = 0
     recalled: bool = False
 

@@ -11,7 +11,7 @@ from kogen.io.documents import suggestion
 from kogen.ir.geometry import MAX_ROWS
 from kogen.target.isa import Strategy
 
-Settings = Mapping[str, int | str]
+KnobSettings = Mapping[str, int | str]
 
 
 # The knobs that can differ between tasks, each with the tasks that take it. The others shape the whole kernel.
@@ -87,7 +87,7 @@ def overrides(name: str, other: str) -> bool:
     return f".{other}".endswith(f".{name}")
 
 
-def read_knobs(settings: Settings | None) -> Knobs:
+def read_knobs(settings: KnobSettings | None) -> Knobs:
     if not isinstance(settings or {}, Mapping):
         raise ScheduleError(f'knobs are a mapping, such as {{"rows": 2}}, not {settings!r:.60}')
     of_kernel: dict[str, Any] = {}

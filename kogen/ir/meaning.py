@@ -17,7 +17,7 @@ ReadWeight = Callable[[Weight], NDArray[Any]]
 
 
 class Interpreter:
-    """Evaluates nodes for one sequence of token ids, in each of `lanes`. A value is [lanes, tokens, width].
+    """Evaluates nodes for one sequence of token ids, in each of `model_lanes`. A value is [lanes, tokens, width].
 
     `read` gives a weight's rows as [rows, columns] or [rows]. With `storage`, a 16-bit float type, every weight and
     every operator's result is rounded to that type, which shows how much error such a type explains. `routing` has
@@ -29,10 +29,10 @@ class Interpreter:
         token_ids: Sequence[int],
         read: ReadWeight,
         storage: Any = np.float32,
-        lanes: int = 1,
+        model_lanes: int = 1,
         routing: Mapping[Node, NDArray[Any]] | None = None,
     ) -> None:
-        self.token_ids, self.lanes = np.asarray(token_ids), lanes
+        self.token_ids, self.model_lanes = np.asarray(token_ids), model_lanes
         self._read, self._storage = read, storage
         choices = ((node.op.choice(node), numbers) for node, numbers in (routing or {}).items())
         self.forced = {choice.chooser: numbers for choice, numbers in choices if choice}
@@ -81,19 +81,19 @@ class Interpreter:
 
     def shape(self, node: Node) -> tuple[int, ...]:
         row = (node.heads, node.width) if node.heads else (node.width,)
-        return (self.lanes, len(self.token_ids), *row)
+        return (self.model_lanes, len(self.token_ids), *row)
 
     def weights(self, node: Node) -> list[NDArray[Any]]:
         """The node's weight in each lane."""
         if node.own_weight.varies:
-            return [self._read(node.own_weight.on(lane)) for lane in range(self.lanes)]
-        return [self._read(node.own_weight)] * self.lanes
+            return [self._read(node.own_weight.on(lane)) for lane in range(self.model_lanes)]
+        return [self._read(node.own_weight)] * self.model_lanes
 
     def expert_weights(self, node: Node, route: Array) -> Iterator[tuple[tuple[Any, Any, Any], Array]]:
-        """For each expert that a lane chose, an index [lane, tokens, slots] of its picks, and the node's weight."""
+        """For each expert that a lane chose, an index [lane, tokens, choices] of its picks, and the node's weight."""
         experts, _ = np.split(route, 2, axis=-1)
-        for lane in range(self.lanes):
+        for lane in range(self.model_lanes):
             for expert in np.unique(experts[lane]):
-                tokens, slots = np.nonzero(experts[lane] == expert)
+                tokens, choices = np.nonzero(experts[lane] == expert)
                 weight = replace(node.own_weight.on(lane), expert=int(expert))
-                yield (lane, tokens, slots), self.round(self._read(weight))
+                yield (lane, tokens, choices), self.round(self._read(weight))

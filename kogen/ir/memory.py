@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from kogen.ir.geometry import ALIGNMENT, SLOTS, TILE_ROWS, ceil_div, round_up, tile_bytes
+from kogen.ir.geometry import ALIGNMENT, EXCHANGE_BUFFERS, TILE_ROWS, ceil_div, round_up, tile_bytes
 from kogen.ir.schedule import Placement
 from kogen.ir.state import History, Owner
 from kogen.ir.values import Exchange, Link, Packed, Parts, Payload, RopeTable, Rotary
@@ -86,15 +86,15 @@ class DeviceMemory:
     def exchange(self, name: str, words: int, payload: Payload, broadcast: bool, arrivals: int = 0) -> Exchange:
         """A copy in each IOD pays only for a `broadcast`, whose words each have readers all over the chip."""
         words, copies = round_up(words, _LINE_WORDS), self._placement.copies if broadcast else 1
-        offset, counter = self._take(copies, SLOTS * words), self._take(1, _LINE_WORDS) if arrivals else 0
+        offset, counter = self._take(copies, EXCHANGE_BUFFERS * words), self._take(1, _LINE_WORDS) if arrivals else 0
         name = self._exchange_names.new(name)
         self.exchanges.append(Exchange(len(self.exchanges), name, offset, words, payload, copies, counter, arrivals))
         return self.exchanges[-1]
 
-    def link(self, name: str, words: int, slots: int, payload: Payload, *regions: int) -> Link:
+    def link(self, name: str, words: int, buffers: int, payload: Payload, *regions: int) -> Link:
         offset, name = self.inbox_bytes // 4, self._link_names.new(name)
-        self.links.append(Link(len(self.links), name, offset, words, slots, payload, *regions))
-        self.inbox_bytes += round_up(4 * slots * words, ALIGNMENT)
+        self.links.append(Link(len(self.links), name, offset, words, buffers, payload, *regions))
+        self.inbox_bytes += round_up(4 * buffers * words, ALIGNMENT)
         return self.links[-1]
 
     def _take(self, copies: int, words: int) -> int:

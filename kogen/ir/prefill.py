@@ -26,22 +26,22 @@ Element = Literal["f32", "i32", "bf16", "fp16"]
 
 @dataclass(frozen=True)
 class Buffer:
-    """[rows, pitch] elements of the scratch memory. One that other ranks read has `slots`, as its link does."""
+    """[rows, pitch] elements of the scratch memory. If other ranks read it, it has several `versions`, used in turn."""
 
     name: str
     offset: int
     rows: int
     pitch: int
     element: Element
-    slots: int = 1
+    versions: int = 1
 
     @property
-    def slot_bytes(self) -> int:
+    def version_bytes(self) -> int:
         return self.rows * self.pitch * _ELEMENT_BYTES[self.element]
 
     @property
     def end(self) -> int:
-        return self.offset + self.slots * self.slot_bytes
+        return self.offset + self.versions * self.version_bytes
 
 
 Buffers = Mapping[Value | Term, Buffer]
@@ -62,7 +62,7 @@ class Split:
 
 @dataclass(frozen=True)
 class Routing:
-    """A pick is one of a row's chosen experts, and has the number row * chosen + slot.
+    """A pick is one of a row's chosen experts, and has the number row * chosen + choice.
 
     `picks` and `weights` are [rows, chosen]. For each expert, `lists` has its picks in order, and `counts` how many.
     """
@@ -89,7 +89,7 @@ class PhaseCode(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Phase(ABC):
+class PrefillPhase(ABC):
     """One kernel, which does a part of a `task`. `reads` and `writes` have the buffers of values and of terms.
 
     It has a `routing` if it makes or uses the layer's choice of experts.
@@ -148,7 +148,7 @@ class Loop:
     """The phases of a routine, and the buffers that last only while one of its regions runs."""
 
     routine: Routine
-    phases: tuple[Phase, ...]
+    phases: tuple[PrefillPhase, ...]
     buffers: tuple[Buffer, ...]
 
 
@@ -164,19 +164,19 @@ class Prefill:
     sent: tuple[Buffer, ...]
     loops: tuple[Loop, ...]
     last_region: int
-    last: Phase
+    last: PrefillPhase
     scratch_bytes: int
     printer: Callable[[Prefill], str] = field(compare=False, repr=False)
 
     @property
-    def phases(self) -> tuple[Phase, ...]:
+    def phases(self) -> tuple[PrefillPhase, ...]:
         return tuple(phase for loop in self.loops for phase in loop.phases)
 
     @property
     def shared_bytes(self) -> int:
         return max(phase.shared_bytes for phase in self.phases)
 
-    def launches(self) -> Iterator[tuple[Phase, int, int]]:
+    def launches(self) -> Iterator[tuple[PrefillPhase, int, int]]:
         """A pass's phases in order, each with its region and that one's number within its class."""
         places = {region: (loop, n) for loop in self.loops for n, region in enumerate(loop.routine.regions)}
         for region in range(self.last_region + 1):

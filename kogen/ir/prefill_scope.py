@@ -52,8 +52,8 @@ class PrefillScope:
             return self._residual
         if value not in self._values:
             name = f"{self._routine.name}_{value.name}"
-            if value.slots:  # An expert's hidden row is the operand of its next product as it is.
-                pitch, rows = round_up(value.width, STEP_COLUMNS), self.chunk * value.slots
+            if value.choices:  # An expert's hidden row is the operand of its next product as it is.
+                pitch, rows = round_up(value.width, STEP_COLUMNS), self.chunk * value.choices
                 self._values[value] = self.buffer(name, pitch, self.schedule.weight_type, rows)
             else:
                 self._values[value] = self.buffer(name, round_up(value.width, LANE_COLUMNS), "f32")

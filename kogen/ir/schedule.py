@@ -159,9 +159,9 @@ Drafter = Literal["lookup", "model", "mtp"]
 
 @dataclass(frozen=True)
 class Batch:
-    """What a step's rows are for: the requests in `seats`, and up to `drafts` guessed tokens after each."""
+    """What a step's rows are for: the requests in `slots` batch slots, and up to `drafts` draft tokens for each."""
 
-    seats: int
+    slots: int
     drafter: Drafter | None = None
     drafts: int = 0
 
@@ -203,8 +203,8 @@ class Schedule:
         return (self, self.draft) if self.draft else (self,)
 
     @property
-    def seats(self) -> int:
-        return self.batch.seats if self.batch else 1
+    def slots(self) -> int:
+        return self.batch.slots if self.batch else 1
 
     @property
     def shares_pages(self) -> bool:

@@ -76,14 +76,14 @@ class Scope:
         self.kind, self._readers, self.context, self._recalled = kind, readers, context, recalled
         self.grid, self.memory = context.grid, context.memory
         self._number = {node: index for index, node in enumerate(kind.region.nodes)}
-        self._names, self.task_names = Names("carry", "result", "logits", "vote"), Names()
+        self._names, self.task_names = Names("residual", "result", "logits", "vote"), Names()
         self.values: dict[Node, Value] = {}
         self.router: Router | None = None
         residual = kind.region.residual
         self._kept_floats = kept_floats((residual or kind.region.result).width, self.grid)
         if residual:
             number = self._number[residual]
-            self.values[residual] = Value("carry", residual.width, "residual_in", context.residual, 0, number, 0)
+            self.values[residual] = Value("residual", residual.width, "residual_in", context.residual, 0, number, 0)
 
     @property
     def layers(self) -> int:
@@ -101,13 +101,15 @@ class Scope:
 
         From here on, formulas read the node instead of computing it. Only a task's one output can be `counted`.
         """
-        trace = self.memory.trace(node.width * (node.slots or 1) * self.layers)
+        trace = self.memory.trace(node.width * (node.choices or 1) * self.layers)
         value = Value("result", node.width, "residual_out", self.context.residual, 0, self._number[node], trace)
         if node is not self.kind.region.result:
-            value = replace(value, name=self._names.new(wish), role="local", exchange=None, kept=None, slots=node.slots)
+            value = replace(
+                value, name=self._names.new(wish), role="local", exchange=None, kept=None, choices=node.choices
+            )
             if node in self._readers.received:
-                words = self.grid.rows * (node.slots or 1) * value.pitch
-                writers = arrivals(node.width, self.grid) if counted and not node.slots else 0
+                words = self.grid.rows * (node.choices or 1) * value.pitch
+                writers = arrivals(node.width, self.grid) if counted and not node.choices else 0
                 exchange = self.memory.exchange(self._exchange_name(value.name), words, "f24+tag8", True, writers)
                 value = replace(value, exchange=exchange)
             if node in self._readers.kept:

@@ -69,7 +69,7 @@ class History(State):
 
     @property
     def libraries(self) -> Sequence[Library]:
-        return (Library(10, "library/history.j2"),)
+        return (Library(10, "core/history.j2"),)
 
     def faults(self, row_bytes: int, layers: int, lanes: int) -> Iterator[str]:
         """For the checker, if `layers` each write rows of `row_bytes`."""

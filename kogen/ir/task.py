@@ -18,7 +18,7 @@ from kogen.ir.values import Exchange, Value
 
 if TYPE_CHECKING:
     from kogen.ir.clock import Clock
-    from kogen.ir.prefill import Phase
+    from kogen.ir.prefill import PrefillPhase
     from kogen.ir.prefill_scope import PrefillScope
     from kogen.ir.schedule import Grid, Routine, Schedule
     from kogen.ir.weight_stream import WeightStream
@@ -182,7 +182,7 @@ class Task(ABC):
         """What it has that its phases do not follow, in words. With any, prompts go through the decode kernel."""
 
     @abstractmethod
-    def prefill(self, name: str, scope: PrefillScope, only_state: bool) -> Iterable[Phase]:
+    def prefill(self, name: str, scope: PrefillScope, only_state: bool) -> Iterable[PrefillPhase]:
         """Its phases. With `only_state`, nothing will read its values."""
 
 

@@ -74,7 +74,7 @@ class VectorLoad(Term):
         return stored_bytes(self.packed.first)
 
 
-GATHERS = Library(20, "library/gathers.j2")
+GATHERS = Library(20, "core/gathers.j2")
 
 
 @dataclass(frozen=True)

@@ -50,7 +50,7 @@ class RopeTable:
 
 @dataclass(frozen=True)
 class Exchange:
-    """A buffer of `words` 32-bit words in each slot, whose data carries its own ready tag.
+    """Two buffers of `words` 32-bit words, used in turn. The data in them carries its own ready tag.
 
     With several `copies`, `offset` is in the placement's region, and counts the words of one copy. If there are
     `arrivals`, that many writers also count themselves in the word at `counter`, which readers watch first.
@@ -68,9 +68,9 @@ class Exchange:
 
 @dataclass(frozen=True)
 class Link:
-    """An exchange between ranks. Each has `slots` of `words` in its inbox, which all write and it alone polls.
+    """An exchange between ranks. Each rank's inbox has `buffers` of `words`, which all write and it alone polls.
 
-    With a `period`, the model's regions but its epilogue, a region's number less `first_region` picks the slot.
+    With a `period`, the model's regions but its epilogue, a region's number less `first_region` picks the buffer.
     Otherwise a vote of all ranks lies between two uses.
     """
 
@@ -78,7 +78,7 @@ class Link:
     name: str
     offset: int
     words: int
-    slots: int
+    buffers: int
     payload: Payload
     period: int = 0
     first_region: int = 0
@@ -90,7 +90,7 @@ class Value:
 
     An `exchange` replicates it to other blocks; `kept` is the offset of the owner's own fp32 copy in shared memory.
     `node` is its place among its region's nodes, and `trace` its offset in a trace of one position. A `link` takes each
-    element to its owner in every rank. With `slots`, each row has that many: one for each of its experts. In the
+    element to its owner in every rank. With `choices`, each row has that many: one for each of its experts. In the
     last layer, owners also put it in `recall`, for an MTP layer.
     """
 
@@ -102,12 +102,12 @@ class Value:
     node: int
     trace: int
     link: Link | None = None
-    slots: int = 0
+    choices: int = 0
     recall: History | None = None
 
     @property
     def size(self) -> int:
-        return self.width * (self.slots or 1)
+        return self.width * (self.choices or 1)
 
     @property
     def pitch(self) -> int:

@@ -35,8 +35,9 @@ class Pattern:
 class Weight:
     """The output rows `start:stop` of a checkpoint tensor. Several names mean tied tensors.
 
-    With `lanes`, the tensor stacks that many of `shape`, and `rank` picks one. With a share of the rows or columns,
-    `rank` picks a span. Places beyond a span hold later rows, or zero columns, so they are finite and add nothing.
+    With `model_lanes`, the tensor stacks one of `shape` for each lane, and `rank` picks one. With a share of the rows
+    or columns, `rank` picks a span. Places beyond a span hold later rows, or zero columns, so they are finite and add
+    nothing.
 
     Each of `experts` has one, and `expert` picks it. They are stacked in one tensor, unless the name has a place for
     the number. With a `pattern`, only its rows count. If `turned`, those make that many equal matrices, each of which
@@ -50,7 +51,7 @@ class Weight:
     start: int = 0
     stop: int = field(default=0, metadata=UNLISTED)
     transposed: bool = False
-    lanes: int = 0
+    model_lanes: int = 0
     row_share: Share | None = field(default=None, metadata=UNLISTED)
     column_share: Share | None = field(default=None, metadata=UNLISTED)
     rank: int = 0
@@ -87,7 +88,7 @@ class Weight:
 
     @property
     def stored_shape(self) -> tuple[int, ...]:
-        stacked = self.lanes or self.experts * (EXPERT not in self.names[0].split("."))
+        stacked = self.model_lanes or self.experts * (EXPERT not in self.names[0].split("."))
         return (stacked, *self.shape) if stacked else self.shape
 
     @property
@@ -100,7 +101,7 @@ class Weight:
 
     @property
     def varies(self) -> bool:
-        return bool(self.lanes or self.row_share or self.column_share)
+        return bool(self.model_lanes or self.row_share or self.column_share)
 
     def on(self, rank: int) -> Weight:
         return replace(self, rank=rank) if self.varies else self

@@ -1,4 +1,4 @@
-"""DeepSeek V4: a window beside compressed summaries, several residual streams, and experts in every layer."""
+"""DeepSeek V4: a window beside compressed KV, several residual streams, and experts in every layer."""
 
 from __future__ import annotations
 
@@ -136,7 +136,7 @@ def _attend(h: kg.Tensor, w: kg.Parameter, kind: str, rope: kg.Rope, c: V4Settin
     dim, eps = c.head_dim, c.rms_norm_eps
     every = None if kind == _SLIDING else c.every(kind)
 
-    def summarise(w: kg.Parameter, width: int, every: int) -> kg.Tensor:
+    def compress(w: kg.Parameter, width: int, every: int) -> kg.Tensor:
         overlap = kind == _SPARSE
         values, gates = (kg.linear(h, module.weight, width * (1 + overlap)) for module in (w.wkv, w.wgate))
         pooled = kg.heads(kg.pool(values, gates, w.ape, every, overlap), width)
@@ -150,19 +150,19 @@ def _attend(h: kg.Tensor, w: kg.Parameter, kind: str, rope: kg.Rope, c: V4Settin
         heads, size = c.index_n_heads, c.index_head_dim
         asks = kg.rope(kg.heads(kg.linear(low, w.indexer.wq_b.weight, heads * size), size), rope)
         weights = kg.linear(h, w.indexer.weights_proj.weight, heads) * (heads * size) ** -0.5
-        chosen = kg.select(asks, weights, summarise(w.indexer.compressor, size, every), every, c.index_topk)
+        chosen = kg.select(asks, weights, compress(w.indexer.compressor, size, every), every, c.index_topk)
     attended = kg.latent_attention(
         kg.rope(q, rope),
         kg.rope(entry, rope),
         window=c.sliding_window,
         sinks=w.attn_sink,
-        summary=summarise(w.compressor, dim, every) if every else None,
+        summary=compress(w.compressor, dim, every) if every else None,
         every=every,
         chosen=chosen,
         unturn=rope,
     )
-    narrowed = kg.grouped_linear(attended, w.wo_a.weight, c.o_groups * c.o_lora_rank, c.o_groups)
-    return kg.linear(narrowed, w.wo_b.weight, h.width)
+    low_rank = kg.grouped_linear(attended, w.wo_a.weight, c.o_groups * c.o_lora_rank, c.o_groups)
+    return kg.linear(low_rank, w.wo_b.weight, h.width)
 
 
 def _mix(h: kg.Tensor, w: kg.Parameter, hashed: kg.Ids | None, c: V4Settings) -> kg.Tensor:
@@ -180,7 +180,7 @@ def _mix(h: kg.Tensor, w: kg.Parameter, hashed: kg.Ids | None, c: V4Settings) ->
 
 
 def _ropes(config: kg.Config, c: V4Settings) -> list[kg.Rope]:
-    """For the layers without summaries, and for those with them. Only the second is stretched."""
+    """For the layers without compressed KV, and for those with it. Only the second is stretched."""
     read = partial(kg.read_rope, config, max_positions=c.max_position_embeddings, partial=True)
     if kg.rope_layer_types(config):
         ropes = [read("main"), read("compress")]

@@ -169,13 +169,13 @@ def _check(config: kg.Config, c: LaneformerSettings) -> None:
         if key not in _INERT and value is not None:
             hint = suggestion(key, LaneformerSettings.model_fields) or "; remove it if it does not"
             raise config.fault(key, f"unknown key, which may change what a Laneformer computes{hint}")
-    dealt = {
+    sharded = {
         "num_attention_heads": c.num_attention_heads,
         "num_key_value_heads": c.kv_heads,
         "intermediate_size": c.intermediate_size,
         **({"vocab_size": c.vocab_size} if c.lm_head_type == "vocab_parallel" else {}),
     }
-    for key, size in dealt.items():
+    for key, size in sharded.items():
         if size % c.num_lanes:
             raise config.fault(key, f"lanes take equal shares, but {size} is not a multiple of {c.num_lanes} lanes")
     if c.num_attention_heads % c.kv_heads:

@@ -17,7 +17,7 @@ class Row:
 
 
 @dataclass(frozen=True)
-class Table:
+class ReportTable:
     title: str
     header: tuple[str, ...]
     rows: tuple[Row, ...]
@@ -33,13 +33,15 @@ def _us(time: float, digits: int) -> str:
     return f"{time:,.{digits}f}" if time else "-"
 
 
-def kind_table(title: str, times: Breakdown) -> Table:
+def kind_table(title: str, times: Breakdown) -> ReportTable:
     total = times.us_per_token
     rows = (Row((kind, _us(us, 1), f"{us / total:.1%}")) for kind, us in times.by_kind.items())
-    return Table(title, ("kind", "us", "part"), (*rows, Row(("token", _us(total, 1), "100.0%"), is_sum=True)))
+    return ReportTable(title, ("kind", "us", "part"), (*rows, Row(("token", _us(total, 1), "100.0%"), is_sum=True)))
 
 
-def task_table(title: str, tasks: Sequence[TaskTime], columns: Sequence[Mapping[Any, float]] | None = None) -> Table:
+def task_table(
+    title: str, tasks: Sequence[TaskTime], columns: Sequence[Mapping[Any, float]] | None = None
+) -> ReportTable:
     """A row for one run of each task, a sum for one layer of each class, and a sum for the token.
 
     `columns` divides each task's time in a token otherwise than by kind.
@@ -60,7 +62,7 @@ def task_table(title: str, tasks: Sequence[TaskTime], columns: Sequence[Mapping[
         if routine not in (tasks[0].routine, tasks[-1].routine):
             rows.append(row(f"one {routine}", members, repeats, True))
     rows.append(row("token", range(len(tasks)), 1, True))
-    return Table(title, ("task", *parts[0], "once", "runs", "a token", "part"), tuple(rows))
+    return ReportTable(title, ("task", *parts[0], "once", "runs", "a token", "part"), tuple(rows))
 
 
 def task_figures(task: TaskTime) -> dict[str, Any]:

@@ -92,7 +92,7 @@ def forecast(spec: BuildSpec, position: int, tokens: int, context: int | None = 
     link = None
     if prediction and schedule.ranks.count > 1:
         link = link_cost(prediction, mean_prediction(with_instant_link(schedule), positions, size))
-    # Ranks that share a GPU each keep what is not dealt, so a single rank may fit where they do not.
+    # Ranks that share a GPU each keep what is not sharded, so a single rank may fit where they do not.
     untried = (gpus for gpus in GPU_COUNTS if gpus > parallel.tp or parallel.shared_gpu)
     trained = model.config.get("max_position_embeddings")
     return Forecast(

@@ -87,7 +87,7 @@ def link_words(schedule: Schedule) -> str:
 
 def caveats(plan: Forecast) -> list[str]:
     other = f"the cost model was calibrated on another card ({CALIBRATED_ON}); these costs are assumed"
-    link = "the costs of sums over ranks were fitted to an emulated link; no real one was measured"
+    link = "the costs of all-reduces were fitted to an emulated link; no real one was measured"
     return [other] * (not plan.calibrated) + [link] * plan.has_real_link
 
 
@@ -158,7 +158,9 @@ def as_text(plan: Forecast, chip: Chip) -> str:
 
 
 def fit_figures(plan: Forecast) -> dict[str, Any]:
-    return {"fits": plan.fit.fits, "needed_bytes": plan.fit.needed_bytes, **asdict(plan.fit)}
+    # Users' scripts read the number of batch slots under the key `seats`.
+    figures = {"seats" if name == "slots" else name: value for name, value in asdict(plan.fit).items()}
+    return {"fits": plan.fit.fits, "needed_bytes": plan.fit.needed_bytes, **figures}
 
 
 def link_figures(schedule: Schedule) -> dict[str, Any] | None:

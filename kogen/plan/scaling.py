@@ -1,4 +1,4 @@
-"""Predicts a model's speed on each number of GPUs, with its sums over ranks awaited (TP) and delayed (DTP)."""
+"""Predicts a model's speed on each number of GPUs, with its all-reduces awaited (TP) and delayed (DTP)."""
 
 from __future__ import annotations
 
@@ -35,10 +35,10 @@ class Point:
 
 @dataclass(frozen=True)
 class Scaling:
-    """`widest` is the plan for the most GPUs that have one."""
+    """`largest` is the plan for the most GPUs that have one."""
 
     points: tuple[Point, ...]
-    widest: Forecast
+    largest: Forecast
     as_written: Scheme
 
 
@@ -68,7 +68,7 @@ def scale(forecast: Callable[[Parallelism], Forecast]) -> Scaling:
             refusals[gpus] = str(error)
     if not plans:  # Then the count is not at fault.
         raise ScheduleError(refusals[GPU_COUNTS[0]])
-    widest = plans[max(plans)]
-    as_written: Scheme = "DTP" if _delays(widest.schedule) else "TP"
+    largest = plans[max(plans)]
+    as_written: Scheme = "DTP" if _delays(largest.schedule) else "TP"
     points = (Point(n, plans.get(n), refusals.get(n), _predictions(plans.get(n), as_written)) for n in GPU_COUNTS)
-    return Scaling(tuple(points), widest, as_written)
+    return Scaling(tuple(points), largest, as_written)

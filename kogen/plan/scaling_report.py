@@ -6,12 +6,12 @@ from typing import Any
 
 from kogen.io.terminal import printable
 from kogen.models.quantising import describe
-from kogen.pages.tables import Row, Table
+from kogen.pages.tables import ReportTable, Row
 from kogen.plan import report
 from kogen.plan.scaling import SCHEMES, Point, Scaling, Scheme
 
 _MEANINGS: dict[Scheme, str] = {
-    "TP": "tensor parallelism, where every sum over ranks is awaited at once",
+    "TP": "tensor parallelism, where every all-reduce is awaited at once",
     "DTP": "Delayed Tensor Parallelism, where sums arrive layers later",
 }
 _CHANGES: dict[Scheme, str] = {
@@ -21,7 +21,7 @@ _CHANGES: dict[Scheme, str] = {
 
 
 def title(scaling: Scaling) -> str:
-    plan = scaling.widest
+    plan = scaling.largest
     model = describe(plan.model, plan.weights)
     return printable(f"{model} on {plan.schedule.target.name}, {report.where(plan.positions)}")
 
@@ -52,7 +52,7 @@ def _why_not(point: Point) -> str | None:
 
 
 def notes(scaling: Scaling) -> list[str]:
-    plan = scaling.widest
+    plan = scaling.largest
     lines = [f"{report.counted(point.gpus)}: {why}" for point in scaling.points if (why := _why_not(point))]
     for scheme in SCHEMES:
         written = scheme == scaling.as_written
@@ -74,7 +74,7 @@ def as_text(scaling: Scaling) -> str:
         Row((str(point.gpus), *(speed(point, scheme) for scheme in SCHEMES), needs(point), verdict(point)))
         for point in scaling.points
     )
-    table = Table("Predicted tokens/s", header, tuple(rows))
+    table = ReportTable("Predicted tokens/s", header, tuple(rows))
     return "\n\n".join([title(scaling), str(table), "\n".join(notes(scaling))])
 
 
@@ -100,7 +100,7 @@ def _point_figures(point: Point) -> dict[str, Any]:
 
 
 def as_figures(scaling: Scaling) -> dict[str, Any]:
-    plan = scaling.widest
+    plan = scaling.largest
     return {
         "model": plan.model,
         "weights": plan.weights,

@@ -11,7 +11,7 @@ import numpy as np
 
 from kogen.pages.colours import PHASE_COLOURS
 from kogen.pages.files import render_page
-from kogen.pages.tables import Table
+from kogen.pages.tables import ReportTable
 from kogen.profile.recording import Timeline
 from kogen.profile.summary import KINDS
 from kogen.profile.tracks import region_names, tracks
@@ -21,7 +21,7 @@ MOST_SPANS = 1_000_000
 _MEANINGS = {
     Phase.WAIT: "polls an exchange",
     Phase.PREPARE: "makes an operand or a head",
-    Phase.MULTIPLY: "multiplies weights that have landed",
+    Phase.MULTIPLY: "multiplies weights that have arrived",
     Phase.STREAM: "waits for weights; the waits of a chunk are drawn as one, after its products",
     Phase.BARRIER: "waits for the block's other warps",
     Phase.FINISH: "finishes and publishes outputs",
@@ -50,7 +50,7 @@ def _packed(timeline: Timeline) -> dict[str, Any]:
     }
 
 
-def timeline_page(timeline: Timeline, title: str, lines: Sequence[str], tables: Sequence[Table]) -> str:
+def timeline_page(timeline: Timeline, title: str, lines: Sequence[str], tables: Sequence[ReportTable]) -> str:
     phases = [
         {"name": phase.name.lower(), "kind": KINDS[phase], "colour": PHASE_COLOURS[phase], "meaning": _MEANINGS[phase]}
         for phase in Phase

@@ -6,7 +6,7 @@ from typing import Any
 
 from kogen.io.terminal import printable
 from kogen.models.quantising import describe
-from kogen.pages.tables import Table, kind_table, task_figures, task_table
+from kogen.pages.tables import ReportTable, kind_table, task_figures, task_table
 from kogen.profile.measurement import Profile
 from kogen.profile.recording import Timeline
 from kogen.profile.summary import breakdown, phase_times
@@ -37,7 +37,7 @@ def speeds(profile: Profile) -> list[str]:
     ]
 
 
-def tables(timeline: Timeline) -> list[Table]:
+def tables(timeline: Timeline) -> list[ReportTable]:
     times = breakdown(timeline)
     return [
         kind_table("A token of block 0 by kind, with marks", times),

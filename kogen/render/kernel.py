@@ -15,7 +15,7 @@ from kogen.render import abi
 from kogen.render.sources import Prelude, fill, in_comment, prelude_view
 from kogen.schedule.settings import layers_of
 
-_PAGE_FENCES = Library(40, "library/page_fences.j2")
+_PAGE_FENCES = Library(40, "core/page_fences.j2")
 
 
 def render_kernel(schedule: Schedule, prelude: Prelude, command: str, profile: bool = False) -> str:
@@ -48,10 +48,10 @@ def render_kernel(schedule: Schedule, prelude: Prelude, command: str, profile: b
         models.append(
             {"prefix": "draft_", "first_region": "kDraftRegion", "layers": "kDraftLayers", "classes": classes}
         )
-    request = abi.SEATED if schedule.batch else abi.REQUEST
+    request = abi.BATCH_REQUEST if schedule.batch else abi.REQUEST
     launch = abi.launch_struct(schedule.batch is not None, schedule.ranks.count)
     return fill(
-        "kernel.j2",
+        "core/kernel.j2",
         command=in_comment(command),
         **prelude_view(prelude, schedule.target, schedule.stream.strategy, schedule.ranks.count > 1),
         ranks=schedule.ranks,
@@ -59,7 +59,7 @@ def render_kernel(schedule: Schedule, prelude: Prelude, command: str, profile: b
         grid=schedule.grid,
         placement=schedule.placement,
         constants=_constants(schedule),
-        mode="batch" if schedule.batch else "single",
+        loop_folder="loop/batch" if schedule.batch else "loop/single",
         batch=schedule.batch,
         draft=schedule.draft is not None,
         structs=(request, abi.FAULT, abi.MARK, abi.TOKEN_STATE, launch),
@@ -100,7 +100,7 @@ def _constants(schedule: Schedule) -> list[dict[str, int]]:
             "own_logits": schedule.own_logits,
             "trace_floats": schedule.trace_floats,
         },
-        {"sample_task": len(schedule.routines[-1].tasks), "seats": schedule.seats, "in_prompt": abi.IN_PROMPT},
+        {"sample_task": len(schedule.routines[-1].tasks), "batch_slots": schedule.slots, "in_prompt": abi.IN_PROMPT},
         *_batch_constants(schedule),
         *_rank_constants(schedule),
         *([{"most_chosen": max(route.chosen for route in schedule.routes)}] if schedule.routes else []),
@@ -108,7 +108,7 @@ def _constants(schedule: Schedule) -> list[dict[str, int]]:
         {"xcds": placement.xcds, "l2s": placement.l2s, "copies": placement.copies, **(copies if pages else {})},
         {
             "launch_registers": grid.launch_registers,
-            "feeder_registers": grid.producer_registers,
+            "producer_registers": grid.producer_registers,
             "registers": grid.registers,
         },
         {name: getattr(grid, name) for name in ("stage_columns", "stage_bytes", "batch_loads", "held_fragments")},
@@ -128,12 +128,12 @@ def _rank_constants(schedule: Schedule) -> Iterator[dict[str, int]]:
         yield {"ranks": ranks.count, "hosted": ranks.hosted}
     if ranks.emulated:
         cycles = round(ranks.link_ns * schedule.target.compute.clock_mhz / 1e3)
-        yield {"link_cycles": cycles, "link_slots": sum(link.slots for link in schedule.links)}
+        yield {"link_cycles": cycles, "link_buffers": sum(link.buffers for link in schedule.links)}
 
 
 def _link_views(schedule: Schedule) -> list[View]:
-    """Slots are also numbered through all links."""
-    firsts = accumulate((link.slots for link in schedule.links), initial=0)
+    """Buffers are also numbered through all links."""
+    firsts = accumulate((link.buffers for link in schedule.links), initial=0)
     return [
         {
             "name": link.name,
@@ -141,7 +141,7 @@ def _link_views(schedule: Schedule) -> list[View]:
                 len(schedule.exchanges) + 1 + link.index,
                 link.offset,
                 link.words,
-                link.slots,
+                link.buffers,
                 first,
                 link.period,
                 link.first_region,

@@ -41,7 +41,7 @@ def render_prefill(prefill: Prefill, prelude: Prelude, command: str) -> str:
     needed += (library for term in terms for library in term.prefill_libraries)
     libraries, values = join_libraries(needed)
     return fill(
-        "prefill/kernels.j2",
+        "core/prefill/kernels.j2",
         command=in_comment(command),
         **prelude_view(prelude, schedule.target, "direct", schedule.ranks.count > 1),
         chunk=prefill.chunk,

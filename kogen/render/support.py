@@ -11,7 +11,7 @@ SUPPORT_THREADS = 512
 
 def render_support(prelude: Prelude, target: Target) -> str:
     view = prelude_view(prelude, target, "direct")
-    return fill("support.j2", **view, structs=(abi.FILL, abi.FILL_CODES, abi.READ), threads=SUPPORT_THREADS)
+    return fill("core/support.j2", **view, structs=(abi.FILL, abi.FILL_CODES, abi.READ), threads=SUPPORT_THREADS)
 
 
 def render_machine(lanes: int) -> str:

@@ -13,7 +13,7 @@ Kind = Literal["added", "removed", "changed", "resized", "renamed", "fused", "sp
 
 
 @dataclass(frozen=True)
-class Field:
+class FieldChange:
     """None stands for a side that lacks it."""
 
     name: str
@@ -44,7 +44,7 @@ class Change:
     kind: Kind
     subject: str
     summary: str
-    fields: tuple[Field, ...] = ()
+    fields: tuple[FieldChange, ...] = ()
     lines: tuple[str, ...] = ()
     edits: tuple[Edit, ...] = ()
     build: str | None = None
@@ -68,12 +68,14 @@ def number_or_text(text: str) -> int | str:
     return int(text) if re.fullmatch(r"0|[1-9][0-9]{0,18}", text) else text
 
 
-def differing(before: Mapping[str, Any], after: Mapping[str, Any]) -> list[Field]:
+def differing(before: Mapping[str, Any], after: Mapping[str, Any]) -> list[FieldChange]:
     names = {**before, **after}
-    return [Field(name, before.get(name), after.get(name)) for name in names if before.get(name) != after.get(name)]
+    return [
+        FieldChange(name, before.get(name), after.get(name)) for name in names if before.get(name) != after.get(name)
+    ]
 
 
-def changed(area: Area, subject: str, fields: Iterable[Field], kind: Kind = "changed") -> list[Change]:
+def changed(area: Area, subject: str, fields: Iterable[FieldChange], kind: Kind = "changed") -> list[Change]:
     """One change for all the fields, or none if there are none."""
     listed = tuple(fields)
     return [Change(area, kind, subject, "; ".join(map(str, listed)), listed)] if listed else []

@@ -11,6 +11,7 @@ from kogen.review.changes import Area, Change, changed, differing
 from kogen.review.outline import read_outline
 from kogen.review.schedule_changes import schedule_changes
 from kogen.review.source_changes import source_changes
+from kogen.schedule.listing import in_current_words
 
 # Figures of the resource report: their area and subject. Others keep their key.
 _FIGURES: dict[str, tuple[Area, str]] = {
@@ -36,6 +37,7 @@ _REPEATS = {
 
 def compare(before: Contents, after: Contents) -> list[Change]:
     """Empty only if the sources, the schedules, the reports and any compiler's figures on both sides are equal."""
+    before, after = (replace(side, schedule=in_current_words(side.schedule)) for side in (before, after))
     changes = schedule_changes(*(read_outline(side.schedule, f"{side.origin}/{SCHEDULE}") for side in (before, after)))
     if not changes and before.schedule != after.schedule:
         changes.append(Change("build", "changed", SCHEDULE, "the same facts, in another order or spacing"))

@@ -13,7 +13,7 @@ from kogen.compiler.parallelism import Parallelism
 from kogen.compiler.spec import BuildOptions, BuildSpec
 from kogen.errors import KogenError
 from kogen.models.shapes import DEFAULT_BUILDS, DEFAULT_SHAPE, SHAPES
-from kogen.review.project import PROJECT_FILE, Job, Project, find_project, folder_key
+from kogen.review.project import PROJECT_FILE, BuildJob, Project, find_project, folder_key
 
 SCRATCH = Path("build")
 _log = logging.getLogger("kogen")
@@ -23,7 +23,7 @@ _log = logging.getLogger("kogen")
 class Selection:
     """`project` is set if the jobs are its entries, as it gives them."""
 
-    jobs: tuple[Job, ...]
+    jobs: tuple[BuildJob, ...]
     project: Project | None = None
 
 
@@ -44,10 +44,10 @@ def select(model: str | None, given: BuildOptions, output: Path | None) -> Selec
         spec = replace(spec, model=model, parallel=spec.parallel if spread else Parallelism(gpus))
     if project:
         _log.warning("%s has no entry for %s, so this is %s", PROJECT_FILE, given.get("target", "any target"), model)
-    return Selection((_spare_committed(Job(spec, output or SCRATCH / spec.folder_name)),))
+    return Selection((_spare_committed(BuildJob(spec, output or SCRATCH / spec.folder_name)),))
 
 
-def _trials(entries: list[Job], asked: BuildSpec, spread: bool, output: Path | None) -> list[Job]:
+def _trials(entries: list[BuildJob], asked: BuildSpec, spread: bool, output: Path | None) -> list[BuildJob]:
     """The entries with other settings or in another place. One goes in `output` itself, several in folders in it.
 
     With `spread`, they take the GPUs of `asked` too.
@@ -72,7 +72,7 @@ def _trials(entries: list[Job], asked: BuildSpec, spread: bool, output: Path | N
     return jobs
 
 
-def _trial_name(job: Job, asked: BuildSpec, spread: bool) -> str:
+def _trial_name(job: BuildJob, asked: BuildSpec, spread: bool) -> str:
     name = Path(os.path.normpath(job.folder)).name
     if asked.weights and not job.spec.weights:
         name += f"-{asked.weights}"
@@ -89,7 +89,7 @@ def _settings(spec: BuildSpec) -> tuple[object, ...]:
     return files, spec.target, spec.knobs, spec.tuned, spec.batching.labels, spec.parallel.labels, spec.weights
 
 
-def _spare_committed(job: Job) -> Job:
+def _spare_committed(job: BuildJob) -> BuildJob:
     """Refuses the folder of an entry with other settings, in the project here or in one that holds the folder."""
     if not os.path.exists(job.folder):
         return job

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from kogen.compiler.folder import NewerFormat
 from kogen.errors import KogenError
 from kogen.io.documents import too_new
-from kogen.review.changes import Field, differing, number_or_text
+from kogen.review.changes import FieldChange, differing, number_or_text
 from kogen.schedule.listing import FORMAT
 
 _NAMED = ("exchange", "loop", "settings", "task", "value")
@@ -104,12 +104,12 @@ def pair_lines(before: Sequence[Line], after: Sequence[Line]) -> Iterator[tuple[
     return ((label, old.get(label), new.get(label)) for label in {**old, **new})
 
 
-def differing_details(label: str, before: Line, after: Line) -> list[Field]:
+def differing_details(label: str, before: Line, after: Line) -> list[FieldChange]:
     """The fields that differ, and under the empty name the bare words that do. `label` may give the first word."""
     old, new = (line.words[line.name in label.split()[1:] :] for line in (before, after))
     while old[:1] == new[:1] != []:
         old, new = old[1:], new[1:]
     while old[-1:] == new[-1:] != []:
         old, new = old[:-1], new[:-1]
-    words = [Field("", " ".join(old) or None, " ".join(new) or None)] if old or new else []
+    words = [FieldChange("", " ".join(old) or None, " ".join(new) or None)] if old or new else []
     return words + differing(before.fields, after.fields)

@@ -57,7 +57,7 @@ class _File(BaseModel):
 
 
 @dataclass(frozen=True)
-class Job:
+class BuildJob:
     """One build and its folder. `entry` is the file and line that ask for it; `committed` says it is that entry's."""
 
     spec: BuildSpec
@@ -83,7 +83,7 @@ class Job:
 @dataclass(frozen=True)
 class Project:
     path: Path
-    jobs: tuple[Job, ...]
+    jobs: tuple[BuildJob, ...]
 
     @property
     def generated(self) -> Path:
@@ -108,7 +108,7 @@ def read_project(path: Path) -> Project:
     document = read_yaml(path, KogenError)
     document.refuse_newer(unquoted(document.data.get("format")), FORMAT)
     _check_keys(document)
-    jobs: dict[Path, Job] = {}
+    jobs: dict[Path, BuildJob] = {}
     for number, entry in enumerate(document.parse(_File).builds):
         job = _job(entry, path.parent, document, ("builds", number))
         if (other := jobs.setdefault(folder_key(job.folder), job)) is not job:
@@ -138,7 +138,7 @@ def _blaming(document: Document, keys: Keys) -> Iterator[None]:
         raise document.fault(keys, str(error)) from None
 
 
-def _job(entry: _Entry, root: Path, document: Document, keys: Keys) -> Job:
+def _job(entry: _Entry, root: Path, document: Document, keys: Keys) -> BuildJob:
     for key in ("model", "target", "arch", "draft", "output"):
         if re.search(r"[\x00-\x1f\ud800-\udfff]", getattr(entry, key) or ""):
             raise document.fault((*keys, key), "it holds a control character; in a path, write / for \\")
@@ -174,7 +174,7 @@ def _job(entry: _Entry, root: Path, document: Document, keys: Keys) -> Job:
     )
     folder = beside(entry.output) if entry.output else root / GENERATED / replace(spec, model=written).folder_name
     place = f"{document.origin}:{document.lines.get(keys, 1)}: {'.'.join(map(str, keys))}"
-    return Job(spec, folder, entry=place, committed=True)
+    return BuildJob(spec, folder, entry=place, committed=True)
 
 
 def _model(written: str, path: Path) -> str:

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from kogen.review.changes import Area, Change, Field, Kind, changed, count, differing
+from kogen.review.changes import Area, Change, FieldChange, Kind, changed, count, differing
 from kogen.review.outline import Line, pair_lines
 from kogen.review.task_changes import compare_lines, line_changes, task_changes
 
@@ -66,7 +66,7 @@ def _setting(label: str, before: Line | None, after: Line | None) -> Iterator[Ch
         yield Change(area, kind, subject, "; ".join(phrases) or "lines changed", tuple(fields), tuple(lines))
 
 
-def _against_limit(field: Field) -> str:
+def _against_limit(field: FieldChange) -> str:
     sides = [re.fullmatch(r"([0-9]{1,18})/([1-9][0-9]{0,17})", str(side)) for side in (field.before, field.after)]
     sizes = [(int(side[1]), int(side[2])) for side in sides if side]
     if field.name != "bytes" or len(sizes) < 2:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator, Sequence
 
-from kogen.review.changes import Change, Edit, Field, Kind, count
+from kogen.review.changes import Change, Edit, FieldChange, Kind, count
 from kogen.review.task_changes import line_changes
 
 Section = dict[str, list[str]]
@@ -37,7 +37,7 @@ def source_changes(before: str, after: str) -> Iterator[Change]:
         else:
             kind: Kind = "added" if title in new else "removed"
             size = sum(map(len, (new if title in new else old)[title].values()))
-            lines = Field("lines", None, size) if title in new else Field("lines", size, None)
+            lines = FieldChange("lines", None, size) if title in new else FieldChange("lines", size, None)
             yield Change("source", kind, title, f"{kind}, {count(size, 'line')}", (lines,))
     if shifted:
         yield Change("source", "moved", "offsets", f"{count(shifted, 'line')} with nothing changed but an offset")

@@ -6,7 +6,7 @@ import difflib
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from kogen.review.changes import Change, Field, Kind
+from kogen.review.changes import Change, FieldChange, Kind
 from kogen.review.outline import Line, differing_details, pair_lines
 
 Group = tuple[list[Line], list[Line]]
@@ -32,7 +32,7 @@ def task_changes(routine: str, before: Sequence[Line], after: Sequence[Line]) ->
             yield from _one_task(subject, old[0], new[0])
             continue
         lines = line_changes(*([text for task in side for text in task.walk()] for side in (old, new)))
-        names = Field("tasks", *(", ".join(task.name for task in side) for side in (old, new)))
+        names = FieldChange("tasks", *(", ".join(task.name for task in side) for side in (old, new)))
         if not (old and new):
             kind: Kind = "added" if new else "removed"
             yield Change("tasks", kind, subject, kind, lines=lines)
@@ -42,7 +42,7 @@ def task_changes(routine: str, before: Sequence[Line], after: Sequence[Line]) ->
     kept = {old[0]: new[0] for old, new in groups if len(old) == len(new) == 1}
     was, now = [kept[task] for task in before if task in kept], [task for task in after if task in kept.values()]
     if was != now:
-        order = Field("order", *(", ".join(task.name for task in side) for side in (was, now)))
+        order = FieldChange("order", *(", ".join(task.name for task in side) for side in (was, now)))
         yield Change("tasks", "changed", routine, str(order), (order,))
 
 
@@ -54,7 +54,7 @@ def line_changes(before: Sequence[str], after: Sequence[str]) -> tuple[str, ...]
     return tuple(lines)
 
 
-def compare_lines(label: str, before: Line, after: Line) -> tuple[list[Field], list[str]]:
+def compare_lines(label: str, before: Line, after: Line) -> tuple[list[FieldChange], list[str]]:
     """The fields that differ in two lines and in those under them, and the lines that differ as a whole."""
     fields = differing_details(label, before, after)
     old, new = ([line for line in side.children if line.kind != "formula"] for side in (before, after))
@@ -82,7 +82,7 @@ def _one_task(subject: str, before: Line, after: Line) -> Iterator[Change]:
     phrases = [str(replace(field, name=_LABELS.get(field.name, field.name))) for field in others]
     kind: Kind = "changed"
     if before.name != after.name:
-        kind, fields = "renamed", [Field("name", before.name, after.name), *fields]
+        kind, fields = "renamed", [FieldChange("name", before.name, after.name), *fields]
         phrases.insert(0, f"renamed from {before.name}")
     if lines:
         formulas = all(line.split()[2:3] == ["="] for line in lines)

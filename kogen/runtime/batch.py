@@ -31,7 +31,7 @@ def read_word(word: int) -> Made:
 class ResidentBatch(Launcher):
     def start(self, orders: Sequence[Order], drafts: int, break_even: float) -> None:
         """A step checks up to `drafts` tokens a request, and pays for them if it accepts `break_even`."""
-        seats, rows, pitch = self.schedule.seats, self.schedule.grid.rows, token_pitch(self.memory.context)
+        slots, rows, pitch = self.schedule.slots, self.schedule.grid.rows, token_pitch(self.memory.context)
         assert orders and all(len(order.tokens) < order.limit for order in orders)
         # No request comes to its last token in `reads` passes, even with all rows to itself.
         reads = min((len(order.tokens) - 1 - order.position) // rows for order in orders)
@@ -39,32 +39,32 @@ class ResidentBatch(Launcher):
         draft_reads = behind // rows if self.schedule.draft and drafts else 0
         self._prepare(orders, draft_reads + (1 + drafts) * max(order.limit - order.position for order in orders))
 
-        requests = [abi.SEATED.native(finish=abi.Finish.LEFT)] * seats
-        ends = np.zeros((seats, abi.MAX_END_TOKENS), np.int32)
+        requests = [abi.BATCH_REQUEST.native(finish=abi.Finish.LEFT)] * slots
+        ends = np.zeros((slots, abi.MAX_END_TOKENS), np.int32)
         vocabulary = self.schedule.sampled_vocabulary
-        lists = {order.seat: listed for order in orders if len(listed := token_states(order, vocabulary))}
+        lists = {order.slot: listed for order in orders if len(listed := token_states(order, vocabulary))}
         for order in orders:
-            requests[order.seat] = abi.SEATED.native(
+            requests[order.slot] = abi.BATCH_REQUEST.native(
                 position=order.position,
                 length=len(order.tokens),
                 limit=order.limit,
                 draft_position=order.draft_position,
                 end_count=len(order.end_tokens),
-                state_count=len(lists.get(order.seat, ())),
+                state_count=len(lists.get(order.slot, ())),
                 **order.sampling.scalars,
             )
-            ends[order.seat, : len(order.end_tokens)] = order.end_tokens
+            ends[order.slot, : len(order.end_tokens)] = order.end_tokens
         states = np.frombuffer(b"".join(map(bytes, requests)), np.int32)
-        histories = {order.seat: np.asarray(order.tokens, np.int32) for order in orders}
+        histories = {order.slot: np.asarray(order.tokens, np.int32) for order in orders}
 
         def fields(rank: RankMemory) -> dict[str, float]:
             tokens_at, requests_at = self._at[rank]["request"], self._requests_at(rank)
-            for seat, history in histories.items():
-                rank.device.upload(tokens_at + 4 * pitch * seat, history)
+            for slot, history in histories.items():
+                rank.device.upload(tokens_at + 4 * pitch * slot, history)
             rank.device.upload(requests_at, np.concatenate([states, ends.ravel()]))
             lists_at = self._at[rank]["listed_states"]
-            for seat, listed in lists.items():
-                rank.device.upload(lists_at + seat * vocabulary * abi.TOKEN_STATE.size, listed)
+            for slot, listed in lists.items():
+                rank.device.upload(lists_at + slot * vocabulary * abi.TOKEN_STATE.size, listed)
             return {
                 "requests": requests_at,
                 "tokens": tokens_at,
@@ -72,7 +72,7 @@ class ResidentBatch(Launcher):
                 "logits": self._at[rank]["logits"],
                 "listed_states": lists_at if lists else 0,
                 "token_states": self._at[rank]["token_states"],
-                "seat_bytes": self.memory.seat_bytes,
+                "slot_bytes": self.memory.slot_bytes,
                 "token_pitch": pitch,
                 "draft_reads": draft_reads,
                 "reads": reads,
@@ -84,13 +84,13 @@ class ResidentBatch(Launcher):
         self._launch(0, fields)
 
     def outcomes(self) -> list[Outcome]:
-        """Wait for the launch to end. There is one for each seat."""
+        """Waits for the launch to end, and returns an outcome for each batch slot."""
         self._await_end()
-        requests = np.empty((self.schedule.seats, abi.SEATED.size), np.uint8)
+        requests = np.empty((self.schedule.slots, abi.BATCH_REQUEST.size), np.uint8)
         self.device.download(self._requests_at(self.memory.ranks[0]), requests)
-        states = (abi.SEATED.native.from_buffer_copy(request.tobytes()) for request in requests)
+        states = (abi.BATCH_REQUEST.native.from_buffer_copy(request.tobytes()) for request in requests)
         return [Outcome(state.position, abi.Finish(state.finish), state.draft_position) for state in states]
 
     def _requests_at(self, rank: RankMemory) -> int:
         """Tokens come first, since the kernel reads them 16 bytes at a time."""
-        return self._at[rank]["request"] + 4 * self.schedule.seats * token_pitch(self.memory.context)
+        return self._at[rank]["request"] + 4 * self.schedule.slots * token_pitch(self.memory.context)

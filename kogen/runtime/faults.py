@@ -14,7 +14,7 @@ from kogen.render import abi
 from kogen.schedule.settings import spans
 
 
-def describe_faults(faults: NDArray[np.int32], schedule: Schedule, patience_s: float) -> str:
+def describe_faults(faults: NDArray[np.int32], schedule: Schedule, timeout_s: float) -> str:
     """`faults` is [rank, block, field]. The wait that comes first in the program is the cause of the others."""
     raised = {
         (int(rank), int(block)): abi.FAULT.native.from_buffer_copy(faults[rank, block])
@@ -36,12 +36,12 @@ def describe_faults(faults: NDArray[np.int32], schedule: Schedule, patience_s: f
         for name in ("the prologue", *(f"layer {layer}" for layer in range(model.layers)), "the epilogue")
     ]
     whose = f" of rank {rank}" * (len(faults) > 1)
-    # A rank that comes late finds its slots rewritten, and misses everyone. So the one that most have missed stalled.
+    # A rank that comes late finds its buffers rewritten, and misses everyone. So the one that most have missed stalled.
     missed = {(who[0], n) for who in alike for n in range(len(faults)) if raised[who].missing >> n & 1}
     blamed = multimode(n for _, n in sorted(missed))
     stalled = f"; nothing came from rank {spans(sorted(blamed))}" * bool(blamed)
     return (
-        f"the kernel gave up after {patience_s * (2 if what == 'its weights' else 1):g} s: block {block}{whose} and "
+        f"the kernel gave up after {timeout_s * (2 if what == 'its weights' else 1):g} s: block {block}{whose} and "
         f"{len(others)} more waited for {what} in {regions[region]} at {'pass' if schedule.batch else 'position'} "
         f"{position}{stalled}. The engine can be used again; if this repeats, report it with the output of "
         "`kogen build`"

@@ -19,7 +19,7 @@ def exchanges_at(schedule: Schedule) -> int:
     return round_up(FAULTS_AT + schedule.grid.blocks * abi.FAULT.size, ALIGNMENT)
 
 
-def seat_bytes(schedule: Schedule, context: int) -> int:
+def slot_bytes(schedule: Schedule, context: int) -> int:
     """Of one request's KV cache."""
     return ceil_div(context, schedule.grid.lanes) * schedule.cache_bytes_per_page
 
@@ -34,15 +34,15 @@ def token_pitch(context: int) -> int:
 
 def kernel_buffers(schedule: Schedule, context: int) -> dict[str, int]:
     """The sizes of those that each kernel has for itself."""
-    request = abi.SEATED if schedule.batch else abi.REQUEST
+    request = abi.BATCH_REQUEST if schedule.batch else abi.REQUEST
     return {
         "logits": 4 * len(schedule.models) * schedule.grid.rows * schedule.logit_pitch,
-        "listed_states": abi.TOKEN_STATE.size * schedule.seats * schedule.sampled_vocabulary,
-        "token_states": abi.TOKEN_STATE.size * len(schedule.models) * schedule.seats * schedule.logit_pitch,
+        "listed_states": abi.TOKEN_STATE.size * schedule.slots * schedule.sampled_vocabulary,
+        "token_states": abi.TOKEN_STATE.size * len(schedule.models) * schedule.slots * schedule.logit_pitch,
         "control": exchanges_at(schedule) + schedule.exchange_bytes,
         "copies": schedule.copied_bytes + schedule.placement.page_bytes,
         "inbox": schedule.inbox_bytes,
-        "request": schedule.seats * (request.size + 4 * (abi.MAX_END_TOKENS + token_pitch(context))),
+        "request": schedule.slots * (request.size + 4 * (abi.MAX_END_TOKENS + token_pitch(context))),
     }
 
 
@@ -51,7 +51,7 @@ class Footprint:
     """On each GPU. `other_bytes` are RoPE tables, token ids, logits, exchanges and a prefill's values."""
 
     context: int
-    seats: int
+    slots: int
     weight_bytes: int
     cache_bytes: int
     other_bytes: int
@@ -63,18 +63,18 @@ class Footprint:
 
 def footprint(kernels: Sequence[Schedule], context: int, scratch_bytes: int = 0) -> Footprint:
     """`kernels` share the weights and caches of the last of them, which has the most."""
-    widest = kernels[-1]
-    other = rope_bytes(widest, context) + sum(sum(kernel_buffers(kernel, context).values()) for kernel in kernels)
-    cache = widest.seats * seat_bytes(widest, context)
-    sizes = (widest.weight_bytes, cache, other + scratch_bytes)
-    return Footprint(context, widest.seats, *(widest.ranks.hosted * size for size in sizes))
+    largest = kernels[-1]
+    other = rope_bytes(largest, context) + sum(sum(kernel_buffers(kernel, context).values()) for kernel in kernels)
+    cache = largest.slots * slot_bytes(largest, context)
+    sizes = (largest.weight_bytes, cache, other + scratch_bytes)
+    return Footprint(context, largest.slots, *(largest.ranks.hosted * size for size in sizes))
 
 
 def require_room(device: Device, need: Footprint) -> None:
     if need.needed_bytes <= (free := device.free_bytes()):
         return
     requests, lower = (
-        (f"{need.seats} requests of ", "the batch or the context") if need.seats > 1 else ("", "the context")
+        (f"{need.slots} requests of ", "the batch or the context") if need.slots > 1 else ("", "the context")
     )
     raise DeviceError(
         f"the model needs {need.needed_bytes / 1e9:,.2f} GB ({need.weight_bytes / 1e9:,.2f} of weights and "

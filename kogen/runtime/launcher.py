@@ -17,7 +17,7 @@ from kogen.runtime.faults import describe_faults
 from kogen.runtime.footprint import FAULTS_AT, TICKETS_AT, exchanges_at, kernel_buffers
 from kogen.runtime.memory import ModelMemory, RankMemory
 
-PATIENCE_S = 5.0
+TIMEOUT_S = 5.0
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ class Order:
     limit: int
     sampling: Sampling = Sampling()
     end_tokens: Sequence[int] = ()
-    seat: int = 0
+    slot: int = 0
     draft_position: int = 0  # Where a draft model reads from.
     prompt_length: int = 0  # The tokens after these are the reply so far.
 
@@ -83,7 +83,7 @@ class Launcher:
 
     def __init__(self, memory: ModelMemory, schedule: Schedule, kernels: Sequence[Kernel]) -> None:
         self.memory, self.device, self.schedule, self._kernels = memory, memory.device, schedule, kernels
-        self.patience_s = PATIENCE_S
+        self.timeout_s = TIMEOUT_S
         self._sizes = {name: size for name, size in kernel_buffers(schedule, memory.context).items() if size}
         self._at = {
             rank: {
@@ -108,20 +108,20 @@ class Launcher:
         memory = self.memory
         memory.stop()  # An interrupt may have left the last launch running.
         for order in orders:
-            assert order.position < len(order.tokens) <= order.limit <= memory.context and order.seat < memory.seats
+            assert order.position < len(order.tokens) <= order.limit <= memory.context and order.slot < memory.slots
             assert len(order.end_tokens) <= abi.MAX_END_TOKENS
-            memory.expect_tokens(order.seat, len(order.tokens), order.limit)
-        memory.limit_s = 60.0 + 2 * self.patience_s + steps  # A second a step is far too slow.
+            memory.expect_tokens(order.slot, len(order.tokens), order.limit)
+        memory.limit_s = 60.0 + 2 * self.timeout_s + steps  # A second a step is far too slow.
         for rank, at in self._at.items():
             for name in {"control", "inbox"}.intersection(at):
                 rank.device.zero(at[name], self._sizes[name])
             if self.schedule.copied_bytes:
                 rank.device.zero(self._copies(rank), self.schedule.copied_bytes)
 
-    def _launch(self, seat: int, fields: Callable[[RankMemory], Mapping[str, float]]) -> None:
-        """`seat` is the one that the kernel takes for its first. `fields` gives the rest of a rank's argument."""
+    def _launch(self, slot: int, fields: Callable[[RankMemory], Mapping[str, float]]) -> None:
+        """`slot` is the one that the kernel takes for its first. `fields` gives the rest of a rank's argument."""
         memory, hosted = self.memory, self.schedule.ranks.hosted
-        arguments = [self._argument(rank, seat, fields(rank)) for rank in memory.ranks]
+        arguments = [self._argument(rank, slot, fields(rank)) for rank in memory.ranks]
         if len(memory.devices) > 1:
             memory.wait(memory.limit_s)  # Every inbox is zero before any rank writes to it.
         for number, kernel in enumerate(self._kernels):
@@ -129,7 +129,7 @@ class Launcher:
             kernel.launch(own, hosted * self.schedule.grid.blocks, together=True)
         memory.launches += 1
 
-    def _argument(self, rank: RankMemory, seat: int, fields: Mapping[str, float]) -> ctypes.Structure:
+    def _argument(self, rank: RankMemory, slot: int, fields: Mapping[str, float]) -> ctypes.Structure:
         memory, control, count = self.memory, self._at[rank]["control"], self.schedule.ranks.count
         linked = {}
         if count > 1:
@@ -138,16 +138,16 @@ class Launcher:
         return abi.launch_struct(self.schedule.batch is not None, count).native(
             weights=rank.weights.address,
             rope=rank.rope,
-            cache=rank.cache(seat),
+            cache=rank.cache(slot),
             exchanges=control + exchanges_at(self.schedule),
             copies=self._copies(rank),
             tickets=control + TICKETS_AT,
             alarm=control,
             faults=control + FAULTS_AT,
-            host_tokens=memory.host_tokens(seat),
+            host_tokens=memory.host_tokens(slot),
             host_cancel=memory.cancel_at,
             context=memory.context,
-            patience_ms=int(self.patience_s * 1e3),
+            timeout_ms=int(self.timeout_s * 1e3),
             **linked,
             **fields,
         )
@@ -158,4 +158,4 @@ class Launcher:
         for rank, at in self._at.items():
             rank.device.download(at["control"] + FAULTS_AT, faults[rank.number])
         if faults[:, :, 0].any():
-            raise DeviceError(describe_faults(faults, self.schedule, self.patience_s))
+            raise DeviceError(describe_faults(faults, self.schedule, self.timeout_s))

@@ -43,27 +43,27 @@ class Layout:
         self._rows, self._parts = np.transpose(fragment.places())
         self._lane_order = cache(self._find_lane_order)
 
-    def _deal(self, matrix: NDArray[Any], columns: int) -> NDArray[Any]:
+    def _to_lanes(self, matrix: NDArray[Any], columns: int) -> NDArray[Any]:
         """[tile, fragment, lane, column], with zeros up to a whole tile and a multiple of `columns`."""
         rows_short, columns_short = -len(matrix) % TILE_ROWS, -matrix.shape[1] % columns
         padded = np.pad(matrix, ((0, rows_short), (0, columns_short))) if rows_short or columns_short else matrix
         items = padded.view(f"V{_LANE_COLUMNS * matrix.itemsize}")  # A lane's columns move as one.
         tiles = items.reshape(len(padded) // TILE_ROWS, TILE_ROWS, -1, self._lanes // _LANE_COLUMNS)
-        dealt = np.ascontiguousarray(tiles.transpose(0, 2, 1, 3)[:, :, self._rows, self._parts])
-        return dealt.view(matrix.dtype).reshape(*dealt.shape, _LANE_COLUMNS)
+        by_lane = np.ascontiguousarray(tiles.transpose(0, 2, 1, 3)[:, :, self._rows, self._parts])
+        return by_lane.view(matrix.dtype).reshape(*by_lane.shape, _LANE_COLUMNS)
 
-    def _collect(self, dealt: NDArray[Any]) -> NDArray[Any]:
-        in_order = dealt.take(np.lexsort((self._parts, self._rows)), axis=2)
-        rows = in_order.reshape(len(dealt), -1, TILE_ROWS, self._lanes).transpose(0, 2, 1, 3)
-        return rows.reshape(len(dealt) * TILE_ROWS, -1)
+    def _from_lanes(self, by_lane: NDArray[Any]) -> NDArray[Any]:
+        in_order = by_lane.take(np.lexsort((self._parts, self._rows)), axis=2)
+        rows = in_order.reshape(len(by_lane), -1, TILE_ROWS, self._lanes).transpose(0, 2, 1, 3)
+        return rows.reshape(len(by_lane) * TILE_ROWS, -1)
 
     def pack(self, matrix: NDArray[Any], weight_type: str) -> Bytes:
-        dealt = self._deal(np.ascontiguousarray(matrix, WEIGHT_TYPES[weight_type]).view(np.uint16), self._lanes)
-        return dealt.reshape(len(dealt), -1).view(np.uint8)
+        by_lane = self._to_lanes(np.ascontiguousarray(matrix, WEIGHT_TYPES[weight_type]).view(np.uint16), self._lanes)
+        return by_lane.reshape(len(by_lane), -1).view(np.uint8)
 
     def unpack(self, tiles: Bytes, weight_type: str) -> NDArray[Any]:
-        dealt = np.ascontiguousarray(tiles).view(np.uint16).reshape(len(tiles), -1, self._lanes, _LANE_COLUMNS)
-        return np.asarray(self._collect(dealt).view(WEIGHT_TYPES[weight_type]))
+        by_lane = np.ascontiguousarray(tiles).view(np.uint16).reshape(len(tiles), -1, self._lanes, _LANE_COLUMNS)
+        return np.asarray(self._from_lanes(by_lane).view(WEIGHT_TYPES[weight_type]))
 
     def _find_lane_order(self, pieces: int, encoding: Encoding) -> NDArray[np.intp]:
         """For each place among a tile's codes, which eight columns lie there, counted row by row."""
@@ -109,7 +109,7 @@ class Layout:
         words = bundles[..., first:].copy().view("u4").reshape(len(tiles), -1, self._lanes, 16 // bits, bits // 4)
         words = words.transpose(0, 1, 3, 2, 4).reshape(len(tiles), -1, self._lanes, bits // 4)
         found = [sum((words >> bit & 1) << n for n, bit in enumerate(places)) for places in encoding.bit_places]
-        codes = self._collect(np.stack(found, 4).astype(np.uint8).reshape(*words.shape[:3], _LANE_COLUMNS))
+        codes = self._from_lanes(np.stack(found, 4).astype(np.uint8).reshape(*words.shape[:3], _LANE_COLUMNS))
 
         laid = bundles[..., :first].copy().view(encoding.scale_type)
         scales = np.empty((len(codes), laid.size // len(codes)), laid.dtype)

@@ -13,7 +13,7 @@ from kogen.errors import DeviceError
 from kogen.ir.schedule import Schedule
 from kogen.ir.weights import Weight
 from kogen.runtime.device import Device
-from kogen.runtime.footprint import rope_bytes, seat_bytes
+from kogen.runtime.footprint import rope_bytes, slot_bytes
 from kogen.runtime.packing import DeviceWeights, read_back
 
 _UNWRITTEN = -1
@@ -23,14 +23,14 @@ class RankMemory:
     def __init__(self, device: Device, schedule: Schedule, context: int, number: int) -> None:
         self.device, self.number = device, number
         self.weights = DeviceWeights(device, schedule, rank=number)
-        self._seat_bytes = seat_bytes(schedule, context)
-        self._cache = device.allocate(schedule.seats * self._seat_bytes)
+        self._slot_bytes = slot_bytes(schedule, context)
+        self._cache = device.allocate(schedule.slots * self._slot_bytes)
         self.rope = device.allocate(rope_bytes(schedule, context))
         for table in schedule.rope_tables:
             device.upload(self.rope + 4 * context * table.offset, table.rope.table(table.head_dim, context))
 
-    def cache(self, seat: int) -> int:
-        return self._cache + seat * self._seat_bytes
+    def cache(self, slot: int) -> int:
+        return self._cache + slot * self._slot_bytes
 
 
 class ModelMemory:
@@ -40,24 +40,24 @@ class ModelMemory:
     """
 
     def __init__(self, devices: Sequence[Device], schedule: Schedule, context: int) -> None:
-        self.devices, self.device, self.context, self.seats = devices, devices[0], context, schedule.seats
+        self.devices, self.device, self.context, self.slots = devices, devices[0], context, schedule.slots
         self.launches = 0
         self.limit_s = 60.0  # How long the latest launch may take.
-        self.seat_bytes = seat_bytes(schedule, context)
+        self.slot_bytes = slot_bytes(schedule, context)
         ranks = schedule.ranks
         self.ranks = [RankMemory(devices[n // ranks.hosted], schedule, context, n) for n in range(ranks.present)]
-        self._host_tokens, self._host_tokens_at = self.device.allocate_mapped(self.seats * context)
+        self._host_tokens, self._host_tokens_at = self.device.allocate_mapped(self.slots * context)
         self._cancel, self.cancel_at = self.device.allocate_mapped(1)
 
-    def host_tokens(self, seat: int) -> int:
-        return self._host_tokens_at + 4 * seat * self.context
+    def host_tokens(self, slot: int) -> int:
+        return self._host_tokens_at + 4 * slot * self.context
 
-    def expect_tokens(self, seat: int, known: int, limit: int) -> None:
-        self._host_tokens[seat * self.context :][known:limit] = _UNWRITTEN
+    def expect_tokens(self, slot: int, known: int, limit: int) -> None:
+        self._host_tokens[slot * self.context :][known:limit] = _UNWRITTEN
 
-    def new_tokens(self, seat: int, known: int, limit: int) -> list[int]:
+    def new_tokens(self, slot: int, known: int, limit: int) -> list[int]:
         """The words after the first `known` that the kernel has published so far."""
-        published, words = self._host_tokens[seat * self.context :], list[int]()
+        published, words = self._host_tokens[slot * self.context :], list[int]()
         while known + len(words) < limit and (word := int(published[known + len(words)])) != _UNWRITTEN:
             words.append(word)
         return words

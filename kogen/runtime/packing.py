@@ -66,7 +66,7 @@ class DeviceWeights:
     def randomise(self, advance: Callable[[int], None]) -> None:
         """Seeded by each tensor's name. Matrices have standard deviation 1/sqrt(columns) and are made on the device.
 
-        However a tensor is dealt to ranks, it has the same values. Those of `_damped` are smaller.
+        However a tensor is sharded over ranks, it has the same values. Those of `_damped` are smaller.
         """
         device, target = self.device, self.schedule.target
         binary = device.compile(render_support(device.prelude, target), target.architecture)
@@ -81,7 +81,7 @@ class DeviceWeights:
                 matrix = {
                     "to": self.address + placed.offset + number * size,
                     "tile_stride": len(placed.weights) * size,
-                    "seed": (_seed(weight) + (self.rank * bool(weight.lanes) << 32)) % 2**64,
+                    "seed": (_seed(weight) + (self.rank * bool(weight.model_lanes) << 32)) % 2**64,
                     "first_row": rows.start,
                     "last_row": rows[-1],
                     "first_column": weight.read_columns.start,
@@ -100,7 +100,7 @@ class DeviceWeights:
             advance(placed.size)
 
     def _random_vector(self, weight: Weight) -> NDArray[Any]:
-        random, rows = np.random.default_rng(_seed(weight) + self.rank * bool(weight.lanes)), weight.read_rows
+        random, rows = np.random.default_rng(_seed(weight) + self.rank * bool(weight.model_lanes)), weight.read_rows
         if weight.bound:  # Each row lists different numbers.
             count, listed = weight.shape
             steps = random.integers(1, max(2, weight.bound // listed), (count, listed)).cumsum(axis=1)
@@ -153,15 +153,15 @@ def read_back(ranks: Sequence[DeviceWeights], weight: Weight) -> NDArray[Any]:
     if weight.on(0) in held:
         return ranks[weight.rank].read(weight)
     whole = replace(weight, encoding=None)  # A share that cuts through a group of columns is 16-bit.
-    dealt = next(
+    sharded = next(
         x
         for x in held
         if x.names == whole.names and whole == replace(x, row_share=None, column_share=None, encoding=None)
     )
-    share, axis = (dealt.row_share, 0) if dealt.row_share else (dealt.column_share, 1)
+    share, axis = (sharded.row_share, 0) if sharded.row_share else (sharded.column_share, 1)
     assert share is not None
     parts = {
-        span: rank.read(dealt).take(range(span[1] - span[0]), axis)
+        span: rank.read(sharded).take(range(span[1] - span[0]), axis)
         for rank, span in zip(ranks, share.spans, strict=True)
     }
     return np.concatenate(list(parts.values()), axis)

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kogen.errors import RequestError
-from kogen.ir.prefill import Phase, Prefill
+from kogen.ir.prefill import Prefill, PrefillPhase
 from kogen.ir.values import Value
 from kogen.render.prefill import pass_struct
 from kogen.runtime.memory import ModelMemory, RankMemory
@@ -39,8 +39,8 @@ class Prefiller:
         finally:
             self._record = None
 
-    def read(self, tokens: Sequence[int], start: int, seat: int = 0) -> None:
-        """One pass, which appends `tokens` to a seat's cache that holds the positions below `start`."""
+    def read(self, tokens: Sequence[int], start: int, slot: int = 0) -> None:
+        """One pass, which appends `tokens` to a batch slot's cache that holds the positions below `start`."""
         count, chunk, vocabulary = len(tokens), self.prefill.chunk, self.prefill.schedule.embedded
         if count > chunk or not 0 <= start <= self.context - count:
             raise RequestError(
@@ -54,7 +54,7 @@ class Prefiller:
                 f"token ids must be from 0 to {vocabulary - 1:,}, not {min(tokens):,} to {max(tokens):,}"
             )
         memory, limit_s = self.memory, _SLOWEST_S + count
-        arguments = {rank: self._argument(rank, tokens, start, seat) for rank in memory.ranks}
+        arguments = {rank: self._argument(rank, tokens, start, slot) for rank in memory.ranks}
         for phase, region, member in self._launches:
             if phase.reads_peers and len(memory.devices) > 1:
                 memory.wait(limit_s)
@@ -67,7 +67,7 @@ class Prefiller:
                     self._record.setdefault((region, value), []).append(found)
         memory.wait(limit_s)
 
-    def _route(self, phase: Phase, rows: int) -> Iterator[tuple[Value, NDArray[np.float32]]]:
+    def _route(self, phase: PrefillPhase, rows: int) -> Iterator[tuple[Value, NDArray[np.float32]]]:
         assert phase.routing is not None
         for value, buffer in (*phase.reads.items(), (phase.routing.task.value, phase.routing.picks)):
             assert isinstance(value, Value)
@@ -77,11 +77,11 @@ class Prefiller:
                 words.view(np.int32).astype(np.float32) if buffer.element == "i32" else words[..., : value.width],
             )
 
-    def _argument(self, rank: RankMemory, tokens: Sequence[int], start: int, seat: int) -> ctypes.Structure:
+    def _argument(self, rank: RankMemory, tokens: Sequence[int], start: int, slot: int) -> ctypes.Structure:
         scratch, ranks = self._scratches[rank.number], len(self._scratches)
         ids = scratch + self.prefill.tokens.offset
         rank.device.upload(ids, np.asarray(tokens, np.int32))
-        places = {"weights": rank.weights.address, "rope": rank.rope, "cache": rank.cache(seat), "scratch": scratch}
+        places = {"weights": rank.weights.address, "rope": rank.rope, "cache": rank.cache(slot), "scratch": scratch}
         linked = {"scratches": self._scratches, "rank": rank.number} if ranks > 1 else {}
         sizes = {"context": self.context, "start": start, "count": len(tokens)}
         return pass_struct(ranks).native(**places, tokens=ids, **sizes, **linked)

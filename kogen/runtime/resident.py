@@ -48,7 +48,7 @@ class Resident(Launcher):
                 **order.sampling.scalars,
             }
 
-        self._launch(order.seat, fields)
+        self._launch(order.slot, fields)
 
     def outcome(self) -> Outcome:
         """Wait for the launch to end."""

@@ -47,7 +47,7 @@ class Simulation:
                 raise RequestError(f"the simulation's {name} must be an integer of 0 or more, not {value!r}")
 
 
-class Chip(ctypes.Structure):
+class SimulatedChip(ctypes.Structure):
     """As in isa/sim/chip.h. The machine counts the 16-byte polls that stayed in the reader's IOD, and the others."""
 
     _fields_ = (
@@ -57,9 +57,9 @@ class Chip(ctypes.Structure):
     )
 
 
-def _chip(target: Target, simulation: Simulation) -> Chip:
+def _chip(target: Target, simulation: Simulation) -> SimulatedChip:
     dispatch = (simulation.xcd_rotation % target.xcds, simulation.iod_phase % target.iods, simulation.uneven_dispatch)
-    chip = Chip(simulation.seed % 2**32, target.xcds, target.l2_count, target.iods, *map(int, dispatch), 1)
+    chip = SimulatedChip(simulation.seed % 2**32, target.xcds, target.l2_count, target.iods, *map(int, dispatch), 1)
     if target.chiplets:
         chip.page_bytes = target.chiplets.page_bytes
         for number, bits in enumerate(target.chiplets.address_bits):

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 
 from kogen.ir.clock import message_ns
-from kogen.ir.geometry import SLOTS, ceil_div
+from kogen.ir.geometry import EXCHANGE_BUFFERS, ceil_div
 from kogen.ir.schedule import Routine, Schedule
 from kogen.ir.task import Task, all_states, awaited
 from kogen.ir.terms import RankSum
@@ -14,6 +15,16 @@ from kogen.schedule.overlap import exposed_ns
 from kogen.schedule.settings import layers_of
 
 FORMAT = 1
+
+
+def in_current_words(text: str) -> str:
+    """A stored schedule with today's names. Earlier versions of this format spell the residual and the batch otherwise.
+
+    The residual's exchange or buffer is always listed, so a schedule that lacks it under today's name is an older one.
+    """
+    if re.search(r"(?m)^(exchange|buffer) residual ", text):
+        return text
+    return re.sub(r"(?<![\w.])(draft_)?carry(?![\w.])", r"\1residual", text).replace("\nbatch seats=", "\nbatch size=")
 
 
 def listing(schedule: Schedule) -> str:
@@ -33,11 +44,11 @@ def listing(schedule: Schedule) -> str:
         f"weights {schedule.weight_type} bytes={schedule.weight_bytes}",
         "",
         *(
-            f"exchange {e.name} scope=device payload={e.payload} words={e.words} slots={SLOTS} copies={e.copies}"
-            + (f" counted_arrivals={e.arrivals}" if e.arrivals else "")
+            f"exchange {e.name} scope=device payload={e.payload} words={e.words} slots={EXCHANGE_BUFFERS} "
+            f"copies={e.copies}" + (f" counted_arrivals={e.arrivals}" if e.arrivals else "")
             for e in schedule.exchanges
         ),
-        *(f"link {x.name} scope=system payload={x.payload} words={x.words} slots={x.slots}" for x in schedule.links),
+        *(f"link {x.name} scope=system payload={x.payload} words={x.words} slots={x.buffers}" for x in schedule.links),
     ]
     for model in schedule.models:
         exposed = exposed_ns(model) if model.links else {}
@@ -51,7 +62,7 @@ def listing(schedule: Schedule) -> str:
 
 def _batch(schedule: Schedule) -> Iterator[str]:
     if batch := schedule.batch:
-        yield f"batch seats={batch.seats} drafter={batch.drafter or '-'} drafts<={batch.drafts}"
+        yield f"batch size={batch.slots} drafter={batch.drafter or '-'} drafts<={batch.drafts}"
 
 
 def _ranks(schedule: Schedule) -> Iterator[str]:
@@ -128,5 +139,5 @@ def _value(value: Value, rows: int) -> str:
         "replicated(blocks)": value.exchange is not None,
         "partial(ranks)": value.link is not None,
     }
-    shape = ",".join(str(size) for size in (rows, value.slots, value.width) if size)
+    shape = ",".join(str(size) for size in (rows, value.choices, value.width) if size)
     return f"value {value.name} [{shape}] f32 {' '.join(place for place, there in places.items() if there)}"

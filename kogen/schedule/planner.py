@@ -8,11 +8,11 @@ from typing import Literal
 from kogen.errors import ScheduleError
 from kogen.ir.geometry import (
     ELEMENT_BYTES,
+    EXCHANGE_BUFFERS,
     LANE_BYTES,
     MAX_BATCH_VOCABULARY,
     MAX_ROWS,
     QUAD,
-    SLOTS,
     TILE_ROWS,
     ceil_div,
     round_up,
@@ -57,16 +57,16 @@ def plan(
         require_tasks(knobs, unsteered)
         # The default delay follows what all tasks hold, and one task's knob must not change the others.
         knobs = replace(knobs, poll_delay_cycles=unsteered.stream.poll_delay_cycles)
-    ranks = ranks or Ranks(graph.lanes, graph.lanes, target.latency.exchange_ns * (graph.lanes > 1))
+    ranks = ranks or Ranks(graph.model_lanes, graph.model_lanes, target.latency.exchange_ns * (graph.model_lanes > 1))
     graph, draft = align_sends(shard(graph, ranks.count)), draft and align_sends(shard(draft, ranks.count))
     if batch:
-        knobs = replace(knobs, rows=min(MAX_ROWS, batch.seats * (1 + batch.drafts)))
+        knobs = replace(knobs, rows=min(MAX_ROWS, batch.slots * (1 + batch.drafts)))
     lanes, fused = target.compute.lanes, _fuse(graph)
     drafted = _fuse(draft) if draft else []
     work = [_work(cuts, len(kind.members), lanes) for kind, tasks in fused for cuts in tasks]
     products = [x for _, tasks in (*fused, *drafted) for cuts in tasks for cut in cuts for x in cut.products]
     strategy = choose_strategy(target, knobs)
-    pacing_tiles, routed = _pacing_tiles([*fused[1:-1], *drafted[1:-1]]), any(product.slots for product in products)
+    pacing_tiles, routed = _pacing_tiles([*fused[1:-1], *drafted[1:-1]]), any(product.choices for product in products)
     grid = choose_grid(work, target, strategy, knobs, ranks.hosted, pacing_tiles, routed)
     encodings = {product.own_weight.encoding for product in products}
     grid = replace(grid, encodings=tuple(sorted(filter(None, encodings), key=str)))
@@ -81,7 +81,7 @@ def plan(
         width = regions[0][0].region.result.width
         words = grid.rows * round_up(width, QUAD)
         writers = arrivals(width, grid) if knobs.exchange == "counter" else 0
-        residual = memory.exchange(f"{prefix}carry", words, "f24+tag8", True, writers)
+        residual = memory.exchange(f"{prefix}residual", words, "f24+tag8", True, writers)
         # Before its 1/rms, a norm's result can overflow fp16. bf16 has the range of fp32.
         defer_scales = weight_type == "bf16"
         longest = operand_stages(width, grid, target)
@@ -95,13 +95,13 @@ def plan(
         lower(draft, drafted, replace(knobs, attention_splits=None, of_tasks=())) if draft else ((), ())
     )
     if ranks.count > 1:
-        memory.link("shortlist", grid.consumers * QUAD, SLOTS, "b32+tag32")
-        memory.link("rank_vote", ranks.count * grid.warps * _VOTE_QUADS * QUAD, SLOTS, "b32+tag32")
+        memory.link("shortlist", grid.consumers * QUAD, EXCHANGE_BUFFERS, "b32+tag32")
+        memory.link("rank_vote", ranks.count * grid.warps * _VOTE_QUADS * QUAD, EXCHANGE_BUFFERS, "b32+tag32")
     else:
         memory.exchange("shortlist", grid.consumers * QUAD, "b32+tag32", True)
     memory.exchange("vote", grid.warps * grid.blocks * _VOTE_QUADS * QUAD, "b32+tag32", True)
     buffers = size_buffers([task for routine in (*routines, *drafts) for task in routine.tasks], grid, batch)
-    stamps = round_up(4 * sum(link.slots for link in memory.links), 16) * ranks.emulated
+    stamps = round_up(4 * sum(link.buffers for link in memory.links), 16) * ranks.emulated
     buffers = replace(buffers, total_bytes=buffers.total_bytes + stamps)
     stream = plan_stream(strategy, routines[1:-1], buffers.total_bytes, grid, target, knobs, ranks.hosted)
     schedule = Schedule(
@@ -152,7 +152,7 @@ def _pacing_tiles(layers: _Fused) -> int | None:
     """
     widths = []
     for node, residual in ((node, kind.region.result) for kind, _ in layers for node in kind.region.nodes):
-        if node.op.kind is Kind.PRODUCT and node.inputs[0].slots:
+        if node.op.kind is Kind.PRODUCT and node.inputs[0].choices:
             widths.append(node.width)
         if node.op.reads_parts(node):
             widths.append(residual.width)
@@ -161,9 +161,9 @@ def _pacing_tiles(layers: _Fused) -> int | None:
 
 def _work(cuts: list[Cut], layers: int, lanes: int) -> tuple[int, int]:
     """The tiles that blocks share, and the bytes that one of them streams for a token."""
-    tiles = sum(ceil_div(cut.node.width, TILE_ROWS) * (cut.node.slots or 1) for cut in cuts)
-    sources = ((product.own_weight, product.inputs[0].slots) for product in cuts[0].products)
-    return tiles, layers * sum(tile_bytes(w.columns, lanes, w.encoding) * (slots or 1) for w, slots in sources)
+    tiles = sum(ceil_div(cut.node.width, TILE_ROWS) * (cut.node.choices or 1) for cut in cuts)
+    sources = ((product.own_weight, product.inputs[0].choices) for product in cuts[0].products)
+    return tiles, layers * sum(tile_bytes(w.columns, lanes, w.encoding) * (choices or 1) for w, choices in sources)
 
 
 def _fuse(graph: Graph) -> _Fused:

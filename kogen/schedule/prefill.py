@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from kogen.errors import ScheduleError
 from kogen.ir.geometry import ALIGNMENT, round_up
 from kogen.ir.memory import Names
-from kogen.ir.prefill import LANE_COLUMNS, PREFILL_THREADS, WAY_OUT, Buffer, Loop, Phase, Prefill
+from kogen.ir.prefill import LANE_COLUMNS, PREFILL_THREADS, WAY_OUT, Buffer, Loop, Prefill, PrefillPhase
 from kogen.ir.prefill_scope import PrefillScope
 from kogen.ir.schedule import Routine, Schedule
 from kogen.ir.task import all_states
@@ -33,7 +33,7 @@ def plan_prefill(schedule: Schedule, chunk: int | None = None) -> Prefill:
 
     tokens = Buffer("tokens", 0, chunk, 1, "i32")
     width = schedule.routines[0].result.width
-    residual = Buffer("carry", round_up(tokens.end, ALIGNMENT), chunk, round_up(width, LANE_COLUMNS), "f32")
+    residual = Buffer("residual", round_up(tokens.end, ALIGNMENT), chunk, round_up(width, LANE_COLUMNS), "f32")
     names = Names(tokens.name, residual.name)
     sent = _sent_buffers(schedule, residual, names)
     loops = tuple(
@@ -77,7 +77,7 @@ def _sent_buffers(schedule: Schedule, residual: Buffer, names: Names) -> dict[Li
     for value in (value for _, task in schedule.tasks() for value in task.values):
         if (link := value.link) and link.period and link not in sent:
             name, pitch = names.new(f"sent_{link.name}"), round_up(value.width, LANE_COLUMNS)
-            sent[link] = Buffer(name, round_up(end, ALIGNMENT), residual.rows, pitch, "f32", link.slots)
+            sent[link] = Buffer(name, round_up(end, ALIGNMENT), residual.rows, pitch, "f32", link.buffers)
             end = sent[link].end
     return sent
 
@@ -87,7 +87,7 @@ def _loop(routine: Routine, scope: PrefillScope, ends: bool) -> Loop:
     tasks = list(routine.tasks)
     while ends and not all_states(tasks[-1]):
         tasks.pop()
-    phases: list[Phase] = []
+    phases: list[PrefillPhase] = []
     for task in tasks:
         phases += task.prefill(f"{routine.name}_{task.name}", scope, only_state=ends and task is tasks[-1])
     return Loop(routine, tuple(phases), tuple(scope.buffers))

@@ -9,7 +9,7 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from kogen.serve.backend import Call, Update
+from kogen.serve.backend import ToolCall, Update
 
 DONE = b"data: [DONE]\n\n"
 _CALL_ID = (string.ascii_letters + string.digits, 9)  # Mistral's templates take back no other.
@@ -59,7 +59,7 @@ class Answer:
         return {**choice, "token_ids": tokens} if self._shows_ids else choice
 
 
-def _call(call: Call) -> dict[str, Any]:
+def _call(call: ToolCall) -> dict[str, Any]:
     letters, length = _CALL_ID
     return {"id": "".join(secrets.choice(letters) for _ in range(length)), "type": "function", "function": vars(call)}
 

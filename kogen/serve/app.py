@@ -16,10 +16,10 @@ from kogen.serve.completions import ENDPOINTS, Completions
 from kogen.serve.guard import Guard
 from kogen.serve.metrics import CONTENT_TYPE, Metrics
 from kogen.serve.refusals import ApiError
-from kogen.serve.settings import Settings
+from kogen.serve.settings import ServerSettings
 
 
-def create_app(backend: Backend, settings: Settings, places: int) -> FastAPI:
+def create_app(backend: Backend, settings: ServerSettings, places: int) -> FastAPI:
     """Up to `places` requests run or wait."""
     about, metrics = backend.about, Metrics()
     completions = Completions(backend, settings, metrics, places)

@@ -33,7 +33,7 @@ class Ask:
 
 
 @dataclass(frozen=True)
-class Call:
+class ToolCall:
     """`arguments` is a JSON object, as text."""
 
     name: str
@@ -49,7 +49,7 @@ class Update:
     prompt_tokens: int
     cached_tokens: int
     finish_reason: Literal["stop", "length", "tool_calls"] | None = None
-    calls: Sequence[Call] = ()
+    calls: Sequence[ToolCall] = ()
 
 
 @dataclass(frozen=True)

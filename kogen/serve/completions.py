@@ -20,7 +20,7 @@ from kogen.serve.connections import Connection
 from kogen.serve.metrics import Metrics
 from kogen.serve.refusals import ApiError, refusal_for, shutting_down
 from kogen.serve.schema import ChatCompletion, Completion, TextCompletion, cache_scope
-from kogen.serve.settings import Settings
+from kogen.serve.settings import ServerSettings
 
 ENDPOINTS: dict[str, type[Completion]] = {"/v1/chat/completions": ChatCompletion, "/v1/completions": TextCompletion}
 _DISCONNECTED = 499
@@ -79,7 +79,7 @@ class _Client:
 class Completions:
     """The ASGI app of both endpoints. A request takes a place in the queue only once it is whole and valid."""
 
-    def __init__(self, backend: Backend, settings: Settings, metrics: Metrics, places: int) -> None:
+    def __init__(self, backend: Backend, settings: ServerSettings, metrics: Metrics, places: int) -> None:
         self._backend, self._metrics = backend, metrics
         self.name = settings.name or backend.about.name
         self._places, self._taken = places, 0

@@ -20,7 +20,7 @@ _log = logging.getLogger("kogen")
 
 
 class Driver:
-    """Requests take the seats in order of arrival.
+    """Requests take the batch slots in order of arrival.
 
     `fault` is the latest error of the device, until a reply succeeds. A load balancer sends none to a server that
     reports a fault, so an idle driver tries one of its own.
@@ -28,7 +28,7 @@ class Driver:
 
     def __init__(self, runner: Runner) -> None:
         self.fault: str | None = None
-        self._runner, self._seats = runner, runner.memory.seats
+        self._runner, self._slots = runner, runner.memory.slots
         self._queue: deque[Ticket] = deque()
         self._running: list[Ticket] = []
         self._lock, self._changed, self._closing = threading.Lock(), threading.Event(), False
@@ -73,7 +73,7 @@ class Driver:
             self._runner.dismiss([ticket.writer.job])
             self._running.remove(ticket)
         with self._lock:
-            while self._queue and len(self._running) < self._seats:
+            while self._queue and len(self._running) < self._slots:
                 self._running.append(self._queue.popleft())
         if self._running:
             self._runner.wait([ticket.writer.job for ticket in self._running], self._changed)

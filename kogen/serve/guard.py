@@ -14,7 +14,7 @@ from kogen.serve.completions import ENDPOINTS
 from kogen.serve.metrics import Metrics
 from kogen.serve.playground import FILES
 from kogen.serve.refusals import ApiError
-from kogen.serve.settings import Settings
+from kogen.serve.settings import ServerSettings
 
 _OPEN = {"/health", *FILES}
 _HOST = re.compile(r"(?:\[([0-9a-f:.]+)\]|([a-z0-9._-]+))(?::[0-9]{1,5})?")
@@ -27,7 +27,7 @@ class Guard:
     its Origin or, if it has pointed its own name at the server's address, by the Host.
     """
 
-    def __init__(self, app: ASGIApp, settings: Settings, metrics: Metrics) -> None:
+    def __init__(self, app: ASGIApp, settings: ServerSettings, metrics: Metrics) -> None:
         self._app, self._metrics = app, metrics
         self._keys = [_digest(key) for key in settings.api_keys]
         self._names = {"localhost", *(name.lower() for name in settings.allowed_hosts)}

@@ -33,7 +33,7 @@ _PREPARING = 16  # Prompts that are encoded side by side, so that a slow one hol
 class LocalBackend:
     def __init__(self, model: Model, runner: Runner, tokenizer: Tokenizer | None, gather_s: float = GATHER_S) -> None:
         memory = runner.memory
-        self.about = About(model.name, memory.device.name, memory.context, memory.seats, tokenizer is not None)
+        self.about = About(model.name, memory.device.name, memory.context, memory.slots, tokenizer is not None)
         self._devices = [device for device in memory.devices if device.prelude != "sim"]
         self._prompts, self._gather_s = Prompts(model, tokenizer, memory.context), gather_s
         self._preparing = Workers(_PREPARING, "kogen-prompts")

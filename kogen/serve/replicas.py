@@ -63,7 +63,7 @@ class Replica:
 
 
 class ReplicaBackend:
-    """The turns of a conversation go to one replica, which has their prefix, unless its seats are all taken.
+    """The turns of a conversation go to one replica, which has their prefix, unless its batch slots are all taken.
 
     A request that loses its replica before its first token goes to another. After that it gets an error.
     """
@@ -99,14 +99,14 @@ class ReplicaBackend:
             if reason is None:
                 raise
             raise KogenError(f"a replica could not start: {reason}") from None
-        self._seats = asyncio.Semaphore(replicas * spec.batching.batch)  # Serve's own queue does not keep the order.
+        self._slots = asyncio.Semaphore(replicas * spec.batching.batch)  # Serve's own queue does not keep the order.
         self._ready, self._heard_at, self._closing = replicas, time.monotonic(), threading.Event()
         self._watcher = threading.Thread(target=self._watch, name="kogen-replicas", daemon=True)
         self._watcher.start()
 
     async def reply(self, ask: Ask) -> AsyncGenerator[Update, None]:
         handle, begun = self._handle.options(method_name="reply", stream=True, session_id=_session(ask)), False
-        async with self._seats:
+        async with self._slots:
             for _ in range(_TRIES):
                 updates = handle.remote(ask)
                 try:

@@ -16,7 +16,7 @@ from kogen.serve import completions
 from kogen.serve.app import create_app
 from kogen.serve.backend import Backend
 from kogen.serve.connections import KEEP_ALIVE_S, Connections, connection_limit, tracking_requests
-from kogen.serve.settings import Settings
+from kogen.serve.settings import ServerSettings
 
 _LAST_WORDS_S = 2  # For the errors of the requests that were ended to reach their clients.
 _BACKLOG = 2048
@@ -48,7 +48,7 @@ def url_of(listener: socket.socket) -> str:
 class Server(uvicorn.Server):
     """After a signal, requests have a time of grace, which a second signal ends. Then they get an error."""
 
-    def __init__(self, backend: Backend, settings: Settings) -> None:
+    def __init__(self, backend: Backend, settings: ServerSettings) -> None:
         wanted = backend.about.batch * backend.about.replicas + settings.queue
         limit = connection_limit(wanted)
         places = min(wanted, limit - min(limit // 2, _UNQUEUED))

@@ -8,7 +8,7 @@ KEY_VARIABLE, KEYS_VARIABLE = "KOGEN_API_KEY", "KOGEN_API_KEYS"
 
 
 @dataclass(frozen=True)
-class Settings:
+class ServerSettings:
     """The fields are options of `kogen serve`."""
 
     name: str | None = None

@@ -8,7 +8,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from kogen.serve.backend import Call
+from kogen.serve.backend import ToolCall
 from kogen.serve.bodies import parse_object
 from kogen.serve.refusals import ApiError
 from kogen.text.streaming import StopFilter
@@ -80,10 +80,10 @@ class CallReader:
         self._sent += len(sent)
         return sent
 
-    def finish(self) -> tuple[str, list[Call]]:
+    def finish(self) -> tuple[str, list[ToolCall]]:
         whole = "".join(self._pieces)
         at = max(self._sent, self._thought_length(whole))
-        texts, calls, malformed = [whole[self._sent : at]], list[Call](), 0
+        texts, calls, malformed = [whole[self._sent : at]], list[ToolCall](), 0
         while self._form.bare and not self._sent:
             start = at + 1 if calls and whole.startswith(";", at) else at
             if not (found := self._read(whole, start)):
@@ -105,7 +105,7 @@ class CallReader:
         thought, end, _ = whole.partition(_THOUGHT)
         return len(thought + end) if self._thinking or whole.lstrip().startswith(THINK) else 0
 
-    def _read(self, text: str, start: int) -> tuple[list[Call], int] | None:
+    def _read(self, text: str, start: int) -> tuple[list[ToolCall], int] | None:
         """The calls at `start`, and where they end."""
         calls = []
         try:
@@ -118,7 +118,7 @@ class CallReader:
                 given = item.get("arguments", item.get("parameters", none))
                 # As strictly as when the client sends the call back.
                 arguments = parse_object(given if isinstance(given, str) else json.dumps(given), "arguments")
-                calls.append(Call(item["name"], json.dumps(arguments, ensure_ascii=False, allow_nan=False)))
+                calls.append(ToolCall(item["name"], json.dumps(arguments, ensure_ascii=False, allow_nan=False)))
         except (ValueError, TypeError, RecursionError, ApiError):
             return None
         if self._form.closing and text.startswith(self._form.closing, closing := _after_space(text, end)):

@@ -142,7 +142,7 @@ class Memory(Section):
         return self
 
 
-class Link(Section):
+class Interconnect(Section):
     kind: Annotated[Literal["nvlink", "xgmi", "pcie"], _CHOICE]
     topology: Annotated[Literal["switch", "mesh"], _CHOICE]
     peers: Count | None = None
@@ -187,7 +187,7 @@ class Target(Section):
     l1: L1
     l2: L2
     memory: Memory
-    link: Link
+    link: Interconnect
     latency: Latency
     costs: Costs | None = None
 

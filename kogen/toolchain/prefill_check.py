@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 
-from kogen.ir.prefill import Phase, Prefill
+from kogen.ir.prefill import Prefill, PrefillPhase
 from kogen.toolchain.check.limits import register_limit
 from kogen.toolchain.usage import Usage
 from kogen.toolchain.vendors import Disassembled, toolchain_of
@@ -26,7 +26,7 @@ def faults(prefill: Prefill, kernels: Mapping[str, Disassembled]) -> Iterator[st
             yield from (f"{phase.name}: {fault}" for fault in found)
 
 
-def _limit_faults(prefill: Prefill, phase: Phase, usage: Usage) -> Iterator[str]:
+def _limit_faults(prefill: Prefill, phase: PrefillPhase, usage: Usage) -> Iterator[str]:
     target = prefill.schedule.target
     if usage.spill_bytes:
         yield f"it spills {usage.spill_bytes:,} bytes and the limit is 0; {_WAY_OUT}"
@@ -41,10 +41,10 @@ def _limit_faults(prefill: Prefill, phase: Phase, usage: Usage) -> Iterator[str]
         yield f"a block takes {taken:,} bytes of shared memory, but {target.name} allows {allowed:,}; declare none"
 
 
-def _code_faults(prefill: Prefill, phase: Phase, listing: str) -> Iterator[str]:
+def _code_faults(prefill: Prefill, phase: PrefillPhase, listing: str) -> Iterator[str]:
     isa = prefill.schedule.target.isa
     toolchain, matrix = toolchain_of(isa), isa.binary.matrix_opcode
     code = toolchain.parse(listing)
     yield from toolchain.code_faults(code, isa.binary)
     if phase.multiplies and not any(one.opcode.startswith(matrix) for one in code):
-        yield f"it has no {matrix} instruction; multiply through the prelude's patch_product"
+        yield f"it has no {matrix} instruction; multiply through the prelude's mma_product"

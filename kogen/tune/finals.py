@@ -7,7 +7,7 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from kogen.ir.knobs import Settings
+from kogen.ir.knobs import KnobSettings
 
 LEAST_NOISE = 0.003
 _STANDARD_ERRORS = 3
@@ -18,13 +18,13 @@ _MEDIANS_ERROR = 1.4826 * 1.2533  # From a median deviation to a standard one, a
 class Standing:
     """`gain` is the share of the default's time that the knobs save. One below `noise` proves nothing."""
 
-    knobs: Settings
+    knobs: KnobSettings
     us_per_token: float
     gain: float
     noise: float
 
 
-def standing(knobs: Settings, times: Sequence[float], default_times: Sequence[float]) -> Standing:
+def standing(knobs: KnobSettings, times: Sequence[float], default_times: Sequence[float]) -> Standing:
     """Times are paired by round, so that a drift of the card cancels."""
     gains = [1 - time / default for time, default in zip(times, default_times, strict=True)]
     gain = statistics.median(gains)

@@ -23,7 +23,7 @@ _SPIN_S = 10.0
 class Harness(Protocol):
     """It is pickled, and used in other processes."""
 
-    patience_s: ClassVar[float]  # Of the kernel's own waits. A worker gets a few times that before it counts as hung.
+    timeout_s: ClassVar[float]  # Of the kernel's own waits. A worker gets a few times that before it counts as hung.
 
     @property
     def name(self) -> str: ...
@@ -44,7 +44,7 @@ def source_of(schedule: Schedule) -> str:
 @dataclass(frozen=True)
 class GpuHarness:
     card: Card
-    patience_s: ClassVar[float] = 1.0
+    timeout_s: ClassVar[float] = 1.0
 
     @property
     def name(self) -> str:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal
 
-from kogen.ir.knobs import Settings
+from kogen.ir.knobs import KnobSettings
 
 Outcome = Literal[
     "timed",
@@ -36,7 +36,7 @@ class Trial:
     """`schedule` is a digest, empty if there is none. `ratio` is its time over the default's on the same card."""
 
     number: int
-    knobs: Settings
+    knobs: KnobSettings
     schedule: str
     outcome: Outcome
     detail: str = ""

@@ -13,7 +13,7 @@ from kogen.ir.schedule import Schedule
 from kogen.tune.child import Child
 from kogen.tune.harness import Harness
 from kogen.tune.outcomes import Failure
-from kogen.tune.worker import Baseline, Kernel, Worker
+from kogen.tune.worker import Baseline, TrialKernel, Worker
 from kogen.tune.workload import Workload
 
 _Result = TypeVar("_Result")
@@ -21,7 +21,7 @@ _COMPILE_S = 180.0
 _START_S = 300.0
 _COMPILER_NICENESS = 10
 _SLOWEST_TURNS = 40  # A call takes about four turns of the default. A kernel that needs ten times that has hung.
-_PATIENCES = 5
+_TIMEOUTS = 5
 _CALLS_A_WORKER = 500  # Loaded kernels stay on the device until the process ends.
 
 
@@ -37,7 +37,7 @@ class Processes:
         self._default = self.compile(workload.default)
         self.baseline = self._running.submit(self._start_worker)
 
-    def compile(self, schedule: Schedule) -> Future[Kernel]:
+    def compile(self, schedule: Schedule) -> Future[TrialKernel]:
         return self._compiling.submit(self._compile, schedule)
 
     def run(self, method: Callable[..., _Result], *arguments: Any) -> Future[_Result]:
@@ -67,10 +67,10 @@ class Processes:
             child = self._children.pop(threading.get_ident())
         child.close()
 
-    def _compile(self, schedule: Schedule) -> Kernel:
+    def _compile(self, schedule: Schedule) -> TrialKernel:
         child = self._child(partial(_itself, self._harness), _COMPILER_NICENESS)
         try:
-            return Kernel(schedule, child.call(_COMPILE_S, type(self._harness).compile, schedule))
+            return TrialKernel(schedule, child.call(_COMPILE_S, type(self._harness).compile, schedule))
         except KogenError as error:
             raise Failure("not_compiled", str(error)) from None
         except Failure as failure:
@@ -89,7 +89,7 @@ class Processes:
                 raise ToolchainError(f"the default kernel does not compile: {failure.detail}") from None
             raise DeviceError(f"the default kernel fails on the {self._harness.name}: {failure.detail}") from None
         self._calls = _CALLS_A_WORKER
-        self._limit_s = _PATIENCES * self._harness.patience_s + _SLOWEST_TURNS * baseline.turn_s
+        self._limit_s = _TIMEOUTS * self._harness.timeout_s + _SLOWEST_TURNS * baseline.turn_s
         return baseline
 
     def _run(self, method: Callable[..., _Result], *arguments: Any) -> _Result:

@@ -10,7 +10,7 @@ import optuna
 from optuna.distributions import BaseDistribution, CategoricalDistribution, IntDistribution
 from optuna.trial import TrialState, create_trial
 
-from kogen.ir.knobs import Settings
+from kogen.ir.knobs import KnobSettings
 from kogen.tune.outcomes import Trial
 from kogen.tune.space import Space, neighbours
 
@@ -26,7 +26,7 @@ class Proposals:
     TPE has a study of its own, in memory, over places on the axes. Its repeats so never reach the storage.
     """
 
-    def __init__(self, space: Space, first: Sequence[Settings], seed: int) -> None:
+    def __init__(self, space: Space, first: Sequence[KnobSettings], seed: int) -> None:
         self._space, self._first, self._random = space, first, random.Random(seed)
         self._ranges: dict[str, BaseDistribution] = {
             name: IntDistribution(0, len(axis.values) - 1)
@@ -40,12 +40,12 @@ class Proposals:
         self._model = optuna.create_study(sampler=sampler, direction="minimize")
         self._told: set[int] = set()
 
-    def next(self, trials: Sequence[Trial]) -> Settings | None:
+    def next(self, trials: Sequence[Trial]) -> KnobSettings | None:
         """None if nothing new can be found."""
         taken = {frozenset(trial.knobs.items()) for trial in trials if trial.outcome != "unfinished"}
         return next((knobs for knobs in self._ideas(trials) if frozenset(knobs.items()) not in taken), None)
 
-    def _ideas(self, trials: Sequence[Trial]) -> Iterator[Settings]:
+    def _ideas(self, trials: Sequence[Trial]) -> Iterator[KnobSettings]:
         yield from self._first
         yield from (trial.knobs for trial in trials if trial.outcome == "unfinished")
         yield from neighbours(self._space)
@@ -78,12 +78,12 @@ class Proposals:
                 value = trial.ratio or _WORST_RATIO
                 self._model.add_trial(create_trial(params=places, distributions=self._ranges, value=value))
 
-    def _places(self, knobs: Settings) -> dict[str, int] | None:
+    def _places(self, knobs: KnobSettings) -> dict[str, int] | None:
         """None for knobs that lie outside the space."""
         if any(name not in self._space or value not in self._space[name].values for name, value in knobs.items()):
             return None
         return {name: axis.values.index(knobs.get(name)) for name, axis in self._space.items()}
 
-    def _knobs(self, places: dict[str, int]) -> Settings:
+    def _knobs(self, places: dict[str, int]) -> KnobSettings:
         values = {name: self._space[name].values[place] for name, place in places.items()}
         return {name: value for name, value in values.items() if value is not None}

@@ -7,7 +7,7 @@ from dataclasses import Field, dataclass
 from typing import Any
 
 from kogen.ir.geometry import ceil_div
-from kogen.ir.knobs import KNOBS, Settings
+from kogen.ir.knobs import KNOBS, KnobSettings
 from kogen.tune.workload import Workload
 
 _FACTORS = (0, 0.5, 0.75, 1.5, 2, 3)
@@ -30,7 +30,7 @@ def derive_space(workload: Workload) -> Space:
     return {name: axis for name, axis in axes.items() if len(axis.values) > 1}
 
 
-def neighbours(space: Space) -> Iterator[Settings]:
+def neighbours(space: Space) -> Iterator[KnobSettings]:
     """The default with one knob changed, the smallest changes first."""
     steps = [
         (abs(index - axis.values.index(None)) if axis.ordered else 1, name, value)

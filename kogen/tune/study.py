@@ -15,7 +15,7 @@ from optuna.distributions import BaseDistribution, CategoricalDistribution, IntD
 from optuna.trial import FrozenTrial, TrialState, create_trial
 
 from kogen.ir.graph import Graph
-from kogen.ir.knobs import KNOBS, Settings
+from kogen.ir.knobs import KNOBS, KnobSettings
 from kogen.tune.harness import source_of
 from kogen.tune.outcomes import PRUNED, Outcome, Trial
 from kogen.tune.storage import Storage
@@ -52,7 +52,7 @@ class Study:
             stored = self._storage.backend.get_all_trials(self._storage.study_id, deepcopy=False)
         return [self._view(trial) for trial in stored if "owner" in trial.user_attrs]
 
-    def claim(self, knobs: Settings, schedule: str) -> Trial:
+    def claim(self, knobs: KnobSettings, schedule: str) -> Trial:
         notes = {"knobs": dict(knobs), "schedule": schedule, "owner": self._owner, "expires": time.time() + _LEASE_S}
         ranges = {knob.name: _distribution(knob.metadata) for knob in KNOBS if knob.name in knobs}
         template = create_trial(state=TrialState.RUNNING, params=dict(knobs), distributions=ranges, user_attrs=notes)

@@ -13,7 +13,7 @@ from typing import Any
 
 from kogen.errors import DeviceError, KogenError, ScheduleError
 from kogen.ir.geometry import ceil_div
-from kogen.ir.knobs import Settings, read_knobs
+from kogen.ir.knobs import KnobSettings, read_knobs
 from kogen.ir.schedule import Schedule
 from kogen.models.source import Model
 from kogen.schedule.cost import predict
@@ -26,7 +26,7 @@ from kogen.tune.processes import Processes
 from kogen.tune.proposals import Proposals
 from kogen.tune.space import Space
 from kogen.tune.study import Study
-from kogen.tune.worker import Kernel, Timing, Worker
+from kogen.tune.worker import Timing, TrialKernel, Worker
 from kogen.tune.workload import Workload
 
 PREDICTED_LIMIT = 1.25  # The cost model is good to about 10%, for the candidate and for the default.
@@ -49,7 +49,7 @@ class Result:
 
 
 @dataclass
-class Sweep:
+class TuningSweep:
     """`deadline` is on the monotonic clock. `incumbent`, the knobs in use so far, always reaches the finals."""
 
     model: Model
@@ -59,11 +59,11 @@ class Sweep:
     study: Study
     deadline: float
     jobs: int
-    incumbent: Settings
+    incumbent: KnobSettings
     report: Callable[[Trial], None]
 
     def run(self) -> Result:
-        self._kernels: dict[str, Kernel] = {}  # Of the trials that may reach the finals, by schedule.
+        self._kernels: dict[str, TrialKernel] = {}  # Of the trials that may reach the finals, by schedule.
         self._default = _digest(self.workload.default)
         self._began, self._start_s = time.monotonic(), 0.0
         self._processes = Processes(self.harness, self.workload, self.jobs)
@@ -82,10 +82,10 @@ class Sweep:
         proposals = Proposals(self.space, [{}, self.incumbent], seed=len(trials))
         known = any(trial.schedule == default and trial.outcome != "unfinished" for trial in trials)
         first = None if known else self.study.claim({}, default)
-        compiling: dict[Future[Kernel], Trial] = {}
-        ready: deque[tuple[Trial, Kernel]] = deque()
+        compiling: dict[Future[TrialKernel], Trial] = {}
+        ready: deque[tuple[Trial, TrialKernel]] = deque()
         running: Future[Any] | None = self._processes.baseline
-        judged: tuple[Trial, Kernel] | None = None
+        judged: tuple[Trial, TrialKernel] | None = None
         exhausted = False
         while True:
             trials = self.study.trials()
@@ -118,7 +118,7 @@ class Sweep:
                         self._finish(first, "timed", f"{baseline.us_per_token:,.1f} us a token", 1.0)
                 running, exhausted = None, False
 
-    def _plan(self, knobs: Settings) -> Schedule:
+    def _plan(self, knobs: KnobSettings) -> Schedule:
         default = self.workload.default
         settings = read_knobs({**knobs, **self.workload.fixed})
         schedule = plan(self.model.graph, default.target, default.weight_type, settings)
@@ -133,7 +133,7 @@ class Sweep:
             )
         return schedule
 
-    def _admit(self, knobs: Settings) -> tuple[Trial, Schedule] | None:
+    def _admit(self, knobs: KnobSettings) -> tuple[Trial, Schedule] | None:
         """Claims the candidate, and prunes it unless it is worth compiling."""
         try:
             schedule = self._plan(knobs)
@@ -154,7 +154,7 @@ class Sweep:
             return trial, schedule
         return None
 
-    def _record(self, trial: Trial, kernel: Kernel, judging: Future[Timing]) -> None:
+    def _record(self, trial: Trial, kernel: TrialKernel, judging: Future[Timing]) -> None:
         try:
             timing = judging.result()
         except Failure as failure:
@@ -210,7 +210,7 @@ class Sweep:
         finalists = [standing(trial.knobs, times[number], default_times) for number, (trial, *_) in field.items()]
         return Result(choose(finalists, default), default, finalists, self.study.trials())
 
-    def _check_again(self, entrants: list[Trial]) -> dict[int, tuple[Trial, Kernel, list[int]]]:
+    def _check_again(self, entrants: list[Trial]) -> dict[int, tuple[Trial, TrialKernel, list[int]]]:
         """On this card and from today's templates, wherever and whenever each was first timed."""
         absent = [trial for trial in entrants if trial.schedule not in self._kernels]
         compiling = {}

@@ -28,7 +28,7 @@ _HOPELESS = 1.1  # A first reply that is this much slower than the default's nee
 
 
 @dataclass(frozen=True)
-class Kernel:
+class TrialKernel:
     schedule: Schedule
     code: bytes
 
@@ -52,7 +52,7 @@ class Timing:
 class Worker:
     """Every kernel starts from a copy of the KV cache as the default filled it, so none has to read a long prompt."""
 
-    _default: Kernel
+    _default: TrialKernel
     _cache: NDArray[np.uint8]
     _expected: Array
     _default_reply: list[int]
@@ -72,12 +72,12 @@ class Worker:
 
     def adopt(self, code: bytes) -> Baseline:
         """Run the default kernel, and keep its results as the reference."""
-        self._default = Kernel(self._workload.default, code)
+        self._default = TrialKernel(self._workload.default, code)
         with self._loaded(self._default) as resident:
-            self._device.zero(self._rank.cache(0), self._memory.seat_bytes)
+            self._device.zero(self._rank.cache(0), self._memory.slot_bytes)
             resident.start(Order(self._history, 0, len(self._history)))
             resident.outcome()
-            self._cache = np.empty(self._memory.seat_bytes, np.uint8)
+            self._cache = np.empty(self._memory.slot_bytes, np.uint8)
             self._device.download(self._rank.cache(0), self._cache)
             self._expected = self._logits(resident)
             self._warm(resident)
@@ -86,7 +86,7 @@ class Worker:
         self._default_us = self.time_default()
         return Baseline(self._default_us, time.monotonic() - start)
 
-    def judge(self, kernel: Kernel) -> Timing:
+    def judge(self, kernel: TrialKernel) -> Timing:
         """Check it, then take the better of two replies over the better of the default's before and after them."""
         workload = self._workload
         exact = same_sums(kernel.schedule, workload.default, workload.position + workload.tokens - 1)
@@ -100,7 +100,7 @@ class Worker:
         before, self._default_us = self._default_us, self.time_default()
         return Timing(us / min(before, self._default_us), us, error, reply)
 
-    def time_kernel(self, kernel: Kernel, reply: list[int]) -> float:
+    def time_kernel(self, kernel: TrialKernel, reply: list[int]) -> float:
         """Microseconds a token. Each kernel is loaded anew, so that none keeps a lucky place in memory."""
         with self._loaded(kernel) as resident:
             self._warm(resident)
@@ -111,11 +111,11 @@ class Worker:
         return self.time_kernel(self._default, self._default_reply)
 
     @contextmanager
-    def _loaded(self, kernel: Kernel) -> Iterator[Resident]:
+    def _loaded(self, kernel: TrialKernel) -> Iterator[Resident]:
         """After an error nothing is freed: the process is about to be ended."""
         loaded = load_monokernel(self._device, kernel.schedule, kernel.code)
         resident = Resident(self._memory, kernel.schedule, [loaded])
-        resident.patience_s = self._harness.patience_s
+        resident.timeout_s = self._harness.timeout_s
         yield resident
         resident.free()
 
@@ -157,7 +157,7 @@ class Worker:
             finish = resident.outcome().finish
         except DeviceError as error:
             raise Failure("hung", str(error).partition(". ")[0]) from None
-        tokens = self._memory.new_tokens(order.seat, len(order.tokens), order.limit)
+        tokens = self._memory.new_tokens(order.slot, len(order.tokens), order.limit)
         if finish == Finish.NOT_FINITE:
             raise Failure("wrong", f"the logits from position {order.position} on are not all finite")
         if finish != Finish.LENGTH or len(order.tokens) + len(tokens) != order.limit:

@@ -7,7 +7,7 @@ from itertools import groupby
 
 from kogen.errors import RequestError
 from kogen.ir.graph import Graph
-from kogen.ir.knobs import Settings
+from kogen.ir.knobs import KnobSettings
 from kogen.ir.schedule import Schedule
 
 _MOST_TOKENS, _FEWEST_TOKENS = 128, 32
@@ -27,7 +27,7 @@ class Workload:
     position: int
     tokens: int
     windows: tuple[range, ...]
-    fixed: Settings = field(default_factory=dict, hash=False)
+    fixed: KnobSettings = field(default_factory=dict, hash=False)
 
     @property
     def context(self) -> int:

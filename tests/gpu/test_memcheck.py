@@ -19,7 +19,7 @@ import kogen
 from kogen.engine import loading
 from kogen.runtime import launcher
 
-launcher.PATIENCE_S = 120.0
+launcher.TIMEOUT_S = 120.0
 if sys.argv[2] == "planted":
     def planted(*given, render=pipeline.render_kernel):
         before, after = render(*given).split("return launch.cache")

@@ -142,18 +142,18 @@ def test_a_relative_base_is_found_from_the_adapter_and_a_stray_config_is_not_rea
     np.testing.assert_array_equal(logits_of(folder, [1, 2]), logits_of(plain, [1, 2]))
 
 
-def test_a_quantised_base_is_widened_where_the_adapter_changes_it(narrow, tmp_path, caplog):
-    base, twin = narrow("fp8-blocks")
-    adapter = save_adapter(tmp_path / "wide", twin, target_modules=["q_proj", "o_proj"])
+def test_a_quantised_base_is_widened_where_the_adapter_changes_it(tiny_quantised, tmp_path, caplog):
+    base, twin = tiny_quantised("fp8-blocks")
+    adapter = save_adapter(tmp_path / "adapter", twin, target_modules=["q_proj", "o_proj"])
     folder, ids = changed(adapter, tmp_path / "a", base_model_name_or_path=str(base)), random_ids(base, 8)
     model = open_model(folder, None, weights=True)
     assert relative_error(meaning_logits(model, ids), peft_logits(adapter, twin, ids)) < 2e-5
     assert "q_proj, o_proj take 16 bits on the device: an adapter changes them" in caplog.text
     assert open_model(folder, None, weights=False).graph.weights == model.graph.weights
     quantised = open_model(folder, None, weights=True, quantised="fp8")
-    for wide, weight in zip(model.graph.weights, quantised.graph.weights, strict=True):
+    for unquantised, weight in zip(model.graph.weights, quantised.graph.weights, strict=True):
         if weight.label == "o_proj":
-            expected = quantise_fp8(model.files.read(wide)).values()
+            expected = quantise_fp8(model.files.read(unquantised)).values()
             np.testing.assert_array_equal(quantised.files.read_quantised(weight).values(), expected)
 
 

@@ -46,8 +46,8 @@ def refusal(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def checkpoint(request, tiny, narrow):
-    return narrow(request.param)[0] if "fp" in request.param else tiny(request.param)
+def checkpoint(request, tiny, tiny_quantised):
+    return tiny_quantised(request.param)[0] if "fp" in request.param else tiny(request.param)
 
 
 @pytest.mark.parametrize("command", [*SCHEDULING, "tune"])

@@ -68,10 +68,10 @@ def test_the_baseline_refuses_what_it_lacks(tiny):
         decoder.Decoder(open_model(tiny("qwen2-two-classes"), None, weights=False), 128, torch.float32, "cpu")
 
 
-def test_the_baseline_refuses_experts_and_narrow_weights():
+def test_the_baseline_refuses_experts_and_quantised_weights():
     with pytest.raises(KogenError, match="has experts"):
         decoder.Decoder(open_model("qwen3-30b-a3b", None, weights=False), 128, torch.float32, "cpu")
-    with pytest.raises(KogenError, match="has narrow weights"):
+    with pytest.raises(KogenError, match="has quantised weights"):
         decoder.Decoder(open_model("qwen3-0.6b", None, weights=False, quantised="fp8"), 128, torch.float32, "cpu")
 
 

@@ -22,8 +22,8 @@ def saved(tmp_path_factory):
 
 def meaning(folder, ids, sharded=False):
     model = open_model(folder, None, weights=True)
-    graph = shard(model.graph, model.graph.lanes) if sharded else model.graph
-    return Interpreter(ids, model.files.read, lanes=graph.lanes).logits(graph)
+    graph = shard(model.graph, model.graph.model_lanes) if sharded else model.graph
+    return Interpreter(ids, model.files.read, model_lanes=graph.model_lanes).logits(graph)
 
 
 @pytest.mark.parametrize("sharded", [False, True])

@@ -53,7 +53,7 @@ def test_the_meaning_is_that_of_transformers(tiny, case, ranks):
     )
     with torch.no_grad():
         expected = reference(torch.tensor([ids]), use_cache=False).logits[0].numpy()
-    found = Interpreter(ids, model.files.read, lanes=ranks).logits(shard(model.graph, ranks))
+    found = Interpreter(ids, model.files.read, model_lanes=ranks).logits(shard(model.graph, ranks))
     assert relative_error(found, expected) < 1e-5
 
 
@@ -94,7 +94,7 @@ def test_a_setting_that_is_not_supported_is_refused_by_name(tmp_path, name, key,
 
 def test_ranks_share_heads_and_groups_and_all_keep_the_entries(tmp_path):
     graph = open_model(shape(tmp_path, "deepseek-v4-pro", num_hidden_layers=3), None, False).graph
-    whole, dealt = (
+    whole, sharded = (
         {
             ".".join(w.names[0].split(".")[4:-1]): w.rows * w.columns
             for w in g.layers[4:5]
@@ -102,7 +102,7 @@ def test_ranks_share_heads_and_groups_and_all_keep_the_entries(tmp_path):
         }
         for g in (graph, shard(graph, 8))
     )
-    assert {name: whole[name] // dealt[name] for name in whole if whole[name] != dealt[name]} == dict.fromkeys(
+    assert {name: whole[name] // sharded[name] for name in whole if whole[name] != sharded[name]} == dict.fromkeys(
         ["wq_b", "wo_a", "wo_b"], 8
     )
 
@@ -162,7 +162,7 @@ def test_what_cannot_draft_by_mtp_says_so(tiny, tmp_path):
         x = kg.linear(kg.recalled(40), w.r, 32) + kg.embedding(tokens, w.e, 9, 32)
         return kg.linear(kg.layers(lambda x, _: kg.linear(x, w.a, 32), x, 1), w.head, 9)
 
-    with pytest.raises(kogen.ModelError, match="recalls 40 elements, but the model's layers carry 32"):
+    with pytest.raises(kogen.ModelError, match="recalls 40 elements, but the model's residual has 32"):
         trace_with_mtp(layer(lambda x, w: x), wide, None)
     with pytest.raises(kogen.ModelError, match="belongs in mtp"):
         trace_with_mtp(wide, None, None)

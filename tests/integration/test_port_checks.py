@@ -33,8 +33,8 @@ def with_another_epsilon(tokens, w, config):
         ),
     ],
 )
-def test_a_wrong_port_of_a_quantised_checkpoint_fails(narrow, case):
-    folder = narrow(case)[0]
+def test_a_wrong_port_of_a_quantised_checkpoint_fails(tiny_quantised, case):
+    folder = tiny_quantised(case)[0]
     assert check(folder).passed and not check(folder, arch=with_another_epsilon).passed
 
 

@@ -82,7 +82,7 @@ def test_each_kind_of_kernel_has_its_own_folder_and_its_banner_builds_it_again(b
         assert invoke(*words, "-o", "again").exit_code == 0
         assert Path("again/kernel.cu").read_text() == (folder / "kernel.cu").read_text()
         assert "committed output" in invoke(*words[:4], "-o", folder).stderr
-    assert "seats=4" in invoke("diff", FIRST, made[0]).stdout
+    assert "size=4" in invoke("diff", FIRST, made[0]).stdout
     assert "prefill" in invoke("diff", FIRST, made[2]).stdout
     Path("kogen.yaml").write_text(PROJECT)
     assert folders("--batch", 2) == [Path("build/small-h200-batch2"), Path("build/other-batch2")]

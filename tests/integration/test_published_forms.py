@@ -11,7 +11,7 @@ import transformers
 from adapters import meaning_logits
 from checkpoints import DEEPSEEK_CASES, EXPERT_CASES, copy_with, edit_tensors, random_ids, save_checkpoint
 from click.testing import CliRunner
-from narrow_checkpoints import fp8
+from quantised_checkpoints import fp8
 from safetensors.torch import load_file
 
 import kogen
@@ -106,8 +106,8 @@ def test_fused_experts_in_fp8_load(tmp_path, block):
     assert all(weight.encoding for weight in assert_same_weights(fused, twin).graph.weights if weight.experts)
 
 
-def test_fused_experts_in_mxfp4_load(narrow, tmp_path):
-    folder, twin = narrow("fp8-with-fp4-experts")
+def test_fused_experts_in_mxfp4_load(tiny_quantised, tmp_path):
+    folder, twin = tiny_quantised("fp8-with-fp4-experts")
     assert_same_weights(edit_tensors(copy_with(folder, tmp_path / "m"), fuse), twin)
 
 

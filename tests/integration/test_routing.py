@@ -174,11 +174,11 @@ def test_a_mutant_of_the_tasks_is_rejected(sound, name):
     [
         (lambda s, t: s.grid, {"blocks": 100}, "a block with no expert's tile"),
         (lambda s, t: s.grid, {"encodings": ()}, "quantised stages overlap"),
-        (lambda s, t: t.gate_up.values[0].exchange, {"words": 160}, "gate_up overlaps the next slot"),
+        (lambda s, t: t.gate_up.values[0].exchange, {"words": 160}, "gate_up overlaps the next buffer"),
         (lambda s, t: t.down_proj.weights.first, {"experts": 7}, "weights: .* overlaps"),
         (lambda s, t: t.down_proj.sweeps[-1], {"together": 999}, "operand overlaps"),
     ],
-    ids=["an idle block", "wide places", "room for one expert", "an expert too many", "too many operands"],
+    ids=["an idle block", "16-bit places", "room for one expert", "an expert too many", "too many operands"],
 )
 def test_a_mutant_of_the_sizes_is_rejected(sound, find, changes, message):
     item = find(sound, named_tasks(sound))
@@ -186,7 +186,7 @@ def test_a_mutant_of_the_sizes_is_rejected(sound, find, changes, message):
         check(changed(sound, item, **changes))
 
 
-def test_narrow_weights_are_held_by_the_place():
+def test_quantised_weights_are_held_by_the_place():
     """4 tiles of 4 stages lie in 8 places."""
     graph = open_model("llama-3.1-8b", None, weights=False, quantised="fp8").graph
     schedule = plan(graph, load_target("h200"), "bf16", Knobs(held_stages=12))
@@ -201,9 +201,9 @@ def test_narrow_weights_are_held_by_the_place():
 @pytest.mark.parametrize(
     ("copies", "ring", "in_turns"), [(1, 9, False), (2, 3, True), (4, 9, True), (3, 3, False), (5, 9, False)]
 )
-def test_feeders_take_turns_if_each_copy_has_one(graph, copies, ring, in_turns):
+def test_producers_take_turns_if_each_copy_has_one(graph, copies, ring, in_turns):
     schedule = plan(graph, load_target("h200"), "bf16", Knobs(copies_in_flight=copies, ring_stages=ring))
     assert schedule.stream.in_turns == in_turns == (f"feeders={copies}" in str(schedule))
     if copies > 1 and not in_turns:
-        with pytest.raises(kogen.ScheduleError, match="a turn has no feeder, or a feeder could miss"):
+        with pytest.raises(kogen.ScheduleError, match="a turn has no producer warp, or a producer warp could miss"):
             check(changed(schedule, schedule.stream, in_turns=True))

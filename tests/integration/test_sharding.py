@@ -24,10 +24,12 @@ RANKS = (2, 4, 8)
 
 def assert_same_logits(folder, arch, ids, counts=RANKS):
     model = open_model(folder, arch, weights=True)
-    expected = Interpreter(ids, model.files.read, lanes=model.graph.lanes).logits(model.graph)
+    expected = Interpreter(ids, model.files.read, model_lanes=model.graph.model_lanes).logits(model.graph)
     for ranks in counts:
         graph = shard(model.graph, ranks)
-        assert relative_error(Interpreter(ids, model.files.read, lanes=ranks).logits(graph), expected) < 1e-5, ranks
+        assert relative_error(Interpreter(ids, model.files.read, model_lanes=ranks).logits(graph), expected) < 1e-5, (
+            ranks
+        )
         assert all(layer.sent for layer in graph.layers)
         assert len(classify(graph)) == len(classify(model.graph))
 
@@ -66,7 +68,7 @@ def test_every_element_wise_operator(tmp_path):
     assert_same_logits(save_random(tmp_path, everything), everything, range(19))
 
 
-def test_what_lanes_share_is_dealt_to_them(tmp_path):
+def test_what_lanes_share_is_sharded_over_them(tmp_path):
     def forward(tokens, w, c):
         lanes = kg.Lanes(4)
 
@@ -103,10 +105,10 @@ def test_a_rank_has_its_share_of_the_matrices(shape):
         if label in {weight.label for weight in graph.weights if str(weight.encoding) == "mxfp4"}:
             groups = SHAPES[shape]["intermediate_size"] // 32
             return Fraction(math.ceil(groups / ranks), groups)
-        return Fraction(graph.lanes, ranks)
+        return Fraction(graph.model_lanes, ranks)
 
     graph = open_model(shape, None, False).graph
-    for ranks in RANKS if graph.lanes == 1 else [graph.lanes]:
+    for ranks in RANKS if graph.model_lanes == 1 else [graph.model_lanes]:
         expected = {label: count * part(label, ranks) for label, count in elements(graph).items()}
         assert elements(shard(graph, ranks)) == expected
 

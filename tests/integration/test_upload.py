@@ -50,8 +50,10 @@ def ranks_of(folder, tp, quantised=None):
     ("case", "twin", "quantised"),
     [("fp8-channels", 0, None), ("fp8-blocks", 0, None), ("mxfp4", 0, None), ("v3-fp8", 0, None), ("mxfp4", 1, "fp8")],
 )
-def test_each_rank_gets_its_shards_and_no_byte_is_read_to_be_dropped(narrow, monkeypatch, case, twin, quantised):
-    files, schedule, ranks = ranks_of(narrow(case)[twin], 8, quantised)
+def test_each_rank_gets_its_shards_and_no_byte_is_read_to_be_dropped(
+    tiny_quantised, monkeypatch, case, twin, quantised
+):
+    files, schedule, ranks = ranks_of(tiny_quantised(case)[twin], 8, quantised)
     reads, read, sizes = [], Entry.read, []
 
     def counted(entry, *place, **more):

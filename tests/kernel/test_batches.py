@@ -73,11 +73,11 @@ def test_a_cancelled_request_leaves_its_neighbours_as_they_were(engine, alone):
     assert running(engine) == 2 and engine._runner.memory.device.busy()
     joined = engine.generate([1, 2, 3], 3)
     for number in (0, 2):  # Beyond what they had when the others came and went.
-        made = len(engine._runner.launches.seats[0].job.made) if number == 0 else 0
+        made = len(engine._runner.launches.slots[0].job.made) if number == 0 else 0
         tokens[number] += take(streams[number], max(4, min(made, 40)))
     streams[0].close()
     tokens[2] += take(streams[2], 4)
-    assert running(engine) == 1 and not engine._runner.launches._wide
+    assert running(engine) == 1 and not engine._runner.launches._batched
     streams[2].close()
     assert not engine._runner.memory.device.busy()
     assert joined == alone.generate([1, 2, 3], 3)
@@ -85,7 +85,7 @@ def test_a_cancelled_request_leaves_its_neighbours_as_they_were(engine, alone):
 
 
 @quick_on("h200")
-def test_more_streams_than_seats_in_one_thread_give_way_and_resume(engine, alone):
+def test_more_streams_than_slots_in_one_thread_give_way_and_resume(engine, alone):
     streams = [engine.stream([20 + n], LONG, **SAMPLED) for n in range(4)]
     tokens = [take(stream, 1) for stream in streams]
     launches = engine._runner.memory.launches
@@ -125,7 +125,7 @@ def test_a_stream_that_nobody_reads_gives_way_to_another_thread(alone):
 
 
 @quick_on("h200")
-def test_each_conversation_finds_its_own_seat_again(engine):
+def test_each_conversation_finds_its_own_slot_again(engine):
     prompts = [[40, 41, 42, 43], [40, 51, 52, 53], [60, 61, 62, 63]]
     histories = [prompt + engine.generate(prompt, 3).token_ids for prompt in prompts]
     for history in histories:
@@ -172,7 +172,7 @@ def test_an_end_token_and_a_fault_end_one_request_alone(alone, tiny, machine, tm
 @pytest.mark.parametrize("batch", [2, pytest.param(8, marks=pytest.mark.full)])
 @quick_on("h200")
 def test_requests_on_both_sides_of_a_span(tiny, machine, batch):
-    """Beyond 256 positions attention is split over blocks, and each seat starts at another of them."""
+    """Beyond 256 positions attention is split over blocks, and each batch slot starts at another of them."""
     folder = tiny("mistral-long-window")
     prompts = [random_ids(folder, length, length) for length in (254, 3, 258, 61, 30, 270, 1, 149)[:batch]]
     with kogen.load(folder, batch=batch, **machine) as engine, kogen.load(folder, **machine) as alone:
@@ -185,7 +185,7 @@ def test_requests_on_both_sides_of_a_span(tiny, machine, batch):
 def test_a_lost_signal_fails_the_launch_and_the_engine_lives_on(alone, tiny, machine, plant):
     plant(r"publish\(channel\(b, LAYER0_GATE_UP", r"if (b.position != 3 || column != 9) \g<0>", batch=True)
     with kogen.load(tiny(MODEL), batch=2, **machine) as engine:
-        engine._runner.launches.kernels.batch.patience_s = 0.5
+        engine._runner.launches.kernels.batch.timeout_s = 0.5
         with pytest.raises(kogen.DeviceError, match=r"exchange layer0_gate_up in layer 0 at pass 3"):
             engine.generate_batch([[1], [2]], 9)
         assert engine.generate_batch([[1], [2]], 3) == [alone.generate([n], 3) for n in (1, 2)]

@@ -27,7 +27,7 @@ __device__ u32x4 load_words(i32x4, int, int, int) __asm("llvm.amdgcn.raw.buffer.
 __device__ void store_word(u32, i32x4, int, int, int) __asm("llvm.amdgcn.raw.buffer.store.i32");
 __device__ void store_words(u32x4, i32x4, int, int, int) __asm("llvm.amdgcn.raw.buffer.store.v4i32");
 constexpr int kNone = 0, kSc0 = 1, kNt = 2, kSc1 = 16;
-constexpr int kPoll = kSc1, kWidePoll = kSc1, kPublish = kSc1, kFirstWeight = kNt, kSecondWeight = kNt;
+constexpr int kPoll = kSc1, kPairPoll = kSc1, kPublish = kSc1, kFirstWeight = kNt, kSecondWeight = kNt;
 constexpr int kHostPoll = __HIP_MEMORY_SCOPE_SYSTEM, kHostPublish = __HIP_MEMORY_SCOPE_SYSTEM;
 // functions
 
@@ -39,7 +39,7 @@ extern "C" __global__ __launch_bounds__(512) void generate(i32x4 exchange, i32x4
   while (!__hip_atomic_load(host + threadIdx.x, __ATOMIC_RELAXED, kHostPoll)) {
     const u32x4 a = load_words(weights, at, x, kFirstWeight), b = load_words(weights, at + 8192, x, kSecondWeight);
     while (load_word(exchange, at, 0, kPoll) != x) asm volatile("" ::: "memory");
-    const u32x4 w = a ^ b ^ load_words(exchange, at, 64, kWidePoll);
+    const u32x4 w = a ^ b ^ load_words(exchange, at, 64, kPairPoll);
     const i16x4 low = (i16x4)u32x2{w.x, w.y}, high = (i16x4)u32x2{w.z, w.w};
     f32x4 sum = __builtin_amdgcn_mfma_f32_16x16x16bf16_1k(low, high, f32x4{}, 0, 0, 0);
     x = __builtin_amdgcn_update_dpp(0, __float_as_int(sum.x + sum.y), 0xb1, 0xf, 0xf, true);
@@ -64,7 +64,7 @@ def real():
 
 
 def check(source=SOURCE, warps=4, shared_bytes=4096, **target):
-    """Four feeder waves come on top of `warps`."""
+    """Four producer waves come on top of `warps`."""
     schedule = real().schedule
     schedule = replace(
         schedule,
@@ -110,7 +110,7 @@ def test_a_sound_kernel_passes_with_its_figures_and_listing():
 
 
 @pytest.mark.parametrize("bits", ["kNone", "kSc0", "kSc0 | kSc1", "kSc1 | kNt"])
-@pytest.mark.parametrize(("name", "kind"), [("kPoll", "loads"), ("kWidePoll", "loads"), ("kPublish", "stores")])
+@pytest.mark.parametrize(("name", "kind"), [("kPoll", "loads"), ("kPairPoll", "loads"), ("kPublish", "stores")])
 def test_other_cache_bits_than_sc1_fail(name, kind, bits):
     assert f"buffer {kind} that are n" in sole_fault(edited(f"{name} = kSc1", f"{name} = {bits}"))
 
@@ -249,13 +249,13 @@ REAL_FAULTS = [
     ("poll_word", "return gcn::clobber(), gcn::buffer_load_dword<kSc0>(from, 4 * at);", "neither polls"),
     ("poll", "return gcn::clobber(), gcn::buffer_load_dwordx4<0>(from, 4 * at);", "neither polls"),
     ("publish_word", "gcn::buffer_store_dword<0>(to, 4 * at, word), gcn::clobber();", "not publishes"),
-    ("publish_wide", "gcn::buffer_store_dwordx4<kSc0>(to, 4 * at, w), gcn::clobber();", "not publishes"),
+    ("publish_pairs", "gcn::buffer_store_dwordx4<kSc0>(to, 4 * at, w), gcn::clobber();", "not publishes"),
     ("poll", "return gcn::clobber(), gcn::buffer_load_dwordx4<kNt>(from, 4 * at);", "make poll that"),
     ("poll_word", "return gcn::clobber(), from[at];", "make poll_word that"),
     ("poll", "return gcn::clobber(), *(const Words*)(from + at);", "make poll that"),
     ("poll_host", "return gcn::clobber(), *from;", "make poll_host that"),
     PLAIN_STORE,
-    ("publish_wide", "*(Words*)(to + at) = w, gcn::clobber();", "make publish_wide that"),
+    ("publish_pairs", "*(Words*)(to + at) = w, gcn::clobber();", "make publish_pairs that"),
     ("publish_host", "*to = word;", "make publish_host that"),
     ("load_constant", 'gcn::Vector w; asm volatile("global_load_dwordx4 %0, %1, off" : "=v"(w) : "v"(from));'
                       "return {u32(opaque(w.x + 1)), w.y, w.z, w.w};", "before its s_waitcnt"),

@@ -13,7 +13,7 @@ from kogen.toolchain.check import sass
 from kogen.toolchain.check.accessors import find_accessors
 from kogen.toolchain.kernels import compile_kernel, compile_source
 
-ACCESSORS = ("poll_word", "poll", "poll_wide", "poll_host", "publish_word", "publish_wide", "publish_host")
+ACCESSORS = ("poll_word", "poll", "poll_pairs", "poll_host", "publish_word", "publish_pairs", "publish_host")
 SMALL = """
 #define DEVICE __device__ __forceinline__
 typedef unsigned u32;
@@ -126,7 +126,7 @@ def test_a_call_fails(built):
     assert "triple" in sole_fault(source, built.schedule)
 
 
-def test_a_bulk_copy_that_nothing_waits_for_fails(built):
+def test_a_tma_copy_that_nothing_waits_for_fails(built):
     copy = "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0+16], [%1], 64, [%0];"
     assert "UBLKCP" in sole_fault(planted(f'asm volatile("{copy}" :: "r"(address), "l"(data));'), built.schedule)
 

@@ -86,8 +86,8 @@ SHARED_EXPERTS = [
 
 
 @pytest.mark.parametrize(("case", "options"), cases(SHARED_EXPERTS, quick=[("mixtral", {"tp": 2})]), ids=str)
-def test_ranks_with_experts_that_share_a_gpu_do_not_spill(tiny, narrow, case, options):
-    folder = narrow(case)[0] if case.startswith("fp8") else tiny(case)
+def test_ranks_with_experts_that_share_a_gpu_do_not_spill(tiny, tiny_quantised, case, options):
+    folder = tiny_quantised(case)[0] if case.startswith("fp8") else tiny(case)
     assert kogen.build(folder, "h200", shared_gpu=True, **options).resources.spill_bytes == 0
 
 

@@ -46,8 +46,8 @@ def test_run_with_ids_on_random_weights_says_so(tiny, device):
 
 
 def test_chat_reuses_the_cache_between_turns(talker, device, monkeypatch):
-    reused, seat = [], Launches.seat
-    monkeypatch.setattr(Launches, "seat", lambda self, *given: (seat(self, *given), reused.append(self.reused)))
+    reused, admit = [], Launches.admit
+    monkeypatch.setattr(Launches, "admit", lambda self, *given: (admit(self, *given), reused.append(self.reused)))
     result = invoke("chat", talker, "--max-tokens", 2, "--device", device, input="hello\n\nagain\n/reset\nother\n")
     assert result.exit_code == 0
     assert reused[0] == 0 and reused[1] >= len("_u:hello;a:") and reused[2] == len("_u:")

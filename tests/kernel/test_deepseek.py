@@ -1,10 +1,10 @@
-"""Latent attention, summaries, selection and hyper-connections, against transformers."""
+"""MLA, compressed KV, the indexer and hyper-connections, against transformers."""
 
 import numpy as np
 import pytest
 from checkpoints import DEEPSEEK_CASES, copy_with, edit_tensors, random_ids, routed_accuracy, save_checkpoint
 from combinations import on_machines
-from engines import dealt, tireless
+from engines import sharded, tireless
 
 import kogen
 from kogen.bench.accuracy import judge, transformers_reference
@@ -23,7 +23,7 @@ SAMPLED = {"temperature": 1.0, "seed": 4}
 def test_matches_transformers_across_windows_groups_and_the_first_choice(tiny, machine, case, tp):
     folder = tiny(case)
     ids = random_ids(folder, 21)
-    with kogen.load(folder, **(dealt(machine, tp) if tp > 1 else machine)) as engine:
+    with kogen.load(folder, **(sharded(machine, tp) if tp > 1 else machine)) as engine:
         result = routed_accuracy(engine, folder, ids)
     assert result.passed, result
 

@@ -34,7 +34,7 @@ def test_it_gives_the_bits_of_the_default_stream(tiny, device, knobs):
     np.testing.assert_array_equal(logits, logits_of(folder, ids, device))
 
 
-def test_feeders_with_few_registers_share_a_stage(tiny, tmp_path):
+def test_producers_with_few_registers_share_a_stage(tiny, tmp_path):
     text = (TARGETS / "a100.yaml").read_text()
     (tmp_path / "few.yaml").write_text(text.replace("max_registers_per_thread: 255", "max_registers_per_thread: 128"))
     folder = tiny("llama-several-stages")
@@ -47,8 +47,8 @@ def test_feeders_with_few_registers_share_a_stage(tiny, tmp_path):
     assert accuracy(logits_of(folder, [1, 2, 3], "sim", tmp_path / "few.yaml"), folder, [1, 2, 3]).passed
 
 
-OVERWRITTEN = (r"slot.pass \* kWarps\)", "slot.pass * kWarps - 1)")
-NOT_YET_STORED = (r"\(slot.pass \+ 1\) \* kStageWarps", "slot.pass")
+OVERWRITTEN = (r"state.pass \* kWarps\)", "state.pass * kWarps - 1)")
+NOT_YET_STORED = (r"\(state.pass \+ 1\) \* kStageWarps", "state.pass")
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""`bench`, `profile` and `tune` with experts and narrow weights. No time here is a GPU's."""
+"""`bench`, `profile` and `tune` with experts and quantised weights. No time here is a GPU's."""
 
 import json
 from pathlib import Path
@@ -81,11 +81,11 @@ def test_random_weights_route_as_chance_would_in_a_deep_model(bench, tmp_path, m
 @pytest.mark.parametrize(
     "case", ["mxfp4", *(pytest.param(case, marks=pytest.mark.full) for case in ("fp8-blocks", "mxfp4-several-stages"))]
 )
-def test_a_profile_has_the_route_and_the_experts(narrow, device, tmp_path, monkeypatch, case):
+def test_a_profile_has_the_route_and_the_experts(tiny_quantised, device, tmp_path, monkeypatch, case):
     monkeypatch.setattr(profiling, "require_gpu", lambda *_: None)
     monkeypatch.setattr(measurement, "PLAIN_TOKENS", 1)
     words = ("--weights", "fp8", "--device", device, "--position", 2, "-o", tmp_path, "--json")
-    marked = json.loads(invoke("profile", narrow(case)[0] / "config.json", *words).stdout)["with_marks"]
+    marked = json.loads(invoke("profile", tiny_quantised(case)[0] / "config.json", *words).stdout)["with_marks"]
     tasks = {task["task"]: task for task in marked["tasks"]}
     assert tasks["route"]["us"] > 0 and tasks["down_proj"]["us_by_phase"]["multiply"] > 0
     assert sum(task["us"] for task in marked["tasks"]) == pytest.approx(marked["us_per_token"])

@@ -10,8 +10,8 @@ import torch
 from caches import assert_same_cache
 from checkpoints import EXPERT_CASES, accuracy, copy_with, edit_tensors, random_ids, routed_accuracy
 from combinations import on_machines
-from engines import choices, dealt
-from narrow_checkpoints import save_tensors
+from engines import choices, sharded
+from quantised_checkpoints import save_tensors
 
 import kogen
 import kogen.dsl as kg
@@ -41,7 +41,7 @@ def edited(tiny, tmp_path):
 def test_matches_transformers_across_the_windows_edge(tiny, machine, case, tp):
     folder = tiny(case)
     ids = random_ids(folder, 12)
-    with kogen.load(folder, **(dealt(machine, tp) if tp > 1 else machine)) as engine:
+    with kogen.load(folder, **(sharded(machine, tp) if tp > 1 else machine)) as engine:
         result = routed_accuracy(engine, folder, ids)
         reply = engine.generate(ids[:3], 3).token_ids
         assert reply == engine.logits(ids[:3] + reply[:-1])[2:].argmax(axis=1).tolist()
@@ -179,7 +179,7 @@ def test_a_pass_reads_each_chosen_expert_once_and_no_other(edited, machine, plan
     quick=[("mi300x", "qwen3-moe", 1)],
 )
 def test_batches_and_lookup_give_the_tokens_of_a_request_alone(tiny, machine, case, tp):
-    folder, where = tiny(case), dealt(machine, tp) if tp > 1 else machine
+    folder, where = tiny(case), sharded(machine, tp) if tp > 1 else machine
     prompts = [random_ids(folder, length, length) for length in (3, 1, 6)]
     with kogen.load(folder, **where) as alone, kogen.load(folder, batch=3, speculate="lookup", **where) as engine:
         replies = engine.generate_batch(prompts, 3, **SAMPLED)
@@ -276,7 +276,7 @@ def grouped(tmp_path_factory):
 @on_machines(["rows", "tp"], [(1, 1), (8, 1), (1, 2)], quick=[("h200", 1, 1), ("mi300x", 8, 1)])
 def test_groups_and_hashes_choose_as_the_interpreter_does(grouped, machine, rows, tp):
     (folder, table), ids = grouped, list(range(TOKENS))
-    where = {**dealt(machine, tp), "knobs": {"rows": rows, "blocks": 3}}
+    where = {**sharded(machine, tp), "knobs": {"rows": rows, "blocks": 3}}
     with kogen.load(folder, arch=grouped_then_hashed, **where) as engine:
         model, traced = engine._model, trace(engine._model.graph, engine._runner, ids)
     exact, rounded = (Interpreter(ids, model.files.read, storage) for storage in (np.float32, ml_dtypes.bfloat16))

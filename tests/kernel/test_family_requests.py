@@ -14,8 +14,8 @@ POISONED = 60
 
 @pytest.mark.full
 @pytest.mark.parametrize("case", CASES)
-def test_edges_histories_seeds_end_tokens_and_nan(tiny, narrow, tmp_path, machine, case):
-    sound = narrow(case)[0] if "fp" in case else tiny(case)
+def test_edges_histories_seeds_end_tokens_and_nan(tiny, tiny_quantised, tmp_path, machine, case):
+    sound = tiny_quantised(case)[0] if "fp" in case else tiny(case)
     with kogen.load(sound, **machine, context=8) as engine:
         first = engine.generate([1, 2, 9], 5, **SAMPLED)
         for length in (0, 8, 9):

@@ -17,7 +17,7 @@ def test_a_lost_signal_names_the_wait_and_the_engine_lives_on(tiny, device, plan
         expected = sound.generate([1, 2], 4, **options).token_ids
     plant(r"publish\(channel\(b, GATE_UP", r"if (b.position != 5 || b.region != 2 || column != 9) \g<0>")
     with kogen.load(tiny("llama"), device=device) as engine:
-        engine._runner.resident.patience_s = 0.5
+        engine._runner.resident.timeout_s = 0.5
         received = []
         with pytest.raises(kogen.DeviceError, match=r"block 0 .* exchange gate_up in layer 1 at position 5"):
             received.extend(piece.token_ids[0] for piece in engine.stream([1, 2], 50, **options))
@@ -28,7 +28,7 @@ def test_a_lost_signal_names_the_wait_and_the_engine_lives_on(tiny, device, plan
 def test_a_starved_ring_times_out(tiny, device, plant):
     plant(r"!has_weights\(b\)", r"\g<0> || b.index == 1")
     with kogen.load(tiny("llama"), device=device) as engine:
-        engine._runner.resident.patience_s = 0.5
+        engine._runner.resident.timeout_s = 0.5
         with pytest.raises(kogen.DeviceError, match=r"gave up after 0.5 s"):
             engine.generate([1, 2])
 
@@ -73,7 +73,7 @@ def assert_reported(folder, message, **options):
     ids=[
         "barrier left short",
         "warp diverges",
-        "stage freed without a fence",
+        "stage marked empty without a fence",
         "copies not drained",
         "write out of bounds",
     ],
@@ -83,7 +83,7 @@ def test_the_simulator_reports(tiny, plant, pattern, replacement, message):
     assert_reported(tiny("llama"), message)
 
 
-def test_the_simulator_reports_a_feeder_in_turns_that_leaves_before_its_copy(tiny, plant):
+def test_the_simulator_reports_a_producer_in_turns_that_leaves_before_its_copy(tiny, plant):
     plant(r"if \(in_flight\) await_copy\(b, last\);\n\}", "}")
     # In a longer ring, all that precedes the route lands early.
     assert_reported(tiny("mixtral"), "copy still in flight", knobs={"ring_stages": 3, "copies_in_flight": 2})
@@ -92,7 +92,7 @@ def test_the_simulator_reports_a_feeder_in_turns_that_leaves_before_its_copy(tin
 @pytest.mark.parametrize(
     ("pattern", "replacement"),
     [
-        (r"await_landings<kCount>\(b, b.next_stage\);", r"if (b.lane < 31) \g<0>"),
+        (r"await_full<kCount>\(b, b.next_stage\);", r"if (b.lane < 31) \g<0>"),
         (r"stale \|= x.words", r"if (i == 0) \g<0>"),
         (r" & stored.at\[j\]\)", " & ~made.at[j])"),
     ],

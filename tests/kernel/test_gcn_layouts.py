@@ -62,14 +62,14 @@ def test_cross_lane_instructions_read_the_documented_lanes():
     assert dict(zip(cases, found.T[1:].tolist(), strict=True)) == {call: x.tolist() for call, x in cases.items()}
 
 
-@pytest.mark.parametrize(("name", "narrow"), [("bf16", ml_dtypes.bfloat16), ("fp16", np.float16)])
-def test_mfma_has_the_documented_layout(name, narrow):
+@pytest.mark.parametrize(("name", "type16"), [("bf16", ml_dtypes.bfloat16), ("fp16", np.float16)])
+def test_mfma_has_the_documented_layout(name, type16):
     m = n = depth = 16
     blocks, height = 1, 4
     k_l = depth // (64 // (m * blocks))
     m_i = 64 // math.ceil(64 / (n * m // height)) // n
     a, b, c = np.random.default_rng(0).integers(-9, 10, (3, 16, 16))
-    inputs, sums, expected = np.zeros((64, 2, 4), narrow), np.zeros((64, 4), np.float32), np.zeros((64, 4), np.float32)
+    inputs, sums, expected = np.zeros((64, 2, 4), type16), np.zeros((64, 4), np.float32), np.zeros((64, 4), np.float32)
     for i, k in np.ndindex(m, depth):
         inputs[i + m * blocks * (k // k_l), :, k % k_l] = a[i, k], b[k, i]
     for i, j in np.ndindex(m, n):
@@ -77,7 +77,7 @@ def test_mfma_has_the_documented_layout(name, narrow):
         sums[place], expected[place] = c[i, j], (a @ b + c)[i, j]
     body = (
         "gcn::Floats& c = *(gcn::Floats*)(at + 4);"
-        f"c = gcn::mfma_16x16x16<Narrow::{name}>(((u64*)at)[0], ((u64*)at)[1], c);"
+        f"c = gcn::mfma_16x16x16<Type16::{name}>(((u64*)at)[0], ((u64*)at)[1], c);"
     )
     found = run_wave(body, np.hstack([inputs.reshape(64, 8).view(np.uint32), sums.view(np.uint32)]))
     np.testing.assert_array_equal(found[:, 4:].view(np.float32), expected)

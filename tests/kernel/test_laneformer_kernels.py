@@ -8,7 +8,7 @@ import pytest
 from builds import invoke
 from checkpoints import accuracy, random_ids, save_checkpoint
 from combinations import quick_on
-from engines import dealt
+from engines import sharded
 from laneformers import OPTIONS, laneformer_from_llama, laneformer_logits, save_laneformer
 from runners import open_runner
 
@@ -23,13 +23,13 @@ MANY_WINDOWS = {"num_hidden_layers": 9, "sliding_window": 5, "swa_layers": [0, 2
 
 def load(folder, machine, tp, **options):
     return kogen.load(
-        folder, **{**dealt(machine, tp), "knobs": {"blocks": 2} if machine["device"] == "sim" else {}}, **options
+        folder, **{**sharded(machine, tp), "knobs": {"blocks": 2} if machine["device"] == "sim" else {}}, **options
     )
 
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    """It has enough layers to use each slot of a link twice, and windows in a table."""
+    """It has enough layers to use each buffer of a link twice, and windows in a table."""
     return save_laneformer(tmp_path_factory.mktemp("laneformer"), **MANY_WINDOWS)
 
 
@@ -91,17 +91,17 @@ def test_verify_passes_with_prefill_a_batch_and_drafts(folder, machine):
 
 @pytest.mark.full
 def test_a_wrong_delay_in_the_kernel_fails_the_rule(folder, plant):
-    plant(r"(sum_ranks<false>\(b, round_of\(b, \w+), 2", r"\1, 1")
+    plant(r"(all_reduce<false>\(b, round_of\(b, \w+), 2", r"\1, 1")
     ids = random_ids(folder, TOKENS)
     with load(folder, {"device": "sim"}, 2) as engine:
         assert not judge(engine.logits(ids), *laneformer_logits(folder, ids)).passed
 
 
 @pytest.mark.full
-def test_ranks_drift_far_enough_in_the_simulator_to_need_their_slots(folder, plant):
-    plant(r"region % link.slots", "region % 3 % link.slots")
+def test_ranks_drift_far_enough_in_the_simulator_to_need_their_buffers(folder, plant):
+    plant(r"region % link.buffers", "region % 3 % link.buffers")
     with load(folder, {"device": "sim", "simulation": kogen.Simulation(seed=1)}, 8) as engine:
-        engine._runner.resident.patience_s = 0.5
+        engine._runner.resident.timeout_s = 0.5
         with pytest.raises(kogen.DeviceError, match="waited for link"):
             engine.logits(random_ids(folder, 40))
 

@@ -56,7 +56,7 @@ def test_every_element_wise_operator(tmp_path, device, knobs):
         run_together(runner, [job := Job(ids[:5], 6, Sampling(), ())])
         assert job.tokens[5:] == [logits[4].argmax()]
         assert verify(model, runner, 19).first_difference is None
-    narrow = {name: weight.bfloat16() for name, weight in weights.items()}
-    assert judge(logits, everything_in_torch(ids, weights), everything_in_torch(ids, narrow)).passed
+    in_bf16 = {name: weight.bfloat16() for name, weight in weights.items()}
+    assert judge(logits, everything_in_torch(ids, weights), everything_in_torch(ids, in_bf16)).passed
     assert weights["0.skip"].std() == pytest.approx(1100**-0.5, rel=0.02)
     assert not torch.equal(weights["0.skip"], weights["1.skip"])

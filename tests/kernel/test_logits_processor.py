@@ -7,7 +7,7 @@ import pytest
 import torch
 import transformers
 from checkpoints import copy_with, edit_tensors, save_checkpoint
-from engines import dealt, tireless
+from engines import sharded, tireless
 from noise import gumbel
 from transformers import generation
 
@@ -33,12 +33,19 @@ SETTINGS = [
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     return save_checkpoint(
-        tmp_path_factory.mktemp("wide"), "llama", hidden_size=16, num_hidden_layers=1, vocab_size=VOCABULARY
+        tmp_path_factory.mktemp("vocabulary"), "llama", hidden_size=16, num_hidden_layers=1, vocab_size=VOCABULARY
     )
 
 
 def load(folder, device, **options):
-    return kogen.load(folder, device=device, knobs={"blocks": 3, "warps": 4}, context=64, simulation=kogen.Simulation(seed=2), **options)
+    return kogen.load(
+        folder,
+        device=device,
+        knobs={"blocks": 3, "warps": 4},
+        context=64,
+        simulation=kogen.Simulation(seed=2),
+        **options,
+    )
 
 
 @pytest.fixture(scope="module")
@@ -97,11 +104,13 @@ def test_a_reply_that_gives_way_goes_on_with_its_counts(engine):
 
 @pytest.mark.parametrize("drafter", ["lookup", "model"])
 def test_neighbours_and_drafts_change_no_reply(engine, folder, device, drafter):
-    requests = [kogen.Request(PROMPT, 14, seed=7, **settings) for settings in [{}, *SETTINGS[:4], SETTINGS[7], SETTINGS[10]]]
+    requests = [
+        kogen.Request(PROMPT, 14, seed=7, **settings) for settings in [{}, *SETTINGS[:4], SETTINGS[7], SETTINGS[10]]
+    ]
     alone = [engine.generate_batch([request])[0] for request in requests]
     drafts = {"speculate": "lookup", "draft_tokens": 3} if drafter == "lookup" else {"draft": folder}
-    with load(folder, device, batch=2, **drafts) as wide:
-        together = tireless(wide).generate_batch(requests)
+    with load(folder, device, batch=2, **drafts) as batched:
+        together = tireless(batched).generate_batch(requests)
     assert together == alone
     penalised = together[1:5]
     assert sum(reply.accepted for reply in penalised) > 0
@@ -114,7 +123,7 @@ def test_neighbours_and_drafts_change_no_reply(engine, folder, device, drafter):
 @pytest.mark.parametrize("target", [pytest.param(None, marks=pytest.mark.full), "mi300x"])
 def test_ranks_process_their_own_logits(folder, device, target):
     machine = {"device": device, "target": target if device == "sim" else None}
-    with kogen.load(folder, **dealt(machine, 2)) as ranks:
+    with kogen.load(folder, **sharded(machine, 2)) as ranks:
         for settings in (SETTINGS[0], SETTINGS[3], SETTINGS[7]):
             tokens = PROMPT + ranks.generate(PROMPT, 12, seed=7, **settings).token_ids
             logits = ranks.logits(tokens)
@@ -136,7 +145,7 @@ def with_settings(folder, target, **settings):
 
 
 def transformers_reply(folder, logits):
-    """That of `generate`, as it reads the checkpoint's settings. It gets the kernel's logits, so no near-tie matters."""
+    """That of `generate`, as it reads the checkpoint's settings. It gets the kernel's logits, so no tie matters."""
 
     def replace_logits(module, arguments, output):
         output.logits[0, -1] = torch.from_numpy(logits[output.past_key_values.get_seq_length() - 1])

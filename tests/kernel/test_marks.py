@@ -55,6 +55,6 @@ def test_counters_change_no_bit(tiny, device, rows):
 def test_readers_wait_for_the_counter(tiny, device, plant):
     plant(r"if \(b.thread == 0\) count_up", "if (b.thread == 0 && b.index) count_up")
     with kogen.load(tiny("llama"), device=device, knobs={"exchange": "counter"}) as engine:
-        engine._runner.resident.patience_s = 0.5
-        with pytest.raises(kogen.DeviceError, match="waited for exchange carry"):
+        engine._runner.resident.timeout_s = 0.5
+        with pytest.raises(kogen.DeviceError, match="waited for exchange residual"):
             engine.generate([1], 2)

@@ -20,8 +20,8 @@ def test_the_logits_are_those_of_peft(tiny, tmp_path, device, tp):
 
 
 @pytest.mark.full
-def test_merged_weights_are_quantised_on_each_rank(narrow, tmp_path, device):
-    base = narrow("fp8-channels")[1]
+def test_merged_weights_are_quantised_on_each_rank(tiny_quantised, tmp_path, device):
+    base = tiny_quantised("fp8-channels")[1]
     adapter, ids = save_adapter(tmp_path, base, target_modules="all-linear"), random_ids(base, 12)
     with kogen.load(adapter, device=device, tp=2, shared_gpu=device != "sim", weights="fp8") as engine:
         logits, rounded = engine.logits(ids), meaning_logits(engine._model, ids)

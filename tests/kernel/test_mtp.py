@@ -6,7 +6,7 @@ import torch
 import transformers
 from checkpoints import DEEPSEEK_CASES, copy_with, edit_tensors, random_ids, save_checkpoint
 from combinations import on_machines
-from engines import SAMPLINGS, dealt, tireless
+from engines import SAMPLINGS, sharded, tireless
 from transformers.modeling_layers import MtpModel
 
 import kogen
@@ -68,20 +68,20 @@ def drafts_accuracy(engine, folder):
 
 @on_machines(["tp"], [(1,), (2,)], quick=[("h200", 1)])
 def test_drafts_are_those_of_transformers_also_after_rejections(folder, machine, tp):
-    with kogen.load(folder, speculate="mtp", **(dealt(machine, tp) if tp > 1 else machine)) as engine:
+    with kogen.load(folder, speculate="mtp", **(sharded(machine, tp) if tp > 1 else machine)) as engine:
         result = drafts_accuracy(engine, folder)
     assert result.passed, result
 
 
 @on_machines([], [()])
-def test_a_layer_in_fp8_drafts_as_transformers_does(narrow, machine, tmp_path):
+def test_a_layer_in_fp8_drafts_as_transformers_does(tiny_quantised, machine, tmp_path):
     def add(tensors):
         for name in [name for name in tensors if ".layers.1." in name]:
             tensors[name.replace("model.layers.1", LAYER)] = tensors[name].clone()
         add_joint(tensors, len(tensors["model.norm.weight"]))
 
     every = {"num_experts_per_tok": DEEPSEEK_CASES["deepseek-v3"]["n_routed_experts"], "n_group": 1, "topk_group": 1}
-    stored, twin = (edit_tensors(copy_with(one, tmp_path / one.name, **every), add) for one in narrow("v3-fp8"))
+    stored, twin = (edit_tensors(copy_with(one, tmp_path / one.name, **every), add) for one in tiny_quantised("v3-fp8"))
     with kogen.load(stored, speculate="mtp", **machine) as engine:
         assert "fp8_blocks" in str(engine._runner.launches.kernels.batch.schedule.draft)
         result = drafts_accuracy(engine, twin)

@@ -10,7 +10,7 @@ import pytest
 from architectures import hashed, unusual
 from builds import with_fault
 from checkpoints import CASES, EXAMPLES, EXPERT_CASES, SMOL, save_checkpoint
-from narrow_checkpoints import NARROW_CASES
+from quantised_checkpoints import QUANTISED_CASES
 
 import kogen
 from kogen.compiler.pipeline import render
@@ -62,9 +62,9 @@ def test_odd_sizes_pass_the_binary_check(tiny, case, target):
 
 @pytest.mark.full
 @pytest.mark.parametrize("target", VENDORS)
-@pytest.mark.parametrize("case", NARROW_CASES)
-def test_narrow_weights_pass_the_binary_check(narrow, case, target):
-    assert kogen.build(narrow(case)[0], target, prefill=True).resources.spill_bytes == 0
+@pytest.mark.parametrize("case", QUANTISED_CASES)
+def test_quantised_weights_pass_the_binary_check(tiny_quantised, case, target):
+    assert kogen.build(tiny_quantised(case)[0], target, prefill=True).resources.spill_bytes == 0
 
 
 @pytest.mark.full
@@ -116,13 +116,13 @@ def test_the_simulated_mma_is_right_under_the_decode_kernels_sequence():
     """That sequence is known to work on the card, so this ties the simulator's layout to the hardware's."""
     target = load_target("h200")
     sequence = (TEMPLATES / "isa/ptx/inner_product.j2").read_text()
-    sequence, count = re.subn(r"(?s)template <Narrow kType> DEVICE void mma.*?\n}\n", "", sequence)
+    sequence, count = re.subn(r"(?s)template <Type16 kType> DEVICE void mma.*?\n}\n", "", sequence)
     assert count == 1
     source = f"""{render_support("sim", target)}
         {(TEMPLATES / "isa/sim/ptx_prefill.j2").read_text()}
         namespace card {{ {sequence} }}
         struct Argument {{ Words* words; }};
-        template <Narrow kType> void multiply(Words* at) {{
+        template <Type16 kType> void multiply(Words* at) {{
           Words x;
           for (int pair = 0; pair < 4; ++pair) x.at[card::operand_word(pair)] = at[0].at[pair];
           card::Dots dots{{}};
@@ -130,12 +130,12 @@ def test_the_simulated_mma_is_right_under_the_decode_kernels_sequence():
           *(Products*)at = card::finish(dots);
         }}
         KERNEL(warp, 32, Argument) {{
-          multiply<Narrow::bf16>(launch.words + 2 * thread_index());
-          multiply<Narrow::fp16>(launch.words + 2 * (32 + thread_index()));
+          multiply<Type16::bf16>(launch.words + 2 * thread_index());
+          multiply<Type16::fp16>(launch.words + 2 * (32 + thread_index()));
         }}"""
     x, w = np.random.default_rng(0).integers(-9, 10, (2, 8, 32))
     lanes = np.hstack([x.reshape(32, 8), w.reshape(32, 8)])
-    words = np.stack([lanes.astype(narrow).view(np.uint32) for narrow in (ml_dtypes.bfloat16, np.float16)])
+    words = np.stack([lanes.astype(type16).view(np.uint32) for type16 in (ml_dtypes.bfloat16, np.float16)])
     with closing(SimulatedDevice(target, kogen.Simulation(seed=1))) as device:
         address = device.allocate(words.nbytes)
         device.upload(address, words)

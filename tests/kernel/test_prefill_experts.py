@@ -1,4 +1,4 @@
-"""Prefill of experts, sinks and narrow weights. The references follow its choices, as they do the decode kernel's."""
+"""Prefill of experts, sinks and quantised weights. The references follow its choices of experts."""
 
 from __future__ import annotations
 
@@ -13,9 +13,9 @@ from builds import invoke, with_fault
 from caches import assert_same_cache
 from checkpoints import EXPERT_CASES, ODD, copy_with, edit_tensors, random_ids, save_checkpoint
 from combinations import cases
-from engines import dealt
-from narrow_checkpoints import NARROW_CASES
-from prefill_rig import assert_cuts_change_no_bit, load
+from engines import sharded
+from prefill_harness import assert_cuts_change_no_bit, load
+from quantised_checkpoints import QUANTISED_CASES
 from runners import open_runner
 
 import kogen
@@ -43,7 +43,7 @@ def short_chunks(monkeypatch):
 
 def prefilling(model, device, tp=1, **options):
     machine = {"device": device, "simulation": kogen.Simulation(seed=1)}
-    return kogen.load(model, context=320, prefill=True, **(dealt(machine, tp) if tp > 1 else machine), **options)
+    return kogen.load(model, context=320, prefill=True, **(sharded(machine, tp) if tp > 1 else machine), **options)
 
 
 def judged(engine, folder, prompt=PROMPT):
@@ -68,22 +68,22 @@ def test_families_match_transformers(tiny, device, case, tp):
         assert_matches(engine, tiny(case))
 
 
-def narrow_cases():
-    for case in (case for case, (sizes, *_) in NARROW_CASES.items() if sizes.get("num_hidden_layers") != 1):
+def quantised_cases():
+    for case in (case for case, (sizes, *_) in QUANTISED_CASES.items() if sizes.get("num_hidden_layers") != 1):
         yield pytest.param(case, 1, marks=() if case == "mxfp4" else pytest.mark.full)
         yield pytest.param(case, 2, marks=pytest.mark.full)
 
 
-@pytest.mark.parametrize(("case", "tp"), list(narrow_cases()))
-def test_narrow_weights_match_their_dequantised_twins(narrow, device, case, tp):
-    folder, twin = narrow(case)
+@pytest.mark.parametrize(("case", "tp"), list(quantised_cases()))
+def test_quantised_weights_match_their_dequantised_twins(tiny_quantised, device, case, tp):
+    folder, twin = tiny_quantised(case)
     with prefilling(folder, device, tp) as engine:
         assert "encoding=" in str(engine._runner.launches.kernels.prefills[0].prefill)
         assert_matches(engine, twin)
 
 
-def test_fp8_experts_on_two_ranks_of_the_mi300x_source(narrow):
-    folder, twin = narrow("fp8-blocks")
+def test_fp8_experts_on_two_ranks_of_the_mi300x_source(tiny_quantised):
+    folder, twin = tiny_quantised("fp8-blocks")
     with prefilling(folder, "sim", 2, target="mi300x") as engine:
         assert_matches(engine, twin, prompt=17)
 
@@ -158,7 +158,7 @@ def test_experts_with_more_picks_than_a_tile(tmp_path, device, monkeypatch, expe
 
 @pytest.mark.full
 @pytest.mark.parametrize("size", [31, 32, 33, 64, 65, 127, 128, 129, 257])
-def test_experts_at_the_edge_of_a_patch_a_step_and_a_strip(tmp_path, device, size):
+def test_experts_at_the_edge_of_an_mma_tile_a_step_and_a_strip(tmp_path, device, size):
     sizes = {"hidden_size": size, "intermediate_size": size, "head_dim": 8, "num_local_experts": 3}
     folder = save_checkpoint(tmp_path, "mixtral", **sizes)
     with prefilling(folder, device) as engine:
@@ -166,20 +166,20 @@ def test_experts_at_the_edge_of_a_patch_a_step_and_a_strip(tmp_path, device, siz
 
 
 @pytest.mark.full
-def test_cuts_change_no_bit(narrow, device):
-    folder, _ = narrow("mxfp4")
-    with load(folder, device) as rig:
-        assert_cuts_change_no_bit(rig, random_ids(folder, 70), (1, 34, 63))
+def test_cuts_change_no_bit(tiny_quantised, device):
+    folder, _ = tiny_quantised("mxfp4")
+    with load(folder, device) as harness:
+        assert_cuts_change_no_bit(harness, random_ids(folder, 70), (1, 34, 63))
 
 
 @pytest.mark.full
-def test_seats_are_prefilled_alike(tiny, device):
+def test_slots_are_prefilled_alike(tiny, device):
     folder = tiny("gpt-oss")
     prompts = [random_ids(folder, length, length) for length in (30, 19)]
-    with prefilling(folder, device, batch=2) as wide, prefilling(folder, device) as single:
-        replies = wide.generate_batch(prompts, 3)
+    with prefilling(folder, device, batch=2) as batched, prefilling(folder, device) as single:
+        replies = batched.generate_batch(prompts, 3)
         assert replies == [single.generate(prompt, 3) for prompt in prompts]
-        assert_same_cache(wide, single, prompts[-1] + replies[-1].token_ids[:-1])
+        assert_same_cache(batched, single, prompts[-1] + replies[-1].token_ids[:-1])
 
 
 @pytest.mark.full
@@ -187,19 +187,19 @@ def test_only_the_picked_experts_count(tiny, device):
     """The others' weights are NaN in the second pass."""
     folder = tiny("qwen3-moe")
     ids = random_ids(folder, 5)
-    with load(folder, device) as rig:
-        with rig.prefiller.recording() as record:
-            rig.read(ids)
-        before, rank = rig.cache(), rig.runner.memory.ranks[0]
+    with load(folder, device) as harness:
+        with harness.prefiller.recording() as record:
+            harness.read(ids)
+        before, rank = harness.cache(), harness.runner.memory.ranks[0]
         picked = {int(e) for (_, value), (found,) in record.items() if value.name == "route" for e in found.flat}
         spoilt = 0
-        for placed in placements(rig.plan.schedule):
+        for placed in placements(harness.plan.schedule):
             if (weight := placed.weights[0]).experts and weight.expert not in picked:
-                rig.device.upload(rank.weights.address + placed.offset, np.full(placed.size, 0xFF, np.uint8))
+                harness.device.upload(rank.weights.address + placed.offset, np.full(placed.size, 0xFF, np.uint8))
                 spoilt += 1
-        rig.forget()
-        rig.read(ids)
-        np.testing.assert_array_equal(rig.cache(), before)
+        harness.forget()
+        harness.read(ids)
+        np.testing.assert_array_equal(harness.cache(), before)
     assert spoilt >= 2 * 2 * (70 - len(ids) * 4)
 
 
@@ -231,8 +231,8 @@ def test_an_unknown_operator_leaves_prompts_to_the_decode_kernel(tiny, monkeypat
 
 FAULTS = {
     "no sinks": (r"add_sink\(Task::sink\(b, head\)", "add_sink(-INFINITE"),
-    "another slot's weight": (r"\[pick % kChosen\]", "[0]"),
-    "one expert's bias": (r"experts\[slot\] \* pitch", "0"),
+    "another choice's weight": (r"\[pick % kChosen\]", "[0]"),
+    "one expert's bias": (r"experts\[choice\] \* pitch", "0"),
     "another token's operand": (r"own : own / T::kChosen", "own : 0"),
     "a scale of another fragment": (r"8 \* \(fragment \+ n\)", "8 * n"),
     "rows that are not swapped back": (r" \^ swizzle\(kLaneRows \* group_of\(b.lane\)\)", ""),
@@ -247,8 +247,8 @@ def plant_in_prefill(monkeypatch, pattern, replacement):
 
 @pytest.mark.full
 @pytest.mark.parametrize("fault", FAULTS)
-def test_a_planted_fault_fails_the_accuracy_rule(narrow, monkeypatch, fault):
-    folder, twin = narrow("mxfp4")
+def test_a_planted_fault_fails_the_accuracy_rule(tiny_quantised, monkeypatch, fault):
+    folder, twin = tiny_quantised("mxfp4")
     plant_in_prefill(monkeypatch, *FAULTS[fault])
     with prefilling(folder, "sim") as engine:
         assert not judged(engine, twin)[0].passed

@@ -1,4 +1,4 @@
-"""Prefill behind the engine: chunk edges, reused prefixes, seats and draft models."""
+"""Prefill behind the engine: chunk edges, reused prefixes, batch slots and draft models."""
 
 from dataclasses import replace
 
@@ -75,15 +75,15 @@ def test_a_turn_goes_on_from_the_last_prompt_and_earlier_requests_change_no_bit(
 
 
 @pytest.mark.full
-def test_seats_and_a_draft_model_are_prefilled(engine, tiny, machine, passes):
+def test_slots_and_a_draft_model_are_prefilled(engine, tiny, machine, passes):
     folder = tiny(MODEL)
     prompts = [random_ids(folder, length, length) for length in (30, 41, 5)]
-    with kogen.load(folder, context=CONTEXT, prefill=True, batch=2, draft=folder, **machine) as wide:
-        replies = wide.generate_batch(prompts, 8)
+    with kogen.load(folder, context=CONTEXT, prefill=True, batch=2, draft=folder, **machine) as batched:
+        replies = batched.generate_batch(prompts, 8)
         assert passes == [(0, 29), (0, 29), (0, 40), (0, 40)]
         assert all(0 < reply.accepted == reply.drafted for reply in replies)
         assert replies == [engine.generate(prompt, 8) for prompt in prompts]
-        assert_same_cache(wide, engine, prompts[-1] + replies[-1].token_ids[:-1])
+        assert_same_cache(batched, engine, prompts[-1] + replies[-1].token_ids[:-1])
 
 
 def test_its_buffers_count_before_allocation(monkeypatch):

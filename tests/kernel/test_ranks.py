@@ -9,7 +9,7 @@ from architectures import cohere, olmo2
 from builds import invoke
 from checkpoints import CASES, EXAMPLES, accuracy, assert_greedy, random_ids, save_checkpoint
 from combinations import quick_on
-from engines import dealt
+from engines import sharded
 from laneformers import save_laneformer
 from runners import open_runner
 
@@ -27,7 +27,7 @@ FILTERS = [{}, {"top_k": 5}, {"top_p": 0.6}, {"top_k": 200, "top_p": 0.9}]
 
 @pytest.fixture(scope="module")
 def engine(tiny, machine):
-    with kogen.load(tiny(MODEL), context=20_000, **dealt(machine, 4)) as engine:
+    with kogen.load(tiny(MODEL), context=20_000, **sharded(machine, 4)) as engine:
         yield engine
 
 
@@ -41,7 +41,7 @@ def splits():
 @pytest.mark.parametrize(("case", "tp"), list(splits()))
 def test_logits_match_transformers(tiny, machine, case, tp):
     ids = random_ids(tiny(case), 10)
-    with kogen.load(tiny(case), **dealt(machine, tp)) as engine:
+    with kogen.load(tiny(case), **sharded(machine, tp)) as engine:
         result = accuracy(engine.logits(ids), tiny(case), ids)
     assert result.passed, result
 
@@ -73,7 +73,7 @@ def test_one_gpu_for_all_ranks_changes_no_bit(engine, tiny, machine):
     if len(engine._runner.memory.devices) == 1:
         pytest.skip("needs 4 GPUs")
     ids = random_ids(tiny(MODEL), 6)
-    with kogen.load(tiny(MODEL), **{**dealt(machine, 4), "shared_gpu": True}) as shared:
+    with kogen.load(tiny(MODEL), **{**sharded(machine, 4), "shared_gpu": True}) as shared:
         assert len(shared._runner.memory.devices) == 1
         np.testing.assert_array_equal(shared.logits(ids), engine.logits(ids))
 
@@ -81,7 +81,7 @@ def test_one_gpu_for_all_ranks_changes_no_bit(engine, tiny, machine):
 @pytest.mark.parametrize("drafter", ["draft", pytest.param("speculate", marks=pytest.mark.full)])
 @quick_on("mi300x")
 def test_batches_drafts_and_prefill_keep_working(tiny, machine, drafter):
-    folder, options = tiny(MODEL), {**dealt(machine, 2), "context": 64, "prefill": True}
+    folder, options = tiny(MODEL), {**sharded(machine, 2), "context": 64, "prefill": True}
     requests = [kogen.Request(random_ids(folder, 9) * 2, 6), kogen.Request([3], 5, 1.0, top_k=9, seed=1)]
     with kogen.load(folder, batch=2, **{drafter: folder if drafter == "draft" else "lookup"}, **options) as engine:
         replies = engine.generate_batch(requests)
@@ -95,7 +95,7 @@ def test_batches_drafts_and_prefill_keep_working(tiny, machine, drafter):
 def test_a_rank_that_starts_too_late_is_named_and_the_engine_lives_on(tiny, monkeypatch):
     with kogen.load(tiny(MODEL), device="sim", tp=4, knobs={"blocks": 3}) as engine:
         resident, expected = engine._runner.resident, engine.generate([1], 2)
-        resident.patience_s, kernels = 0.5, resident._kernels
+        resident.timeout_s, kernels = 0.5, resident._kernels
 
         class Late:
             def launch(self, *given, **options):
@@ -134,7 +134,7 @@ def test_other_architectures(tmp_path, machine, arch):
     sizes = {"hidden_size": 72} if callable(arch) else {"n_embd": 60, "n_head": 6, "n_layer": 2, "n_positions": 45}
     folder = save_checkpoint(tmp_path, arch.__name__ if callable(arch) else "gpt2", **sizes)
     ids = random_ids(folder, 10)
-    with kogen.load(folder, arch=arch, **dealt(machine, 4)) as engine:
+    with kogen.load(folder, arch=arch, **sharded(machine, 4)) as engine:
         assert accuracy(engine.logits(ids), folder, ids).passed
 
 

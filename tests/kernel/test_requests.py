@@ -43,7 +43,7 @@ def test_tokens_arrive_while_the_kernel_runs_and_closing_cancels_it(engine):
     assert engine._runner.resident.device.busy()
     stream.close()
     assert not engine._runner.resident.device.busy()
-    assert len(engine._runner.launches.seats[0].tokens) < 50_000
+    assert len(engine._runner.launches.slots[0].tokens) < 50_000
     assert engine.generate(PROMPT, 3).token_ids == expected
 
 
@@ -100,7 +100,7 @@ def test_any_end_token_stops(engine, tiny, tmp_path, device):
             reply = ending.generate(PROMPT, 8, **SAMPLED)
             assert (reply.token_ids, reply.finish_reason) == (tokens[:3], "stop")
             assert (
-                ending._runner.launches.seats[0].tokens == PROMPT + tokens[:2]
+                ending._runner.launches.slots[0].tokens == PROMPT + tokens[:2]
             )  # The kernel stopped, not only the host.
 
 

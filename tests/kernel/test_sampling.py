@@ -90,8 +90,8 @@ def test_a_reply_does_not_depend_on_the_grid(engine, folder, device):
     options = {"max_tokens": 20, "temperature": 1.5, "top_k": 20, "top_p": 0.8, "seed": 9}
     with kogen.load(
         folder, device=device, knobs={"blocks": 35, "warps": 4}, simulation=kogen.Simulation(seed=3)
-    ) as wide:
-        assert wide.generate(PROMPT, **options) == engine.generate(PROMPT, **options)
+    ) as batched:
+        assert batched.generate(PROMPT, **options) == engine.generate(PROMPT, **options)
 
 
 def test_ties_and_padding(tmp_path, device):
@@ -111,19 +111,19 @@ def test_ties_and_padding(tmp_path, device):
 
 
 @pytest.fixture(scope="module")
-def wide_engine(tmp_path_factory, device):
+def large_vocabulary(tmp_path_factory, device):
     """Its vocabulary is several times the shortlist, which has a token for each thread."""
     folder = save_checkpoint(
-        tmp_path_factory.mktemp("wide"), "llama", hidden_size=16, num_hidden_layers=1, vocab_size=1500
+        tmp_path_factory.mktemp("vocabulary"), "llama", hidden_size=16, num_hidden_layers=1, vocab_size=1500
     )
     with kogen.load(folder, device=device, knobs={"blocks": 5}, simulation=kogen.Simulation(seed=2)) as engine:
         yield engine
 
 
 @pytest.mark.parametrize(("top_k", "top_p"), [(50, 0.95), (50, 0.3), (3, 1.0), (255, 0.9), (257, 0.9), (700, 0.6)])
-def test_each_token_is_the_best_noisy_one_that_transformers_filters_allow(wide_engine, top_k, top_p):
+def test_each_token_is_the_best_noisy_one_that_transformers_filters_allow(large_vocabulary, top_k, top_p):
     """Whether a shortlist or more rounds found it."""
-    reply = wide_engine.generate(PROMPT, 24, 2.0, top_k=top_k, top_p=top_p, seed=7).token_ids
-    logits = wide_engine.logits(PROMPT + reply[:-1])
+    reply = large_vocabulary.generate(PROMPT, 24, 2.0, top_k=top_k, top_p=top_p, seed=7).token_ids
+    logits = large_vocabulary.logits(PROMPT + reply[:-1])
     scores = np.where(exact(logits, 2.0, top_k, top_p) > 0, logits + 2.0 * gumbel(7, range(1, 25), 1500), -np.inf)
     assert reply == scores.argmax(axis=1).tolist()

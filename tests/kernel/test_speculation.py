@@ -133,7 +133,7 @@ def test_an_end_token_inside_an_accepted_run(counter, machine, tmp_path, place):
         reply = engine.generate(prompt, 30)
         assert (reply.token_ids, reply.finish_reason) == (span(13, 13 + place), "stop")
         assert reply.drafted == 3 and reply.accepted == min(place + 1, 3)
-        assert engine._runner.launches.seats[0].tokens == prompt + reply.token_ids[:-1]
+        assert engine._runner.launches.slots[0].tokens == prompt + reply.token_ids[:-1]
 
 
 @quick_on("mi300x")
@@ -173,7 +173,7 @@ def test_a_useless_draft_model_of_another_shape_is_given_up(plain, tiny, machine
         reply = engine.generate(PROMPT, 40)
         assert reply == plain.generate(PROMPT, 40)
         assert 2 * CREDIT_STEPS <= reply.drafted <= 2 * (CREDIT_STEPS + 8)
-        assert not engine._runner.launches._wide
+        assert not engine._runner.launches._batched
 
 
 @quick_on("h200")

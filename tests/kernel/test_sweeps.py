@@ -250,7 +250,7 @@ def test_a_users_file_is_refused_before_the_search(tmp_path, monkeypatch):
 
 
 def test_a_result_is_kept_when_its_file_is_taken_during_the_search(tmp_path, monkeypatch):
-    results, search = [], sweep.Sweep.run
+    results, search = [], sweep.TuningSweep.run
 
     def search_once_and_take_the_file(self):
         results.append(results[0] if results else search(self))
@@ -258,7 +258,7 @@ def test_a_result_is_kept_when_its_file_is_taken_during_the_search(tmp_path, mon
         return results[0]
 
     sweeps.arrange(monkeypatch.setattr, sweeps.SimulatedHarness(tmp_path), poll_delay_cycles=[GOOD])
-    monkeypatch.setattr(sweep.Sweep, "run", search_once_and_take_the_file)
+    monkeypatch.setattr(sweep.TuningSweep, "run", search_once_and_take_the_file)
     result = invoke(*TUNE, "-o", "mine.yaml")
     (spare,) = Path(tmp_path, "state").rglob("*.yaml")
     assert result.exit_code == 1 and f"kept in {spare}" in result.stderr and Path("mine.yaml").read_text() == "mine"

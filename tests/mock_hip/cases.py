@@ -25,7 +25,7 @@ from kogen.target.card import Card, target_on
 from kogen.target.loading import load_target
 
 IMAGE = b"\x7fELF".ljust(18, b"\0") + b"\xe0\0"  # The start of a code object.
-PATIENCE_S = 20
+TIMEOUT_S = 20
 
 
 class Argument(ctypes.Structure):
@@ -33,7 +33,7 @@ class Argument(ctypes.Structure):
 
 
 def until(condition):
-    deadline = time.monotonic() + PATIENCE_S
+    deadline = time.monotonic() + TIMEOUT_S
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(1e-3)
@@ -129,7 +129,7 @@ def test_a_launch_takes_its_structure_by_value(machine, card, load, together):
     argument = Argument(1 << 63, 2, -3)
     kernel.launch(argument, 304, together)
     argument.count = 0
-    card.wait(PATIENCE_S)
+    card.wait(TIMEOUT_S)
     assert seen == [(1 << 63, 2, -3)] and machine.launches == [("kernel", 304, 576, 65536, together)]
     assert kernel.registers == 96
 
@@ -153,7 +153,7 @@ def test_mapped_memory_carries_words_both_ways_while_the_kernel_runs(card, load)
         assert card.busy()
     finally:
         cancel[0] = 1
-    card.wait(PATIENCE_S)
+    card.wait(TIMEOUT_S)
     assert not card.busy()
 
 
@@ -175,7 +175,7 @@ def test_copies_and_frees_come_after_a_running_kernel(card, load):
 def test_a_fault_is_an_error_and_the_device_still_closes(machine, card, load):
     address = card.allocate(4)
     load(lambda given: 1 // 0).launch(Argument(), 1)
-    for use in (lambda: card.wait(PATIENCE_S), lambda: card.download(address, np.empty(1, np.int32))):
+    for use in (lambda: card.wait(TIMEOUT_S), lambda: card.download(address, np.empty(1, np.int32))):
         with pytest.raises(kogen.DeviceError, match="the kernel failed: hipErrorIllegalAddress"):
             use()
     card.close()
@@ -185,7 +185,7 @@ def test_a_fault_is_an_error_and_the_device_still_closes(machine, card, load):
 def test_a_kernel_that_never_ends_blocks_nothing(machine, card, load, monkeypatch):
     monkeypatch.setattr(gpu, "DRAIN_S", 0.05)
     end, address, data = threading.Event(), card.allocate(4), np.zeros(1, np.int32)
-    load(lambda given: end.wait(PATIENCE_S)).launch(Argument(), 1, together=True)
+    load(lambda given: end.wait(TIMEOUT_S)).launch(Argument(), 1, together=True)
     try:
         with pytest.raises(kogen.DeviceError, match=r"did not finish within .* end this process"):
             card.download(address, data)
@@ -196,7 +196,7 @@ def test_a_kernel_that_never_ends_blocks_nothing(machine, card, load, monkeypatc
         assert machine.state.live == 3  # The stream, the module and the memory are left to the end of the process.
     finally:
         end.set()
-        card.wait(PATIENCE_S)
+        card.wait(TIMEOUT_S)
         card._release()
 
 
@@ -215,7 +215,7 @@ def test_any_thread_may_use_the_device_and_keeps_its_own(machine):
         return hip.hipGetDevice()[1]
 
     with ThreadPoolExecutor(1) as pool:
-        assert pool.submit(elsewhere).result(PATIENCE_S) == 1
+        assert pool.submit(elsewhere).result(TIMEOUT_S) == 1
     assert len(machine.launches) == 1
 
 
@@ -268,7 +268,7 @@ def test_kernels_that_one_thread_starts_wait_for_each_other(machine, ranks):
     for device, inbox in zip(ranks, inboxes, strict=True):
         device.upload(inbox, np.full(5, 7, np.int32))
         device.zero(inbox, 16)
-        device.wait(PATIENCE_S)
+        device.wait(TIMEOUT_S)
     for rank, kernel in enumerate(kernels):
         assert all(device.busy() for device in ranks[:rank])
         kernel.launch(Argument(inboxes[rank], count=rank), 304, together=True)
@@ -281,13 +281,13 @@ def test_plain_memory_is_read_by_a_peer_once_its_owner_has_been_waited_for(machi
     seen, address = [], ranks[3].allocate(4)
     machine.kernels["kernel"] = Argument, lambda given: seen.append(machine.device_word(address).value)
     ranks[3].zero(address, 4)
-    ranks[3].wait(PATIENCE_S)
+    ranks[3].wait(TIMEOUT_S)
     ranks[1].load(IMAGE, "kernel", 64).launch(Argument(), 1)
-    ranks[1].wait(PATIENCE_S)
+    ranks[1].wait(TIMEOUT_S)
     ranks[2].zero(address := ranks[2].allocate(4), 4)
     ranks[1].load(IMAGE, "kernel", 64).launch(Argument(), 1)
     with pytest.raises(kogen.DeviceError, match=r"the kernel \(GPU 1\) failed: hipErrorIllegalAddress"):
-        ranks[1].wait(PATIENCE_S)
+        ranks[1].wait(TIMEOUT_S)
     assert seen == [0]
 
 
@@ -308,7 +308,7 @@ def test_access_that_cannot_be_enabled_leaves_nothing_open(machine):
 def test_nothing_is_freed_while_a_peer_is_stuck(machine, ranks, monkeypatch):
     monkeypatch.setattr(gpu, "DRAIN_S", 0.05)
     end, address = threading.Event(), ranks[0].allocate_shared(4)
-    machine.kernels["kernel"] = Argument, lambda given: end.wait(PATIENCE_S)
+    machine.kernels["kernel"] = Argument, lambda given: end.wait(TIMEOUT_S)
     ranks[3].load(IMAGE, "kernel", 64).launch(Argument(), 1, together=True)
     try:
         with pytest.raises(kogen.DeviceError, match=r"MI300X \(GPU 3\) did not finish within"):
@@ -317,7 +317,7 @@ def test_nothing_is_freed_while_a_peer_is_stuck(machine, ranks, monkeypatch):
         assert machine.state.live == 6
     finally:
         end.set()
-        ranks[3].wait(PATIENCE_S)
+        ranks[3].wait(TIMEOUT_S)
         for device in ranks:
             device._release()
 

@@ -44,7 +44,7 @@ def serves(site):
 @pytest.fixture(scope="module")
 def server(tiny, tmp_path_factory):
     folder = tmp_path_factory.mktemp("connections")
-    with speaking(tiny("llama"), folder, seats=1, queue=0, max_request_bytes=MAX_BYTES) as site:
+    with speaking(tiny("llama"), folder, slots=1, queue=0, max_request_bytes=MAX_BYTES) as site:
         site.bodies = site.server._completions.bodies
         yield site
 
@@ -150,7 +150,7 @@ def test_bodies_in_flight_have_a_budget_and_the_oldest_gives_way(site, stack):
 
 
 def test_a_client_that_does_not_read_leaves_the_queue_and_can_still_have_its_reply(tiny, tmp_path):
-    with speaking(tiny("llama"), tmp_path, seats=1, queue=0) as site, socket.socket() as client:
+    with speaking(tiny("llama"), tmp_path, slots=1, queue=0) as site, socket.socket() as client:
         site.listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1)
         client.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1)
         client.connect(("127.0.0.1", site.port))

@@ -79,7 +79,7 @@ def test_a_disconnect_cuts_prefill_short(folder, device, monkeypatch):
     read_chunk = launches.read_chunk
 
     def once_the_client_has_left(*arguments):
-        calls.append(launches.seats[0].job)
+        calls.append(launches.slots[0].job)
         until(lambda: calls[0].cancelled)
         return read_chunk(*arguments)
 

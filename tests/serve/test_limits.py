@@ -78,7 +78,7 @@ def test_others_are_served_while_oversized_chats_are_read(tiny, tmp_path, monkey
         check(count, *given)
 
     monkeypatch.setattr(schema, "_check_count", slowly)
-    with speaking(tiny("llama"), tmp_path, seats=1, queue=1) as site, ThreadPoolExecutor(2) as pool:
+    with speaking(tiny("llama"), tmp_path, slots=1, queue=1) as site, ThreadPoolExecutor(2) as pool:
         oversized = [pool.submit(site.fetch, CHAT, {"messages": [HI], **tools(30_000)}) for _ in range(2)]
         assert reading.wait(20)
         assert site.chat().choices[0].message.content == "Hello"

@@ -66,7 +66,7 @@ def test_turns_find_their_prefix(site):
 def test_limits_and_cancels_are_those_of_one_engine(site):
     with pytest.raises(openai.BadRequestError, match="no room for a reply"):
         site.chat([{"role": "user", "content": "a" * 3000}], stream=True)
-    for _ in range(2):  # The second round has seats only if the replicas gave up the first.
+    for _ in range(2):  # The second round has batch slots only if the replicas gave up the first.
         with ExitStack() as stack:
             for number in range(6):
                 stack.enter_context(closing(site.send("/v1/chat/completions", {**LONG, "stream": number % 2 == 0})))

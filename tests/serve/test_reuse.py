@@ -13,8 +13,8 @@ from tokenizer_files import BOS, add_tokenizer
 from kogen.cli import main
 from kogen.cli import serving as command
 from kogen.engine import prefills
+from kogen.engine.batch_slots import BatchSlot, find_slot
 from kogen.engine.reuse import CacheScope, ChatTurn, PlainTurn, TurnReply
-from kogen.engine.seats import Seat, find_seat
 from kogen.serve.local import LocalBackend
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # What the client says of /v1/completions.
@@ -196,7 +196,7 @@ def test_any_reply_counts_together_with_its_end_token(site):
 
 def filled(turn, number=0):
     tokens = list(turn.tokens)
-    return Seat(number, tokens=tokens, prefilled=len(tokens) - 1, draft_tokens=list(tokens), turn=turn)
+    return BatchSlot(number, tokens=tokens, prefilled=len(tokens) - 1, draft_tokens=list(tokens), turn=turn)
 
 
 def test_a_reply_that_is_tokenised_anew_keeps_what_still_agrees():
@@ -207,19 +207,19 @@ def test_a_reply_that_is_tokenised_anew_keeps_what_still_agrees():
     ]
     for last, turn in pairs:
         last.reply = TurnReply(tokens=[3, 4, 5, 6], text="bcde", text_tokens=4, shortest=4)
-        seat = Seat(0, tokens=[1, 2, 3, 4, 5], turn=last)
-        seat.hand_to(turn)
-        seat.keep_for(list(turn.tokens), 0)
-        assert seat.tokens == [1, 2, 3]
+        slot = BatchSlot(0, tokens=[1, 2, 3, 4, 5], turn=last)
+        slot.hand_to(turn)
+        slot.keep_for(list(turn.tokens), 0)
+        assert slot.tokens == [1, 2, 3]
 
 
 def test_a_later_turn_that_a_template_moves_forward_is_not_exposed():
     scope, first = CacheScope(), [user("a")]
-    seat = filled(ChatTurn(scope, [1, 2, 3, 4], first, None))
-    seat.hand_to(ChatTurn(scope, [1, 7, 7, 7, 7], [*first, assistant(SECRET)], None))
-    seat.tokens = [1, 7, 7, 7, 7]
-    seat.hand_to(ChatTurn(scope, [1, 7, 7, 8], [*first, assistant("pin=48")], None))
-    assert seat.tokens == [1]
+    slot = filled(ChatTurn(scope, [1, 2, 3, 4], first, None))
+    slot.hand_to(ChatTurn(scope, [1, 7, 7, 7, 7], [*first, assistant(SECRET)], None))
+    slot.tokens = [1, 7, 7, 7, 7]
+    slot.hand_to(ChatTurn(scope, [1, 7, 7, 8], [*first, assistant("pin=48")], None))
+    assert slot.tokens == [1]
 
 
 _ids = st.lists(st.integers(0, 1), min_size=1, max_size=6)
@@ -227,11 +227,11 @@ _ids = st.lists(st.integers(0, 1), min_size=1, max_size=6)
 
 @given(st.lists(_ids, min_size=2, max_size=2), _ids)
 def test_the_slot_and_the_work_do_not_depend_on_other_prompts(secrets, guess):
-    seats = [filled(PlainTurn(CacheScope(), [*ids, 2], None), number) for number, ids in enumerate(secrets)]
-    seats[0].used_at, turn = 1.0, PlainTurn(CacheScope(), guess, None)
-    seat = find_seat(seats, guess, 0, turn)
-    seat.hand_to(turn)
-    assert (seat.number, seat.tokens, seat.prefilled, seat.draft_tokens) == (1, [], 0, [])
+    slots = [filled(PlainTurn(CacheScope(), [*ids, 2], None), number) for number, ids in enumerate(secrets)]
+    slots[0].used_at, turn = 1.0, PlainTurn(CacheScope(), guess, None)
+    slot = find_slot(slots, guess, 0, turn)
+    slot.hand_to(turn)
+    assert (slot.number, slot.tokens, slot.prefilled, slot.draft_tokens) == (1, [], 0, [])
 
 
 @pytest.mark.parametrize(

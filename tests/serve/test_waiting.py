@@ -15,7 +15,7 @@ TEXT = "/v1/completions"
 
 
 def test_requests_are_served_in_order_of_arrival(tiny, tmp_path):
-    with speaking(tiny("llama"), tmp_path, seats=1) as site, ExitStack() as stack:
+    with speaking(tiny("llama"), tmp_path, slots=1) as site, ExitStack() as stack:
         site.kernel.say("x" * 4000, rate=50)
         connections = []
         for waiting, prompt in enumerate("abcd"):

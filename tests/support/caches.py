@@ -10,10 +10,10 @@ def cached_bits(engine, tokens):
     """What the last rank holds for `tokens`: for each layer and KV head, [key or value, position, dim]."""
     runner = engine._runner
     memory, schedule = runner.memory, runner.resident.schedule
-    seat = next(seat for seat in runner.launches.seats if seat.tokens[: len(tokens)] == tokens)
-    raw, last = np.empty(memory.seat_bytes // 2, np.uint16), memory.ranks[-1]
+    slot = next(slot for slot in runner.launches.slots if slot.tokens[: len(tokens)] == tokens)
+    raw, last = np.empty(memory.slot_bytes // 2, np.uint16), memory.ranks[-1]
     with runner.alone():
-        last.device.download(last.cache(seat.number), raw)
+        last.device.download(last.cache(slot.number), raw)
     lanes = schedule.grid.lanes
     pages, parts = -(-memory.context // lanes), lanes // TILE_ROWS
     rows, places = np.transpose(schedule.target.isa.fragment.places())

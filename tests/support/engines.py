@@ -10,7 +10,7 @@ from kogen.runtime.peers import choose_cards
 SAMPLINGS = [{}, {"temperature": 0.8, "seed": 1}, {"temperature": 1.0, "top_k": 9, "top_p": 0.8, "seed": 2}]
 
 
-def dealt(machine, tp):
+def sharded(machine, tp):
     """Keywords of `kogen.load`. Where there are too few cards, one plays them all."""
     if machine["device"] == "sim":
         return {**machine, "tp": tp, "knobs": {"blocks": 3}}
@@ -29,5 +29,5 @@ def tireless(engine):
 
 
 def choices(engine, ids):
-    """[layer, token, slot]"""
+    """[layer, token, choice]"""
     return np.stack([taken.numbers for taken in trace(engine._model.graph, engine._runner, ids).taken])

@@ -13,7 +13,7 @@ from tokenizer_files import BOS, add_tokenizer
 
 from benchmarks.serving.paced import PacedKernel, paced_backend
 from kogen.serve.server import Server, listen
-from kogen.serve.settings import Settings
+from kogen.serve.settings import ServerSettings
 from kogen.text.tokenizer import Tokenizer
 
 HELLO = [{"role": "user", "content": "Hi"}]
@@ -72,7 +72,7 @@ def serving(backend, api_key=None, **settings):
     keys = settings.setdefault("api_keys", (api_key,) if api_key else ())
     with listen("127.0.0.1", 0) as listener, closing(backend):
         site = Site(listener.getsockname()[1], keys[0] if keys else "none")
-        site.server = server = Server(backend, Settings(**{"name": "m", "grace_s": 0, **settings}))
+        site.server = server = Server(backend, ServerSettings(**{"name": "m", "grace_s": 0, **settings}))
         site.listener = listener
         thread = threading.Thread(target=server.run, args=([listener],))
         thread.start()
@@ -87,8 +87,8 @@ def serving(backend, api_key=None, **settings):
 class Speaker(PacedKernel):
     """It answers every prompt with the text given to `say`, a byte a token, and then ends."""
 
-    def __init__(self, folder, seats):
-        super().__init__(self._token, 0, seats, 4096)
+    def __init__(self, folder, slots):
+        super().__init__(self._token, 0, slots, 4096)
         self._tokenizer, self._prompts = Tokenizer(folder), {}
         self.say("Hello")
 
@@ -111,10 +111,10 @@ class Speaker(PacedKernel):
 
 
 @contextmanager
-def speaking(checkpoint, folder, template=TOOL_TEMPLATE, seats=2, **settings):
+def speaking(checkpoint, folder, template=TOOL_TEMPLATE, slots=2, **settings):
     """A site whose `kernel` is a `Speaker`."""
     folder = add_tokenizer(copy_with(checkpoint, folder / "m", eos_token_id=BOS), template)
-    kernel = Speaker(folder, seats)
+    kernel = Speaker(folder, slots)
     with serving(paced_backend(str(folder), kernel), **settings) as site:
         site.kernel = kernel
         yield site

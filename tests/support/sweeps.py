@@ -38,7 +38,7 @@ class SimulatedHarness:
     """`pace` is this card's time against that of another. Each worker leaves its process id in `folder`."""
 
     name = "simulator"
-    patience_s = 0.5
+    timeout_s = 0.5
 
     def __init__(self, folder, pace=1.0):
         self.folder, self.pace, self.flaky_replies = Path(folder), pace, 0

@@ -58,7 +58,7 @@ MUTANTS = {
     "a stage reused": (lambda: changed(SOUND, SOUND.stream, copies_in_flight=99), "reuse a stage"),
     "a task that runs ahead": (lambda: changed(SOUND, TASKS[GATE_UP].sweeps[0].formula, steps=()), "waits for nothing"),
     "exchanges overlap": (lambda: changed(SOUND, K.exchange, offset=K.exchange.offset - 1), "q overlaps k"),
-    "an exchange too short": (lambda: changed(SOUND, Q.exchange, words=Q.width - 4), "q overlaps the next slot"),
+    "an exchange too short": (lambda: changed(SOUND, Q.exchange, words=Q.width - 4), "q overlaps the next buffer"),
     "weights overlap": (
         lambda: changed(SOUND, TASKS[DOWN].weights, stride=512),
         r"down_proj\[0\] overlaps down_proj\[1\]",
@@ -89,12 +89,12 @@ AMD = plan(open_model("qwen3-0.6b", None, weights=False).graph, load_target("mi3
 
 AMD_ATTENTION = AMD.routines[1].tasks[ATTENTION]
 MUTANTS |= {
-    "a stage without a feeder": (
+    "a stage without a producer warp": (
         lambda: changed(AMD, AMD.stream, copies_in_flight=5),
-        "none of the 4 feeder warps loads",
+        "none of the 4 producer warps loads",
     ),
     "half a stage loaded": (lambda: changed(AMD, AMD.stream, stage_loads=8), "each byte of a stage once"),
-    "copies overlap": (lambda: changed(AMD, AMD.exchanges[1], offset=8), "carry overlaps q"),
+    "copies overlap": (lambda: changed(AMD, AMD.exchanges[1], offset=8), "residual overlaps q"),
     "too little room for copies": (lambda: replace(AMD, copied_bytes=AMD.copied_bytes - 4), "overlaps the end"),
     "a copy left unwritten": (lambda: changed(AMD, AMD.exchanges[1], copies=2), "a copy that nothing writes"),
     "a map that leaves the copies": (
@@ -108,33 +108,33 @@ MUTANTS |= {
 }
 
 GRAPHS = [open_model(name, None, weights=False).graph for name in ("llama-3.2-1b", "qwen3-0.6b")]
-WIDE = plan(GRAPHS[0], load_target("h200"), "bf16", Knobs(), Batch(2, "model", 3), GRAPHS[1])
-WIDE_TASKS, DRAFT_TASKS = (model.routines[1].tasks for model in WIDE.models)
+BATCHED = plan(GRAPHS[0], load_target("h200"), "bf16", Knobs(), Batch(2, "model", 3), GRAPHS[1])
+BATCHED_TASKS, DRAFT_TASKS = (model.routines[1].tasks for model in BATCHED.models)
 
 
 MUTANTS |= {
-    "more drafts than rows": (lambda: changed(WIDE, WIDE.batch, drafts=8), "need more than 8 rows"),
-    "no draft model": (lambda: replace(WIDE, draft=None), "waited for but absent"),
+    "more drafts than rows": (lambda: changed(BATCHED, BATCHED.batch, drafts=8), "need more than 8 rows"),
+    "no draft model": (lambda: replace(BATCHED, draft=None), "waited for but absent"),
     "a draft with its own ring": (
-        lambda: replace(WIDE, draft=replace(WIDE.draft, stream=replace(WIDE.stream, copies_in_flight=1))),
+        lambda: replace(BATCHED, draft=replace(BATCHED.draft, stream=replace(BATCHED.stream, copies_in_flight=1))),
         "another stream",
     ),
     "a draft over the model's cache": (
-        lambda: changed(WIDE, DRAFT_TASKS[ATTENTION], cache_offset=0),
+        lambda: changed(BATCHED, DRAFT_TASKS[ATTENTION], cache_offset=0),
         "KV cache: .* over",
     ),
     "a draft over the model's weights": (
-        lambda: changed(WIDE, DRAFT_TASKS[OUT].weights, base=0),
+        lambda: changed(BATCHED, DRAFT_TASKS[OUT].weights, base=0),
         "weights: .* overlaps",
     ),
     "a draft on the model's exchange": (
-        lambda: changed(WIDE, DRAFT_TASKS[QKV].values[0], exchange=WIDE_TASKS[QKV].values[0].exchange),
+        lambda: changed(BATCHED, DRAFT_TASKS[QKV].values[0], exchange=BATCHED_TASKS[QKV].values[0].exchange),
         "exchange q is reused",
     ),
-    "slices with roll-back": (lambda: changed(WIDE, WIDE_TASKS[ATTENTION], slices=2), "may be rolled back"),
-    "a run too long": (lambda: changed(WIDE, WIDE_TASKS[ATTENTION], run_tokens=3), "more query heads than"),
+    "slices with roll-back": (lambda: changed(BATCHED, BATCHED_TASKS[ATTENTION], slices=2), "may be rolled back"),
+    "a run too long": (lambda: changed(BATCHED, BATCHED_TASKS[ATTENTION], run_tokens=3), "more query heads than"),
     "a poll beyond the rows": (
-        lambda: changed(WIDE, WIDE_TASKS[OUT].sweeps[0], poll_rows=9),
+        lambda: changed(BATCHED, BATCHED_TASKS[OUT].sweeps[0], poll_rows=9),
         "polls rows that nothing",
     ),
 }

@@ -48,7 +48,7 @@ def test_it_is_within_a_tenth_of_the_card(model, position, h200_us, h100_us):
         (SHAPES / "deepseek-v4-flash-8-layers.json", None, 4160, 1242),
     ],
 )
-def test_experts_and_narrow_weights_are_within_a_tenth_of_the_card(model, weights, position, h200_us):
+def test_experts_and_quantised_weights_are_within_a_tenth_of_the_card(model, weights, position, h200_us):
     assert predicted(model, position, weights=weights).us_per_token == pytest.approx(h200_us, rel=0.1)
 
 

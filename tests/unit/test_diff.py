@@ -67,14 +67,14 @@ def test_identical_builds_say_so_in_every_form(base, copy):
     [
         ({"target": "h100"}, ["target: h200 -> h100"]),
         ({"target": "mi300x"}, ["vendor: nvidia -> amd", "roles: added (xcds=", "HIP prelude: added", "of 65,536"]),
-        ({"knobs": {"stream": "direct"}}, ["ring: strategy bulk -> direct", "feed_ring +"]),
+        ({"knobs": {"stream": "direct"}}, ["ring: strategy bulk -> direct", "fill_ring +"]),
         ({"knobs": {"blocks": 3}}, ["grid: blocks", "-> 3/132", "tiles_per_block"]),
         ({"knobs": {"ring_stages": 4}}, ["ring: stages", "-> 4", "of 232,448 bytes (", "kRingStages"]),
         ({"knobs": {"attention_splits": 2}}, ["attention splits", "-> 2", "exchange partials: words"]),
         ({"knobs": {"attention_splits": 1}}, ["exchange partials: removed", "merge partials (gone)"]),
         (
             {"knobs": {"rows": 2}},
-            ["rows 1 -> 2", "exchanges carry, q, attended, o_proj: words 64 -> 128", "shape [1,64] -> [2,64]"],
+            ["rows 1 -> 2", "exchanges residual, q, attended, o_proj: words 64 -> 128", "shape [1,64] -> [2,64]"],
         ),
         ({"num_hidden_layers": 3}, ["layers 0-1 -> 0-2", "bytes a token: ", "KV cache bytes a position: "]),
         ({"intermediate_size": 65536}, ["gate_up: blocks", "tiles 16 -> 8,192", "chunks 1 -> "]),
@@ -327,4 +327,4 @@ def test_the_route_and_the_encoding_are_named(tmp_path):
     b = save_build(tmp_path / "b", **experts, num_experts_per_tok=3, quantization_config={"quant_method": "mxfp4"})
     text = diff(a, b)
     assert "layer / route: experts 2/8 -> 3/8" in text and "bytes an expert 32,768 -> 17,408" in text
-    assert "weights bf16 -> mxfp4" in text and "Narrow weights: added" in text
+    assert "weights bf16 -> mxfp4" in text and "Quantised weights: added" in text

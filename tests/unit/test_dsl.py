@@ -55,7 +55,7 @@ def test_the_error_points_at_the_line(block, message):
         compile_block(block)
 
 
-def test_a_value_cannot_pass_between_layers_behind_the_carry():
+def test_a_value_cannot_pass_between_layers_behind_the_residual():
     seen = []
 
     def block(x, w):

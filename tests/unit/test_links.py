@@ -40,8 +40,8 @@ def reordered():
 
 
 MUTANTS = {
-    "one slot": (lambda: changed(TP, NOW.link, slots=1), "reused while a peer may still read it"),
-    "five slots for a delay of two": (lambda: changed(DTP, LATE.link, slots=5), "with 5 slots"),
+    "one buffer": (lambda: changed(TP, NOW.link, buffers=1), "reused while a peer may still read it"),
+    "five buffers for a delay of two": (lambda: changed(DTP, LATE.link, buffers=5), "with 5 buffers"),
     "a dropped send": (lambda: changed(TP, OUT.values[0], link=None), "never sends"),
     "a delay before the first layer": (lambda: changed(DTP, LATE, delay=3), "what region 0 never sends"),
     "a sum before its send": (reordered, "before it sends it: a cycle of waits"),
@@ -51,7 +51,7 @@ MUTANTS = {
     "too few words": (lambda: changed(TP, NOW.link, words=4096), "overlap the next one's"),
     "tags that repeat": (lambda: changed(TP, NOW.link, period=2), "tags may repeat"),
     "a sum of another width": (lambda: changed(TP, NOW, width=8), "its blocks do not own"),
-    "one slot for votes": (lambda: changed(TP, TP.links[-1], slots=1), "two rounds of sampling"),
+    "one buffer for votes": (lambda: changed(TP, TP.links[-1], buffers=1), "two rounds of sampling"),
     "a rank without a launch": (lambda: changed(TP, TP.ranks, hosted=3), "never run"),
     "ranks that are not resident": (lambda: changed(TP, TP.ranks, hosted=2), "only 132 can be resident"),
     "logits without a rank": (lambda: replace(TP, vocabulary=TP.vocabulary + 1), "some logits have no rank"),
@@ -66,7 +66,7 @@ def test_a_mutant_is_rejected(name):
 
 
 @given(st.lists(st.tuples(st.integers(0, 4), st.booleans()), min_size=1, max_size=14))
-def test_any_pattern_of_delays_gets_enough_slots_and_no_more(pattern):
+def test_any_pattern_of_delays_gets_enough_buffers_and_no_more(pattern):
     def forward(tokens, w, _):
         lanes, outputs = kg.Lanes(4), []
 
@@ -81,9 +81,9 @@ def test_any_pattern_of_delays_gets_enough_slots_and_no_more(pattern):
 
     schedule = plan(trace(forward, None), load_target("h200"), "bf16", Knobs())
     plan_prefill(schedule)
-    for link in (link for link in schedule.links if link.period and link.slots > 1):
+    for link in (link for link in schedule.links if link.period and link.buffers > 1):
         with pytest.raises(kogen.ScheduleError, match="reused while a peer"):
-            check(changed(schedule, link, slots=link.slots - 1))
+            check(changed(schedule, link, buffers=link.buffers - 1))
 
 
 def test_a_rank_has_its_share_of_the_weights_and_the_whole_embedding():
@@ -128,7 +128,7 @@ def test_too_few_links_lanes_or_bytes_are_refused():
     target = load_target("mi300x")
     with pytest.raises(kogen.ScheduleError, match="links to 3 peers"):
         Parallelism(8).ranks(1, target.model_copy(update={"link": target.link.model_copy(update={"peers": 3})}))
-    with pytest.raises(kogen.ScheduleError, match="6 lanes cannot be dealt evenly to 4"):
+    with pytest.raises(kogen.ScheduleError, match="6 lanes cannot be sharded evenly over 4"):
         Parallelism(4).ranks(6, target)
     with pytest.raises(kogen.ScheduleError, match=r"take 141\.1 GB, but h100 has .* more GPUs with --tp"):
         planned("llama-3.1-70b", "h100")

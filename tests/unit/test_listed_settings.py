@@ -55,7 +55,7 @@ GRAPHS = {"grouped_query": trace(grouped_query, None), "latent": trace(latent, N
 OTHERS = {"pairs": "halves", "scaling": "llama3", "last": 8, "encoding": FP8, "groups": 2, "best": 2, "port": None}
 OTHERS |= {"names": ("another name",), "theta": 1e4 + 0.001}
 # These follow from the graph's shape, so only the DSL can change them, and then the sizes in the schedule change.
-OTHERS |= dict.fromkeys(["delay", "parts", "experts", "lanes", "turned", "bound"])
+OTHERS |= dict.fromkeys(["delay", "parts", "experts", "model_lanes", "turned", "bound"])
 
 
 def other(name, value):

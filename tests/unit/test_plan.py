@@ -144,9 +144,9 @@ def test_all_experts_must_fit_and_a_token_reads_the_chosen(config):
         sizes = {"model_type": "mixtral", "num_local_experts": count, "num_experts_per_tok": chosen}
         return figures(config(**sizes), *words)
 
-    few, more, busier, narrow = experts(8, 2), experts(16, 2), experts(8, 3), experts(8, 2, "--weights", "fp8")
+    few, more, busier, in_fp8 = experts(8, 2), experts(16, 2), experts(8, 3), experts(8, 2, "--weights", "fp8")
     expert, router_row, attention = (2 * size * 2048 for size in (3 * 8192, 1, 2 * 2048 + 2 * 512))  # In both layers.
     assert more["fit"]["weight_bytes"] - few["fit"]["weight_bytes"] == 2 * 8 * (expert + router_row)
     assert more["bytes_per_token"] - few["bytes_per_token"] == 2 * 8 * router_row
     assert busier["bytes_per_token"] - few["bytes_per_token"] == 2 * expert
-    assert few["bytes_per_token"] - narrow["bytes_per_token"] == 2 * expert + attention
+    assert few["bytes_per_token"] - in_fp8["bytes_per_token"] == 2 * expert + attention

@@ -133,5 +133,5 @@ def test_counts_that_cannot_run_say_why_and_are_not_plotted(config, card, tmp_pa
 def test_scaling_survives_too_few_lanes_and_a_card_that_nothing_fits(config, card, tmp_path):
     words = config(LANES, num_lanes=4), "--scaling", *card(memory={"bytes": 10**8})
     text = plan(*words, "-o", tmp_path / "plot.svg").stdout
-    assert "4 GPUs: does not fit" in text and "8 GPUs: the model's 4 lanes cannot be dealt" in text
+    assert "4 GPUs: does not fit" in text and "8 GPUs: the model's 4 lanes cannot be sharded" in text
     assert "circle" not in (tmp_path / "plot.svg").read_text()

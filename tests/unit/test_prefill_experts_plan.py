@@ -149,7 +149,7 @@ FIELDS = {
     AttentionTask: "name heads kv_heads head_dim window scale sources value splits partials layers cache_offset "
     "page_bytes units_per_l2 slices run_tokens windows sinks",
     RouteTask: "name experts chosen value formula",
-    Value: "name width role exchange kept node trace link slots recall",
+    Value: "name width role exchange kept node trace link choices recall",
     kg.Rope: "theta pairs scaling factor original_context low_freq_factor high_freq_factor beta_fast beta_slow "
     "truncate amplitude last lag",
 }

@@ -81,7 +81,7 @@ def with_operand(plan, **changes):
 @pytest.mark.parametrize(
     ("spoil", "message"),
     [
-        (lambda plan: with_operand(plan, offset=plan.residual.end - 128), "carry and layer_q_k_v_operand overlap"),
+        (lambda plan: with_operand(plan, offset=plan.residual.end - 128), "residual and layer_q_k_v_operand overlap"),
         (lambda plan: with_operand(plan, rows=2047), "2047 rows for 2048 tokens"),
         (lambda plan: replace(plan, scratch_bytes=plan.scratch_bytes - 1), "outside"),
         (lambda plan: with_phases(plan, lambda phases: phases[1:]), "reads layer_q_k_v_operand before it is written"),

@@ -15,7 +15,7 @@ import pytest
 import kogen.dsl
 from kogen.ir.formula import Term
 from kogen.ir.op import Op
-from kogen.ir.prefill import Phase
+from kogen.ir.prefill import PrefillPhase
 from kogen.ir.task import Task
 from kogen.render.sources import macros_of
 
@@ -63,7 +63,7 @@ def test_no_pass_imports_an_operator():
 
 def violations(tree):
     """Tests of the class of an operator, a task or a phase, and comparisons with an operator's name."""
-    classes = {found.__name__ for base in (Op, Task, Phase) for found in subclasses(base)}
+    classes = {found.__name__ for base in (Op, Task, PrefillPhase) for found in subclasses(base)}
     for node in ast.walk(tree):
         if isinstance(node, ast.Call) and ast.unparse(node.func) in ("isinstance", "issubclass"):
             tested = node.args[1]

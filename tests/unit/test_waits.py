@@ -15,7 +15,7 @@ def code_of(file):
 
 
 def test_only_the_core_spends_a_timeout():
-    users = {str(file.relative_to(TEMPLATES)) for file in TEMPLATES.rglob("*.j2") if ".spent(" in code_of(file)}
+    users = {str(file.relative_to(TEMPLATES)) for file in TEMPLATES.rglob("*.j2") if ".expired(" in code_of(file)}
     assert users == {"core/wait.j2"}
 
 

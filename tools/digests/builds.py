@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 
 from kogen.compiler.batching import Batching
 from kogen.compiler.parallelism import ONE_GPU, Parallelism
-from kogen.ir.knobs import Settings
+from kogen.ir.knobs import KnobSettings
 
 # The headings of docs/figures.md under which there are measurements from a GPU.
 SPEED, EXPERTS, TOKENS, GPUS = "Speed", "Experts and quantised weights", "Several tokens a pass", "Several GPUs"
@@ -23,7 +23,7 @@ class Build:
     model: str
     target: str = "h200"
     figures: tuple[str, ...] = ()
-    knobs: Settings = field(default_factory=dict)
+    knobs: KnobSettings = field(default_factory=dict)
     tuned: bool = False
     batching: Batching = field(default_factory=Batching)
     parallel: Parallelism = ONE_GPU

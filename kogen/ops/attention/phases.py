@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from kogen.errors import ScheduleError
 from kogen.ir.geometry import ceil_div, round_up
 from kogen.ir.library import Library
-from kogen.ir.prefill import WAY_OUT, Accesses, Buffer, Phase, PhaseCode, Split
+from kogen.ir.prefill import WAY_OUT, Accesses, Buffer, PhaseCode, PrefillPhase, Split
 from kogen.ir.prefill_scope import PrefillScope
 from kogen.ops.heads.attending import sink_libraries
 from kogen.ops.heads.formulas import prefill_head_view
@@ -50,7 +50,7 @@ def _shape_of_warp(head_dim: int, scope: PrefillScope) -> tuple[int, int]:
 
 
 @dataclass(frozen=True)
-class Append(Phase):
+class Append(PrefillPhase):
     """Makes the queries, and appends the keys and values to the cache."""
 
     task: AttentionTask
@@ -83,7 +83,7 @@ class Append(Phase):
 
 
 @dataclass(frozen=True)
-class Attend(Phase):
+class Attend(PrefillPhase):
     """A warp has `token_tiles` MMA tiles of tokens of one head, and one of `slices` slices of its dimensions.
 
     `append` names the phase that made its queries.

@@ -12,7 +12,7 @@ from kogen.ir.clock import Clock
 from kogen.ir.formula import Formula
 from kogen.ir.geometry import ELEMENT_BYTES, LANE_BYTES, MAX_ROWS, QUAD, TILE_ROWS, ceil_div, round_up, share_of
 from kogen.ir.library import Library
-from kogen.ir.prefill import Phase
+from kogen.ir.prefill import PrefillPhase
 from kogen.ir.prefill_scope import PrefillScope
 from kogen.ir.schedule import Grid, Routine, Schedule
 from kogen.ir.state import Rollback, State
@@ -230,6 +230,6 @@ class AttentionTask(Task):
     def prefill_obstacles(self) -> Iterable[str]:
         return head_obstacles(self.sources)
 
-    def prefill(self, name: str, scope: PrefillScope, only_state: bool) -> Iterable[Phase]:
+    def prefill(self, name: str, scope: PrefillScope, only_state: bool) -> Iterable[PrefillPhase]:
         append = phases.plan_append(self, name, scope)
         return [append] if only_state else [append, phases.plan_attend(append, name, scope)]

@@ -64,7 +64,7 @@ def where(condition: Tensor, a: Operand, b: Operand) -> Tensor:
 def tied(*weights: Parameter) -> Parameter:
     """One tensor under several names. The checkpoint may hold any of them; those it holds must be equal."""
     names = [name for weight in weights for name in names_of(plain(weight, "tied"))]
-    if any(weight._lanes for weight in weights):
+    if any(weight._model_lanes for weight in weights):
         refuse("tie the weights first, and then give them to `own`")
     return Parameter(*names)
 

@@ -15,7 +15,7 @@ class Recording:
 
     regions: list[Region] = field(default_factory=list)
     last: Node | None = None
-    lanes: int = 1
+    model_lanes: int = 1
     ports: defaultdict[int, dict[Node, int]] = field(default_factory=lambda: defaultdict(dict))  # Of each region.
     sums: dict[Node, int] = field(default_factory=dict)  # The region in which each all-reduce was asked for.
 

@@ -62,17 +62,17 @@ def make(
         refuse(f"{op.name} gives {heads:,} heads, and the limit is {MAX_HEADS:,}")
     if (elements := width * (heads or 1)) > MAX_WIDTH:
         refuse(f"{op.name} gives {elements:,} elements a token, and the limit is {MAX_WIDTH:,}")
-    slots, of_expert = max((source.slots for source in inputs), default=0), bool(weight and weight.experts)
-    if slots and not (op.elementwise or of_expert):
+    choices, of_expert = max((source.choices for source in inputs), default=0), bool(weight and weight.experts)
+    if choices and not (op.elementwise or of_expert):
         refuse(
             f"{op.name} cannot take an expert's tensor; an expert has element-wise work and kg.linear with its own "
             "weights"
         )
-    if slots and op.elementwise and any(not x.slots and x.op.literal is None for x in inputs):
+    if choices and op.elementwise and any(not x.choices and x.op.literal is None for x in inputs):
         refuse("an expert's tensor meets only that expert's tensors and weights, and numbers")
     if of_expert:
-        slots = inputs[-1].width // 2
-    return Tensor(Node(op, inputs, width, heads, weight, message, caller(), slots))
+        choices = inputs[-1].width // 2
+    return Tensor(Node(op, inputs, width, heads, weight, message, caller(), choices))
 
 
 class Expert:
@@ -85,8 +85,8 @@ class Expert:
 class Parameter:
     """The name of a checkpoint tensor, spelt as a path: `w.model.layers[3].mlp.up_proj.weight`."""
 
-    def __init__(self, *names: str, lanes: int = 0, route: Node | None = None) -> None:
-        self._names, self._lanes, self._route = names or ("",), lanes, route
+    def __init__(self, *names: str, model_lanes: int = 0, route: Node | None = None) -> None:
+        self._names, self._model_lanes, self._route = names or ("",), model_lanes, route
 
     def __getattr__(self, part: str) -> Parameter:
         if part.startswith("__"):
@@ -96,13 +96,13 @@ class Parameter:
     def __getitem__(self, part: int | str | Expert) -> Parameter:
         route = self._route
         if isinstance(part, Expert):
-            if route or self._lanes:
+            if route or self._model_lanes:
                 refuse("a weight is indexed by one expert, and cannot be a lane's own as well")
             route, part = part.route, EXPERT
         if not isinstance(part, Integral | str):
             refuse(f"index a weight's name with a number or a string, not {part!r}; kg.split cuts a result")
         names = (f"{name}.{part}" if name else str(part) for name in self._names)
-        return Parameter(*names, lanes=self._lanes, route=route)
+        return Parameter(*names, model_lanes=self._model_lanes, route=route)
 
     def __iter__(self) -> Iterator[Parameter]:
         refuse("weights have no known count; loop with kg.layers and index them by the layer's number")
@@ -118,7 +118,7 @@ def names_of(parameter: Any) -> tuple[str, ...]:
 
 
 def weight_of(parameter: Parameter, shape: tuple[int, ...], role: Role, transposed: bool = False) -> Weight:
-    weight = Weight(names_of(parameter), shape, role, 0, 0, transposed, parameter._lanes)
+    weight = Weight(names_of(parameter), shape, role, 0, 0, transposed, parameter._model_lanes)
     weight = replace(weight, stop=weight.all_rows)
     if not parameter._route:
         return weight

@@ -70,7 +70,7 @@ class Vector(Fused):
         each = np.empty((*weights.shape, node.width), np.float32)
         for picks, vector in run.expert_weights(node, inputs[0]):
             each[picks] = vector
-        return each if node.slots else (each * weights[..., None]).sum(axis=2)
+        return each if node.choices else (each * weights[..., None]).sum(axis=2)
 
     def axis_inputs(self, node: Node) -> Sequence[Node]:
         return ()
@@ -79,7 +79,7 @@ class Vector(Fused):
         packed = scope.pack_weight(node)
         if not node.own_weight.experts:
             return VectorLoad(packed)
-        return ExpertVector(packed) if node.slots else MixedVector(packed, node.inputs[0].width // 2)
+        return ExpertVector(packed) if node.choices else MixedVector(packed, node.inputs[0].width // 2)
 
 
 @dataclass(frozen=True)

@@ -50,7 +50,7 @@ class TableLoad(Fused):
     name = "table"
 
     def meaning(self, node: Node, inputs: Sequence[Any], run: Interpreter) -> Any:
-        return np.stack(run.weights(node)).reshape(run.lanes, *node.own_weight.shape)
+        return np.stack(run.weights(node)).reshape(run.model_lanes, *node.own_weight.shape)
 
 
 def row_op(code: str, earlier: Collection[str] = ()) -> Callable[[Callable[..., Any]], Callable[..., Tensor]]:

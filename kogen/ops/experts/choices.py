@@ -114,7 +114,7 @@ class Hashed(Chooser):
     name, leaf = "hashed", True
 
     def meaning(self, node: Node, inputs: Sequence[Any], run: Interpreter) -> Any:
-        lists = np.stack(run.weights(node)).reshape(run.lanes, *node.own_weight.shape)[:, inputs[0]]
+        lists = np.stack(run.weights(node)).reshape(run.model_lanes, *node.own_weight.shape)[:, inputs[0]]
         return (lists[..., None] == np.arange(node.width)).sum(axis=-2)
 
     def term(self, node: Node, scope: Scope) -> Term:

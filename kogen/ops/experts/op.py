@@ -41,19 +41,19 @@ def experts(body: Callable[[Expert], Tensor], chosen: Tensor, weights: Tensor) -
     inside = ordered([hidden], lambda node: isinstance(node.op, Linear | Vector))
     sources = {node.inputs[0] for node in inside if isinstance(node.op, Linear)}
     routes = {node.inputs[-1:] for node in (*inside, last, *bias) if isinstance(node.op, Linear | Vector)}
-    if routes != {(route,)} or len(sources) != 1 or any(source.slots for source in sources):
+    if routes != {(route,)} or len(sources) != 1 or any(source.choices for source in sources):
         refuse("an expert projects one tensor, and then what it has made of the results, all with its own weights")
 
-    weight = replace(make(ExpertWeight(), (route,), 0).node, slots=hidden.slots)
-    mixed = Tensor(replace(last, inputs=((Tensor(hidden) * Tensor(weight)).node, route), slots=0))
-    return mixed + Tensor(replace(bias[0], slots=0)) if bias else mixed
+    weight = replace(make(ExpertWeight(), (route,), 0).node, choices=hidden.choices)
+    mixed = Tensor(replace(last, inputs=((Tensor(hidden) * Tensor(weight)).node, route), choices=0))
+    return mixed + Tensor(replace(bias[0], choices=0)) if bias else mixed
 
 
 def _ending(result: Node) -> tuple[Node, list[Node]]:
     """An expert's last projection, and its bias if it has one."""
     summands = result.inputs if result.op == Elementwise("add") else (result,)
     last, *bias = sorted(summands, key=lambda node: not isinstance(node.op, Linear))
-    if not (isinstance(last.op, Linear) and last.inputs[0].slots and all(isinstance(x.op, Vector) for x in bias)):
+    if not (isinstance(last.op, Linear) and last.inputs[0].choices and all(isinstance(x.op, Vector) for x in bias)):
         refuse("an expert must end in a kg.linear, with its own weights, of a tensor that it has made")
     return last, bias
 
@@ -107,7 +107,7 @@ class ExpertWeight(Fused):
     name, leaf = "expert_weight", True
 
     def meaning(self, node: Node, inputs: Sequence[Any], run: Interpreter) -> Any:
-        return inputs[0][..., node.slots :, None]
+        return inputs[0][..., node.choices :, None]
 
     def term(self, node: Node, scope: Scope) -> Term:
         return ExpertWeightTerm()

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from kogen.ir.library import Library
-from kogen.ir.prefill import Accesses, Phase, PhaseCode, Routing, Split
+from kogen.ir.prefill import Accesses, PhaseCode, PrefillPhase, Routing, Split
 from kogen.ir.prefill_scope import PrefillScope
 from kogen.ir.task import Router
 from kogen.ops.heads.formulas import HEADS, prefill_head_view
@@ -16,14 +16,14 @@ _TEMPLATE = "ops/experts/phases.j2"
 _LIBRARIES = (
     HEADS,
     ROUTER,
-    Library(85, "library/scan.j2"),
+    Library(85, "core/scan.j2"),
     Library(86, "ops/experts/prefill_sort.j2"),
     Library(87, "ops/experts/prefill_experts.j2"),
 )
 _WORD_BYTES = 4
 
 
-def plan_routing(task: Router, name: str, scope: PrefillScope) -> Iterator[Phase]:
+def plan_routing(task: Router, name: str, scope: PrefillScope) -> Iterator[PrefillPhase]:
     scope.routing = routing = Routing(
         task,
         picks=scope.buffer(f"{name}_picks", task.chosen, "i32"),
@@ -37,7 +37,7 @@ def plan_routing(task: Router, name: str, scope: PrefillScope) -> Iterator[Phase
 
 
 @dataclass(frozen=True)
-class Choose(Phase):
+class Choose(PrefillPhase):
     """Makes each row's picks and their weights."""
 
     task: Router
@@ -63,7 +63,7 @@ class Choose(Phase):
 
 
 @dataclass(frozen=True)
-class Sort(Phase):
+class Sort(PrefillPhase):
     """Lists each expert's picks. A block has one expert, and a word of shared memory for each of its `warps`."""
 
     task: Router

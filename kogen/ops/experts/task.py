@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from kogen.ir.clock import Clock
 from kogen.ir.formula import Formula, Site
 from kogen.ir.library import Library
-from kogen.ir.prefill import Phase
+from kogen.ir.prefill import PrefillPhase
 from kogen.ir.prefill_scope import PrefillScope
 from kogen.ir.schedule import Grid, Routine, Schedule
 from kogen.ir.state import State
@@ -104,5 +104,5 @@ class RouteTask(Router):
     def prefill_obstacles(self) -> Iterable[str]:
         return head_obstacles(self.formulas)
 
-    def prefill(self, name: str, scope: PrefillScope, only_state: bool) -> Iterable[Phase]:
+    def prefill(self, name: str, scope: PrefillScope, only_state: bool) -> Iterable[PrefillPhase]:
         return phases.plan_routing(self, name, scope)

@@ -19,13 +19,13 @@ class Lanes:
         if not 2 <= self.count <= MAX_LANES:
             refuse(f"a model has from 2 to {MAX_LANES} lanes, not {count}")
         record = _recording()
-        if record.lanes not in (1, self.count):
-            refuse(f"the model already has {record.lanes} lanes, so it cannot have {count}")
-        record.lanes = self.count
+        if record.model_lanes not in (1, self.count):
+            refuse(f"the model already has {record.model_lanes} lanes, so it cannot have {count}")
+        record.model_lanes = self.count
 
     def own(self, weight: Parameter) -> Parameter:
         """The lane's slice of a tensor whose first axis is the lanes. All lanes share any other weight."""
-        return Parameter(*names_of(plain(weight, "own")), lanes=self.count)
+        return Parameter(*names_of(plain(weight, "own")), model_lanes=self.count)
 
     def sum(self, x: Tensor) -> Tensor:
         """`x` summed over all lanes, in their order.

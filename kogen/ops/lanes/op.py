@@ -25,7 +25,7 @@ class AllReduce(Fused):
     name, kind, leaf, shardable, principal = "lane_sum", Kind.ALL_REDUCE, True, False, True
 
     def meaning(self, node: Node, inputs: Sequence[Any], run: Interpreter) -> Any:
-        kept = (inputs[0] if _message(node).own else np.delete(inputs[0], lane, 0) for lane in range(run.lanes))
+        kept = (inputs[0] if _message(node).own else np.delete(inputs[0], lane, 0) for lane in range(run.model_lanes))
         return np.stack([lanes.sum(axis=0) for lanes in kept])
 
     def axis_inputs(self, node: Node) -> Sequence[Node]:

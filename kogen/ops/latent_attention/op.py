@@ -21,10 +21,10 @@ from kogen.ops.heads.attending import MOST_SHARERS, Attending, attend, partials_
 from kogen.ops.heads.cache_rows import CACHE_SPAN, cache_rows, whole_groups
 from kogen.ops.heads.formulas import head_formula
 from kogen.ops.heads.op import Sinks, scale_of, sinks_of
+from kogen.ops.indexer.op import Indexer
 from kogen.ops.latent_attention.task import LatentAttentionTask
 from kogen.ops.rope.op import rotated, table_of
 from kogen.ops.rope.settings import Rope
-from kogen.ops.select.op import Select
 
 MAX_ENTRY = 1024
 TensorParts = Tensor | Sequence[Tensor]
@@ -47,9 +47,9 @@ def latent_attention(
     `every` tokens, for each such group that is whole, or only those `chosen` by `kg.select`. `unturn` takes the
     token's own rotation off the result, for values that were rotated as keys. The rest is as in `kg.attention`.
     """
-    queries, entries, summaries = _parts(q), _parts(entry), () if summary is None else _parts(summary)
+    queries, entries, compressed = _parts(q), _parts(entry), () if summary is None else _parts(summary)
     widths, count = [part.width for part in queries], queries[0].heads
-    for parts, wanted in ((queries, count), (entries, 1), (summaries or entries, 1)):
+    for parts, wanted in ((queries, count), (entries, 1), (compressed or entries, 1)):
         if [(part.heads, part.width) for part in parts] != [(wanted, width) for width in widths]:
             shapes = " and ".join(part.shape for part in parts)
             refuse(f"latent_attention needs {wanted} head(s) of {widths} elements here, not {shapes}")
@@ -58,13 +58,13 @@ def latent_attention(
     if (summary is None) != (every is None):
         refuse("a summary and `every` go together")
     selection = () if chosen is None else (node_of(chosen, "latent_attention"),)
-    if any(not isinstance(node.op, Select) or node.op.every != every for node in selection):
+    if any(not isinstance(node.op, Indexer) or node.op.every != every for node in selection):
         refuse("`chosen` takes the result of a kg.select with the same `every`")
     if unturn is not None and not (isinstance(unturn, Rope) and unturn.pairs == "adjacent" and unturn.fits(widths[0])):
         refuse(f"`unturn` takes a kg.Rope of adjacent pairs within the value's {widths[0]} elements, not {unturn!r}")
     seen, step = (None if n is None else positive(n, name) for n, name in ((window, "window"), (every, "every")))
     op = LatentAttention(seen, scale_of(scale, sum(widths)), len(widths), step or 0, unturn)
-    inputs = (*queries, *entries, *summaries, *selection, *sinks_of(sinks, count))
+    inputs = (*queries, *entries, *compressed, *selection, *sinks_of(sinks, count))
     return make(op, inputs, count * widths[0])
 
 
@@ -75,7 +75,7 @@ def _parts(x: TensorParts) -> tuple[Node, ...]:
 class LatentInputs(NamedTuple):
     queries: tuple[Node, ...]
     entries: tuple[Node, ...]  # What a token adds to the MLA cache.
-    summaries: tuple[Node, ...]  # What a group of tokens adds to the compressed KV.
+    compressed: tuple[Node, ...]  # What a group of tokens adds to the compressed KV.
     chosen: tuple[Node, ...]
     sinks: tuple[Node, ...]
 
@@ -89,27 +89,27 @@ class LatentAttention(Attending):
     unturn: Rope | None = None
 
     def sort(self, inputs: tuple[Node, ...]) -> LatentInputs:
-        queries, entries, summaries = (inputs[n * self.parts : (n + 1) * self.parts] for n in range(3))
-        chosen, sinks = (tuple(node for node in inputs if isinstance(node.op, kind)) for kind in (Select, Sinks))
-        return LatentInputs(queries, entries, summaries if self.every else (), chosen, sinks)
+        queries, entries, compressed = (inputs[n * self.parts : (n + 1) * self.parts] for n in range(3))
+        chosen, sinks = (tuple(node for node in inputs if isinstance(node.op, kind)) for kind in (Indexer, Sinks))
+        return LatentInputs(queries, entries, compressed if self.every else (), chosen, sinks)
 
     def meaning(self, node: Node, inputs: Sequence[Any], run: Interpreter) -> Any:
         lanes = zip(*inputs, strict=True)
         return np.stack([self._attend_in_lane(node, dict(zip(node.inputs, lane, strict=True))) for lane in lanes])
 
     def _attend_in_lane(self, node: Node, given: Mapping[Node, Array]) -> Array:
-        q, entries, summaries, chosen, sinks = (
+        q, entries, compressed, chosen, sinks = (
             np.concatenate([given[part] for part in parts], axis=-1) if parts else None
             for parts in self.sort(node.inputs)
         )
         assert q is not None and entries is not None
         count, keys = len(q), entries[:, 0]
         seen = self.visible(count)
-        if summaries is not None:
+        if compressed is not None:
             groups = whole_groups(count, self.every)
             if chosen is not None:
                 groups &= (chosen[..., None] == np.arange(groups.shape[1])).any(axis=1)
-            seen, keys = np.hstack([seen, groups]), np.vstack([keys, summaries[self.every - 1 :: self.every, 0]])
+            seen, keys = np.hstack([seen, groups]), np.vstack([keys, compressed[self.every - 1 :: self.every, 0]])
         values = keys[:, : node.inputs[0].width]
         heads = (
             attend(q[:, head] @ keys.T * self.scale, seen, values, None if sinks is None else sinks[:, head])
@@ -134,7 +134,7 @@ class LatentAttention(Attending):
         node = cuts[0].node
         inputs = self.sort(node.inputs)
         heads, widths = inputs.queries[0].heads, tuple(part.width for part in inputs.queries)
-        sources = tuple(head_formula(part, scope) for part in (*inputs.queries, *inputs.entries, *inputs.summaries))
+        sources = tuple(head_formula(part, scope) for part in (*inputs.queries, *inputs.entries, *inputs.compressed))
         chosen = scope.values[inputs.chosen[0]] if inputs.chosen else None
         most_seen = None
         if self.window and (chosen or not self.every):

@@ -63,10 +63,10 @@ class Linear(Fused):
             return np.stack([_project(x, run.round(matrix), node.groups) for x, matrix in lanes])
         x, route = inputs
         each = np.empty((*route.shape[:2], route.shape[2] // 2, node.width), np.float32)
-        for (lane, tokens, slots), matrix in run.expert_weights(node, route):
-            own = x[lane, tokens, slots] if node.inputs[0].slots else x[lane, tokens]
-            each[lane, tokens, slots] = own @ matrix.T
-        return each if node.slots else each.sum(axis=2)
+        for (lane, tokens, choices), matrix in run.expert_weights(node, route):
+            own = x[lane, tokens, choices] if node.inputs[0].choices else x[lane, tokens]
+            each[lane, tokens, choices] = own @ matrix.T
+        return each if node.choices else each.sum(axis=2)
 
     def axis_inputs(self, node: Node) -> Sequence[Node]:
         return node.inputs if node.groups > 1 else ()

@@ -33,7 +33,7 @@ def view(task: Projection, name: str, rows: int) -> View:
         "held_stages": task.held_stages,
         "counted": next((value for value in task.values if value.exchange and value.exchange.arrivals), None),
         "encoding": task.encoding,
-        "slots": bool(task.route) and not task.mixes,
+        "choices": bool(task.route) and not task.mixes,
         "mixture": _mixture_view(task) if task.mixes else None,
         "sweeps": sweeps,
         "operand": sweeps[-1] if task.matrices and not task.mixes else None,

@@ -63,7 +63,7 @@ def lower_projection(cuts: Sequence[Cut], scope: Scope) -> Projection:
     counted = knobs.exchange == "counter" and len(cuts) == 1
     values = [scope.store(cut.node, label, counted) for cut, label in zip(cuts, labels, strict=True)]
 
-    group = min(ceil_div(tiles * (cuts[0].node.slots or 1), grid.blocks), grid.consumers // (TILE_ROWS * grid.rows))
+    group = min(ceil_div(tiles * (cuts[0].node.choices or 1), grid.blocks), grid.consumers // (TILE_ROWS * grid.rows))
     if matrices:
         group = min(group, max(1, max(_DOT_TILE_ROWS // grid.rows, _MIN_DOT_TILES) // matrices))
     if groups > 1 and sweeps[-1].chunks > 1:  # The stream's order would have to follow the groups' edges.
@@ -149,7 +149,7 @@ def _sweeps(
     needs = {node: [x for x in scope.cone(node.inputs) if x in reductions] for node in reductions}
     needed_early = {x for needed in needs.values() for x in needed} | set(scope.cone([operand] if operand else []))
     last = []
-    if operand and not operand.slots and groups == 1:
+    if operand and not operand.choices and groups == 1:
         last = [node for node in reductions if node not in needed_early and node.inputs[0].width == operand.width]
     level: dict[Node, int] = {}
     passes: dict[tuple[int, int], list[Node]] = {}
@@ -163,16 +163,16 @@ def _sweeps(
         formula = scope.builder(reductions).finish(roots)
         parts = groups if operands else 1
         stages = ceil_div(roots[0].width // parts, grid.stage_columns)
-        slots = roots[0].slots  # Then all rows are polled at once, for as many experts as there is room for.
-        most = max(1, grid.batch_loads // max(1, _loads(formula, grid.rows if slots else 1)))
+        choices = roots[0].choices  # Then all rows are polled at once, for as many experts as there is room for.
+        most = max(1, grid.batch_loads // max(1, _loads(formula, grid.rows if choices else 1)))
         most = min(most, scope.context.operand_stages) if operands else most
         length = ceil_div(stages, ceil_div(stages, most))
         if operands and quantised:
             length = min(length, _QUANTISED_CHUNK_STAGES)
         found = tuple(reductions[node] for node in nodes)
-        if slots:
+        if choices:
             together = most // stages if length == stages else 1
-            together = ceil_div(grid.rows * slots, ceil_div(grid.rows * slots, together))
+            together = ceil_div(grid.rows * choices, ceil_div(grid.rows * choices, together))
             return Sweep(roots[0].width, stages, length, found, True, formula, grid.rows, together)
         fitting = max(n for n in range(1, grid.rows + 1) if n == 1 or length * _loads(formula, n) <= grid.batch_loads)
         rows = ceil_div(grid.rows, ceil_div(grid.rows, fitting))

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from kogen.ir.formula import Formula, Site, Step
 from kogen.ir.library import Library
-from kogen.ir.prefill import STEP_COLUMNS, Accesses, Buffer, Phase, PhaseCode, Split
+from kogen.ir.prefill import STEP_COLUMNS, Accesses, Buffer, PhaseCode, PrefillPhase, Split
 from kogen.ir.task import Output, View, all_states
 from kogen.ops.projection.terms import Dot
 from kogen.ops.projection.tiling import Tiling, made_columns
@@ -25,19 +25,19 @@ _LIBRARIES = (
     Library(11, "ops/projection/prefill_tile.j2"),
     Library(12, "ops/projection/prefill_product.j2"),
 )
-_QUANTISED_LIBRARIES = (Library(20, "library/codes.j2"), Library(21, "ops/projection/prefill_quantised.j2"))
+_QUANTISED_LIBRARIES = (Library(20, "encodings/codes.j2"), Library(21, "ops/projection/prefill_quantised.j2"))
 
 
-def _print(formula: Formula, phase: Phase, parts: Buffer | None = None) -> Printed:
+def _print(formula: Formula, phase: PrefillPhase, parts: Buffer | None = None) -> Printed:
     return print_formula(formula, Site.PREFILL_ROW, reads=phase.reads, routing=phase.routing, parts=parts)
 
 
-def _picks(phase: Phase) -> list[Buffer]:
+def _picks(phase: PrefillPhase) -> list[Buffer]:
     return [phase.routing.picks, phase.routing.weights] if phase.routing else []
 
 
 @dataclass(frozen=True)
-class Sweeps(Phase):
+class Sweeps(PrefillPhase):
     """A task's sweeps, which end in its `operand` or, for a map, in its outputs.
 
     For each of the task's formulas that runs here, `batches` has the pieces that a lane loads together.
@@ -85,7 +85,7 @@ def _batch_facts(split: Split, batches: Sequence[int]) -> str:
     return f"block_tokens={split.tokens} batches={','.join(map(str, batches))}"
 
 
-def _map_view(output: Output, phase: Phase, parts: Buffer | None = None) -> View:
+def _map_view(output: Output, phase: PrefillPhase, parts: Buffer | None = None) -> View:
     return {
         "width": output.value.width,
         "action": "map",
@@ -96,7 +96,7 @@ def _map_view(output: Output, phase: Phase, parts: Buffer | None = None) -> View
 
 
 @dataclass(frozen=True)
-class Combine(Phase):
+class Combine(PrefillPhase):
     """Sums each row's `parts`, one for each of its picks, and then works out the task's output."""
 
     task: Projection
@@ -123,7 +123,7 @@ class Combine(Phase):
 
 
 @dataclass(frozen=True)
-class Product(Phase):
+class Product(PrefillPhase):
     """If the task has a route, a tile's rows are picks of one expert, and the result has a row for each pick."""
 
     task: Projection

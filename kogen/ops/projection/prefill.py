@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from kogen.ir.formula import Formula, Site, find_terms, terms_of
 from kogen.ir.geometry import ceil_div, round_up
-from kogen.ir.prefill import LANE_COLUMNS, STEP_COLUMNS, Buffer, Buffers, Phase, Routing, Split
+from kogen.ir.prefill import LANE_COLUMNS, STEP_COLUMNS, Buffer, Buffers, PrefillPhase, Routing, Split
 from kogen.ir.prefill_scope import PrefillScope
 from kogen.ir.task import unfit_terms
 from kogen.ir.terms import RankSum, Received
@@ -33,7 +33,7 @@ def obstacles(task: Projection) -> Iterator[str]:
         yield "work on whole rows between an expert's two products"
 
 
-def phases(task: Projection, name: str, scope: PrefillScope) -> Iterator[Phase]:
+def phases(task: Projection, name: str, scope: PrefillScope) -> Iterator[PrefillPhase]:
     if task.mixes:
         yield from _mixture(task, name, scope)
         return
@@ -53,10 +53,10 @@ def phases(task: Projection, name: str, scope: PrefillScope) -> Iterator[Phase]:
     yield _product(task, name, {**scope.reads(formulas), **totals}, scope.buffers_of(task.values), operand, scope)
 
 
-def _mixture(task: Projection, name: str, scope: PrefillScope) -> Iterator[Phase]:
+def _mixture(task: Projection, name: str, scope: PrefillScope) -> Iterator[PrefillPhase]:
     """Its operand needs no sweep: the experts' first product has left it in 16 bits."""
     (hidden,), (output,) = task.operand.formula.find(Received), task.outputs
-    value, chosen = output.value, hidden.value.slots
+    value, chosen = output.value, hidden.value.choices
     parts = scope.buffer(f"{name}_parts", round_up(value.width, LANE_COLUMNS), "f32", scope.chunk * chosen)
     yield _product(task, name, {}, {value: parts}, scope.buffer_of(hidden.value), scope)
     name, batch = scope.names.new(f"{name}_combine"), _batch(output.formula, value.width, scope, chosen)

@@ -11,7 +11,7 @@ from kogen.ir.formula import Formula, find_terms, terms_of
 from kogen.ir.geometry import ceil_div
 from kogen.ir.library import Library
 from kogen.ir.memory import expert_bytes
-from kogen.ir.prefill import Phase
+from kogen.ir.prefill import PrefillPhase
 from kogen.ir.prefill_scope import PrefillScope
 from kogen.ir.schedule import Grid, Routine, Schedule
 from kogen.ir.state import State
@@ -22,7 +22,7 @@ from kogen.ir.weight_stream import WeightStream
 from kogen.ops.projection import checks, code, cost, prefill
 from kogen.ops.projection.sweep import Sweep
 
-_OWN_PAUSE = Library(5, "library/task_pause.j2")
+_OWN_PAUSE = Library(5, "core/task_pause.j2")
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class Projection(Task):
     Block b owns tiles ceil(b * tiles / blocks) up to the next block's first, and finishes `group_tiles` at a time.
     It takes its first `held_stages` from the ring before it waits for its input.
 
-    With a `route`, it streams the weights of the experts that any row chose. If its output has slots, each of those
+    With a `route`, it streams the weights of the experts that any row chose. If its output has choices, each of those
     experts has `tiles`, and blocks share them all. Otherwise it `mixes`: each tile is summed over the experts.
     """
 
@@ -48,7 +48,7 @@ class Projection(Task):
 
     @property
     def mixes(self) -> bool:
-        return self.route is not None and not self.outputs[0].value.slots
+        return self.route is not None and not self.outputs[0].value.choices
 
     @property
     def encoding(self) -> Encoding | None:
@@ -145,7 +145,7 @@ class Projection(Task):
         if self.pauses:
             knobs["poll_delay_cycles"] = self.poll_delay_cycles
         value, *others = self.values
-        if value.role == "local" and value.exchange and not (others or value.slots):
+        if value.role == "local" and value.exchange and not (others or value.choices):
             knobs["exchange"] = "counter" if value.exchange.arrivals else "tags"
         return knobs
 
@@ -196,5 +196,5 @@ class Projection(Task):
     def prefill_obstacles(self) -> Iterable[str]:
         return prefill.obstacles(self)
 
-    def prefill(self, name: str, scope: PrefillScope, only_state: bool) -> Iterable[Phase]:
+    def prefill(self, name: str, scope: PrefillScope, only_state: bool) -> Iterable[PrefillPhase]:
         return prefill.phases(self, name, scope)

@@ -31,7 +31,7 @@ class ExpertSplit(Split):
 
 def made_columns(value: Value) -> int:
     """What a product writes of a row. An expert's hidden row is an operand, so it has zeros up to an MMA tile."""
-    return round_up(value.width, MMA_COLUMNS) if value.slots else value.width
+    return round_up(value.width, MMA_COLUMNS) if value.choices else value.width
 
 
 @dataclass(frozen=True)

@@ -1,1 +1,1 @@
-"""Checks finished plans. The checks do their own arithmetic, so that a planner's mistake is not made twice."""
+"""Checks finished plans. The checks call no pass of the planner, so that its mistakes are not made twice."""

@@ -44,13 +44,13 @@ def _block_faults(schedule: Schedule) -> Faults:
         yield f"{grid.threads} threads exceed {compute.max_threads_per_block}"
     if stream.strategy == "direct":
         if not 0 < stream.copies_in_flight * stream.stage_warps <= grid.producer_warps:
-            yield f"consumers wait for stages that none of the {grid.producer_warps} feeder warps loads"
+            yield f"consumers wait for stages that none of the {grid.producer_warps} producer warps loads"
         if stream.stage_loads != ceil(grid.stage_bytes / (stream.stage_warps * grid.lanes * LANE_BYTES)):
-            yield "the feeders' loads do not write each byte of a stage once"
+            yield "the producer warps' loads do not write each byte of a stage once"
     elif not 1 <= stream.copies_in_flight <= stream.ring_stages:
         yield f"{stream.copies_in_flight} copies in flight reuse a stage of a ring of {stream.ring_stages}"
     elif stream.in_turns and stream.copies_in_flight > min(grid.producer_warps, stream.ring_stages - 1):
-        yield "a turn has no feeder, or a feeder could miss the landing of its last copy"
+        yield "a turn has no producer warp, or a producer warp could miss the end of its last TMA copy"
     if shared.total_bytes > compute.shared_bytes_per_block:
         yield f"shared memory: {shared.total_bytes} bytes exceed {compute.shared_bytes_per_block}"
     if stream.ring_stages * grid.stage_bytes + shared.workspace_bytes > shared.total_bytes:
@@ -62,8 +62,8 @@ def _block_faults(schedule: Schedule) -> Faults:
 
 def _batch_faults(schedule: Schedule) -> Faults:
     batch, draft, rows = schedule.batch, schedule.draft, schedule.grid.rows
-    if batch and max(batch.seats, 1 + batch.drafts) > rows:
-        yield f"{batch.seats} seats with {batch.drafts} drafts need more than {rows} rows, so some are never served"
+    if batch and max(batch.slots, 1 + batch.drafts) > rows:
+        yield f"{batch.slots} requests with {batch.drafts} drafts need more than {rows} rows, so some are never served"
     if (draft is not None) != (batch is not None and batch.drafter in ("model", "mtp")):
         yield "a draft model is waited for but absent, or present but never run"
     shared = ("grid", "stream", "placement", "shared", "exchanges", "weight_type", "ranks", "links")

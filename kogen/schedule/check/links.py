@@ -30,12 +30,12 @@ def link_faults(schedule: Schedule) -> Iterator[str]:
         yield f"{ranks.count} ranks do not fill launches of {ranks.hosted}, so some are waited for but never run"
     if ranks.count == 1:
         return
-    extents = sorted((link.offset, link.slots * link.words, link.name) for link in links)
+    extents = sorted((link.offset, link.buffers * link.words, link.name) for link in links)
     for (start, size, name), (after, _, other) in pairwise([*extents, (schedule.inbox_bytes // 4, 0, "the end")]):
         if start + size > after:
             yield f"inbox: {name} overlaps {other}"
     for link, words in zip(links[-2:], (grid.consumers * QUAD, ranks.count * grid.warps * 2 * QUAD), strict=True):
-        if link.slots < 2 or link.words < words:
+        if link.buffers < 2 or link.words < words:
             yield f"link {link.name} has too little room for two rounds of sampling"
     if any(model.own_logits * ranks.count < model.vocabulary for model in schedule.models):
         yield "some logits have no rank, so they are never written"
@@ -80,8 +80,8 @@ def _order_faults(link: Link, sends: list[_Access], reads: list[_Access]) -> Ite
         heard = (senders[read.message].at for read in reads if read.at < send.at and read.message in senders)
         peer_at = max(heard, default=(-1, 0))
         for read in reads:
-            if read.message < send.message and (send.message - read.message) % link.slots == 0 and read.at >= peer_at:
-                yield f"with {link.slots} slots, one is reused while a peer may still read it"
+            if read.message < send.message and (send.message - read.message) % link.buffers == 0 and read.at >= peer_at:
+                yield f"with {link.buffers} buffers, one is reused while a peer may still read it"
 
 
 def _layout_faults(link: Link, sends: list[_Access], model: Schedule, first_region: int) -> Iterator[str]:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from itertools import pairwise
 from math import ceil
 
-from kogen.ir.geometry import QUAD, SLOTS, TILE_ROWS
+from kogen.ir.geometry import EXCHANGE_BUFFERS, QUAD, TILE_ROWS
 from kogen.ir.schedule import Schedule
 from kogen.ir.state import State
 from kogen.ir.task import all_states
@@ -55,7 +55,7 @@ def _exchange_memory_faults(schedule: Schedule) -> Faults:
     whole_pieces = schedule.copied_bytes // (placement.copies * placement.piece_bytes) * placement.piece_bytes
     rooms = {placement.copies: whole_pieces, 1: schedule.exchange_bytes}
     for copies, room in rooms.items():
-        extents = [(e.offset, SLOTS * e.words, e.name) for e in schedule.exchanges if e.copies == copies]
+        extents = [(e.offset, EXCHANGE_BUFFERS * e.words, e.name) for e in schedule.exchanges if e.copies == copies]
         extents += (
             (e.counter, 1, f"the counter of {e.name}") for e in schedule.exchanges if e.arrivals and copies == 1
         )

@@ -1,6 +1,6 @@
-"""Checks that no block can run so far ahead that it rewrites a slot which another still reads.
+"""Checks that no block can run so far ahead that it rewrites a buffer which another still reads.
 
-A slot is rewritten two layers on. Its readers are done by then only if no task can run ahead of the residual, the
+A buffer is rewritten two layers on. Its readers are done by then only if no task can run ahead of the residual, the
 layer's result follows from every task, and some task reads a whole vector.
 """
 
@@ -23,9 +23,9 @@ def pacing_faults(routine: Routine, blocks: int) -> Iterator[str]:
             paced.update(task.values)
             whole |= bool(task.reads.whole)
         else:
-            yield f"{task.name}: it waits for nothing of this layer, so it can reuse a slot that is still being read"
+            yield f"{task.name}: it waits for nothing of this layer, so it can reuse a buffer that is still being read"
     if not whole:
-        yield "no task waits for a whole vector, so a block can reuse a slot that is still being read"
+        yield "no task waits for a whole vector, so a block can reuse a buffer that is still being read"
     read = {value for task in routine.tasks for value in _inputs(task, routine)}
     for task in routine.tasks[:-1]:
         if not read.intersection(task.values):
@@ -52,6 +52,6 @@ def _partial_read_faults(routine: Routine, blocks: int) -> Iterator[str]:
             after_residual.update(task.values)
     last = routine.tasks[-1]
     if last.router or not after_residual.issuperset(last.values):
-        yield "its result waits for no pass over the whole residual, so a block can reuse a slot that is still read"
+        yield "its result waits for no pass over the whole residual, so a block can reuse a buffer that is still read"
     if last.writes.tiles < blocks:
-        yield "a block with no tile of the result can fall behind, and read a slot that has been reused"
+        yield "a block with no tile of the result can fall behind, and read a buffer that has been reused"

@@ -1,4 +1,8 @@
-"""Checks a finished prefill plan. It shares no code with the planner."""
+"""Checks a finished prefill plan.
+
+It shares with the planner the units in `ir.geometry` and the sizes that a buffer or a phase derives from its own
+fields. The rest is its own arithmetic.
+"""
 
 from __future__ import annotations
 
@@ -7,7 +11,7 @@ from itertools import pairwise
 
 from kogen.errors import ScheduleError
 from kogen.ir.geometry import LANE_BYTES
-from kogen.ir.prefill import Accesses, Buffer, Loop, Phase, Prefill
+from kogen.ir.prefill import Accesses, Buffer, Loop, Prefill, PrefillPhase
 from kogen.ir.task import all_states
 from kogen.ir.terms import RankSum
 from kogen.ir.values import Value
@@ -21,12 +25,12 @@ def check(prefill: Prefill) -> None:
         raise ScheduleError("\n  - ".join(["the prefill plan fails its check:", *dict.fromkeys(faults)]))
 
 
-def _accesses(phase: Phase) -> Accesses:
+def _accesses(phase: PrefillPhase) -> Accesses:
     others = phase.other_accesses()
     return Accesses([*phase.reads.values(), *others.reads], [*phase.writes.values(), *others.writes])
 
 
-def _routing(prefill: Prefill, phase: Phase) -> Iterator[str]:
+def _routing(prefill: Prefill, phase: PrefillPhase) -> Iterator[str]:
     """Buffers must do for any routing: every row on one expert, or the picks spread over all."""
     if routing := phase.routing:
         experts, chosen = routing.task.experts, routing.task.chosen
@@ -80,18 +84,18 @@ def _order(prefill: Prefill) -> Iterator[str]:
 
 def _sums(prefill: Prefill) -> Iterator[str]:
     """Ranks wait for each other before each phase that reads from peers, and nowhere else."""
-    holds: dict[tuple[Buffer, int], int] = {}  # The region that wrote each slot.
+    holds: dict[tuple[Buffer, int], int] = {}  # The region that wrote each version.
     being_read: set[tuple[Buffer, int]] = set()
     for phase, region, _ in prefill.launches():
         being_read = set() if phase.reads_peers else being_read
         for one, buffer in phase.reads.items():
             if isinstance(one, RankSum):
-                being_read.add(slot := (buffer, (region - one.delay) % buffer.slots))
-                if holds.get(slot) != region - one.delay:
-                    yield f"{phase.name} reads a slot of {buffer.name} that holds nothing, or another layer's"
+                being_read.add(version := (buffer, (region - one.delay) % buffer.versions))
+                if holds.get(version) != region - one.delay:
+                    yield f"{phase.name} reads a version of {buffer.name} that holds nothing, or another layer's"
         for buffer in set(prefill.sent).intersection(phase.writes.values()):
-            holds[buffer, region % buffer.slots] = region
-            if (buffer, region % buffer.slots) in being_read:
+            holds[buffer, region % buffer.versions] = region
+            if (buffer, region % buffer.versions) in being_read:
                 yield f"{phase.name} overwrites {buffer.name} while a peer may read it"
 
 

@@ -89,8 +89,8 @@ def _write_faults(task: Task, grid: Grid) -> Faults:
         yield "its outputs' tiles overlap or leave a gap, so not every element is written once"
     writers = min(grid.blocks, tiles) if len(outputs) == 1 else 0
     for value in task.values:
-        if value.exchange and value.exchange.words < grid.rows * (value.slots or 1) * ceil(value.width / QUAD) * QUAD:
-            yield f"{value.name} overlaps the next slot of its exchange"
+        if value.exchange and value.exchange.words < grid.rows * (value.choices or 1) * ceil(value.width / QUAD) * QUAD:
+            yield f"{value.name} overlaps the next buffer of its exchange"
         if value.exchange and value.exchange.arrivals > writers:
             yield f"readers of {value.name} wait for {value.exchange.arrivals} arrivals, but there are {writers}"
         if value.recall:

@@ -61,6 +61,6 @@ def _operators(region: Region, common_form: bool) -> Hashable:
         op, inputs = node.op.common_form() if common_form else node.op, tuple(number[x] for x in node.inputs)
         weight = node.weight
         form = weight and (weight.rows, weight.shape, weight.transposed, weight.experts, weight.encoding)
-        return op, inputs, node.width, node.heads, node.slots, node.groups, form, node.message
+        return op, inputs, node.width, node.heads, node.choices, node.groups, form, node.message
 
     return tuple(map(key, number))

@@ -92,7 +92,7 @@ class _Fusion:
         crosses = len(self._unfinished(node)) > len(products)
         for product in products:
             if crosses or not _alike(product, products[-1]):
-                if product.slots:
+                if product.choices:
                     raise ScheduleError(f"{product.where}: an expert's first projections must be stored in one type")
                 self._store(product)
         self.cuts[node] = Cut(node, tuple(self._products(node)))
@@ -162,7 +162,7 @@ def _merge(cuts: list[Cut], region: Region) -> list[list[Cut]]:
 
 
 def _check_paced(region: Region, cuts: list[Cut]) -> None:
-    """An exchange slot is reused two layers later. That is safe because no writer gets there without having read all
+    """An exchange buffer is reused two layers later. That is safe because no writer gets there without having read all
     of the layer in between, which holds if every task follows from the residual and one reads the whole of it."""
     inputs = [cut.products[0].inputs[0] for cut in cuts if cut.products]
     if not inputs:

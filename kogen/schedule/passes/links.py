@@ -19,7 +19,7 @@ from kogen.ir.values import Link
 
 def plan_links(graph: Graph, rows: int, memory: DeviceMemory, prefix: str, first_region: int) -> dict[Node, Link]:
     """The link of each node that is sent. Regions share one for each port and width."""
-    if graph.lanes > 1 and len(graph.layers) > MAX_LINKED_LAYERS:
+    if graph.model_lanes > 1 and len(graph.layers) > MAX_LINKED_LAYERS:
         raise ScheduleError(
             f"the model has {len(graph.layers)} layers; on several ranks the limit is {MAX_LINKED_LAYERS}"
         )
@@ -34,16 +34,16 @@ def plan_links(graph: Graph, rows: int, memory: DeviceMemory, prefix: str, first
     for (_, width, last), senders in sends.items():
         first = next(iter(senders))
         name = prefix + (first.weight.label if first.weight else "sent")
-        words = graph.lanes * round_up(rows * width, ALIGNMENT // 4)
+        words = graph.model_lanes * round_up(rows * width, ALIGNMENT // 4)
         reads = [(index - found.delay, index) for index, found in sums if found.source in senders]
         regions = () if last else (len(graph.layers) + 1, first_region)
         links |= dict.fromkeys(
-            senders, memory.link(name, words, _slots(list(senders.values()), reads), "f24+tag8", *regions)
+            senders, memory.link(name, words, _buffers(list(senders.values()), reads), "f24+tag8", *regions)
         )
     return links
 
 
-def _slots(sends: Sequence[int], reads: Sequence[tuple[int, int]]) -> int:
+def _buffers(sends: Sequence[int], reads: Sequence[tuple[int, int]]) -> int:
     """The fewest with which no word is overwritten unread. Each of `reads` is a sender's region and a reader's.
 
     A rank that has received what a peer sent in some region knows that the peer has left all regions before that one.
@@ -51,4 +51,4 @@ def _slots(sends: Sequence[int], reads: Sequence[tuple[int, int]]) -> int:
     last_read = dict(sorted(reads))
     known = {now: max((sent for sent, read in reads if read < now), default=0) for now in sends}
     gaps = {now - old for now in sends for old in last_read if old < now and last_read[old] >= known[now]}
-    return next(slots for slots in count(1) if all(gap % slots for gap in gaps))
+    return next(buffers for buffers in count(1) if all(gap % buffers for gap in gaps))

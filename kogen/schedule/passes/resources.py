@@ -50,8 +50,8 @@ def choose_grid(
         raise ScheduleError(f"warps must be a power of two and a multiple of {banks}, not {warps}")
     if (warps + banks) * compute.lanes > compute.max_threads_per_block:
         raise ScheduleError(
-            f"{warps} warps and {banks} feeders make {(warps + banks) * compute.lanes} threads, but {target.name} "
-            f"allows {compute.max_threads_per_block}; lower warps"
+            f"{warps} warps and {banks} producer warps make {(warps + banks) * compute.lanes} threads, but "
+            f"{target.name} allows {compute.max_threads_per_block}; lower warps"
         )
     # A phase lasts as long as its busiest block. Of the counts that come near the best, the smallest polls least.
     xcds = max(1, target.xcds // hosted)
@@ -103,7 +103,7 @@ def size_buffers(tasks: Sequence[Task], grid: Grid, batch: Batch | None) -> Shar
     scratch = round_up(grid.warps * _FLOAT * (grid.rows * (dot_tiles * TILE_ROWS + reductions) + QUAD), 16)
     total = workspace + 2 * scratch + kept * _FLOAT + _CONTROL_BYTES
     total += round_up(workspace // (QUAD * grid.lanes * ELEMENT_BYTES) * _FLOAT, 16) if grid.quantised else 0
-    total += batch.seats * _BATCH_SLOT_BYTES + grid.rows * _ROW_BYTES if batch else 0
+    total += batch.slots * _BATCH_SLOT_BYTES + grid.rows * _ROW_BYTES if batch else 0
     if picks := grid.rows * max((task.router.chosen for task in tasks if task.router), default=0):
         total += round_up(picks * (3 * _FLOAT + grid.rows + 1) + _ROUTING_BYTES, 16)
     return SharedMemory(workspace, dot_tiles, reductions, kept, total)

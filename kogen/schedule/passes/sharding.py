@@ -22,14 +22,14 @@ from kogen.ir.weights import Share
 
 
 def shard(graph: Graph, ranks: int) -> Graph:
-    if graph.lanes not in (1, ranks):
-        raise ScheduleError(f"a model of {graph.lanes} lanes cannot run beside one of {ranks} ranks")
+    if graph.model_lanes not in (1, ranks):
+        raise ScheduleError(f"a model of {graph.model_lanes} lanes cannot run beside one of {ranks} ranks")
     if ranks == 1:
         return graph
     copies: dict[Node, Node] = {}
     regions = []
     for region in graph.regions:
-        varying = _varying(region) if graph.lanes > 1 else set()
+        varying = _varying(region) if graph.model_lanes > 1 else set()
         last = region is graph.epilogue
         if last and region.result in varying:
             raise ModelError(f"{region.result.where}: each lane has its own logits; join them with `sum` or `concat`")

@@ -38,7 +38,7 @@ def plan_stream(
     """The ring takes the shared memory that the other buffers, of `fixed_bytes`, leave."""
     grid = replace(grid, blocks=hosted * grid.blocks)  # Memory and the L2 serve every rank of the GPU.
     streamed = [[task.stream for task in layer.tasks if task.stream] for layer in layers]
-    # A poll that leaves before the stores have landed only delays the one that would find them. Moving a few stages to
+    # A poll that leaves before the stores have arrived only delays the one that would find them. Moving a few stages to
     # registers takes about as long as they do. Experts hold none, and a delay only slows them.
     busy = all(one.held_stages > 1 or one.route for layer in streamed for one in layer)
     delay = 0 if busy else round(target.latency.store_to_load_ns * target.compute.clock_mhz / 1e3)
@@ -47,7 +47,7 @@ def plan_stream(
         return _direct(fixed_bytes, delay, grid, target, knobs)
     sizes = (sum(one.step_bytes(grid.lanes) for one in layer) for layer in streamed)
     routed = any(one.route for layer in streamed for one in layer)
-    return _bulk(fixed_bytes, delay, hosted * max(sizes, default=0), routed, grid, target, knobs)
+    return _tma(fixed_bytes, delay, hosted * max(sizes, default=0), routed, grid, target, knobs)
 
 
 def _ring_stages(fixed: int, room: int, grid: Grid, target: Target, knobs: Knobs) -> int:
@@ -76,7 +76,7 @@ def _stages_in_l2(grid: Grid, target: Target) -> int:
     return target.l2.bytes // target.l2.partitions // 2 // (ceil_div(grid.blocks, target.l2_count) * grid.stage_bytes)
 
 
-def _bulk(fixed: int, delay: int, layer_bytes: int, routed: bool, grid: Grid, target: Target, knobs: Knobs) -> Stream:
+def _tma(fixed: int, delay: int, layer_bytes: int, routed: bool, grid: Grid, target: Target, knobs: Knobs) -> Stream:
     ring = _ring_stages(fixed, target.compute.shared_bytes_per_block, grid, target, knobs)
     in_flight = knobs.copies_in_flight or min(
         ring, _stages_that_fill_memory(grid, target, layer_bytes <= target.l2.bytes)
@@ -103,13 +103,16 @@ def _direct(fixed: int, delay: int, grid: Grid, target: Target, knobs: Knobs) ->
     sharers = next((n for n in (1, 2, 4, 8, 16) if fragments <= n * most), fragments)
     held = grid.producer_warps // sharers
     if not held:
-        raise ScheduleError(f"the feeders' registers cannot hold a stage of {grid.stage_bytes:,} bytes; lower warps")
+        raise ScheduleError(
+            f"the producer warps' registers cannot hold a stage of {grid.stage_bytes:,} bytes; lower warps"
+        )
     # At any time one stage is on its way from registers to the ring, and asks nothing of memory.
     wanted = min(_stages_that_fill_memory(grid, target) + 1, max(1, _stages_in_l2(grid, target)))
     in_flight = knobs.copies_in_flight or min(held, wanted)
     if in_flight > held:
         raise ScheduleError(
-            f"copies_in_flight is {in_flight}, but the feeders' registers hold {held} stages; lower copies_in_flight"
+            f"copies_in_flight is {in_flight}, but the producer warps' registers hold {held} stages; "
+            "lower copies_in_flight"
         )
     # A load in flight needs a line of L1, and L1 is divided in coarse steps.
     room = target.l1.bytes - in_flight * grid.stage_bytes * 3 // 2

@@ -21,14 +21,14 @@ _ACCESSORS = {
     "poll": ("buffer_load_dwordx4", "sc1"),
     "poll_host": ("global_load_dword", "sc0 sc1"),
     "publish_word": ("buffer_store_dword", "sc1"),
-    "publish_wide": ("buffer_store_dwordx4", "sc1"),
+    "publish_pairs": ("buffer_store_dwordx4", "sc1"),
     "publish_host": ("global_store_dword", "sc0 sc1"),
 }
 _PEER_ACCESSORS = {
     "poll_peer": "buffer_load_dword",
-    "poll_wide_peer": "buffer_load_dwordx4",
+    "poll_pairs_peer": "buffer_load_dwordx4",
     "publish_peer": "buffer_store_dword",
-    "publish_wide_peer": "buffer_store_dwordx4",
+    "publish_pairs_peer": "buffer_store_dwordx4",
 }
 
 

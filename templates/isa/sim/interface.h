@@ -30,6 +30,6 @@ void start_copy(void* to, const void* from);
 void commit_copies();
 void await_copies(int later_groups);
 
-unsigned short narrow_fp16(float x);
+unsigned short round_to_fp16(float x);
 float widen_fp16(unsigned short bits);
 }  // namespace sim

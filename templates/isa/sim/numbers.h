@@ -1,4 +1,4 @@
-// Narrow floats and the matrix instructions.
+// 16-bit floats and the matrix instructions.
 
 float sim::widen_fp16(unsigned short bits) {
   const int exponent = bits >> 10 & 31, fraction = bits & 1023;
@@ -7,7 +7,7 @@ float sim::widen_fp16(unsigned short bits) {
   return bits >> 15 ? -size : size;
 }
 
-unsigned short sim::narrow_fp16(float x) {
+unsigned short sim::round_to_fp16(float x) {
   const unsigned sign = std::signbit(x) << 15;
   if (std::isnan(x)) return 0x7fff;
   if (std::fabs(x) >= 65520.0f) return sign | 0x7c00;
@@ -16,7 +16,7 @@ unsigned short sim::narrow_fp16(float x) {
   return sign | (((exponent + 14) << 10) + int(std::nearbyint(std::ldexp(std::fabs(x), 10 - exponent))));
 }
 
-// `x` and `w` are 8 rows of 32 narrow floats. products[g][n] is row g of `x` times row n of `w`.
+// `x` and `w` are 8 rows of 32 floats of 16 bits. products[g][n] is row g of `x` times row n of `w`.
 inline void multiply_fragments(const uint16_t* x, const uint16_t* w, bool fp16, float (&products)[8][8]) {
   const auto widen_row = [fp16](const uint16_t* from, float* to) {
     if (fp16) for (int k = 0; k < 32; ++k) to[k] = sim::widen_fp16(from[k]);

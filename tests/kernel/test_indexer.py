@@ -1,0 +1,55 @@
+"""The indexer's choice of compressed KV, when several blocks share the scoring."""
+
+import json
+
+import numpy as np
+from combinations import on_machines
+
+import kogen
+import kogen.dsl as kg
+from kogen.bench.trace import trace
+from kogen.bench.verify import verify
+
+WIDTH, CHOSEN = 32, 70
+
+
+def selecting(tokens, w, c):
+    def block(x, index):
+        q, key = (kg.heads(kg.linear(x, w[name], width), 8) for name, width in (("q", 24), ("key", 8)))
+        chosen = kg.select(q, kg.linear(x, w.weights, 3) * c.gain, key, 1, CHOSEN)
+        return x + kg.linear(kg.latent_attention(q, key, window=2, summary=key, every=1, chosen=chosen), w.out, WIDTH)
+
+    return kg.linear(kg.layers(block, kg.embedding(tokens, w.table, c.tokens, WIDTH), 1), w.head, c.tokens)
+
+
+def load(tmp_path, machine, knobs, **config):
+    (tmp_path / "selecting.json").write_text(json.dumps({"gain": 1.0, "tokens": 400} | config))
+    return kogen.load(tmp_path / "selecting.json", arch=selecting, knobs={"warps": 4, **knobs}, context=800, **machine)
+
+
+def lists(engine, ids):
+    return trace(engine._model.graph, engine._runner, ids).taken[0].numbers
+
+
+@on_machines(["knobs"], [({"rows": 8, "blocks": 4},), ({"rows": 7, "blocks": 2},)])
+def test_scorers_together_choose_the_best(tmp_path, machine, knobs):
+    with load(tmp_path, machine, knobs) as engine:
+        verdict = verify(engine._model, engine._runner, 540)
+    assert verdict.passed, verdict
+
+
+@on_machines(["config"], [({"gain": 0.0},), ({"tokens": 5},)], quick=[("h200", {"tokens": 5})])
+def test_among_equal_scores_the_first_are_chosen(tmp_path, machine, config):
+    """A score depends on the token's id alone. So of each id, the list must have the earliest places."""
+    ids = np.random.default_rng(1).integers(5, size=150 if machine.get("target") == "h200" else 280)
+    with load(tmp_path, machine, {"rows": 8, "blocks": 4}, **config) as engine:
+        found = lists(engine, ids.tolist())
+    for position, own in enumerate(found):
+        count = min(CHOSEN, position + 1)
+        assert (
+            (own[count:] == -1).all() and (np.diff(own[:count]) > 0).all() and 0 <= own[0] <= own[count - 1] <= position
+        )
+        for kind in range(5) if "tokens" in config else [ids]:
+            places = np.flatnonzero(ids == kind)
+            taken = np.intersect1d(own, places)
+            assert taken.tolist() == places[: len(taken)].tolist()

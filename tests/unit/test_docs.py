@@ -42,3 +42,11 @@ def test_the_source_paths_in_the_manual_exist():
     pattern = re.compile(rf"`((?:{'|'.join(SOURCE_FOLDERS)})/[\w./-]*)`")
     named = {path for page in PAGES for path in pattern.findall(prose(page))}
     assert named and [path for path in named if not (ROOT / path).exists()] == []
+
+
+def test_the_pages_that_the_source_names_exist():
+    files = [ROOT / "Makefile", ROOT / "kogen.yaml", ROOT / "pyproject.toml"]
+    for folder in (*SOURCE_FOLDERS, "generated"):
+        files += [file for file in (ROOT / folder).rglob("*") if file.suffix in {".py", ".j2", ".yaml", ".cu", ".hip"}]
+    named = {(file.name, path) for file in files for path in re.findall(r"\bdocs/[\w/-]+\.md", file.read_text())}
+    assert named and [(name, path) for name, path in named if not (ROOT / path).exists()] == []

@@ -144,7 +144,7 @@ def test_what_prefill_does_not_know_is_refused(plan, name, change, message):
 
 
 FIELDS = {
-    Projection: "name sweeps weights matrices outputs tiles group_tiles held_stages route",
+    Projection: "name sweeps weights matrices outputs tiles group_tiles held_stages route poll_delay_cycles",
     Sweep: "width stages chunk_stages reductions operand formula poll_rows together groups",
     AttentionTask: "name heads kv_heads head_dim window scale sources value splits partials layers cache_offset "
     "page_bytes units_per_l2 slices run_tokens windows sinks",

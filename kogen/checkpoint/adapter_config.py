@@ -5,13 +5,13 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Callable, Iterable, Mapping
-from functools import cache
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Literal
 
-from pydantic import BaseModel, ConfigDict, NonNegativeInt, PositiveInt, StringConstraints, TypeAdapter
+from pydantic import BaseModel, ConfigDict, NonNegativeInt, PositiveInt
 
 from kogen.checkpoint.config import Config, read_config
+from kogen.checkpoint.expressions import linear_matcher
 
 CONFIG_FILE = "adapter_config.json"
 MAX_CONFIG_BYTES, MAX_EXPRESSIONS, MAX_EXPRESSION_LENGTH = 2 << 20, 256, 2000
@@ -59,16 +59,8 @@ def endings(name: str) -> list[str]:
     return [".".join(parts[first:]) for first in range(len(parts))]
 
 
-@cache
 def _expression(pattern: str) -> Callable[[str], bool] | None:
-    """Tests a whole name in linear time, which Python's own engine does not promise. None if it cannot."""
-    if len(pattern) > MAX_EXPRESSION_LENGTH:
-        return None
-    try:
-        checked = TypeAdapter[str](Annotated[str, StringConstraints(pattern=f"^(?:{pattern})$")])
-    except Exception:  # pydantic does not export the type.
-        return None
-    return checked.validator.isinstance_python
+    return linear_matcher(pattern) if len(pattern) <= MAX_EXPRESSION_LENGTH else None
 
 
 class _Selection:

@@ -5,8 +5,9 @@ Activations and the KV cache are never quantised, whatever they say.
 
 from __future__ import annotations
 
+import logging
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
@@ -17,6 +18,7 @@ from typing import Annotated
 from pydantic import BaseModel, Field
 
 from kogen.checkpoint.config import Config
+from kogen.checkpoint.expressions import linear_matcher
 from kogen.checkpoint.stored import Declared, StoredFormat
 from kogen.errors import CheckpointError
 
@@ -25,6 +27,7 @@ _KEY = "quantization_config"
 _REGULAR = "re:"  # How compressed-tensors marks a regular expression.
 _WILDCARDS = frozenset("*?[")
 _MODELOPT = "modelopt"
+_log = logging.getLogger("kogen")
 
 
 class _Settings(BaseModel):
@@ -50,24 +53,29 @@ class Quantisation:
     skipped: tuple[str, ...]
 
     @cached_property
-    def _patterns(self) -> tuple[set[str], list[str]]:
-        """Plain names, of which some checkpoints list thousands, and the others."""
-        return set(self.skipped), list(filter(_is_expression, self.skipped))
+    def _patterns(self) -> tuple[set[str], list[str], Callable[[str], bool] | None]:
+        """Plain names, of which some checkpoints list thousands, those with wildcards, and regular expressions."""
+        regular = [f"(?:{one.removeprefix(_REGULAR)})" for one in self.skipped if one.startswith(_REGULAR)]
+        matches = linear_matcher(f"(?:{'|'.join(regular)}).*") if regular else None
+        if regular and not matches:
+            _log.warning(
+                "the patterns of the modules that stay in 16 bits are too large, or use look-around or "
+                "back-references, so until the weights are read those modules are counted as quantised"
+            )
+        wildcards = [one for one in self.skipped if _is_expression(one) and not one.startswith(_REGULAR)]
+        return set(self.skipped), wildcards, matches
 
     def skips(self, name: str) -> bool:
-        (names, expressions), parts = self._patterns, name.split(".")
+        """This serves plans that have no weights. Where there are weights, each tensor's own type decides."""
+        (names, wildcards, matches), parts = self._patterns, name.split(".")
         runs = (".".join(parts[first:end]) for first, end in combinations(range(len(parts) + 1), 2))
-        return not names.isdisjoint(runs) or any(_matches(name, pattern) for pattern in expressions)
+        if not names.isdisjoint(runs) or (matches and matches(name.removesuffix(".weight"))):
+            return True
+        return any(fnmatchcase(f".{name}.", f"*.{pattern}.*") for pattern in wildcards)
 
 
 def _is_expression(pattern: str) -> bool:
     return pattern.startswith(_REGULAR) or not _WILDCARDS.isdisjoint(pattern)
-
-
-def _matches(name: str, pattern: str) -> bool:
-    if pattern.startswith(_REGULAR):
-        return bool(re.match(pattern.removeprefix(_REGULAR), name.removesuffix(".weight")))
-    return fnmatchcase(f".{name}.", f"*.{pattern}.*")
 
 
 def read_quantisation(config: Config, modelopt: Config | None, formats: Sequence[StoredFormat]) -> Quantisation | None:
@@ -127,8 +135,8 @@ def _check_patterns(config: Config, key: str, patterns: tuple[str, ...]) -> None
             f"its patterns with wildcards have {size:,} characters, and the limit is {MAX_EXPRESSION_CHARACTERS:,}; "
             "list the modules by name",
         )
-    for pattern in expressions:
+    for pattern in (one for one in expressions if one.startswith(_REGULAR)):
         try:
-            _matches("", pattern)
+            re.compile(pattern.removeprefix(_REGULAR))
         except (re.error, OverflowError, RecursionError) as cause:
             raise config.fault(key, f"{pattern!r:.60} is not a regular expression: {cause}") from None

@@ -41,6 +41,7 @@ class Difference:
     where: str
     error: float
     limit: float
+    own_operators: Sequence[str] = ()  # Those of the model's file that are fused into the value.
 
 
 @dataclass(frozen=True)
@@ -227,7 +228,8 @@ def _check_values(
             found, fp32, bf16 = (by_rank.swapaxes(0, 1) for by_rank in (one.values[..., own], *meant))
             worst, main = worst_range(found, fp32, bf16, _TASK_RATIO, starts), _main_operator(node, known)
             name = f"{main.op.name} {main.weight}" if main.weight else main.op.name
-            yield Difference(title, one.task, name, main.where, worst.error, worst.limit)
+            own_operators = [f"{user.op.name} at {user.where}" for user in _fused(node, known) if user.op.users_own]
+            yield Difference(title, one.task, name, main.where, worst.error, worst.limit, own_operators)
             known[node] = one.values
 
 
@@ -252,5 +254,8 @@ def _check_choice(
 
 
 def _main_operator(root: Node, known: dict[Node, Array]) -> Node:
-    fused = [node for node in ordered([root], known.__contains__) if node not in known]
-    return next((node for node in fused if node.op.principal), root)
+    return next((node for node in _fused(root, known) if node.op.principal), root)
+
+
+def _fused(root: Node, known: dict[Node, Array]) -> list[Node]:
+    return [node for node in ordered([root], known.__contains__) if node not in known]

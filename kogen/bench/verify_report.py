@@ -65,6 +65,8 @@ def _kernels(verdict: Verdict) -> Iterator[str]:
             f"first difference: {first.operator} in {first.region} (task {first.task}), written at {first.where}: "
             f"error {first.error:.2e}, limit {first.limit:.2e}"
         )
+        if first.own_operators:
+            yield f"  the value includes your own {', '.join(first.own_operators)}; compare the C++ with the NumPy"
     else:
         yield f"all {verdict.values_checked} stored values are what their operators mean"
     if choices := verdict.choices:

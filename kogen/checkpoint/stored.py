@@ -217,6 +217,8 @@ class Tensors:
                 return replace(stored, stacked=stacked, name=name)
         if not (entry := self.entries.get(name)):
             return None
+        if not entry.shape:  # PyTorch saves one number without an axis.
+            entry = replace(entry, shape=(1,))
         quantised = [element for stored_format in formats for element in stored_format.element_types]
         require(entry, weight.stored_shape, INTEGERS if weight.bound else (*FLOATS, *quantised))
         return Stored(entry, stacked=stacked, name=name)

@@ -113,6 +113,7 @@ class Op(ABC):
     routes: ClassVar[bool] = False  # Its result is the numbers of a token's experts, and then their weights.
     exact: ClassVar[bool] = False  # Its result has whole numbers, which no storage type rounds.
     principal: ClassVar[bool] = False  # `kogen verify` names a task's wrong value after it.
+    users_own: ClassVar[bool] = False  # A model's file defines it, so `kogen verify` names it wherever it is fused.
 
     @property
     @abstractmethod

@@ -19,7 +19,7 @@ from kogen.target.isa import MMA_COLUMNS
 STEP_COLUMNS = 2 * MMA_COLUMNS
 LANE_COLUMNS = 8
 PREFILL_THREADS = 256
-WAY_OUT = "read the prompt through the decode kernel"
+WAY_OUT = "leave out --prefill, and the decode kernel will read the prompt"
 _ELEMENT_BYTES = {"f32": 4, "i32": 4, "bf16": ELEMENT_BYTES, "fp16": ELEMENT_BYTES}
 Element = Literal["f32", "i32", "bf16", "fp16"]
 

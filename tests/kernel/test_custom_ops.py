@@ -18,6 +18,33 @@ from kogen.engine import prefills
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "custom_op.py"
 SHUFFLED = kogen.Simulation(seed=3)
+APERTUS = """
+import numpy as np
+import kogen.dsl as kg
+
+@kg.elementwise_op("return beta * x + (x > 0 ? positive * x * x : (expm1f(fminf(x, eps)) - x) * (beta + negative));")
+def xielu(x, positive, negative, beta, eps):
+    return beta * x + np.where(x > 0, positive * x * x, (np.expm1(np.minimum(x, eps)) - x) * (beta + negative))
+
+def forward(tokens, w, config):
+    c, rope = config.parse(kg.DecoderSettings), kg.read_rope(config, "full_attention", theta=12e6)
+    norm = lambda x, module: kg.rms_norm(x, module.weight, c.rms_norm_eps)
+
+    def block(x, index):
+        layer = w.model.layers[index]
+        a, f, h = layer.self_attn, layer.mlp.act_fn, norm(x, layer.attention_layernorm)
+        heads = lambda module, count: kg.heads(kg.linear(h, module.weight, count * c.head_size), c.head_size)
+        q = kg.rope(norm(heads(a.q_proj, c.num_attention_heads), a.q_norm), rope)
+        k = kg.rope(norm(heads(a.k_proj, c.kv_heads), a.k_norm), rope)
+        x = x + kg.linear(kg.attention(q, k, heads(a.v_proj, c.kv_heads)), a.o_proj.weight, x.width)
+        up = kg.linear(norm(x, layer.feedforward_layernorm), layer.mlp.up_proj.weight, c.intermediate_size)
+        slopes = (kg.softplus(kg.scalar(alpha)) for alpha in (f.alpha_p, f.alpha_n))
+        up = xielu(up, *slopes, kg.scalar(f.beta), kg.scalar(f.eps))
+        return x + kg.linear(up, layer.mlp.down_proj.weight, x.width)
+
+    x = kg.embedding(tokens, w.model.embed_tokens.weight, c.vocab_size, c.hidden_size)
+    return kg.linear(norm(kg.layers(block, x, c.num_hidden_layers), w.model.norm), w.lm_head.weight, c.vocab_size)
+"""
 
 
 @pytest.fixture(scope="module")
@@ -38,6 +65,22 @@ def test_verify_names_an_operator_whose_code_is_wrong(lfm2, tmp_path):
     (tmp_path / "wrong.py").write_text(EXAMPLE.read_text().replace("x.earlier(age)", "x.earlier(age + age / 3)"))
     result = invoke("verify", lfm2, "--arch", tmp_path / "wrong.py", "--device", "sim", "--tokens", 12)
     assert result.exit_code == 1 and "short_conv" in result.stdout and "wrong.py:" in result.stdout
+
+
+def test_verify_names_a_wrong_operator_that_is_fused_and_takes_a_saved_number(tmp_path):
+    folder = save_checkpoint(tmp_path, "apertus", hidden_size=32, num_hidden_layers=1)
+    (tmp_path / "wrong.py").write_text(APERTUS.replace("(beta + negative)", "negative", 1))
+    result = invoke("verify", folder, "--arch", tmp_path / "wrong.py", "--device", "sim", "--tokens", 8)
+    assert result.exit_code == 1 and "your own xielu at " in result.stdout
+    assert "is not the model that transformers runs" not in result.stdout
+
+
+@pytest.mark.full
+def test_prefill_takes_a_saved_number(tmp_path):
+    folder = save_checkpoint(tmp_path, "apertus", hidden_size=32)
+    (tmp_path / "port.py").write_text(APERTUS)
+    result = invoke("verify", folder, "--arch", tmp_path / "port.py", "--device", "sim", "--tokens", 32, "--prefill")
+    assert result.exit_code == 0 and "logits after prefill" in result.stdout
 
 
 def test_prefill_in_short_chunks_hands_the_earlier_tokens_on(lfm2, device, monkeypatch):

@@ -17,13 +17,13 @@ def swish(x, gain, *, slope=1.0, negate=False):
     // Every function that the guide promises.
     const float a = fabsf(x);
     const float smooth = logf(1 + a) + log2f(2 + a) + exp2f(-a) + sqrtf(1 + a) * rsqrtf(2 + a) + tanhf(x) + erff(x);
-    return 0.2f * smooth + fminf(fmaxf(x, -2.0f), 2.0f);
+    return 0.2f * (smooth + log1pf(a) + expm1f(-a)) + fminf(fmaxf(x, -2.0f), 2.0f);
     """
 )
 def assorted(x):
     a, erf = abs(x), np.vectorize(math.erf)
     smooth = np.log(1 + a) + np.log2(2 + a) + 2**-a + np.sqrt((1 + a) / (2 + a)) + np.tanh(x) + erf(x)
-    return 0.2 * smooth + np.clip(x, -2, 2)
+    return 0.2 * (smooth + np.log1p(a) + np.expm1(-a)) + np.clip(x, -2, 2)
 
 
 @kg.row_op("return (x[x.size - 1 - 2 * column] + y[column % y.size]) * (1.0f + scales[position % scales.size]);")
@@ -41,7 +41,7 @@ def difference(x, *, lag):
 
 def mixed(tokens, w, c):
     def block(x, i):
-        h = assorted(kg.rms_norm(x, None, 1e-6))
+        h = assorted(kg.rms_norm(x, None, 1e-6)) * kg.scalar(w[i].gain)
         q, k, v = (kg.heads(kg.linear(h, w[i].qkv[n], 32), 16) for n in range(3))
         x = x + kg.linear(kg.attention(swish(q, w[i].gain), k, v), w[i].o, 44)
         wide = swish(kg.linear(x, w[i].up, 70), 2.0, slope=1.5)

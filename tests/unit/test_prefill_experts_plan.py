@@ -165,7 +165,6 @@ OPERATORS = {
     "a partial rotation": lambda x, w: kg.attention(*[kg.rope(kg.heads(x, 16), kg.Rope(pairs="adjacent", last=4))] * 3),
     "a rotation with a lag": lambda x, w: kg.attention(*[kg.rope(kg.heads(x, 16), kg.Rope(lag=1))] * 3),
     "a grouped projection": lambda x, w: kg.grouped_linear(x, w.grouped, 32, 2),
-    "the operator `scalar`": lambda x, w: x * kg.scalar(w.gain),
 }
 
 

@@ -86,7 +86,7 @@ class Vector(Fused):
 class ScalarLoad(Term):
     packed: Packed
 
-    kind, template, sites = "scalar", _TEMPLATE, (Site.SWEEP, Site.OUTPUT, Site.HEAD)
+    kind, template, sites = "scalar", _TEMPLATE, frozenset(Site)
 
     def text(self, arguments: Sequence[str]) -> str:
         return self.packed.name

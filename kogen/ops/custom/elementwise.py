@@ -40,7 +40,7 @@ def elementwise_op(code: str) -> Callable[[Callable[..., Any]], Callable[..., Te
 
 @dataclass(frozen=True)
 class CustomElementwise(Custom):
-    elementwise = True
+    elementwise, users_own = True, True
 
     def meaning(self, node: Node, inputs: Sequence[Any], run: Interpreter) -> Any:
         arrays = np.broadcast_arrays(*inputs)

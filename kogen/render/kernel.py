@@ -1,4 +1,4 @@
-"""Renders a monokernel."""
+"""Renders the persistent kernel that decodes."""
 
 from __future__ import annotations
 
@@ -70,6 +70,7 @@ def render_kernel(schedule: Schedule, prelude: Prelude, command: str, profile: b
         timer_step_cycles=round(schedule.target.isa.timer_step_us * schedule.target.compute.clock_mhz),
         counters=any(exchange.arrivals for exchange in schedule.exchanges),
         exchanges=schedule.exchanges,
+        packed=[packed for model in schedule.models for packed in model.packed],
         segments=[segment for segments in streamed for segment in segments],
         first_segments=[0, *accumulate(map(len, streamed))],
         regions=[places[region] for region in sorted(places)],
@@ -132,20 +133,20 @@ def _rank_constants(schedule: Schedule) -> Iterator[dict[str, int]]:
 
 
 def _link_views(schedule: Schedule) -> list[View]:
-    """Buffers are also numbered through all links."""
+    """`first_buffer` numbers the buffers through all links."""
     firsts = accumulate((link.buffers for link in schedule.links), initial=0)
     return [
         {
             "name": link.name,
-            "fields": (
-                len(schedule.exchanges) + 1 + link.index,
-                link.offset,
-                link.words,
-                link.buffers,
-                first,
-                link.period,
-                link.first_region,
-            ),
+            "fields": {
+                "id": len(schedule.exchanges) + 1 + link.index,
+                "offset": link.offset,
+                "words": link.words,
+                "buffers": link.buffers,
+                "first_buffer": first,
+                "period": link.period,
+                "first_region": link.first_region,
+            },
         }
         for link, first in zip(schedule.links, firsts, strict=False)
     ]
@@ -165,13 +166,19 @@ def _batch_constants(schedule: Schedule) -> Iterator[dict[str, int]]:
 
 
 def _segment_view(name: str, stream: WeightStream, grid: Grid) -> View:
-    chunk_bytes = tile_bytes(stream.chunk_stages * grid.stage_columns, grid.lanes, stream.encoding)
-    sizes = [stream.tiles, stream.matrices, stream.group_tiles, stream.tile_bytes(grid.lanes), chunk_bytes]
+    sizes = {
+        "tiles": stream.tiles,
+        "matrices": stream.matrices,
+        "group_tiles": stream.group_tiles,
+        "tile_bytes": stream.tile_bytes(grid.lanes),
+        "chunk_bytes": tile_bytes(stream.chunk_stages * grid.stage_columns, grid.lanes, stream.encoding),
+    }
     if grid.quantised:
-        sizes.append(grid.encoded_stage_bytes(stream.encoding))
+        sizes["stage_bytes"] = grid.encoded_stage_bytes(stream.encoding)
     return {
         "name": name,
-        "fields": (stream.weights.base, stream.weights.stride, *sizes),
+        "weights": stream.weights,
+        "sizes": sizes,
         "routing": stream.route and ("mixture" if stream.mixes else "experts"),
     }
 

@@ -45,6 +45,7 @@ def render_prefill(prefill: Prefill, prelude: Prelude, command: str) -> str:
         command=in_comment(command),
         **prelude_view(prelude, schedule.target, "direct", schedule.ranks.count > 1),
         chunk=prefill.chunk,
+        packed=schedule.packed,
         threads=prefill.threads,
         routed=any(phase.routing for phase in prefill.phases),
         weight_type=schedule.weight_type,

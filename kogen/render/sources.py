@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from functools import cache
 from types import CodeType
 from typing import Any, Literal
@@ -45,7 +45,7 @@ def _environment() -> jinja2.Environment:
         cache_size=0,
         bytecode_cache=_CompiledTemplates(),
     )
-    environment.filters |= {"camel": camel, "literal": literal}
+    environment.filters |= {"camel": camel, "literal": literal, "named": named}
     environment.globals["macros_of"] = macros_of
     return environment
 
@@ -57,6 +57,11 @@ def literal(number: float) -> str:
 
 def camel(name: str) -> str:
     return "".join(part.capitalize() for part in name.split("_"))
+
+
+def named(fields: Mapping[str, int]) -> str:
+    """Arguments or a struct's fields, each after its name. C++17 has no designated initialisers."""
+    return ", ".join(f"/*{name}=*/{value}" for name, value in fields.items())
 
 
 def macros_of(template: str) -> Any:

@@ -17,10 +17,8 @@ _NAMES = (
     r"static_assert\(sizeof\((\w+)",
     r"[^=(]*?(operator\S+?|\w+)(?:\[\w*\] =| =|\()",
 )
-# Numbers that only say where something lies: weights, stream segments, exchanges, traces and KV pages.
-_OFFSETS = re.compile(
-    r"(weights<\w+>\(|trace\(b, |kCacheOffset = )\d+|(Exchange\{)\d+, \d+|^( +\{)\d+(?=(?:, \d+){3,}\}, +// \w+$)"
-)
+# Numbers that only say where something lies: weights, exchanges, traces and KV pages.
+_OFFSETS = re.compile(r"(/\*(?:base|offset|id|kOffset)=\*/|_TRACE = |kCacheOffset = )\d+")
 
 
 def source_changes(before: str, after: str) -> Iterator[Change]:
@@ -61,7 +59,7 @@ def _edit(before: Sequence[str], after: Sequence[str]) -> tuple[int, int, int]:
     """Lines added, lines removed, and lines in which only an offset differs."""
     if before == after:
         return 0, 0, 0
-    real = line_changes(*([_OFFSETS.sub(r"\1\2\3", line) for line in side] for side in (before, after)))
+    real = line_changes(*([_OFFSETS.sub(r"\1", line) for line in side] for side in (before, after)))
     added = sum(line.startswith("+") for line in real)
     written = sum(line.startswith("+") for line in line_changes(before, after))
     return added, len(real) - added, max(written - added, 0)

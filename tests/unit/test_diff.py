@@ -217,7 +217,7 @@ def test_registers_are_compared_only_when_both_sides_have_current_ones(base, tmp
         write_folder(folder, Contents(**{**vars(contents), "compiled": {"registers": registers}}), b"", "")
     assert "registers: 64 -> 72" in diff(a, b)
     assert "identical" in diff(base, b)
-    edit(b / "kernel.cu", "Do not edit", "A later checkout")
+    edit(b / "kernel.cu", "You may edit", "A later checkout")
     assert kinds(a, b, "compiler") == []
 
 

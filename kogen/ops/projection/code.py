@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, TypeVar
 
-from kogen.ir.formula import Site, Term
+from kogen.ir.formula import Site, Term, find_terms
 from kogen.ir.task import Output, View
-from kogen.ir.terms import Received, VectorLoad
+from kogen.ir.terms import Kept, Received, VectorLoad
 from kogen.ops.projection.sweep import Sweep
 from kogen.ops.projection.terms import Reduction
 from kogen.render.formulas import print_formula
@@ -40,6 +40,7 @@ def view(task: Projection, name: str, rows: int) -> View:
         "deferred": deferred,
         "opens_with_barrier": not task.sweeps,
         "multiplies_held_first": task.held_stages > 0 and not sweeps[-1]["in_loop"],
+        "kept_inputs": list(dict.fromkeys(term.value for term in find_terms(task.formulas, Kept))),
         "outputs": [_output_view(output, deferred) for output in task.outputs],
     }
 
@@ -47,7 +48,7 @@ def view(task: Projection, name: str, rows: int) -> View:
 def _mixture_view(task: Projection) -> View:
     sweep = task.operand
     (hidden,) = sweep.formula.find(Received)
-    sizes = (sweep.width, sweep.chunk_stages)
+    sizes = {"kWidth": sweep.width, "kChunk": sweep.chunk_stages}
     return {"sizes": sizes, "encoding": task.encoding, "together": sweep.together, "hidden": hidden.value}
 
 
@@ -64,7 +65,8 @@ def _sweep_view(task: Projection, sweep: Sweep, number: int, rows: int, loaded: 
     received = [term.value for term in fresh(Received, chunked or in_turns or sweep.groups > 1)]
     return {
         "name": name,
-        "sizes": (sweep.width, sweep.chunk_stages, sweep.poll_rows) if in_turns else (sweep.width, sweep.chunk_stages),
+        "sizes": {"kWidth": sweep.width, "kChunk": sweep.chunk_stages}
+        | ({"kPoll": sweep.poll_rows} if in_turns else {}),
         "encoding": task.encoding if sweep.operand else None,
         "group_width": sweep.width if sweep.groups > 1 else 0,
         "in_turns": in_turns,

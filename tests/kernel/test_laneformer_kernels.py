@@ -91,7 +91,7 @@ def test_verify_passes_with_prefill_a_batch_and_drafts(folder, machine):
 
 @pytest.mark.full
 def test_a_wrong_delay_in_the_kernel_fails_the_rule(folder, plant):
-    plant(r"(all_reduce<false>\(b, round_of\(b, \w+), 2", r"\1, 1")
+    plant(r"(all_reduce<false>\(b, round_of\(b, \w+), /\*delay=\*/2", r"\1, 1")
     ids = random_ids(folder, TOKENS)
     with load(folder, {"device": "sim"}, 2) as engine:
         assert not judge(engine.logits(ids), *laneformer_logits(folder, ids)).passed

@@ -1,7 +1,8 @@
 """Predicts the time of a token from a schedule and its descriptor.
 
 It follows the busiest block through two tokens. Memory serves its stages in order, as far ahead as the ring and the
-prefetch allow, while each task waits for its input, takes its stages and finishes its outputs.
+prefetch allow, while each task waits for its input, takes its stages and finishes its outputs. It leaves out the
+pace at which prefetches are issued.
 """
 
 from __future__ import annotations

@@ -48,7 +48,8 @@ class Follower:
         if not self.waiting:
             return None
         taken, width = self.waiting[0], scores.shape[-1]
-        if scores.shape[:-1] != (1,) * (not taken.among) + taken.numbers.shape[:1]:
+        tokens = len(taken.numbers)
+        if scores.shape[:-1] != ((tokens,) if taken.among else (1, tokens)):
             return None
         scores = scores.reshape(-1, width)
         if width < taken.among:  # Groups of experts: those that hold the chosen, and then the best others.

@@ -70,7 +70,8 @@ def trace(graph: Graph, runner: Runner, tokens: Sequence[int], prefilled: int = 
         for task in routine.tasks:
             for value in task.values:
                 own = floats[:, :, value.trace + routine.regions.index(index) * value.size :][:, :, : value.size]
-                own = own.reshape(*own.shape[:2], *[value.choices] * bool(value.choices), value.width)
+                shape = (value.choices, value.width) if value.choices else (value.width,)
+                own = own.reshape(*own.shape[:2], *shape)
                 if nodes[value.node].op.routes and nodes[value.node] in known:
                     own[:, :prefilled, : value.width // 2] = known[nodes[value.node]]
                 values.append(Traced(index, routine.name, task.name, nodes[value.node], own))

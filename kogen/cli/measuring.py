@@ -67,7 +67,7 @@ def bench(
     require_gpu(load, "bench")
     note_if_greedy(sampling)
     parallel = spec.parallel
-    prompt = prompt or _PREFILL_PROMPT * bool(spec.batching.prefill)
+    prompt = prompt or (_PREFILL_PROMPT if spec.batching.prefill else 0)
     load = fit_context(load, max(position + tokens, prompt) + 1)
     opened, runner, _ = open_runner(spec, load)
     with closing(runner):

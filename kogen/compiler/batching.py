@@ -63,8 +63,10 @@ class Batching:
     @property
     def labels(self) -> list[str]:
         """For the name of a build folder."""
-        drafts = (self.speculate or "draft" * (self.draft is not None)) + str(self.draft_tokens or "")
-        return list(filter(None, (f"batch{self.batch}" * (self.batch > 1), drafts, "prefill" * bool(self.prefill))))
+        labels = [f"batch{self.batch}"] if self.batch > 1 else []
+        if self.speculate or self.draft is not None:
+            labels.append(f"{self.speculate or 'draft'}{self.draft_tokens or ''}")
+        return [*labels, "prefill"] if self.prefill else labels
 
     def check_one_kernel(self) -> None:
         if self.prefill and self.plan:

@@ -66,8 +66,9 @@ class Parallelism:
     @property
     def labels(self) -> list[str]:
         """For the name of a build folder."""
-        emulated = self.emulated_link_us is not None
-        return [f"tp{self.tp}", *["shared"] * self.shared_gpu, *["emulated"] * emulated] * (self.tp > 1)
+        shared = ["shared"] if self.shared_gpu else []
+        emulated = [] if self.emulated_link_us is None else ["emulated"]
+        return [f"tp{self.tp}", *shared, *emulated] if self.tp > 1 else []
 
     @property
     def caveat(self) -> str:
@@ -76,12 +77,13 @@ class Parallelism:
             return f"emulated: one GPU of {self.tp}, a link of {self.emulated_link_us:g} us; no real link was measured"
         if self.shared_gpu:
             return f"shared: one GPU played {self.tp}; no real link was measured"
-        return f"on {self.tp} GPUs; bytes and rates are those of each" * (self.tp > 1)
+        return f"on {self.tp} GPUs; bytes and rates are those of each" if self.tp > 1 else ""
 
     @property
     def flags(self) -> list[str]:
         emulated = [] if self.emulated_link_us is None else ["--emulate-link", f"{self.emulated_link_us:g}"]
-        return ["--tp", str(self.tp), *["--shared-gpu"] * self.shared_gpu, *emulated] * (self.tp > 1)
+        shared = ["--shared-gpu"] if self.shared_gpu else []
+        return ["--tp", str(self.tp), *shared, *emulated] if self.tp > 1 else []
 
 
 ONE_GPU = Parallelism()

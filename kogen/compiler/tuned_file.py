@@ -55,7 +55,7 @@ class Winner(_Section):
 def shapes_of(graph: Graph) -> str:
     """What decides a model's speed, in terms of the checkpoint alone: no name, and nothing of how kogen lowers it."""
     tensors = {
-        w.names: ((w.experts,) * bool(w.experts) + w.shape, f" in {w.encoding}" * bool(w.encoding))
+        w.names: ((w.experts, *w.shape) if w.experts else w.shape, f" in {w.encoding}" if w.encoding else "")
         for w in graph.weights
         if w.role == "matrix"
     }

@@ -23,7 +23,8 @@ class ReportTable:
     rows: tuple[Row, ...]
 
     def __str__(self) -> str:
-        lines = [self.header, *((" " * (not row.is_sum) + row.cells[0], *row.cells[1:]) for row in self.rows)]
+        indented = (row.cells if row.is_sum else (f" {row.cells[0]}", *row.cells[1:]) for row in self.rows)
+        lines = [self.header, *indented]
         first, *widths = (max(map(len, column)) for column in zip(*lines, strict=True))
         body = ("  ".join(["", name.ljust(first), *map(str.rjust, cells, widths)]).rstrip() for name, *cells in lines)
         return "\n".join([self.title, *body])

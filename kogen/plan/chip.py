@@ -95,8 +95,10 @@ def _sides(schedule: Schedule, clusters: list[Cluster]) -> tuple[Side, ...]:
     for n in range(count):
         if target.chiplets:
             name, holds = f"IOD {n}", [f"cache {_mib(target.chiplets.iod_cache_bytes)}"]
-            holds += [f"L2 {_mib(target.l2.bytes)}"] * (target.l2.shared_by == "iod")
-            holds += [f"exchange copy {n}"] * (copies > 1)
+            if target.l2.shared_by == "iod":
+                holds.append(f"L2 {_mib(target.l2.bytes)}")
+            if copies > 1:
+                holds.append(f"exchange copy {n}")
         else:
             name, holds = f"L2 partition {n}" if count > 1 else "L2", [_mib(target.l2.bytes / count)]
         sides.append(Side(name, ", ".join(holds), tuple(clusters[k] for k in share_of(len(clusters), n, count))))

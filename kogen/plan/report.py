@@ -29,11 +29,11 @@ def size(count: float) -> str:
     unit, name = next(
         (unit, name) for unit, name in ((1e9, "GB"), (1e6, "MB"), (1e3, "kB"), (1, "B")) if count >= unit or unit == 1
     )
-    return f"{count / unit:,.{2 * (unit > 1)}f} {name}"
+    return f"{count / unit:,.{2 if unit > 1 else 0}f} {name}"
 
 
 def counted(gpus: int) -> str:
-    return f"{gpus} GPU{'s' * (gpus > 1)}"
+    return f"{gpus} GPUs" if gpus > 1 else f"{gpus} GPU"
 
 
 def where(positions: range) -> str:
@@ -43,14 +43,14 @@ def where(positions: range) -> str:
 def title(plan: Forecast) -> str:
     ranks, cards = plan.schedule.ranks, plan.schedule.target.name
     if ranks.gpus > 1:
-        cards = f"{'one of ' * ranks.emulated}{ranks.gpus} x {cards}"
+        cards = f"{'one of ' if ranks.emulated else ''}{ranks.gpus} x {cards}"
     if ranks.hosted > 1:
         cards += f", {ranks.hosted} ranks {'a' if ranks.gpus > 1 else 'on one'} GPU"
     return printable(f"{describe(plan.model, plan.weights)} on {cards}, {where(plan.positions)}")
 
 
 def _per_gpu(plan: Forecast) -> str:
-    return " per GPU" * (plan.schedule.ranks.gpus > 1)
+    return " per GPU" if plan.schedule.ranks.gpus > 1 else ""
 
 
 def _fit_lines(plan: Forecast) -> list[str]:
@@ -67,10 +67,10 @@ def _fit_lines(plan: Forecast) -> list[str]:
     else:
         lines.append("no context fits, so no speed is predicted")
     if gpus := plan.fewest_gpus:
-        apart = ", without --shared-gpu" * plan.parallel.shared_gpu
+        apart = ", without --shared-gpu" if plan.parallel.shared_gpu else ""
         lines.append(f"the fewest that it fits: {counted(gpus)}; give --tp {gpus}{apart}")
     elif not fit.fits:
-        lower = "lower --context, or " * bool(fit.longest_context)
+        lower = "lower --context, or " if fit.longest_context else ""
         lines.append(f"no --tp makes it fit; {lower}choose a larger target or a smaller model")
     return lines
 
@@ -88,7 +88,8 @@ def link_words(schedule: Schedule) -> str:
 def caveats(plan: Forecast) -> list[str]:
     other = f"the cost model was calibrated on another card ({CALIBRATED_ON}); these costs are assumed"
     link = "the costs of all-reduces were fitted to an emulated link; no real one was measured"
-    return [other] * (not plan.calibrated) + [link] * plan.has_real_link
+    found = [] if plan.calibrated else [other]
+    return [*found, link] if plan.has_real_link else found
 
 
 def headlines(plan: Forecast) -> list[str]:
@@ -111,7 +112,7 @@ def headlines(plan: Forecast) -> list[str]:
 
 def chip_title(plan: Forecast) -> str:
     grid, target, ranks = plan.schedule.grid, plan.schedule.target, plan.schedule.ranks
-    blocks = f"{ranks.hosted} ranks of " * (ranks.hosted > 1) + f"{grid.blocks} blocks"
+    blocks = f"{ranks.hosted} ranks of {grid.blocks} blocks" if ranks.hosted > 1 else f"{grid.blocks} blocks"
     return f"{blocks} on {target.compute.sms} {SM_NAMES[target.vendor]}{_per_gpu(plan)}"
 
 

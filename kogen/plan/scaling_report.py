@@ -47,7 +47,7 @@ def _why_not(point: Point) -> str | None:
         return point.refusal
     if (fit := point.plan.fit).fits:
         return None
-    shorter = f"; a context of {fit.longest_context:,} tokens would" * bool(fit.longest_context)
+    shorter = f"; a context of {fit.longest_context:,} tokens would" if fit.longest_context else ""
     return f"does not fit, by {report.size(fit.needed_bytes - fit.memory_bytes)} per GPU{shorter}"
 
 

@@ -33,7 +33,7 @@ def speeds(profile: Profile) -> list[str]:
         f"with marks: {marked:,.1f} us a token, {marked / profile.plain_us - 1:+.1%} "
         f"({_positions(timeline.position, timeline.steps)}, timed in the kernel)",
         *filter(None, [profile.parallel.caveat]),
-        *["the timeline is that of the first rank"] * (timeline.schedule.ranks.present > 1),
+        *(["the timeline is that of the first rank"] if timeline.schedule.ranks.present > 1 else []),
     ]
 
 

@@ -35,11 +35,11 @@ def describe_faults(faults: NDArray[np.int32], schedule: Schedule, timeout_s: fl
         for model, owner in zip(schedule.models, ("", " of the draft model"), strict=False)
         for name in ("the prologue", *(f"layer {layer}" for layer in range(model.layers)), "the epilogue")
     ]
-    whose = f" of rank {rank}" * (len(faults) > 1)
+    whose = f" of rank {rank}" if len(faults) > 1 else ""
     # A rank that comes late finds its buffers rewritten, and misses everyone. So the one that most have missed stalled.
     missed = {(who[0], n) for who in alike for n in range(len(faults)) if raised[who].missing >> n & 1}
     blamed = multimode(n for _, n in sorted(missed))
-    stalled = f"; nothing came from rank {spans(sorted(blamed))}" * bool(blamed)
+    stalled = f"; nothing came from rank {spans(sorted(blamed))}" if blamed else ""
     return (
         f"the kernel gave up after {timeout_s * (2 if what == 'its weights' else 1):g} s: block {block}{whose} and "
         f"{len(others)} more waited for {what} in {regions[region]} at {'pass' if schedule.batch else 'position'} "

@@ -132,11 +132,11 @@ def _absorbs(host: Line, task: Line, neighbours: Sequence[Line]) -> bool:
 
 
 def _work(tasks: Sequence[Line]) -> tuple[int, int]:
-    """The weights that the tasks stream, in tiles by columns, and how many of the tasks attend."""
+    """The weights that the tasks stream, in tiles by columns, and how many parts of the cache they keep."""
     total = 0
     for task in tasks:
         for stream in task.of_kind("stream"):
             match task.fields.get("tiles"), stream.fields.get("matrices"), stream.fields.get("columns"):
                 case int(tiles), int(matrices), int(columns):
                     total += tiles * matrices * columns
-    return total, sum(task.fields.get("template") in ("attention", "latent") for task in tasks)
+    return total, sum(len(task.of_kind("state")) for task in tasks)

@@ -17,7 +17,8 @@ from kogen.errors import KogenError
 from kogen.io.digests import normalised, recorded_digest, with_digest, without_digest
 
 KernelKind = Literal["single", "batch", "prefill"]
-_CONSTANTS, _STRUCTS = "The schedule", "What the host passes"  # The titles of sections of the source.
+# The titles of sections of the source.
+_CONSTANTS, _STRUCTS, _WEIGHTS = "The schedule", "What the host passes", "Where the weights lie"
 # Nothing that the host allocates, packs or launches depends on these.
 _FREE_CONSTANTS = ("kPollDelayCycles", "kPrefetchStages", "kPrefetchGapCycles", "kCopiesInFlight", "kHeldFragments")
 
@@ -64,6 +65,9 @@ class EditedSource:
                 raise KogenError(
                     f"{self.path}: the host relies on the layout that begins `{first:.60}`; restore it as it was built"
                 )
+        for definition in re.findall(r"(?m)^#define .*", _section(generated, _WEIGHTS)):
+            if _without_spacing(definition) not in code:
+                raise KogenError(f"{self.path}: the host packs the weights by `{definition}`; restore that line")
 
     def _began_as(self, generated: str) -> bool:
         written = with_digest(generated, "cpp")
@@ -86,5 +90,5 @@ def _section(source: str, title: str) -> str:
 
 
 def _without_spacing(code: str) -> str:
-    """Nor comments, so that formatting a file changes nothing."""
-    return re.sub(r"//.*|\s+", "", code)
+    """Nor comments or line continuations, so that formatting a file changes nothing."""
+    return re.sub(r"//.*|/\*(?s:.*?)(?:\*/|\Z)|\\(?=\s)|\s+", "", code)

@@ -107,6 +107,13 @@ def test_options_that_contradict_the_folder_are_refused(build):
     [
         ("schedule.txt", "rows=1", "rows=2", "schedule.txt:3: the folder's schedule has"),
         ("kernel.cu", "kRows = 1", "kRows = 12", "relies on kRows = 1;"),
+        ("kernel.cu", "kRows = 1;", "/* kRows = 1; */ kRows = 2;", "relies on kRows = 1;"),
+        (
+            "kernel.cu",
+            "(WEIGHTS_O_PROJ WeightPlace[^0-9]*)",
+            r"\g<1>9",
+            "packs the weights by `#define WEIGHTS_O_PROJ ",
+        ),
         ("kernel.cu", "int position;(.*\n)  int length;", r"int length;\1int position;", "`struct Request {`"),
         ("kernel.cu", "sha256:.{8}", "sha256:00000000", "did not begin as the source"),
         ("kernel.cu", "--target h200", "--frobnicate", "banner is not a command"),
@@ -137,6 +144,7 @@ def test_the_source_of_another_version_is_refused_though_its_schedule_is_the_sam
 def test_an_edit_counts_however_the_file_was_saved(build, encoding, newline, lines):
     path = build() / "kernel.cu"
     text = with_fault(path.read_text().replace(LOOP, ADDED), r"kPollDelayCycles = \d+", "kPollDelayCycles = 9")
+    text = with_fault(text, "(#define WEIGHTS_O_PROJ) ", r"\1 /* Wrapped. */ \\\n  ")
     path.write_bytes(newline.join(["// Mine.", *text.replace("  ", "\t").splitlines()[lines]]).encode(encoding))
     source = simulated(path.parent)
     assert ADDED.strip() in source and "kPollDelayCycles = 9" in source and "asm volatile" not in source

@@ -1916,7 +1916,7 @@ struct Sampler {
     const int warps_mass = reduce_lanes<Census>(Ballot{0.0f, in_top_k ? int(mass) : 0}).id;
     if (b.lane == 0) masses.ballots[b.warp].id = warps_mass;
     sync_consumers();
-    float total = 0.0f;
+    u32 total = 0;
 #pragma unroll
     for (int warp = 0; warp < kWarps; ++warp) total += masses.ballots[warp].id;
     const bool in_nucleus = above == 0 || how.top_p >= 1.0f || mass_above < how.top_p * total;
@@ -2822,4 +2822,4 @@ KERNEL(generate, kThreads, Launch) {
   serve(b);
   if (thread == 0) b.shared.leaving = 1;  // This stops the producer warps.
 }
-// kogen-sha256:0f211559a2351375fe4ebb09b4b7f4e5981c5a0c0c441a9f07b7e5661303b0ea
+// kogen-sha256:c7f0bfa406856141240c2edd372973e75f71ac00b5ce48d2997eb079f02be7f5

@@ -1979,7 +1979,7 @@ struct Sampler {
     const int warps_mass = reduce_lanes<Census>(Ballot{0.0f, in_top_k ? int(mass) : 0}).id;
     if (b.lane == 0) masses.ballots[b.warp].id = warps_mass;
     sync_consumers();
-    float total = 0.0f;
+    u32 total = 0;
 #pragma unroll
     for (int warp = 0; warp < kWarps; ++warp) total += masses.ballots[warp].id;
     const bool in_nucleus = above == 0 || how.top_p >= 1.0f || mass_above < how.top_p * total;
@@ -2889,4 +2889,4 @@ KERNEL(generate, kThreads, Launch) {
   serve(b);
   if (thread == 0) b.shared.leaving = 1;  // This stops the producer warps.
 }
-// kogen-sha256:dadff7b91756521789a80f058bc5d298ad8a8962af2bb6846bd161e8102c7398
+// kogen-sha256:ac0f8d14728393475deace5164bb05579873559aff75b7db2531a85e503308b2

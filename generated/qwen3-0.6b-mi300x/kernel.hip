@@ -248,13 +248,14 @@ DEVICE Products finish(const Dots& dots) {
 
 constexpr int kLayers = 28, kVocabulary = 151936, kOwnLogits = 151936, kTraceFloats = 468352;
 constexpr int kSampleTask = 1, kBatchSlots = 1, kInPrompt = 1073741824;
+constexpr int kHeadSegment = 4, kHeadColumns = 1024, kFullHeadSteps = 512;
 constexpr int kBlocks = 272, kWarps = 4, kConsumers = 256, kThreads = 512, kRows = 1;
 constexpr int kXcds = 8, kL2s = 8, kCopies = 4, kPieceWords = 1024, kPageWords = 524288, kCopiedPages = 1;
 constexpr int kLaunchRegisters = 256, kProducerRegisters = 256, kRegisters = 256;
 constexpr int kStageColumns = 1024, kStageBytes = 16384, kBatchLoads = 18, kHeldFragments = 18;
 constexpr int kRingStages = 3, kCopiesInFlight = 3, kTakenTogether = 1, kPollDelayCycles = 1260;
 constexpr int kStageWarps = 1, kStageLoads = 16;
-constexpr int kSharedBytes = 59728, kWorkspaceBytes = 6144;
+constexpr int kSharedBytes = 61136, kWorkspaceBytes = 7552;
 constexpr int kDotTiles = 16, kReductions = 1, kKeptFloats = 16;
 constexpr int kFinishNone = 0, kFinishEndToken = 1, kFinishLength = 2, kFinishLeft = 3;
 constexpr int kFinishNotFinite = 4, kFinishFailed = 5, kFinishBackedOff = 6;
@@ -331,8 +332,9 @@ struct Launch {
   float presence_penalty;
   float frequency_penalty;
   u32 timeout_ms;  // How long any wait may last.
+  const char* head_copy;  // The head filter's; null to run the full head.
 };
-static_assert(sizeof(Launch) == 208, "the host's layout differs");
+static_assert(sizeof(Launch) == 216, "the host's layout differs");
 
 // ---- Where the weights lie ----
 
@@ -474,6 +476,8 @@ struct Shared {
   Progress start;
   Flag cancelled, failed, leaving;
   u32 gate, role, near, listed;
+  Flag full_head_from;  // The position from which the block last left the head filter out.
+  int filter_debt;      // Its recent survivors beyond those that pay.
 };
 static_assert(sizeof(Shared) <= kSharedBytes, "the schedule's count of shared memory is too low");
 
@@ -562,7 +566,7 @@ DEVICE u32 now_ticks() { return u32(now_timer() >> 10); }
 //
 // Weights arrive whatever other blocks do, and a warp that skipped them would put the ring out of step. So a wait
 // for the ring outlasts any other, and heeds only the alarm's second word, which says that a ring has failed.
-constexpr int kRingWait = 10;  // Other waits are for the exchange or link with that id.
+constexpr int kRingWait = 11;  // Other waits are for the exchange or link with that id.
 struct Timeout {
   u32 spins = 0, since = 0;
 
@@ -716,8 +720,9 @@ DEVICE void await_arrivals(Block&, Channel) {}
 #define ATTENDED_EXCHANGE Exchange{/*id=*/5, /*offset=*/10240, /*words=*/2048, /*copied=*/true}
 #define O_PROJ_EXCHANGE Exchange{/*id=*/6, /*offset=*/14336, /*words=*/1024, /*copied=*/true}
 #define GATE_UP_EXCHANGE Exchange{/*id=*/7, /*offset=*/16384, /*words=*/3072, /*copied=*/true}
-#define SHORTLIST_EXCHANGE Exchange{/*id=*/8, /*offset=*/22528, /*words=*/1024, /*copied=*/true}
-#define VOTE_EXCHANGE Exchange{/*id=*/9, /*offset=*/24576, /*words=*/8704, /*copied=*/true}
+#define CUTS_EXCHANGE Exchange{/*id=*/8, /*offset=*/557056, /*words=*/1088, /*copied=*/false}
+#define SHORTLIST_EXCHANGE Exchange{/*id=*/9, /*offset=*/22528, /*words=*/1024, /*copied=*/true}
+#define VOTE_EXCHANGE Exchange{/*id=*/10, /*offset=*/24576, /*words=*/8704, /*copied=*/true}
 
 // The residual, which each region hands to the next.
 DEVICE Channel residual_out(Block& b) { return channel(b, RESIDUAL_EXCHANGE, b.steps * (kLayers + 1) + b.region); }
@@ -766,6 +771,14 @@ TABLE Region kRegions[] = {
 };
 TABLE int kFirstSegment[] = {0, 0, 4, 5};  // Of each class.
 
+// Whether the block streams the head's int8 copy in the step at `position`. Its producers and its consumers ask
+// separately; `HeadFilter::weigh` says why they get the same answer. The host passes no copy if the filter cannot serve.
+DEVICE bool filters_head(const Block& b, int position) {
+  return b.launch.head_copy && u32(position) - b.shared.full_head_from >= kFullHeadSteps;
+}
+// The tiles of the copy that hold these tiles of the head. Two neighbouring blocks may both need one.
+DEVICE Range pairs_of(Range tiles) { return tiles.empty() ? Range{0, 0} : Range{tiles.begin / 2, (tiles.end + 1) / 2}; }
+
 // Walks the block's stages without end, step after step.
 struct Cursor {
   Progress progress;
@@ -800,6 +813,8 @@ struct Cursor {
     base = b.launch.weights + next.weights.base + kRegions[region].member * next.weights.stride;
     group_end = mine.begin * next.matrices;
     end = mine.end * next.matrices;
+    if (segment == kHeadSegment && filters_head(b, progress.position))
+      base = b.launch.head_copy, group_end = pairs_of(mine).begin, end = pairs_of(mine).end;
     tile_bytes = next.tile_bytes;
   }
 };
@@ -1849,7 +1864,7 @@ struct Sampler {
     const int warps_mass = reduce_lanes<Census>(Ballot{0.0f, in_top_k ? int(mass) : 0}).id;
     if (b.lane == 0) masses.ballots[b.warp].id = warps_mass;
     sync_consumers();
-    float total = 0.0f;
+    u32 total = 0;
 #pragma unroll
     for (int warp = 0; warp < kWarps; ++warp) total += masses.ballots[warp].id;
     const bool in_nucleus = above == 0 || how.top_p >= 1.0f || mass_above < how.top_p * total;
@@ -1891,6 +1906,355 @@ struct Sampler {
       for (int warp = 0; warp < kWarps; ++warp) choice.flags = flags |= found[warp].flags;
       if (flags & kFailed || found[0].id == 0 || found[0].amount < how.top_p * found[1].amount) return choice;
     }
+  }
+};
+
+// ---- The head filter ----
+//
+// An int8 copy of the LM head bounds every logit from both sides. A row *survives* unless the bounds prove that sampling
+// will not look at it, and only survivors are computed from the real weights. Every other row gets its lower bound for
+// a logit, which sampling passes over as it would the true one. So the logits processor and sampling run unchanged.
+//
+// The *cut* is a score that the winner is known to reach, or with top-k the kth token. Blocks publish theirs on
+// the way, and take up those that they find at the end. Any cut is right, so nobody waits: timing decides only how many survive.
+
+// Adds the products of four pairs of signed bytes.
+DEVICE int dot4(u32 a, u32 b, int sum) { return __builtin_amdgcn_sdot4(a, b, sum, false); }
+
+// The int8 copy of the LM head looks like a 16-bit matrix with a tile for each pair of the head's tiles. Of a lane's 16
+// bytes, the first 8 are its columns of the even tile, and the others of the odd one. A RowBound for each row follows.
+//
+// A row is `scale` times its codes, plus a remainder. In units of `scale`, `error` is at least the remainder's
+// Euclidean norm, and `norm` at least that of the row and that of its codes.
+struct alignas(8) RowBound {
+  float scale;
+  u32 halves;  // Two bf16, each rounded up.
+  DEVICE float error() const { return as_float(halves << 16); }
+  DEVICE float norm() const { return as_float(halves & 0xffff0000); }
+};
+constexpr int kPairRows = 2 * kTileRows;
+// Far more than the rounding of a norm's own sum and square root.
+constexpr float kNormMargin = 1.0f + 0x1p-8f;
+// A matrix instruction may align a subnormal number as if it were this large, and so lose more of the other terms.
+DEVICE constexpr float smallest_normal(bool fp16) { return fp16 ? 0x1p-14f : 0x1p-126f; }
+
+// The nearest integer to a number below 2^22, and the rest, which is exact.
+struct Rounded { int whole; float rest; };
+DEVICE Rounded round_to_integer(float x) {
+  constexpr float kShift = 0x1.8p23f;
+  return {int(as_bits(x + kShift) - as_bits(kShift)), x - (x + kShift - kShift)};
+}
+
+struct Highest {
+  static DEVICE u32 join(u32 a, u32 b) { return larger(a, b); }
+};
+
+// The head's 16-bit operand once more, as integers of two signed bytes, for exact products with the int8 copy. Each
+// warp converts its own columns, in a `unit` of its own. The codes lie as the operand does, a Words for 8 columns:
+// first their high bytes, then their low ones.
+template <class Sweep> struct IntegerOperand {
+  static constexpr int kStages = Sweep::kStages, kWarpWords = kStages * kWarpFragments * kParts;
+  // Stages that are taken from the ring together wait only once.
+  static constexpr int kTaken = larger(1, lesser(4, kRingStages / 3)), kPairsTogether = larger(1, kTaken / kStages);
+
+  Block& b;
+  Words* codes;  // The warp's.
+  float unit;    // A power of two, in which the warp's largest column is below 2^14.
+
+  // Returns the squared norms of the warp's columns, and of what the integers miss of them. If a column is not finite,
+  // neither are they.
+  DEVICE Pair convert(const Sweep& sweep) {
+    const Words* operand = sweep.operand(0, 0, 0);
+    const auto column = [](const Words& x, int i) { return widen<kWeightType>(x.at[operand_word(i / 2)] >> i % 2 * 16); };
+    sync_warp();
+    u32 exponent = (127 - 27) << 23;  // Keeps every bound clear of underflow.
+    for (int word = b.lane; word < kWarpWords; word += kLanes) {
+      const Words x = operand[word];
+#pragma unroll
+      for (int i = 0; i < 8; ++i) exponent = larger(exponent, as_bits(column(x, i)) & 0x7f800000);
+    }
+    unit = as_float(reduce_lanes<Highest>(exponent) - (13 << 23));
+    const float inverse = as_float((254 << 23) - as_bits(unit));
+
+    float squares = 0.0f, rests = 0.0f;
+    for (int word = b.lane; word < kWarpWords; word += kLanes) {
+      const Words x = operand[word];
+      Words bytes{};
+#pragma unroll
+      for (int i = 0; i < 8; ++i) {
+        const float value = column(x, i) * inverse;
+        const Rounded code = round_to_integer(value);
+        bytes.at[i / 4] |= (u32(code.whole) + 128 >> 8 & 0xff) << i % 4 * 8;
+        bytes.at[2 + i / 4] |= (u32(code.whole) & 0xff) << i % 4 * 8;
+        squares += value * value, rests += code.rest * code.rest;
+      }
+      codes[word] = bytes;
+    }
+    // One unit more covers the columns whose squares underflow.
+    return {(reduce_lanes<Sum>(squares) + 1.0f) * (unit * unit), (reduce_lanes<Sum>(rests) + 1.0f) * (unit * unit)};
+  }
+
+  // Multiplies by the next `pairs` tiles of the copy. The warp's sums go where those of a projection do.
+  DEVICE void multiply(Scratch& scratch, int pairs) const {
+    int pair = 0;
+#pragma unroll 1
+    for (; pair + kPairsTogether <= pairs; pair += kPairsTogether) multiply_pairs<kPairsTogether>(scratch, pair);
+#pragma unroll 1
+    for (; kPairsTogether > 1 && pair < pairs; ++pair) multiply_pairs<1>(scratch, pair);
+    mark_products(b);
+  }
+
+  // Columns past the end have codes of zero, so whatever the ring holds there adds nothing.
+  template <int kPairs> DEVICE void multiply_pairs(Scratch& scratch, int first) const {
+    constexpr int kCount = kPairs * kStages, kLast = (kCount - 1) % kTaken + 1;
+    int high[2 * kPairs] = {}, low[2 * kPairs] = {};
+#pragma unroll
+    for (int taken = 0; taken < kCount; taken += kTaken) {
+      StagePart w[kTaken];
+      if (taken + kTaken < kCount) take_stages<kTaken>(b, w);
+      else take_stages<kLast>(b, w);
+#pragma unroll
+      for (int n = taken; n < lesser(kCount, taken + kTaken); ++n)
+#pragma unroll
+        for (int fragment = 0; fragment < kWarpFragments; ++fragment) {
+          const Words x = codes[(n % kStages * kWarpFragments + fragment) * kParts + part_of(b.lane)];
+#pragma unroll
+          for (int i = 0; i < 4; ++i) {
+            const int tile = 2 * (n / kStages) + i / 2;
+            high[tile] = dot4(w[n - taken].at[fragment].at[i], x.at[i % 2], high[tile]);
+            low[tile] = dot4(w[n - taken].at[fragment].at[i], x.at[2 + i % 2], low[tile]);
+          }
+        }
+    }
+#pragma unroll
+    for (int tile = 0; tile < 2 * kPairs; ++tile) {
+      const float sum = reduce_parts<Sum>(256.0f * high[tile] + low[tile]);
+      if (part_of(b.lane) == 0) scratch.dots[2 * first + tile][b.warp][0][row_of(b.lane)] = sum * unit;
+    }
+  }
+};
+
+DEVICE LogitsProcessor processor_of(const Block& b);
+
+// `Sweep` has made the operand. `Formula` makes a row's logit from its product, and must be monotonic in that.
+template <class Sweep, int kTiles, int kGroupPairs, class Formula> struct HeadFilter {
+  using Operand = IntegerOperand<Sweep>;
+  static constexpr int kStages = Sweep::kStages, kMostRows = ceil_div(kTiles, kBlocks) * kTileRows;
+  static constexpr int kFragments = ceil_div(kHeadColumns, kFragmentColumns), kTileWords = kFragments * kLanes;
+  // Rounding moves a product by less than this share of |row| |operand|. In the full head a term passes through at most
+  // 256 additions in matrix instructions, each within 2^-22, and 64 outside. The other half covers the filter's own
+  // sums, the division by `scale`, the bounds' own rounding, and a division in the formula.
+  static constexpr float kRounding = 0x1p-13f;
+
+  // Scores and cuts are integers, as `rank_of` orders them. 0 says nothing.
+  struct Buffers {
+    struct Bounding {
+      Words codes[kWarps][Operand::kWarpWords];
+      u32 pool[kConsumers];
+    };
+    Words operand[kWarps][Operand::kWarpWords];
+    union {  // The last barrier of `bound_rows` lies between their uses.
+      Bounding bounding;
+      u16 survivors[kMostRows];  // These and `uppers` count from the block's first row.
+    };
+    Pair norms[kWarps];
+    u32 bests[kWarps], cuts[kWarps];
+    u32 uppers[kMostRows];
+    u32 count;
+  };
+  static_assert(sizeof(Buffers) <= kWorkspaceBytes && kMostRows <= 1 << 16, "the schedule's workspace is too small");
+
+  Block& b;
+  const Sweep& sweep;
+  const Words* head;
+  Formula formula;
+
+  DEVICE Buffers& buffers() const { return *(Buffers*)b.shared.workspace; }
+  DEVICE int id_of(int row) const { return b.rank() * kOwnLogits + row; }
+
+  // Bounds on a row's logit. They hold only if they are `finite`.
+  struct Interval { float low, high; bool finite; };
+  // With |x| the operand's norm, and |d| that of what its integers miss, Cauchy-Schwarz puts the product within
+  // scale (error |x| + norm |d|) of the estimate. `norms` has |x|, and |d| with the allowance for rounding.
+  DEVICE Interval bound_logit(int row, float sum, RowBound bound, Pair norms) const {
+    const float estimate = sum * bound.scale;
+    const float radius = (bound.error() * norms.at[0] + bound.norm() * norms.at[1]) * bound.scale;
+    const float first = formula(estimate - radius, row), second = formula(estimate + radius, row);
+    const bool sums_fit = bound.norm() * norms.at[0] * bound.scale < 0x1p100f;  // Else the full head's might overflow.
+    return {lesser(first, second), larger(first, second), sums_fit && fabsf(first) < INFINITE && fabsf(second) < INFINITE};
+  }
+
+  // A row survives if its `upper` reaches the cut, and its `lower` may raise the cut.
+  struct Score { u32 lower, upper; };
+  // Each step is monotonic and is the very one that the logit will take. Only the repetition penalty's division is not
+  // correctly rounded, so it gets a margin.
+  DEVICE Score bound_score(int row, Interval logit, const TokenState& state) const {
+    const Options& how = b.launch;
+    float low = logit.low, high = logit.high, margin = 0.0f;
+    if (how.state_count) {
+      low = processor_of(b).adjusted(low, state, b.position + 1), high = processor_of(b).adjusted(high, state, b.position + 1);
+      const float penalties = (state.uses & ~kInPrompt) * fabsf(how.frequency_penalty) + fabsf(how.presence_penalty);
+      if (state.uses) margin = (larger(fabsf(low), fabsf(high)) + penalties + 1.0f) * 0x1p-19f;
+    }
+    low -= margin, high += margin;
+    if (!(logit.finite && fabsf(low) < INFINITE && fabsf(high) < INFINITE)) return {0, ~0u};  // Sampling must see it.
+
+    if (how.temperature > 0.0f && !has_filters(how)) {
+      const float noise = how.temperature * Sampler{b, how, b.position + 1}.gumbel(id_of(row));
+      low += noise, high += noise;
+    } else if (how.temperature > 0.0f && how.top_k <= 0) {
+      low += lesser(how.temperature * logf(how.min_p), 0.0f);
+    }
+    return low <= high ? Score{rank_of(low), rank_of(high)} : Score{0, ~0u};
+  }
+
+  // Each thread brings the lower bound of another token, and a cut. A bound is a cut if at least `k` of them are as high.
+  struct Cut { u32 best, cut; };
+  DEVICE Cut find_cut(int k, u32 lower, u32 cut) const {
+    Buffers& own = buffers();
+    int count = 1;
+    if (k > 1) {
+      own.bounding.pool[b.thread] = lower, count = 0;
+      sync_consumers();
+#pragma unroll 4
+      for (int i = 0; i < kConsumers / 4; ++i) {
+        const Words others = ((const Words*)own.bounding.pool)[i];
+#pragma unroll
+        for (const u32 other : others.at) count += other >= lower;
+      }
+    }
+    const Cut warps = {reduce_lanes<Highest>(lower), reduce_lanes<Highest>(count >= k ? larger(cut, lower) : cut)};
+    if (b.lane == 0) own.bests[b.warp] = warps.best, own.cuts[b.warp] = warps.cut;
+    sync_consumers();
+    Cut all{};
+#pragma unroll
+    for (int warp = 0; warp < kWarps; ++warp) all = {larger(all.best, own.bests[warp]), larger(all.cut, own.cuts[warp])};
+    return all;
+  }
+
+  // Streams the copy, stores each row's lower bound as its logit, and returns the cut. `rows` are the block's own.
+  DEVICE u32 bound_rows(const Operand& operand, Range pairs, Range rows, Channel cuts) const {
+    const Options& how = b.launch;
+    const int k = how.temperature > 0.0f ? how.top_k : 0;
+    const auto* bounds = (const RowBound*)((const Words*)b.launch.head_copy + u64(ceil_div(kTiles, 2)) * kTileWords);
+    Buffers& own = buffers();
+    Pair norms{};
+#pragma unroll
+    for (const Pair squares : own.norms) norms.at[0] += squares.at[0], norms.at[1] += squares.at[1];
+    const float subnormals = sqrtf(kHeadColumns) * smallest_normal(kWeightType == Type16::fp16);
+    norms.at[0] = sqrtf(norms.at[0]) * kNormMargin;
+    norms.at[1] = sqrtf(norms.at[1]) * kNormMargin + kRounding * (norms.at[0] + subnormals);
+
+    // Words that are read while others write them slow half of the L2. So a block publishes once, about two thirds
+    // of the way, and looks once, during its last group. Thread n looks at block n.
+    const int groups = ceil_div(pairs.end - pairs.begin, kGroupPairs), telling = larger(0, groups - 1 - larger(2, groups / 3));
+    u32 best = 0, cut = 0;  // `best` is the highest lower bound among the thread's own rows.
+    Words heard{};
+#pragma unroll 1
+    for (int group = 0; group < groups; ++group) {
+      const int first = pairs.begin + group * kGroupPairs, count = lesser(kGroupPairs, pairs.end - first);
+      const int row = first * kPairRows + b.thread;
+      const bool has_row = b.thread < count * kPairRows && row >= rows.begin && row < rows.end, last = group == groups - 1;
+      // These loads travel during the products.
+      RowBound bound{};
+      TokenState state{};
+      if (has_row) bound = bounds[row];
+      if (has_row && how.state_count) state = load_own(b.launch.token_states + row);
+      if (last && b.thread < kBlocks && b.thread != b.index) heard = poll_two(cuts, b.thread);
+
+      Scratch& scratch = b.next_scratch();
+      operand.multiply(scratch, count);
+      sync_consumers();
+      mark(b, Phase::barrier);
+
+      if (has_row) {
+        const Interval logit = bound_logit(row, Element(b).dot(scratch, 1, 0), bound, norms);
+        const Score score = bound_score(row, logit, state);
+        store_own(b.logits(0) + row, logit.low);
+        own.uppers[row - rows.begin] = score.upper, best = larger(best, score.lower);
+      }
+      if (group == telling || last) {
+        if (tagged(heard, cuts)) best = larger(best, heard.at[0]), cut = larger(cut, heard.at[2]);
+        const Cut found = find_cut(k, best, cut);
+        // A block that gave up a wait has made garbage.
+        if (!last && b.thread == 0 && !b.shared.failed) publish_two(cuts, b.index, found.best, found.cut);
+        cut = found.cut;
+      }
+      sync_warp();
+      mark(b, Phase::finish);
+    }
+    return cut;
+  }
+
+  // The consumers gather survivors into tiles, straight from memory. From there on it is the full head's arithmetic:
+  // the same instructions on the same columns, and the same order of sums.
+  DEVICE void compute_survivors(int first_row, int count) const {
+    constexpr int kBatch = 4;  // Stages whose loads travel together.
+    const u16* survivors = buffers().survivors;
+#pragma unroll 1
+    for (int first = 0; first < count; first += kGroupPairs * kPairRows) {
+      const int rows = lesser(kGroupPairs * kPairRows, count - first), stages = ceil_div(rows, kTileRows) * kStages;
+      Scratch& scratch = b.next_scratch();
+      Products total{};
+#pragma unroll 1
+      for (int done = 0; done < stages; done += kBatch) {
+        StagePart w[kBatch];
+#pragma unroll
+        for (int n = 0; n < kBatch; ++n) {
+          const int item = lesser(done + n, stages - 1);  // Loads past an end repeat the last.
+          const int row = first_row + survivors[first + lesser(item / kStages * kTileRows + row_of(b.lane), rows - 1)];
+          const Words* from = head + u64(row / kTileRows) * kTileWords + lane_of(row % kTileRows, part_of(b.lane));
+#pragma unroll
+          for (int i = 0; i < kWarpFragments; ++i)
+            w[n].at[i] = load_constant(from + lesser((item % kStages * kWarps + b.warp) * kWarpFragments + i, kFragments - 1) * kLanes);
+        }
+#pragma unroll
+        for (int n = 0; n < kBatch && done + n < stages; ++n) {
+          const int stage = (done + n) % kStages;
+          total = add(stage ? total : Products{}, finish(sweep.products(stage, sweep.operand_part(stage), w[n])));
+          if (row_of(b.lane) == 0) sweep.kept(scratch, (done + n) / kStages) = total;
+        }
+      }
+      sync_consumers();
+      if (b.thread < rows) {
+        const int row = first_row + survivors[first + b.thread];
+        store_own(b.logits(0) + row, formula(Element(b).dot(scratch, 1, 0), row));
+      }
+    }
+  }
+
+  // Once a third of its rows survive, a block gains nothing. If that goes on, it runs the full head for kFullHeadSteps.
+  //
+  // Producers run ahead by less than kLag steps, and fall behind by less. So a change to `full_head_from` concerns only
+  // steps that none of them can be asking about, and the ring's barriers order it before those that they come to.
+  DEVICE void weigh(int survivors) const {
+    constexpr int kFewestStages = larger(1, kTiles / kBlocks / 2) * kStages;
+    constexpr int kLag = 2 + (kRingStages + 2 * kCopiesInFlight) / kFewestStages;
+    if (int(u32(b.position) - b.shared.full_head_from) < kFullHeadSteps + kLag) return;
+    b.shared.filter_debt = larger(0, b.shared.filter_debt + survivors - kMostRows / 3);
+    if (b.shared.filter_debt > kMostRows / 2) b.shared.filter_debt = 0, b.shared.full_head_from = b.position + kLag;
+  }
+
+  // `join` is the first barrier, with the reductions of the operand's sweep around it.
+  template <class Join> DEVICE void run(Range tiles, Channel cuts, Join join) const {
+    Buffers& own = buffers();
+    Operand operand{b, own.bounding.codes[b.warp]};
+    const Pair squares = operand.convert(sweep);
+    if (b.lane == 0) own.norms[b.warp] = squares;
+    if (b.thread == 0) own.count = 0;
+    join();
+    mark(b, Phase::prepare);
+
+    const Range ids = tokens_of(b, kVocabulary, kOwnLogits), rows = {tiles.begin * kTileRows, ids.end - id_of(0)};
+    const u32 cut = bound_rows(operand, pairs_of(tiles), rows, cuts);
+    for (int row = b.thread; row < rows.end - rows.begin; row += kConsumers)
+      if (own.uppers[row] >= cut) own.survivors[count_up_shared(own.count)] = row;
+    sync_consumers();
+    const int count = warp_uniform(own.count);
+    compute_survivors(rows.begin, count);
+    if (b.thread == 0) weigh(count);
+    sync_warp();
+    mark(b, Phase::finish);
   }
 };
 
@@ -2270,9 +2634,46 @@ DEVICE void epilogue_head(Block& b) {
   }
 }
 
+// The same logits where sampling needs them, and lower bounds elsewhere. See "The head filter".
+DEVICE void epilogue_head_filtered(Block& b) {
+  constexpr int kTiles = 18992, kGroupPairs = 8;
+  const Range mine = share_of(kTiles, b.index);
+  if (mine.empty()) return;
+  const u32 began = now_cycles();
+
+  // Wait for the inputs, and leave the operand of the products in shared memory.
+  using Sweep0 = Sweep</*kWidth=*/1024, /*kChunk=*/1>;
+  Reduction<Sum> sum0;
+  const Sweep0 sweep0{b, 0};
+  const auto w_norm = sweep0.load(b.weights<float>(WEIGHTS_NORM));
+  pause_since(began);
+  const auto x_residual = sweep0.receive(residual_in(b));
+#pragma unroll
+  for (int row = 0; row < kRows; ++row)
+#pragma unroll
+    for (int stage = 0; stage < Sweep0::kChunkStages; ++stage) {
+      const auto t0 = x_residual.at(row, stage);
+      sweep0.accumulate<Sum>(sum0.at[row], stage, t0 * t0);
+      sweep0.store_operand(row, stage, t0 * w_norm.at[stage]);
+    }
+
+  // A row's logit, from its product or from a bound on that.
+  const auto formula = [&](float dot, int column) {
+    constexpr int row = 0;
+    return dot * op::rsqrt(sum0.pick(row) * 0.0009765625f + 1e-06f);
+  };
+  const HeadFilter<Sweep0, kTiles, kGroupPairs, decltype(formula)> filter{b, sweep0, b.weights<Words>(WEIGHTS_EMBED_TOKENS), formula};
+  filter.run(mine, pair_channel(b, CUTS_EXCHANGE, b.votes), [&] {
+    Scratch& scratch = b.next_scratch();
+    sum0.hand_over(b, scratch, 0);
+    sync_consumers();
+    sum0.take_totals(scratch, 0);
+  });
+}
+
 DEVICE void run_epilogue(Block& b) {
   b.next_task(0);
-  epilogue_head(b);
+  warp_uniform(filters_head(b, b.position)) ? epilogue_head_filtered(b) : epilogue_head(b);
 }
 
 // ---- The main loop ----
@@ -2361,6 +2762,7 @@ KERNEL(generate, kThreads, Launch) {
     open_ring(b.shared);
     read_requests(b);
     clear_flags(b);
+    b.shared.full_head_from = -2 * kFullHeadSteps, b.shared.filter_debt = 0;
     b.shared.role = claim_role(launch.tickets);
     b.shared.near = find_near_copies(launch.copies);
   }
@@ -2379,4 +2781,4 @@ KERNEL(generate, kThreads, Launch) {
   serve(b);
   if (thread == 0) b.shared.leaving = 1;  // This stops the producer warps.
 }
-// kogen-sha256:40384b319ea31d2dbc049b7a1c9245b08740c6de9cc2f05d8cddd669a3bc0bae
+// kogen-sha256:e0c3e45ceac249fa383abaf2adbf148121f670e9f7d6530c3189717bcebfb9ce

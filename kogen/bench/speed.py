@@ -160,7 +160,8 @@ def measure(runner: Runner, position: int, tokens: int, repeats: int, sampling: 
         draft_step = DraftStep(1 + drafting.drafts, checking * 1e6, checking / alone)
     reading = time_reading(runner, prompt, repeats) if prompt else None
     taken, positions = distinct(choices), range(position, position + tokens)
-    size = round(statistics.mean(schedule.bytes_per_token(n, batch, taken) for n in positions))
+    filtered = runner.resident.filters(sampling)
+    size = round(statistics.mean(schedule.bytes_per_token(n, batch, taken, filtered) for n in positions))
     rate = read_rate(device, schedule.target)
     timing = (seconds * 1e6, 1 / seconds, size, rate / 1e9, size / seconds / rate)
     several = (batch, batch / seconds, 1 / alone, draft_step, reading)

@@ -115,10 +115,12 @@ def _plan(spec: BuildSpec, model: Model, draft: Model | None) -> Planned:
         return plain if spec.edit_of("batch" if batch else "single") else replace(plain, lighter=lighter)
 
     def lighter() -> Iterator[Planned]:
-        held = planned(spec, explicit).schedule.grid.held_fragments
+        default = planned(spec, explicit).schedule
+        held = default.grid.held_fragments
+        unfiltered: KnobSettings = {"head_filter": "none"} if default.head_filter else {}
         for less in (
             {"held_fragments": max(1, held * 3 // 4)},
-            {"held_fragments": max(1, held // 2), "held_stages": 0, "attention_slices": 1},
+            {"held_fragments": max(1, held // 2), "held_stages": 0, "attention_slices": 1, **unfiltered},
         ):
             if (knobs := {**less, **explicit}) != explicit:
                 yield planned(replace(spec, knobs=knobs, tuned=spec.tuned and not tuning), knobs)

@@ -177,6 +177,7 @@ class _Load:
                 always_prefill=bool(self._spec.edit_of("prefill")),
             )
             load_weights(memory, largest, [self._model, *filter(None, [self._draft])], options.progress)
+            kernels.single.open_filter()
         except BaseException:
             close_devices(devices)
             raise

@@ -61,6 +61,7 @@ class Knobs:
     held_stages: int | None = _knob(0, 12)
     attention_slices: int | None = _knob(1, 8)
     attention_splits: int | None = _knob(1, 1024)
+    head_filter: Literal["auto", "int8", "none"] = field(default="auto", metadata={"choices": ("auto", "int8", "none")})
     of_tasks: tuple[TaskSetting, ...] = ()
 
     def settings_of(self, routine: str, task: str) -> list[TaskSetting]:

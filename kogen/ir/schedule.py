@@ -9,6 +9,7 @@ from typing import Literal
 from kogen.ir.encoding import Encoding
 from kogen.ir.formula import terms_of
 from kogen.ir.geometry import ELEMENT_BYTES, QUAD, packing, stored_bytes, tile_bytes
+from kogen.ir.head_filter import HeadFilter
 from kogen.ir.task import Router, Task
 from kogen.ir.values import Exchange, Link, Packed, RopeTable, Value
 from kogen.target.isa import Strategy
@@ -231,6 +232,11 @@ class Schedule:
         return "emulated" if self.ranks.emulated else self.target.link.kind if self.ranks.gpus > 1 else "memory"
 
     @property
+    def head_filter(self) -> HeadFilter | None:
+        stream = self.routines[-1].tasks[-1].stream
+        return stream.filter if stream else None
+
+    @property
     def own_logits(self) -> int:
         """Rank n has those from n times this."""
         return self.routines[-1].result.width
@@ -256,10 +262,13 @@ class Schedule:
     def tasks(self) -> Iterator[tuple[Routine, Task]]:
         return ((routine, task) for routine in self.routines for task in routine.tasks)
 
-    def bytes_per_token(self, position: int, requests: int = 1, taken: Mapping[str, float] | None = None) -> int:
+    def bytes_per_token(
+        self, position: int, requests: int = 1, taken: Mapping[str, float] | None = None, filtered: bool = True
+    ) -> int:
         """What a step must read on a GPU: the weights it uses, without padding, and the keys and values it sees.
 
-        `taken` has the experts that a step reads in a layer of each routine. Without it, chance decides.
+        `taken` has the experts that a step reads in a layer of each routine. Without it, chance decides. Unless
+        the step is `filtered`, it reads the full head; one of several requests always does.
         """
         total = 0.0
         for routine, task in self.tasks():
@@ -269,6 +278,9 @@ class Schedule:
                 size += stored_bytes(weight) * (experts if weight.experts else 1)
             total += size * len(routine.regions)
             total += requests * sum(task.state_bytes_read(position, member) for member in range(len(routine.regions)))
+        if self.head_filter and filtered and requests == 1:
+            full = self.own_logits * self.head_filter.columns * ELEMENT_BYTES
+            total += self.head_filter.bytes_read(self.own_logits) - full
         return round(total) * self.ranks.hosted
 
     def __str__(self) -> str:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from kogen.ir.encoding import Encoding
 from kogen.ir.geometry import tile_bytes
+from kogen.ir.head_filter import HeadFilter
 from kogen.ir.task import Router
 from kogen.ir.values import Packed
 
@@ -29,6 +30,7 @@ class WeightStream:
     held_stages: int
     route: Router | None
     mixes: bool
+    filter: HeadFilter | None = None  # Most steps stream its copy in place of the weights.
 
     @property
     def encoding(self) -> Encoding | None:

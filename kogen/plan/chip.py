@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from kogen.ir.geometry import share_of
+from kogen.ir.geometry import TILE_ROWS, share_of
 from kogen.ir.schedule import Schedule
 from kogen.ir.task import HeadLayout
 
@@ -61,7 +61,8 @@ def _weight_bytes(schedule: Schedule, block: int) -> int:
     for routine, task in schedule.tasks():
         if stream := task.stream:
             tiles = len(share_of(stream.shared_tiles(), block, grid.blocks))
-            total += len(routine.regions) * tiles * stream.tile_matrices() * stream.tile_bytes(grid.lanes)
+            size = tiles * stream.tile_matrices() * stream.tile_bytes(grid.lanes)
+            total += len(routine.regions) * (stream.filter.bytes_read(tiles * TILE_ROWS) if stream.filter else size)
     return total
 
 

@@ -20,6 +20,10 @@ class Fit(Footprint):
     def fits(self) -> bool:
         return self.needed_bytes <= self.memory_bytes
 
+    @property
+    def filter_fits(self) -> bool:
+        return self.needed_bytes + self.filter_bytes <= self.memory_bytes
+
 
 def find_fit(schedule: Schedule, context: int, memory_bytes: int, most_context: int) -> Fit:
     """`most_context` is the limit that holds whatever the memory."""

@@ -86,6 +86,9 @@ def forecast(spec: BuildSpec, position: int, tokens: int, context: int | None = 
             return False
 
     planned, fit = spread(parallel)
+    if fit.fits and fit.filter_bytes and not fit.filter_fits:
+        unfiltered = replace(spec, target=roomy, knobs={**spec.knobs, "head_filter": "none"})
+        planned = plan_single(unfiltered, model)
     schedule = replace(planned.schedule, target=target)
     size = round(fmean(map(schedule.bytes_per_token, positions)))
     prediction = mean_prediction(schedule, positions, size) if fit.longest_context else None

@@ -61,6 +61,9 @@ def _fit_lines(plan: Forecast) -> list[str]:
         f"{size(fit.weight_bytes)}, KV cache {size(fit.cache_bytes)} for {fit.context:,} tokens, other "
         f"{size(fit.other_bytes)})"
     ]
+    if fit.fits and fit.filter_bytes:
+        without = "" if fit.filter_fits else ", which do not fit, so the full head runs"
+        lines.append(f"the head filter takes {size(fit.filter_bytes)} more{without}")
     if fit.longest_context:
         trained = f" (the model's own is {plan.trained_context:,})" if plan.trained_context else ""
         lines.append(f"longest context that fits: {fit.longest_context:,} tokens{trained}")

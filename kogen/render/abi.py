@@ -182,9 +182,11 @@ BATCH_LAUNCH = Struct(
 
 
 @cache
-def launch_struct(batch: bool, ranks: int) -> Struct:
+def launch_struct(batch: bool, ranks: int, head_filter: bool = False) -> Struct:
     """What one rank is given."""
     plain = BATCH_LAUNCH if batch else LAUNCH
+    if head_filter:
+        plain = plain.extended(Field("const char* head_copy", "The head filter's; null to run the full head."))
     linked = (
         Field("const u32* inbox", "What this rank polls and all write. Zero in every rank before any starts."),
         Field(f"u32* inboxes[{ranks}]"),
@@ -226,5 +228,14 @@ FILL_CODES = Struct(
     Field("u32 keep"),
     Field("u32 set"),
     Field("u32 scale", "A word of scales."),
+)
+QUANTISE_HEAD = Struct(
+    "QuantiseHead",
+    "The argument of quantise_head.",
+    Field("const Words* head"),
+    Field("Words* copy"),
+    Field("u32 tiles"),
+    Field("u32 fragments", "Of a tile."),
+    Field("u32 fp16"),
 )
 READ = Struct("Read", "The argument of read_plain.", Field("const Words* from"), Field("u32* sink"), Field("u64 count"))

@@ -7,6 +7,7 @@ from itertools import accumulate
 
 from kogen.ir.formula import terms_of
 from kogen.ir.geometry import ceil_div, tile_bytes
+from kogen.ir.head_filter import FULL_HEAD_STEPS
 from kogen.ir.library import Library, join_libraries
 from kogen.ir.schedule import Grid, Routine, Schedule
 from kogen.ir.task import View, all_states
@@ -49,7 +50,7 @@ def render_kernel(schedule: Schedule, prelude: Prelude, command: str, profile: b
             {"prefix": "draft_", "first_region": "kDraftRegion", "layers": "kDraftLayers", "classes": classes}
         )
     request = abi.BATCH_REQUEST if schedule.batch else abi.REQUEST
-    launch = abi.launch_struct(schedule.batch is not None, schedule.ranks.count)
+    launch = abi.launch_struct(schedule.batch is not None, schedule.ranks.count, schedule.head_filter is not None)
     return fill(
         "core/kernel.j2",
         command=in_comment(command),
@@ -81,6 +82,7 @@ def render_kernel(schedule: Schedule, prelude: Prelude, command: str, profile: b
         kernel=values,
         weight_type=schedule.weight_type,
         routed=bool(schedule.routes),
+        head_filter=schedule.head_filter,
         in_turns=schedule.stream.in_turns,
         shares_pages=schedule.shares_pages,
         routines=routines,
@@ -104,6 +106,7 @@ def _constants(schedule: Schedule) -> list[dict[str, int]]:
         {"sample_task": len(schedule.routines[-1].tasks), "batch_slots": schedule.slots, "in_prompt": abi.IN_PROMPT},
         *_batch_constants(schedule),
         *_rank_constants(schedule),
+        *_filter_constants(schedule),
         *([{"most_chosen": max(route.chosen for route in schedule.routes)}] if schedule.routes else []),
         {name: getattr(grid, name) for name in ("blocks", "warps", "consumers", "threads", "rows")},
         {"xcds": placement.xcds, "l2s": placement.l2s, "copies": placement.copies, **(copies if pages else {})},
@@ -130,6 +133,12 @@ def _rank_constants(schedule: Schedule) -> Iterator[dict[str, int]]:
     if ranks.emulated:
         cycles = round(ranks.link_ns * schedule.target.compute.clock_mhz / 1e3)
         yield {"link_cycles": cycles, "link_buffers": sum(link.buffers for link in schedule.links)}
+
+
+def _filter_constants(schedule: Schedule) -> Iterator[dict[str, int]]:
+    if head := schedule.head_filter:
+        last = sum(task.stream is not None for task in schedule.all_tasks) - 1
+        yield {"head_segment": last, "head_columns": head.columns, "full_head_steps": FULL_HEAD_STEPS}
 
 
 def _link_views(schedule: Schedule) -> list[View]:

@@ -14,5 +14,10 @@ def render_support(prelude: Prelude, target: Target) -> str:
     return fill("core/support.j2", **view, structs=(abi.FILL, abi.FILL_CODES, abi.READ), threads=SUPPORT_THREADS)
 
 
+def render_head_copy(prelude: Prelude, target: Target) -> str:
+    view = prelude_view(prelude, target, "direct")
+    return fill("ops/projection/filter/copy.j2", **view, structs=(abi.QUANTISE_HEAD,), threads=SUPPORT_THREADS)
+
+
 def render_machine(lanes: int) -> str:
     return fill("isa/sim/machine.j2", lanes=lanes)

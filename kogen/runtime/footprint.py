@@ -48,13 +48,17 @@ def kernel_buffers(schedule: Schedule, context: int) -> dict[str, int]:
 
 @dataclass(frozen=True)
 class Footprint:
-    """On each GPU. `other_bytes` are RoPE tables, token ids, logits, exchanges and a prefill's values."""
+    """On each GPU. `other_bytes` are RoPE tables, token ids, logits, exchanges and a prefill's values.
+
+    `filter_bytes` are the head filter's copy. They are not needed, since a kernel does without if they do not fit.
+    """
 
     context: int
     slots: int
     weight_bytes: int
     cache_bytes: int
     other_bytes: int
+    filter_bytes: int
 
     @property
     def needed_bytes(self) -> int:
@@ -66,7 +70,8 @@ def footprint(kernels: Sequence[Schedule], context: int, scratch_bytes: int = 0)
     largest = kernels[-1]
     other = rope_bytes(largest, context) + sum(sum(kernel_buffers(kernel, context).values()) for kernel in kernels)
     cache = largest.slots * slot_bytes(largest, context)
-    sizes = (largest.weight_bytes, cache, other + scratch_bytes)
+    copies = sum(kernel.head_filter.copy_bytes(kernel.grid.lanes) for kernel in kernels if kernel.head_filter)
+    sizes = (largest.weight_bytes, cache, other + scratch_bytes, copies)
     return Footprint(context, largest.slots, *(largest.ranks.hosted * size for size in sizes))
 
 

@@ -135,7 +135,7 @@ class Launcher:
         if count > 1:
             inboxes = tuple(self._at[memory.ranks[n % len(memory.ranks)]]["inbox"] for n in range(count))
             linked = {"inbox": self._at[rank]["inbox"], "inboxes": inboxes, "rank": rank.number}
-        return abi.launch_struct(self.schedule.batch is not None, count).native(
+        return abi.launch_struct(self.schedule.batch is not None, count, self.schedule.head_filter is not None).native(
             weights=rank.weights.address,
             rope=rank.rope,
             cache=rank.cache(slot),

@@ -2,17 +2,41 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Sequence
 
 import numpy as np
+from numpy.typing import NDArray
 
 from kogen.render import abi
-from kogen.runtime.launcher import Launcher, Order, Outcome
+from kogen.runtime.head_copy import make_head_copy
+from kogen.runtime.launcher import Launcher, Order, Outcome, Sampling
 from kogen.runtime.memory import RankMemory
 from kogen.runtime.token_states import token_states
 
+_log = logging.getLogger("kogen")
+
 
 class Resident(Launcher):
+    def open_filter(self) -> None:
+        """Make the head filter's copy, once the weights are loaded. Without it, the kernel runs the full head."""
+        for rank, at in self._at.items() if self.schedule.head_filter else ():
+            if address := make_head_copy(rank, self.schedule):
+                at["head_copy"] = address
+            else:
+                _log.warning("going on without the head filter: its copy of the head does not fit in memory")
+                break
+        self.memory.stop()
+
+    def filters(self, sampling: Sampling) -> bool:
+        """Whether the head filter serves such a reply. Without top-k, top-p needs every logit for its sum."""
+        head = self.schedule.head_filter
+        if not head or not all("head_copy" in at for at in self._at.values()):
+            return False
+        if sampling.temperature == 0:
+            return True
+        return sampling.top_k <= head.most_top_k if sampling.top_k > 0 else sampling.top_p >= 1
+
     def start(
         self, order: Order, logits: Sequence[int] = (), trace: Sequence[int] = (), marks: tuple[int, int] = (0, 0)
     ) -> None:
@@ -26,6 +50,7 @@ class Resident(Launcher):
         request = np.frombuffer(bytes(abi.REQUEST.native(order.position, len(order.tokens), order.limit)), np.int32)
         words = np.concatenate([request, ends, np.asarray(order.tokens, np.int32)])
         listed = token_states(order, self.schedule.sampled_vocabulary)
+        filtered = self.filters(order.sampling) and not logits and not trace
 
         def fields(rank: RankMemory) -> dict[str, float]:
             at = self._at[rank]["request"]
@@ -46,9 +71,15 @@ class Resident(Launcher):
                 "token_states": self._at[rank]["token_states"],
                 "state_count": len(listed),
                 **order.sampling.scalars,
+                **({"head_copy": self._at[rank]["head_copy"]} if filtered else {}),
             }
 
         self._launch(order.slot, fields)
+
+    def last_logits(self) -> NDArray[np.float32]:
+        """What the last step sampled from. A logit that the head filter has passed over is a little too low."""
+        addresses = [self._at[rank]["logits"] for rank in self.memory.ranks]
+        return self.memory.gather(addresses, (1, self.schedule.own_logits)).ravel()[: self.schedule.sampled_vocabulary]
 
     def outcome(self) -> Outcome:
         """Wait for the launch to end."""

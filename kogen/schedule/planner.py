@@ -29,6 +29,7 @@ from kogen.schedule.check.kernel import check
 from kogen.schedule.listing import listing
 from kogen.schedule.passes.classes import align_sends, classify
 from kogen.schedule.passes.fusion import fuse
+from kogen.schedule.passes.head_filter import choose_filter
 from kogen.schedule.passes.links import plan_links
 from kogen.schedule.passes.lowering import lower_region
 from kogen.schedule.passes.placement import place
@@ -52,8 +53,22 @@ def plan(
     ranks: Ranks | None = None,
 ) -> Schedule:
     """`graph`'s weights, cache and sums are the same with any `batch` and `draft` as with none."""
+    if batch:  # Only the kernel for one request has a filter.
+        knobs = replace(knobs, head_filter="none")
+    return choose_filter(lambda own: _plan(graph, target, weight_type, own, batch, draft, ranks), knobs)
+
+
+def _plan(
+    graph: Graph,
+    target: Target,
+    weight_type: Literal["bf16", "fp16"],
+    knobs: Knobs,
+    batch: Batch | None,
+    draft: Graph | None,
+    ranks: Ranks | None,
+) -> Schedule:
     if knobs.of_tasks:
-        unsteered = plan(graph, target, weight_type, replace(knobs, of_tasks=()), batch, draft, ranks)
+        unsteered = _plan(graph, target, weight_type, replace(knobs, of_tasks=()), batch, draft, ranks)
         require_tasks(knobs, unsteered)
         # The default delay follows what all tasks hold, and one task's knob must not change the others.
         knobs = replace(knobs, poll_delay_cycles=unsteered.stream.poll_delay_cycles)

@@ -61,6 +61,7 @@ class Templates:
     prefill: tuple[str, ...]  # Asynchronous copies, and the product of MMA tiles.
     experts: str
     quantised: str
+    dot4: str  # The product of signed bytes, for the head filter.
     converts_e4m3: bool = False  # Whether `quantised` declares `kConvertsE4m3` and `convert_e4m3`.
     sees_through_opaque: bool = False  # The assembler undoes `opaque`, so only a shuffle hides a thread's number.
     hoists_fault_records: bool = False  # Unless it is stopped, each wait's record keeps registers for a whole launch.
@@ -114,6 +115,7 @@ SM80 = Isa(
         prefill=("ptx/copies.j2", "ptx/mma.j2"),
         experts="ptx/experts.j2",
         quantised="ptx/codes.j2",
+        dot4="ptx/dot4.j2",
         converts_e4m3=True,
         sees_through_opaque=True,
     ),
@@ -123,6 +125,7 @@ SM80 = Isa(
         prefill=("sim/ptx_prefill.j2", "ptx/mma.j2"),
         experts="sim/ptx_experts.j2",
         quantised="codes.j2",
+        dot4="sim/dot4.j2",
     ),
     binary=BinaryRules(
         matrix_opcode="HMMA",
@@ -150,6 +153,7 @@ GFX942 = Isa(
         prefill=("gcn/copies.j2", "gcn/mma.j2"),
         experts="gcn/experts.j2",
         quantised="gcn/codes.j2",
+        dot4="gcn/dot4.j2",
         hoists_fault_records=True,
     ),
     simulated=Templates(
@@ -158,6 +162,7 @@ GFX942 = Isa(
         prefill=("gcn/copies.j2", "gcn/mma.j2"),
         experts="gcn/experts.j2",
         quantised="codes.j2",
+        dot4="sim/dot4.j2",
     ),
     binary=BinaryRules(matrix_opcode="v_mfma", weight_load_opcode="buffer_load_dwordx4"),
 )

@@ -26,7 +26,8 @@ Space = Mapping[str, Axis]
 
 
 def derive_space(workload: Workload) -> Space:
-    axes = {knob.name: _axis(knob, workload) for knob in KNOBS if knob.name != "rows"}
+    # What the head filter gains depends on the weights, and a sweep's are random.
+    axes = {knob.name: _axis(knob, workload) for knob in KNOBS if knob.name not in ("rows", "head_filter")}
     return {name: axis for name, axis in axes.items() if len(axis.values) > 1}
 
 

@@ -116,6 +116,7 @@ class Worker:
         loaded = load_monokernel(self._device, kernel.schedule, kernel.code)
         resident = Resident(self._memory, kernel.schedule, [loaded])
         resident.timeout_s = self._harness.timeout_s
+        resident.open_filter()
         yield resident
         resident.free()
 

@@ -18,6 +18,7 @@ from kogen.runtime.cards import find_card
 
 pytestmark = [pytest.mark.gpu, pytest.mark.alone]
 TORCH_DEVICE = "cuda" if torch.cuda.is_available() else "cpu"  # torch for ROCm also calls its GPU "cuda".
+FILTER_BYTES = 128_256 * (2048 + 8)  # The int8 copy of llama-3.2-1b's head, with its bounds.
 
 
 def reference_model(shape, graph, read):
@@ -121,7 +122,7 @@ def test_the_card_holds_one_copy_of_the_weights_and_the_host_a_few_tensors(tmp_p
     done = subprocess.run([sys.executable, "-c", script, argument], capture_output=True, text=True, check=True)
     used, size = json.loads(done.stdout), sum(file.stat().st_size for file in tmp_path.glob("*.safetensors"))
     print(f"a checkpoint of {size:,} bytes took {used}")
-    assert size <= used["card"] < 1.05 * size
+    assert size <= used["card"] - FILTER_BYTES < 1.05 * size
     assert used["host"] < 0.15 * size
 
 
@@ -146,7 +147,8 @@ def test_bench_reports_a_share_of_a_believable_read_rate(default_knobs):
     floor = 0.85 * peak if measured_card() else 0.25 * target.memory.read_bytes_per_s
     assert figures["card"] == card.name
     assert floor < figures["read_gb_s"] * 1e9 < peak
-    assert figures["bytes_per_token"] == 2 * (1_235_814_400 + 2048) + 16 * 2 * 512 * 2 * 192.5
+    layers = 2 * (1_235_814_400 + 2048 - 128_256 * 2048)
+    assert figures["bytes_per_token"] == layers + FILTER_BYTES + 16 * 2 * 512 * 2 * 192.5
     assert 0 < figures["share"] < 1.05
     if measured_card() and default_knobs.get("stream") != "direct":
         assert figures["share"] >= 0.75

@@ -14,7 +14,8 @@ SHAPES = Path(__file__).parents[2] / "benchmarks" / "shapes"
 
 
 def predicted(model, position=192, target="h200", weights=None, **knobs):
-    graph = open_model(model, None, False, quantised=weights).graph
+    """With the full head, unless the knobs say otherwise."""
+    graph, knobs = open_model(model, None, False, quantised=weights).graph, {"head_filter": "none", **knobs}
     return predict(plan(graph, load_target(target), "bf16", Knobs(**knobs)), position)
 
 
@@ -50,6 +51,11 @@ def test_it_is_within_a_tenth_of_the_card(model, position, h200_us, h100_us):
 )
 def test_experts_and_quantised_weights_are_within_a_tenth_of_the_card(model, weights, position, h200_us):
     assert predicted(model, position, weights=weights).us_per_token == pytest.approx(h200_us, rel=0.1)
+
+
+@pytest.mark.parametrize(("model", "h200_us"), [("llama-3.2-1b", 501), ("qwen3-0.6b", 335)])
+def test_the_head_filter_is_within_a_twentieth_of_the_card(model, h200_us):
+    assert predicted(model, head_filter="auto").us_per_token == pytest.approx(h200_us, rel=0.05)
 
 
 @pytest.mark.parametrize("target", ["h100", "mi300x", "rtx4090"])

@@ -96,7 +96,7 @@ def test_blocks_share_all_matrices_and_a_kv_head_stays_on_one_xcd(config):
     schedule = forecast(BuildSpec(config(), load_target("mi300x"), knobs={"attention_slices": 1}), 0, 1).schedule
     chip = lay_out(schedule, 600)
     layer = 2048 * (2 * 2048 + 2 * 512 + 3 * 8192)
-    assert sum(block.weight_bytes for block in chip.blocks) == 2 * (2 * layer + 4096 * 2048)
+    assert sum(block.weight_bytes for block in chip.blocks) == 2 * 2 * layer + 4096 * (2048 + 8)  # An int8 head.
     for head, xcd in enumerate(cluster for side in chip.sides for cluster in side.clusters):
         assert {block.kv_heads for block in xcd.blocks} <= {(head,), ()}
         assert [n for n, block in enumerate(xcd.blocks) if block.attends] == [0, 1, 2]

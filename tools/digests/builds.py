@@ -79,6 +79,7 @@ BUILDS = (
     # These have checkpoints, so the digest of their weights covers every packed byte.
     *_both_vendors(Build("tiny-fp16")),
     Build("tiny-fp16", weights="fp8", parallel=Parallelism(2), simulated=True),
+    *_both_vendors(Build("tiny-fp16", knobs={"head_filter": "int8"}, simulated=True)),
     Build("tiny-gpt2", arch="examples/gpt2.py"),
     Build("tiny-lfm2", arch="examples/custom_op.py"),
     Build("tiny-lfm2", "mi300x", arch="examples/custom_op.py", batching=_PREFILL),

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from kogen.compiler.pipeline import Rendered, find_model, render
 from kogen.compiler.spec import BuildSpec
 from kogen.ir.schedule import Schedule
-from kogen.render.support import render_machine, render_support
+from kogen.render.support import render_head_copy, render_machine, render_support
 from kogen.runtime.device import Device
 from kogen.runtime.packing import DeviceWeights, placements
 from kogen.runtime.upload import upload_weights
@@ -124,4 +124,7 @@ def _support() -> Iterator[Output]:
         source = render_support(target.isa.language, target)
         yield Output(f"support-{name}", {"source": source}, target.architecture, figures)
         yield Output(f"support-{name}-simulated", {"source": render_support("sim", target)})
+        yield Output(
+            f"head-copy-{name}", {"source": render_head_copy(target.isa.language, target)}, target.architecture
+        )
         yield Output(f"simulator-{name}", {"source": render_machine(target.compute.lanes)})

@@ -15,6 +15,7 @@ from kogen.ir.op import Kind, Op
 from kogen.ir.scope import Context, Cut, Scope
 from kogen.ir.task import Output, Task
 from kogen.ir.terms import Received, VectorLoad
+from kogen.ops.projection.filtered_head import with_filter
 from kogen.ops.projection.sweep import Sweep
 from kogen.ops.projection.task import Projection
 from kogen.ops.projection.terms import Dot, Reduction
@@ -42,7 +43,9 @@ class Fused(Op):
         return False
 
     def lower(self, cuts: Sequence[Cut], scope: Scope) -> Task:
-        return lower_projection(cuts, scope)
+        task = lower_projection(cuts, scope)
+        filtered = scope.context.knobs.head_filter == "int8" and task.values[0].role == "logits"
+        return with_filter(task, scope) if filtered else task
 
 
 def lower_projection(cuts: Sequence[Cut], scope: Scope) -> Projection:

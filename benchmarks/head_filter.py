@@ -1,0 +1,101 @@
+"""`python -m benchmarks.head_filter`: whether the head filter changes any token, what it gains, and what survives."""
+
+from __future__ import annotations
+
+import statistics
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from itertools import count
+from typing import Any
+
+import click
+import numpy as np
+
+import kogen
+from benchmarks.lookup import MODEL
+from kogen.cli import options
+
+SETTINGS: dict[str, dict[str, Any]] = {
+    "greedy": {},
+    "sampled": {"temperature": 0.8},
+    "top-k, top-p and a penalty": {"temperature": 0.7, "top_k": 50, "top_p": 0.9, "repetition_penalty": 1.1},
+    "min-p": {"temperature": 1.0, "min_p": 0.05},
+    "top-p alone, which runs the full head": {"temperature": 0.8, "top_p": 0.9},
+}
+TASKS = ("Write a story about", "Explain", "Write a Python program about", "List ten facts about", "Write a poem on")
+TOPICS = ("the sea", "prime numbers", "a lost dog", "volcanoes", "the Roman army", "baking bread", "chess", "the moon")
+REPLY_TOKENS = 256
+_COUNTED_STEPS, _COUNTED_REPLIES, _COUNTED_LENGTH = 80, 8, 40
+
+
+def prompt_of(number: int, has_text: bool) -> Any:
+    if not has_text:
+        return [number % 50, number // 50]
+    text = f"{TASKS[number % len(TASKS)]} {TOPICS[number % len(TOPICS)]}, in {100 + 10 * number} words."
+    return [{"role": "user", "content": text}]
+
+
+def compare(full: kogen.Engine, filtered: kogen.Engine, settings: dict[str, Any], tokens: int, has_text: bool) -> Any:
+    """The engines answer the same prompts by turns, until each has made `tokens`."""
+    made, changed, seconds, replies = 0, 0, [0.0, 0.0], []
+    for number in count():
+        prompt, length, sides = prompt_of(number, has_text), min(REPLY_TOKENS, tokens - made), []
+        for side, engine in enumerate((full, filtered)):
+            engine.generate(prompt, 1)  # So that the timed request only decodes.
+            start = time.perf_counter()
+            sides.append(engine.generate(prompt, length, seed=number, **settings).token_ids)
+            seconds[side] += time.perf_counter() - start
+        changed += sides[0] != sides[1]
+        replies.append((prompt, len(sides[0])))
+        if (made := made + max(1, len(sides[0]))) >= tokens:
+            break
+
+    # A row that did not survive keeps a lower bound, so the survivors are the logits on which both engines agree.
+    survivors, random = [], np.random.default_rng(0)
+    for step in range(min(_COUNTED_STEPS, tokens // 4 + 1)):
+        prompt, length = replies[number := step * min(_COUNTED_REPLIES, len(replies)) // _COUNTED_STEPS]
+        length = int(random.integers(1, max(1, min(length, _COUNTED_LENGTH)) + 1))
+        for engine in (full, filtered):
+            engine.generate(prompt, length, seed=number, **settings)
+        logits, bounds = (engine._runner.resident.last_logits() for engine in (full, filtered))
+        survivors.append(int((logits == bounds).sum()))
+
+    figures: dict[str, Any] = {"tokens": made, "changed_replies": changed}
+    figures["survivors"] = {"mean": statistics.fmean(survivors), "median": statistics.median(survivors)}
+    figures["survivors"] |= {"most": max(survivors), "steps": len(survivors)}
+    if full.device != "simulator":
+        figures |= {"full_tokens_per_s": made / seconds[0], "filtered_tokens_per_s": made / seconds[1]}
+        figures["ratio"] = seconds[0] / seconds[1]
+    return figures
+
+
+@click.command()
+@click.argument("model", default=MODEL)
+@click.option("--tokens", type=click.IntRange(min=1), default=10_000, show_default=True, help="For greedy and sampled.")
+@options.device
+def main(model: str, tokens: int, device: str) -> None:
+    """Decode with and without the head filter, print the figures as JSON, and fail if any token differs.
+
+    The settings beyond greedy and plain sampling get a fifth of --tokens.
+    """
+
+    def load(choice: str) -> kogen.Engine:
+        return kogen.load(model, device=device, context=1024, prefill=False, knobs={"head_filter": choice})
+
+    figures = {}
+    try:
+        with ExitStack() as stack, ThreadPoolExecutor(2) as pool:
+            full, filtered = (stack.enter_context(engine) for engine in pool.map(load, ("none", "int8")))
+            has_text = full._model.files is not None and full._tokenizer is not None
+            for number, (name, settings) in enumerate(SETTINGS.items()):
+                figures[name] = compare(full, filtered, settings, max(1, tokens // (1 if number < 2 else 5)), has_text)
+            options.print_json({"model": model, "device": full.device, **figures})
+    except kogen.KogenError as error:
+        raise click.ClickException(str(error)) from None
+    if any(own["changed_replies"] for own in figures.values()):
+        raise click.ClickException("the head filter changed a reply, which is a fault in kogen")
+
+
+if __name__ == "__main__":
+    main()

@@ -24,6 +24,7 @@ _MODULES = {
     "build": "compiler.pipeline",
     "Engine": "engine.engine",
     "load": "engine.loading",
+    "TokenLogprob": "engine.logprobs",
     "Piece": "engine.replies",
     "Reply": "engine.replies",
     "Request": "engine.replies",
@@ -35,6 +36,7 @@ if TYPE_CHECKING:
     from kogen.compiler.result import Build, Resources
     from kogen.engine.engine import Engine
     from kogen.engine.loading import load
+    from kogen.engine.logprobs import TokenLogprob
     from kogen.engine.replies import Piece, Reply, Request
     from kogen.runtime.simulator import Simulation
 else:
@@ -65,6 +67,7 @@ __all__ = [
     "ScheduleError",
     "Simulation",
     "TargetError",
+    "TokenLogprob",
     "ToolchainError",
     "build",
     "load",

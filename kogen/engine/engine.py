@@ -58,6 +58,8 @@ class Engine:
         """Continue `prompt`: text, token ids, or chat messages such as `[{"role": "user", "content": "Hi"}]`.
 
         Where `min_p`, `repetition_penalty` or `suppress_tokens` is left out, the checkpoint's setting applies.
+        `logprobs=n` reports each token's log-probability and the n likeliest tokens. `prompt_logprobs=n` does so for
+        the prompt, and allows a `max_tokens` of 0.
         """
         stream = self.stream(prompt, max_tokens, temperature, **settings)
         with closing(stream):
@@ -120,9 +122,12 @@ class Engine:
     def _writer(self, request: Request) -> Writer:
         self._runner.check_process()
         tokens = self._prompts.encode(request.prompt)
-        limit = min(len(tokens) + options.integer(request.max_tokens, "max_tokens", 1), self.context)
+        most = options.integer(request.max_tokens, "max_tokens", 1 if request.prompt_logprobs is None else 0)
+        limit = min(len(tokens) + most, self.context)
         model, ends = self._model, self._prompts.end_tokens
         sampling = request.sampling.resolve(model.graph.vocabulary, model.generation, len(tokens), ends)
+        if sampling.min_tokens > most:
+            raise RequestError(f"min_tokens is {sampling.min_tokens:,}, but max_tokens is {most:,}; raise max_tokens")
         stops = options.stop_strings(request.stop)
         if stops:
             self._prompts.need_tokenizer("stop strings need")

@@ -11,11 +11,16 @@ from kogen.errors import DeviceError, KogenError
 from kogen.render.abi import Finish
 from kogen.runtime.batch import Made
 from kogen.runtime.launcher import Sampling
+from kogen.runtime.logprobs import Scores
 
 
 @dataclass(eq=False)
 class Job:
-    """`tokens` grows from the prompt by `made`. `finish` stays NONE until the reply is whole, or given up."""
+    """`tokens` grows from the prompt by `made`. `finish` stays NONE until the reply is whole, or given up.
+
+    A job that wants its prompt's log-probabilities is `scoring` first. The kernel then reads the whole prompt with the
+    head, and makes one token that is dropped. The reply starts afresh after that, so it is the same as without.
+    """
 
     tokens: list[int]
     limit: int
@@ -24,6 +29,8 @@ class Job:
     finish: Finish = Finish.NONE
     error: KogenError | None = None
     made: list[Made] = field(default_factory=list)
+    scores: list[Scores] = field(default_factory=list)  # Of `made` at least, if it wants them.
+    prompt_scores: list[Scores] = field(default_factory=list)  # From the second token to the dropped one.
     taken: int = 0  # Of `made`, by its reader.
     reused: int = 0  # The positions that its batch slot held already.
     turn: Turn | None = None  # A server sets this, to keep its clients apart in the prefix cache.
@@ -41,6 +48,17 @@ class Job:
 
     def __post_init__(self) -> None:
         self.prompt_length = len(self.tokens)
+        self.stop_tokens = (*self.end_tokens, *self.sampling.stop_token_ids)
+        self.extend_scores([])
+
+    @property
+    def scoring(self) -> bool:
+        return self.sampling.prompt_logprobs is not None and len(self.prompt_scores) < self.prompt_length
+
+    @property
+    def needed_position(self) -> int:
+        """The first whose logits it still needs."""
+        return len(self.prompt_scores) if self.scoring else len(self.tokens) - 1
 
     @property
     def live(self) -> bool:
@@ -54,8 +72,14 @@ class Job:
         """All else follows from `self.made`, so the next call mends what an interrupt leaves undone."""
         self.made += made
         self.tokens += [one.token for one in self.made[len(self.tokens) - self.prompt_length :]]
-        if self.live and self.made and (self.tokens[-1] in self.end_tokens or len(self.tokens) == self.limit):
-            self.finish = Finish.END_TOKEN if self.tokens[-1] in self.end_tokens else Finish.LENGTH
+        if self.live and self.made and (self.tokens[-1] in self.stop_tokens or len(self.tokens) == self.limit):
+            self.finish = Finish.END_TOKEN if self.tokens[-1] in self.stop_tokens else Finish.LENGTH
+
+    def extend_scores(self, of_prompt: Sequence[Scores]) -> None:
+        """A job that has no room for a reply ends with the last of them."""
+        self.prompt_scores += of_prompt
+        if self.live and self.limit == self.prompt_length and not self.scoring:
+            self.finish = Finish.LENGTH
 
     def fail(self, error: KogenError, finish: Finish = Finish.FAILED) -> None:
         self.error, self.finish = error, finish

@@ -12,7 +12,7 @@ from kogen.engine.jobs import Job, not_finite
 from kogen.errors import DeviceError
 from kogen.render.abi import Finish
 from kogen.runtime.batch import Made, ResidentBatch, read_word
-from kogen.runtime.launcher import Order
+from kogen.runtime.launcher import Order, Sampling
 from kogen.runtime.prefill import Prefiller
 from kogen.runtime.resident import Resident
 
@@ -46,6 +46,7 @@ class Launches:
         self.reused = 0  # The positions that the request which was admitted last did not have to read.
         self._check_open = check_open
         self._running: dict[BatchSlot, Job] = {}
+        self._scoring: set[Job] = set()  # Those of them that were scoring when the launch began.
         self._batched, self._drafts = False, 0
         self._deadline = 0.0
 
@@ -54,7 +55,7 @@ class Launches:
 
     def admit(self, job: Job, slot: BatchSlot) -> None:
         """The launch must have ended."""
-        slot.keep_for(job.tokens, self._prefilled(job))
+        slot.keep_for(job.tokens[: job.needed_position + 1], self._prefilled(job))
         slot.job, slot.used_at, self.reused = job, time.monotonic(), len(slot.tokens)
         job.reused = self.reused
 
@@ -83,7 +84,8 @@ class Launches:
                 except DeviceError as error:
                     return self._fail(jobs, error)
             served = {slot: job for slot, job in self._running.items() if job.finish in (Finish.NONE, Finish.LEFT)}
-            if jobs and served == jobs and self._choice(jobs) == (self._batched, self._drafts):
+            scored = any(job.live and not job.scoring for job in self._scoring)
+            if jobs and served == jobs and not scored and self._choice(jobs) == (self._batched, self._drafts):
                 return None
             self.end()
         return None
@@ -105,6 +107,8 @@ class Launches:
             slot.tokens = job.tokens[: outcome.position]
             if self._batched:
                 slot.draft_tokens = job.tokens[: outcome.draft_position]
+            if job in self._scoring and not job.scoring:
+                slot.keep_for(job.tokens, self._prefilled(job))
             if outcome.finish == Finish.BACKED_OFF and self.drafting:
                 self.drafting.give_up(job)
             elif outcome.finish == Finish.NOT_FINITE:
@@ -124,7 +128,7 @@ class Launches:
         kernels = self.kernels
         slot.forget()
         if job.rerun or not (kernels.batch or kernels.prefills or kernels.single.schedule.grid.rows > 1):
-            job.fail(not_finite(len(job.tokens) - 1), Finish.NOT_FINITE)
+            job.fail(not_finite(job.needed_position), Finish.NOT_FINITE)
         job.rerun = True
 
     def _live(self) -> dict[BatchSlot, Job]:
@@ -132,28 +136,45 @@ class Launches:
 
     def _choice(self, jobs: dict[BatchSlot, Job]) -> tuple[bool, int]:
         """Whether they need the batch kernel, and the drafts that it should make."""
-        hopeful = any(job.retry_at is None for job in jobs.values()) and not any(job.rerun for job in jobs.values())
+        rerun = any(job.rerun for job in jobs.values())
+        hopeful = not rerun and any(job.retry_at is None and not job.scoring for job in jobs.values())
+        scores = (
+            not rerun and bool(self.kernels.batch) and any(job.scoring for job in jobs.values())
+        )  # It has more rows.
         drafts = 0
         if self.drafting and self.kernels.batch and hopeful:
             drafts = min(self.drafting.drafts, self.kernels.batch.schedule.grid.rows // len(jobs) - 1)
-        return len(jobs) > 1 or drafts > 0 or self.kernels.always_batch, drafts
+        return len(jobs) > 1 or drafts > 0 or scores or self.kernels.always_batch, drafts
 
     def _collect(self) -> bool:
         found = False
         for slot, job in self._running.items():
-            words = self.memory.new_tokens(slot.number, job.prompt_length + len(job.made), job.limit)
+            if job in self._scoring:
+                found |= self._collect_prompt_scores(slot, job)
+                continue
+            known = job.prompt_length + len(job.made)
+            words = self.memory.new_tokens(slot.number, known, job.limit)
+            if words and (count := job.sampling.logprobs) is not None:  # A token waits for its record.
+                scores = self.memory.logprobs.read(slot.number, known, known + len(words), count)
+                job.scores[len(job.made) :], words = scores, words[: len(scores)]
             job.extend([read_word(word) if self._batched else Made(word) for word in words])
             found |= bool(words)
             if words and self.drafting:
                 self.drafting.reconsider(job)
         return found
 
+    def _collect_prompt_scores(self, slot: BatchSlot, job: Job) -> bool:
+        first, count = len(job.prompt_scores) + 1, job.sampling.prompt_logprobs or 0
+        job.extend_scores(scores := self.memory.logprobs.read(slot.number, first, job.prompt_length + 1, count))
+        return bool(scores)
+
     def _renew_deadline(self) -> None:
         self._deadline = time.monotonic() + _STALL_S + max(len(job.tokens) for job in self._running.values())
 
     def _prefilled(self, job: Job) -> int:
+        """Prefill has no head, so it cannot read a prompt that is to be scored."""
         pays = job.prompt_length > SHORTEST_PREFILL or self.kernels.always_prefill
-        return job.prompt_length - 1 if self.kernels.prefills and pays else 0
+        return job.prompt_length - 1 if self.kernels.prefills and pays and not job.scoring else 0
 
     def _start(self, jobs: dict[BatchSlot, Job]) -> None:
         kernels, (batched, drafts) = self.kernels, self._choice(jobs)
@@ -164,14 +185,14 @@ class Launches:
             if job.cancelled:  # The next look starts the others.
                 job.finish = Finish.LEFT
                 return
-            request = (job.limit, job.sampling, job.end_tokens, slot.number, len(slot.draft_tokens))
-            orders.append(Order(job.tokens, len(slot.tokens), *request, prompt_length=job.prompt_length))
+            orders.append(_order(slot, job))
         if kernels.batch and batched:
             kernels.batch.start(
                 orders, drafts, self.drafting.break_even * drafts / self.drafting.drafts if self.drafting else 0.0
             )
         else:
             kernels.single.start(orders[0])
+        self._scoring = {job for job in jobs.values() if job.scoring}
         self._batched, self._drafts, self._running = batched, drafts, jobs
         self._renew_deadline()
 
@@ -192,3 +213,17 @@ class Launches:
         chunk, last = tokens[start : start + plan.chunk], plan.schedule.embedded - 1
         prefiller.read([min(token, last) for token in chunk], start, slot.number)
         return chunk
+
+
+def _order(slot: BatchSlot, job: Job) -> Order:
+    return Order(
+        job.tokens,
+        position=len(slot.tokens),
+        limit=job.prompt_length + 1 if job.scoring else job.limit,
+        sampling=Sampling(logprobs=job.sampling.prompt_logprobs) if job.scoring else job.sampling,
+        end_tokens=job.stop_tokens,
+        slot=slot.number,
+        draft_position=len(slot.draft_tokens),
+        prompt_length=job.prompt_length,
+        unscored=len(job.tokens) - 1 - job.needed_position,
+    )

@@ -48,6 +48,8 @@ def shortest_reply(asked: Mapping[str, Any], greedy: bool) -> float:
     """The fewest tokens of a reply that its client cannot have chosen. `asked` has the client's `SamplingOptions`."""
     if asked.get("logit_bias") or asked.get("suppress_tokens"):
         return math.inf
+    if asked.get("min_tokens") and asked.get("stop_token_ids"):  # Together they suppress tokens too.
+        return math.inf
     penalised = (
         asked.get("presence_penalty") or asked.get("frequency_penalty") or asked.get("repetition_penalty", 1) != 1
     )

@@ -12,6 +12,8 @@ from typing import Any
 from kogen.checkpoint.generation import GenerationConfig
 from kogen.engine.options import integer
 from kogen.errors import RequestError
+from kogen.render.abi import MAX_END_TOKENS
+from kogen.render.abi import MAX_TOP_LOGPROBS as MAX_TOP_LOGPROBS
 from kogen.runtime.launcher import Sampling
 
 MAX_PENALTY, MAX_BIAS = 2, 100  # As in OpenAI's API.
@@ -24,7 +26,7 @@ _TEMPERATURES, _REPETITION_PENALTIES, _BIASES = (1e-20, 1e20), (1e-10, 1e10), (-
 class SamplingOptions:
     """How a request's tokens are chosen. It is checked as it is made, but for what depends on the model.
 
-    Where `min_p`, `repetition_penalty` or `suppress_tokens` is None, the checkpoint's setting applies.
+    Where `min_p`, `repetition_penalty`, `suppress_tokens` or `min_tokens` is None, the checkpoint's setting applies.
     """
 
     temperature: float = 0.0
@@ -37,6 +39,10 @@ class SamplingOptions:
     frequency_penalty: float = 0.0
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     suppress_tokens: Collection[int] | None = None
+    min_tokens: int | None = None
+    stop_token_ids: Collection[int] | None = None
+    logprobs: int | None = None
+    prompt_logprobs: int | None = None
 
     def __post_init__(self) -> None:
         if not (_is_number(self.temperature) and 0 <= self.temperature < math.inf):
@@ -52,8 +58,12 @@ class SamplingOptions:
         integer(0 if self.seed is None else self.seed, "seed", 0, 2**64 - 1)
         if not isinstance(self.logit_bias, Mapping):
             raise RequestError(f"logit_bias must map token ids to numbers, not {self.logit_bias!r:.60}")
-        if not isinstance(self.suppress_tokens, Collection | None) or isinstance(self.suppress_tokens, str | bytes):
-            raise RequestError(f"suppress_tokens must be a list of token ids, not {self.suppress_tokens!r:.60}")
+        for name, ids in (("suppress_tokens", self.suppress_tokens), ("stop_token_ids", self.stop_token_ids)):
+            if not isinstance(ids, Collection | None) or isinstance(ids, str | bytes):
+                raise RequestError(f"{name} must be a list of token ids, not {ids!r:.60}")
+        integer(0 if self.min_tokens is None else self.min_tokens, "min_tokens", 0)
+        for name, count in (("logprobs", self.logprobs), ("prompt_logprobs", self.prompt_logprobs)):
+            integer(0 if count is None else count, name, 0, MAX_TOP_LOGPROBS)
 
     def resolve(
         self,
@@ -65,6 +75,7 @@ class SamplingOptions:
         checkpoint = checkpoint or GenerationConfig()
         penalty = checkpoint.repetition_penalty if self.repetition_penalty is None else self.repetition_penalty
         greedy = self.temperature == 0 or self.top_k == 1
+        stops = self._stop_tokens(vocabulary, end_tokens)
         return Sampling(
             temperature=0.0 if greedy else _clamp(self.temperature, _TEMPERATURES),
             top_k=int(self.top_k) if self.top_k and self.top_k < vocabulary else 0,
@@ -75,8 +86,20 @@ class SamplingOptions:
             presence_penalty=float(self.presence_penalty),
             frequency_penalty=float(self.frequency_penalty),
             logit_bias=self._biases(vocabulary, checkpoint),
-            suppressed_below=self._suppressed(vocabulary, checkpoint, prompt_length, end_tokens),
+            suppressed_below=self._suppressed(vocabulary, checkpoint, prompt_length, end_tokens, stops),
+            min_tokens=int(self.min_tokens or 0),
+            stop_token_ids=stops,
+            logprobs=None if self.logprobs is None else min(int(self.logprobs), vocabulary),
+            prompt_logprobs=None if self.prompt_logprobs is None else min(int(self.prompt_logprobs), vocabulary),
         )
+
+    def _stop_tokens(self, vocabulary: int, end_tokens: Sequence[int]) -> tuple[int, ...]:
+        """Those that are not end tokens anyway."""
+        given = () if self.stop_token_ids is None else self.stop_token_ids
+        stops = set(_token_ids(given, "stop_token_ids", vocabulary)) - set(end_tokens)
+        if len(stops) > (room := MAX_END_TOKENS - len(end_tokens)):
+            raise RequestError(f"stop_token_ids has {len(stops):,} tokens, but the limit for this model is {room}")
+        return tuple(sorted(stops))
 
     def _biases(self, vocabulary: int, checkpoint: GenerationConfig) -> dict[int, float]:
         biases = {ids[0]: _clamp(bias, _BIASES) for ids, bias in checkpoint.sequence_bias or () if ids[0] < vocabulary}
@@ -87,7 +110,12 @@ class SamplingOptions:
         return biases
 
     def _suppressed(
-        self, vocabulary: int, checkpoint: GenerationConfig, prompt_length: int, end_tokens: Sequence[int]
+        self,
+        vocabulary: int,
+        checkpoint: GenerationConfig,
+        prompt_length: int,
+        end_tokens: Sequence[int],
+        stops: Sequence[int],
     ) -> dict[int, int]:
         """For each suppressed token, the first position at which it may be sampled."""
         always = list(checkpoint.suppress_tokens or ())
@@ -95,16 +123,18 @@ class SamplingOptions:
             always = _token_ids(self.suppress_tokens, "suppress_tokens", vocabulary)
         always += (token for (token,) in checkpoint.bad_words_ids or () if token not in end_tokens)
         shortest = checkpoint.min_length or 0
-        if checkpoint.min_new_tokens is not None:
-            shortest = prompt_length + checkpoint.min_new_tokens
+        if (fewest := checkpoint.min_new_tokens if self.min_tokens is None else self.min_tokens) is not None:
+            shortest = prompt_length + int(fewest)
 
         below = dict.fromkeys(checkpoint.begin_suppress_tokens or (), prompt_length + 1)
         if shortest > prompt_length:
-            below |= dict.fromkeys(end_tokens, min(shortest, _NEVER))
+            below |= dict.fromkeys([*end_tokens, *stops], min(shortest, _NEVER))
         below |= dict.fromkeys(always, _NEVER)
         below = {token: position for token, position in below.items() if token < vocabulary}
         if len(below) == vocabulary:
-            raise RequestError(f"all {vocabulary:,} tokens are suppressed; leave some out of suppress_tokens")
+            raise RequestError(
+                f"all {vocabulary:,} tokens are suppressed; leave some out of suppress_tokens or stop_token_ids"
+            )
         return below
 
 

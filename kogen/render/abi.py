@@ -32,6 +32,7 @@ class Finish(IntEnum):
 
 
 MAX_END_TOKENS = 256
+MAX_TOP_LOGPROBS = 20  # As in OpenAI's API.
 IN_PROMPT = 1 << 30  # In the `uses` of a TokenState.
 GUESSED_BIT = (MAX_BATCH_VOCABULARY - 1).bit_length()  # Of a token for the host. Above it is a count of drafts.
 PHASE_MARK, TIMER_MARK = 1 << 30, 1 << 31  # In a mark's label. Below the second are the timer's low bits.

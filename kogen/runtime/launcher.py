@@ -18,11 +18,24 @@ from kogen.runtime.footprint import FAULTS_AT, TICKETS_AT, exchanges_at, kernel_
 from kogen.runtime.memory import ModelMemory, RankMemory
 
 TIMEOUT_S = 5.0
+_SCALARS = (
+    "temperature",
+    "top_k",
+    "top_p",
+    "seed",
+    "min_p",
+    "repetition_penalty",
+    "presence_penalty",
+    "frequency_penalty",
+)
 
 
 @dataclass(frozen=True)
 class Sampling:
-    """`suppressed_below` gives, for a token, the first position at which it may be sampled."""
+    """`suppressed_below` gives, for a token, the first position at which it may be sampled.
+
+    `logprobs` and `prompt_logprobs` count the likeliest tokens to report beside each token, or are None for no report.
+    """
 
     temperature: float = 0.0
     top_k: int = 0
@@ -34,6 +47,10 @@ class Sampling:
     frequency_penalty: float = 0.0
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     suppressed_below: Mapping[int, int] = field(default_factory=dict)
+    min_tokens: int = 0
+    stop_token_ids: Sequence[int] = ()
+    logprobs: int | None = None
+    prompt_logprobs: int | None = None
 
     @property
     def penalises(self) -> bool:
@@ -42,7 +59,7 @@ class Sampling:
     @property
     def scalars(self) -> dict[str, float]:
         """The settings that the kernel takes as fields of the same names."""
-        return {name: value for name, value in vars(self).items() if not isinstance(value, Mapping)}
+        return {name: getattr(self, name) for name in _SCALARS}
 
 
 @dataclass(frozen=True)
@@ -57,6 +74,11 @@ class Order:
     slot: int = 0
     draft_position: int = 0  # Where a draft model reads from.
     prompt_length: int = 0  # The tokens after these are the reply so far.
+    unscored: int = 0  # How many of the last of `tokens` need log-probabilities too, as `sampling.logprobs` says.
+
+    @property
+    def logprobs_from(self) -> int:
+        return len(self.tokens) - self.unscored
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ from kogen.ir.schedule import Schedule
 from kogen.ir.weights import Weight
 from kogen.runtime.device import Device
 from kogen.runtime.footprint import rope_bytes, slot_bytes
+from kogen.runtime.logprobs import LogprobRecords
 from kogen.runtime.packing import DeviceWeights, read_back
 
 _UNWRITTEN = -1
@@ -48,6 +49,7 @@ class ModelMemory:
         self.ranks = [RankMemory(devices[n // ranks.hosted], schedule, context, n) for n in range(ranks.present)]
         self._host_tokens, self._host_tokens_at = self.device.allocate_mapped(self.slots * context)
         self._cancel, self.cancel_at = self.device.allocate_mapped(1)
+        self.logprobs = LogprobRecords(self.device, self.slots, context)
 
     def host_tokens(self, slot: int) -> int:
         return self._host_tokens_at + 4 * slot * self.context

@@ -64,6 +64,9 @@ class Encoder:
         text: str = self._tokenizer.decode(token_ids, clean_up_tokenization_spaces=False)
         return text
 
+    def token_name(self, token: int) -> str | None:
+        return self._tokenizer.convert_ids_to_tokens(token) if token < len(self._tokenizer) else None
+
     def base_vocabulary(self) -> dict[str, int]:
         added = self._tokenizer.added_tokens_decoder
         return {token: number for token, number in self._tokenizer.get_vocab().items() if number not in added}

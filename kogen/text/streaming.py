@@ -86,9 +86,11 @@ class StopFilter:
         self.held = ""
         self.stopped = False
 
-    def push(self, text: str) -> str:
-        text, self.held = self.held + text, ""
-        if found := [text.index(stop) for stop in self._stops if stop in text]:
+    def push(self, text: str, may_stop: bool = True) -> str:
+        """Unless it `may_stop`, a stop string that ends in `text` passes as any other text."""
+        known, text, self.held = len(self.held), self.held + text, ""
+        places = (text.find(stop, max(0, known - len(stop) + 1)) for stop in self._stops)
+        if may_stop and (found := [place for place in places if place >= 0]):
             self.stopped = True
             return text[: min(found)]
         starts = (n for n in range(len(text)) if any(stop.startswith(text[n:]) for stop in self._stops))

@@ -17,6 +17,7 @@ from kogen.text.chats import Conversation
 from kogen.text.files import ChatTemplate, TokenizerFiles, read_tokenizer_files
 from kogen.text.processes import Process, ProcessEnded, new_loader
 from kogen.text.streaming import Decode
+from kogen.text.token_bytes import bytes_of
 
 
 class NoTokenizer(CheckpointError):
@@ -44,6 +45,7 @@ class Tokenizer:
         loader, about = self._load(files)
         self._loader: Process | None = loader
         self.special: dict[str, int] = about["special"]
+        self._token_bytes = {number: content.encode() for content, number in self.special.items()}
         self.end_token: int | None = about["end_token"]
         self.templates: dict[str, str] = about["templates"]
         # Decoding runs for every token, so it stays in this process if the tokenizer allows.
@@ -90,6 +92,13 @@ class Tokenizer:
         text = "\0".join(marks)
         hidden = {number for content, number in self.special.items() if content not in text}
         return lambda token_ids: self._decode([token for token in token_ids if token not in hidden])
+
+    def token_bytes(self, token: int) -> bytes:
+        """Special tokens are spelt out. A model may have more tokens than its tokenizer, and those have no bytes."""
+        if token not in self._token_bytes:
+            name = self._backend.id_to_token(token) if self._backend else self._ask("token_name", token)
+            self._token_bytes[token] = b"" if name is None else bytes_of(token, name, self._decode)
+        return self._token_bytes[token]
 
     def first_difference(self, other: Tokenizer) -> str | None:
         """The first token that both know, but by different ids. Either may have added tokens of its own."""

@@ -2,31 +2,35 @@
 
 from __future__ import annotations
 
+import asyncio
 from collections import deque
-from collections.abc import Generator, Iterable, Mapping, Sequence
-from contextlib import closing
+from collections.abc import AsyncGenerator, Generator, Iterable, Mapping, Sequence
+from contextlib import aclosing, closing
 from typing import Any, Self, Unpack, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
 from kogen.engine import options
+from kogen.engine.driver import Driver
 from kogen.engine.jobs import Job, not_finite
 from kogen.engine.prompts import Prompt, PromptEncoder, is_chat
 from kogen.engine.replies import Piece, Reply, Request, RequestOptions, Writer
 from kogen.engine.runner import Runner
+from kogen.engine.tickets import Ticket
 from kogen.errors import DeviceError, RequestError
 from kogen.models.source import Model
 from kogen.text.tokenizer import Tokenizer
 
 
 class Engine:
-    """One model on its GPUs. Up to `batch` requests run together, from any threads; the others wait their turn."""
+    """One model on its GPUs. Up to `batch` requests from any threads or coroutines run together; the others wait."""
 
     def __init__(self, model: Model, runner: Runner, tokenizer: Tokenizer | None) -> None:
         self._model, self._runner, self._tokenizer = model, runner, tokenizer
         self._embedded = model.graph.table_rows("tokens") or 0
         self._prompts = PromptEncoder(model, tokenizer, runner.memory.context)
+        self._driver = Driver(runner)
 
     @property
     def device(self) -> str:
@@ -96,6 +100,37 @@ class Engine:
     ) -> Generator[Piece, None, None]:
         """As `generate`, a piece for each token while the kernel runs. Closing the iterator cancels it."""
         return self._pieces(self._writer(Request(prompt, max_tokens, temperature, **settings)))
+
+    async def generate_async(
+        self,
+        prompt: Prompt,
+        max_tokens: int = 64,
+        temperature: float = 0.0,
+        **settings: Unpack[RequestOptions],
+    ) -> Reply:
+        """As `generate`, without blocking the event loop. Cancelling the task frees its batch slot."""
+        async with aclosing(self.stream_async(prompt, max_tokens, temperature, **settings)) as stream:
+            return Reply.of([piece async for piece in stream])
+
+    async def stream_async(
+        self,
+        prompt: Prompt,
+        max_tokens: int = 64,
+        temperature: float = 0.0,
+        **settings: Unpack[RequestOptions],
+    ) -> AsyncGenerator[Piece, None]:
+        """As `stream`, for `async for`. The kernel does not wait for a slow reader, whose pieces are kept."""
+        request, finished = Request(prompt, max_tokens, temperature, **settings), False
+        ticket = Ticket(await asyncio.to_thread(self._writer, request))
+        try:
+            self._driver.submit(ticket)
+            while not finished:
+                for piece in await ticket.take():
+                    finished = piece.finish_reason is not None
+                    yield piece
+        finally:
+            if not finished:
+                self._driver.cancel(ticket)
 
     def logits(self, token_ids: Sequence[int]) -> NDArray[np.float32]:
         """The logits after each token, [len(token_ids), vocabulary], from the kernel that decodes."""

@@ -15,12 +15,12 @@ from kogen.engine.loading import open_runner
 from kogen.engine.replies import Piece, Writer
 from kogen.engine.reuse import ChatTurn, PlainTurn, Turn, TurnReply, shortest_reply
 from kogen.engine.runner import Runner
+from kogen.engine.tickets import Ticket
 from kogen.errors import DeviceError
 from kogen.models.source import Model
 from kogen.serve.backend import About, Ask, Chat, Health, Update
-from kogen.serve.driver import Driver
+from kogen.serve.driver import ServingDriver
 from kogen.serve.prompts import Prompts
-from kogen.serve.tickets import Ticket
 from kogen.serve.tools import CallReader
 from kogen.serve.workers import Workers
 from kogen.text.tokenizer import Tokenizer
@@ -37,7 +37,7 @@ class LocalBackend:
         self._devices = [device for device in memory.devices if device.prelude != "sim"]
         self._prompts, self._gather_s = Prompts(model, tokenizer, memory.context), gather_s
         self._preparing = Workers(_PREPARING, "kogen-prompts")
-        self._driver = Driver(runner)
+        self._driver = ServingDriver(runner)
 
     @classmethod
     def load(cls, spec: BuildSpec, options: LoadOptions, gather_s: float = GATHER_S) -> Self:

@@ -7,17 +7,16 @@ from collections import deque
 from contextlib import suppress
 
 from kogen.engine.replies import Piece, Writer
-from kogen.serve.refusals import ApiError
 
 
 class Ticket:
-    """Pieces wait here, so a slow client never holds up the kernel. The loop is woken only if it has run out."""
+    """Pieces wait here, so a slow reader never holds up the kernel. The loop is woken only if it has run out."""
 
     def __init__(self, writer: Writer) -> None:
         self.writer = writer
         self._loop, self._news = asyncio.get_running_loop(), asyncio.Event()
         self._pieces: deque[Piece] = deque()
-        self._error: ApiError | None = None
+        self._error: Exception | None = None
         self._hungry = False
 
     def deliver(self, pieces: list[Piece]) -> None:
@@ -25,11 +24,11 @@ class Ticket:
         if pieces and (self._hungry or pieces[-1].finish_reason):
             self._wake()
 
-    def fail(self, error: ApiError) -> None:
+    def fail(self, error: Exception) -> None:
         self._error = error
         self._wake()
 
-    async def take(self, gather_s: float) -> list[Piece]:
+    async def take(self, gather_s: float = 0.0) -> list[Piece]:
         """All that have come, and at least one. They gather for `gather_s` first, unless the reply ends."""
         if gather_s:
             timer = self._loop.call_later(gather_s, self._news.set)

@@ -193,7 +193,7 @@ HARMONY_ANALYSIS = Tags("<|channel|>analysis<|message|>", "<|end|><|start|>assis
 HARMONY_FINAL = "<|channel|>final<|message|>"
 _REASONING_TAGS = (Tags("<|channel>thought", "<channel|>"), MISTRAL_THINK, THINK)
 
-Start = Literal["undecided", "reasoning", "answer", "continuation"]
+Start = Literal["undecided", "reasoning", "answer"]
 
 
 @dataclass(frozen=True)
@@ -201,8 +201,8 @@ class ReplyFormat:
     """The form of the reply to one chat. `calls` is None unless the chat offers `tools`.
 
     `start` says where the prompt leaves off. The model may still open its reasoning if it is `undecided`. The prompt
-    has opened it if it is `reasoning`. Otherwise the model does not reason, or may not: the `answer` starts, or is the
-    `continuation` of the last message.
+    has opened it if it is `reasoning`. With `answer`, the model does not reason, or the prompt has ended its reasoning.
+    A reply that `continues` the last message goes on in the middle of its text.
     """
 
     start: Start = "answer"
@@ -210,6 +210,7 @@ class ReplyFormat:
     calls: CallSyntax | None = None
     tools: Sequence[Mapping[str, Any]] = ()
     parallel_calls: bool = True
+    continues: bool = False
 
     @property
     def harmony(self) -> bool:

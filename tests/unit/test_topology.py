@@ -39,7 +39,7 @@ def test_the_xcd_count_groups_blocks_and_heads(planned, xcds, heads):
 def test_the_iod_count_sets_the_copies_of_broadcasts(planned, iods, flips):
     schedule = planned("iods: 4", f"iods: {iods}")
     copies = {exchange.name: exchange.copies for exchange in schedule.exchanges}
-    assert copies.pop("partials") == 1 and set(copies.values()) == {iods}
+    assert copies.pop("partials") == copies.pop("cuts") == 1 and set(copies.values()) == {iods}
     assert schedule.placement.flips == flips
     assert schedule.copied_bytes == (planned().copied_bytes * iods // 4 if iods > 1 else 0)
 

@@ -24,6 +24,8 @@ def choose_filter(plan: Callable[[Knobs], Schedule], knobs: Knobs) -> Schedule:
         filtered = plan(replace(knobs, head_filter="int8"))
     except ScheduleError:  # The head is of a kind that has no filter, or the bounds do not fit in shared memory.
         return asked
+    if filtered.stream.ring_stages == 1 < asked.stream.ring_stages:
+        return asked  # Producers and consumers would take turns in every task, which the cost model does not see.
     full_us, filtered_us = (predict(schedule, TYPICAL_POSITION).us_per_token for schedule in (asked, filtered))
     return filtered if filtered_us < (1 - _LEAST_GAIN) * full_us else asked
 

@@ -1,4 +1,4 @@
-"""`python -m benchmarks.quantised`: what `--weights fp8` does to a real model's predictions."""
+"""`python -m benchmarks.quantised`: what each choice of `--weights` does to a real model's predictions."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ import numpy as np
 import kogen
 from kogen.bench.accuracy import Array, relative_error, transformers_logits
 from kogen.cli import options
+from kogen.encodings import QUANTISERS
 from kogen.extras import require_extra
 from kogen.ir.geometry import MAX_ROWS
 from kogen.models.source import open_model
@@ -42,7 +43,7 @@ def compare(found: Array, reference: Array, following: Sequence[int]) -> dict[st
 @click.option("--tokens", type=click.IntRange(min=1), default=768, show_default=True, help="The most to predict.")
 @options.device
 def main(model: str, tokens: int, device: str) -> None:
-    """Predict a part of Python's language reference with and without FP8, and print the figures as JSON.
+    """Predict a part of Python's language reference with each choice of weights, and print the figures as JSON.
 
     MODEL needs 16-bit weights and a tokenizer. The reference is transformers in fp32.
     """
@@ -58,7 +59,7 @@ def main(model: str, tokens: int, device: str) -> None:
             "transformers_fp32": compare(fp32, fp32, following),
             "transformers_bf16": compare(bf16, fp32, following),
         }
-        for weights in (None, "fp8"):
+        for weights in (None, *QUANTISERS):
             knobs = {"rows": MAX_ROWS}  # The same bits as one row, in fewer steps.
             with kogen.load(model, device=device, context=len(ids), knobs=knobs, weights=weights) as engine:
                 figures[f"kogen_{weights or 'as_stored'}"] = compare(engine.logits(ids), fp32, following)

@@ -109,3 +109,11 @@ def tiny_quantised(tmp_path_factory):
     from quantised_checkpoints import save_quantised
 
     return functools.cache(lambda name: save_quantised(tmp_path_factory.mktemp(name), name))
+
+
+@pytest.fixture(scope="session")
+def int4(tmp_path_factory):
+    """The same for an int4 checkpoint."""
+    from int4_checkpoints import save_int4
+
+    return functools.cache(lambda name: save_int4(tmp_path_factory.mktemp(name), name))

@@ -36,7 +36,6 @@ def dequantised_tensors(files: WeightFiles, weights: Iterable[Weight]) -> dict[s
 
 def _matrix(stored: Stored, weight: Weight) -> NDArray[Any]:
     """The whole matrix, of which `weight` may be a part."""
-    shape = stored.entry.shape[1:] if stored.stacked else stored.entry.shape
-    rows = weight.shape[1] if weight.transposed else shape[0]
+    rows = stored.whole_rows(weight)
     values = replace(stored, first_row=0).values(replace(weight, start=0, stop=rows, pattern=None, turned=0))
     return np.ascontiguousarray(values.T) if weight.transposed else values

@@ -8,7 +8,6 @@ from __future__ import annotations
 import logging
 import re
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from functools import cached_property
@@ -20,7 +19,6 @@ from pydantic import BaseModel, Field
 from kogen.checkpoint.config import Config
 from kogen.checkpoint.expressions import linear_matcher
 from kogen.checkpoint.stored import Declared, StoredFormat
-from kogen.errors import CheckpointError
 
 MAX_EXPRESSION_CHARACTERS = 100_000
 _KEY = "quantization_config"
@@ -100,11 +98,8 @@ def read_quantisation(config: Config, modelopt: Config | None, formats: Sequence
 
 
 def _declared(formats: Sequence[StoredFormat], config: Config, keys: tuple[str, ...], method: str) -> Declared:
-    """By the first of these formats that accepts the settings. If none does, the last one says why."""
-    for stored_format in formats[:-1]:
-        with suppress(CheckpointError):
-            return stored_format.declared(config, keys, method)
-    return formats[-1].declared(config, keys, method)
+    """By the last of these formats that takes the settings for its own. The first takes any, or says why not."""
+    return next(filter(None, (one.declared(config, keys, method) for one in reversed(formats))))
 
 
 def _read_modelopt(config: Config, formats: Sequence[StoredFormat], *keys: str) -> Quantisation | None:

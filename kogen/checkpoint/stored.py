@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -19,6 +19,8 @@ from kogen.ir.encoding import Encoding, QuantisedMatrix
 from kogen.ir.weights import Weight
 
 _SCALE_ENDINGS = ("_scale_inv", "_scale", "_weight_scale")  # All multiply, whatever their names say.
+SCATTERED = 1  # The neighbouring columns that share a scale with act-order, where a group's may lie anywhere.
+Reader = Callable[[Entry, Weight, "Search"], "StoredQuantised"]  # Finds a matrix's other tensors, from its codes.
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,10 @@ class Stored:
         if weight.role == "table":
             return self.entry.read(layer=self._layer(weight)).reshape(-1)[weight.read_rows]
         return self.entry.read(stored_rows(weight, self.first_row), self._layer(weight), weight.transposed)
+
+    def whole_rows(self, weight: Weight) -> int:
+        """The outputs of the stored matrix, of which `weight` may be a part."""
+        return weight.shape[1] if weight.transposed else self.entry.shape[self.stacked]
 
     def _layer(self, weight: Weight) -> tuple[int, ...]:
         return (weight.rank if weight.model_lanes else weight.expert,) if self.stacked else ()
@@ -93,11 +99,15 @@ class Form:
 
 @dataclass(frozen=True)
 class Declared:
-    """What a checkpoint's settings say of its matrices. A `block` is the rows and columns that share a scale."""
+    """What a checkpoint's settings say of its matrices. A `block` is the rows and columns that share a scale.
+
+    There is a `reader` where only the settings can tell how the tensors are laid out.
+    """
 
     dense: Form | None
     experts: Form
     block: tuple[int, int] | None
+    reader: Reader | None = None
 
 
 @dataclass(frozen=True)
@@ -107,6 +117,7 @@ class Search:
     entries: Mapping[str, Entry]
     block: tuple[int, int] | None
     parts: int
+    reader: Reader | None
 
     def scales_of(self, codes: Entry) -> Entry:
         """Under any of the names that publishers give them."""
@@ -140,10 +151,10 @@ class StoredFormat(ABC):
         """The safetensors types that it reads from a tensor with the 16-bit one's name and shape."""
 
     @abstractmethod
-    def declared(self, config: Config, keys: tuple[str, ...], method: str) -> Declared:
+    def declared(self, config: Config, keys: tuple[str, ...], method: str) -> Declared | None:
         """Reads the settings under `keys`, which name this method or algorithm.
 
-        If it refuses them, the next format with the same method is tried.
+        None leaves them to an earlier format with the same method.
         """
 
     @abstractmethod
@@ -176,16 +187,17 @@ def require(entry: Entry, shape: tuple[int, ...], types: Sequence[str]) -> None:
 
 
 class Tensors:
-    """Those of one checkpoint. `family` is its model_type, and `block` what its settings say that a scale serves."""
+    """Those of one checkpoint. `family` is its model_type, and `declared` what its settings say."""
 
     def __init__(
         self,
         entries: Mapping[str, Entry],
         family: str,
         formats: Sequence[StoredFormat],
-        block: tuple[int, int] | None = None,
+        declared: Declared | None = None,
     ) -> None:
-        self.entries, self._family, self._formats, self._block = entries, family, formats, block
+        self.entries, self._family, self._formats = entries, family, formats
+        self._block, self._reader = (declared.block, declared.reader) if declared else (None, None)
 
     def find(self, weight: Weight) -> list[Stored]:
         """One for each of its tied names that is there."""
@@ -210,8 +222,8 @@ class Tensors:
 
     def _find_named(self, name: str, weight: Weight, parts: int = 1) -> Stored | None:
         """None if the checkpoint lacks it. One of another shape, or an unknown type, is refused."""
-        formats, search = self._formats if weight.role == "matrix" else (), Search(self.entries, self._block, parts)
-        stacked = weight.stored_shape != weight.shape
+        formats = self._formats if weight.role == "matrix" else ()
+        search, stacked = Search(self.entries, self._block, parts, self._reader), weight.stored_shape != weight.shape
         for stored_format in formats:
             if stored := stored_format.find(name, weight, search):
                 return replace(stored, stacked=stacked, name=name)

@@ -41,8 +41,8 @@ class WeightFiles:
         """Refuse a checkpoint that lacks one of `weights`, or holds it in another shape or an unknown type."""
         for entry in (entry for name, entry in self.tensors.entries.items() if name.endswith(_SMOOTHING)):
             raise CheckpointError(
-                f"{entry.file}: {entry.name} rescales a matrix's input, as SmoothQuant and AWQ do, which kogen does "
-                "not support; quantise the model with plain FP8"
+                f"{entry.file}: {entry.name} rescales a matrix's input, as ModelOpt's SmoothQuant and AWQ do, which "
+                "kogen does not support; quantise the model with plain FP8"
             )
         for weight in _every(weights):
             copies = self._find(weight)

@@ -6,9 +6,11 @@ A file has the format's `Encoding` (ir/encoding.py), which says how the device h
 
 from kogen.checkpoint.stored import StoredFormat
 from kogen.encodings.fp8 import FP8, FP8_BLOCKS, Fp8Format
+from kogen.encodings.int4 import INT4_ENCODINGS
+from kogen.encodings.int4_formats import Int4Format
 from kogen.encodings.mxfp4 import MXFP4, Mxfp4Format
 from kogen.ir.encoding import Encoding
 
-ENCODINGS: tuple[Encoding, ...] = (FP8, FP8_BLOCKS, MXFP4)
-FORMATS: tuple[StoredFormat, ...] = (Fp8Format(), Mxfp4Format())
+ENCODINGS: tuple[Encoding, ...] = (FP8, FP8_BLOCKS, MXFP4, *INT4_ENCODINGS)
+FORMATS: tuple[StoredFormat, ...] = (Fp8Format(), Mxfp4Format(), Int4Format())
 QUANTISERS = {encoding.name: encoding for encoding in ENCODINGS if encoding.quantiser}  # The choices of `--weights`.

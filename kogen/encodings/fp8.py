@@ -47,6 +47,9 @@ class _E4m3(Encoding):
     def dequantise(self, codes: NDArray[np.uint8], scales: NDArray[Any]) -> NDArray[np.float32]:
         return np.asarray(_VALUES[codes] * scales)
 
+    def zero_bytes(self, scales: NDArray[Any]) -> NDArray[np.uint8]:
+        return np.zeros(scales.shape, np.uint8)
+
     def unpack_scales(self, scales: NDArray[Any]) -> NDArray[Any]:
         return scales
 

@@ -51,6 +51,9 @@ class Mxfp4(Encoding):
     def dequantise(self, codes: NDArray[np.uint8], scales: NDArray[Any]) -> NDArray[np.float32]:
         return np.asarray(_VALUES[codes] * scales.view(ml_dtypes.float8_e8m0fnu).astype(np.float32))
 
+    def zero_bytes(self, scales: NDArray[Any]) -> NDArray[np.uint8]:
+        return np.zeros(scales.shape, np.uint8)
+
     def bundle_groups(self, piece_columns: int) -> int:
         return piece_columns // _GROUP
 

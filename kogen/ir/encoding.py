@@ -20,18 +20,20 @@ Quantiser = Callable[[NDArray[Any]], "QuantisedMatrix"]
 class RandomFill:
     """A random code keeps the bits `kept` of a random number and has the bits `fixed` set.
 
-    Every 32-bit word of the scales is `scale_word`.
+    Every 32-bit word of the scales is `scale_word`. A 4-bit `zero_point` is 8, and takes the place of the code 0,
+    so that the weights' mean is zero.
     """
 
     kept: int
     fixed: int
     scale_word: int
+    zero_point: int = 0
 
 
 class Encoding(ABC):
     """A code of a few bits for each element of a matrix, and a scale for each group of a row's columns.
 
-    A scale is all that a group shares. With zero points it is a NumPy record that holds both. ir/geometry.py
+    A scale is all that a group shares. With zero points it is a word that holds both. ir/geometry.py
     describes the pieces and bundles in which the device holds codes and scales. Nothing here has a default, so a new
     encoding cannot inherit another's layout or cost by accident.
     """
@@ -72,6 +74,10 @@ class Encoding(ABC):
     @abstractmethod
     def dequantise(self, codes: NDArray[np.uint8], scales: NDArray[Any]) -> NDArray[np.float32]:
         """The weights, from one code and one scale for each."""
+
+    @abstractmethod
+    def zero_bytes(self, scales: NDArray[Any]) -> NDArray[np.uint8]:
+        """For each scale, a byte of codes that stand for zero."""
 
     # The layout on the device.
 
@@ -169,12 +175,12 @@ class QuantisedMatrix:
         return replace(self, codes=self.codes[wanted], scales=self.scales[wanted])
 
     def columns(self, span: range, width: int, encoding: Encoding) -> QuantisedMatrix:
-        """In the groups of `encoding`, one of which `span` starts, and with codes of zero up to `width`."""
+        """In the groups of `encoding`, one of which `span` starts, and with weights of zero up to `width`."""
         group, each = encoding.scale_columns(width), 8 // encoding.bits
-        codes = np.zeros((len(self.codes), width // each), np.uint8)
-        codes[:, : len(span) // each] = self.codes[:, span.start // each : span.stop // each]
-        groups = np.arange(span.start, span.start + width, group) // self.group
-        return QuantisedMatrix(encoding, codes, self.scales.take(groups, axis=1, mode="clip"), group)
+        scales = self.scales.take(np.arange(span.start, span.start + width, group) // self.group, axis=1, mode="clip")
+        padding = encoding.zero_bytes(scales)[:, np.arange(len(span), width, each) // group]
+        codes = np.concatenate([self.codes[:, span.start // each : span.stop // each], padding], axis=1)
+        return QuantisedMatrix(encoding, codes, scales, group)
 
 
 def row_runs(matrix: NDArray[Any]) -> Iterator[slice]:

@@ -64,5 +64,15 @@ def packing(encoding: Encoding | None) -> int:
     return 8 * ELEMENT_BYTES // encoding.bits if encoding else 1
 
 
+def is_four_bit(encoding: Encoding | None) -> bool:
+    """Such weights have products of their own, which are bound by arithmetic and not by memory."""
+    return encoding is not None and encoding.bits == 4
+
+
+def span_stages(chunk_stages: int, encoding: Encoding | None) -> int:
+    """The stages of the operand that meet all tiles of a group before the next do. A chunk has one span or several."""
+    return min(chunk_stages, packing(encoding)) if is_four_bit(encoding) else chunk_stages
+
+
 def page_bytes(head_dim: int, lanes: int) -> int:
     return 2 * lanes * round_up(head_dim, lanes) * ELEMENT_BYTES

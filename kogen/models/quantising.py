@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from kogen.checkpoint.merged import Merged
 from kogen.checkpoint.quantisation import Quantisation
-from kogen.checkpoint.stored import Form
+from kogen.checkpoint.stored import SCATTERED, Form
 from kogen.checkpoint.weights import WeightFiles
 from kogen.encodings import QUANTISERS
 from kogen.errors import RequestError
@@ -105,6 +105,8 @@ def _obstacle(weight: Weight, forms: set[Form | None]) -> str | None:
             return "those of their rows that the model uses transposed"
         if weight.all_columns % encoding.column_multiple:
             return f"their columns are no multiple of {encoding.column_multiple}"
+        if columns == SCATTERED:
+            return "act-order (g_idx) scatters their groups' columns; a checkpoint without it is smaller and faster"
         if columns % encoding.group_columns and columns < weight.all_columns:
             return f"their scales serve {columns} columns, which is no multiple of {encoding.group_columns}"
     return None

@@ -144,8 +144,8 @@ class Source:
         if adapter:  # Before the base model's download.
             adapter.check(_weights(graphs))
         base.fetch_weights(checkpoint.weight_files, progress)
-        block = self._quantisation.declared.block if self._quantisation else None
-        tensors = Tensors(read_entries(base.path, checkpoint.weight_files), self._family, FORMATS, block)
+        declared = self._quantisation.declared if self._quantisation else None
+        tensors = Tensors(read_entries(base.path, checkpoint.weight_files), self._family, FORMATS, declared)
         files, used = WeightFiles(base.path, tensors, adapter), _weights(graphs)
         files.check(used)
         if unused := files.unused(used):

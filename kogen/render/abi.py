@@ -228,6 +228,7 @@ FILL_CODES = Struct(
     Field("u32 tile_words"),
     Field("u32 keep"),
     Field("u32 set"),
+    Field("u32 zero_points", "A word of codes that stand for zero."),
     Field("u32 scale", "A word of scales."),
 )
 QUANTISE_HEAD = Struct(

@@ -81,7 +81,7 @@ class Layout:
         tiles, bundles = ceil_div(rows, TILE_ROWS), ceil_div(columns, encoding.bundle_pieces * QUAD * self._lanes)
         pieces = bundles * encoding.bundle_pieces
         padded = np.zeros((tiles * TILE_ROWS, pieces * piece_bytes(self._lanes, encoding) // TILE_ROWS), np.uint8)
-        padded[:rows, :width] = matrix.codes
+        padded[:rows, :width], padded[:rows, width:] = matrix.codes, encoding.zero_bytes(matrix.scales[:, -1:])
         if (tables := _word_tables(encoding)) is not None:
             halves, words, (low, high) = padded.view(np.uint16), padded.view(np.uint32), tables
             for run in row_runs(padded):
@@ -129,5 +129,6 @@ class Layout:
             "tile_words": tile_bytes(columns, self._lanes, encoding) // 4,
             "keep": int(spread[:, fill.kept].sum()),
             "set": int(spread[:, fill.fixed].sum()),
+            "zero_points": int(spread[:, fill.zero_point].sum()),
             "scale": fill.scale_word,
         }

@@ -100,7 +100,7 @@ def test_rope_tables_equal_those_of_transformers(tiny, tmp_path, settings):
         ({"hidden_size": -4}, "hidden_size: input should be greater than 0"),
         ({"hidden_size": 96}, r"embed_tokens.weight is \[257, 72\].* \[257, 96\]"),
         ({"num_key_value_heads": 4}, "4 does not divide 6"),
-        ({"quantization_config": {"quant_method": "awq"}}, "quantised"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "quantised"),
         ({"model_type": "mamba", "auto_map": {"AutoModel": "code.Model"}}, "not built in.*--arch"),
         ({"eos_token_id": "2"}, "eos_token_id"),
     ],

@@ -421,5 +421,5 @@ def test_quantised_weights_have_their_own_folder_and_banner(project):
     made = folders()[-1]
     assert made.name == "small-h200-fp8" and "--weights fp8" in (made / "kernel.cu").read_text().splitlines()[0]
     assert " fp8 " in (made / "schedule.txt").read_text() and invoke("build", "--check").exit_code == 0
-    edit(project / "kogen.yaml", "FP8", "int4")
+    edit(project / "kogen.yaml", "FP8", "int3")
     assert "kogen.yaml:9: " in invoke("build").stderr

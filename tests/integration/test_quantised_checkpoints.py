@@ -132,7 +132,7 @@ def compressed(**scheme):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"quant_method": "gptq"}, "'gptq' are not supported; known: fp8"),
+        ({"quant_method": "hqq"}, "'hqq' are not supported; known: fp8"),
         ("fp8", "it has no quant_method"),
         ({"quant_method": "fp8", "fmt": "e5m2"}, "fmt"),
         ({"quant_method": "fp8", "weight_block_size": [128]}, "weight_block_size"),

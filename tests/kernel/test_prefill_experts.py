@@ -82,6 +82,15 @@ def test_quantised_weights_match_their_dequantised_twins(tiny_quantised, device,
         assert_matches(engine, twin)
 
 
+@pytest.mark.full
+@pytest.mark.parametrize(("case", "tp"), [("awq", 1), ("awq", 2), ("awq-64", 1), ("w4a16-zero-points-32", 1)])
+def test_int4_weights_match_their_dequantised_twins(int4, device, case, tp):
+    folder, twin = int4(case)
+    with prefilling(folder, device, tp) as engine:
+        assert "encoding=int4" in str(engine._runner.launches.kernels.prefills[0].prefill)
+        assert_matches(engine, twin)
+
+
 def test_fp8_experts_on_two_ranks_of_the_mi300x_source(tiny_quantised):
     folder, twin = tiny_quantised("fp8-blocks")
     with prefilling(folder, "sim", 2, target="mi300x") as engine:

@@ -37,7 +37,10 @@ class ZeroPoints(Encoding):
         return self
 
     def dequantise(self, codes, scales):
-        return (codes.astype(np.float32) - scales["zero"]) * scales["scale"]
+        return (codes.astype(np.float32) - scales["zero"] % 16) * scales["scale"]
+
+    def zero_bytes(self, scales):
+        return (scales["zero"] % 16).astype(np.uint8) * 0x11
 
     def bundle_groups(self, piece_columns):
         return piece_columns // 32

@@ -58,6 +58,7 @@ BUILDS = (
     *_both_vendors(Build(_LLAMA, profile=True)),
     Build("qwen3-0.6b", figures=(SPEED, ACCURACY)),
     Build("llama-3.1-8b", figures=(EXPERTS,), weights="fp8"),
+    Build("llama-3.1-8b", figures=(EXPERTS,), weights="int4"),
     Build("qwen3-30b-a3b", figures=(EXPERTS,)),
     Build("deepseek-v2-lite", figures=(EXPERTS,)),
     *_both_vendors(Build("gpt-oss-20b", figures=(EXPERTS,))),
@@ -70,6 +71,7 @@ BUILDS = (
     Build(_LLAMA, figures=(TOKENS, ACCURACY), batching=_PREFILL),
     *_both_vendors(Build("gpt-oss-20b", figures=(TOKENS,), batching=_PREFILL)),
     *_both_vendors(Build("qwen3-0.6b", batching=_PREFILL, weights="fp8")),
+    *_both_vendors(Build("qwen3-0.6b", batching=_PREFILL, weights="int4")),
     Build("laneformer-2b", "mi300x", batching=_PREFILL, parallel=Parallelism(8)),
     # Several ranks.
     Build("laneformer-2b", figures=(SPEED,)),
@@ -80,6 +82,7 @@ BUILDS = (
     *_both_vendors(Build("tiny-fp16")),
     Build("tiny-fp16", weights="fp8", parallel=Parallelism(2), simulated=True),
     *_both_vendors(Build("tiny-fp16", knobs={"head_filter": "int8"}, simulated=True)),
+    Build("tiny-fp16", weights="int4", parallel=Parallelism(2), simulated=True),
     Build("tiny-gpt2", arch="examples/gpt2.py"),
     Build("tiny-lfm2", arch="examples/custom_op.py"),
     Build("tiny-lfm2", "mi300x", arch="examples/custom_op.py", batching=_PREFILL),

@@ -48,14 +48,18 @@ def _weight_faults(task: Projection, routine: Routine, grid: Grid) -> Iterator[s
 
 def _size_faults(task: Projection, grid: Grid, shared: SharedMemory) -> Iterator[str]:
     grouped = task.input_groups > 1
-    if grouped and (task.tiles % task.operand.groups or (task.operand.chunks > 1 and task.group_tiles > 1)):
+    if grouped and (
+        task.tiles % task.operand.groups or (task.operand.stages > task.span_stages and task.group_tiles > 1)
+    ):
         yield "some tiles would meet the operand of another group, or stages in another order than the stream's"
     fewest = 1 if grouped else min(task.group_tiles, max(1, task.tiles // grid.blocks))
-    places = task.matrices and ceil(task.operand.chunk_stages / packing(task.encoding))
+    places = task.matrices and ceil(task.span_stages / packing(task.encoding))
     if task.held_stages > fewest * task.matrices * places:
         yield "a block would hold stages that are not its first group's, or wait for ones that never come"
     if task.encoding and task.held_stages % places:
         yield "it holds part of a quantised tile, which would then be read from the next"
+    if task.matrices and task.operand.chunks > 1 and task.operand.chunk_stages % task.span_stages:
+        yield "its chunks end within a place of the ring"
     if task.group_tiles * TILE_ROWS * grid.rows > grid.consumers:
         yield "a group has more elements than the block has threads, so some are never written"
     reductions = max((len(sweep.reductions) for sweep in task.sweeps), default=0)

@@ -9,7 +9,7 @@ from itertools import accumulate
 
 from kogen.ir.encoding import Encoding
 from kogen.ir.formula import Formula, Infix
-from kogen.ir.geometry import QUAD, TILE_ROWS, ceil_div, packing
+from kogen.ir.geometry import QUAD, TILE_ROWS, ceil_div, is_four_bit, packing, round_up, span_stages
 from kogen.ir.graph import Node
 from kogen.ir.op import Kind, Op
 from kogen.ir.scope import Context, Cut, Scope
@@ -26,7 +26,7 @@ _DOT_TILE_ROWS = 16
 _MIN_DOT_TILES = 4
 _PROJECTION_REGISTERS = 104
 _MAX_HELD_STAGES = 6
-# Quantised weights meet a chunk of the operand that stays in registers. More held places cost more code than they gain.
+# Quantised weights meet a span of the operand that stays in registers. More held places cost more code than they gain.
 _QUANTISED_CHUNK_STAGES, _MAX_HELD_PLACES = 4, 2
 # Compilers move constants out of the loop over layers, and so keep about this many for each task beyond a few.
 _HOISTED_REGISTERS, _QUANTISED_HOISTED_REGISTERS, _FEW_TASKS = 2, 7, 24
@@ -56,7 +56,7 @@ def lower_projection(cuts: Sequence[Cut], scope: Scope) -> Projection:
     roots = [node for node in (operand, scale, *(cut.node for cut in cuts)) if node]
     found = [node for node in scope.cone(roots) if node.op.kind is Kind.ROW]
     reductions = {node: Reduction(f"{node.op.name}{number}", node.op.name) for number, node in enumerate(found)}
-    sweeps = _sweeps(operand, reductions, groups, bool(encoding), scope)
+    sweeps = _sweeps(operand, reductions, groups, encoding, scope)
 
     formulas = [_output_formula(cut, scale, reductions, scope) for cut in cuts]
     *firsts, tiles = accumulate((ceil_div(cut.node.width, TILE_ROWS) for cut in cuts), initial=0)
@@ -69,13 +69,14 @@ def lower_projection(cuts: Sequence[Cut], scope: Scope) -> Projection:
     group = min(ceil_div(tiles * (cuts[0].node.choices or 1), grid.blocks), grid.consumers // (TILE_ROWS * grid.rows))
     if matrices:
         group = min(group, max(1, max(_DOT_TILE_ROWS // grid.rows, _MIN_DOT_TILES) // matrices))
-    if groups > 1 and sweeps[-1].chunks > 1:  # The stream's order would have to follow the groups' edges.
+    span = span_stages(sweeps[-1].chunk_stages, encoding) if matrices else 0
+    if groups > 1 and sweeps[-1].stages > span:  # The stream's order would have to follow the groups' edges.
         group = 1
     weights = scope.pack(name, [cut.products for cut in cuts]) if matrices else None
     route, held = scope.router if weights and weights.first.experts else None, 0
     if weights and not route:
         first_tiles = 1 if groups > 1 else min(group, max(1, tiles // grid.blocks))  # No block that has any has fewer.
-        places = ceil_div(sweeps[-1].chunk_stages, packing(encoding))
+        places = ceil_div(span, packing(encoding))
         room = _room_for_stages(sweeps, encoding, scope.context) if knobs.held_stages is None else knobs.held_stages
         held = min(first_tiles * matrices * places, room)
         held -= held % places if encoding else 0
@@ -99,6 +100,8 @@ def _loads(formula: Formula, rows: int) -> int:
 
 def _room_for_stages(sweeps: Sequence[Sweep], encoding: Encoding | None, context: Context) -> int:
     """In the registers that the task's polls and vectors leave."""
+    if is_four_bit(encoding):  # Holding gains them nothing, and with several rows it spills.
+        return 0
     grid = context.grid
     loads = sum(sweep.chunk_stages * _loads(sweep.formula, sweep.poll_rows) for sweep in sweeps)
     spare = grid.registers - _PROJECTION_REGISTERS - 2 * grid.rows - QUAD * loads
@@ -144,8 +147,17 @@ def _factor(node: Node, scope: Scope) -> tuple[Node, Node | None]:
     return reduce(multiply, vectors), reduce(multiply, scales)
 
 
+def _chunk_stages(stages: int, most: int, encoding: Encoding | None, lanes: int) -> int:
+    """Chunks are about equally long. Of 4-bit weights whose groups fill whole fragments, they are whole spans."""
+    if encoding and is_four_bit(encoding) and encoding.group_columns >= lanes:
+        span = span_stages(most, encoding)
+        return stages if stages <= most else round_up(ceil_div(stages, ceil_div(stages, most - most % span)), span)
+    length = ceil_div(stages, ceil_div(stages, most))
+    return min(length, _QUANTISED_CHUNK_STAGES) if encoding else length
+
+
 def _sweeps(
-    operand: Node | None, reductions: Mapping[Node, Reduction], groups: int, quantised: bool, scope: Scope
+    operand: Node | None, reductions: Mapping[Node, Reduction], groups: int, encoding: Encoding | None, scope: Scope
 ) -> tuple[Sweep, ...]:
     """Reductions go in the earliest pass that can take them, or with the operand if only the epilogue waits."""
     grid = scope.grid
@@ -169,9 +181,7 @@ def _sweeps(
         choices = roots[0].choices  # Then all rows are polled at once, for as many experts as there is room for.
         most = max(1, grid.batch_loads // max(1, _loads(formula, grid.rows if choices else 1)))
         most = min(most, scope.context.operand_stages) if operands else most
-        length = ceil_div(stages, ceil_div(stages, most))
-        if operands and quantised:
-            length = min(length, _QUANTISED_CHUNK_STAGES)
+        length = _chunk_stages(stages, most, encoding if operands else None, grid.lanes)
         found = tuple(reductions[node] for node in nodes)
         if choices:
             together = most // stages if length == stages else 1

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from kogen.ir.clock import Clock
 from kogen.ir.encoding import Encoding
 from kogen.ir.formula import Formula, find_terms, terms_of
-from kogen.ir.geometry import ceil_div
+from kogen.ir.geometry import ceil_div, span_stages
 from kogen.ir.library import Library
 from kogen.ir.memory import expert_bytes
 from kogen.ir.prefill import PrefillPhase
@@ -60,6 +60,10 @@ class Projection(Task):
         return self.sweeps[-1]
 
     @property
+    def span_stages(self) -> int:
+        return span_stages(self.operand.chunk_stages, self.encoding)
+
+    @property
     def pauses(self) -> bool:
         """Whether it begins with a poll, which it delays. A mixture polls in a loop of its own."""
         own = self.sweeps[:-1] if self.mixes else self.sweeps
@@ -104,7 +108,7 @@ class Projection(Task):
             tiles=self.tiles,
             matrices=self.matrices,
             columns=self.operand.width,
-            chunk_stages=self.operand.chunk_stages,
+            chunk_stages=self.span_stages,
             group_tiles=self.group_tiles,
             held_stages=self.held_stages,
             route=self.route,

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from kogen.errors import ScheduleError
-from kogen.ir.geometry import LANE_BYTES, QUAD, ceil_div
+from kogen.ir.geometry import LANE_BYTES, QUAD, ceil_div, is_four_bit
 from kogen.ir.knobs import Knobs
 from kogen.ir.schedule import Grid, Routine, Stream
 from kogen.target.isa import BARRIER_BYTES, Strategy
@@ -47,7 +47,8 @@ def plan_stream(
         return _direct(fixed_bytes, delay, grid, target, knobs)
     sizes = (sum(one.step_bytes(grid.lanes) for one in layer) for layer in streamed)
     routed = any(one.route for layer in streamed for one in layer)
-    return _tma(fixed_bytes, delay, hosted * max(sizes, default=0), routed, grid, target, knobs)
+    slow = not routed and any(is_four_bit(one.encoding) for layer in streamed for one in layer)
+    return _tma(fixed_bytes, delay, hosted * max(sizes, default=0), routed, slow, grid, target, knobs)
 
 
 def _ring_stages(fixed: int, room: int, grid: Grid, target: Target, knobs: Knobs) -> int:
@@ -76,7 +77,10 @@ def _stages_in_l2(grid: Grid, target: Target) -> int:
     return target.l2.bytes // target.l2.partitions // 2 // (ceil_div(grid.blocks, target.l2_count) * grid.stage_bytes)
 
 
-def _tma(fixed: int, delay: int, layer_bytes: int, routed: bool, grid: Grid, target: Target, knobs: Knobs) -> Stream:
+def _tma(
+    fixed: int, delay: int, layer_bytes: int, routed: bool, slow: bool, grid: Grid, target: Target, knobs: Knobs
+) -> Stream:
+    """If the products are `slow`, they leave the ring full however large the layers are."""
     ring = _ring_stages(fixed, target.compute.shared_bytes_per_block, grid, target, knobs)
     in_flight = knobs.copies_in_flight or min(
         ring, _stages_that_fill_memory(grid, target, layer_bytes <= target.l2.bytes)
@@ -84,7 +88,7 @@ def _tma(fixed: int, delay: int, layer_bytes: int, routed: bool, grid: Grid, tar
     if in_flight > ring:
         raise ScheduleError(f"copies_in_flight is {in_flight}, but the ring has {ring} stages; lower copies_in_flight")
     # Layers that are larger than the L2 seldom leave the ring full, and lose more by prefetches than they gain.
-    prefetch = min(_stages_in_l2(grid, target), 2 * ring) if layer_bytes <= target.l2.bytes else 0
+    prefetch = min(_stages_in_l2(grid, target), 2 * ring) if slow or layer_bytes <= target.l2.bytes else 0
     prefetch = prefetch if knobs.prefetch_stages is None else knobs.prefetch_stages
     # Prefetches leave a little faster than memory can serve them, so that no queue builds up before the exchanges.
     gap = 0.8 * grid.blocks * grid.stage_bytes / target.memory.read_bytes_per_s * target.compute.clock_mhz * 1e6

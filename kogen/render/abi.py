@@ -105,6 +105,18 @@ TOKEN_STATE = Struct(
     Field("u32 uses", "Its count in the reply, plus kInPrompt if the prompt has it."),
     alignment=16,
 )
+LOGPROB_ORDER = Struct(
+    "LogprobOrder",
+    "Which log-probabilities a request wants.",
+    Field("int first", "The position of the first token to report; beyond the context for none."),
+    Field("int count", "How many of the likeliest tokens to report with each."),
+    alignment=8,
+)
+_LOGPROBS = (
+    Field("const LogprobOrder* logprob_orders", "One for each batch slot; null if no request wants any."),
+    Field("float* raw_logits", "A copy of each row's logits, from before the logits processor."),
+    Field("u32* host_logprobs", "Mapped host memory, with a record for each position of each batch slot."),
+)
 _SAMPLING = (
     Field("int top_k", "0 for none."),
     Field("float top_p"),
@@ -137,12 +149,14 @@ LAUNCH = Struct(
     Field("float* logits"),
     Field("const TokenState* listed_states"),
     Field("TokenState* token_states", "One for each logit."),
+    *_LOGPROBS,
     Field("float* trace", "Null, or room for every stored value at every position."),
     Field("Mark* marks", "Null, or `mark_room` for each block, interleaved."),
     Field("u64 seed"),
     Field("u32 mark_room"),
     Field("int context"),
     Field("int keep_from", "Keep the logits of every position from this one; -1 for none."),
+    Field("int scores_prompt", "Whether the prompt's log-probabilities are wanted, so that each step needs the head."),
     Field("int end_count"),
     *_SAMPLING,
     Field("u32 timeout_ms", "How long any wait may last."),
@@ -168,6 +182,7 @@ BATCH_LAUNCH = Struct(
     Field("float* logits"),
     Field("const TokenState* listed_states", "kVocabulary for each batch slot; null if no request has any."),
     Field("TokenState* token_states", "One for each logit of each batch slot, then the same for a draft model."),
+    *_LOGPROBS,
     Field("Mark* marks", "Null, or `mark_room` for each block, interleaved."),
     Field("u64 slot_bytes", "From one batch slot's KV cache to the next."),
     Field("u32 mark_room"),

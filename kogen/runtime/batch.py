@@ -33,8 +33,8 @@ class ResidentBatch(Launcher):
         """A step checks up to `drafts` tokens a request, and pays for them if it accepts `break_even`."""
         slots, rows, pitch = self.schedule.slots, self.schedule.grid.rows, token_pitch(self.memory.context)
         assert orders and all(len(order.tokens) < order.limit for order in orders)
-        # No request comes to its last token in `reads` passes, even with all rows to itself.
-        reads = min((len(order.tokens) - 1 - order.position) // rows for order in orders)
+        # No request comes to a token whose logits it needs in `reads` passes, even with all rows to itself.
+        reads = min((order.logprobs_from - 1 - order.position) // rows for order in orders)
         behind = sum(len(order.tokens) - 1 - order.draft_position for order in orders)
         draft_reads = behind // rows if self.schedule.draft and drafts else 0
         self._prepare(orders, draft_reads + (1 + drafts) * max(order.limit - order.position for order in orders))
@@ -72,6 +72,7 @@ class ResidentBatch(Launcher):
                 "logits": self._at[rank]["logits"],
                 "listed_states": lists_at if lists else 0,
                 "token_states": self._at[rank]["token_states"],
+                **self._logprob_fields(rank, orders, 0),
                 "slot_bytes": self.memory.slot_bytes,
                 "token_pitch": pitch,
                 "draft_reads": draft_reads,

@@ -37,6 +37,8 @@ def kernel_buffers(schedule: Schedule, context: int) -> dict[str, int]:
     request = abi.BATCH_REQUEST if schedule.batch else abi.REQUEST
     return {
         "logits": 4 * len(schedule.models) * schedule.grid.rows * schedule.logit_pitch,
+        "raw_logits": 4 * schedule.grid.rows * schedule.own_logits,
+        "logprob_orders": abi.LOGPROB_ORDER.size * schedule.slots,
         "listed_states": abi.TOKEN_STATE.size * schedule.slots * schedule.sampled_vocabulary,
         "token_states": abi.TOKEN_STATE.size * len(schedule.models) * schedule.slots * schedule.logit_pitch,
         "control": exchanges_at(schedule) + schedule.exchange_bytes,

@@ -133,12 +133,31 @@ class Launcher:
             assert order.position < len(order.tokens) <= order.limit <= memory.context and order.slot < memory.slots
             assert len(order.end_tokens) <= abi.MAX_END_TOKENS
             memory.expect_tokens(order.slot, len(order.tokens), order.limit)
+            if order.sampling.logprobs is not None:
+                assert order.position < order.logprobs_from
+                memory.logprobs.expect(order.slot, order.logprobs_from, order.limit, order.sampling.logprobs)
         memory.limit_s = 60.0 + 2 * self.timeout_s + steps  # A second a step is far too slow.
         for rank, at in self._at.items():
             for name in {"control", "inbox"}.intersection(at):
                 rank.device.zero(at[name], self._sizes[name])
             if self.schedule.copied_bytes:
                 rank.device.zero(self._copies(rank), self.schedule.copied_bytes)
+
+    def _logprob_fields(self, rank: RankMemory, orders: Sequence[Order], first_slot: int) -> dict[str, int]:
+        """`first_slot` is the one that the kernel takes for its first."""
+        counts = [(order, count) for order in orders if (count := order.sampling.logprobs) is not None]
+        if not counts:
+            return {}
+        at, wanted = self._at[rank], np.zeros(self.schedule.slots, abi.LOGPROB_ORDER.native)
+        wanted["first"] = self.memory.context + 1
+        for order, count in counts:
+            wanted[order.slot - first_slot] = order.logprobs_from, count
+        rank.device.upload(at["logprob_orders"], wanted)
+        return {
+            "logprob_orders": at["logprob_orders"],
+            "raw_logits": at["raw_logits"],
+            "host_logprobs": self.memory.logprobs.address(first_slot),
+        }
 
     def _launch(self, slot: int, fields: Callable[[RankMemory], Mapping[str, float]]) -> None:
         """`slot` is the one that the kernel takes for its first. `fields` gives the rest of a rank's argument."""

@@ -29,9 +29,9 @@ class Resident(Launcher):
         self.memory.stop()
 
     def filters(self, sampling: Sampling) -> bool:
-        """Whether the head filter serves such a reply. Without top-k, top-p needs every logit for its sum."""
+        """Whether the head filter serves such a reply. Log-probabilities need every logit, as does top-p alone."""
         head = self.schedule.head_filter
-        if not head or not all("head_copy" in at for at in self._at.values()):
+        if not head or sampling.logprobs is not None or not all("head_copy" in at for at in self._at.values()):
             return False
         if sampling.temperature == 0:
             return True
@@ -70,6 +70,8 @@ class Resident(Launcher):
                 "listed_states": self._at[rank]["listed_states"],
                 "token_states": self._at[rank]["token_states"],
                 "state_count": len(listed),
+                "scores_prompt": order.unscored > 0,
+                **self._logprob_fields(rank, [order], order.slot),
                 **order.sampling.scalars,
                 **({"head_copy": self._at[rank]["head_copy"]} if filtered else {}),
             }

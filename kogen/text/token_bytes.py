@@ -20,4 +20,6 @@ def bytes_of(token: int, name: str, decode: Decode) -> bytes:
             return bytes.fromhex(fallback[1])
         if _BYTES.keys() >= set(name):
             return bytes(_BYTES[character] for character in name)
+    if not alone and len(name) == 1 and 0x80 <= ord(name) <= 0xFF:  # A vocabulary of bytes, whose decoder drops parts.
+        return name.encode("latin-1")
     return decode([token, token])[len(alone) :].encode()  # Some decoders strip the space of a text's first token.

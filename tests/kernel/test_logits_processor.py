@@ -6,14 +6,15 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from checkpoints import copy_with, edit_tensors, save_checkpoint
+from checkpoints import copy_with, edit_tensors
 from engines import sharded, tireless
 from noise import gumbel
 from transformers import generation
+from wide_vocabulary import VOCABULARY, load, save_model
 
 import kogen
 
-VOCABULARY, PROMPT, TOKENS = 1500, [3, 1499, 3, 0, 750], 24
+PROMPT, TOKENS = [3, 1499, 3, 0, 750], 24
 BANNED = [token for token in range(VOCABULARY) if token % 150]  # It leaves ten, so that tokens repeat.
 SETTINGS = [
     {"repetition_penalty": 1.3, "suppress_tokens": BANNED},
@@ -32,20 +33,7 @@ SETTINGS = [
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    return save_checkpoint(
-        tmp_path_factory.mktemp("vocabulary"), "llama", hidden_size=16, num_hidden_layers=1, vocab_size=VOCABULARY
-    )
-
-
-def load(folder, device, **options):
-    return kogen.load(
-        folder,
-        device=device,
-        knobs={"blocks": 3, "warps": 4},
-        context=64,
-        simulation=kogen.Simulation(seed=2),
-        **options,
-    )
+    return save_model(tmp_path_factory.mktemp("vocabulary"))
 
 
 @pytest.fixture(scope="module")

@@ -66,4 +66,5 @@ $(VENV)/.installed: pyproject.toml | $(BIN)/pip
 # Byte-compiling torch and transformers takes longer than installing them, and the tests import little of either.
 $(VENV)/.installed-dev: $(VENV)/.installed
 	$(BIN)/pip install --quiet --no-compile -e ".[dev,rocm]"
+	$(BIN)/pip install --quiet --no-compile --no-deps trl==1.21.0  # Only for the real chat templates in its data.
 	@touch $@

@@ -29,6 +29,12 @@ _MODULES = {
     "Reply": "engine.replies",
     "Request": "engine.replies",
     "Simulation": "runtime.simulator",
+    "CallArguments": "text.deltas",
+    "CallEnd": "text.deltas",
+    "CallStart": "text.deltas",
+    "Reasoning": "text.deltas",
+    "Text": "text.deltas",
+    "ToolCall": "text.deltas",
 }
 
 if TYPE_CHECKING:
@@ -39,6 +45,7 @@ if TYPE_CHECKING:
     from kogen.engine.logprobs import TokenLogprob
     from kogen.engine.replies import Piece, Reply, Request
     from kogen.runtime.simulator import Simulation
+    from kogen.text.deltas import CallArguments, CallEnd, CallStart, Reasoning, Text, ToolCall
 else:
 
     def __getattr__(name: str) -> object:
@@ -54,12 +61,16 @@ else:
 
 __all__ = [
     "Build",
+    "CallArguments",
+    "CallEnd",
+    "CallStart",
     "CheckpointError",
     "DeviceError",
     "Engine",
     "KogenError",
     "ModelError",
     "Piece",
+    "Reasoning",
     "Reply",
     "Request",
     "RequestError",
@@ -67,7 +78,9 @@ __all__ = [
     "ScheduleError",
     "Simulation",
     "TargetError",
+    "Text",
     "TokenLogprob",
+    "ToolCall",
     "ToolchainError",
     "build",
     "load",

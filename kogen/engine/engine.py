@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from kogen.engine import options
 from kogen.engine.driver import Driver
 from kogen.engine.jobs import Job, not_finite
-from kogen.engine.prompts import Prompt, PromptEncoder, is_chat
+from kogen.engine.prompts import Prompt, PromptEncoder
 from kogen.engine.replies import Piece, Reply, Request, RequestOptions, Writer
 from kogen.engine.runner import Runner
 from kogen.engine.tickets import Ticket
@@ -64,6 +64,9 @@ class Engine:
         Where `min_p`, `repetition_penalty` or `suppress_tokens` is left out, the checkpoint's setting applies.
         `logprobs=n` reports each token's log-probability and the n likeliest tokens. `prompt_logprobs=n` does so for
         the prompt, and allows a `max_tokens` of 0.
+
+        A chat may offer `tools`, set a `reasoning_effort`, give its template further `chat_template_kwargs`, or
+        `continue_final_message`.
         """
         stream = self.stream(prompt, max_tokens, temperature, **settings)
         with closing(stream):
@@ -156,7 +159,8 @@ class Engine:
 
     def _writer(self, request: Request) -> Writer:
         self._runner.check_process()
-        tokens = self._prompts.encode(request.prompt)
+        chat = request.conversation
+        tokens, form = self._prompts.encode_chat(chat) if chat else (self._prompts.encode(request.prompt), None)
         most = options.integer(request.max_tokens, "max_tokens", 1 if request.prompt_logprobs is None else 0)
         limit = min(len(tokens) + most, self.context)
         model, ends = self._model, self._prompts.end_tokens
@@ -167,7 +171,7 @@ class Engine:
         if stops:
             self._prompts.need_tokenizer("stop strings need")
         job, stops = Job(tokens, limit, sampling, ends), [*stops, *(model.generation.stop_strings or ())]
-        return Writer(job, self._tokenizer, stops, is_chat(request.prompt))
+        return Writer(job, self._tokenizer, stops, form)
 
     def _pieces(self, writer: Writer) -> Generator[Piece, None, None]:
         job = writer.job

@@ -9,7 +9,9 @@ from kogen.engine import options
 from kogen.errors import CheckpointError, RequestError
 from kogen.models.source import Model
 from kogen.render.abi import MAX_END_TOKENS
+from kogen.text.chat_prompts import encode_chat
 from kogen.text.chats import Conversation, Message
+from kogen.text.formats import ReplyFormat
 from kogen.text.limits import too_long
 from kogen.text.tokenizer import Tokenizer
 
@@ -34,15 +36,15 @@ class PromptEncoder:
         if isinstance(prompt, Conversation):
             return self.encode_chat(prompt)[0]
         if is_chat(prompt):
-            return self.encode_chat(_conversation(cast(Sequence[Message], prompt)))[0]
+            return self.encode_chat(Conversation(cast(Sequence[Message], prompt)))[0]
         if isinstance(prompt, str):
             prompt = self.need_tokenizer("a text prompt needs").encode(prompt, context=self._context)
         return self._checked(cast(Sequence[int], prompt))
 
-    def encode_chat(self, chat: Conversation) -> tuple[list[int], str]:
-        """The ids, and the text that the template wrote."""
-        encoded = self.need_tokenizer("chat messages need").encode_chat(chat, self._context)
-        return self._checked(encoded.token_ids), encoded.text
+    def encode_chat(self, chat: Conversation) -> tuple[list[int], ReplyFormat]:
+        """The ids, and the form that the reply will have."""
+        ids, form = encode_chat(self.need_tokenizer("chat messages need"), chat, self._name, self._context)
+        return self._checked(ids), form
 
     def close(self) -> None:
         if self.tokenizer:
@@ -73,13 +75,3 @@ def is_chat(prompt: Prompt) -> bool:
 
 def no_tokenizer(need: str, name: str) -> RequestError:
     return RequestError(f"{need} a tokenizer, and {name} has no tokenizer.json or other vocabulary; use token ids")
-
-
-def _conversation(messages: Sequence[Message]) -> Conversation:
-    for message in messages:
-        calls = message.get("tool_calls")
-        if not (isinstance(message.get("role"), str) and ("content" in message or calls)):
-            raise RequestError('each chat message needs a "role" and a "content"')
-        if not (isinstance(message.get("content"), str) or calls):
-            raise RequestError('the "content" of a chat message must be text')
-    return Conversation(messages)

@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, field, fields
-from typing import Literal, Self, TypedDict, cast
+from dataclasses import KW_ONLY, asdict, dataclass, field, fields
+from typing import Any, Literal, Self, TypedDict, cast
 
 from kogen.engine.jobs import Job
 from kogen.engine.logprobs import TokenLogprob, prompt_logprobs, token_logprob
-from kogen.engine.prompts import Prompt
+from kogen.engine.prompts import Prompt, is_chat
 from kogen.engine.sampling import SamplingOptions
+from kogen.errors import RequestError
 from kogen.render.abi import Finish
-from kogen.text.streaming import Channels, Decode, Detokenizer, StopFilter
+from kogen.text.chats import Conversation, Message
+from kogen.text.deltas import Delta, Parts, Reasoning, Text, ToolCall
+from kogen.text.formats import ReplyFormat
+from kogen.text.parsing.reader import ReplyReader
 from kogen.text.tokenizer import Tokenizer
 
 FinishReason = Literal["stop", "length"]
@@ -39,10 +43,32 @@ class Request:
     logprobs: int | None = None
     prompt_logprobs: int | None = None
     stop: str | Iterable[str] | None = None
+    tools: Sequence[Mapping[str, Any]] | None = None
+    parallel_tool_calls: bool = True
+    reasoning_effort: str | None = None
+    chat_template_kwargs: Mapping[str, Any] | None = None
+    continue_final_message: bool = False
 
     @property
     def sampling(self) -> SamplingOptions:
         return SamplingOptions(**{option.name: getattr(self, option.name) for option in fields(SamplingOptions)})
+
+    @property
+    def conversation(self) -> Conversation | None:
+        """None unless the prompt is chat messages."""
+        if is_chat(self.prompt):
+            return Conversation(
+                cast(Sequence[Message], self.prompt),
+                self.tools or (),
+                self.chat_template_kwargs or {},
+                self.reasoning_effort,
+                bool(self.continue_final_message),
+                parallel_calls=bool(self.parallel_tool_calls),
+            )
+        for name in ("tools", "reasoning_effort", "chat_template_kwargs", "continue_final_message"):
+            if getattr(self, name):
+                raise RequestError(f'{name} needs a prompt of chat messages, such as [{{"role": "user", ...}}]')
+        return None
 
 
 class RequestOptions(TypedDict, total=False):
@@ -62,11 +88,18 @@ class RequestOptions(TypedDict, total=False):
     logprobs: int | None
     prompt_logprobs: int | None
     stop: str | Iterable[str] | None
+    tools: Sequence[Mapping[str, Any]] | None
+    parallel_tool_calls: bool
+    reasoning_effort: str | None
+    chat_template_kwargs: Mapping[str, Any] | None
+    continue_final_message: bool
 
 
 @dataclass(frozen=True)
 class Reply:
     """`token_ids` includes the end token, or the token that completed a stop string; `text` includes neither.
+
+    Of a chat's reply, `text` is the answer, without the `reasoning` and the `tool_calls`.
 
     With speculation, `drafted` tokens were checked and `accepted` of them kept. They do not count when replies are
     compared. If they were asked for, `logprobs` has an entry for each of `token_ids`, and `prompt_logprobs` for each
@@ -80,6 +113,15 @@ class Reply:
     accepted: int = field(default=0, compare=False)
     logprobs: list[TokenLogprob] | None = None
     prompt_logprobs: list[TokenLogprob] | None = None
+    reasoning: str = ""
+    tool_calls: list[ToolCall] = field(default_factory=list)
+
+    @property
+    def message(self) -> dict[str, Any]:
+        """The assistant's message, to append to the chat."""
+        calls = [{"type": "function", "function": asdict(call)} for call in self.tool_calls]
+        more = {"reasoning_content": self.reasoning, "tool_calls": calls}
+        return {"role": "assistant", "content": self.text, **{key: value for key, value in more.items() if value}}
 
     @property
     def acceptance(self) -> float | None:
@@ -90,6 +132,7 @@ class Reply:
         """The reply that a whole stream makes."""
         tokens = [token for piece in pieces for token in piece.token_ids]
         logprobs = [entry for piece in pieces for entry in piece.logprobs or ()]
+        parts = Parts.of(delta for piece in pieces for delta in piece.deltas)
         return cls(
             "".join(pieces),
             tokens,
@@ -98,19 +141,25 @@ class Reply:
             accepted=sum(piece.accepted for piece in pieces),
             logprobs=None if pieces[0].logprobs is None else logprobs,
             prompt_logprobs=pieces[0].prompt_logprobs,
+            reasoning=parts.reasoning,
+            tool_calls=parts.tool_calls,
         )
 
 
 class Piece(str):
-    """The text that one token added, which may be none. The last piece has the `finish_reason`.
+    """The text that one token added to the answer, which may be none. `deltas` has all that it added, in order.
 
-    The first has the `prompt_logprobs`. A reply of no tokens is one piece without `token_ids`.
+    The last piece has the `finish_reason`, and any `stop_string` that ended the reply. The first has the
+    `prompt_logprobs`. A reply of no tokens is one piece without `token_ids`.
     """
 
     token_ids: list[int]
     finish_reason: FinishReason | None
     drafted: int
     accepted: int
+    deltas: tuple[Delta, ...] = ()
+    in_reasoning = False  # Whether its token is a part of the reasoning, or one of its tags.
+    stop_string: str | None = None
     logprobs: list[TokenLogprob] | None = None
     prompt_logprobs: list[TokenLogprob] | None = None
 
@@ -131,23 +180,18 @@ class Piece(str):
     def text(self) -> str:
         return str(self)
 
+    @property
+    def reasoning(self) -> str:
+        return "".join(delta.text for delta in self.deltas if isinstance(delta, Reasoning))
+
 
 class Writer:
-    """Makes a job's pieces. A `chat`'s reply is a text of its own; any other goes on from its prompt.
+    """Makes a job's pieces. `form` is that of a chat's reply, and None after a plain prompt."""
 
-    Special tokens have no text, unless they occur in `stops` or `marks`.
-    """
-
-    def __init__(
-        self, job: Job, tokenizer: Tokenizer | None, stops: Sequence[str], chat: bool, marks: Sequence[str] = ()
-    ) -> None:
+    def __init__(self, job: Job, tokenizer: Tokenizer | None, stops: Sequence[str], form: ReplyFormat | None) -> None:
         self.job, self._tokenizer = job, tokenizer
         self.finished = False
-        decode: Decode = tokenizer.decoder_showing([*stops, *marks]) if tokenizer else lambda tokens: ""
-        self._decoder, self._text = Detokenizer(decode, () if chat else job.tokens), StopFilter(stops)
-        self._channels = None
-        if chat and tokenizer and tokenizer.special.keys() >= set(Channels.MARKS):
-            self._channels = Channels([tokenizer.special[mark] for mark in Channels.MARKS], decode, job.tokens)
+        self._reader = ReplyReader(tokenizer, job.tokens, form, stops)
         self._length = job.prompt_length
 
     def pieces(self) -> Iterator[Piece]:
@@ -164,7 +208,7 @@ class Writer:
             yield piece
 
     def _texts(self) -> Iterator[Piece]:
-        job, decoder, text = self.job, self._decoder, self._text
+        job, reader = self.job, self._reader
         if job.finish == Finish.LENGTH and job.limit == job.prompt_length:
             self.finished = True
             yield Piece("", [], "length")
@@ -172,16 +216,18 @@ class Writer:
             self._length += 1
             ended = token in job.stop_tokens
             last = ended or self._length == job.limit
-            shown = not ended and (self._channels is None or self._channels.in_answer(token))
-            new = (decoder.push(token) if shown else "") + (decoder.rest() if last else "")
-            piece = text.push(new, may_stop=self._length > job.prompt_length + job.sampling.min_tokens)
-            if last or text.stopped:
+            may_stop = self._length > job.prompt_length + job.sampling.min_tokens
+            deltas = reader.push(None if ended else token, last, may_stop)
+            text = "".join([delta.text for delta in deltas if isinstance(delta, Text)])
+            piece = Piece(text, [token], None, drafted, accepted)
+            piece.deltas, piece.in_reasoning = deltas, reader.in_reasoning
+            if last or reader.stopped:
                 self.finished = True
-                yield Piece(
-                    piece + text.held, [token], "stop" if ended or text.stopped else "length", drafted, accepted
-                )
+                piece.finish_reason = "stop" if ended or reader.stopped else "length"
+                piece.stop_string = reader.stop_string
+                yield piece
                 return
-            yield Piece(piece, [token], None, drafted, accepted)
+            yield piece
         if job.error and job.taken == len(job.made):
             raise job.error
 

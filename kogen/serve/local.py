@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import json
 from collections.abc import AsyncGenerator
 from contextlib import suppress
 from dataclasses import replace
@@ -12,16 +13,15 @@ from kogen.compiler.spec import BuildSpec
 from kogen.engine.jobs import Job
 from kogen.engine.load_options import LoadOptions
 from kogen.engine.loading import open_runner
-from kogen.engine.replies import Piece, Writer
+from kogen.engine.replies import Piece, Reply, Writer
 from kogen.engine.reuse import ChatTurn, PlainTurn, Turn, TurnReply, shortest_reply
 from kogen.engine.runner import Runner
 from kogen.engine.tickets import Ticket
 from kogen.errors import DeviceError
 from kogen.models.source import Model
-from kogen.serve.backend import About, Ask, Chat, Health, Update
+from kogen.serve.backend import About, Ask, Chat, Health, ToolCall, Update
 from kogen.serve.driver import ServingDriver
 from kogen.serve.prompts import Prompts
-from kogen.serve.tools import CallReader
 from kogen.serve.workers import Workers
 from kogen.text.tokenizer import Tokenizer
 
@@ -49,24 +49,22 @@ class LocalBackend:
             raise
 
     async def reply(self, ask: Ask) -> AsyncGenerator[Update, None]:
-        writer, reader = await self._preparing.run(ask.body_bytes, lambda: self._prepare(ask))
+        writer = await self._preparing.run(ask.body_bytes, lambda: self._prepare(ask))
         ticket, job, gather_s, finish = Ticket(writer), writer.job, 0.0, None
-        written, texts = list[Piece](), list[str]()
+        written = list[Piece]()
         self._driver.submit(ticket)
         try:
             while not finish:
                 pieces = await ticket.take(gather_s)
                 text, finish, gather_s = "".join(pieces), pieces[-1].finish_reason, self._gather_s
                 tokens = [piece.token_ids[0] for piece in pieces]
-                update = Update(reader.push(text) if reader else text, tokens, job.prompt_length, job.reused, finish)
-                if finish and reader and isinstance(ask.prompt, Chat):
-                    rest, calls = reader.finish()
-                    update = replace(update, text=update.text + rest, calls=calls[:1] if ask.prompt.one_call else calls)
-                    update = replace(update, finish_reason="tool_calls") if calls and finish == "stop" else update
+                update = Update(text, tokens, job.prompt_length, job.reused, finish)
                 written += pieces
-                texts.append(update.text)
+                if finish and (made := Reply.of(written).tool_calls):
+                    calls = [ToolCall(call.name, json.dumps(call.arguments, ensure_ascii=False)) for call in made]
+                    update = replace(update, calls=calls, finish_reason="tool_calls" if finish == "stop" else finish)
                 if finish and job.turn:
-                    job.turn.reply = _turn_reply(ask, job, written, "" if update.calls else "".join(texts))
+                    job.turn.reply = _turn_reply(ask, job, written)
                 yield update
         finally:
             if not finish:
@@ -84,10 +82,10 @@ class LocalBackend:
         self._preparing.close()
         self._prompts.close()
 
-    def _prepare(self, ask: Ask) -> tuple[Writer, CallReader | None]:
-        writer, reader = self._prompts.prepare(ask)
+    def _prepare(self, ask: Ask) -> Writer:
+        writer = self._prompts.prepare(ask)
         writer.job.turn = _turn(ask, writer.job)
-        return writer, reader
+        return writer
 
 
 def _turn(ask: Ask, job: Job) -> Turn:
@@ -99,13 +97,15 @@ def _turn(ask: Ask, job: Job) -> Turn:
     return PlainTurn(ask.cache_scope, job.tokens, prompt if isinstance(prompt, str) else None)
 
 
-def _turn_reply(ask: Ask, job: Job, pieces: list[Piece], text: str) -> TurnReply:
+def _turn_reply(ask: Ask, job: Job, pieces: list[Piece]) -> TurnReply:
+    """A client that repeats the answer has not shown that it knows the reasoning or the calls."""
+    reply = Reply.of(pieces)
     tokens = [piece.token_ids[0] for piece in pieces]
     end_token = tokens.pop() if tokens[-1] in job.end_tokens else None
     return TurnReply(
         tokens=tokens,
         end_token=end_token,
-        text=text.strip(),
+        text="" if reply.reasoning or reply.tool_calls else reply.text.strip(),
         text_tokens=sum(bool(piece.strip()) for piece in pieces),
         shortest=shortest_reply(ask.sampling, greedy=job.sampling.temperature == 0),
     )

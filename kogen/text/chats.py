@@ -11,28 +11,47 @@ from kogen.errors import RequestError
 
 Message = Mapping[str, Any]
 INSTRUCTING_ROLES = ("system", "developer")
+REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")  # Templates and clients differ. The first is kogen's.
+THINKING_SWITCHES = ("enable_thinking", "thinking")
+EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 
 
 class Rejected(RequestError):
     """The template raised an error for a chat."""
 
 
+class Unsupported(RequestError):
+    """The chat template cannot do what the `option` of a conversation asks."""
+
+    def __init__(self, message: str, option: str = "messages") -> None:
+        super().__init__(message)
+        self.option = option
+
+
 @dataclass(frozen=True)
 class Conversation:
-    """`variables` are further ones for the template, such as `documents`."""
+    """`variables` are further ones for the template, such as `documents`. `reasoning_effort` is one of `EFFORTS`.
+
+    Without `parallel_calls`, the reply ends after its first call.
+    """
 
     messages: Sequence[Message]
     tools: Sequence[Mapping[str, Any]] = ()
     variables: Mapping[str, Any] = field(default_factory=dict)
+    reasoning_effort: str | None = None
+    continue_final_message: bool = False
+    add_generation_prompt: bool = True
+    parallel_calls: bool = True
 
     def to_json(self) -> str:
+        """The values of its fields, as a list."""
         try:
-            return json.dumps([self.messages, self.tools, self.variables], ensure_ascii=False, default=_plain)
+            return json.dumps(list(vars(self).values()), ensure_ascii=False, default=plain)
         except (TypeError, ValueError, RecursionError) as cause:
             raise RequestError(f"chat messages must hold only what JSON can: {cause}") from None
 
 
-def _plain(value: object) -> object:
+def plain(value: object) -> object:
     if isinstance(value, Mapping):
         return dict(value)
     if isinstance(value, Sequence) and not isinstance(value, bytes):

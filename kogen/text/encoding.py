@@ -6,7 +6,9 @@ import json
 from typing import Any
 
 from kogen.text import limits
+from kogen.text.abilities import Abilities
 from kogen.text.chats import Conversation, Rejected
+from kogen.text.fitting import FittingRenderer
 from kogen.text.marks import find_marks
 from kogen.text.masking import MaskedChat, Masker
 from kogen.text.rendering import Renderer, arguments
@@ -24,33 +26,40 @@ class Encoder:
         self._sources = list(templates_of(tokenizer).values())
         self._stripping = [token for token in tokenizer.added_tokens_decoder.values() if token.lstrip or token.rstrip]
         self._guards: tuple[Masker, Speller] | None = None
+        special = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
+        prober = Renderer(tokenizer, origin, limits.template_seconds(0))
+        self._abilities = {source: Abilities(prober, source, special) for source in self._sources}
 
     def encode(self, text: str, add_special_tokens: bool, context: int | None) -> list[int]:
         self._refuse_too_long(text, context)
         ids: list[int] = self._tokenizer.encode(text, add_special_tokens=add_special_tokens)
         return ids
 
-    def encode_chat(self, chat_json: str, context: int | None, seconds: float) -> tuple[list[int], str]:
-        """The ids and their text. They are transformers', unless the users' text would become a mark."""
-        renderer = Renderer(self._tokenizer, self._origin, seconds)
+    def encode_chat(self, chat_json: str, template: str, context: int | None, seconds: float) -> tuple[list[int], str]:
+        """The ids and their text. They are transformers', unless the users' text would become a mark.
+
+        `template` is the name of the one that transformers chooses for this chat.
+        """
+        abilities = self._abilities[templates_of(self._tokenizer)[template]]
+        renderer = FittingRenderer(self._tokenizer, self._origin, seconds, abilities)
         chat = renderer.with_every_instruction(Conversation(*json.loads(chat_json)))
         text, rejection = "", None
         try:
             text = self._checked(renderer.render(chat), context)
         except Rejected as error:  # It may be for a mark in the users' text, which masking hides.
             rejection = error
-        masker, speller = self._guarding(renderer)
+        masker, speller = self._guarding(Renderer(self._tokenizer, self._origin, seconds))
         masked = MaskedChat(masker, chat, "".join([chat_json, text, *self._sources]))
         if rejection and not masked.names_a_mark:
             raise rejection
         if not masked.changed:
-            return self._ids_of_transformers(chat, text), text
+            return self._ids_of_transformers(renderer, chat, text), text
 
         masked_text = renderer.render(masked.chat)
         whole_text = self._checked(masked.unmask(masked_text), context)
         own_marks = speller.find(masked_text)
         if not masked.names_a_mark and _tokens(speller.find(text)) == _tokens(own_marks):
-            return self._ids_of_transformers(chat, text), text
+            return self._ids_of_transformers(renderer, chat, text), text
         ids, position, previous = [], 0, None
         for mark in own_marks:
             ids += [*speller.spell(masked.unmask(masked_text[position : mark.start]), previous), mark.token]
@@ -71,9 +80,11 @@ class Encoder:
         added = self._tokenizer.added_tokens_decoder
         return {token: number for token, number in self._tokenizer.get_vocab().items() if number not in added}
 
-    def _ids_of_transformers(self, chat: Conversation, text: str) -> list[int]:
+    def _ids_of_transformers(self, renderer: FittingRenderer, chat: Conversation, text: str) -> list[int]:
         tokenizer = self._tokenizer
-        if getattr(tokenizer, "sanitize_control_tokens", False):  # Then its ids do not follow from the text alone.
+        # With this setting its ids do not follow from the text alone.
+        if getattr(tokenizer, "sanitize_control_tokens", False) and not chat.continue_final_message:
+            chat = renderer.fitted(chat)
             with limits.bounded(limits.LOADING_S, limits.LOADING_BYTES):
                 return list(tokenizer.apply_chat_template(chat.messages, **arguments(chat))["input_ids"])
         return self.encode(text, False, None)

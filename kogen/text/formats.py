@@ -6,11 +6,13 @@ spelled as the models are trained to write them. The reader takes any amount of 
 
 from __future__ import annotations
 
+import json
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
 TOOL_NAME = r"[A-Za-z0-9_.-]{1,128}"
+NUMBERED_ID = "call{number:05}"  # Nine letters or digits, as Mistral's templates demand.
 HARMONY_MARKS = ("<|channel|>", "<|message|>", "<|end|>")
 
 
@@ -30,6 +32,13 @@ class ParameterSyntax:
 
     head: str
     tail: str
+
+    def head_of(self, key: str, is_string: bool) -> str:
+        return self.head.replace("{string}", json.dumps(is_string)).replace("{key}", key)
+
+    def write(self, key: str, value: object) -> str:
+        text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+        return self.head_of(key, isinstance(value, str)) + text + self.tail
 
 
 @dataclass(frozen=True)
@@ -56,6 +65,17 @@ class CallSyntax:
     ends: tuple[str, ...] = ()  # Marks by which the model hands over to the tools.
     history_id: str = ""  # The form that the ids of earlier calls must have, from their `name` and `number`.
 
+    def write(self, functions: Sequence[Mapping[str, Any]]) -> str:
+        """The calls of `functions`, which each have a `name` and `arguments`."""
+        calls = []
+        for number, function in enumerate(functions):
+            if self.parameters:
+                arguments = "".join(self.parameters.write(*item) for item in function["arguments"].items())
+            else:
+                arguments = json.dumps(function["arguments"], ensure_ascii=False)
+            calls.append(self.heads[0].replace("{id}", str(number)).replace("{name}", function["name"]) + arguments)
+        return self.opening + self.separator.join(call + self.tail for call in calls) + self.closing
+
 
 def _dsml(sign: str, block: str, space: str = "") -> CallSyntax:
     mark = f"｜DSML｜{space}"
@@ -77,7 +97,6 @@ def _glm(sign: str, space: str) -> CallSyntax:
 
 
 _JSON_HEAD = '{"name": "{name}", "arguments": '
-_MISTRAL_ID = "call{number:05}"  # Nine letters or digits.
 
 HERMES = CallSyntax(
     "Hermes",
@@ -151,7 +170,7 @@ CALL_SYNTAXES = (
         "Mistral",
         ("[TOOL_CALLS]", "[ARGS]"),
         ("[TOOL_CALLS]{name}[ARGS]", "[TOOL_CALLS]{name}[CALL_ID]{id}[ARGS]", "[TOOL_CALLS]{name}"),
-        history_id=_MISTRAL_ID,
+        history_id=NUMBERED_ID,
     ),
     HERMES,
     # Granite 3.1 writes the second opening, although its template asks for the first.
@@ -174,7 +193,7 @@ CALL_SYNTAXES = (
         separator=", ",
         closing="]",
         json_after=("[TOOL_CALLS]",),
-        history_id=_MISTRAL_ID,
+        history_id=NUMBERED_ID,
     ),
     CallSyntax(
         "Llama 3",
@@ -188,10 +207,11 @@ CALL_SYNTAXES = (
 )
 
 THINK = Tags("<think>", "</think>")
+TOOL_RESPONSE = Tags("<tool_response>", "</tool_response>")  # Hermes', for a template that shows no results.
 MISTRAL_THINK = Tags("[THINK]", "[/THINK]")
 HARMONY_ANALYSIS = Tags("<|channel|>analysis<|message|>", "<|end|><|start|>assistant")
 HARMONY_FINAL = "<|channel|>final<|message|>"
-_REASONING_TAGS = (Tags("<|channel>thought", "<channel|>"), MISTRAL_THINK, THINK)
+_REASONING_TAGS = (Tags("<|channel>thought\n", "<channel|>"), MISTRAL_THINK, THINK)
 
 Start = Literal["undecided", "reasoning", "answer"]
 

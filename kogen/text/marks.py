@@ -9,6 +9,7 @@ from typing import Any
 
 from kogen.errors import RequestError
 from kogen.text.chats import Conversation
+from kogen.text.formats import HERMES, TOOL_RESPONSE
 from kogen.text.rendering import Renderer
 
 _TAG = re.compile(r"<[^\s<>]*[^\W\d_][^\s<>]*>|<<[^\s<>]+>>|\[[^\s\[\]]*[^\W\d_][^\s\[\]]*\]")
@@ -16,6 +17,8 @@ _OTHER_ROLES = ("developer", "tool", "ipython", "observation", "function")
 _SYSTEM, _USER, _ASSISTANT = ({"role": role, "content": "0"} for role in ("system", "user", "assistant"))
 _TURNS = [_USER, _ASSISTANT, _USER]
 _REPLY, _FOLLOWING = "7310598246", "6428950137"  # Contents that no template has of its own.
+# What `fitting` writes for a template that knows no tools.
+_ADDED_TAGS = (HERMES.heads[0], HERMES.tail, TOOL_RESPONSE.opening, TOOL_RESPONSE.closing)
 _SAMPLE_CHARACTERS = 1 << 16
 
 
@@ -39,7 +42,7 @@ def find_marks(tokenizer: Any, renderer: Renderer, sources: Iterable[str]) -> Ma
     literals = frozenset(literal for source in sources for literal in renderer.literals(source))
     # A template may assemble a mark, as in '<|' + role + '|>', so its source does not show them all.
     plain = _written(renderer, Conversation([_SYSTEM, *_TURNS])) or _written(renderer, Conversation(_TURNS))
-    own = "\0".join([plain, *(_written(renderer, chat) for chat in _rarer_chats()), *literals])
+    own = "\0".join([plain, *(_written(renderer, chat) for chat in _rarer_chats()), *literals, *_ADDED_TAGS])
     special = set(tokenizer.all_special_ids)
     texts: dict[int, str] = {}
     unclaimed = own

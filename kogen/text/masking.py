@@ -11,17 +11,19 @@ import re
 import sys
 import unicodedata
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
 from kogen.errors import RequestError
-from kogen.text.chats import INSTRUCTING_ROLES, Conversation
+from kogen.text.chats import INSTRUCTING_ROLES, REASONING_KEYS, Conversation
 from kogen.text.marks import Marks, any_of
 
 Fold = Callable[[str], str]
 Change = Callable[[str, bool], str]  # It takes a string, and whether that is a key, a role or a type.
 _NAME = re.compile(r"[a-z_]*")
 _UNMASKABLE = re.compile(r'[\s"\\\x00-\x1f]')  # Templates trim these or escape them, and would not a placeholder.
+_APART = ("id", "name", "tool_calls", *REASONING_KEYS)
 _ESCAPE = re.compile(r"\\u[0-9a-f]{4}")
 
 
@@ -125,11 +127,16 @@ def _escaped(character: str) -> str:
 
 
 def _change_users_text(chat: Conversation, change: Change, change_reply: Change) -> Conversation:
-    """`change_reply` is for what the model wrote, and `change` for the rest, except instructions and settings."""
+    """`change_reply` is for a reply's content, and `change` for the rest, except instructions and settings.
+
+    The template writes the marks around reasoning and calls, so any inside them is only quoted.
+    """
     messages = []
     for message in chat.messages:
         if message["role"] == "assistant":
-            messages.append(_change_all(_change_labels(message, change), change_reply))
+            apart = {key: _change_all(message[key], change) for key in _APART if key in message}
+            rest = {key: value for key, value in message.items() if key not in apart}
+            messages.append({**message, **_change_all(rest, change_reply), **apart})
         elif message["role"] in INSTRUCTING_ROLES:
             messages.append(_change_labels(message, change))
         else:
@@ -137,7 +144,7 @@ def _change_users_text(chat: Conversation, change: Change, change_reply: Change)
     variables = dict(chat.variables)
     if "documents" in variables:
         variables["documents"] = _change_all(variables["documents"], change)
-    return Conversation(messages, _change_all(chat.tools, change), variables)
+    return replace(chat, messages=messages, tools=_change_all(chat.tools, change), variables=variables)
 
 
 def _change_all(value: Any, change: Change, structural: bool = False) -> Any:

@@ -99,7 +99,12 @@ class Renderer:
 
 def arguments(chat: Conversation) -> dict[str, Any]:
     """Those of `apply_chat_template`, beside the messages."""
-    return {**chat.variables, "tools": chat.tools or None, "add_generation_prompt": True}
+    continues = chat.continue_final_message
+    ending = {
+        "continue_final_message": continues,
+        "add_generation_prompt": chat.add_generation_prompt and not continues,
+    }
+    return {**chat.variables, "tools": chat.tools or None, **ending}
 
 
 def _parse(source: str) -> nodes.Template:

@@ -54,46 +54,33 @@ class Detokenizer:
         self._sent = len(self._text) - held
 
 
-class Channels:
-    """Tells the answer from the reasoning, in a chat whose messages each name a channel (the harmony format)."""
-
-    MARKS = ("<|channel|>", "<|message|>", "<|end|>")
-
-    def __init__(self, marks: Sequence[int], decode: Decode, prompt: Sequence[int]) -> None:
-        (self._channel, self._message, self._end), self._decode = marks, decode
-        self._name: list[int] = []
-        self._in_answer = False
-        for token in prompt:  # A template may open the answer itself.
-            self.in_answer(token)
-
-    def in_answer(self, token: int) -> bool:
-        """Takes each token in turn."""
-        inside = self._in_answer
-        if token in (self._channel, self._end):
-            self._name, self._in_answer = [], False
-        elif token == self._message:
-            self._in_answer = self._decode(self._name).split()[:1] == ["final"]
-        else:
-            self._name.append(token)
-        return inside
-
-
 class StopFilter:
-    """Passes text up to the first stop string, and holds back what may be the start of one."""
+    """Passes text up to the stop string that ends first, and holds back what may be the start of one."""
 
     def __init__(self, stops: Sequence[str]) -> None:
         self._stops = stops
         self.held = ""
-        self.stopped = False
+        self.matched: str | None = None
+
+    @property
+    def stopped(self) -> bool:
+        return self.matched is not None
 
     def push(self, text: str, may_stop: bool = True) -> str:
         """Unless it `may_stop`, a stop string that ends in `text` passes as any other text."""
+        if not self._stops:
+            return text
         known, text, self.held = len(self.held), self.held + text, ""
-        places = (text.find(stop, max(0, known - len(stop) + 1)) for stop in self._stops)
-        if may_stop and (found := [place for place in places if place >= 0]):
-            self.stopped = True
-            return text[: min(found)]
+        places = ((text.find(stop, max(0, known - len(stop) + 1)), stop) for stop in self._stops)
+        if may_stop and (found := [(place + len(stop), place, stop) for place, stop in places if place >= 0]):
+            _, place, self.matched = min(found)
+            return text[:place]
         starts = (n for n in range(len(text)) if any(stop.startswith(text[n:]) for stop in self._stops))
         safe = next(starts, len(text))
         self.held = text[safe:]
         return text[:safe]
+
+    def release(self) -> str:
+        """What it holds, when no stop string can follow from it."""
+        held, self.held = self.held, ""
+        return held

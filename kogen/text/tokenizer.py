@@ -68,11 +68,12 @@ class Tokenizer:
         except UnicodeEncodeError as cause:
             near = data[max(0, cause.start - 20) : cause.end]
             raise RequestError(f"a message is not valid Unicode at {near!a:.200}; send UTF-8") from None
-        return EncodedChat(*self._run_template(limits.template_seconds(len(data)), "encode_chat", data, context))
+        request = "encode_chat", data, self._template_name(bool(chat.tools)), context
+        return EncodedChat(*self._run_template(limits.template_seconds(len(data)), *request))
 
     def chat_template(self, with_tools: bool = False) -> str:
         """The source of the one that transformers chooses."""
-        source = self.templates.get("tool_use" if with_tools and "tool_use" in self.templates else "default")
+        source = self.templates.get(self._template_name(with_tools))
         if source is None:
             raise no_template(self._name, list(self.templates))
         return source
@@ -110,6 +111,9 @@ class Tokenizer:
     def close(self) -> None:
         """Ends its processes. Using it again starts new ones."""
         self._idle, self._loader = [], None  # It takes no lock, which a forked child could find held.
+
+    def _template_name(self, with_tools: bool) -> str:
+        return "tool_use" if with_tools and "tool_use" in self.templates else "default"
 
     def _decode(self, token_ids: list[int]) -> str:
         if self._backend is None:

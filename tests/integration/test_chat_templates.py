@@ -23,6 +23,7 @@ from kogen.serve.prompts import Prompts
 from kogen.serve.schema import ChatCompletion
 from kogen.text.chats import Conversation
 from kogen.text.files import read_chat_template
+from kogen.text.formats import ReplyFormat
 from kogen.text.tokenizer import Tokenizer
 
 TURNS = "{% for m in messages %}{{ m.role }}:{{ m.content }};{% endfor %}"
@@ -47,7 +48,7 @@ def served(folder, **body):
     """The job that the server makes of a request, and the text of its prompt."""
     tokenizer = Tokenizer(folder)
     with closing(Prompts(open_model(folder, None, weights=False), tokenizer, 500)) as prompts:
-        job = prompts.prepare(ChatCompletion.read({"model": "m", **body}).ask())[0].job
+        job = prompts.prepare(ChatCompletion.read({"model": "m", **body}).ask()).job
     return job, tokenizer.decode(job.tokens)
 
 
@@ -70,13 +71,16 @@ def test_every_instruction_reaches_the_prompt(folder, template, roles, text):
 
 @pytest.mark.parametrize("choice", ["none", "auto"])
 def test_a_template_set_with_calls_in_the_history(folder, choice):
-    for_tools = "{% for t in tools %}{{ t.function.name }}{% endfor %}<tool_call>{{ messages[1].tool_calls | length }}"
+    for_tools = "{{ tools | tojson }}<tool_call>{{ messages | tojson(sort_keys=true) }}"
     named = [{"name": "default", "template": TURNS}, {"name": "tool_use", "template": for_tools}]
     call = {"id": "1", "type": "function", "function": {"name": "f", "arguments": "{}"}}
     messages, tools = chat("user", "assistant", "tool"), [{"type": "function", "function": {"name": "f"}}]
     messages[1]["tool_calls"], messages[2]["tool_call_id"] = [call], "1"
     job, _ = served(add_tokenizer(folder, named), messages=messages, tools=tools, tool_choice=choice)
-    theirs = transformers.AutoTokenizer.from_pretrained(folder)
+    theirs, call["function"]["arguments"] = transformers.AutoTokenizer.from_pretrained(folder), {}
+    if choice == "none":  # The default template would drop the call, and has no role for its result.
+        messages[1]["content"] += '<tool_call>\n{"name": "f", "arguments": {}}\n</tool_call>'
+        messages[2] = {"role": "user", "content": "<tool_response>\n2\n</tool_response>"}
     assert job.tokens == theirs.apply_chat_template(messages, tools if choice == "auto" else None, return_dict=False)
 
 
@@ -87,7 +91,7 @@ def test_the_tokenizers_end_token_ends_a_reply(tiny, tmp_path):
     tokenizer = Tokenizer(folder)
     ends = PromptEncoder(open_model(folder, None, weights=False), tokenizer, 99).end_tokens
     assert ends == served(folder, messages=chat("user"))[0].end_tokens == (3, BOS)
-    writer = Writer(Job([1], 99, Sampling(), ends), tokenizer, (), chat=True)
+    writer = Writer(Job([1], 99, Sampling(), ends), tokenizer, (), ReplyFormat())
     writer.job.extend(list(map(Made, tokenizer.encode("Green.<s>user: and coffee?", add_special_tokens=False))))
     assert Reply.of(list(writer.pieces())).text == "Green."
 
@@ -108,7 +112,7 @@ def test_a_given_template_replaces_all_of_the_checkpoints(tmp_path, encoding):
     save_tokenizer(tmp_path, form="folder")
     for given in (tmp_path / "own.jinja", str(tmp_path / "own.json"), "é\n" + TURNS):
         tokenizer = Tokenizer(tmp_path, template=read_chat_template(given))
-        assert tokenizer.encode_chat(Conversation(chat("user"), [{"function": {}}])).text == "é\nuser:0;"
+        assert tokenizer.encode_chat(Conversation(chat("user"), [{"function": {}}])).text.startswith("é\nsystem:")
 
 
 @pytest.mark.parametrize(

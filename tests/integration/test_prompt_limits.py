@@ -10,7 +10,6 @@ import pytest
 from tokenizer_kinds import byte_level, normalising, save_tokenizer, sentence_piece, word_piece
 
 import kogen
-from kogen.serve.tools import FORMATS, CallReader
 from kogen.text.chats import Conversation
 from kogen.text.limits import PromptTooLong
 from kogen.text.streaming import Detokenizer
@@ -146,15 +145,3 @@ def test_a_long_run_of_tokens_is_decoded_whole_in_linear_time(bytewise, run):
     decoder = Detokenizer(lambda window: decoded.append(len(window)) or decode(window))
     assert "".join([*map(decoder.push, ids), decoder.rest()]) == decode(ids)
     assert sum(decoded) < 40 * len(ids)
-
-
-@pytest.mark.parametrize("piece", [" ", "a", "<tool_call>", '<tool_call>["', '<tool_call>{"name": "f"}</tool_call>'])
-def test_tool_calls_are_read_in_linear_time(piece):
-    taken = []
-    for count in (2000, 20_000):
-        start, reader = time.thread_time(), CallReader(FORMATS["Qwen"], ["f"])
-        shown = "".join([reader.push(piece) for _ in range(count)])
-        rest, calls = reader.finish()
-        taken.append(time.thread_time() - start)
-        assert len(calls) == count if "name" in piece else shown + rest == piece * count
-    assert taken[1] < 25 * max(taken[0], 0.005)

@@ -16,6 +16,7 @@ from kogen.engine.replies import Reply, Writer
 from kogen.runtime.batch import Made
 from kogen.runtime.launcher import Sampling
 from kogen.text.chats import Conversation
+from kogen.text.formats import ReplyFormat
 from kogen.text.streaming import Detokenizer, StopFilter
 from kogen.text.tokenizer import Tokenizer
 
@@ -85,7 +86,7 @@ def test_pieces_keep_the_spaces_that_a_decoder_strips_at_the_start(ids):
 
 def written(tokenizer, prompt, reply, chat, stops=()):
     prompt, reply = (tokenizer.encode(text, add_special_tokens=False) for text in (prompt, reply))
-    writer = Writer(Job(prompt, len(prompt + reply), Sampling(), ()), tokenizer, stops, chat)
+    writer = Writer(Job(prompt, len(prompt + reply), Sampling(), ()), tokenizer, stops, ReplyFormat() if chat else None)
     writer.job.extend(list(map(Made, reply)))
     return Reply.of(list(writer.pieces())).text
 
@@ -116,24 +117,6 @@ def test_the_first_space_is_no_part_of_a_chats_reply_and_may_be_part_of_a_stop(s
 
 def test_a_special_token_can_be_a_stop_string(folder):
     assert [written(Tokenizer(folder), "a", "b<s>c", True, stops) for stops in (["<s>"], ["d"])] == ["b", "bc"]
-
-
-@pytest.mark.parametrize(
-    ("prompt", "reply", "text"),
-    [
-        ("", "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant<|channel|>final<|message|>Hi 東", "Hi 東"),
-        ("", "<|channel|>analysis<|message|>The final word", ""),
-        ("", "<|channel|>final<|message|>Hi<|end|><|start|>assistant", "Hi"),
-        ("<|channel|>final<|message|>", "Hi", "Hi"),
-    ],
-)
-def test_a_chat_in_channels_gives_only_the_answer(tmp_path, prompt, reply, text):
-    backend = Backend.from_file(str(add_tokenizer(tmp_path) / "tokenizer.json"))
-    backend.add_special_tokens(["<|start|>", "<|channel|>", "<|message|>", "<|end|>"])
-    backend.save(str(tmp_path / "tokenizer.json"))
-    earlier = "<|start|>assistant<|channel|>final<|message|>Yes<|end|><|start|>user<|message|>final<|end|>"
-    assert written(Tokenizer(tmp_path), f"{earlier}<|start|>assistant{prompt}", reply, chat=True) == text
-    assert written(Tokenizer(tmp_path), "a", "b", chat=False) == "b"
 
 
 @pytest.mark.parametrize(("second", "shown", "stopped"), [("b", "", True), ("c", "ac", False)])

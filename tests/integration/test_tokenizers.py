@@ -41,7 +41,7 @@ def random_chat(rng, words, own_words):
     for _ in range(rng.randint(0, 2)):
         messages += [user(text()), {"role": "assistant", "content": text(replies)}]
         if rng.random() < 0.5:
-            call = {"id": text(), "function": {"name": "f", "arguments": {"x": text(replies)}}}
+            call = {"id": text(), "function": {"name": "f", "arguments": {"x": text()}}}
             messages[-1]["tool_calls"] = [call]
             messages.append({"role": "tool", "content": text(), "tool_call_id": call["id"]})
     parts = [{"type": "text", "text": text()} for _ in range(3)]

@@ -253,7 +253,7 @@ def test_pages_of_other_sites_are_kept_out(site, headers, status):
     assert site.fetch(TEXT, {"prompt": "a"}, headers)[0] == status
 
 
-def test_a_key_and_a_template_without_tools(tiny, tmp_path):
+def test_a_key(tiny, tmp_path):
     with speaking(tiny("llama"), tmp_path, "{{ messages[0].content }}", api_key="sesame") as site:
         assert site.chat(extra_headers={"Host": "proxy.example"}).choices[0].message.content == "Hello"
         with pytest.raises(openai.AuthenticationError):
@@ -261,17 +261,15 @@ def test_a_key_and_a_template_without_tools(tiny, tmp_path):
         for sent in ("", "sesame", "Basic sesame", "Bearer é"):
             assert site.fetch(TEXT, {"prompt": "a"}, {"Authorization": sent})[0] == 401
         assert [site.fetch(path)[0] for path in ("/", "/playground.js", "/health", "/metrics")] == [200, 200, 200, 401]
-        with pytest.raises(openai.BadRequestError, match="has no tool calls of a form that kogen reads"):
-            site.chat(tools=[WEATHER])
         assert 'status="401"} 4.0' in site.fetch("/metrics", None, {"Authorization": "Bearer sesame"})[1]
 
 
-def test_documents_reach_a_template_that_reads_them_and_tools_that_it_drops_are_refused(tiny, tmp_path):
+def test_documents_reach_a_template_that_reads_them_and_tools_one_that_does_not(tiny, tmp_path):
     with speaking(tiny("llama"), tmp_path, "<tool_call>{{ documents }}{{ messages[0].content }}") as site:
         site.chat(extra_body={"chat_template_kwargs": {"documents": [{"text": "d"}]}})
         assert site.kernel.prompts == ["<tool_call>[{'text': 'd'}]Hi"]
-        with pytest.raises(openai.BadRequestError, match="does not show tools"):
-            site.chat([{"role": "user", "content": "The weather?"}], tools=[WEATHER])
+        site.chat(tools=[WEATHER])
+        assert json.dumps(WEATHER["function"]) in site.kernel.prompts[1]
 
 
 def test_a_broken_template_is_the_servers_fault_and_fails_only_chats(tiny, tmp_path, caplog):

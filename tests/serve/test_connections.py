@@ -71,7 +71,7 @@ import asyncio, resource
 from types import SimpleNamespace
 from kogen.serve.backend import About, Health, Update
 from kogen.serve.server import Server, listen
-from kogen.serve.settings import Settings
+from kogen.serve.settings import ServerSettings
 
 async def health():
     return Health(1)
@@ -84,7 +84,8 @@ async def reply(ask):
 
 resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
 with listen("127.0.0.1", 0) as listener:
-    server = Server(SimpleNamespace(about=About("m", "", 9, 1, True), health=health, reply=reply), Settings(grace_s=0))
+    backend = SimpleNamespace(about=About("m", "", 9, 1, True), health=health, reply=reply)
+    server = Server(backend, ServerSettings(grace_s=0))
     print(listener.getsockname()[1], flush=True)
     server.run([listener])
 """

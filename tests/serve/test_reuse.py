@@ -247,7 +247,7 @@ def test_the_slot_and_the_work_do_not_depend_on_other_prompts(secrets, guess):
 )
 def test_keys_come_from_options_or_the_environment(monkeypatch, options, environment, keys):
     found = []
-    monkeypatch.setattr(command, "Settings", lambda **given: found.append(given["api_keys"]) or 1 / 0)
+    monkeypatch.setattr(command, "ServerSettings", lambda **given: found.append(given["api_keys"]) or 1 / 0)
     result = CliRunner().invoke(main, ["serve", "m", *options], env=environment)
     assert found == [keys] if keys else "not empty" in result.stderr
 

@@ -30,7 +30,6 @@ from tools.digests.table import outdated_figures, read_table, table_of, touched,
 )
 def main(write: bool, only: str, save: Path | None, other: str | None) -> None:
     """Say which builds differ from generated/digests.txt, and which GPU figures that outdates."""
-    logging.getLogger("kogen").setLevel(logging.ERROR)
     outputs = render_all(only)
     if not outputs:
         raise click.UsageError(f"no build's name contains {only!r}; generated/digests.txt lists them")
@@ -87,4 +86,5 @@ def _report(outputs: Sequence[Output], changes: Mapping[str, Sequence[str]]) -> 
 
 
 if __name__ == "__main__":
+    logging.getLogger("kogen").setLevel(logging.ERROR)
     main()

@@ -65,6 +65,12 @@ class CallSyntax:
     ends: tuple[str, ...] = ()  # Marks by which the model hands over to the tools.
     history_id: str = ""  # The form that the ids of earlier calls must have, from their `name` and `number`.
 
+    @property
+    def triggers(self) -> tuple[str, ...]:
+        """The words with which calls may begin."""
+        firsts = (spelling.split()[0].partition("{")[0] for spelling in (self.opening, *self.heads) if spelling)
+        return self.json_after or tuple(dict.fromkeys(firsts))
+
     def write(self, functions: Sequence[Mapping[str, Any]]) -> str:
         """The calls of `functions`, which each have a `name` and `arguments`."""
         calls = []

@@ -5,61 +5,75 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-JSON_TYPES = frozenset({"null", "boolean", "number", "string", "array", "object"})
-_TYPES = {type(None): "null", bool: "boolean", int: "number", float: "number", str: "string", list: "array"}
+Schema = Mapping[str, Any]
+JSON_TYPES = frozenset({"null", "boolean", "integer", "number", "string", "array", "object"})
+_TYPES = {type(None): "null", bool: "boolean", int: "integer", float: "number", str: "string", list: "array"}
 _MOST_VISITS = 256  # References may form a cycle, or a tree of any size.
 
 
 def type_of(value: object) -> str:
-    return _TYPES.get(type(value), "object")
+    return "integer" if isinstance(value, float) and value.is_integer() else _TYPES.get(type(value), "object")
 
 
-def tool_schema(tools: Sequence[Mapping[str, Any]], name: str) -> Mapping[str, Any]:
+def tool_schema(tools: Sequence[Mapping[str, Any]], name: str) -> Schema:
     """That of its parameters. It is empty for a tool that is unknown."""
     found = (tool["function"].get("parameters") for tool in tools if tool["function"]["name"] == name)
-    return _mapping(next(found, None))
+    return as_mapping(next(found, None))
 
 
-def resolved(root: Mapping[str, Any], schema: object) -> Mapping[str, Any]:
-    """`schema` with what its `$ref` points to within `root`."""
-    own = _mapping(schema)
-    if not (isinstance(reference := own.get("$ref"), str) and reference.startswith("#")):
-        return own
-    target: Mapping[str, Any] = root
-    for key in reference.split("/")[1:]:
-        target = _mapping(target.get(key.replace("~1", "/").replace("~0", "~")))
-    return {**target, **{key: value for key, value in own.items() if key != "$ref"}}
+def branches(root: Schema, schema: object) -> list[Schema]:
+    """The schemas of which a value must match one, with no reference or choice at their top. References are to `root`.
 
-
-def parameter_types(root: Mapping[str, Any], key: str) -> frozenset[str]:
-    """The `JSON_TYPES` that a parameter may have: all of them, if the schema does not say."""
-    top = resolved(root, root)
-    waiting, types = [_mapping(top.get("properties")).get(key, top.get("additionalProperties"))], set[str]()
+    Where two are merged, a keyword of the inner one replaces the outer one's.
+    """
+    waiting, found = [as_mapping(schema)], list[Schema]()
     for _ in range(_MOST_VISITS):
         if not waiting:
-            return frozenset(types) or JSON_TYPES
-        schema = resolved(root, waiting.pop())
-        choices = [choice for name in ("anyOf", "oneOf", "allOf") for choice in _list(schema.get(name))]
-        if own := _own_types(schema):
-            types |= own
-        elif choices or "$ref" in schema:
-            waiting += choices or [schema]
+            return found
+        own = dict(waiting.pop())
+        if isinstance(reference := own.pop("$ref", None), str):
+            waiting.append({**own, **_referred(root, reference)})
+        elif parts := as_list(own.pop("allOf", None)):
+            waiting.append(own | {key: value for part in parts for key, value in as_mapping(part).items()})
+        elif choices := as_list(own.pop("anyOf", None) or own.pop("oneOf", None)):
+            waiting += ({**own, **as_mapping(choice)} for choice in reversed(choices[:_MOST_VISITS]))
         else:
-            break
-    return JSON_TYPES
+            found.append(own)
+    return [{}]
 
 
-def _own_types(schema: Mapping[str, Any]) -> set[str]:
-    declared = schema.get("type")
-    names = ("number" if name == "integer" else name for name in _list(declared) or [declared])
-    types = {name for name in names if isinstance(name, str) and name in JSON_TYPES}
-    types = types or set(map(type_of, [schema["const"]] if "const" in schema else _list(schema.get("enum"))))
-    return types | {"null"} if types and schema.get("nullable") else types
+def own_types(branch: Schema) -> frozenset[str]:
+    """The `JSON_TYPES` that it allows: all of them, if it does not say."""
+    declared = as_list(branch.get("type")) or [branch.get("type")]
+    types = {name for name in declared if isinstance(name, str) and name in JSON_TYPES}
+    types = types or set(map(type_of, listed_values(branch)))
+    if "number" in types:
+        types.add("integer")
+    return frozenset(types | {"null"} if branch.get("nullable") else types) if types else JSON_TYPES
 
 
-def _mapping(value: object) -> Mapping[str, Any]:
+def listed_values(branch: Schema) -> Sequence[Any]:
+    return [branch["const"]] if "const" in branch else as_list(branch.get("enum"))
+
+
+def parameter_types(root: Schema, key: str) -> frozenset[str]:
+    tops = branches(root, root)
+    schemas = [top["properties"][key] for top in tops if key in as_mapping(top.get("properties"))]
+    schemas = schemas or [top.get("additionalProperties") for top in tops]
+    return frozenset(name for schema in schemas for branch in branches(root, schema) for name in own_types(branch))
+
+
+def as_mapping(value: object) -> Schema:
     return value if isinstance(value, Mapping) else {}
 
 
-def _list(value: object) -> Sequence[Any]:
+def as_list(value: object) -> Sequence[Any]:
     return value if isinstance(value, list | tuple) else ()
+
+
+def _referred(root: Schema, reference: str) -> Schema:
+    start, *keys = reference.split("/")
+    target = root if start == "#" else {}
+    for key in keys:
+        target = as_mapping(target.get(key.replace("~1", "/").replace("~0", "~")))
+    return target

@@ -10,19 +10,17 @@ from kogen.text.formats import CallSyntax
 from kogen.text.parsing.objects import read_object, read_value
 from kogen.text.parsing.output import Call, Malformed, Output, parse_json
 from kogen.text.parsing.parameters import read_parameters
-from kogen.text.parsing.scanner import Reading, Scanner, split_spelling
+from kogen.text.parsing.scanner import Reading, Scanner
 from kogen.text.schemas import tool_schema
 
 _ARGUMENTS, _LABELS = ("arguments", "parameters"), ("type", "id")
 
 
 class CallParser:
-    """`triggers` are the words with which a call may begin. `failed` says that one was malformed or cut off."""
+    """`failed` says that a call was malformed or cut off."""
 
     def __init__(self, scan: Scanner, output: Output, syntax: CallSyntax, tools: Sequence[Mapping[str, Any]]) -> None:
         self._scan, self._output, self._syntax, self._tools = scan, output, syntax, tools
-        firsts = (split_spelling(spelling)[0] for spelling in (syntax.opening, *syntax.heads) if spelling)
-        self.triggers = syntax.json_after or tuple(dict.fromkeys(firsts))
         self._start, self._call = 0, Call(output)
         self.failed = False
 

@@ -25,7 +25,7 @@ def read_tagged(scan: Scanner, output: Output, form: ReplyFormat, reopens: bool)
     if calls and form.calls and form.calls.bare and not form.continues:
         yield from calls.read("")
 
-    triggers = (*(calls.triggers if calls else ()), *([tags.opening] if reopens else ()))
+    triggers = (*(form.calls.triggers if form.calls else ()), *([tags.opening] if reopens else ()))
     while trigger := (yield from scan.until(triggers, output.text, shows_special=bool(calls and calls.failed))):
         if calls and trigger != tags.opening:
             yield from calls.read(trigger)

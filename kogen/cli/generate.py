@@ -15,6 +15,7 @@ import click
 
 from kogen.cli import options
 from kogen.cli.chat_template import chat_template
+from kogen.cli.constraints import constraint
 from kogen.cli.sampling import generation_config, note_if_greedy, sampling
 from kogen.compiler.spec import BuildSpec
 from kogen.engine import options as checks
@@ -39,6 +40,7 @@ _max_tokens = click.option("--max-tokens", type=int, default=256, show_default=T
 @click.option("--ids", is_flag=True, help="PROMPT is token ids, such as '1 15 7', and so is the reply.")
 @_max_tokens
 @sampling
+@constraint
 @_stop
 @options.as_json
 @options.batching
@@ -78,6 +80,7 @@ def run(
 @click.option("--system", metavar="TEXT", help="A system message.")
 @_max_tokens
 @sampling
+@constraint
 @_stop
 @options.batching
 @options.loading

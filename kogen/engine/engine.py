@@ -19,6 +19,7 @@ from kogen.engine.replies import Piece, Reply, Request, RequestOptions, Writer
 from kogen.engine.runner import Runner
 from kogen.engine.tickets import Ticket
 from kogen.errors import DeviceError, RequestError
+from kogen.grammar.grammars import Grammars
 from kogen.models.source import Model
 from kogen.text.tokenizer import Tokenizer
 
@@ -30,6 +31,7 @@ class Engine:
         self._model, self._runner, self._tokenizer = model, runner, tokenizer
         self._embedded = model.graph.table_rows("tokens") or 0
         self._prompts = PromptEncoder(model, tokenizer, runner.memory.context)
+        self._grammars = Grammars(tokenizer, model.graph.vocabulary, self._prompts.end_tokens)
         self._driver = Driver(runner)
 
     @property
@@ -64,6 +66,9 @@ class Engine:
         Where `min_p`, `repetition_penalty` or `suppress_tokens` is left out, the checkpoint's setting applies.
         `logprobs=n` reports each token's log-probability and the n likeliest tokens. `prompt_logprobs=n` does so for
         the prompt, and allows a `max_tokens` of 0.
+
+        The answer can be held to a JSON `schema` or pydantic model, a `regex`, a `grammar` or a list of `choices`.
+        `tool_choice` is `auto`, `required` or the name of a tool.
 
         A chat may offer `tools`, set a `reasoning_effort`, give its template further `chat_template_kwargs`, or
         `continue_final_message`.
@@ -150,6 +155,7 @@ class Engine:
         """Stop the kernel and free the device's memory."""
         self._runner.close()
         self._prompts.close()
+        self._grammars.close()
 
     def __enter__(self) -> Self:
         return self
@@ -171,6 +177,9 @@ class Engine:
         if stops:
             self._prompts.need_tokenizer("stop strings need")
         job, stops = Job(tokens, limit, sampling, ends), [*stops, *(model.generation.stop_strings or ())]
+        job.grammar = self._grammars.compile(request.constraint, request.tool_rule, form)
+        if job.grammar and request.min_tokens:
+            raise RequestError(f"min_tokens cannot be combined with {job.grammar.where}, which decides when to end")
         return Writer(job, self._tokenizer, stops, form)
 
     def _pieces(self, writer: Writer) -> Generator[Piece, None, None]:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 from kogen.engine.reuse import Turn
 from kogen.errors import DeviceError, KogenError
+from kogen.grammar.grammars import Grammar
 from kogen.render.abi import Finish
 from kogen.runtime.batch import Made
 from kogen.runtime.launcher import Sampling
@@ -33,6 +34,7 @@ class Job:
     prompt_scores: list[Scores] = field(default_factory=list)  # From the second token to the dropped one.
     taken: int = 0  # Of `made`, by its reader.
     reused: int = 0  # The positions that its batch slot held already.
+    grammar: Grammar | None = None
     turn: Turn | None = None  # A server sets this, to keep its clients apart in the prefix cache.
     cancelled: bool = False  # Any thread may set this. It cuts prefill short; the job must still be dismissed.
 

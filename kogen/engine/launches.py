@@ -9,10 +9,12 @@ from dataclasses import dataclass
 from kogen.engine.batch_slots import BatchSlot
 from kogen.engine.drafting import Drafting
 from kogen.engine.jobs import Job, not_finite
+from kogen.engine.masks import Masks
 from kogen.errors import DeviceError
 from kogen.render.abi import Finish
 from kogen.runtime.batch import Made, ResidentBatch, read_word
 from kogen.runtime.launcher import Order, Sampling
+from kogen.runtime.mask_boards import MaskBoards
 from kogen.runtime.prefill import Prefiller
 from kogen.runtime.resident import Resident
 
@@ -45,6 +47,7 @@ class Launches:
         self.slots = [BatchSlot(number) for number in range(self.memory.slots)]
         self.reused = 0  # The positions that the request which was admitted last did not have to read.
         self._check_open = check_open
+        self._masks = Masks(self.memory.devices, self.memory.slots)
         self._running: dict[BatchSlot, Job] = {}
         self._scoring: set[Job] = set()  # Those of them that were scoring when the launch began.
         self._batched, self._drafts = False, 0
@@ -64,7 +67,7 @@ class Launches:
         if not self._running:
             return False
         device = self.memory.device
-        if self._collect():
+        if self._masks.watch() | self._collect():
             self._renew_deadline()
             return True
         if (busy := self.memory.busy()) and (time.monotonic() < self._deadline or device.prelude == "sim"):
@@ -114,6 +117,7 @@ class Launches:
             elif outcome.finish == Finish.NOT_FINITE:
                 self._doubt(slot, job)
         self._running = {}
+        self._masks.keep({slot.number: job for slot, job in running.items() if job.live})
 
     def _fail(self, jobs: dict[BatchSlot, Job], error: DeviceError) -> None:
         """A reply that is whole stands, unless there is no other to report the fault."""
@@ -179,13 +183,17 @@ class Launches:
     def _start(self, jobs: dict[BatchSlot, Job]) -> None:
         kernels, (batched, drafts) = self.kernels, self._choice(jobs)
         self.memory.stop()  # An interrupt may have left a launch running.
+        self._masks.keep({slot.number: job for slot, job in jobs.items()})
         orders = []
         for slot, job in jobs.items():
+            boards = self._masks.follow(slot.number, job)
+            if not job.live:  # Its grammar has failed. The next look starts the others.
+                return
             self._prefill(slot, job, drafts > 0)
             if job.cancelled:  # The next look starts the others.
                 job.finish = Finish.LEFT
                 return
-            orders.append(_order(slot, job))
+            orders.append(_order(slot, job, boards))
         if kernels.batch and batched:
             kernels.batch.start(
                 orders, drafts, self.drafting.break_even * drafts / self.drafting.drafts if self.drafting else 0.0
@@ -215,7 +223,7 @@ class Launches:
         return chunk
 
 
-def _order(slot: BatchSlot, job: Job) -> Order:
+def _order(slot: BatchSlot, job: Job, boards: MaskBoards | None) -> Order:
     return Order(
         job.tokens,
         position=len(slot.tokens),
@@ -226,4 +234,5 @@ def _order(slot: BatchSlot, job: Job) -> Order:
         draft_position=len(slot.draft_tokens),
         prompt_length=job.prompt_length,
         unscored=len(job.tokens) - 1 - job.needed_position,
+        boards=boards,
     )

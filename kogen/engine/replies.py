@@ -11,6 +11,7 @@ from kogen.engine.logprobs import TokenLogprob, prompt_logprobs, token_logprob
 from kogen.engine.prompts import Prompt, is_chat
 from kogen.engine.sampling import SamplingOptions
 from kogen.errors import RequestError
+from kogen.grammar.constraints import Constraint, ToolRule
 from kogen.render.abi import Finish
 from kogen.text.chats import Conversation, Message
 from kogen.text.deltas import Delta, Parts, Reasoning, Text, ToolCall
@@ -43,11 +44,26 @@ class Request:
     logprobs: int | None = None
     prompt_logprobs: int | None = None
     stop: str | Iterable[str] | None = None
+    schema: Mapping[str, Any] | str | type | None = None
+    regex: str | None = None
+    grammar: str | None = None
+    choices: Sequence[str] | None = None
     tools: Sequence[Mapping[str, Any]] | None = None
+    tool_choice: str = "auto"
     parallel_tool_calls: bool = True
     reasoning_effort: str | None = None
     chat_template_kwargs: Mapping[str, Any] | None = None
     continue_final_message: bool = False
+
+    @property
+    def constraint(self) -> Constraint | None:
+        return Constraint.of(self.schema, self.regex, self.grammar, self.choices)
+
+    @property
+    def tool_rule(self) -> ToolRule:
+        """`tool_choice` is `auto`, `required` or the name of a tool."""
+        name = None if self.tool_choice in ("auto", "required") else self.tool_choice
+        return ToolRule.of(self.tools or (), "required" if self.tool_choice == "required" else "auto", name)
 
     @property
     def sampling(self) -> SamplingOptions:
@@ -88,7 +104,12 @@ class RequestOptions(TypedDict, total=False):
     logprobs: int | None
     prompt_logprobs: int | None
     stop: str | Iterable[str] | None
+    schema: Mapping[str, Any] | str | type | None
+    regex: str | None
+    grammar: str | None
+    choices: Sequence[str] | None
     tools: Sequence[Mapping[str, Any]] | None
+    tool_choice: str
     parallel_tool_calls: bool
     reasoning_effort: str | None
     chat_template_kwargs: Mapping[str, Any] | None

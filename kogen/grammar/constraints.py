@@ -10,6 +10,7 @@ from typing import Any, Literal, Self
 from kogen.errors import RequestError
 
 MOST_CHARACTERS = 1 << 20  # Of a constraint, and of all tools together.
+TOO_DEEP = "it is nested too deeply; flatten it with $defs and $ref"
 
 
 class GrammarError(RequestError):
@@ -35,6 +36,15 @@ class Constraint:
         if not isinstance(self.text, str):
             raise GrammarError(self.where, f"it must be a string, not {type(self.text).__name__}")
         _check_text(self.text, self.where)
+
+    @classmethod
+    def of(cls, schema: Any = None, regex: Any = None, grammar: Any = None, choices: Any = None) -> Self | None:
+        """From the keywords of `Engine.generate`."""
+        kinds = ((cls.json_schema, schema), (cls.regex, regex), (cls.grammar, grammar), (cls.choices, choices))
+        given = [make(value) for make, value in kinds if value is not None]
+        if len(given) > 1:
+            raise GrammarError(given[1].where, f"it cannot be combined with {given[0].where}; give one of them")
+        return given[0] if given else None
 
     @classmethod
     def json_object(cls, where: str = "schema") -> Self:
@@ -115,7 +125,7 @@ def _as_json(value: Any, where: str) -> str:
     try:
         return json.dumps(value, ensure_ascii=False, allow_nan=False)
     except RecursionError:
-        raise GrammarError(where, "it is nested too deeply; flatten it with $defs and $ref") from None
+        raise GrammarError(where, TOO_DEEP) from None
     except (TypeError, ValueError) as cause:
         raise GrammarError(where, f"it is not JSON: {cause}") from None
 

@@ -13,6 +13,7 @@ from kogen.ir.schedule import Grid, Routine, Schedule
 from kogen.ir.task import View, all_states
 from kogen.ir.weight_stream import WeightStream
 from kogen.render import abi
+from kogen.render.mask_board import board_constants
 from kogen.render.sources import Prelude, fill, in_comment, prelude_view
 from kogen.schedule.settings import layers_of
 
@@ -108,6 +109,7 @@ def _constants(schedule: Schedule) -> list[dict[str, int]]:
         *_batch_constants(schedule),
         *_rank_constants(schedule),
         *_filter_constants(schedule),
+        *board_constants(schedule.vocabulary, grid.rows),
         *([{"most_chosen": max(route.chosen for route in schedule.routes)}] if schedule.routes else []),
         {name: getattr(grid, name) for name in ("blocks", "warps", "consumers", "threads", "rows")},
         {"xcds": placement.xcds, "l2s": placement.l2s, "copies": placement.copies, **(copies if pages else {})},

@@ -56,6 +56,7 @@ class ResidentBatch(Launcher):
             ends[order.slot, : len(order.end_tokens)] = order.end_tokens
         states = np.frombuffer(b"".join(map(bytes, requests)), np.int32)
         histories = {order.slot: np.asarray(order.tokens, np.int32) for order in orders}
+        boards = next((order.boards for order in orders if order.boards), None)
 
         def fields(rank: RankMemory) -> dict[str, float]:
             tokens_at, requests_at = self._at[rank]["request"], self._requests_at(rank)
@@ -73,6 +74,8 @@ class ResidentBatch(Launcher):
                 "listed_states": lists_at if lists else 0,
                 "token_states": self._at[rank]["token_states"],
                 **self._logprob_fields(rank, orders, 0),
+                "mask_boards": boards.address(rank.device) if boards else 0,
+                "masked_slots": sum(1 << order.slot for order in orders if order.boards),
                 "slot_bytes": self.memory.slot_bytes,
                 "token_pitch": pitch,
                 "draft_reads": draft_reads,

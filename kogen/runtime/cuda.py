@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any, Self
 
 from cuda.bindings import driver
+from numpy.typing import NDArray
 
 from kogen.errors import DeviceError
 from kogen.render.sources import Prelude
@@ -144,6 +145,9 @@ class CudaDevice(GpuDevice):
         query.__name__ = f"the kernel{self._which}"
         return bool(self.call(query))
 
+    def pinned_address(self, memory: NDArray[Any]) -> int:
+        return int(self.call(driver.cuMemHostGetDevicePointer, memory.ctypes.data, 0))
+
     def _allocate(self, size: int) -> int:
         return int(self.call(driver.cuMemAlloc, size))
 
@@ -166,6 +170,11 @@ class CudaDevice(GpuDevice):
         host = self.call(driver.cuMemHostAlloc, size, driver.CU_MEMHOSTALLOC_DEVICEMAP)
         self._releases.append((driver.cuMemFreeHost, host))
         return int(host), int(self.call(driver.cuMemHostGetDevicePointer, host, 0))
+
+    def _pin(self, host: int, size: int) -> None:
+        flags = driver.CU_MEMHOSTREGISTER_PORTABLE | driver.CU_MEMHOSTREGISTER_DEVICEMAP
+        self.call(driver.cuMemHostRegister, host, size, flags)
+        self._releases.append((driver.cuMemHostUnregister, host))
 
     def _copy_in(self, address: int, host: int, size: int) -> None:
         self.call(driver.cuMemcpyHtoDAsync, address, host, size, self._stream)  # Pageable memory is staged at once.

@@ -47,6 +47,11 @@ class Device(Protocol):
     def allocate_mapped(self, words: int) -> tuple[NDArray[np.int32], int]:
         """Host memory that a running kernel can use, and its address on the device."""
 
+    def pin(self, memory: NDArray[Any]) -> None:
+        """Let running kernels on any device use these whole pages, until this device closes. None may run now."""
+
+    def pinned_address(self, memory: NDArray[Any]) -> int: ...
+
     def upload(self, address: int, data: NDArray[Any]) -> None: ...
 
     def download(self, address: int, into: NDArray[Any]) -> None: ...

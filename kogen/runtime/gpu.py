@@ -34,6 +34,7 @@ class GpuDevice(ABC):
         self._allocations: set[int] = set()
         self._releases: list[tuple[DriverCall, Any]] = []
         self._modules: dict[bytes, Any] = {}  # HIP does not promise to copy a binary, so this also keeps each alive.
+        self._pinned: list[NDArray[Any]] = []
         self._overdue = self._closed = self._released = False
 
     @abstractmethod
@@ -57,6 +58,9 @@ class GpuDevice(ABC):
     def busy(self) -> bool: ...
 
     @abstractmethod
+    def pinned_address(self, memory: NDArray[Any]) -> int: ...
+
+    @abstractmethod
     def _allocate(self, size: int) -> int: ...
 
     @abstractmethod
@@ -72,6 +76,10 @@ class GpuDevice(ABC):
     @abstractmethod
     def _map(self, size: int) -> tuple[int, int]:
         """Coherent host memory: its address on the host, and on the device."""
+
+    @abstractmethod
+    def _pin(self, host: int, size: int) -> None:
+        """As coherent memory, for every device."""
 
     @abstractmethod
     def _copy_in(self, address: int, host: int, size: int) -> None:
@@ -104,6 +112,10 @@ class GpuDevice(ABC):
     def allocate_mapped(self, words: int) -> tuple[NDArray[np.int32], int]:
         host, address = self._map(4 * words)
         return np.ctypeslib.as_array((ctypes.c_int32 * words).from_address(host)), address
+
+    def pin(self, memory: NDArray[Any]) -> None:
+        self._pin(memory.ctypes.data, memory.nbytes)
+        self._pinned.append(memory)
 
     def upload(self, address: int, data: NDArray[Any]) -> None:
         data = np.ascontiguousarray(data)

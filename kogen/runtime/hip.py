@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any, Self
 
 from hip import hip
+from numpy.typing import NDArray
 
 from kogen.errors import DeviceError
 from kogen.render.sources import Prelude
@@ -127,6 +128,9 @@ class HipDevice(GpuDevice):
         if self._peers:  # HIP promises them plain memory's contents after this call, not after a query.
             self.call(hip.hipStreamSynchronize, self._stream)
 
+    def pinned_address(self, memory: NDArray[Any]) -> int:
+        return int(self.call(hip.hipHostGetDevicePointer, memory.ctypes.data, 0))
+
     def _allocate(self, size: int) -> int:
         return int(self.call(hip.hipMalloc, size))
 
@@ -150,6 +154,11 @@ class HipDevice(GpuDevice):
         host = int(self.call(hip.hipHostMalloc, size, hip.hipHostMallocMapped | hip.hipHostMallocCoherent))
         self._releases.append((hip.hipHostFree, host))
         return host, int(self.call(hip.hipHostGetDevicePointer, host, 0))
+
+    def _pin(self, host: int, size: int) -> None:
+        # It is fine-grained unless hipExtHostRegisterCoarseGrained is given.
+        self.call(hip.hipHostRegister, host, size, hip.hipHostRegisterPortable | hip.hipHostRegisterMapped)
+        self._releases.append((hip.hipHostUnregister, host))
 
     def _copy_in(self, address: int, host: int, size: int) -> None:
         self.call(hip.hipMemcpyHtoDAsync, address, host, size, self._stream)

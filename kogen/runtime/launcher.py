@@ -15,6 +15,7 @@ from kogen.render import abi
 from kogen.runtime.device import Device, Kernel
 from kogen.runtime.faults import describe_faults
 from kogen.runtime.footprint import FAULTS_AT, TICKETS_AT, exchanges_at, kernel_buffers
+from kogen.runtime.mask_boards import MaskBoards
 from kogen.runtime.memory import ModelMemory, RankMemory
 
 TIMEOUT_S = 5.0
@@ -75,6 +76,7 @@ class Order:
     draft_position: int = 0  # Where a draft model reads from.
     prompt_length: int = 0  # The tokens after these are the reply so far.
     unscored: int = 0  # How many of the last of `tokens` need log-probabilities too, as `sampling.logprobs` says.
+    boards: MaskBoards | None = None  # With them, each token waits for a mask on the slot's board.
 
     @property
     def logprobs_from(self) -> int:

@@ -88,6 +88,7 @@ class SimulatedDevice:
     def __init__(self, target: Target, simulation: Simulation) -> None:
         self.chip, self._lanes = _chip(target, simulation), target.compute.lanes
         self._allocations: dict[int, NDArray[np.uint8]] = {}
+        self._pinned: list[NDArray[Any]] = []
         self._thread: threading.Thread | None = None
         self._idle = threading.Event()  # Not the thread's own state: an interrupted `join` corrupts that.
         self._idle.set()
@@ -132,6 +133,12 @@ class SimulatedDevice:
     def allocate_mapped(self, words: int) -> tuple[NDArray[np.int32], int]:
         address = self.allocate(4 * words)
         return self._allocations[address][_GUARD_BYTES:-_GUARD_BYTES].view(np.int32), address
+
+    def pin(self, memory: NDArray[Any]) -> None:
+        self._pinned.append(memory)
+
+    def pinned_address(self, memory: NDArray[Any]) -> int:
+        return int(memory.ctypes.data)
 
     def upload(self, address: int, data: NDArray[Any]) -> None:
         self.wait()

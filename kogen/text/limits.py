@@ -45,13 +45,19 @@ def out_of_time(seconds: float) -> TemplateLimit:
     return TemplateLimit(f"the chat template ran for longer than the limit of {seconds:g} s")
 
 
+def limit_memory(more_bytes: int) -> tuple[int, int]:
+    """Keeps this process from growing by more than that. Returns the limits that it had."""
+    before = resource.getrlimit(resource.RLIMIT_AS)
+    limit = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize() + more_bytes
+    if before[0] == resource.RLIM_INFINITY or limit < before[0]:
+        resource.setrlimit(resource.RLIMIT_AS, (limit, before[1]))
+    return before
+
+
 @contextmanager
 def bounded(seconds: float, memory_bytes: int) -> Iterator[None]:
     """Raises `OutOfTime` or `MemoryError`. It is for a worker: C code that cannot be interrupted kills the process."""
-    before = resource.getrlimit(resource.RLIMIT_AS)
-    limit = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize() + memory_bytes
-    if before[0] == resource.RLIM_INFINITY or limit < before[0]:
-        resource.setrlimit(resource.RLIMIT_AS, (limit, before[1]))
+    before = limit_memory(memory_bytes)
     signal.signal(signal.SIGVTALRM, _interrupt)
     signal.signal(signal.SIGPROF, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGVTALRM, signal.SIGPROF])

@@ -101,6 +101,10 @@ class Tokenizer:
             self._token_bytes[token] = b"" if name is None else bytes_of(token, name, self._decode)
         return self._token_bytes[token]
 
+    def backend_json(self) -> str | None:
+        """The tokenizer in the form of a tokenizer.json, if the tokenizers library can run it."""
+        return str(self._backend.to_str()) if self._backend else None
+
     def first_difference(self, other: Tokenizer) -> str | None:
         """The first token that both know, but by different ids. Either may have added tokens of its own."""
         ours: dict[str, int] = self._ask("base_vocabulary")

@@ -56,7 +56,7 @@ def compare(engine, tokens=4, **options):
         assert reply == engine.generate(PROMPT, tokens, seed=5, **options)
     logits = resident.last_logits()
     assert (bounds <= logits).all() and bounds[reply.token_ids[-1]] == logits[reply.token_ids[-1]]
-    return (bounds == logits) & (logits > np.finfo(np.float32).min)
+    return (bounds == logits) & (logits > -1e38)
 
 
 def with_head(folder, to, make):

@@ -21,6 +21,7 @@ import kogen
 from kogen.cli.targets import targets
 from kogen.render import abi
 from kogen.runtime import cards, cuda, gpu, peers
+from kogen.runtime.mask_boards import MaskBoards
 from kogen.target.card import Card, target_on
 from kogen.target.loading import load_target
 
@@ -155,6 +156,16 @@ def test_mapped_memory_carries_words_both_ways_while_the_kernel_runs(card, load)
         cancel[0] = 1
     card.wait(TIMEOUT_S)
     assert not card.busy()
+
+
+def test_a_kernel_writes_on_the_mask_board_of_its_batch_slot(card, load):
+    def kernel(given):
+        word(given.first, 2).value = given.count
+
+    boards = MaskBoards([card], slots=2, vocabulary=100)
+    load(kernel).launch(Argument(boards.address(card, 1), 0, 77), 304, together=True)
+    card.wait(TIMEOUT_S)
+    assert boards.words[:, 2].tolist() == [0, 77]
 
 
 def test_copies_and_frees_come_after_a_running_kernel(card, load):

@@ -17,6 +17,7 @@ enum hipError_t {
 };
 enum hipFunction_attribute { HIP_FUNC_ATTRIBUTE_NUM_REGS = 4 };
 constexpr unsigned hipStreamNonBlocking = 1, hipHostMallocMapped = 2, hipHostMallocCoherent = 1u << 30;
+constexpr unsigned hipHostRegisterPortable = 1, hipHostRegisterMapped = 2;
 constexpr unsigned hipDeviceMallocDefault = 0, hipDeviceMallocUncached = 3;
 
 using hipDeviceptr_t = void*;

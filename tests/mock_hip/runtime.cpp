@@ -291,6 +291,21 @@ hipError_t hipHostGetDevicePointer(void** address, void* host, unsigned flags) {
   return *address = host, hipSuccess;
 }
 
+hipError_t hipHostRegister(void* host, size_t, unsigned flags) {
+  Lock lock(mutex);
+  expect_no_kernel(__func__);
+  if (flags != (hipHostRegisterPortable | hipHostRegisterMapped)) complain(__func__, "may give coarse-grained memory");
+  mapped.insert(host);
+  return ++mock.live, hipSuccess;
+}
+
+hipError_t hipHostUnregister(void* host) {
+  Lock lock(mutex);
+  expect_no_kernel(__func__);
+  if (!mapped.erase(host)) return complain(__func__, "of no mapped memory"), fail(hipErrorInvalidValue);
+  return --mock.live, hipSuccess;
+}
+
 hipError_t hipHostFree(void* host) {
   Lock lock(mutex);
   expect_no_kernel(__func__);

@@ -11,6 +11,7 @@ void mma_16x8x16(float* sums, const unsigned* a, unsigned b0, unsigned b1, bool 
 void mfma_16x16x16(float* sums, unsigned long long a, unsigned long long b, bool fp16);
 void yield();
 unsigned now_ms();
+unsigned long long now_host_us();
 unsigned now_cycles();
 
 enum class Scope { block, device, system };

@@ -19,8 +19,10 @@ from kogen.checkpoint.adapter import WEIGHT_FILE
 from kogen.checkpoint.adapter_config import MERGE_IT, AdapterConfig
 from kogen.checkpoint.config import Config, read_config
 from kogen.checkpoint.folders import Folder
+from kogen.checkpoint.quantisation import Quantisation, read_quantisation
 from kogen.checkpoint.shards import INDEX, SINGLE, find_weights, is_inside
-from kogen.errors import CheckpointError
+from kogen.checkpoint.stored import StoredFormat
+from kogen.errors import CheckpointError, KogenError
 from kogen.io.documents import Document, read_json, suggestion
 
 CONFIG_FILE, GENERATION_FILE, MODELOPT_FILE = "config.json", "generation_config.json", "hf_quant_config.json"
@@ -61,6 +63,15 @@ class Checkpoint:
     def generation_file(self) -> Path | None:
         folders = filter(None, (self.adapter, self.base))
         return next((folder.path / GENERATION_FILE for folder in folders if folder.has(GENERATION_FILE)), None)
+
+    def quantisation(self, formats: Sequence[StoredFormat]) -> Quantisation | None:
+        """How its settings say that the weights are stored."""
+        try:
+            return read_quantisation(self.config, self.modelopt, formats)
+        except CheckpointError as error:
+            if self.adapter_config and self.base != self.adapter:
+                raise _unusable_base(self.adapter_config, error) from None
+            raise
 
     def fetch_text(self) -> Path | None:
         """The folder of the tokenizer, whose files are fetched at the first call."""
@@ -175,9 +186,13 @@ def _from_folder(name: str, folder: Folder) -> Checkpoint:
     except CheckpointError as error:
         if base == folder:
             raise
-        # QLoRA names the 4-bit copy on which it was trained.
-        message = f"kogen cannot load this base model; if it is a quantised copy, name the original here. {error}"
-        raise config.file.fault("base_model_name_or_path", message) from None
+        raise _unusable_base(config, error) from None
+
+
+def _unusable_base(config: AdapterConfig, error: CheckpointError) -> KogenError:
+    """QLoRA names the 4-bit copy on which it was trained."""
+    message = f"kogen cannot load this base model; if it is a quantised copy, name the original here. {error}"
+    return config.file.fault("base_model_name_or_path", message)
 
 
 def _whole_model(name: str, folder: Folder) -> Checkpoint:

@@ -14,7 +14,7 @@ from kogen.checkpoint.adapter import WEIGHT_FILE, Adapter, may_change
 from kogen.checkpoint.config import Config, end_tokens, read_config
 from kogen.checkpoint.generation import GenerationConfig, read_generation_config
 from kogen.checkpoint.location import CONFIG_FILE, Checkpoint, locate, weights_passed_over
-from kogen.checkpoint.quantisation import Quantisation, read_quantisation
+from kogen.checkpoint.quantisation import Quantisation
 from kogen.checkpoint.shards import read_entries
 from kogen.checkpoint.stored import Tensors
 from kogen.checkpoint.weights import WeightFiles
@@ -105,7 +105,7 @@ class Source:
     ) -> None:
         quantising.check_request(quantised)
         self.checkpoint = checkpoint = locate(model, SHAPES, weights)
-        self._quantisation = read_quantisation(checkpoint.config, checkpoint.modelopt, FORMATS)
+        self._quantisation = checkpoint.quantisation(FORMATS)
         self._family, self._quantised = str(checkpoint.config.get("model_type")), quantised
         if arch is None and self._family not in FAMILIES:
             arch = otherwise

@@ -14,6 +14,7 @@ from kogen.runtime.cards import find_card
 from kogen.target.loading import DEFAULT_TARGET
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+gc.set_threshold(50_000)  # Importing torch and transformers would otherwise start thousands of collections.
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
 _DEVICES = ["sim", pytest.param("sim-mi300x", marks=pytest.mark.full), pytest.param("gpu", marks=pytest.mark.gpu)]

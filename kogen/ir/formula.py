@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from enum import StrEnum, auto
+from functools import cached_property
 from typing import TYPE_CHECKING, ClassVar, NamedTuple, TypeVar
 
 from kogen.ir.graph import Node, ordered
@@ -123,10 +124,10 @@ class Formula:
     steps: tuple[Step, ...]
     results: tuple[int, ...]
 
-    @property
-    def terms(self) -> list[Term]:
+    @cached_property
+    def terms(self) -> tuple[Term, ...]:
         """The distinct ones, in order."""
-        return list(dict.fromkeys(step.term for step in self.steps))
+        return tuple(dict.fromkeys(step.term for step in self.steps))
 
     def find(self, kind: type[_Term]) -> list[_Term]:
         return [term for term in self.terms if isinstance(term, kind)]
@@ -163,7 +164,7 @@ def terms_of(formulas: Iterable[Formula]) -> list[Term]:
 
 
 def find_terms(formulas: Iterable[Formula], kind: type[_Term]) -> list[_Term]:
-    return [term for term in terms_of(formulas) if isinstance(term, kind)]
+    return list(dict.fromkeys(term for formula in formulas for term in formula.find(kind)))
 
 
 class FormulaBuilder:

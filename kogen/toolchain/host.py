@@ -61,5 +61,6 @@ def compile_simulated(source: str, machine_source: str) -> Binary:
         )
         return build({"kernel.cpp": source.encode(), "machine.o": machine.code}, *options)
 
-    options = ("-O1", "-shared", "-Wl,-Bsymbolic")
+    # -O1 compiles for twice as long and gains little, since most of the time is spent in the machine.
+    options = ("-Og", "-shared", "-Wl,-Bsymbolic")
     return cached((identity, *command, *options, machine_source, source), link)

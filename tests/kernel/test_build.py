@@ -42,7 +42,8 @@ def test_eight_rows_do_not_spill():
 
 
 def test_the_simulator_runs_the_same_source_below_the_prelude():
-    built = kogen.build("llama-3.2-1b", target="h200")
+    """The head filter is left out, since it includes an instruction of its own."""
+    built = render(BuildSpec("llama-3.2-1b", load_target("h200"), knobs={"head_filter": "none"}))
     marker = "// ---- The schedule ----"
     assert kernel.render_kernel(built.schedule, "sim", "").split(marker)[1] == built.source.split(marker)[1]
 

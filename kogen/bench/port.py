@@ -30,6 +30,7 @@ from kogen.bench.reference_model import AS_PUBLISHED, Loading
 from kogen.bench.thresholds import key_name
 from kogen.checkpoint.dequantised import dequantised_tensors
 from kogen.checkpoint.weights import WeightFiles
+from kogen.encodings import QUANTISERS
 from kogen.errors import CheckpointError, ModelError
 from kogen.extras import require_extra
 from kogen.ir.graph import Graph, Node
@@ -78,8 +79,8 @@ def run_meaning(graph: Graph, interpreter: Interpreter) -> Meaning:
 class Transformers:
     """transformers on a model's checkpoint, or the `obstacle` to running it there.
 
-    It gets a quantised checkpoint dequantised, and an adapter through peft. `same_weights` is false then, and with
-    `--weights`, since the kernel rounds those weights otherwise than transformers does in bf16.
+    It gets a quantised checkpoint dequantised, and an adapter through peft. `same_weights` is false then, and if
+    `--weights` quantises, since the kernel rounds those weights otherwise than transformers does in bf16.
     """
 
     def __init__(self, model: Model) -> None:
@@ -108,7 +109,7 @@ class Transformers:
         if converted:
             adapter = checkpoint.adapter.path if checkpoint.adapter else None
             self._loading = Loading(dequantised_tensors(files, graph.weights), adapter, graph.vocabulary)
-        self.same_weights = not (converted or self._model.quantised)
+        self.same_weights = not (converted or self._model.quantised in QUANTISERS)
 
     def run(self, tokens: list[int], choices: Sequence[Taken]) -> Reference | None:
         if self.obstacle:

@@ -15,7 +15,7 @@ from kogen.checkpoint.config import Config
 from kogen.checkpoint.names import FusedTensor, fused, spellings, unfused
 from kogen.checkpoint.shards import FLOATS, INTEGERS, Entry
 from kogen.errors import CheckpointError
-from kogen.ir.encoding import Encoding, QuantisedMatrix
+from kogen.ir.encoding import QuantisedMatrix, ScaledEncoding
 from kogen.ir.weights import Weight
 
 _SCALE_ENDINGS = ("_scale_inv", "_scale", "_weight_scale")  # All multiply, whatever their names say.
@@ -31,7 +31,7 @@ class Stored:
     """
 
     entry: Entry
-    encoding: Encoding | None = None
+    encoding: ScaledEncoding | None = None
     block: tuple[int, int] = (1, 1)
     stacked: bool = False
     first_row: int = 0
@@ -93,7 +93,7 @@ class StoredQuantised(Stored, ABC):
 class Form:
     """A matrix's encoding, and the columns that share a scale in the checkpoint. None means the whole row."""
 
-    encoding: Encoding
+    encoding: ScaledEncoding
     scale_columns: int | None
 
 

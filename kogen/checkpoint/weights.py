@@ -15,7 +15,7 @@ from kogen.checkpoint.adapter import Adapter
 from kogen.checkpoint.merged import Merged
 from kogen.checkpoint.stored import Stored, StoredQuantised, Tensors
 from kogen.errors import CheckpointError
-from kogen.ir.encoding import QuantisedMatrix, Quantiser
+from kogen.ir.encoding import QuantisedMatrix, Quantiser, ScaledEncoding
 from kogen.ir.weights import Weight
 
 _COMPARED_ELEMENTS = 1 << 24
@@ -97,7 +97,7 @@ class WeightFiles:
     def read_quantised_shards(self, weight: Weight, ranks: Iterable[int]) -> Iterator[QuantisedMatrix]:
         """The same for `read_quantised`."""
         stored = self.stored(weight)
-        assert weight.encoding
+        assert isinstance(weight.encoding, ScaledEncoding)
         for shards in _sharing_rows(weight, ranks):
             rows = self._quantised(stored, shards[0]).rows(_repeating_last(shards[0]))
             for shard in shards:

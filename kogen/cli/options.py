@@ -19,7 +19,7 @@ from click.core import ParameterSource
 from kogen.compiler.batching import DEFAULT_DRAFT_TOKENS, SPECULATIONS
 from kogen.compiler.folder_spec import find_build_folder, read_spec
 from kogen.compiler.spec import BuildOptions, BuildSpec
-from kogen.encodings import QUANTISERS
+from kogen.encodings import AT_LOAD
 from kogen.engine.load_options import LoadOptions
 from kogen.ir.geometry import MAX_ROWS
 from kogen.runtime.cards import DEVICES
@@ -54,8 +54,8 @@ target = click.option(
 arch = click.option("--arch", metavar="FILE.py", help="Your own architecture, written in the DSL.")
 weights = click.option(
     "--weights",
-    type=click.Choice(list(QUANTISERS), case_sensitive=False),
-    help="Quantise 16-bit weights at load. [as stored]",
+    type=click.Choice(AT_LOAD, case_sensitive=False),
+    help="Quantise or compress 16-bit weights at load. [as stored]",
 )
 device = click.option("--device", type=click.Choice(DEVICES, case_sensitive=False), default="auto", show_default=True)
 compiling = _all(

@@ -224,7 +224,7 @@ def build(
 
     `tuned=False` ignores the knobs that `kogen tune` found for it. With a batch or speculation, as in `kogen.load`,
     this is the kernel for several tokens a step. With `prefill`, it is the kernels that read prompts.
-    `weights="fp8"` or `"int4"` builds the kernel for weights that `kogen.load` quantises.
+    `weights` builds the kernel for weights that `kogen.load` quantises or compresses.
     """
     spec = BuildSpec.of(
         model,

@@ -15,6 +15,7 @@ from kogen.errors import KogenError, ScheduleError, SpillError
 from kogen.ir.graph import Graph
 from kogen.ir.knobs import KnobSettings, knob_of, read_knobs
 from kogen.ir.schedule import Schedule
+from kogen.models.compressing import where_it_pays
 from kogen.models.quantising import in_16_bits, note_16_bit
 from kogen.models.source import Model
 from kogen.schedule.passes.sharding import shard
@@ -98,15 +99,16 @@ def _plan(spec: BuildSpec, model: Model, draft: Model | None) -> Planned:
     """If the spec allows, knobs that a sweep found for the model go under its own."""
     target, explicit, batch = spec.chosen_target, spec.knobs, spec.batching.plan
     ranks = spec.parallel.ranks(model.graph.model_lanes, target)
-    drafter = draft.graph if draft else None
+    graph = where_it_pays(model.graph, ranks.gpus, note=not batch)
+    drafter = where_it_pays(draft.graph, ranks.gpus, note=False) if draft else None
     if drafter and model.weight_type == "fp16":  # Quantised weights go with bf16 alone.
         drafter = in_16_bits(drafter)
     if not batch:
-        _note_cut_scales(model.graph, ranks.count)
+        _note_cut_scales(graph, ranks.count)
     tuning = find_tuning(model, target, spec.name, explicit) if spec.tuned and ranks.count == 1 else None
 
     def planned(asked: BuildSpec, knobs: KnobSettings) -> Planned:
-        schedule = plan(model.graph, target, model.weight_type, read_knobs(knobs), batch, drafter, ranks)
+        schedule = plan(graph, target, model.weight_type, read_knobs(knobs), batch, drafter, ranks)
         return Planned(asked, model.name, schedule, asked.command(model.name, draft.name if draft else None), knobs)
 
     def untuned() -> Planned:

@@ -17,7 +17,7 @@ from kogen.checkpoint.shards import FLOATS, Entry
 from kogen.checkpoint.stored import Declared, Form, Search, StoredFormat, StoredQuantised, in_layers, require
 from kogen.encodings.mxfp4 import EXPONENT_TYPES, MXFP4_FORM
 from kogen.errors import CheckpointError
-from kogen.ir.encoding import Encoding, QuantisedMatrix, Quantiser, RandomFill, row_runs
+from kogen.ir.encoding import QuantisedMatrix, Quantiser, RandomFill, ScaledEncoding, row_runs
 from kogen.ir.weights import Weight
 from kogen.target.schema import Costs
 
@@ -30,7 +30,7 @@ _MODELOPT_BLOCKS = "FP8_PB_WO"
 _Block = Annotated[list[PositiveInt], Field(min_length=2, max_length=2)]
 
 
-class _E4m3(Encoding):
+class _E4m3(ScaledEncoding):
     """What the two encodings share."""
 
     template = "encodings/fp8.j2"
@@ -40,7 +40,7 @@ class _E4m3(Encoding):
     scale_type = np.dtype(np.float32)
     bytes_per_weight = 1.0  # The scales are too few to count.
 
-    def for_block(self, block: tuple[int, int] | None) -> Encoding:
+    def for_block(self, block: tuple[int, int] | None) -> ScaledEncoding:
         """A model has one kind of FP8, so that its matrices can share tasks. Blocks can hold a row's scale too."""
         return FP8_BLOCKS if block else FP8
 

@@ -12,7 +12,7 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
-from kogen.ir.encoding import Encoding, QuantisedMatrix, Quantiser, RandomFill, row_runs
+from kogen.ir.encoding import QuantisedMatrix, Quantiser, RandomFill, ScaledEncoding, row_runs
 from kogen.target.schema import Costs
 
 LARGEST_CODE, MIDDLE_CODE = 15, 8
@@ -29,7 +29,7 @@ def two_a_byte(codes: NDArray[np.uint8]) -> NDArray[np.uint8]:
     return np.asarray(codes[:, ::2] | codes[:, 1::2] << 4)
 
 
-class Int4(Encoding):
+class Int4(ScaledEncoding):
     """A row's last group may be short."""
 
     template = "encodings/int4.j2"
@@ -66,7 +66,7 @@ class Int4(Encoding):
     def scale_columns(self, columns: int) -> int:
         return self._group
 
-    def for_block(self, block: tuple[int, int] | None) -> Encoding:
+    def for_block(self, block: tuple[int, int] | None) -> ScaledEncoding:
         return self
 
     def dequantise(self, codes: NDArray[np.uint8], scales: NDArray[Any]) -> NDArray[np.float32]:
@@ -125,7 +125,7 @@ INT4 = Int4("int4", 128, quantise_int4)
 INT4_ENCODINGS = (INT4, Int4("int4_g64", 64), Int4("int4_g32", 32))  # The longest groups first.
 
 
-def encoding_for(group_size: int) -> Encoding:
+def encoding_for(group_size: int) -> ScaledEncoding:
     """The one with the longest groups that share a checkpoint's scale. If none fits, the matrix takes 16 bits."""
     fitting = (one for one in INT4_ENCODINGS if group_size == WHOLE_ROW or group_size % one.group_columns == 0)
     return next(fitting, INT4_ENCODINGS[-1])

@@ -14,7 +14,7 @@ from kogen.checkpoint.config import Config
 from kogen.checkpoint.shards import Entry
 from kogen.checkpoint.stored import Declared, Form, Search, StoredFormat, StoredQuantised, in_layers, require
 from kogen.errors import CheckpointError
-from kogen.ir.encoding import Encoding, QuantisedMatrix, RandomFill
+from kogen.ir.encoding import QuantisedMatrix, RandomFill, ScaledEncoding
 from kogen.ir.geometry import QUAD
 from kogen.ir.weights import Weight
 from kogen.target.schema import Costs
@@ -30,7 +30,7 @@ _HALF_PLACES = ((6, 7, 8, 15), (3, 4, 5, 12), (0, 1, 2, 9), (13, 10, 11, 14))
 _PAIR_TYPES = ("I8", "U8")
 
 
-class Mxfp4(Encoding):
+class Mxfp4(ScaledEncoding):
     name = "mxfp4"
     device_type = "Mxfp4"
     template = "encodings/mxfp4.j2"
@@ -45,7 +45,7 @@ class Mxfp4(Encoding):
     def scale_columns(self, columns: int) -> int:
         return _GROUP
 
-    def for_block(self, block: tuple[int, int] | None) -> Encoding:
+    def for_block(self, block: tuple[int, int] | None) -> ScaledEncoding:
         return self
 
     def dequantise(self, codes: NDArray[np.uint8], scales: NDArray[Any]) -> NDArray[np.float32]:

@@ -63,7 +63,8 @@ def load(
     A hub id may end in `@revision`. A LoRA adapter is merged into its base model.
     `device="auto"` takes the GPU if there is one, and otherwise the simulator. `tuned=False` ignores the knobs that
     `kogen tune` found for the model. `tp` shards it over that many GPUs; with `shared_gpu`, they are all played by one.
-    `weights="fp8"` or `"int4"` quantises the 16-bit matrices of its layers as they are loaded.
+    `weights="fp8"` or `"int4"` quantises the 16-bit matrices of its layers as they are loaded, and `"lossless"` holds
+    them exactly in 12.25 bits.
 
     Up to `batch` requests share each pass over the weights. With `speculate` (lookup or mtp) or a `draft` model, a
     pass also checks up to `draft_tokens` guesses. Neither changes a reply. `prefill` reads prompts in large chunks; by

@@ -1,4 +1,4 @@
-"""The protocol of a quantised weight format on the device. kogen/encodings has one file for each."""
+"""The protocols of a weight format on the device. kogen/encodings has one file for each."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from kogen.target.isa import FRAGMENT_ROWS
 from kogen.target.schema import Costs
 
 _CACHED_ELEMENTS = 1 << 16  # Passes over so many stay in the processor's cache.
@@ -31,11 +32,10 @@ class RandomFill:
 
 
 class Encoding(ABC):
-    """A code of a few bits for each element of a matrix, and a scale for each group of a row's columns.
+    """A way to hold a matrix in fewer than 16 bits a weight.
 
-    A scale is all that a group shares. With zero points it is a word that holds both. ir/geometry.py
-    describes the pieces and bundles in which the device holds codes and scales. Nothing here has a default, so a new
-    encoding cannot inherit another's layout or cost by accident.
+    ir/geometry.py describes its pieces and bundles. Nothing here has a default, so a new encoding cannot inherit
+    another's layout or cost by accident.
     """
 
     @property
@@ -46,12 +46,7 @@ class Encoding(ABC):
     @property
     @abstractmethod
     def bits(self) -> int:
-        """Of one code: 4 or 8."""
-
-    @property
-    @abstractmethod
-    def column_multiple(self) -> int:
-        """A matrix whose columns are no multiple of this stays in 16 bits."""
+        """That a piece has for one weight."""
 
     @property
     @abstractmethod
@@ -59,11 +54,80 @@ class Encoding(ABC):
         """Neither a rank's shard nor a checkpoint's scale may start inside such a run of columns."""
 
     @abstractmethod
+    def holds_shards(self, spans: Sequence[tuple[int, int]], columns: int) -> bool:
+        """Whether ranks can hold these `spans` of a matrix's columns, each filled up to `columns` with zeros."""
+
+    @property
+    @abstractmethod
+    def bundle_pieces(self) -> int:
+        """The pieces that follow one header. It must divide 4, the fewest warps of a block."""
+
+    @abstractmethod
+    def header_bytes(self, piece_columns: int) -> int:
+        """What a bundle has before its pieces, such as their scales."""
+
+    # The kernel.
+
+    @property
+    @abstractmethod
+    def device_type(self) -> str:
+        """The C++ type that describes a bundle and decodes it."""
+
+    @property
+    @abstractmethod
+    def template(self) -> str:
+        """The file that defines that type. templates/encodings/codes.j2 lists the macros that it must have."""
+
+    @property
+    @abstractmethod
+    def prefill_type(self) -> str:
+        """The C++ template that brings a step of the weights to prefill's shared memory."""
+
+    @property
+    @abstractmethod
+    def prefill_rows(self) -> int | None:
+        """The most rows of which a block of prefill has registers for a step, if the tiling must heed that."""
+
+    @abstractmethod
+    def decode_cycles(self, costs: Costs) -> float:
+        """What decoding adds to the products of one stage."""
+
+    @property
+    @abstractmethod
+    def bytes_per_weight(self) -> float:
+        """What a step must read for one element, its share of the headers included. Speed is judged by it."""
+
+    @abstractmethod
+    def checked_row_bytes(self, pieces: int, piece_columns: int) -> int:
+        """The bytes of a row on the device, for the checker. Work them out anew, without the members above."""
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Encoding) and self.name == other.name
+
+    def __hash__(self) -> int:
+        return hash(self.name)
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+class ScaledEncoding(Encoding):
+    """A code of 4 or 8 bits for each element of a matrix, and a scale for each group of a row's columns.
+
+    A scale is all that a group shares. With zero points it is a word that holds both.
+    """
+
+    @property
+    @abstractmethod
+    def column_multiple(self) -> int:
+        """A matrix whose columns are no multiple of this stays in 16 bits."""
+
+    @abstractmethod
     def scale_columns(self, columns: int) -> int:
         """How many of a row's `columns` share a scale on the device."""
 
     @abstractmethod
-    def for_block(self, block: tuple[int, int] | None) -> Encoding:
+    def for_block(self, block: tuple[int, int] | None) -> ScaledEncoding:
         """The encoding that holds such weights in a model whose settings give this block of rows and columns."""
 
     @property
@@ -85,11 +149,6 @@ class Encoding(ABC):
     @abstractmethod
     def bit_places(self) -> Sequence[Sequence[int]]:
         """For each column of a 32-bit word, where the bits of its code lie, lowest first."""
-
-    @property
-    @abstractmethod
-    def bundle_pieces(self) -> int:
-        """The pieces that follow one set of scales. It must divide 4, the fewest warps of a block."""
 
     @abstractmethod
     def bundle_groups(self, piece_columns: int) -> int:
@@ -116,39 +175,16 @@ class Encoding(ABC):
     def random_fill(self, deviation: float) -> RandomFill:
         """For random weights of about this standard deviation."""
 
-    # The kernel.
+    # What all of them share.
 
-    @property
-    @abstractmethod
-    def device_type(self) -> str:
-        """The C++ type that describes a bundle and decodes it."""
+    prefill_type = "QuantisedWeights"
+    prefill_rows = None
 
-    @property
-    @abstractmethod
-    def template(self) -> str:
-        """The file that defines that type. templates/encodings/codes.j2 lists the macros that it must have."""
+    def header_bytes(self, piece_columns: int) -> int:
+        return FRAGMENT_ROWS * self.bundle_groups(piece_columns) * self.scale_type.itemsize
 
-    @abstractmethod
-    def decode_cycles(self, costs: Costs) -> float:
-        """What decoding adds to the products of one stage."""
-
-    @property
-    @abstractmethod
-    def bytes_per_weight(self) -> float:
-        """What a step must read for one element, its share of the scales included. Speed is judged by it."""
-
-    @abstractmethod
-    def checked_row_bytes(self, pieces: int, piece_columns: int) -> int:
-        """The bytes of a row on the device, for the checker. Work them out anew, without the members above."""
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Encoding) and self.name == other.name
-
-    def __hash__(self) -> int:
-        return hash(self.name)
-
-    def __repr__(self) -> str:
-        return self.name
+    def holds_shards(self, spans: Sequence[tuple[int, int]], columns: int) -> bool:
+        return all(start % self.group_columns == 0 for start, stop in spans if start < stop)
 
 
 @dataclass(frozen=True)
@@ -158,7 +194,7 @@ class QuantisedMatrix:
     `scales` is [rows, groups], and one serves `group` columns.
     """
 
-    encoding: Encoding
+    encoding: ScaledEncoding
     codes: NDArray[np.uint8]
     scales: NDArray[Any]
     group: int
@@ -174,7 +210,7 @@ class QuantisedMatrix:
     def rows(self, wanted: NDArray[Any] | slice) -> QuantisedMatrix:
         return replace(self, codes=self.codes[wanted], scales=self.scales[wanted])
 
-    def columns(self, span: range, width: int, encoding: Encoding) -> QuantisedMatrix:
+    def columns(self, span: range, width: int, encoding: ScaledEncoding) -> QuantisedMatrix:
         """In the groups of `encoding`, one of which `span` starts, and with weights of zero up to `width`."""
         group, each = encoding.scale_columns(width), 8 // encoding.bits
         scales = self.scales.take(np.arange(span.start, span.start + width, group) // self.group, axis=1, mode="clip")

@@ -2,7 +2,7 @@
 
 A fragment is one tile's rows over as many columns as a warp has lanes: 16 bytes for each lane. A page, the keys and
 values that one warp attends to at a time, has as many positions. Quantised weights come in pieces: the codes of
-the fragments that a warp takes from a stage. A bundle is some scales and the pieces that they serve; a tile's last
+the fragments that a warp takes from a stage. A bundle is a header, such as some scales, and its pieces; a tile's last
 bundle may lack pieces.
 """
 
@@ -36,8 +36,8 @@ def piece_bytes(lanes: int, encoding: Encoding) -> int:
 
 
 def scale_bytes(lanes: int, encoding: Encoding) -> int:
-    """Of a bundle."""
-    return TILE_ROWS * encoding.bundle_groups(QUAD * lanes) * encoding.scale_type.itemsize
+    """Of a bundle, or of whatever else its header has."""
+    return encoding.header_bytes(QUAD * lanes)
 
 
 def tile_bytes(columns: int, lanes: int, encoding: Encoding | None = None) -> int:
@@ -59,9 +59,10 @@ def share_of(count: int, part: int, parts: int) -> range:
     return range(ceil_div(part * count, parts), ceil_div((part + 1) * count, parts))
 
 
-def packing(encoding: Encoding | None) -> int:
-    """How many times a stage's columns one place in the ring holds."""
-    return 8 * ELEMENT_BYTES // encoding.bits if encoding else 1
+def packing(encoding: Encoding | None, long_places: bool = False) -> int:
+    """How many times a stage's columns one place in the ring holds: what fits in 16 bits, or what first fills it."""
+    bits = encoding.bits if encoding else 8 * ELEMENT_BYTES
+    return ceil_div(8 * ELEMENT_BYTES, bits) if long_places else 8 * ELEMENT_BYTES // bits
 
 
 def is_four_bit(encoding: Encoding | None) -> bool:

@@ -75,6 +75,7 @@ class Grid:
     batch_loads: int  # The 16-byte loads that a thread may hold while it waits.
     held_fragments: int  # The same, for fragments of a KV page.
     encodings: tuple[Encoding, ...] = ()  # Of its quantised weights.
+    long_places: bool = False  # Whether the ring's places have grown for an encoding whose bits do not divide 16.
 
     @property
     def quantised(self) -> bool:
@@ -106,7 +107,10 @@ class Grid:
         return max(map(self.encoded_stage_bytes, (None, *self.encodings)))
 
     def encoded_stage_bytes(self, encoding: Encoding | None) -> int:
-        return tile_bytes(packing(encoding) * self.stage_columns, self.lanes, encoding)
+        return tile_bytes(self.packing(encoding) * self.stage_columns, self.lanes, encoding)
+
+    def packing(self, encoding: Encoding | None) -> int:
+        return packing(encoding, self.long_places)
 
     @property
     def operand_stage_bytes(self) -> int:

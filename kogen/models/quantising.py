@@ -11,9 +11,9 @@ from kogen.checkpoint.merged import Merged
 from kogen.checkpoint.quantisation import Quantisation
 from kogen.checkpoint.stored import SCATTERED, Form
 from kogen.checkpoint.weights import WeightFiles
-from kogen.encodings import QUANTISERS
+from kogen.encodings import AT_LOAD, QUANTISERS
 from kogen.errors import RequestError
-from kogen.ir.encoding import Encoding
+from kogen.ir.encoding import ScaledEncoding
 from kogen.ir.graph import Graph, Node, ordered
 from kogen.ir.weights import Weight
 
@@ -23,8 +23,9 @@ _log = logging.getLogger("kogen")
 
 
 def check_request(weights: object) -> None:
-    if weights not in (None, *QUANTISERS):
-        raise RequestError(f"weights must be {_CHOICES}, not {weights!r}; leave it out to run them as they are stored")
+    if weights not in (None, *AT_LOAD):
+        choices = " or ".join(AT_LOAD)
+        raise RequestError(f"weights must be {choices}, not {weights!r}; leave it out to run them as they are stored")
 
 
 def describe(model: str, weights: str | None) -> str:
@@ -35,7 +36,7 @@ def choose_encodings(
     graph: Graph,
     stored: Quantisation | None,
     files: WeightFiles | None,
-    at_load: Encoding | None,
+    at_load: ScaledEncoding | None,
     adapted: Callable[[Weight], bool],
 ) -> Graph:
     """The files say how each matrix is stored. Without them, the settings do, and `adapted` what an adapter changes.

@@ -20,6 +20,7 @@ from kogen.checkpoint.stored import Tensors
 from kogen.checkpoint.weights import WeightFiles
 from kogen.dsl.tracing import Forward, authors_error, trace_with_mtp
 from kogen.encodings import FORMATS, QUANTISERS
+from kogen.encodings.lossless import LOSSLESS
 from kogen.errors import CheckpointError, KogenError, ModelError
 from kogen.io.documents import first_few
 from kogen.ir.graph import Graph
@@ -38,6 +39,7 @@ from kogen.models import (
     qwen3,
     qwen3_moe,
 )
+from kogen.models.compressing import choose_lossless
 from kogen.models.shapes import SHAPES
 
 FAMILIES: dict[str, Forward] = {
@@ -193,9 +195,11 @@ class Source:
         if files:
             fp16 = files.all_fp16(_weights(graphs))
         if stored or quantised or files:
-            at_load = QUANTISERS[quantised] if quantised else None
+            at_load = QUANTISERS.get(quantised or "")
             graphs = [quantising.choose_encodings(graph, stored, files, at_load, self._adapted) for graph in graphs]
             fp16 &= not any(weight.encoding for weight in _weights(graphs))  # MXFP4 and prefill need bf16.
+        if quantised == LOSSLESS.name:
+            graphs = [choose_lossless(graph, files, fp16) for graph in graphs]
         ends = tuple(token for token in named if 0 <= token < graphs[0].vocabulary)
         if files and (beyond := [token for token in named if token >= graphs[0].vocabulary]):
             _log.warning("the end token %d is beyond the vocabulary of %s, so it ends no reply", beyond[0], name)

@@ -236,6 +236,9 @@ _MATRIX = (
     Field("u32 drawn_columns", "The others are zero."),
 )
 FILL = Struct("Fill", "The argument of fill_random.", *_MATRIX, Field("u32 fp16"), Field("float bound"))
+FILL_LOSSLESS = Struct(
+    "FillLossless", "The argument of fill_lossless.", *_MATRIX, Field("u32 base"), Field("float bound")
+)
 FILL_CODES = Struct(
     "FillCodes",
     "The argument of fill_codes.",

@@ -11,7 +11,8 @@ SUPPORT_THREADS = 512
 
 def render_support(prelude: Prelude, target: Target) -> str:
     view = prelude_view(prelude, target, "direct")
-    return fill("core/support.j2", **view, structs=(abi.FILL, abi.FILL_CODES, abi.READ), threads=SUPPORT_THREADS)
+    structs = (abi.FILL, abi.FILL_LOSSLESS, abi.FILL_CODES, abi.READ)
+    return fill("core/support.j2", **view, structs=structs, threads=SUPPORT_THREADS)
 
 
 def render_head_copy(prelude: Prelude, target: Target) -> str:

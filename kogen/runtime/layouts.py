@@ -9,7 +9,8 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
-from kogen.ir.encoding import Encoding, QuantisedMatrix, row_runs
+from kogen.encodings.lossless import Compressed, compress
+from kogen.ir.encoding import QuantisedMatrix, ScaledEncoding, row_runs
 from kogen.ir.geometry import QUAD, TILE_ROWS, ceil_div, piece_bytes, scale_bytes, tile_bytes
 from kogen.target.isa import FragmentLayout
 
@@ -18,14 +19,14 @@ Bytes = NDArray[np.uint8]
 _LANE_COLUMNS = 8
 
 
-def _spread(encoding: Encoding) -> NDArray[np.uint32]:
+def _spread(encoding: ScaledEncoding) -> NDArray[np.uint32]:
     """[column, code]: the bits that a code in that column sets in the kernel's word."""
     codes = np.arange(1 << encoding.bits)
     return np.array([sum((codes >> n & 1) << bit for n, bit in enumerate(bits)) for bits in encoding.bit_places], "u4")
 
 
 @cache
-def _word_tables(encoding: Encoding) -> NDArray[np.uint32] | None:
+def _word_tables(encoding: ScaledEncoding) -> NDArray[np.uint32] | None:
     """For either half of a stored word and each value of it, its bits in the kernel's word. None if they stay put."""
     if [bit for bits in encoding.bit_places for bit in bits] == list(range(32)):
         return None
@@ -39,7 +40,7 @@ def _word_tables(encoding: Encoding) -> NDArray[np.uint32] | None:
 
 class Layout:
     def __init__(self, fragment: FragmentLayout) -> None:
-        self._lanes = fragment.lanes
+        self._fragment, self._lanes = fragment, fragment.lanes
         self._rows, self._parts = np.transpose(fragment.places())
         self._lane_order = cache(self._find_lane_order)
 
@@ -65,14 +66,17 @@ class Layout:
         by_lane = np.ascontiguousarray(tiles).view(np.uint16).reshape(len(tiles), -1, self._lanes, _LANE_COLUMNS)
         return np.asarray(self._from_lanes(by_lane).view(WEIGHT_TYPES[weight_type]))
 
-    def _find_lane_order(self, pieces: int, encoding: Encoding) -> NDArray[np.intp]:
+    def pack_lossless(self, matrix: NDArray[Any]) -> Compressed:
+        return compress(matrix, self._fragment)
+
+    def _find_lane_order(self, pieces: int, encoding: ScaledEncoding) -> NDArray[np.intp]:
         """For each place among a tile's codes, which eight columns lie there, counted row by row."""
         numbers = np.arange(TILE_ROWS * pieces * QUAD * self._lanes // _LANE_COLUMNS)
         parts = numbers.reshape(TILE_ROWS, pieces * QUAD, -1).transpose(1, 0, 2)[:, self._rows, self._parts]
         fragments = 16 // encoding.bits  # In a lane's Words.
         return parts.reshape(-1, fragments, self._lanes).transpose(0, 2, 1).reshape(-1)
 
-    def _bundle_bytes(self, encoding: Encoding) -> int:
+    def _bundle_bytes(self, encoding: ScaledEncoding) -> int:
         return scale_bytes(self._lanes, encoding) + encoding.bundle_pieces * piece_bytes(self._lanes, encoding)
 
     def pack_quantised(self, matrix: QuantisedMatrix) -> Bytes:
@@ -98,12 +102,12 @@ class Layout:
         whole = np.concatenate([laid, codes], axis=2).reshape(tiles, -1)
         return whole[:, : tile_bytes(columns, self._lanes, encoding)]
 
-    def _in_bundles(self, scales: NDArray[Any], encoding: Encoding) -> NDArray[Any]:
+    def _in_bundles(self, scales: NDArray[Any], encoding: ScaledEncoding) -> NDArray[Any]:
         """A view of [rows, groups] in the kernel's order."""
         groups = encoding.bundle_groups(QUAD * self._lanes)
         return encoding.order_scales(scales.reshape(len(scales) // TILE_ROWS, TILE_ROWS, -1, groups).swapaxes(1, 2))
 
-    def unpack_quantised(self, tiles: Bytes, encoding: Encoding) -> QuantisedMatrix:
+    def unpack_quantised(self, tiles: Bytes, encoding: ScaledEncoding) -> QuantisedMatrix:
         size, first, bits = self._bundle_bytes(encoding), scale_bytes(self._lanes, encoding), encoding.bits
         bundles = np.pad(tiles, ((0, 0), (0, -tiles.shape[1] % size))).reshape(len(tiles), -1, size)
         words = bundles[..., first:].copy().view("u4").reshape(len(tiles), -1, self._lanes, 16 // bits, bits // 4)
@@ -119,7 +123,7 @@ class Layout:
         stored = sum(codes[:, n::each] << n * bits for n in range(each))
         return QuantisedMatrix(encoding, np.asarray(stored, np.uint8), encoding.unpack_scales(scales), group)
 
-    def random_codes(self, encoding: Encoding, columns: int, deviation: float) -> dict[str, int]:
+    def random_codes(self, encoding: ScaledEncoding, columns: int, deviation: float) -> dict[str, int]:
         """What `fill_codes` needs for weights of about this standard deviation."""
         spread, fill = _spread(encoding), encoding.random_fill(deviation)
         return {

@@ -12,7 +12,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from kogen.ir.geometry import tile_bytes
+from kogen.encodings import lossless
+from kogen.ir.encoding import ScaledEncoding
+from kogen.ir.geometry import QUAD, tile_bytes
 from kogen.ir.memory import expert_bytes
 from kogen.ir.schedule import Schedule
 from kogen.ir.weights import Weight
@@ -70,7 +72,9 @@ class DeviceWeights:
         """
         device, target = self.device, self.schedule.target
         binary = device.compile(render_support(device.prelude, target), target.architecture)
-        fill, fill_codes = (device.load(binary, name, SUPPORT_THREADS) for name in ("fill_random", "fill_codes"))
+        fill, fill_codes, fill_lossless = (
+            device.load(binary, name, SUPPORT_THREADS) for name in ("fill_random", "fill_codes", "fill_lossless")
+        )
         blocks, damped = _FILL_BLOCKS_PER_SM * device.sms, _damped(self.schedule)
         for placed in placements(self.schedule):
             for number, weight in enumerate(weight.on(self.rank) for weight in placed.weights):
@@ -90,12 +94,16 @@ class DeviceWeights:
                     "columns": weight.columns,
                 }
                 gain = _DAMPING if weight.names in damped else 1
-                if weight.encoding:
+                bound = gain * math.sqrt(3 / weight.all_columns)
+                if isinstance(weight.encoding, ScaledEncoding):
                     deviation = gain / math.sqrt(weight.all_columns)
                     codes = self._layout.random_codes(weight.encoding, weight.columns, deviation)
                     fill_codes.launch(abi.FILL_CODES.native(**matrix, **codes), blocks)
+                elif weight.encoding:
+                    base = lossless.random_base(bound)
+                    fill_lossless.launch(abi.FILL_LOSSLESS.native(**matrix, base=base, bound=bound), blocks)
                 else:
-                    fp16, bound = self.schedule.weight_type == "fp16", gain * math.sqrt(3 / weight.all_columns)
+                    fp16 = self.schedule.weight_type == "fp16"
                     fill.launch(abi.FILL.native(**matrix, fp16=fp16, bound=bound), blocks)
             advance(placed.size)
 
@@ -118,9 +126,25 @@ class DeviceWeights:
             return data.view(np.float32)[: weight.rows]
         size = tile_bytes(weight.columns, self._lanes, weight.encoding)
         tiles = data.reshape(-1, len(placed.weights), size)[:, placed.weights.index(weight)]
-        if weight.encoding:
+        if isinstance(weight.encoding, ScaledEncoding):
             return self._layout.unpack_quantised(tiles, weight.encoding).values()[: weight.rows, : weight.columns]
-        return self._layout.unpack(tiles, self.schedule.weight_type)[: weight.rows, : weight.columns]
+        matrix = self._expand(tiles) if weight.encoding else self._layout.unpack(tiles, self.schedule.weight_type)
+        return matrix[: weight.rows, : weight.columns]
+
+    def place_overflow(self, compressed: lossless.Compressed) -> NDArray[np.uint8]:
+        """Uploads what its pieces have no room for, and gives the tiles that point there."""
+        if not compressed.overflow.size:
+            return compressed.tiles(0)
+        address = self.device.allocate(compressed.overflow.nbytes)
+        self.device.upload(address, compressed.overflow)
+        return compressed.tiles(address - self.address)
+
+    def _expand(self, tiles: NDArray[np.uint8]) -> NDArray[Any]:
+        offsets = lossless.overflow_offsets(tiles, self._lanes)
+        overflow = np.empty((len(offsets), self._lanes, QUAD), np.uint32)
+        for offset, corrections in zip(offsets, overflow, strict=True):
+            self.device.download(self.address + offset, corrections)
+        return lossless.expand(tiles, overflow, self.schedule.target.isa.fragment)
 
 
 def _damped(schedule: Schedule) -> set[tuple[str, ...]]:

@@ -19,6 +19,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kogen.checkpoint.weights import WeightFiles
+from kogen.encodings.lossless import LOSSLESS, Compressed
 from kogen.ir.geometry import TILE_ROWS, tile_bytes
 from kogen.ir.schedule import Schedule
 from kogen.ir.weights import Weight
@@ -50,8 +51,9 @@ def upload_weights(files: WeightFiles, ranks: Sequence[DeviceWeights], advance: 
         else:
             shards = repeat(next(_pack(files, piece, numbers[:1], layout, schedule.weight_type)))
         size = 0
-        for rank, data in zip(ranks, shards, strict=False):
+        for rank, shard in zip(ranks, shards, strict=False):
             with locks[id(rank.device)]:
+                data = shard if isinstance(shard, np.ndarray) else _with_overflow(rank, shard)
                 rank.device.upload(rank.address + piece.offset, data)
             size += data.nbytes
         return size
@@ -70,6 +72,11 @@ def upload_weights(files: WeightFiles, ranks: Sequence[DeviceWeights], advance: 
         pool.shutdown(cancel_futures=True)
 
 
+def _with_overflow(rank: DeviceWeights, matrices: Sequence[Compressed]) -> NDArray[np.uint8]:
+    tiles = [rank.place_overflow(matrix) for matrix in matrices]
+    return np.stack(tiles, axis=1) if len(tiles) > 1 else tiles[0]
+
+
 def _pieces(schedule: Schedule) -> Iterator[_Piece]:
     lanes = schedule.grid.lanes
     for placed in placements(schedule):
@@ -86,8 +93,11 @@ def _pieces(schedule: Schedule) -> Iterator[_Piece]:
 
 def _pack(
     files: WeightFiles, piece: _Piece, ranks: Sequence[int], layout: Layout, weight_type: str
-) -> Iterator[NDArray[Any]]:
-    """The piece as each of `ranks` holds it."""
+) -> Iterator[NDArray[Any] | tuple[Compressed, ...]]:
+    """The piece as each of `ranks` holds it. Lossless matrices still lack the address of their overflow."""
+
+    def compressed(weight: Weight) -> Iterator[Compressed]:
+        return map(layout.pack_lossless, files.read_shards(weight, ranks))
 
     def tiles(weight: Weight) -> Iterator[NDArray[np.uint8]]:
         if weight.encoding:
@@ -96,6 +106,8 @@ def _pack(
 
     if piece.weights[0].role != "matrix":
         return (pack_vector(piece.placed, values) for values in files.read_shards(piece.weights[0], ranks))
+    if piece.weights[0].encoding == LOSSLESS:
+        return zip(*map(compressed, piece.weights), strict=True)
     if len(piece.weights) == 1:
         return tiles(piece.weights[0])
     return (np.stack(matrices, axis=1) for matrices in zip(*map(tiles, piece.weights), strict=True))

@@ -35,7 +35,7 @@ from kogen.schedule.passes.lowering import lower_region
 from kogen.schedule.passes.placement import place
 from kogen.schedule.passes.resources import choose_grid, operand_stages, size_buffers
 from kogen.schedule.passes.sharding import shard
-from kogen.schedule.passes.stream import choose_strategy, plan_stream, ring_bytes
+from kogen.schedule.passes.stream import choose_strategy, plan_stream, ring_bytes, wants_long_places
 from kogen.schedule.passes.task_knobs import require_heeded, require_tasks
 from kogen.target.schema import Target
 
@@ -85,6 +85,7 @@ def _plan(
     grid = choose_grid(work, target, strategy, knobs, ranks.hosted, pacing_tiles, routed)
     encodings = {product.own_weight.encoding for product in products}
     grid = replace(grid, encodings=tuple(sorted(filter(None, encodings), key=str)))
+    grid = replace(grid, long_places=wants_long_places(strategy, grid, target))
     placement = place(grid, target, ranks.hosted)
     memory, count = DeviceMemory(lanes, placement), sum(len(tasks) for _, tasks in (*fused, *drafted))
     recall_bytes = round_up(graph.prologue.result.width * ELEMENT_BYTES, LANE_BYTES)

@@ -10,7 +10,7 @@ import pytest
 
 import kogen
 from kogen.encodings import ENCODINGS
-from kogen.ir.encoding import Encoding, QuantisedMatrix, RandomFill
+from kogen.ir.encoding import Encoding, QuantisedMatrix, RandomFill, ScaledEncoding
 from kogen.ir.geometry import QUAD, TILE_ROWS, tile_bytes
 from kogen.render.sources import macros_of
 from kogen.resources import TEMPLATES
@@ -18,7 +18,7 @@ from kogen.runtime.layouts import Layout
 from kogen.target.isa import GFX942, SM80
 
 
-class ZeroPoints(Encoding):
+class ZeroPoints(ScaledEncoding):
     """Unlike the built-in ones, it has a record for a scale and keeps 4-bit codes in their stored order."""
 
     name = device_type = template = "zero_points"

@@ -59,6 +59,8 @@ BUILDS = (
     Build("qwen3-0.6b", figures=(SPEED, ACCURACY)),
     Build("llama-3.1-8b", figures=(EXPERTS,), weights="fp8"),
     Build("llama-3.1-8b", figures=(EXPERTS,), weights="int4"),
+    *_both_vendors(Build("llama-3.1-8b", figures=(EXPERTS,), weights="lossless")),
+    *_both_vendors(Build(_LLAMA, batching=_PREFILL, weights="lossless")),
     Build("qwen3-30b-a3b", figures=(EXPERTS,)),
     Build("deepseek-v2-lite", figures=(EXPERTS,)),
     *_both_vendors(Build("gpt-oss-20b", figures=(EXPERTS,))),

@@ -94,6 +94,5 @@ def _project(x: Array, matrix: Array, groups: int) -> Array:
 
 def _with_columns(weight: Weight, share: Share) -> Weight:
     """A matrix goes back to 16 bits if its shares cut through a group of its columns."""
-    starts = (start for start, stop in share.spans if start < stop)
-    whole = weight.encoding and all(start % weight.encoding.group_columns == 0 for start in starts)
+    whole = weight.encoding and weight.encoding.holds_shards(share.spans, share.size)
     return replace(weight, column_share=share, encoding=weight.encoding if whole else None)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from math import ceil
 from typing import TYPE_CHECKING
 
-from kogen.ir.geometry import ELEMENT_BYTES, TILE_ROWS, packing
+from kogen.ir.geometry import ELEMENT_BYTES, TILE_ROWS
 from kogen.ir.schedule import Grid, Routine, Schedule, SharedMemory
 from kogen.ops.projection.terms import Reduction
 
@@ -53,7 +53,7 @@ def _size_faults(task: Projection, grid: Grid, shared: SharedMemory) -> Iterator
     ):
         yield "some tiles would meet the operand of another group, or stages in another order than the stream's"
     fewest = 1 if grouped else min(task.group_tiles, max(1, task.tiles // grid.blocks))
-    places = task.matrices and ceil(task.span_stages / packing(task.encoding))
+    places = task.matrices and ceil(task.span_stages / grid.packing(task.encoding))
     if task.held_stages > fewest * task.matrices * places:
         yield "a block would hold stages that are not its first group's, or wait for ones that never come"
     if task.encoding and task.held_stages % places:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, TypeVar
 
 from kogen.ir.formula import Site, Term, find_terms
+from kogen.ir.schedule import Grid
 from kogen.ir.task import Output, View
 from kogen.ir.terms import Kept, Received, VectorLoad
 from kogen.ops.projection.sweep import Sweep
@@ -18,8 +19,8 @@ if TYPE_CHECKING:
 _Term = TypeVar("_Term", bound=Term)
 
 
-def view(task: Projection, name: str, rows: int) -> View:
-    loaded: set[Term] = set()
+def view(task: Projection, name: str, grid: Grid) -> View:
+    rows, loaded = grid.rows, set[Term]()
     # The reductions of the operand's sweep are joined behind the same barrier as the products.
     deferred = task.operand.reductions if task.matrices else ()
     own_sweeps = task.sweeps[:-1] if task.mixes else task.sweeps
@@ -31,6 +32,8 @@ def view(task: Projection, name: str, rows: int) -> View:
         "part_tiles": task.tiles // task.input_groups if task.input_groups > 1 else 0,
         "matrices": task.matrices,
         "held_stages": task.held_stages,
+        "first_chunk_columns": task.matrices
+        and min(task.operand.width, task.operand.chunk_stages * grid.stage_columns),
         "counted": next((value for value in task.values if value.exchange and value.exchange.arrivals), None),
         "encoding": task.encoding,
         "choices": bool(task.route) and not task.mixes,

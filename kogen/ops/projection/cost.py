@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING
 
 from kogen.ir.clock import Clock
 from kogen.ir.formula import find_terms, terms_of
-from kogen.ir.geometry import ceil_div, packing
+from kogen.ir.geometry import ceil_div
+from kogen.ir.schedule import Grid
 from kogen.ir.terms import GatherTerm, RankSum, Received
 
 if TYPE_CHECKING:
@@ -17,7 +18,7 @@ def advance(task: Projection, clock: Clock) -> None:
     costs, tiles = clock.costs, ceil_div(task.shared_tiles(clock.rows), clock.grid.blocks)
     stages, interval, stage_cycles = 0, 0.0, costs.stage_cycles
     if stream := task.stream:
-        places = _ring_places(task)
+        places = _ring_places(task, clock.grid)
         stages = tiles * stream.tile_matrices(clock.rows) * places
         everyones = stream.step_bytes(clock.grid.lanes, clock.rows)
         interval = max(clock.read(everyones / stages), clock.round_trip / clock.schedule.stream.copies_in_flight)
@@ -40,11 +41,11 @@ def advance(task: Projection, clock: Clock) -> None:
     _finish(task, clock, passes=ceil_div(tiles, task.group_tiles) + max(0, len(task.sweeps) - 1))
 
 
-def _ring_places(task: Projection) -> int:
+def _ring_places(task: Projection, grid: Grid) -> int:
     """That one tile of one matrix takes."""
     sweep = task.operand
     chunks = (min(sweep.chunk_stages, sweep.stages - first) for first in range(0, sweep.stages, sweep.chunk_stages))
-    return sum(ceil_div(stages, packing(task.encoding)) for stages in chunks)
+    return sum(ceil_div(stages, grid.packing(task.encoding)) for stages in chunks)
 
 
 def _finish(task: Projection, clock: Clock, passes: int) -> None:

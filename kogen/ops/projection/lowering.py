@@ -9,7 +9,7 @@ from itertools import accumulate
 
 from kogen.ir.encoding import Encoding
 from kogen.ir.formula import Formula, Infix
-from kogen.ir.geometry import QUAD, TILE_ROWS, ceil_div, is_four_bit, packing, round_up, span_stages
+from kogen.ir.geometry import QUAD, TILE_ROWS, ceil_div, is_four_bit, round_up, span_stages
 from kogen.ir.graph import Node
 from kogen.ir.op import Kind, Op
 from kogen.ir.scope import Context, Cut, Scope
@@ -76,7 +76,7 @@ def lower_projection(cuts: Sequence[Cut], scope: Scope) -> Projection:
     route, held = scope.router if weights and weights.first.experts else None, 0
     if weights and not route:
         first_tiles = 1 if groups > 1 else min(group, max(1, tiles // grid.blocks))  # No block that has any has fewer.
-        places = ceil_div(span, packing(encoding))
+        places = ceil_div(span, grid.packing(encoding))
         room = _room_for_stages(sweeps, encoding, scope.context) if knobs.held_stages is None else knobs.held_stages
         held = min(first_tiles * matrices * places, room)
         held -= held % places if encoding else 0
@@ -108,7 +108,8 @@ def _room_for_stages(sweeps: Sequence[Sweep], encoding: Encoding | None, context
     hoisted = _QUANTISED_HOISTED_REGISTERS if grid.quantised else _HOISTED_REGISTERS
     spare -= hoisted * max(0, context.tasks - _FEW_TASKS)
     each = ceil_div(grid.encoded_stage_bytes(encoding), REGISTER_BYTES * grid.consumers)
-    return max(0, min(spare // each, _MAX_HELD_PLACES if encoding else _MAX_HELD_STAGES))
+    places = max(_MAX_HELD_PLACES, _QUANTISED_CHUNK_STAGES // grid.packing(encoding))  # A whole chunk.
+    return max(0, min(spare // each, places if encoding else _MAX_HELD_STAGES))
 
 
 def _label(cut: Cut, scope: Scope, short: bool) -> str:

@@ -45,7 +45,8 @@ def phases(task: Projection, name: str, scope: PrefillScope) -> Iterator[Prefill
         name, writes = scope.names.new(name), scope.buffers_of(task.values)
         yield Sweeps(name, split, reads, writes, task, None, batches, routing=routing)
         return
-    tiling, formulas = choose_tiling(task.name, task.matrices, scope), [output.formula for output in task.outputs]
+    tiling = choose_tiling(task.name, task.matrices, task.encoding, scope, routed=bool(task.route))
+    formulas = [output.formula for output in task.outputs]
     pitch, rows = round_up(task.operand.width, STEP_COLUMNS), round_up(scope.chunk, tiling.tokens)
     operand = scope.buffer(f"{name}_operand", pitch, scope.schedule.weight_type, rows)
     totals: Buffers = {term: scope.buffer(f"{name}_{term.name}", 1, "f32") for term in find_terms(formulas, Reduction)}
@@ -67,7 +68,7 @@ def _mixture(task: Projection, name: str, scope: PrefillScope) -> Iterator[Prefi
 def _product(
     task: Projection, name: str, reads: Buffers, writes: Buffers, operand: Buffer, scope: PrefillScope
 ) -> Product:
-    tiling = choose_tiling(task.name, task.matrices, scope)
+    tiling = choose_tiling(task.name, task.matrices, task.encoding, scope, routed=bool(task.route))
     split = Split(tiling.tokens, groups=sum(map(tiling.strips, task.outputs)))
     routing = _routing_of([output.formula for output in task.outputs], scope)
     if task.route:

@@ -195,7 +195,7 @@ class Projection(Task):
 
     def code(self, name: str, grid: Grid) -> TaskCode:
         libraries = () if self.poll_delay_cycles is None else (_OWN_PAUSE,)
-        return TaskCode("ops/projection/task.j2", code.view(self, name, grid.rows), libraries, early=False)
+        return TaskCode("ops/projection/task.j2", code.view(self, name, grid), libraries, early=False)
 
     def prefill_obstacles(self) -> Iterable[str]:
         return prefill.obstacles(self)

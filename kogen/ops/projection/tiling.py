@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from itertools import product
 
 from kogen.errors import ScheduleError
+from kogen.ir.encoding import Encoding
 from kogen.ir.geometry import ELEMENT_BYTES, LANE_BYTES, ceil_div, round_up
 from kogen.ir.prefill import PREFILL_THREADS, STEP_COLUMNS, WAY_OUT, Split
 from kogen.ir.prefill_scope import PrefillScope
@@ -68,7 +69,7 @@ class Tiling:
         return ceil_div(made_columns(output.value), self.strip_rows)
 
 
-def choose_tiling(name: str, matrices: int, scope: PrefillScope) -> Tiling:
+def choose_tiling(name: str, matrices: int, encoding: Encoding | None, scope: PrefillScope, routed: bool) -> Tiling:
     """The most products for each byte that a block copies, and then for each that a warp reads."""
     target, warps, room = scope.target, scope.warps, scope.target.compute.shared_bytes_per_block
     copied_rows = PREFILL_THREADS * LANE_BYTES // (STEP_COLUMNS * ELEMENT_BYTES)  # When each thread makes one copy.
@@ -81,6 +82,8 @@ def choose_tiling(name: str, matrices: int, scope: PrefillScope) -> Tiling:
     fitting = [
         t for t in tilings if t.shared_bytes <= room and not (t.tokens % copied_rows or t.weight_rows % copied_rows)
     ]
+    if most := encoding and encoding.prefill_rows:  # An expert has too few tokens to make up for that with more.
+        fitting = [t for t in fitting if t.weight_rows <= most and not (routed and t.tokens > most)]
     if not fitting:
         raise ScheduleError(
             f"{name} has {matrices} matrices, and no tile of them fits in {room:,} bytes of shared memory "

@@ -6,13 +6,15 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from kogen.errors import ScheduleError
-from kogen.ir.geometry import LANE_BYTES, QUAD, ceil_div, is_four_bit
+from kogen.ir.geometry import LANE_BYTES, QUAD, ceil_div, is_four_bit, packing
 from kogen.ir.knobs import Knobs
 from kogen.ir.schedule import Grid, Routine, Stream
+from kogen.ir.weight_stream import WeightStream
 from kogen.target.isa import BARRIER_BYTES, Strategy
 from kogen.target.schema import Target
 
 _MAX_RING_STAGES = 64
+_DEEP_RING_STAGES = 12
 _CURSOR_REGISTERS = 40  # What a producer warp needs beside the stage that it holds.
 
 
@@ -20,6 +22,13 @@ def choose_strategy(target: Target, knobs: Knobs) -> Strategy:
     if knobs.stream and knobs.stream not in target.streams:
         raise ScheduleError(f"stream is {knobs.stream}, but {target.name} has only {' and '.join(target.streams)}")
     return knobs.stream or target.streams[0]
+
+
+def wants_long_places(strategy: Strategy, grid: Grid, target: Target) -> bool:
+    """A TMA copy takes its producer as long whatever its size, so short copies cannot keep memory busy."""
+    stages = target.compute.shared_bytes_per_block // grid.encoded_stage_bytes(None)
+    short = any(packing(encoding) < packing(encoding, long_places=True) for encoding in grid.encodings)
+    return short and strategy == "bulk" and stages >= _DEEP_RING_STAGES
 
 
 def ring_bytes(stages: int, grid: Grid) -> int:
@@ -46,9 +55,8 @@ def plan_stream(
     if strategy == "direct":
         return _direct(fixed_bytes, delay, grid, target, knobs)
     sizes = (sum(one.step_bytes(grid.lanes) for one in layer) for layer in streamed)
-    routed = any(one.route for layer in streamed for one in layer)
-    slow = not routed and any(is_four_bit(one.encoding) for layer in streamed for one in layer)
-    return _tma(fixed_bytes, delay, hosted * max(sizes, default=0), routed, slow, grid, target, knobs)
+    every = [one for layer in streamed for one in layer]
+    return _tma(fixed_bytes, delay, hosted * max(sizes, default=0), every, grid, target, knobs)
 
 
 def _ring_stages(fixed: int, room: int, grid: Grid, target: Target, knobs: Knobs) -> int:
@@ -65,10 +73,21 @@ def _ring_stages(fixed: int, room: int, grid: Grid, target: Target, knobs: Knobs
     return ring
 
 
-def _stages_that_fill_memory(grid: Grid, target: Target, prefetched: bool = False) -> int:
+def _copy_bytes(streams: Sequence[WeightStream], grid: Grid) -> float:
+    """Of a typical copy. Experts, narrow matrices and those that stay in 16 bits do not fill a long place."""
+    if not (grid.long_places and streams):
+        return grid.stage_bytes
+    sizes = [
+        (one.step_bytes(grid.lanes), one.tile_bytes(grid.lanes), grid.encoded_stage_bytes(one.encoding))
+        for one in streams
+    ]
+    return sum(step for step, _, _ in sizes) / sum(step / tile * ceil_div(tile, place) for step, tile, place in sizes)
+
+
+def _stages_that_fill_memory(copied: float, grid: Grid, target: Target, prefetched: bool = False) -> int:
     """Fewer blocks than SMs must each keep more in flight."""
     size = (prefetched and target.memory.bytes_in_flight_beside_prefetch) or target.memory.bytes_in_flight_per_sm
-    return max(1, round(size * target.compute.sms / grid.blocks / grid.stage_bytes))
+    return max(1, round(size * target.compute.sms / grid.blocks / copied))
 
 
 def _stages_in_l2(grid: Grid, target: Target) -> int:
@@ -78,12 +97,14 @@ def _stages_in_l2(grid: Grid, target: Target) -> int:
 
 
 def _tma(
-    fixed: int, delay: int, layer_bytes: int, routed: bool, slow: bool, grid: Grid, target: Target, knobs: Knobs
+    fixed: int, delay: int, layer_bytes: int, streams: Sequence[WeightStream], grid: Grid, target: Target, knobs: Knobs
 ) -> Stream:
-    """If the products are `slow`, they leave the ring full however large the layers are."""
+    routed = any(one.route for one in streams)
+    # Slow products leave the ring full however large the layers are.
+    slow = not routed and any(is_four_bit(one.encoding) for one in streams)
     ring = _ring_stages(fixed, target.compute.shared_bytes_per_block, grid, target, knobs)
     in_flight = knobs.copies_in_flight or min(
-        ring, _stages_that_fill_memory(grid, target, layer_bytes <= target.l2.bytes)
+        ring, _stages_that_fill_memory(_copy_bytes(streams, grid), grid, target, layer_bytes <= target.l2.bytes)
     )
     if in_flight > ring:
         raise ScheduleError(f"copies_in_flight is {in_flight}, but the ring has {ring} stages; lower copies_in_flight")
@@ -111,7 +132,7 @@ def _direct(fixed: int, delay: int, grid: Grid, target: Target, knobs: Knobs) ->
             f"the producer warps' registers cannot hold a stage of {grid.stage_bytes:,} bytes; lower warps"
         )
     # At any time one stage is on its way from registers to the ring, and asks nothing of memory.
-    wanted = min(_stages_that_fill_memory(grid, target) + 1, max(1, _stages_in_l2(grid, target)))
+    wanted = min(_stages_that_fill_memory(grid.stage_bytes, grid, target) + 1, max(1, _stages_in_l2(grid, target)))
     in_flight = knobs.copies_in_flight or min(held, wanted)
     if in_flight > held:
         raise ScheduleError(

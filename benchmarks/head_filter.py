@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import statistics
 import time
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from itertools import count
 from typing import Any
 
 import click
-import numpy as np
 
 import kogen
 from benchmarks.lookup import MODEL
@@ -26,7 +26,7 @@ SETTINGS: dict[str, dict[str, Any]] = {
 TASKS = ("Write a story about", "Explain", "Write a Python program about", "List ten facts about", "Write a poem on")
 TOPICS = ("the sea", "prime numbers", "a lost dog", "volcanoes", "the Roman army", "baking bread", "chess", "the moon")
 REPLY_TOKENS = 256
-_COUNTED_STEPS, _COUNTED_REPLIES, _COUNTED_LENGTH = 80, 8, 40
+_COUNTED_EVERY = 64  # Steps, for one whose survivors are counted.
 
 
 def prompt_of(number: int, has_text: bool) -> Any:
@@ -36,30 +36,31 @@ def prompt_of(number: int, has_text: bool) -> Any:
     return [{"role": "user", "content": text}]
 
 
+def survivors_of(engines: Sequence[kogen.Engine], tokens: list[int], settings: dict[str, Any], seed: int) -> int:
+    """In the step after `tokens`. Any other row keeps a lower bound, so they are the logits on which both agree."""
+    for engine in engines:
+        engine.generate(tokens, 1, seed=seed, **settings)
+    logits, bounds = (engine._runner.resident.last_logits() for engine in engines)
+    return int((logits == bounds).sum())
+
+
 def compare(full: kogen.Engine, filtered: kogen.Engine, settings: dict[str, Any], tokens: int, has_text: bool) -> Any:
     """The engines answer the same prompts by turns, until each has made `tokens`."""
-    made, changed, seconds, replies = 0, 0, [0.0, 0.0], []
+    made, changed, seconds, survivors = 0, 0, [0.0, 0.0], list[int]()
     for number in count():
-        prompt, length, sides = prompt_of(number, has_text), min(REPLY_TOKENS, tokens - made), []
+        prompt, length = full._prompts.encode(prompt_of(number, has_text)), min(REPLY_TOKENS, tokens - made)
+        sides = []
         for side, engine in enumerate((full, filtered)):
             engine.generate(prompt, 1)  # So that the timed request only decodes.
             start = time.perf_counter()
             sides.append(engine.generate(prompt, length, seed=number, **settings).token_ids)
             seconds[side] += time.perf_counter() - start
         changed += sides[0] != sides[1]
-        replies.append((prompt, len(sides[0])))
-        if (made := made + max(1, len(sides[0]))) >= tokens:
+        # From the reply's end backwards, the KV cache has all but the last token, so each count takes one step.
+        for known in range(len(sides[0]) - 1, -1, -_COUNTED_EVERY):
+            survivors.append(survivors_of((full, filtered), prompt + sides[0][:known], settings, number))
+        if (made := made + len(sides[0])) >= tokens:
             break
-
-    # A row that did not survive keeps a lower bound, so the survivors are the logits on which both engines agree.
-    survivors, random = [], np.random.default_rng(0)
-    for step in range(min(_COUNTED_STEPS, tokens // 4 + 1)):
-        prompt, length = replies[number := step * min(_COUNTED_REPLIES, len(replies)) // _COUNTED_STEPS]
-        length = int(random.integers(1, max(1, min(length, _COUNTED_LENGTH)) + 1))
-        for engine in (full, filtered):
-            engine.generate(prompt, length, seed=number, **settings)
-        logits, bounds = (engine._runner.resident.last_logits() for engine in (full, filtered))
-        survivors.append(int((logits == bounds).sum()))
 
     figures: dict[str, Any] = {"tokens": made, "changed_replies": changed}
     figures["survivors"] = {"mean": statistics.fmean(survivors), "median": statistics.median(survivors)}
@@ -77,7 +78,7 @@ def compare(full: kogen.Engine, filtered: kogen.Engine, settings: dict[str, Any]
 def main(model: str, tokens: int, device: str) -> None:
     """Decode with and without the head filter, print the figures as JSON, and fail if any token differs.
 
-    The settings beyond greedy and plain sampling get a fifth of --tokens.
+    The settings beyond greedy and plain sampling get a twentieth of --tokens.
     """
 
     def load(choice: str) -> kogen.Engine:
@@ -89,7 +90,7 @@ def main(model: str, tokens: int, device: str) -> None:
             full, filtered = (stack.enter_context(engine) for engine in pool.map(load, ("none", "int8")))
             has_text = full._model.files is not None and full._tokenizer is not None
             for number, (name, settings) in enumerate(SETTINGS.items()):
-                figures[name] = compare(full, filtered, settings, max(1, tokens // (1 if number < 2 else 5)), has_text)
+                figures[name] = compare(full, filtered, settings, max(1, tokens // (1 if number < 2 else 20)), has_text)
             options.print_json({"model": model, "device": full.device, **figures})
     except kogen.KogenError as error:
         raise click.ClickException(str(error)) from None

@@ -14,14 +14,16 @@ if TYPE_CHECKING:
     from kogen.ops.projection.task import Projection
 
 
-def advance(task: Projection, clock: Clock) -> None:
+def advance(task: Projection, clock: Clock, copies: int = 0) -> None:
+    """`copies` are in flight, if the task has its own number of them."""
+    copies = copies or clock.schedule.stream.copies_in_flight
     costs, tiles = clock.costs, ceil_div(task.shared_tiles(clock.rows), clock.grid.blocks)
     stages, interval, stage_cycles = 0, 0.0, costs.stage_cycles
     if stream := task.stream:
         places = _ring_places(task, clock.grid)
         stages = tiles * stream.tile_matrices(clock.rows) * places
         everyones = stream.step_bytes(clock.grid.lanes, clock.rows)
-        interval = max(clock.read(everyones / stages), clock.round_trip / clock.schedule.stream.copies_in_flight)
+        interval = max(clock.read(everyones / stages), clock.round_trip / copies)
         if task.encoding:
             stage_cycles += task.encoding.decode_cycles(costs) * task.operand.stages / places
     if task.route:

@@ -42,12 +42,18 @@ class GivenDot(Term):
 class FilteredHead(Projection):
     """As a projection, it is the full head, which runs where the filter cannot serve.
 
-    The filter takes `group_pairs` tiles of the copy at a time. Blocks tell each other their bounds through `cuts`.
+    The filter takes `group_pairs` tiles of the copy at a time, and holds the first `held_pairs` while it waits for its
+    input. Blocks tell each other their bounds through `cuts`.
     """
 
     filter: HeadFilter
     group_pairs: int
+    held_pairs: int
     cuts: Exchange
+
+    @property
+    def held_copy_stages(self) -> int:
+        return self.held_pairs * self.operand.stages
 
     @property
     def writes(self) -> Writes:
@@ -67,7 +73,8 @@ class FilteredHead(Projection):
 
     def cost(self, clock: Clock, position: int, member: int) -> None:
         """The copy streams as half as many tiles do. Then a few survivors come from memory."""
-        cost.advance(replace(self, tiles=self.filter.pairs, group_tiles=self.group_pairs, held_stages=0), clock)
+        copy = replace(self, tiles=self.filter.pairs, group_tiles=self.group_pairs, held_stages=self.held_copy_stages)
+        cost.advance(copy, clock, clock.schedule.stream.head_copies_in_flight)
         clock.work("arithmetic", 3 * clock.costs.task_cycles)
         clock.until("streaming", clock.now + clock.costs.loaded_read_ns)
 
@@ -89,6 +96,8 @@ class FilteredHead(Projection):
             yield "its filter's copy is made from other weights than the head's"
         if not 0 < 2 * self.group_pairs <= min(shared.dot_tiles, grid.consumers // TILE_ROWS):
             yield "its filter's sums overlap the next buffer, or some rows have no thread"
+        if self.held_pairs > min(self.group_pairs, ceil(max(1, self.tiles // grid.blocks) / 2)):
+            yield "its filter would hold stages that are not its first group's, or wait for ones that never come"
         operand = 2 * ceil(self.operand.width / grid.stage_columns) * grid.stage_columns
         rows = TILE_ROWS * ceil(self.tiles / grid.blocks)
         by_turns = max(operand + 4 * grid.consumers, 2 * rows)
@@ -101,8 +110,10 @@ class FilteredHead(Projection):
         full = super().describe(schedule)
         line = (
             f"filter int8 copy_bytes={self.filter.copy_bytes(schedule.grid.lanes)} group={2 * self.group_pairs} "
-            f"cuts={self.cuts.name} top_k<={self.filter.most_top_k}"
+            f"held={self.held_copy_stages} cuts={self.cuts.name} top_k<={self.filter.most_top_k}"
         )
+        if copies := schedule.stream.head_copies_in_flight:
+            line += f" copies_in_flight={copies}"
         return full._replace(details=[*full.details, line])
 
     def code(self, name: str, grid: Grid) -> TaskCode:
@@ -111,6 +122,7 @@ class FilteredHead(Projection):
         formula = Formula(tuple(steps), output.formula.results)
         own = {
             "group_pairs": self.group_pairs,
+            "held_copy_stages": self.held_copy_stages,
             "cuts": self.cuts,
             "weights": self.weights,
             "of_dot": print_formula(formula, Site.OUTPUT, width=output.value.width, deferred={}),
@@ -128,7 +140,9 @@ def with_filter(head: Projection, scope: Scope) -> FilteredHead:
     copy = HeadFilter(head.weights.base, head.tiles, head.operand.width, most_top_k=grid.consumers // 2)
     cuts = scope.context.memory.exchange("cuts", grid.blocks * QUAD, "b32+tag32", False)
     group = min(ceil_div(head.group_tiles, 2), ceil_div(copy.pairs, _FEWEST_GROUPS * grid.blocks))
-    return FilteredHead(**same, filter=copy, group_pairs=group, cuts=cuts)
+    fewest = ceil_div(max(1, head.tiles // grid.blocks), 2)  # No block that has any pairs has fewer.
+    held = min(head.held_stages // head.operand.stages, group, fewest)
+    return FilteredHead(**same, filter=copy, group_pairs=group, held_pairs=held, cuts=cuts)
 
 
 def _obstacles(head: Projection, grid: Grid) -> Iterator[str]:

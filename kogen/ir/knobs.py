@@ -60,6 +60,7 @@ class Knobs:
     poll_delay_cycles: int | None = _knob(0, 100_000)
     prefetch_gap_cycles: int | None = _knob(1, 100_000)
     held_stages: int | None = _knob(0, 12)
+    taken_together: int | None = _knob(1, 12)
     attention_slices: int | None = _knob(1, 8)
     attention_splits: int | None = _knob(1, 1024)
     head_filter: Literal["auto", "int8", "none"] = field(default="auto", metadata={"choices": ("auto", "int8", "none")})

@@ -84,6 +84,8 @@ def _around(name: str, default: int, workload: Workload) -> list[int]:
         return [default // 2, default * 3 // 4, default - 2, default - 1, default + 1]
     if name == "attention_slices":
         return [1, 2, 4, 8]
+    if name == "taken_together":
+        return [1, default // 2, default * 2]
     if name == "held_stages":
         return [0, default - 2, default - 1, default + 1]
     if name == "poll_delay_cycles":

@@ -26,6 +26,7 @@ def machines(draw, most_blocks):
         "copies_in_flight": st.integers(1, 2 if stream == "bulk" else 4),
         "prefetch_stages": st.integers(0, 9 if stream == "bulk" else 0),
         "held_stages": st.integers(0, 8),
+        "taken_together": st.integers(1, 8),
         "attention_slices": st.integers(1, 8),
         "exchange": st.sampled_from(["tags", "counter"]),
         "held_fragments": st.integers(1, 20),

@@ -72,6 +72,7 @@ MUTANTS = {
     "a reduction left out": (lambda: changed(SOUND, TASKS[QKV].sweeps[0], reductions=()), "sum0 before its sweep"),
     "the workspace too small": (lambda: changed(SOUND, SOUND.shared, workspace_bytes=128), "operand overlaps"),
     "a ring too deep": (lambda: changed(SOUND, SOUND.stream, ring_stages=15), "the ring and the workspace overlap"),
+    "a turn longer than the ring": (lambda: changed(SOUND, SOUND.stream, taken_together=15), "15 stages at once"),
     "too many blocks": (lambda: changed(SOUND, SOUND.grid, blocks=133), "only 132 can be resident"),
     "too many registers": (lambda: changed(SOUND, SOUND.grid, registers=232), "more registers"),
     "too many stages held": (lambda: with_task(OUT, held_stages=3), "wait for ones that never come"),

@@ -53,6 +53,8 @@ def _block_faults(schedule: Schedule) -> Faults:
         yield f"the head's {stream.head_copies_in_flight} copies in flight reuse a stage of the ring"
     elif stream.in_turns and stream.copies_in_flight > min(grid.producer_warps, stream.ring_stages - 1):
         yield "a turn has no producer warp, or a producer warp could miss the end of its last TMA copy"
+    if not 1 <= stream.taken_together <= stream.ring_stages:
+        yield f"a warp waits for {stream.taken_together} stages at once, but the ring has {stream.ring_stages}"
     if shared.total_bytes > compute.shared_bytes_per_block:
         yield f"shared memory: {shared.total_bytes} bytes exceed {compute.shared_bytes_per_block}"
     if stream.ring_stages * grid.stage_bytes + shared.workspace_bytes > shared.total_bytes:

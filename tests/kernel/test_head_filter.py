@@ -185,6 +185,13 @@ def test_other_models(tmp_path, machine, model, load):
 
 
 @pytest.mark.full_on_cpu
+def test_the_head_may_have_more_copies_in_flight_than_the_layers(folder, device):
+    knobs = KNOBS | {"ring_stages": 3, "copies_in_flight": 1, "head_copies_in_flight": 3, "taken_together": 3}
+    with kogen.load(folder, device=device, knobs=knobs) as deep:
+        assert compare(deep, 5).sum() < VOCABULARY / 5
+
+
+@pytest.mark.full_on_cpu
 def test_a_batch_with_drafts_gives_the_same_replies(engine, folder, machine):
     prompts, options = [PROMPT, [7, 8, 7, 8]], {"max_tokens": 6, "temperature": 0.5, "top_k": 9, "seed": 1}
     with kogen.load(folder, knobs=KNOBS, batch=2, speculate="lookup", **machine) as batched:

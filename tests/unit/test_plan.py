@@ -93,7 +93,8 @@ def test_tuned_knobs_apply_as_in_a_build(config, monkeypatch):
 
 
 def test_blocks_share_all_matrices_and_a_kv_head_stays_on_one_xcd(config):
-    schedule = forecast(BuildSpec(config(), load_target("mi300x"), knobs={"attention_slices": 1}), 0, 1).schedule
+    knobs = {"attention_slices": 1, "head_filter": "int8"}
+    schedule = forecast(BuildSpec(config(), load_target("mi300x"), knobs=knobs), 0, 1).schedule
     chip = lay_out(schedule, 600)
     layer = 2048 * (2 * 2048 + 2 * 512 + 3 * 8192)
     assert sum(block.weight_bytes for block in chip.blocks) == 2 * 2 * layer + 4096 * (2048 + 8)  # An int8 head.

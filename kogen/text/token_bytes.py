@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import re
-
-from kogen.text.streaming import Decode
+from collections.abc import Callable
 
 # A byte-level vocabulary writes a printable byte as its Latin-1 character, and the others in order from U+0100.
 _PRINTABLE = [byte for byte in range(256) if chr(byte).isprintable() and byte != ord(" ")]
@@ -12,7 +11,7 @@ _OTHERS = [byte for byte in range(256) if byte not in _PRINTABLE]
 _BYTES = {chr(byte): byte for byte in _PRINTABLE} | {chr(256 + n): byte for n, byte in enumerate(_OTHERS)}
 
 
-def bytes_of(token: int, name: str, decode: Decode) -> bytes:
+def bytes_of(token: int, name: str, decode: Callable[[list[int]], str]) -> bytes:
     """`name` is the token's entry in the vocabulary."""
     alone = decode([token])
     if "\N{REPLACEMENT CHARACTER}" in alone:

@@ -45,7 +45,7 @@ class Tokenizer:
         loader, about = self._load(files)
         self._loader: Process | None = loader
         self.special: dict[str, int] = about["special"]
-        self._token_bytes = {number: content.encode() for content, number in self.special.items()}
+        self._token_bytes: dict[int, bytes] = {number: text.encode() for text, number in self.special.items()}
         self.end_token: int | None = about["end_token"]
         self.templates: dict[str, str] = about["templates"]
         # Decoding runs for every token, so it stays in this process if the tokenizer allows.

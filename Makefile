@@ -26,7 +26,7 @@ test: test-fast rocm
 	$(PARALLEL) -m "not full and not gpu" --ignore tests/unit
 
 test-full: $(VENV)/.installed-dev rocm
-	$(BIN)/pip install --quiet -e ".[ray]"
+	$(BIN)/pip install --quiet -e ".[clients,ray]"
 	$(PARALLEL) -m "not gpu"
 
 # For an NVIDIA or an AMD card. /dev/kfd is AMD's driver. The processes share the card while they compile.

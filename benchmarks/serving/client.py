@@ -30,6 +30,9 @@ class Received:
     token_ids: list[int] = field(default_factory=list)
     finish_reason: str | None = None
     error: str | None = None
+    reasoning: str = ""
+    calls: str = ""  # Their names and arguments, in order.
+    logprobs: list[float | None] = field(default_factory=list)
     events: int = field(default=0, compare=False)
     first_s: float = field(default=0.0, compare=False)
     total_s: float = field(default=0.0, compare=False)
@@ -38,9 +41,14 @@ class Received:
         self.events += 1
         self.error = data["error"]["message"] if "error" in data else None
         for choice in data.get("choices", ()):
-            self.text += choice["text"] if "text" in choice else (choice.get("delta") or choice["message"])["content"]
+            message = choice.get("delta") or choice.get("message") or {"content": choice["text"]}
+            self.text += message["content"] or ""
+            self.reasoning += message.get("reasoning", "")
+            self.calls += "".join(text for call in message.get("tool_calls", ()) for text in call["function"].values())
             self.token_ids += choice.get("token_ids", ())
             self.finish_reason = choice["finish_reason"]
+            if found := choice["logprobs"]:
+                self.logprobs += found.get("token_logprobs", [entry["logprob"] for entry in found.get("content", ())])
 
 
 class Client:

@@ -20,6 +20,27 @@ _ROUNDS = 5  # Memory is read after each. The first warms up.
 _USES = 5  # Of each distinct request, on average.
 _WORDS = "the a moon river why how count write name seven café naïve 東京 story code quickly".split()  # noqa: SIM905
 _IDLE_S = 60.0
+_SCHEMA = {
+    "type": "object",
+    "properties": {
+        "word": {"type": "string", "maxLength": 12},
+        "count": {"type": "integer"},
+        "odd": {"type": "boolean"},
+    },
+    "required": ["word", "count", "odd"],
+    "additionalProperties": False,
+}
+# What agents add to a request. Each form of prompt gets those that the model takes.
+_EXTRAS: dict[str, list[dict[str, Any]]] = {
+    "prompt": [{"logprobs": 2}, {"logprobs": 1, "echo": True}, {"structured_outputs": {"regex": "([a-z]{1,8} )+end"}}],
+    "messages": [
+        {"logprobs": True, "top_logprobs": 3},
+        {"response_format": {"type": "json_schema", "json_schema": {"name": "note", "schema": _SCHEMA}}},
+        {"tools": [{"type": "function", "function": {"name": "note"}}], "tool_choice": "required"},
+    ],
+}
+_EXTRA_FIELDS = {name for listed in _EXTRAS.values() for extra in listed for name in extra}
+_EXTRA_SHARE = 0.4
 
 
 @dataclass(frozen=True)
@@ -36,9 +57,13 @@ def make_cases(client: Client, count: int, vocabulary: int, tokens: int, draw: r
         "text": {"prompt": "a"},
         "chat": {"messages": [{"role": "user", "content": "a"}]},
     }
-    forms = [
-        form for form, body in trials.items() if not client.ask({**body, "model": card["id"], "max_tokens": 1}).error
-    ]
+    short = {"model": card["id"], "max_tokens": 1}
+    forms = [form for form, body in trials.items() if not client.ask(body | short).error]
+    probes = {"prompt": {"prompt": [1]}, "messages": trials["chat"]}
+    extras = {
+        field: [one for one in listed if not client.ask({**probes[field], **one, **short}).error]
+        for field, listed in _EXTRAS.items()
+    }
     while len(cases) < count:
         body = {"model": card["id"], "max_tokens": draw.randint(1, tokens), "return_token_ids": True}
         body |= draw.choice([{"temperature": 0}, {"temperature": 0.9}, {"top_k": 40}, {"top_p": 0.8}])
@@ -53,6 +78,8 @@ def make_cases(client: Client, count: int, vocabulary: int, tokens: int, draw: r
             last = draw.choice(earlier) if form == "turn" and earlier else None
             history = last.body["prompt"] + last.alone.token_ids if last else []
             body["prompt"] = (history + draw.choices(range(vocabulary), k=draw.randint(1, tokens)))[: max(room, 1)]
+        if (usable := extras["messages" if form == "chat" else "prompt"]) and draw.random() < _EXTRA_SHARE:
+            body |= draw.choice(usable)
         alone = client.ask(body)
         if alone.error:
             raise KogenError(f"a request failed alone: {alone.error}")
@@ -69,8 +96,9 @@ def _bad(body: dict[str, Any], vocabulary: int, draw: random.Random) -> tuple[di
         (b"[" * 5000, 400),
         (b" " * (ServerSettings.max_request_bytes + 1), 413),
         ({**body, "model": "another"}, 404),
-        ({**body, "n": 2}, 400),
+        ({**body, "n": 0}, 400),
         ({**body, "temperature": -1}, 400),
+        ({**plain, "structured_outputs": {"regex": "("}}, 400),
         ({**plain, "prompt": []}, 400),
         ({**plain, "prompt": [vocabulary + 10**6], "stream": True}, 400),
         ({**plain, "prompt": [1] * 20000}, 400),
@@ -93,6 +121,8 @@ def _run_one(client: Client, kind: str, case: Case, vocabulary: int, draw: rando
     cut = draw.randint(1, 3) if kind == "cancelled stream" else None
     got = client.ask({**case.body, "stream": kind != "whole"}, cut)
     begins = got.token_ids == alone.token_ids[: len(got.token_ids)] and alone.text.startswith(got.text)
+    if kind != "whole" and alone.finish_reason == "length":  # Only a stream shows the start of a call that is cut.
+        got.calls = alone.calls if got.calls.startswith(alone.calls) else got.calls
     right = got == alone or (got.events == cut and begins and not got.error and not got.finish_reason)
     return None if right else f"{case.body} gave {got}, but alone {alone}"
 
@@ -138,6 +168,7 @@ def soak(port: int, requests: int, clients: int, vocabulary: int, tokens: int, s
         "device": device,
         "requests": dict(Counter(kinds)),
         "distinct": len(cases),
+        "with_agents_options": sum(not case.body.keys().isdisjoint(_EXTRA_FIELDS) for case in cases),
         "clients": clients,
         "seconds": time.perf_counter() - start,
         "wrong": len(wrong),

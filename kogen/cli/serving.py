@@ -109,7 +109,7 @@ def serve(
     load: LoadOptions,
     **given: Any,
 ) -> None:
-    """Serve OpenAI's API and a playground. Up to --batch requests run together."""
+    """Serve OpenAI's and Anthropic's APIs, and a playground. Up to --batch requests run together."""
     if math.isnan(given["grace_s"]):
         raise click.BadParameter("expected a number of seconds, not nan", param_hint="--grace")
     if ray_address is not None and not replicas:

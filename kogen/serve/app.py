@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import time
+from datetime import UTC, datetime
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
@@ -11,8 +11,9 @@ from starlette.exceptions import HTTPException
 from starlette.routing import Route
 
 from kogen.serve import playground
-from kogen.serve.backend import Backend
-from kogen.serve.completions import ENDPOINTS, Completions
+from kogen.serve.apis.endpoints import ENDPOINTS
+from kogen.serve.backend import About, Backend
+from kogen.serve.completions import Completions
 from kogen.serve.guard import Guard
 from kogen.serve.metrics import CONTENT_TYPE, Metrics
 from kogen.serve.refusals import ApiError
@@ -23,8 +24,7 @@ def create_app(backend: Backend, settings: ServerSettings, places: int) -> FastA
     """Up to `places` requests run or wait."""
     about, metrics = backend.about, Metrics()
     completions = Completions(backend, settings, metrics, places)
-    card = {"id": completions.name, "object": "model", "created": int(time.time()), "owned_by": "kogen"}
-    card |= {"max_model_len": about.context, "device": about.device}
+    card = _card(completions.name, about)
 
     app = FastAPI(openapi_url=None, redirect_slashes=False)
     app.state.completions = completions
@@ -34,7 +34,7 @@ def create_app(backend: Backend, settings: ServerSettings, places: int) -> FastA
 
     @app.get("/v1/models")
     async def models() -> dict[str, Any]:
-        return {"object": "list", "data": [card]}
+        return {"object": "list", "data": [card], "has_more": False, "first_id": card["id"], "last_id": card["id"]}
 
     @app.get("/v1/models/{name:path}")
     async def model(name: str) -> dict[str, Any]:
@@ -56,14 +56,31 @@ def create_app(backend: Backend, settings: ServerSettings, places: int) -> FastA
 
     @app.exception_handler(ApiError)
     async def refuse(request: Request, error: ApiError) -> Response:
-        return error.response()
+        return error.response(request.scope["path"])
 
     @app.exception_handler(HTTPException)
     async def refuse_route(request: Request, error: HTTPException) -> Response:
         known = f"POST {', POST '.join(ENDPOINTS)} and GET /v1/models"
         message = f"{request.method} {request.scope['path'][:100]} is not served here; the API is {known}"
-        response = ApiError(message, code="unknown_url", status=error.status_code).response()
+        response = ApiError(message, code="unknown_url", status=error.status_code).response(request.scope["path"])
         response.headers.update(error.headers or {})
         return response
 
     return app
+
+
+def _card(name: str, about: About) -> dict[str, Any]:
+    """The model, with the fields of both OpenAI and Anthropic."""
+    now = datetime.now(UTC).replace(microsecond=0)
+    return {
+        "id": name,
+        "object": "model",
+        "created": int(now.timestamp()),
+        "owned_by": "kogen",
+        "type": "model",
+        "created_at": now.isoformat(),
+        "display_name": name,
+        "lifecycle": "active",
+        "max_model_len": about.context,
+        "device": about.device,
+    }

@@ -3,53 +3,54 @@
 from __future__ import annotations
 
 from collections.abc import AsyncGenerator, Sequence
-from dataclasses import dataclass, field
-from typing import Any, Literal, Protocol
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any, Protocol
 
+from kogen.engine.logprobs import TokenLogprob
+from kogen.engine.replies import FinishReason
 from kogen.engine.reuse import CacheScope
-
-
-@dataclass(frozen=True)
-class Chat:
-    """As a chat template takes them. `variables` are further ones for the template."""
-
-    messages: list[dict[str, Any]]
-    tools: list[dict[str, Any]] = field(default_factory=list)
-    variables: dict[str, Any] = field(default_factory=dict)
-    one_call: bool = False
+from kogen.grammar.constraints import Constraint, ToolRule
+from kogen.text.chats import Conversation
+from kogen.text.deltas import Delta
 
 
 @dataclass(frozen=True)
 class Ask:
-    """One request. Without `max_tokens` the reply may fill the context."""
+    """One reply that is asked for, through any of the APIs. Without `max_tokens` it may fill the context."""
 
-    prompt: str | list[int] | Chat
+    prompt: str | list[int] | Conversation
     max_tokens: int | None = None
+    _: KW_ONLY
     sampling: dict[str, Any] = field(default_factory=dict)  # The `SamplingOptions` that it sets.
     stop: Sequence[str] = ()
     ignore_eos: bool = False
-    cache_scope: CacheScope = field(default_factory=CacheScope, kw_only=True)
-    body_bytes: int = field(default=0, kw_only=True)  # The smaller a request, the sooner its prompt is encoded.
-
-
-@dataclass(frozen=True)
-class ToolCall:
-    """`arguments` is a JSON object, as text."""
-
-    name: str
-    arguments: str
+    constraint: Constraint | None = None
+    tool_rule: ToolRule | None = None
+    echo: bool = False
+    cache_scope: CacheScope = field(default_factory=CacheScope)
+    prompt_field: str = "prompt"  # What its API calls the prompt, for errors.
+    body_bytes: int = 0  # The smaller a request, the sooner its prompt is encoded.
 
 
 @dataclass(frozen=True)
 class Update:
-    """What a reply has gained. The last has the `finish_reason`, and any `calls`."""
+    """What a reply has gained. The first has the `echo` of its prompt, and the last has the `finish_reason`.
 
-    text: str
+    A chat's `logprobs` leave out its reasoning and the token that ends it. `choice` numbers a request's `Ask`s.
+    """
+
+    deltas: Sequence[Delta]
     token_ids: list[int]
     prompt_tokens: int
     cached_tokens: int
-    finish_reason: Literal["stop", "length", "tool_calls"] | None = None
-    calls: Sequence[ToolCall] = ()
+    finish_reason: FinishReason | None = None
+    _: KW_ONLY
+    stop_string: str | None = None
+    reasoning_tokens: int = 0
+    logprobs: Sequence[TokenLogprob] = ()
+    prompt_logprobs: Sequence[TokenLogprob] = ()
+    echo: str = ""
+    choice: int = 0
 
 
 @dataclass(frozen=True)
@@ -78,6 +79,9 @@ class Backend(Protocol):
 
     def reply(self, ask: Ask) -> AsyncGenerator[Update, None]:
         """Raises `ApiError`. Closing it, or cancelling its reader, cancels the request."""
+
+    async def count(self, asks: Sequence[Ask]) -> list[int]:
+        """The tokens of each prompt, even of one that is longer than the context. Raises `ApiError`."""
 
     async def health(self) -> Health: ...
 

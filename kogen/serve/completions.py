@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import asyncio
+import json
 import time
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from contextlib import aclosing, suppress
 from dataclasses import replace
 from typing import Any
@@ -13,16 +14,17 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
 
-from kogen.serve.answers import Answer, event
+from kogen.serve.apis.endpoints import ENDPOINTS
+from kogen.serve.apis.messages import CountTokens
+from kogen.serve.apis.request import ApiRequest
 from kogen.serve.backend import Ask, Backend
 from kogen.serve.bodies import Bodies
 from kogen.serve.connections import Connection
+from kogen.serve.merging import merged_replies
 from kogen.serve.metrics import Metrics
 from kogen.serve.refusals import ApiError, refusal_for, shutting_down
-from kogen.serve.schema import ChatCompletion, Completion, TextCompletion, cache_scope
 from kogen.serve.settings import ServerSettings
 
-ENDPOINTS: dict[str, type[Completion]] = {"/v1/chat/completions": ChatCompletion, "/v1/completions": TextCompletion}
 _DISCONNECTED = 499
 SEND_S = 60.0  # A client that takes nothing for this long is dropped.
 _FEWEST_BODIES = 8
@@ -40,6 +42,7 @@ class _Client:
         self.request, self._send = Request(scope, receive), send
         self.connection: Connection = scope["state"]["connection"]
         self._streaming, self._unsent = False, bytearray()
+        self.failure: Callable[[ApiError], bytes] | None = None  # How an error ends the stream, once there is one.
 
     async def send(self, message: Message) -> None:
         try:
@@ -69,7 +72,10 @@ class _Client:
 
     async def refuse(self, error: ApiError) -> None:
         with suppress(ClientDisconnect):
-            await (self.stream(event(error.body()), True) if self._streaming else self.respond(error.response()))
+            if self._streaming and self.failure:
+                await self.stream(self.failure(error), last=True)
+            else:
+                await self.respond(error.response(self.request.scope["path"]))
 
     async def left(self) -> None:
         while (await self.request.receive())["type"] != "http.disconnect":
@@ -77,7 +83,7 @@ class _Client:
 
 
 class Completions:
-    """The ASGI app of both endpoints. A request takes a place in the queue only once it is whole and valid."""
+    """The ASGI app of all endpoints. A request takes one place in the queue, and only once it is whole and valid."""
 
     def __init__(self, backend: Backend, settings: ServerSettings, metrics: Metrics, places: int) -> None:
         self._backend, self._metrics = backend, metrics
@@ -118,18 +124,19 @@ class Completions:
     async def _admit(self, client: _Client) -> None:
         request, arrival = client.request, time.perf_counter()
 
-        def validate(body: dict[str, Any], size: int) -> tuple[Completion, Ask]:
+        def validate(body: dict[str, Any], size: int) -> tuple[ApiRequest, list[Ask]]:
             asked = ENDPOINTS[request.scope["path"]].read(body)
             self.check_model(asked.model)
-            return asked, replace(asked.ask(), cache_scope=cache_scope(body, request.state.key), body_bytes=size)
+            scope = asked.cache_scope(body, request.state.key)
+            return asked, [replace(ask, cache_scope=scope, body_bytes=size) for ask in asked.asks()]
 
         self._check_room()  # This one only saves reading the body.
-        asked, ask = await self.bodies.read(request, validate)
+        asked, asks = await self.bodies.read(request, validate)
         self._check_room()
         self._taken += 1
         try:
             with client.connection.in_queue():
-                last = await self._unless_ended(self._answer(asked, ask, client, arrival), client)
+                last = await self._unless_ended(self._answer(asked, asks, client, arrival), client)
         finally:
             self._taken -= 1
         await (client.stream(last, True) if asked.stream else client.respond(_json(last)))
@@ -147,22 +154,27 @@ class Completions:
             raise ClientDisconnect if left in done else shutting_down()
         return work.result()
 
-    async def _answer(self, asked: Completion, ask: Ask, client: _Client, arrival: float) -> bytes:
+    async def _answer(self, asked: ApiRequest, asks: list[Ask], client: _Client, arrival: float) -> bytes:
         """Returns the last bytes unsent: a client that has them may ask again at once, and must find its place free."""
-        metrics, chat = self._metrics, isinstance(asked, ChatCompletion)
-        shows_ids = asked.return_token_ids or not self._backend.about.has_tokenizer
-        answer = Answer(self.name, chat, shows_ids, bool(asked.stream_options and asked.stream_options.include_usage))
-        updates = []
-        async with aclosing(self._backend.reply(ask)) as reply:
+        metrics = self._metrics
+        if isinstance(asked, CountTokens):
+            with metrics.waiting.track_inprogress():
+                return json.dumps({"input_tokens": sum(await self._backend.count(asks))}).encode()
+        answer = asked.answer(self.name, self._backend.about)
+        client.failure = answer.failure
+        updates, begun, unfinished = [], set[int](), len(asks)
+        async with aclosing(merged_replies(self._backend, asks)) as reply:
             with metrics.waiting.track_inprogress():
                 update = await anext(reply)
             metrics.first_token.observe(time.perf_counter() - arrival)
-            metrics.prompt_tokens.inc(update.prompt_tokens)
-            metrics.cached_tokens.inc(update.cached_tokens)
             with metrics.running.track_inprogress():
                 while True:
+                    if update.choice not in begun:
+                        begun.add(update.choice)
+                        metrics.prompt_tokens.inc(update.prompt_tokens)
+                        metrics.cached_tokens.inc(update.cached_tokens)
                     metrics.completion_tokens.inc(len(update.token_ids))
-                    if update.finish_reason:
+                    if update.finish_reason and not (unfinished := unfinished - 1):
                         break
                     if not asked.stream:
                         updates.append(update)
@@ -170,7 +182,7 @@ class Completions:
                         await client.stream(events, last=False)
                     update = await anext(reply)
         metrics.duration.observe(time.perf_counter() - arrival)
-        return answer.events(update) if asked.stream else answer.whole([*updates, update])
+        return answer.events(update) if asked.stream else json.dumps(answer.whole([*updates, update])).encode()
 
 
 def _json(body: bytes) -> Response:

@@ -8,6 +8,7 @@ from kogen.engine.driver import Driver
 from kogen.engine.jobs import Job
 from kogen.engine.runner import Runner
 from kogen.errors import KogenError, RequestError
+from kogen.grammar.constraints import GrammarError
 from kogen.runtime.launcher import Sampling
 from kogen.serve.refusals import ApiError, shutting_down
 
@@ -47,7 +48,7 @@ class ServingDriver(Driver):
         if self._closing:
             return shutting_down()
         if isinstance(error, RequestError):  # The device is not to blame.
-            return ApiError(str(error))
+            return ApiError(str(error), error.where if isinstance(error, GrammarError) else None)
         known = isinstance(error, KogenError)
         fault = str(error) if known else f"the engine failed: {error!r}"
         if fault != self.fault:

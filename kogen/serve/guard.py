@@ -5,12 +5,13 @@ from __future__ import annotations
 import hashlib
 import hmac
 import ipaddress
+import itertools
 import re
 
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from kogen.serve.completions import ENDPOINTS
+from kogen.serve.apis.endpoints import ENDPOINTS
 from kogen.serve.metrics import Metrics
 from kogen.serve.playground import FILES
 from kogen.serve.refusals import ApiError
@@ -38,20 +39,22 @@ class Guard:
         refusal = self._refusal(scope["path"], headers, key)
         if refusal and scope["path"] in ENDPOINTS:
             self._metrics.requests.labels(scope["path"], refusal.status).inc()
-        await (refusal.response() if refusal else self._app)(scope, receive, send)
+        await (refusal.response(scope["path"]) if refusal else self._app)(scope, receive, send)
 
     def _key_number(self, headers: Headers) -> int:
         """Which key the request has, counting from 1; or 0."""
         scheme, _, given = headers.get("authorization", "").partition(" ")
-        digest = _digest(given.strip())
-        matches = [number for number, key in enumerate(self._keys, 1) if hmac.compare_digest(digest, key)]
-        return matches[0] if matches and scheme.lower() == "bearer" else 0
+        sent = [given.strip()] if scheme.lower() == "bearer" else []
+        sent += headers.getlist("x-api-key")[:1]
+        pairs = itertools.product(map(_digest, sent), enumerate(self._keys, 1))
+        matches = [number for digest, (number, key) in pairs if hmac.compare_digest(digest, key)]
+        return matches[0] if matches else 0
 
     def _refusal(self, path: str, headers: Headers, key: int) -> ApiError | None:
         if self._keys:
             if key or path in _OPEN:
                 return None
-            message = "the API key is missing or wrong; send `Authorization: Bearer KEY`"
+            message = "the API key is missing or wrong; send `Authorization: Bearer KEY` or `x-api-key: KEY`"
             return ApiError(message, code="invalid_api_key", status=401)
         host, origin = headers.get("host", "localhost").lower(), headers.get("origin")
         if not self._knows(host):

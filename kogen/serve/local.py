@@ -3,26 +3,29 @@
 from __future__ import annotations
 
 import asyncio
-import json
-from collections.abc import AsyncGenerator
+import math
+from collections.abc import AsyncGenerator, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import Self
+from itertools import groupby
+from typing import Self, cast
 
 from kogen.compiler.spec import BuildSpec
 from kogen.engine.jobs import Job
 from kogen.engine.load_options import LoadOptions
 from kogen.engine.loading import open_runner
-from kogen.engine.replies import Piece, Reply, Writer
+from kogen.engine.replies import Piece, Writer
 from kogen.engine.reuse import ChatTurn, PlainTurn, Turn, TurnReply, shortest_reply
 from kogen.engine.runner import Runner
 from kogen.engine.tickets import Ticket
 from kogen.errors import DeviceError
 from kogen.models.source import Model
-from kogen.serve.backend import About, Ask, Chat, Health, ToolCall, Update
+from kogen.serve.backend import About, Ask, Health, Update
 from kogen.serve.driver import ServingDriver
 from kogen.serve.prompts import Prompts
 from kogen.serve.workers import Workers
+from kogen.text.chats import Conversation
+from kogen.text.deltas import CallArguments, Delta, Reasoning, Text
 from kogen.text.tokenizer import Tokenizer
 
 # An event costs both ends far more than a token does. So after the first, tokens gather for this long.
@@ -49,26 +52,25 @@ class LocalBackend:
             raise
 
     async def reply(self, ask: Ask) -> AsyncGenerator[Update, None]:
-        writer = await self._preparing.run(ask.body_bytes, lambda: self._prepare(ask))
+        writer, echo = await self._preparing.run(ask.body_bytes, lambda: self._prepare(ask))
         ticket, job, gather_s, finish = Ticket(writer), writer.job, 0.0, None
         written = list[Piece]()
         self._driver.submit(ticket)
         try:
             while not finish:
                 pieces = await ticket.take(gather_s)
-                text, finish, gather_s = "".join(pieces), pieces[-1].finish_reason, self._gather_s
-                tokens = [piece.token_ids[0] for piece in pieces]
-                update = Update(text, tokens, job.prompt_length, job.reused, finish)
+                update = _update(ask, job, pieces, "" if written else echo)
+                finish, gather_s = update.finish_reason, self._gather_s
                 written += pieces
-                if finish and (made := Reply.of(written).tool_calls):
-                    calls = [ToolCall(call.name, json.dumps(call.arguments, ensure_ascii=False)) for call in made]
-                    update = replace(update, calls=calls, finish_reason="tool_calls" if finish == "stop" else finish)
                 if finish and job.turn:
                     job.turn.reply = _turn_reply(ask, job, written)
                 yield update
         finally:
             if not finish:
                 self._driver.cancel(ticket)
+
+    async def count(self, asks: Sequence[Ask]) -> list[int]:
+        return await self._preparing.run(asks[0].body_bytes, lambda: [self._prompts.count(ask) for ask in asks])
 
     async def health(self) -> Health:
         fault, free = self._driver.fault, None
@@ -82,15 +84,46 @@ class LocalBackend:
         self._preparing.close()
         self._prompts.close()
 
-    def _prepare(self, ask: Ask) -> Writer:
+    def _prepare(self, ask: Ask) -> tuple[Writer, str]:
         writer = self._prompts.prepare(ask)
         writer.job.turn = _turn(ask, writer.job)
-        return writer
+        return writer, self._prompts.text_of(ask.prompt) if ask.echo else ""
+
+
+def _update(ask: Ask, job: Job, pieces: list[Piece], echo: str) -> Update:
+    logprobs = []
+    if job.sampling.logprobs is not None:
+        logprobs = [entry for piece in pieces if not piece.in_reasoning for entry in piece.logprobs or ()]
+        if isinstance(ask.prompt, Conversation):
+            logprobs = [entry for entry in logprobs if entry.token_id not in job.stop_tokens]
+    return Update(
+        _joined([delta for piece in pieces for delta in piece.deltas]),
+        [token for piece in pieces for token in piece.token_ids],
+        job.prompt_length,
+        job.reused,
+        pieces[-1].finish_reason,
+        stop_string=pieces[-1].stop_string,
+        reasoning_tokens=sum([piece.in_reasoning for piece in pieces]),
+        logprobs=logprobs,
+        prompt_logprobs=pieces[0].prompt_logprobs or (),
+        echo=echo,
+    )
+
+
+def _joined(deltas: list[Delta]) -> list[Delta]:
+    """Each run of text becomes one delta, and so one event."""
+    joined: list[Delta] = []
+    for kind, run in groupby(deltas, type):
+        if kind is Text or kind is Reasoning or kind is CallArguments:
+            joined.append(kind("".join([cast(Text, delta).text for delta in run])))
+        else:
+            joined += run
+    return joined
 
 
 def _turn(ask: Ask, job: Job) -> Turn:
     prompt = ask.prompt
-    if isinstance(prompt, Chat):
+    if isinstance(prompt, Conversation):
         # A switch such as `enable_thinking` holds no text to guess, and may change between turns.
         variables = {name: value for name, value in prompt.variables.items() if not isinstance(value, bool)}
         return ChatTurn(ask.cache_scope, job.tokens, prompt.messages, [prompt.tools, variables])
@@ -98,14 +131,15 @@ def _turn(ask: Ask, job: Job) -> Turn:
 
 
 def _turn_reply(ask: Ask, job: Job, pieces: list[Piece]) -> TurnReply:
-    """A client that repeats the answer has not shown that it knows the reasoning or the calls."""
-    reply = Reply.of(pieces)
-    tokens = [piece.token_ids[0] for piece in pieces]
-    end_token = tokens.pop() if tokens[-1] in job.end_tokens else None
+    """Whoever knows only the text of a reply that also has reasoning or calls must not be able to probe those."""
+    tokens = [token for piece in pieces for token in piece.token_ids]
+    end_token = tokens.pop() if tokens and tokens[-1] in job.end_tokens else None
+    only_text = all(type(delta) is Text for piece in pieces for delta in piece.deltas)
+    greedy = job.sampling.temperature == 0
     return TurnReply(
         tokens=tokens,
         end_token=end_token,
-        text="" if reply.reasoning or reply.tool_calls else reply.text.strip(),
+        text="".join(pieces).strip() if only_text else "",
         text_tokens=sum(bool(piece.strip()) for piece in pieces),
-        shortest=shortest_reply(ask.sampling, greedy=job.sampling.temperature == 0),
+        shortest=math.inf if job.grammar else shortest_reply(ask.sampling, greedy),  # A grammar can dictate a reply.
     )

@@ -9,7 +9,7 @@ import re
 import secrets
 import threading
 import time
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable, Sequence
 from contextlib import aclosing, suppress
 from dataclasses import replace
 from itertools import takewhile
@@ -24,10 +24,11 @@ from ray.serve.exceptions import RayServeException
 from kogen.compiler.spec import BuildSpec
 from kogen.engine.load_options import LoadOptions
 from kogen.errors import DeviceError, KogenError
-from kogen.serve.backend import About, Ask, Chat, Health, Update
+from kogen.serve.backend import About, Ask, Health, Update
 from kogen.serve.cluster import bind_replica_to_node, keep_replica_to
 from kogen.serve.local import LocalBackend
 from kogen.serve.refusals import ApiError, refusal_for
+from kogen.text.chats import Conversation
 
 _GATHER_S = 0.02  # An update costs more through Ray.
 _WATCH_S, _SILENCE_S = 0.5, 30.0
@@ -54,6 +55,12 @@ class Replica:
                 async for update in updates:
                     yield update
         except Exception as cause:  # Raised, it would be taken for the loss of the replica.
+            yield refusal_for(cause)
+
+    async def count(self, asks: Sequence[Ask]) -> AsyncGenerator[list[int] | ApiError, None]:
+        try:
+            yield await self._backend.count(asks)
+        except Exception as cause:
             yield refusal_for(cause)
 
     async def check_health(self) -> None:
@@ -104,25 +111,12 @@ class ReplicaBackend:
         self._watcher = threading.Thread(target=self._watch, name="kogen-replicas", daemon=True)
         self._watcher.start()
 
-    async def reply(self, ask: Ask) -> AsyncGenerator[Update, None]:
-        handle, begun = self._handle.options(method_name="reply", stream=True, session_id=_session(ask)), False
-        async with self._slots:
-            for _ in range(_TRIES):
-                updates = handle.remote(ask)
-                try:
-                    while True:
-                        update = await self._next(updates)
-                        begun = True
-                        yield update
-                        if update.finish_reason:
-                            return
-                except (RayError, RayServeException) as error:
-                    _log.warning("a request lost its replica: %s", type(error).__name__)
-                    if begun:
-                        break
-                finally:
-                    updates.cancel()
-        raise ApiError("the replica that had this request was lost; send it again", code="replica_lost", status=503)
+    def reply(self, ask: Ask) -> AsyncGenerator[Update, None]:
+        return self._call("reply", ask, _session(ask), lambda update: update.finish_reason is not None)
+
+    async def count(self, asks: Sequence[Ask]) -> list[int]:
+        async with aclosing(self._call("count", asks, _session(asks[0]), lambda counts: True)) as results:
+            return list(await anext(results))
 
     async def health(self) -> Health:
         if time.monotonic() - self._heard_at > _SILENCE_S:
@@ -135,9 +129,31 @@ class ReplicaBackend:
         self._watcher.join(_SILENCE_S)
         self._delete()
 
-    async def _next(self, updates: Any) -> Update:
+    async def _call(
+        self, method: str, argument: Any, session: str, is_last: Callable[[Any], bool]
+    ) -> AsyncGenerator[Any, None]:
+        handle, begun = self._handle.options(method_name=method, stream=True, session_id=session), False
+        async with self._slots:
+            for _ in range(_TRIES):
+                results = handle.remote(argument)
+                try:
+                    while True:
+                        result = await self._next(results)
+                        begun = True
+                        yield result
+                        if is_last(result):
+                            return
+                except (RayError, RayServeException) as error:
+                    _log.warning("a request lost its replica: %s", type(error).__name__)
+                    if begun:
+                        break
+                finally:
+                    results.cancel()
+        raise ApiError("the replica that had this request was lost; send it again", code="replica_lost", status=503)
+
+    async def _next(self, results: Any) -> Any:
         """Serve would wait without end for a replica to appear."""
-        coming = asyncio.ensure_future(anext(updates))
+        coming = asyncio.ensure_future(anext(results))
         coming.add_done_callback(lambda done: done.cancelled() or done.exception())  # Serve makes a cancel an error.
         try:
             while not (await asyncio.wait([coming], timeout=_WATCH_S))[0]:
@@ -145,10 +161,9 @@ class ReplicaBackend:
                     raise ApiError(f"no replica is ready: {health.error}", code="no_replica", status=503)
         finally:
             coming.cancel()
-        update: Update | ApiError = coming.result()
-        if isinstance(update, ApiError):
-            raise update
-        return update
+        if isinstance(result := coming.result(), ApiError):
+            raise result
+        return result
 
     def _watch(self) -> None:
         while not self._closing.wait(_WATCH_S):
@@ -192,7 +207,7 @@ def _session(ask: Ask) -> str:
     """The same for all turns of a conversation. It depends on this request alone, so it tells nothing of others."""
     prompt = ask.prompt
     opening: object
-    if isinstance(prompt, Chat):
+    if isinstance(prompt, Conversation):
         opening = list(takewhile(lambda message: message["role"] != "assistant", prompt.messages))
     else:
         opening = prompt[: _OPENING * (4 if isinstance(prompt, str) else 1)]

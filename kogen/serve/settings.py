@@ -14,6 +14,6 @@ class ServerSettings:
     name: str | None = None
     api_keys: tuple[str, ...] = field(default=(), repr=False)
     allowed_hosts: tuple[str, ...] = ()
-    queue: int = 64
+    queue: int = 256
     max_request_bytes: int = 2 << 20
     grace_s: float = 10.0

@@ -18,7 +18,9 @@ _KILL_AFTER_S = 0.15
 
 
 class PromptTooLong(RequestError):
-    """The prompt leaves no room for a reply."""
+    """The prompt leaves no room for a reply. `count` gives its tokens, in words if it was not encoded whole."""
+
+    count: str
 
 
 class TemplateLimit(RequestError):
@@ -30,10 +32,12 @@ class OutOfTime(BaseException):
 
 
 def too_long(count: str, context: int) -> PromptTooLong:
-    return PromptTooLong(
+    error = PromptTooLong(
         f"the prompt has {count} tokens, which leaves no room for a reply in a context of {context:,}; "
         "shorten it, or load the model with a larger context (--context)"
     )
+    error.count = count
+    return error
 
 
 def template_seconds(characters: int) -> float:

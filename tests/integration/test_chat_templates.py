@@ -19,8 +19,8 @@ from kogen.engine.replies import Reply, Writer
 from kogen.models.source import open_model
 from kogen.runtime.batch import Made
 from kogen.runtime.launcher import Sampling
+from kogen.serve.apis.chat import ChatCompletion
 from kogen.serve.prompts import Prompts
-from kogen.serve.schema import ChatCompletion
 from kogen.text.chats import Conversation
 from kogen.text.files import read_chat_template
 from kogen.text.formats import ReplyFormat
@@ -48,7 +48,7 @@ def served(folder, **body):
     """The job that the server makes of a request, and the text of its prompt."""
     tokenizer = Tokenizer(folder)
     with closing(Prompts(open_model(folder, None, weights=False), tokenizer, 500)) as prompts:
-        job = prompts.prepare(ChatCompletion.read({"model": "m", **body}).ask()).job
+        job = prompts.prepare(ChatCompletion.read({"model": "m", **body}).asks()[0]).job
     return job, tokenizer.decode(job.tokens)
 
 

@@ -14,6 +14,7 @@ from servers import HELLO, speaking, until
 
 import kogen
 from kogen.serve import bodies, driver
+from kogen.serve.apis.endpoints import ENDPOINTS
 from kogen.serve.refusals import ApiError
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # What the client says of /v1/completions.
@@ -135,7 +136,9 @@ def test_tool_choices(site):
 
 def test_neutral_options_parts_and_template_settings(site):
     neutral = {"n": 1, "presence_penalty": 0.0, "logprobs": False, "logit_bias": {}, "stop": None, "user": "u"}
+    neutral |= {"store": True, "service_tier": "flex", "prediction": {"type": "content", "content": "a"}}
     messages = [{"role": "developer", "content": [{"type": "text", "text": text} for text in "ab"]}]
+    messages[0]["content"][0]["cache_control"] = {"type": "ephemeral"}
     site.chat(messages, seed=-1, extra_body={"chat_template_kwargs": {"brief": True}}, **neutral)
     assert site.kernel.prompts == ["Be brief;system:a\nb;a:"]
 
@@ -143,13 +146,19 @@ def test_neutral_options_parts_and_template_settings(site):
 @pytest.mark.parametrize(
     ("options", "param"),
     [
-        ({"n": 2}, "n"),
+        ({"n": 257}, "n"),
         ({"n": True}, "n"),
-        ({"logprobs": True}, "logprobs"),
+        ({"top_logprobs": 1}, "top_logprobs"),
+        ({"logprobs": True, "top_logprobs": 21}, "top_logprobs"),
+        ({"best_of": 2}, "best_of"),
+        ({"min_tokens": 3, "max_tokens": 2}, "min_tokens"),
+        ({"continue_final_message": True, "add_generation_prompt": True}, "add_generation_prompt"),
         ({"logprobs": 0}, "logprobs"),
         ({"frequency_penalty": 2.5}, "frequency_penalty"),
-        ({"response_format": {"type": "json_object"}}, "response_format"),
-        ({"reasoning_effort": "low"}, "reasoning_effort"),
+        ({"response_format": {"type": "yaml"}}, "response_format"),
+        ({"reasoning_effort": "great"}, "reasoning_effort"),
+        ({"web_search_options": {}}, "web_search_options"),
+        ({"structured_outputs": {"structural_tag": "{}"}}, "structured_outputs.structural_tag"),
         ({"temprature": 1}, "temprature"),
         ({"temperature": "1"}, "temperature"),
         ({"top_p": -0.1}, "top_p"),
@@ -158,10 +167,8 @@ def test_neutral_options_parts_and_template_settings(site):
         ({"seed": 2**64}, "seed"),
         ({"stop": ""}, "stop[0]"),
         ({"stop": ["a"] * 17}, "stop"),
-        ({"stream_options": {"include_usage": True}}, "stream_options"),
-        ({"tools": [WEATHER], "tool_choice": "required"}, "tool_choice"),
-        ({"tools": [WEATHER], "tool_choice": WEATHER}, "tool_choice"),
-        ({"tools": [{"type": "function", "function": {"name": "f", "strict": True}}]}, "tools[0].function.strict"),
+        ({"tool_choice": "required"}, "tool_choice"),
+        ({"tools": [{"type": "custom"}]}, "tools[0]"),
         ({"chat_template_kwargs": {"unread": 1}}, "chat_template_kwargs"),
         ({"chat_template_kwargs": {"Call": 1}}, "chat_template_kwargs"),  # A word of the template's text.
         ({"chat_template_kwargs": {"messages": []}}, "chat_template_kwargs"),
@@ -171,7 +178,7 @@ def test_neutral_options_parts_and_template_settings(site):
         ({"messages": [{"role": "user", "content": [{"type": "text", "text": "", "x": 1}]}]}, "messages[0].content"),
         ({"messages": [*HELLO, result("unknown", "a")]}, "messages[1].tool_call_id"),
         ({"messages": [{"role": "user", "content": "a" * 5000}], "stream": True}, "messages"),
-        *(({"prompt": prompt}, "prompt") for prompt in ([], [257], [-1], [1.0], [True], ["a", "b"], 7, None)),
+        *(({"prompt": prompt}, "prompt") for prompt in ([], [257], [-1], [1.0], [True], ["a", 7], 7, None)),
     ],
     ids=lambda value: str(value)[:40],
 )
@@ -183,21 +190,23 @@ def test_refusals_name_their_field(site, options, param):
     assert not site.kernel.prompts
 
 
+_WORDS = ["", "user", "assistant", "tool", "function", "text", "json_schema", "function_call", "tool_result", "{"]
+_KEYS = ["role", "content", "type", "function", "name", "tool_calls", "tools", "format", "schema", "json"]
 _json = st.recursive(
-    st.none() | st.booleans() | st.integers() | st.floats() | st.sampled_from(["", "user", "tool", "function", "{"]),
-    lambda inner: (
-        st.lists(inner, max_size=2)
-        | st.dictionaries(st.sampled_from(["role", "content", "type", "function", "name", "tool_calls"]), inner)
-    ),
+    st.none() | st.booleans() | st.integers() | st.floats() | st.sampled_from(_WORDS),
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.sampled_from(_KEYS), inner),
     max_leaves=6,
 )
-_fields = ["messages", "tools", "tool_choice", "stop", "seed", "top_k", "temperature", "max_tokens", "n", "model"]
 
 
-@given(st.dictionaries(st.sampled_from(_fields), _json, min_size=1, max_size=2))
-def test_no_input_fails_the_server(server, options):
-    server.kernel.say("a")
-    assert server.fetch(CHAT, {"messages": HELLO, **options})[0] in (200, 400, 404)
+@pytest.mark.parametrize("path", [path for path in ENDPOINTS if not path.endswith("count_tokens")])
+@given(data=st.data())
+def test_no_input_fails_the_server(server, path, data):
+    kind = ENDPOINTS[path]
+    options = data.draw(st.dictionaries(st.sampled_from(sorted(kind.model_fields)), _json, min_size=1, max_size=2))
+    server.kernel.say("a", rate=20_000)
+    prompt = {kind.PROMPT_FIELD: "a" if path == TEXT else HELLO}
+    assert server.fetch(path, prompt | options | {"ignore_eos": False})[0] in (200, 400, 404)
 
 
 @pytest.mark.parametrize(
@@ -232,7 +241,7 @@ def test_other_routes_fail_in_the_same_shape(site):
     with closing(http.client.HTTPConnection("127.0.0.1", site.port)) as connection:
         connection.request("HEAD", "/health")
         assert connection.getresponse().status == 200
-    assert "POST /v1/completions" in site.fetch("/v1/responses", {})[1]["error"]["message"]
+    assert "POST /v1/completions" in site.fetch("/v1/embeddings", {})[1]["error"]["message"]
 
 
 @pytest.mark.parametrize(

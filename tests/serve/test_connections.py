@@ -72,20 +72,21 @@ from types import SimpleNamespace
 from kogen.serve.backend import About, Health, Update
 from kogen.serve.server import Server, listen
 from kogen.serve.settings import ServerSettings
+from kogen.text.deltas import Text
 
 async def health():
     return Health(1)
 
 async def reply(ask):
-    yield Update("a", [1], 1, 0, None)
+    yield Update([Text("a")], [1], 1, 0, None)
     if ask.max_tokens > 2:
         await asyncio.Event().wait()
-    yield Update("b", [2], 1, 0, "length")
+    yield Update([Text("b")], [2], 1, 0, "length")
 
 resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
 with listen("127.0.0.1", 0) as listener:
     backend = SimpleNamespace(about=About("m", "", 9, 1, True), health=health, reply=reply)
-    server = Server(backend, ServerSettings(grace_s=0))
+    server = Server(backend, ServerSettings(queue=64, grace_s=0))
     print(listener.getsockname()[1], flush=True)
     server.run([listener])
 """

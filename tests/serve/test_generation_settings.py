@@ -10,8 +10,8 @@ from servers import HELLO, serving
 from tokenizer_files import add_tokenizer
 
 import kogen
+from kogen.serve.apis.request import MAX_LISTED_TOKENS
 from kogen.serve.local import LocalBackend
-from kogen.serve.schema import MAX_LISTED_TOKENS
 
 pytestmark = pytest.mark.usefixtures("few_blocks")
 CHECKPOINT = {"do_sample": True, "temperature": 3.0, "top_k": 1, "repetition_penalty": 0.2}

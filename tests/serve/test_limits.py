@@ -15,7 +15,8 @@ from hypothesis import strategies as st
 from request_costs import GROWING, HI, TOO_MUCH, answered, tools
 from servers import speaking
 
-from kogen.serve import bodies, schema
+from kogen.serve import bodies
+from kogen.serve.apis import chat, history
 from kogen.serve.refusals import ApiError
 from kogen.serve.workers import Workers
 
@@ -46,9 +47,9 @@ def test_ten_times_the_size_costs_about_ten_times_as_much(costs, name):
 @pytest.mark.parametrize(
     ("make", "limit"),
     [
-        (tools, schema.MAX_TOOLS),
-        (lambda count: {"messages": [HI] * count}, schema.MAX_MESSAGES),
-        (lambda count: {"messages": answered(count)["messages"][:1]}, schema.MAX_CALLS),
+        (tools, history.MAX_TOOLS),
+        (lambda count: {"messages": [HI] * count}, history.MAX_MESSAGES),
+        (lambda count: {"messages": answered(count)["messages"][:1]}, history.MAX_CALLS),
         (lambda count: {"metadata": [[]] * (count - 4)}, bodies.MAX_CONTAINERS),
     ],
     ids=["tools", "messages", "calls", "arrays"],
@@ -69,7 +70,7 @@ def test_brackets_in_strings_do_not_count(data):
 
 
 def test_others_are_served_while_oversized_chats_are_read(tiny, tmp_path, monkeypatch):
-    reading, served, check = threading.Event(), threading.Event(), schema._check_count
+    reading, served, check = threading.Event(), threading.Event(), chat.check_count
 
     def slowly(count, *given):
         if count == 30_000:
@@ -77,7 +78,7 @@ def test_others_are_served_while_oversized_chats_are_read(tiny, tmp_path, monkey
             assert served.wait(20)
         check(count, *given)
 
-    monkeypatch.setattr(schema, "_check_count", slowly)
+    monkeypatch.setattr(chat, "check_count", slowly)
     with speaking(tiny("llama"), tmp_path, slots=1, queue=1) as site, ThreadPoolExecutor(2) as pool:
         oversized = [pool.submit(site.fetch, CHAT, {"messages": [HI], **tools(30_000)}) for _ in range(2)]
         assert reading.wait(20)

@@ -10,6 +10,7 @@ from contextlib import ExitStack, closing, suppress
 import openai
 import psutil
 import pytest
+from api_clients import APIS, anthropic_client
 from checkpoints import copy_with
 from servers import HELLO, Site, until
 from tokenizer_files import add_tokenizer
@@ -63,8 +64,19 @@ def test_turns_find_their_prefix(site):
         assert second.usage.prompt_tokens_details.cached_tokens >= first.usage.prompt_tokens
 
 
+def test_the_other_apis_choices_and_grammars_reach_the_replicas(site):
+    for api in APIS.values():
+        assert api(site, stream=True).ask(HELLO, guided_choice=["yes", "no"]).text in ("yes", "no")
+    count = anthropic_client(site).messages.count_tokens(model="m", messages=HELLO).input_tokens
+    assert count == site.chat(max_tokens=1).usage.prompt_tokens
+    reply = site.complete(["a", "b", "c"], n=2, echo=True, max_tokens=1, logprobs=1)
+    assert [(one.text[0], len(one.logprobs.tokens)) for one in reply.choices] == [(one, 3) for one in "aabbcc"]
+    with pytest.raises(openai.BadRequestError, match="guided_regex: "):
+        site.chat(extra_body={"guided_regex": "("})
+
+
 def test_limits_and_cancels_are_those_of_one_engine(site):
-    with pytest.raises(openai.BadRequestError, match="no room for a reply"):
+    with pytest.raises(openai.BadRequestError, match="prompt is too long"):
         site.chat([{"role": "user", "content": "a" * 3000}], stream=True)
     for _ in range(2):  # The second round has batch slots only if the replicas gave up the first.
         with ExitStack() as stack:

@@ -98,6 +98,7 @@ def test_a_planted_guess_is_evicted_whether_it_is_right_or_wrong(site):
         ("711 and", {"temperature": 0, "frequency_penalty": -2}),
         ("711 and so on", {"temperature": 0, "logit_bias": {"7": 100}}),
         ("711 and so on", {"suppress_tokens": [7]}),
+        ("711 and so on", {"temperature": 0, "guided_regex": "711 and so on"}),
         ("7xxxxxxxxxx", {"stop": "x" * 10}),
         ("7" + " " * 10, {}),
     ],
@@ -185,13 +186,13 @@ def test_a_plain_conversation_reuses_its_turns(site):
     cached(site, "R:")
     assert cached(site, "R:Hello there R:") == len("R:") + 1
     cached(site, [1, 2], max_tokens=4, temperature=0)
-    assert cached(site, [1, 2, *site.kernel._reply[:4], 3]) == 5
+    assert cached(site, [1, 2, *site.kernel.reply[:4], 3]) == 5
 
 
 def test_any_reply_counts_together_with_its_end_token(site):
     site.kernel.say("7")
     cached(site, [1, 2], logit_bias={"7": 100})
-    assert cached(site, [1, 2, site.kernel._reply[0], BOS, 3]) == 3
+    assert cached(site, [1, 2, site.kernel.reply[0], BOS, 3]) == 3
 
 
 def filled(turn, number=0):

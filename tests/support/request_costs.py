@@ -8,11 +8,12 @@ import tracemalloc
 import psutil
 
 from kogen.engine.reuse import CacheScope, ChatTurn
+from kogen.serve.apis.endpoints import ENDPOINTS
 from kogen.serve.bodies import parse_object
 from kogen.serve.refusals import ApiError
-from kogen.serve.schema import ChatCompletion
 
 HI = {"role": "user", "content": "Hi"}
+TEXT = {"type": "text", "text": "x"}
 CAP_BYTES = 256 << 20
 
 
@@ -47,19 +48,27 @@ TOO_MUCH = {
     "a long stop": (lambda: {"stop": "a" * 2_000_000}, "at most 256"),
     "unknown fields": (lambda: {f"k{n}": 0 for n in range(170_000)}, "k0 is unknown"),
     "unknown fields of a message": (lambda: {"messages": [HI | {f"k{n}": 0 for n in range(170_000)}]}, "k0 is unknown"),
-    "annotations": (lambda: {"messages": [HI | {"annotations": [0] * 1_000_000}]}, "at most 0"),
+    "choices": (lambda: {"n": 10**9}, "1,000,000,000 choices, more than the limit of 256"),
+    "prompts": (lambda: {"path": "/v1/completions", "messages": None, "prompt": [""] * 600_000}, "600,000 choices"),
+    "items": (lambda: {"path": "/v1/responses", "messages": None, "input": [HI] * 60_000}, "60,000 items"),
+    "blocks": (
+        lambda: {"path": "/v1/messages", "messages": [HI | {"content": [TEXT] * 60_000}]},
+        "60,000 content blocks",
+    ),
 }
 GROWING = {
     "tools": lambda times: tools(50 * times, parameters={f"p{n}": {"type": "string"} for n in range(20)}),
     "messages": lambda times: {"messages": [HI, {"role": "assistant", "content": "x" * 200}] * 200 * times},
     "calls": lambda times: answered(400 * times),
-    "parts": lambda times: {"messages": [HI | {"content": [{"type": "text", "text": "x"}] * 4000 * times}]},
+    "parts": lambda times: {"messages": [HI | {"content": [TEXT] * 4000 * times}]},
+    "blocks": lambda times: {"path": "/v1/messages", "messages": [HI | {"content": [TEXT] * 1600 * times}]},
 }
 
 
 def read(body):
     try:
-        chat = ChatCompletion.read(parse_object(body, "the request")).ask().prompt
+        fields = parse_object(body, "the request")
+        chat = ENDPOINTS[fields.pop("path", "/v1/chat/completions")].read(fields).asks()[0].prompt
     except ApiError as error:
         return str(error)
     ChatTurn(CacheScope(), [], chat.messages, chat.tools)

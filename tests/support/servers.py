@@ -22,6 +22,15 @@ TOOL_TEMPLATE = (
     "{% for m in messages %}{{ m.role }}:{{ m.content }}{{ m.tool_call_id }}"
     "{% for call in m.tool_calls %}<tool_call>{{ call.function | tojson }}</tool_call>{% endfor %};{% endfor %}a:"
 )
+# It shows reasoning and calls as the model wrote them, so each turn's prompt starts with the last one and its reply.
+REASONING_TEMPLATE = (
+    "{% if tools %}Call with <tool_call>: {{ tools | tojson }};{% endif %}"
+    "{% if enable_thinking and reasoning_effort %}effort={{ reasoning_effort }};{% endif %}"
+    "{% for m in messages %}{{ m.role }}:"
+    "{% if m.reasoning_content %}<think>{{ m.reasoning_content }}</think>{% endif %}"
+    "{{ m.content }}{% for call in m.tool_calls %}<tool_call>\n{{ call.function | tojson }}\n</tool_call>{% endfor %};"
+    "{% endfor %}{% if add_generation_prompt %}assistant:{% endif %}"
+)
 
 
 def until(condition, seconds=20):
@@ -89,11 +98,13 @@ class Speaker(PacedKernel):
 
     def __init__(self, folder, slots):
         super().__init__(self._token, 0, slots, 4096)
-        self._tokenizer, self._prompts = Tokenizer(folder), {}
+        self.folder, self._tokenizer, self._prompts = folder, Tokenizer(folder), {}
         self.say("Hello")
 
     def say(self, text, rate=2000):
-        self._reply, self.rate = [*self._tokenizer.encode(text, add_special_tokens=False), BOS], rate
+        """`text` may be a function of the prompt."""
+        self._text, self.rate = text if callable(text) else lambda prompt: text, rate
+        self._replies = {}
         self._prompts.clear()
 
     def start(self, orders, *drafting):
@@ -106,8 +117,17 @@ class Speaker(PacedKernel):
         """Those that it has been given since `say`."""
         return [self._tokenizer.decode(tokens[:length]) for tokens, length in self._prompts.values()]
 
+    @property
+    def reply(self):
+        """The tokens of the latest."""
+        return list(self._replies.values())[-1]
+
     def _token(self, order, position):
-        return self._reply[min(position - self._prompts[id(order.tokens)][1], len(self._reply) - 1)]
+        tokens, length = self._prompts[id(order.tokens)]
+        if (reply := self._replies.get(id(tokens))) is None:
+            text = self._text(self._tokenizer.decode(tokens[:length]))
+            reply = self._replies[id(tokens)] = [*self._tokenizer.encode(text, add_special_tokens=False), BOS]
+        return reply[min(position - length, len(reply) - 1)]
 
 
 @contextmanager

@@ -109,3 +109,11 @@ def test_a_layer_that_is_right_has_nearly_every_draft_accepted(folder, machine, 
 @pytest.mark.full
 def test_ranks_that_share_a_gpu_do_not_spill(folder):
     assert kogen.build(folder, "h200", tp=2, shared_gpu=True, speculate="mtp").resources.spill_bytes == 0
+
+
+@pytest.mark.full
+def test_log_probabilities_are_the_models_own(folder, machine):
+    asked = {"prompt": [5, 1, 4, 2, 3], "max_tokens": 6, "logprobs": 3, "prompt_logprobs": 1}
+    with kogen.load(folder, **machine) as plain, kogen.load(folder, speculate="mtp", **machine) as engine:
+        reply = tireless(engine).generate(**asked)
+        assert reply == plain.generate(**asked) and reply.drafted > 0

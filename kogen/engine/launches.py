@@ -80,6 +80,11 @@ class Launches:
 
     def keep_going(self) -> None:
         """See to it that the right kernel runs for the admitted jobs, and for no others."""
+        self._keep_going()
+        if not self._running:
+            self._masks.keep(self._live())
+
+    def _keep_going(self) -> None:
         while (jobs := self._live()) or self._running:
             if not self._running:
                 try:
@@ -117,7 +122,6 @@ class Launches:
             elif outcome.finish == Finish.NOT_FINITE:
                 self._doubt(slot, job)
         self._running = {}
-        self._masks.keep({slot.number: job for slot, job in running.items() if job.live})
 
     def _fail(self, jobs: dict[BatchSlot, Job], error: DeviceError) -> None:
         """A reply that is whole stands, unless there is no other to report the fault."""
@@ -183,10 +187,10 @@ class Launches:
     def _start(self, jobs: dict[BatchSlot, Job]) -> None:
         kernels, (batched, drafts) = self.kernels, self._choice(jobs)
         self.memory.stop()  # An interrupt may have left a launch running.
-        self._masks.keep({slot.number: job for slot, job in jobs.items()})
+        self._masks.keep(jobs)
         orders = []
         for slot, job in jobs.items():
-            boards = self._masks.follow(slot.number, job)
+            boards = self._masks.follow(slot, job)
             if not job.live:  # Its grammar has failed. The next look starts the others.
                 return
             self._prefill(slot, job, drafts > 0)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
+from kogen.engine.batch_slots import BatchSlot
 from kogen.engine.jobs import Job
 from kogen.grammar.constraints import GrammarError
 from kogen.grammar.followers import Follower
@@ -17,17 +18,17 @@ class Masks:
     def __init__(self, devices: Sequence[Device], slots: int) -> None:
         self._devices, self._slots = devices, slots
         self._boards: MaskBoards | None = None
-        self._following: dict[int, tuple[Job, Follower]] = {}
+        self._following: dict[BatchSlot, tuple[Job, Follower]] = {}
 
-    def keep(self, jobs: Mapping[int, Job]) -> None:
-        """Stops following all but these, in these batch slots. No launch may be running."""
+    def keep(self, jobs: Mapping[BatchSlot, Job]) -> None:
+        """Stops following all but these, in these batch slots."""
         for slot, (job, follower) in list(self._following.items()):
             # After an interrupt, the kernel may have gone further than the job knows.
             if jobs.get(slot) is not job or follower.asked > len(job.tokens):
                 follower.stop()
                 del self._following[slot]
 
-    def follow(self, slot: int, job: Job) -> MaskBoards | None:
+    def follow(self, slot: BatchSlot, job: Job) -> MaskBoards | None:
         """The boards for the job's order, if it needs masks. No launch may be running."""
         if not job.grammar or job.scoring:
             return None
@@ -36,7 +37,7 @@ class Masks:
         if slot not in self._following:
             try:
                 reply = job.tokens[job.prompt_length :]
-                self._following[slot] = job, Follower(job.grammar, self._boards, slot, job.prompt_length, reply)
+                self._following[slot] = job, Follower(job.grammar, self._boards, slot.number, job.prompt_length, reply)
             except GrammarError as error:
                 job.fail(error)
                 return None

@@ -212,7 +212,8 @@ class Writer:
     def __init__(self, job: Job, tokenizer: Tokenizer | None, stops: Sequence[str], form: ReplyFormat | None) -> None:
         self.job, self._tokenizer = job, tokenizer
         self.finished = False
-        self._reader = ReplyReader(tokenizer, job.tokens, form, stops)
+        exact = bool(job.grammar and job.grammar.constrains_answer)
+        self._reader = ReplyReader(tokenizer, job.tokens, form, stops, exact)
         self._length = job.prompt_length
 
     def pieces(self) -> Iterator[Piece]:

@@ -23,6 +23,7 @@ class Grammar:
 
     source: str = field(repr=False)
     where: str
+    constrains_answer: bool  # If not, it is only for calls.
     workers: Workers
 
     @property
@@ -68,7 +69,7 @@ class Grammars:
             raise answer
         worker.latest = answer
         self._workers.give_back(worker)
-        return Grammar(answer, where, self._workers)
+        return Grammar(answer, where, constraint is not None, self._workers)
 
 
 def too_complex(where: str) -> GrammarError:

@@ -11,13 +11,13 @@ from multiprocessing.connection import Connection
 from multiprocessing.reduction import recv_handle
 
 import numpy as np
-import tokenizers
-from llguidance import LLMatcher, LLTokenizer
+from llguidance import LLMatcher
 
 from kogen.grammar.answering import Answerer, Stuck
 from kogen.grammar.constraints import Constraint, GrammarError, ToolRule
 from kogen.grammar.grammars import COMPILE_S, too_complex
 from kogen.grammar.translation import Translator, new_matcher
+from kogen.grammar.vocabulary import index_vocabulary
 from kogen.io.processes import parent_connection
 from kogen.text import limits
 from kogen.text.formats import ReplyFormat
@@ -93,20 +93,15 @@ def _serve(translator: Translator, vocabulary: int, connection: Connection) -> N
 def main() -> None:
     connection = parent_connection()
     text, vocabulary, end_tokens = connection.recv()
-    backend = tokenizers.Tokenizer.from_str(text)
-    added = {token.content: number for number, token in backend.get_added_tokens_decoder().items()}
-    size = max(vocabulary, 1 + max(backend.get_vocab().values()))
-    del backend
     try:
-        tokenizer = LLTokenizer(text, n_vocab=size, eos_token=end_tokens)
+        translator = index_vocabulary(text, vocabulary, end_tokens)
     except ValueError as problem:
-        connection.send(f"{problem!s:.200}")
+        connection.send(f"{problem!s:.100}")
         return
-    special = {content: number for content, number in added.items() if tokenizer.is_special_token(number)}
-    new_matcher(tokenizer, 'start: "a b"').compute_ff_tokens()  # The tokenizer's first use takes milliseconds.
+    new_matcher(translator.tokenizer, 'start: "a b"').compute_ff_tokens()  # The first use takes milliseconds.
     connection.send(None)
     gc.freeze()  # The collector would otherwise copy these pages into every worker.
-    serve_forks(connection, partial(_serve, Translator(tokenizer, special), vocabulary))
+    serve_forks(connection, partial(_serve, translator, vocabulary))
 
 
 if __name__ == "__main__":

@@ -9,13 +9,19 @@ import jsonschema
 import numpy as np
 import pydantic
 import pytest
+import tokenizer_kinds as kinds
+from combinations import cases
 from grammars import END, PERSON, add_tokenizer, random_schema, token_texts
 
+from kogen.engine.jobs import Job
+from kogen.engine.replies import Writer
 from kogen.grammar import grammars as compiling
 from kogen.grammar.constraints import MOST_CHARACTERS, Constraint, GrammarError, ToolRule
 from kogen.grammar.followers import Follower
 from kogen.grammar.grammars import Grammars
 from kogen.render import mask_board as layout
+from kogen.runtime.batch import Made
+from kogen.runtime.launcher import Sampling
 from kogen.runtime.mask_boards import MaskBoards
 from kogen.text.formats import HERMES, ReplyFormat
 from kogen.text.tokenizer import Tokenizer
@@ -24,9 +30,10 @@ VOCABULARY = 421
 
 
 class Host:
-    def __init__(self, folder, vocabulary=VOCABULARY):
-        self.tokenizer, self.texts, self.vocabulary = Tokenizer(folder), token_texts(folder), vocabulary
-        self.grammars = Grammars(self.tokenizer, vocabulary, [END])
+    def __init__(self, folder, vocabulary=VOCABULARY, end=None):
+        self.tokenizer, self.vocabulary = Tokenizer(folder), vocabulary
+        self.end, self.texts = (self.tokenizer.special[end], []) if end else (END, token_texts(folder))
+        self.grammars = Grammars(self.tokenizer, vocabulary, [self.end])
         self.boards = MaskBoards((), 1, vocabulary)
         self.board = self.boards.words[0]
 
@@ -222,6 +229,27 @@ def test_the_answer_after_a_draft_is_gone_before_its_tag_comes_again(host):
         host.tell([a])
         host.answer()
         assert not host.board[layout.ANSWERS_AT + layout.answer_words(VOCABULARY) :].any()
+
+
+@pytest.mark.parametrize(
+    "kind",
+    cases(
+        [kinds.normalising, kinds.sentence_piece, kinds.prepending, kinds.vocab_and_merges],
+        quick=[kinds.sentence_piece],
+    ),
+)
+def test_a_forced_text_comes_out_as_it_went_in_whatever_the_tokenizer_would_make_of_it(tmp_path, kind):
+    kinds.save_tokenizer(tmp_path, kind)
+    with closing(Host(tmp_path, 1000, end="<|im_end|>")) as host:
+        for text in ("the user", "e\u0301 \ufb01 東", " a  b", "x<think> <table> zebra", "😀\n"):
+            constraint, prompt = Constraint.of(choices=[text]), host.tokenizer.encode("assistant:")
+            job = Job(prompt, 100, Sampling(), [host.end], grammar=host.grammars.compile(constraint))
+            writer = Writer(job, host.tokenizer, (), ReplyFormat())
+            with host.following(constraint):
+                while job.live:
+                    job.extend([Made(host.answer()[0][0])])
+                    host.tell(job.tokens[-1:])
+            assert "".join(writer.pieces()) == text
 
 
 def test_tokens_that_the_model_lacks_are_never_allowed(folder):

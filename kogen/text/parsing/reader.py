@@ -66,15 +66,21 @@ class TextReader:
 class ReplyReader:
     """Reads the tokens of a reply to `prompt`. A chat's reply, which has a `form`, is a text of its own.
 
-    Special tokens have no text, unless they occur in `stops` or in a call.
+    Special tokens have no text, unless they occur in `stops` or in a call. Some decoders strip the first space of a
+    text, unless the reply must be `exact`.
     """
 
     def __init__(
-        self, tokenizer: Tokenizer | None, prompt: Sequence[int], form: ReplyFormat | None, stops: Sequence[str]
+        self,
+        tokenizer: Tokenizer | None,
+        prompt: Sequence[int],
+        form: ReplyFormat | None,
+        stops: Sequence[str],
+        exact: bool = False,
     ) -> None:
         special: Mapping[str, int] = tokenizer.special if tokenizer else {}
         decode: Decode = tokenizer.decoder_showing(stops) if tokenizer else lambda tokens: ""
-        self._decoder = Detokenizer(decode, prompt if form is None or form.continues else ())
+        self._decoder = Detokenizer(decode, prompt if form is None or form.continues or exact else ())
         self._text = TextReader(form, stops, special)
         self._marks = {special[token]: placeholder for token, placeholder in self._text.placeholders.of.items()}
         self.in_reasoning = False  # Whether the latest token was a part of the reasoning, or one of its tags.

@@ -8,7 +8,7 @@ bundle may lack pieces.
 
 from __future__ import annotations
 
-from kogen.ir.encoding import Encoding
+from kogen.ir.encoding import Encoding, ScaledEncoding
 from kogen.ir.weights import Weight
 from kogen.target.isa import CACHE_LINE_BYTES, FRAGMENT_ROWS, WIDEST_LOAD_BYTES
 
@@ -65,14 +65,19 @@ def packing(encoding: Encoding | None, long_places: bool = False) -> int:
     return ceil_div(8 * ELEMENT_BYTES, bits) if long_places else 8 * ELEMENT_BYTES // bits
 
 
+def is_scaled(encoding: Encoding | None) -> bool:
+    """Such weights have a product of their own, in which they are the large operand."""
+    return isinstance(encoding, ScaledEncoding)
+
+
 def is_four_bit(encoding: Encoding | None) -> bool:
-    """Such weights have products of their own, which are bound by arithmetic and not by memory."""
+    """Their products are bound by arithmetic and not by memory."""
     return encoding is not None and encoding.bits == 4
 
 
 def span_stages(chunk_stages: int, encoding: Encoding | None) -> int:
     """The stages of the operand that meet all tiles of a group before the next do. A chunk has one span or several."""
-    return min(chunk_stages, packing(encoding)) if is_four_bit(encoding) else chunk_stages
+    return min(chunk_stages, packing(encoding)) if is_scaled(encoding) else chunk_stages
 
 
 def page_bytes(head_dim: int, lanes: int) -> int:

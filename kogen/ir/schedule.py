@@ -8,7 +8,7 @@ from typing import Literal
 
 from kogen.ir.encoding import Encoding
 from kogen.ir.formula import terms_of
-from kogen.ir.geometry import ELEMENT_BYTES, QUAD, is_four_bit, packing, stored_bytes, tile_bytes
+from kogen.ir.geometry import ELEMENT_BYTES, QUAD, is_scaled, packing, stored_bytes, tile_bytes
 from kogen.ir.head_filter import HeadFilter
 from kogen.ir.task import Router, Task
 from kogen.ir.values import Exchange, Link, Packed, RopeTable, Value
@@ -82,8 +82,12 @@ class Grid:
         return bool(self.encodings)
 
     @property
-    def four_bit(self) -> bool:
-        return any(map(is_four_bit, self.encodings))
+    def scaled(self) -> bool:
+        return any(map(is_scaled, self.encodings))
+
+    @property
+    def unscaled(self) -> bool:
+        return not all(map(is_scaled, self.encodings))
 
     @property
     def encoding_templates(self) -> list[str]:

@@ -62,7 +62,7 @@ class Templates:
     experts: str
     quantised: str
     dot4: str  # The product of signed bytes, for the head filter.
-    four_bit: tuple[str, ...]  # The product that has the weights as its first operand.
+    weight_product: tuple[str, ...]  # The product that has the weights as its first operand.
     converts_e4m3: bool = False  # Whether `quantised` declares `kConvertsE4m3` and `convert_e4m3`.
     sees_through_opaque: bool = False  # The assembler undoes `opaque`, so only a shuffle hides a thread's number.
     hoists_fault_records: bool = False  # Unless it is stopped, each wait's record keeps registers for a whole launch.
@@ -117,7 +117,7 @@ SM80 = Isa(
         experts="ptx/experts.j2",
         quantised="ptx/codes.j2",
         dot4="ptx/dot4.j2",
-        four_bit=("ptx/weight_product.j2",),
+        weight_product=("ptx/weight_product.j2",),
         converts_e4m3=True,
         sees_through_opaque=True,
     ),
@@ -128,7 +128,7 @@ SM80 = Isa(
         experts="sim/ptx_experts.j2",
         quantised="codes.j2",
         dot4="sim/dot4.j2",
-        four_bit=("sim/ptx_mma.j2", "ptx/weight_product.j2"),
+        weight_product=("sim/ptx_mma.j2", "ptx/weight_product.j2"),
     ),
     binary=BinaryRules(
         matrix_opcode="HMMA",
@@ -157,7 +157,7 @@ GFX942 = Isa(
         experts="gcn/experts.j2",
         quantised="gcn/codes.j2",
         dot4="gcn/dot4.j2",
-        four_bit=("gcn/weight_product.j2",),
+        weight_product=("gcn/weight_product.j2",),
         hoists_fault_records=True,
     ),
     simulated=Templates(
@@ -167,7 +167,7 @@ GFX942 = Isa(
         experts="gcn/experts.j2",
         quantised="codes.j2",
         dot4="sim/dot4.j2",
-        four_bit=("gcn/weight_product.j2",),
+        weight_product=("gcn/weight_product.j2",),
     ),
     binary=BinaryRules(matrix_opcode="v_mfma", weight_load_opcode="buffer_load_dwordx4"),
 )

@@ -9,7 +9,7 @@ from itertools import accumulate
 
 from kogen.ir.encoding import Encoding
 from kogen.ir.formula import Formula, Infix
-from kogen.ir.geometry import QUAD, TILE_ROWS, ceil_div, is_four_bit, round_up, span_stages
+from kogen.ir.geometry import QUAD, TILE_ROWS, ceil_div, is_four_bit, is_scaled, round_up, span_stages
 from kogen.ir.graph import Node
 from kogen.ir.op import Kind, Op
 from kogen.ir.scope import Context, Cut, Scope
@@ -148,9 +148,9 @@ def _factor(node: Node, scope: Scope) -> tuple[Node, Node | None]:
     return reduce(multiply, vectors), reduce(multiply, scales)
 
 
-def _chunk_stages(stages: int, most: int, encoding: Encoding | None, lanes: int) -> int:
-    """Chunks are about equally long. Of 4-bit weights whose groups fill whole fragments, they are whole spans."""
-    if encoding and is_four_bit(encoding) and encoding.group_columns >= lanes:
+def _chunk_stages(stages: int, most: int, encoding: Encoding | None) -> int:
+    """Chunks are about equally long. Of scaled weights, they are whole spans."""
+    if is_scaled(encoding):
         span = span_stages(most, encoding)
         return stages if stages <= most else round_up(ceil_div(stages, ceil_div(stages, most - most % span)), span)
     length = ceil_div(stages, ceil_div(stages, most))
@@ -182,7 +182,7 @@ def _sweeps(
         choices = roots[0].choices  # Then all rows are polled at once, for as many experts as there is room for.
         most = max(1, grid.batch_loads // max(1, _loads(formula, grid.rows if choices else 1)))
         most = min(most, scope.context.operand_stages) if operands else most
-        length = _chunk_stages(stages, most, encoding if operands else None, grid.lanes)
+        length = _chunk_stages(stages, most, encoding if operands else None)
         found = tuple(reductions[node] for node in nodes)
         if choices:
             together = most // stages if length == stages else 1

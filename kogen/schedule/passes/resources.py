@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from kogen.errors import ScheduleError
-from kogen.ir.geometry import ELEMENT_BYTES, QUAD, TILE_ROWS, ceil_div, round_up
+from kogen.ir.geometry import QUAD, TILE_ROWS, ceil_div, round_up
 from kogen.ir.knobs import Knobs
 from kogen.ir.schedule import Batch, Grid, SharedMemory
 from kogen.ir.scope import kept_floats
@@ -102,7 +102,6 @@ def size_buffers(tasks: Sequence[Task], grid: Grid, batch: Batch | None) -> Shar
     kept = round_up(max(v.kept + kept_floats(v.width, grid) for v in values if v.kept is not None), QUAD)
     scratch = round_up(grid.warps * _FLOAT * (grid.rows * (dot_tiles * TILE_ROWS + reductions) + QUAD), 16)
     total = workspace + 2 * scratch + kept * _FLOAT + _CONTROL_BYTES
-    total += round_up(workspace // (QUAD * grid.lanes * ELEMENT_BYTES) * _FLOAT, 16) if grid.quantised else 0
     total += batch.slots * _BATCH_SLOT_BYTES + grid.rows * _ROW_BYTES if batch else 0
     if picks := grid.rows * max((task.router.chosen for task in tasks if task.router), default=0):
         total += round_up(picks * (3 * _FLOAT + grid.rows + 1) + _ROUTING_BYTES, 16)

@@ -42,7 +42,9 @@ class Term(ABC):
 
     template: ClassVar[str]
     sites: ClassVar[Collection[Site]]
-    reads_route: ClassVar[bool] = False  # Its address depends on a token's experts, so nothing can fetch it ahead.
+    reads_route: ClassVar[bool] = False  # Its address depends on a token's experts.
+    # Whether it reads only weights, which its macro `MACRO_ahead` then loads before a projection's products.
+    loads_ahead: ClassVar[bool] = False
 
     @property
     @abstractmethod

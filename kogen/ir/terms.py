@@ -66,6 +66,7 @@ class VectorLoad(Term):
     packed: Packed
 
     kind, template, sites, loads = "vector", _TEMPLATE, frozenset(Site), 1
+    loads_ahead = True
 
     def text(self, arguments: Sequence[str]) -> str:
         return self.packed.name

@@ -28,6 +28,7 @@ class ExpertVector(Term):
     packed: Packed
 
     kind, template, sites, reads_route = "expert_vector", _TEMPLATE, (Site.OUTPUT, Site.PREFILL_ROW), True
+    loads_ahead = True
 
     @property
     def pitch(self) -> int:

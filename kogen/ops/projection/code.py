@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, TypeVar
 
-from kogen.ir.formula import Site, Term, find_terms
+from kogen.ir.formula import Site, Term, find_terms, terms_of
 from kogen.ir.schedule import Grid
 from kogen.ir.task import Output, View
 from kogen.ir.terms import Kept, Received, VectorLoad
@@ -25,6 +25,9 @@ def view(task: Projection, name: str, grid: Grid) -> View:
     deferred = task.operand.reductions if task.matrices else ()
     own_sweeps = task.sweeps[:-1] if task.mixes else task.sweeps
     sweeps = [_sweep_view(task, sweep, number, rows, loaded) for number, sweep in enumerate(own_sweeps)]
+    terms = terms_of(output.formula for output in task.outputs)
+    loading = [term for term in terms if term.loads_ahead and task.matrices]
+    ahead = {term: f"ahead{number}" for number, term in enumerate(loading)}
     return {
         "name": name,
         "tiles": task.tiles,
@@ -44,7 +47,8 @@ def view(task: Projection, name: str, grid: Grid) -> View:
         "opens_with_barrier": not task.sweeps,
         "multiplies_held_first": task.held_stages > 0 and not sweeps[-1]["in_loop"],
         "kept_inputs": list(dict.fromkeys(term.value for term in find_terms(task.formulas, Kept))),
-        "outputs": [_output_view(output, deferred) for output in task.outputs],
+        "ahead": ahead,
+        "outputs": [_output_view(output, deferred, ahead) for output in task.outputs],
     }
 
 
@@ -86,7 +90,9 @@ def _sweep_view(task: Projection, sweep: Sweep, number: int, rows: int, loaded: 
     }
 
 
-def _output_view(output: Output, deferred: Sequence[Reduction]) -> View:
+def _output_view(output: Output, deferred: Sequence[Reduction], ahead: Mapping[Term, str]) -> View:
+    """`ahead` names what is loaded before the products."""
     places = {reduction: place for place, reduction in enumerate(deferred)}
-    formula = print_formula(output.formula, Site.OUTPUT, width=output.value.width, deferred=places)
-    return {"first_tile": output.first_tile, "value": output.value, "formula": formula}
+    formula = print_formula(output.formula, Site.OUTPUT, width=output.value.width, deferred=places, ahead=ahead)
+    own = [term for term in output.formula.terms if term in ahead]
+    return {"first_tile": output.first_tile, "value": output.value, "formula": formula, "ahead": own}

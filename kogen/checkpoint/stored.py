@@ -19,6 +19,7 @@ from kogen.ir.encoding import QuantisedMatrix, ScaledEncoding
 from kogen.ir.weights import Weight
 
 _SCALE_ENDINGS = ("_scale_inv", "_scale", "_weight_scale")  # All multiply, whatever their names say.
+DAMAGED = "the checkpoint is probably damaged, so download or quantise it again"
 SCATTERED = 1  # The neighbouring columns that share a scale with act-order, where a group's may lie anywhere.
 Reader = Callable[[Entry, Weight, "Search"], "StoredQuantised"]  # Finds a matrix's other tensors, from its codes.
 

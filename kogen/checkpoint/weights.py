@@ -21,7 +21,8 @@ from kogen.ir.weights import Weight
 _COMPARED_ELEMENTS = 1 << 24
 # These serve only to quantise activations or the KV cache.
 _ACTIVATION_SCALES = (
-    *("input_scale", ".input_scale_ub", "activation_scale", ".output_scale", ".prob_scale"),
+    *("input_scale", ".input_scale_ub", "input_global_scale", ".input_zero_point", "activation_scale"),
+    *(".output_scale", ".prob_scale", ".k_zero_point", ".v_zero_point"),
     *(".q_scale", ".k_scale", ".v_scale", ".kv_scale", ".k_bias", ".v_bias"),
 )
 _SMOOTHING = "pre_quant_scale"
@@ -42,7 +43,7 @@ class WeightFiles:
         for entry in (entry for name, entry in self.tensors.entries.items() if name.endswith(_SMOOTHING)):
             raise CheckpointError(
                 f"{entry.file}: {entry.name} rescales a matrix's input, as ModelOpt's SmoothQuant and AWQ do, which "
-                "kogen does not support; quantise the model with plain FP8"
+                "kogen does not support; quantise the model with plain FP8 or NVFP4"
             )
         for weight in _every(weights):
             copies = self._find(weight)

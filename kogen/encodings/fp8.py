@@ -50,7 +50,7 @@ class _E4m3(ScaledEncoding):
     def zero_bytes(self, scales: NDArray[Any]) -> NDArray[np.uint8]:
         return np.zeros(scales.shape, np.uint8)
 
-    def unpack_scales(self, scales: NDArray[Any]) -> NDArray[Any]:
+    def unpack_scales(self, scales: NDArray[Any], piece_columns: int) -> NDArray[Any]:
         return scales
 
     def order_scales(self, scales: NDArray[Any]) -> NDArray[Any]:
@@ -83,7 +83,7 @@ class Fp8Rows(_E4m3):
     def bundle_groups(self, piece_columns: int) -> int:
         return 1
 
-    def pack_scales(self, matrix: QuantisedMatrix, bundles: int) -> NDArray[Any]:
+    def pack_scales(self, matrix: QuantisedMatrix, bundles: int, piece_columns: int) -> NDArray[Any]:
         return _scales_with_nans(matrix).repeat(bundles, axis=1)
 
     def checked_row_bytes(self, pieces: int, piece_columns: int) -> int:
@@ -105,7 +105,7 @@ class Fp8Blocks(_E4m3):
     def bundle_groups(self, piece_columns: int) -> int:
         return piece_columns // _BLOCK_COLUMNS
 
-    def pack_scales(self, matrix: QuantisedMatrix, bundles: int) -> NDArray[Any]:
+    def pack_scales(self, matrix: QuantisedMatrix, bundles: int, piece_columns: int) -> NDArray[Any]:
         return _scales_with_nans(matrix)
 
     def checked_row_bytes(self, pieces: int, piece_columns: int) -> int:

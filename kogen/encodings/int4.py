@@ -79,10 +79,10 @@ class Int4(ScaledEncoding):
     def bundle_groups(self, piece_columns: int) -> int:
         return piece_columns // self._group
 
-    def pack_scales(self, matrix: QuantisedMatrix, bundles: int) -> NDArray[Any]:
+    def pack_scales(self, matrix: QuantisedMatrix, bundles: int, piece_columns: int) -> NDArray[Any]:
         return matrix.scales
 
-    def unpack_scales(self, scales: NDArray[Any]) -> NDArray[Any]:
+    def unpack_scales(self, scales: NDArray[Any], piece_columns: int) -> NDArray[Any]:
         return scales
 
     def order_scales(self, scales: NDArray[Any]) -> NDArray[Any]:

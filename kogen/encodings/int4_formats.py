@@ -83,8 +83,7 @@ class Int4Format(StoredFormat):
             return _awq(config, keys)
         if method == "gptq":
             return _gptq(config, keys)
-        packing = str(config.get(keys[0]).get("format"))
-        return _compressed(config, keys, packing) if packing.endswith(_PACKED) else None
+        return _compressed(config, keys) if config.get(keys[0]).get("format") == _PACKED else None
 
     def find(self, name: str, weight: Weight, search: Search) -> StoredQuantised | None:
         module = name.removesuffix(".weight")
@@ -133,8 +132,7 @@ def _gptq(config: Config, keys: tuple[str, ...]) -> Declared:
     return _declared(settings.group_size, act_order, Gptq(tuple(sizes), _GPTQ_VERSIONS[layout], symmetric, act_order))
 
 
-def _compressed(config: Config, keys: tuple[str, ...], packing: str) -> Declared:
-    _check(config, keys, "the format of compressed-tensors", [packing], _PACKED)
+def _compressed(config: Config, keys: tuple[str, ...]) -> Declared:
     schemes = [group.weights for group in config.parse(_CompressedSettings, *keys).config_groups.values()]
     _check(config, keys, "the type of packed weights", (scheme.type for scheme in schemes), "int")
     _check(config, keys, "num_bits of packed weights", (scheme.num_bits for scheme in schemes), INT4.bits)

@@ -18,7 +18,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kogen.checkpoint.shards import FLOATS, INTEGERS, Entry
-from kogen.checkpoint.stored import SCATTERED, Search, StoredQuantised, require, stored_rows
+from kogen.checkpoint.stored import DAMAGED, SCATTERED, Search, StoredQuantised, require, stored_rows
 from kogen.encodings.int4 import LARGEST_CODE, MIDDLE_CODE, WHOLE_ROW, encoding_for, scale_words, two_a_byte
 from kogen.errors import CheckpointError
 from kogen.ir.encoding import QuantisedMatrix
@@ -28,7 +28,6 @@ from kogen.ir.weights import Weight
 _WORD_CODES = 8
 _IN_ORDER = np.arange(0, 32, 4, dtype=np.uint32)  # The shift of each of a word's codes.
 _AWQ_ORDER = np.array([0, 16, 4, 20, 8, 24, 12, 28], np.uint32)  # The even ones come first.
-_DAMAGED = "the checkpoint is probably damaged, so download or quantise it again"
 
 
 def _of_rows(words: Entry, rows: NDArray[Any], shifts: NDArray[Any], transposed: bool, plus: int = 0) -> NDArray[Any]:
@@ -62,7 +61,7 @@ class _StoredInt4(StoredQuantised, ABC):
         assert self.encoding
         codes, scales, zero_points = self.read(np.r_[stored_rows(weight, self.first_row)])
         if not np.isfinite(scales := scales.astype(np.float32)).all():
-            raise CheckpointError(f"{self.scales.file}: {self.scales.name} has a scale that is not finite; {_DAMAGED}")
+            raise CheckpointError(f"{self.scales.file}: {self.scales.name} has a scale that is not finite; {DAMAGED}")
         words = scale_words(scales, zero_points)
         if self.scattered:
             words = words[:, self.scattered.read()]
@@ -108,7 +107,7 @@ class _StoredCompressed(_StoredInt4):
         if entry and entry.dtype == "I32":
             zero_points = _of_rows(entry, rows, _IN_ORDER, transposed=False)
         elif entry and (zero_points := entry.read(rows) + np.uint8(MIDDLE_CODE)).max() > LARGEST_CODE:
-            raise CheckpointError(f"{entry.file}: {entry.name} has a zero point outside -8 to 7; {_DAMAGED}")
+            raise CheckpointError(f"{entry.file}: {entry.name} has a zero point outside -8 to 7; {DAMAGED}")
         return self.entry.read(rows).view(np.uint8), self.scales.read(rows), zero_points
 
 
@@ -179,7 +178,7 @@ class _Module:
         if not np.array_equal(np.sort(found), in_order):
             raise CheckpointError(
                 f"{index.file}: {index.name} does not give each of the groups 0 to {in_order[-1]} its {columns} "
-                f"columns; {_DAMAGED}"
+                f"columns; {DAMAGED}"
             )
         return not np.array_equal(found, in_order)
 

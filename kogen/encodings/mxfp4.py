@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from kogen.checkpoint.config import Config
 from kogen.checkpoint.shards import Entry
-from kogen.checkpoint.stored import Declared, Form, Search, StoredFormat, StoredQuantised, in_layers, require
+from kogen.checkpoint.stored import DAMAGED, Declared, Form, Search, StoredFormat, StoredQuantised, in_layers, require
 from kogen.errors import CheckpointError
 from kogen.ir.encoding import QuantisedMatrix, RandomFill, ScaledEncoding
 from kogen.ir.geometry import QUAD
@@ -21,12 +21,13 @@ from kogen.target.schema import Costs
 
 LARGEST_SCALE = 160  # In e8m0. The kernel folds a scale into a bf16 that has no room for more.
 EXPONENT_TYPES = ("U8", "F8_E8M0")
-_VALUES = np.arange(16, dtype=np.uint8).view(ml_dtypes.float4_e2m1fn).astype(np.float32)
+E2M1_VALUES = np.arange(16, dtype=np.uint8).view(ml_dtypes.float4_e2m1fn).astype(np.float32)
 _GROUP = 32
 _E8M0_BIAS, _E8M0_NAN = 127, 0xFF
 _EXPONENT_SHIFT = 254 - LARGEST_SCALE  # From an e8m0 scale to the exponent that the kernel multiplies by.
 # In either half of a word. A shift and a mask then make a tiny bf16 of a code.
 _HALF_PLACES = ((6, 7, 8, 15), (3, 4, 5, 12), (0, 1, 2, 9), (13, 10, 11, 14))
+E2M1_PLACES = tuple([bit + half for bit in bits] for bits in _HALF_PLACES for half in (0, 16))
 _PAIR_TYPES = ("I8", "U8")
 
 
@@ -36,7 +37,7 @@ class Mxfp4(ScaledEncoding):
     template = "encodings/mxfp4.j2"
     bits = 4
     column_multiple = group_columns = _GROUP
-    bit_places = tuple([bit + half for bit in bits] for bits in _HALF_PLACES for half in (0, 16))
+    bit_places = E2M1_PLACES
     bundle_pieces = 1
     scale_type = np.dtype(np.uint8)
     bytes_per_weight = 1 / 2 + 1 / _GROUP
@@ -49,7 +50,7 @@ class Mxfp4(ScaledEncoding):
         return self
 
     def dequantise(self, codes: NDArray[np.uint8], scales: NDArray[Any]) -> NDArray[np.float32]:
-        return np.asarray(_VALUES[codes] * scales.view(ml_dtypes.float8_e8m0fnu).astype(np.float32))
+        return np.asarray(E2M1_VALUES[codes] * scales.view(ml_dtypes.float8_e8m0fnu).astype(np.float32))
 
     def zero_bytes(self, scales: NDArray[Any]) -> NDArray[np.uint8]:
         return np.zeros(scales.shape, np.uint8)
@@ -57,10 +58,10 @@ class Mxfp4(ScaledEncoding):
     def bundle_groups(self, piece_columns: int) -> int:
         return piece_columns // _GROUP
 
-    def pack_scales(self, matrix: QuantisedMatrix, bundles: int) -> NDArray[Any]:
+    def pack_scales(self, matrix: QuantisedMatrix, bundles: int, piece_columns: int) -> NDArray[Any]:
         return np.asarray(matrix.scales + _EXPONENT_SHIFT)
 
-    def unpack_scales(self, scales: NDArray[Any]) -> NDArray[Any]:
+    def unpack_scales(self, scales: NDArray[Any], piece_columns: int) -> NDArray[Any]:
         return np.asarray(np.maximum(scales, _EXPONENT_SHIFT) - _EXPONENT_SHIFT)
 
     def order_scales(self, scales: NDArray[Any]) -> NDArray[Any]:
@@ -68,7 +69,7 @@ class Mxfp4(ScaledEncoding):
         return scales.reshape(*scales.shape[:3], QUAD, -1).swapaxes(3, 4)
 
     def random_fill(self, deviation: float) -> RandomFill:
-        scale = deviation / math.sqrt(np.mean(_VALUES**2))
+        scale = deviation / math.sqrt(np.mean(E2M1_VALUES**2))
         return RandomFill(0xF, 0, (round(math.log2(scale)) + _E8M0_BIAS + _EXPONENT_SHIFT) * 0x01010101)
 
     def decode_cycles(self, costs: Costs) -> float:
@@ -91,7 +92,7 @@ class _StoredMxfp4(StoredQuantised):
             found = "that is NaN" if largest == _E8M0_NAN else f"of 2^{largest - _E8M0_BIAS}"
             raise CheckpointError(
                 f"{self.scales.file}: {self.scales.name} has a scale {found}, and the limit is "
-                f"2^{LARGEST_SCALE - _E8M0_BIAS}; the checkpoint is probably damaged, so download or quantise it again"
+                f"2^{LARGEST_SCALE - _E8M0_BIAS}; {DAMAGED}"
             )
         return QuantisedMatrix(MXFP4, codes, scales, _GROUP)
 

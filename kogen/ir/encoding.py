@@ -160,11 +160,11 @@ class ScaledEncoding(Encoding):
         """Of one scale on the device."""
 
     @abstractmethod
-    def pack_scales(self, matrix: QuantisedMatrix, bundles: int) -> NDArray[Any]:
+    def pack_scales(self, matrix: QuantisedMatrix, bundles: int, piece_columns: int) -> NDArray[Any]:
         """The scales as the kernel reads them, [rows, groups], for a row of so many `bundles`."""
 
     @abstractmethod
-    def unpack_scales(self, scales: NDArray[Any]) -> NDArray[Any]:
+    def unpack_scales(self, scales: NDArray[Any], piece_columns: int) -> NDArray[Any]:
         """The scales of a `QuantisedMatrix`, from those that the kernel reads."""
 
     @abstractmethod

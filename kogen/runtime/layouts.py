@@ -93,7 +93,7 @@ class Layout:
         items = padded.view(f"u{encoding.bits}").reshape(tiles, -1)  # Eight codes have a byte for each bit.
         codes = items.take(self._lane_order(pieces, encoding), axis=1).view(np.uint8).reshape(tiles, bundles, -1)
 
-        own = encoding.pack_scales(matrix, bundles)
+        own = encoding.pack_scales(matrix, bundles, QUAD * self._lanes)
         scales = np.zeros(
             (tiles * TILE_ROWS, bundles * encoding.bundle_groups(QUAD * self._lanes)), encoding.scale_type
         )
@@ -117,11 +117,11 @@ class Layout:
 
         laid = bundles[..., :first].copy().view(encoding.scale_type)
         scales = np.empty((len(codes), laid.size // len(codes)), laid.dtype)
-        view, group = self._in_bundles(scales, encoding), codes.shape[1] // scales.shape[1]
+        view = self._in_bundles(scales, encoding)
         view[...] = laid.reshape(view.shape)
-        each = 8 // bits
+        own, each = encoding.unpack_scales(scales, QUAD * self._lanes), 8 // bits
         stored = sum(codes[:, n::each] << n * bits for n in range(each))
-        return QuantisedMatrix(encoding, np.asarray(stored, np.uint8), encoding.unpack_scales(scales), group)
+        return QuantisedMatrix(encoding, np.asarray(stored, np.uint8), own, codes.shape[1] // own.shape[1])
 
     def random_codes(self, encoding: ScaledEncoding, columns: int, deviation: float) -> dict[str, int]:
         """What `fill_codes` needs for weights of about this standard deviation."""

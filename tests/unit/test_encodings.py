@@ -10,6 +10,7 @@ import pytest
 
 import kogen
 from kogen.encodings import ENCODINGS
+from kogen.encodings.nvfp4 import NVFP4, two_scales
 from kogen.ir.encoding import Encoding, QuantisedMatrix, RandomFill, ScaledEncoding
 from kogen.ir.geometry import QUAD, TILE_ROWS, tile_bytes
 from kogen.render.sources import macros_of
@@ -45,10 +46,10 @@ class ZeroPoints(ScaledEncoding):
     def bundle_groups(self, piece_columns):
         return piece_columns // 32
 
-    def pack_scales(self, matrix, bundles):
+    def pack_scales(self, matrix, bundles, piece_columns):
         return matrix.scales
 
-    def unpack_scales(self, scales):
+    def unpack_scales(self, scales, piece_columns):
         return scales
 
     def order_scales(self, scales):
@@ -74,6 +75,9 @@ def random_matrix(random, encoding, rows, columns):
     codes = random.integers(256, size=(rows, columns * encoding.bits // 8), dtype=np.uint8)
     codes[codes & 0x7F == 0x7F] = 0
     scales = random.integers(40, 90, (rows, -(-columns // group) * encoding.scale_type.itemsize), np.uint8)
+    if encoding == NVFP4:
+        tensors = random.random((rows, 1), np.float32)
+        return QuantisedMatrix(encoding, codes, two_scales(scales, tensors), group)
     return QuantisedMatrix(encoding, codes, scales.view(encoding.scale_type), group)
 
 

@@ -25,9 +25,10 @@ E2M1_VALUES = np.arange(16, dtype=np.uint8).view(ml_dtypes.float4_e2m1fn).astype
 _GROUP = 32
 _E8M0_BIAS, _E8M0_NAN = 127, 0xFF
 _EXPONENT_SHIFT = 254 - LARGEST_SCALE  # From an e8m0 scale to the exponent that the kernel multiplies by.
-# In either half of a word. A shift and a mask then make a tiny bf16 of a code.
-_HALF_PLACES = ((6, 7, 8, 15), (3, 4, 5, 12), (0, 1, 2, 9), (13, 10, 11, 14))
-E2M1_PLACES = tuple([bit + half for bit in bits] for bits in _HALF_PLACES for half in (0, 16))
+# A word's four pairs of codes, of which `tiny` makes bf16 in the fewest shifts and masks. The second of a pair lies 16
+# bits further round.
+_FIRST_PLACES = ((6, 7, 8, 15), (0, 1, 2, 9), (28, 29, 30, 5), (10, 3, 4, 11))
+E2M1_PLACES = tuple([(bit + half) % 32 for bit in bits] for bits in _FIRST_PLACES for half in (0, 16))
 _PAIR_TYPES = ("I8", "U8")
 
 

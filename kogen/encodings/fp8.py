@@ -27,6 +27,7 @@ _NAN = 0x7F
 _RANDOM_KEPT, _RANDOM_FIXED = 0x9F, 0x40
 _BLOCK_COLUMNS = 128
 _MODELOPT_BLOCKS = "FP8_PB_WO"
+_FORMATS = ("float-quantized", "naive-quantized")
 _Block = Annotated[list[PositiveInt], Field(min_length=2, max_length=2)]
 
 
@@ -167,7 +168,6 @@ class _Experts(BaseModel):
 
 class _Settings(_Experts):
     fmt: Literal["e4m3"] = "e4m3"
-    format: Literal["float-quantized", "naive-quantized"] = "float-quantized"
     weight_block_size: _Block | None = None
     config_groups: dict[str, _Group] = {}
 
@@ -195,6 +195,12 @@ class Fp8Format(StoredFormat):
         if method in self.modelopt_algorithms:
             size = config.parse(_ModelOpt, *keys).group_size or _BLOCK_COLUMNS
             return _declared((size, size) if method == _MODELOPT_BLOCKS else None, fp4_experts=False)
+        if (packing := config.get(keys[0]).get("format") or _FORMATS[0]) not in _FORMATS:
+            raise config.fault(
+                keys[0],
+                f"its format is {packing!r:.60}, which is not supported; kogen reads FP8 ({' or '.join(_FORMATS)}), "
+                "int4 (pack-quantized) and NVFP4 (nvfp4-pack-quantized)",
+            )
         settings = config.parse(_Settings, *keys)
         sizes = [settings.weight_block_size, *(x.weights.block_structure for x in settings.config_groups.values())]
         if len(blocks := {(size[0], size[1]) for size in sizes if size}) > 1:

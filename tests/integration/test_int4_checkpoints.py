@@ -78,7 +78,7 @@ def test_unpacked_zero_points_of_early_compressed_tensors_are_read(int4, tmp_pat
         ("gptq-32", {"is_marlin_format": True}, "checkpoint_format is 'marlin'"),
         ("gptq-32", {"pack_dtype": "int16"}, "pack_dtype is 'int16'"),
         ("gptq-symmetric", {"format": "gptq_v2"}, "other version of GPTQ; set checkpoint_format to gptq in"),
-        ("w4a16", {"format": "nvfp4-pack-quantized"}, "'nvfp4-pack-quantized', which is not supported"),
+        ("w4a16", {"format": "marlin-24"}, "'marlin-24', which is not supported"),
         ("w4a16", scheme(num_bits=8), "num_bits of packed weights is 8"),
         ("w4a16", scheme(type="float"), "type of packed weights is 'float'"),
         ("w4a16", scheme(strategy="block"), "strategy of packed weights is 'block'"),

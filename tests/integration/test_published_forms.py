@@ -185,9 +185,12 @@ def test_transposed_fp8_experts_with_one_scale_load(tiny, tmp_path):
         (LLAMA | {"family": "granitemoe", "num_local_experts": 3}, "FP8_DEFAULT_CFG"),
         (DEEPSEEK_CASES["deepseek-v3"] | {"hidden_size": 96}, "FP8_DEFAULT_CFG"),
         (LLAMA | {"family": "mixtral", "num_local_experts": 3}, "FP8_DEFAULT_CFG"),
+        (LLAMA, "NVFP4_DEFAULT_CFG"),
+        (QWEN, "NVFP4_DEFAULT_CFG"),
+        (EXPERT_CASES["gpt-oss"], "NVFP4_DEFAULT_CFG"),
     ],
 )
-def test_what_modelopt_itself_exports_is_within_fp8_of_the_original(tmp_path, caplog, sizes, recipe):
+def test_what_modelopt_itself_exports_is_within_rounding_of_the_original(tmp_path, caplog, sizes, recipe):
     quantisation = pytest.importorskip("modelopt.torch.quantization")
     original = save_checkpoint(tmp_path / "original", **sizes)
     model = transformers.AutoModelForCausalLM.from_pretrained(original)
@@ -198,8 +201,11 @@ def test_what_modelopt_itself_exports_is_within_fp8_of_the_original(tmp_path, ca
     assert any(weight.encoding for weight in found.graph.weights) and "does not use" not in caplog.text
     for weight in (one for whole in found.graph.weights for one in whole.each_expert):
         values = found.files.read_quantised(weight).values() if weight.encoding else found.files.read(weight)
-        # e4m3 rounds by up to 2^-4, after ModelOpt has divided in bf16.
-        np.testing.assert_allclose(values.astype("f4"), expected.files.read(weight).astype("f4"), 0.07, 1e-5)
+        exact = expected.files.read(weight).astype("f4")
+        if "NVFP4" in recipe:  # e2m1's codes leave an error of 10% in normal weights, and a misplaced scale far more.
+            assert relative_error(values.astype("f4"), exact) <= 0.11
+        else:  # e4m3 rounds by up to 2^-4, after ModelOpt has divided in bf16.
+            np.testing.assert_allclose(values.astype("f4"), exact, 0.07, 1e-5)
 
 
 def test_modelopt_exclusions_and_a_quantised_cache_alone_stay_in_16_bits(tmp_path):
@@ -214,10 +220,10 @@ def test_modelopt_exclusions_and_a_quantised_cache_alone_stay_in_16_bits(tmp_pat
 def test_other_modelopt_formats_are_refused_by_name(tiny, tmp_path, monkeypatch, command):
     monkeypatch.chdir(tmp_path)
     stale = modelopt_file(
-        copy_with(tiny("llama"), tmp_path / "a", quantization_config={"quant_method": "fp8"}), "NVFP4"
+        copy_with(tiny("llama"), tmp_path / "a", quantization_config={"quant_method": "fp8"}), "NVFP4_AWQ"
     )
     inside = copy_with(tiny("llama"), tmp_path / "b", quantization_config={"quant_algo": "MIXED_PRECISION"})
-    for folder, named in ((stale, r"hf_quant_config.json:\d+: .*'NVFP4'"), (inside, "'MIXED_PRECISION'")):
+    for folder, named in ((stale, r"hf_quant_config.json:\d+: .*'NVFP4_AWQ'"), (inside, "'MIXED_PRECISION'")):
         result = invoke(command, folder, *["Hello"] * (command == "run"))
         assert result.exit_code == 1 and re.search(f"{named} are not supported", result.stderr), result.output
 

@@ -114,6 +114,17 @@ def change(name, how):
         ("mxfp4", lambda t: t[f"{DOWN}_scales"][5, 95, 4].fill_(255), "has a scale that is NaN"),
         ("mxfp4", lambda t: t[f"{DOWN}_scales"][0, 0, 0].fill_(161), r"a scale of 2\^34, and the limit is 2\^33"),
         ("fp8-with-fp4-experts", lambda t: t.pop("model.layers.0.mlp.experts.4.up_proj.scale"), "has no scales"),
+        ("nvfp4-modelopt", lambda t: t.pop(f"{Q_PROJ}_scale"), "lacks .*q_proj.weight_scale$"),
+        ("nvfp4-modelopt", lambda t: t.pop(f"{Q_PROJ}_scale_2"), "lacks .*q_proj.weight_scale_2"),
+        ("nvfp4-modelopt", change(f"{Q_PROJ}_scale", lambda x: x[:, :5]), r"is \[256, 5\], but"),
+        ("nvfp4-modelopt", change(f"{Q_PROJ}_scale", lambda x: x.view(torch.uint8)), "is U8; kogen reads F8_E4M3"),
+        ("nvfp4-modelopt", change(Q_PROJ, lambda x: x[:, 1:]), r"is \[256, 79\], but"),
+        ("nvfp4-modelopt", lambda t: t[f"{Q_PROJ}_scale"].view(torch.uint8)[9, 3].fill_(0x7F), "scale that is NaN"),
+        ("nvfp4-stacked", lambda t: t[f"{DOWN}_weight_scale"].view(torch.uint8)[5, 3].fill_(0x90), "is negative"),
+        ("nvfp4-modelopt", lambda t: t[f"{Q_PROJ}_scale_2"].fill_(torch.inf), "scale_2 is .inf., which is no scale"),
+        ("nvfp4-modelopt", change(f"{Q_PROJ}_scale_2", lambda x: x.repeat(3)), r"scale_2 is \[3\], but"),
+        ("nvfp4-several-stages", lambda t: t[f"{Q_PROJ}_global_scale"].zero_(), "which is no scale"),
+        ("nvfp4-several-stages", lambda t: t.pop(f"{Q_PROJ}_global_scale"), "lacks .*weight_global_scale"),
     ],
 )
 def test_a_damaged_checkpoint_is_refused_by_name(tiny_quantised, tmp_path, case, damage, message):

@@ -1,4 +1,4 @@
-"""FP8 and MXFP4 in the kernel, against transformers on the dequantised weights."""
+"""FP8, MXFP4 and NVFP4 in the kernel, against transformers on the dequantised weights."""
 
 import json
 
@@ -9,7 +9,7 @@ from builds import invoke
 from checkpoints import accuracy, copy_with, edit_tensors, random_ids, routed_accuracy
 from combinations import on_machines
 from engines import sharded
-from quantised_checkpoints import QUANTISED_CASES, QUANTISED_DEEPSEEK_CASES, mxfp4, save_tensors
+from quantised_checkpoints import QUANTISED_CASES, QUANTISED_DEEPSEEK_CASES, mxfp4, nvfp4_values, save_tensors
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 import kogen
@@ -36,7 +36,7 @@ def test_a_published_layout_matches_transformers(tiny_quantised, machine, case, 
     folder, twin = tiny_quantised(case)
     with kogen.load(folder, **sharded(machine, tp)) as engine:
         result = routed_accuracy(engine, twin, random_ids(twin, 8))
-        assert encodings(engine) == ENCODINGS.get(case, {"mxfp4" if "mxfp4" in case else "fp8"})
+        assert encodings(engine) == ENCODINGS.get(case, {case.partition("-")[0].replace("fbgemm", "fp8")})
     assert result.passed, result
 
 
@@ -77,7 +77,7 @@ def test_quantising_at_load_matches_transformers_on_the_rounded_weights(tiny_qua
     assert result.passed, result
 
 
-@on_machines(["case"], [("fp8-with-fp4-experts",), ("fbgemm-several-stages",), ("mxfp4-several-stages",)])
+@on_machines(["case"], [(case,) for case in QUANTISED_CASES if "several-stages" in case or "experts" in case])
 def test_rows_streams_and_batches_do_not_change_the_bits(tiny_quantised, machine, case):
     folder, prompts = tiny_quantised(case)[0], [[3, 4], [5], [6, 7, 8]]
     with kogen.load(folder, **machine) as engine:
@@ -143,6 +143,17 @@ def test_every_mxfp4_code_has_its_value_at_every_scale(machine, tmp_path):
         assert encodings(engine) == {"mxfp4"}
         found = engine.logits(COLUMNS)
     np.testing.assert_array_equal(found, convert_moe_packed_tensors(codes[None], scales[None])[0].float()[COLUMNS])
+
+
+@on_machines([], [()], quick=[("h200",)])
+def test_every_nvfp4_code_has_its_value_at_every_scale(machine, tmp_path):
+    codes = ((torch.arange(SIZE)[:, None] + 7 * torch.arange(SIZE // 2)) % 256).to(torch.uint8)
+    blocks = (torch.arange(SIZE * 16).reshape(SIZE, 16) % 0x7F).to(torch.uint8).view(torch.float8_e4m3fn)
+    tensors = {f"{name}.weight": torch.eye(SIZE, dtype=torch.bfloat16) for name in ("table", "same")}
+    tensors |= {"head.weight": codes, "head.weight_scale": blocks, "head.weight_scale_2": torch.tensor(3e-4)}
+    with kogen.load(save_tensors(tmp_path, tensors), arch=column_of_head, **machine) as engine:
+        assert encodings(engine) == {"nvfp4"}
+        np.testing.assert_array_equal(engine.logits(COLUMNS), (nvfp4_values(codes, blocks) * 3e-4).T[COLUMNS])
 
 
 @pytest.mark.full

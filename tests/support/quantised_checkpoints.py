@@ -7,7 +7,7 @@ from checkpoints import DEEPSEEK_CASES, EXPERT_CASES, copy_with, edit_tensors, s
 from safetensors.torch import save_file
 from torch.nn import functional
 from transformers.integrations.finegrained_fp8 import Fp8Dequantize
-from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+from transformers.integrations.mxfp4 import FP4_VALUES, convert_moe_packed_tensors
 
 BLOCK = (128, 128)
 _LARGEST_FP8 = 448
@@ -31,6 +31,36 @@ def mxfp4(*shape):
     middle = 127 - round(torch.tensor(12.0 * columns).log2().item() / 2)
     codes = torch.randint(256, (*rows, columns // 32, 16), dtype=torch.uint8)
     return codes, torch.randint(middle - 1, middle + 2, codes.shape[:-1], dtype=torch.uint8)
+
+
+def nvfp4(*shape):
+    """Random codes and block scales, a tensor's scale that makes the deviation about 1/sqrt(columns), and values."""
+    *rows, columns = shape
+    codes = torch.randint(256, (*rows, columns // 2), dtype=torch.uint8)
+    blocks = (2 ** (5 + 3 * torch.rand(*rows, columns // 16))).to(torch.float8_e4m3fn)
+    tensor = (0.5 + torch.rand(())) / (400 * columns**0.5)
+    return codes, blocks, tensor, nvfp4_values(codes, blocks) * tensor
+
+
+def nvfp4_values(codes, blocks):
+    each = torch.stack([codes & 15, codes >> 4], dim=-1).flatten(-2)
+    return torch.tensor(FP4_VALUES)[each.long()] * blocks.float().repeat_interleave(16, dim=-1)
+
+
+def _modelopt_nvfp4(name, matrix):
+    """Stacked experts are transposed."""
+    stem, turn = (f"{name}_weight", lambda x: x.mT.contiguous()) if matrix.ndim > 2 else (name, lambda x: x)
+    codes, blocks, tensor, values = nvfp4(*turn(matrix).shape)
+    unused = {stem.removesuffix("weight") + "input_scale": torch.tensor(0.5)}
+    return {name: turn(codes), f"{stem}_scale": turn(blocks), f"{stem}_scale_2": tensor, **unused}, turn(values)
+
+
+def _compressed_nvfp4(name, matrix):
+    codes, blocks, tensor, _ = nvfp4(*matrix.shape)
+    divisor = 1 / tensor.reshape(1)
+    stored = {f"{name}_packed": codes, f"{name}_scale": blocks, f"{name}_global_scale": divisor}
+    unused = {name.replace(".weight", ".input_global_scale"): torch.ones(1)}
+    return stored | unused, nvfp4_values(codes, blocks) * (1 / divisor)
 
 
 def _blocks(name, matrix):
@@ -92,6 +122,12 @@ _COMPRESSED = {
     "ignore": ["lm_head", r"re:.*\.1\.mlp\.up_proj$"],
 }
 _MXFP4 = {"quant_method": "mxfp4", "modules_to_not_convert": ["model.layers.*.self_attn", "lm_head"]}
+_NVFP4 = {"quant_method": "modelopt", "quant_algo": "NVFP4", "ignore": ["lm_head"], "kv_cache_scheme": {"num_bits": 8}}
+_PACKED_NVFP4 = {
+    "quant_method": "compressed-tensors",
+    "format": "nvfp4-pack-quantized",
+    "config_groups": {"group_0": {"weights": {"type": "float", "num_bits": 4, "group_size": 16}}},
+}
 # The 16-bit model, how a matrix is stored, and `quantization_config`.
 QUANTISED_CASES = {
     "fp8-blocks": (_QWEN, _blocks, _FP8),
@@ -105,6 +141,9 @@ QUANTISED_CASES = {
     "mxfp4": (EXPERT_CASES["gpt-oss"], _stacked_mxfp4, _MXFP4),
     "mxfp4-several-stages": ({**EXPERT_CASES["gpt-oss"], **_LONG}, _stacked_mxfp4, _MXFP4),
     "fp8-with-fp4-experts": (_QWEN, _fp8_and_pairs, {**_FP8, "scale_fmt": "ue8m0", "expert_dtype": "fp4"}),
+    "nvfp4-modelopt": (_QWEN, _modelopt_nvfp4, _NVFP4),
+    "nvfp4-stacked": (EXPERT_CASES["gpt-oss"], _modelopt_nvfp4, _NVFP4),
+    "nvfp4-several-stages": ({**_LLAMA, **_LONG, "intermediate_size": 4240}, _compressed_nvfp4, _PACKED_NVFP4),
 }
 _V3 = {
     "kv_lora_rank": 128,

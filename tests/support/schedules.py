@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import re
-from dataclasses import is_dataclass, replace
+from dataclasses import fields, is_dataclass, replace
 
 import pytest
 
@@ -37,7 +37,7 @@ def swapped(old, new, item):
     if isinstance(item, tuple):
         return tuple(swapped(old, new, part) for part in item)
     if is_dataclass(item) and not isinstance(item, Weight | Rope | Op):
-        return replace(item, **{name: swapped(old, new, part) for name, part in vars(item).items()})
+        return replace(item, **{own.name: swapped(old, new, getattr(item, own.name)) for own in fields(item)})
     return item
 
 

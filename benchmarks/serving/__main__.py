@@ -9,6 +9,7 @@ import click
 import kogen
 from benchmarks.rows import POSITION, REPEATS, TOKENS
 from benchmarks.serving.client import started
+from benchmarks.serving.schema import under_a_schema
 from benchmarks.serving.soak import soak
 from benchmarks.serving.speed import against_bench, ceiling
 from kogen.cli import options
@@ -20,7 +21,11 @@ _count = click.IntRange(min=1)
 @click.command(context_settings={"show_default": True})
 @click.argument("model", default="llama-3.2-1b")
 @click.option(
-    "--part", "parts", type=click.Choice(["speed", "soak", "ceiling"]), multiple=True, default=["speed", "soak"]
+    "--part",
+    "parts",
+    type=click.Choice(["speed", "schema", "soak", "ceiling"]),
+    multiple=True,
+    default=["speed", "soak"],
 )
 @click.option("--position", type=click.IntRange(min=0), default=POSITION, help="The first one timed.")
 @click.option("--tokens", type=_count, multiple=True, default=[TOKENS, 1024], help="The lengths of timed replies.")
@@ -46,13 +51,15 @@ def main(
 ) -> None:
     """Start `kogen serve MODEL` on loopback, measure it, and print the figures as JSON. A wrong reply exits with 1.
 
-    `speed` compares one streamed request with `kogen bench`. `soak` sends mixed requests from many clients. `ceiling`
-    puts a stand-in in the kernel's place, and needs no GPU.
+    `speed` compares one streamed request with `kogen bench`. `schema` compares a chat under a JSON schema with a free
+    one. `soak` sends mixed requests from many clients. `ceiling` puts a stand-in in the kernel's place, with no GPU.
     """
     figures: dict[str, Any] = {"model": model}
     try:
         if "speed" in parts:
             figures["speed"] = against_bench(model, device, position, tokens, repeats)
+        if "schema" in parts:
+            figures["schema"] = under_a_schema(model, device, max(tokens), repeats)
         if "ceiling" in parts:
             figures["ceiling"] = ceiling(model, position, tokens, repeats, batch)
         if "soak" in parts:

@@ -33,14 +33,20 @@ class Received:
     reasoning: str = ""
     calls: str = ""  # Their names and arguments, in order.
     logprobs: list[float | None] = field(default_factory=list)
+    later_choices: dict[int, list[int]] = field(default_factory=dict)  # The token ids of each but the first.
     events: int = field(default=0, compare=False)
     first_s: float = field(default=0.0, compare=False)
     total_s: float = field(default=0.0, compare=False)
 
     def add(self, data: Mapping[str, Any]) -> None:
         self.events += 1
-        self.error = data["error"]["message"] if "error" in data else None
-        for choice in data.get("choices", ()):
+        self.error = data["error"]["message"] if data.get("error") else self.error
+        if "choices" not in data:
+            return self._add_blocks(data)
+        for choice in data["choices"]:
+            if choice["index"]:
+                self.later_choices.setdefault(choice["index"], []).extend(choice.get("token_ids", ()))
+                continue
             message = choice.get("delta") or choice.get("message") or {"content": choice["text"]}
             self.text += message["content"] or ""
             self.reasoning += message.get("reasoning", "")
@@ -49,6 +55,23 @@ class Received:
             self.finish_reason = choice["finish_reason"]
             if found := choice["logprobs"]:
                 self.logprobs += found.get("token_logprobs", [entry["logprob"] for entry in found.get("content", ())])
+        return None
+
+    def _add_blocks(self, data: Mapping[str, Any]) -> None:
+        """The answer's text and its ending, from an event or a whole reply of `/v1/messages` or `/v1/responses`."""
+        kind = data.get("type", data.get("object"))
+        if kind == "message":
+            self.text, self.finish_reason = "".join(one.get("text", "") for one in data["content"]), data["stop_reason"]
+        elif kind in ("content_block_delta", "message_delta"):
+            self.text += data["delta"].get("text", "")
+            self.finish_reason = data["delta"].get("stop_reason")
+        elif kind == "response":
+            parts = (part for item in data["output"] if item["type"] == "message" for part in item["content"])
+            self.text, self.finish_reason = "".join(part["text"] for part in parts), data["status"]
+        elif kind == "response.output_text.delta":
+            self.text += data["delta"]
+        elif kind in ("response.completed", "response.incomplete"):
+            self.finish_reason = data["response"]["status"]
 
 
 class Client:
@@ -58,9 +81,13 @@ class Client:
         self._connection = http.client.HTTPConnection("127.0.0.1", port, timeout=_TIMEOUT_S)
 
     def send(self, body: Mapping[str, Any] | bytes) -> None:
-        path = "/v1/chat/completions" if isinstance(body, Mapping) and "messages" in body else "/v1/completions"
-        data = body if isinstance(body, bytes) else json.dumps(body).encode()
-        self._connection.request("POST", path, data, {"Content-Type": "application/json"})
+        """A `path` in the body names the route, if that is not one of the completions."""
+        path = "/v1/completions"
+        if isinstance(body, Mapping):
+            fields = dict(body)
+            path = fields.pop("path", "/v1/chat/completions" if "messages" in fields else path)
+            body = json.dumps(fields).encode()
+        self._connection.request("POST", path, body, {"Content-Type": "application/json"})
 
     def ask(self, body: Mapping[str, Any] | bytes, most_events: int | None = None) -> Received:
         """After `most_events` of a stream it hangs up."""

@@ -27,11 +27,12 @@ SCHEMA = _record(
     biography={"type": "string", "maxLength": 300},
 )
 _PROMPT = f"Invent a person, and describe them in JSON with these keys: {', '.join(SCHEMA['properties'])}."
-_MOST_TOKENS = 256
 
 
-def response_format(schema: dict[str, Any], name: str = "answer") -> dict[str, Any]:
-    return {"response_format": {"type": "json_schema", "json_schema": {"name": name, "schema": schema, "strict": True}}}
+def _response_format(schema: dict[str, Any]) -> dict[str, Any]:
+    return {
+        "response_format": {"type": "json_schema", "json_schema": {"name": "person", "schema": schema, "strict": True}}
+    }
 
 
 def _ask(client: Client, body: dict[str, Any]) -> Received:
@@ -44,7 +45,7 @@ def _compare(client: Client, body: dict[str, Any], schemas: list[dict[str, Any]]
     """The two take turns. Each is timed from its request's first byte to its reply's last."""
     pairs = []
     for seed, schema in enumerate(schemas):
-        bound = _ask(client, {**body, "seed": seed, "max_tokens": _MOST_TOKENS, **response_format(schema)})
+        bound = _ask(client, {**body, "seed": seed, **_response_format(schema)})
         if bound.finish_reason == "stop" and list(json.loads(bound.text)) != SCHEMA["required"]:
             raise KogenError(f"a reply does not meet the schema: {bound.text}")
         free = _ask(client, {**body, "seed": seed, "max_tokens": len(bound.token_ids), "ignore_eos": True})
@@ -60,13 +61,13 @@ def _compare(client: Client, body: dict[str, Any], schemas: list[dict[str, Any]]
     }
 
 
-def under_a_schema(model: str, device: str, repeats: int) -> dict[str, Any]:
+def under_a_schema(model: str, device: str, most_tokens: int, repeats: int) -> dict[str, Any]:
     """The model needs a chat template. A `new_schema` is compiled for its request, and finds no lexer built."""
     with started("kogen", "serve", model, "--port=0", f"--device={device}") as (_, port), closing(Client(port)) as one:
         card = one.card()
         greedy = {"model": card["id"], "messages": [{"role": "user", "content": _PROMPT}], "temperature": 0}
-        greedy |= {"stream": True, "return_token_ids": True}
-        first = _ask(one, {**greedy, "max_tokens": _MOST_TOKENS, **response_format(SCHEMA)})
+        greedy |= {"max_tokens": most_tokens, "stream": True, "return_token_ids": True}
+        first = _ask(one, {**greedy, **_response_format(SCHEMA)})
         return {
             "device": card["device"],
             "first_request_s": first.total_s,

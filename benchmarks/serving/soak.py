@@ -8,83 +8,17 @@ import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
-from dataclasses import dataclass
 from typing import Any
 
-from benchmarks.serving.client import Client, Received
+from benchmarks.serving.cases import Case, features_of, make_cases
+from benchmarks.serving.client import Client
 from kogen.errors import KogenError
 from kogen.serve.settings import ServerSettings
 
 _KINDS = {"whole": 35, "streamed": 35, "cancelled stream": 10, "abandoned": 10, "bad": 10}
 _ROUNDS = 5  # Memory is read after each. The first warms up.
 _USES = 5  # Of each distinct request, on average.
-_WORDS = "the a moon river why how count write name seven café naïve 東京 story code quickly".split()  # noqa: SIM905
 _IDLE_S = 60.0
-_SCHEMA = {
-    "type": "object",
-    "properties": {
-        "word": {"type": "string", "maxLength": 12},
-        "count": {"type": "integer"},
-        "odd": {"type": "boolean"},
-    },
-    "required": ["word", "count", "odd"],
-    "additionalProperties": False,
-}
-# What agents add to a request. Each form of prompt gets those that the model takes.
-_EXTRAS: dict[str, list[dict[str, Any]]] = {
-    "prompt": [{"logprobs": 2}, {"logprobs": 1, "echo": True}, {"structured_outputs": {"regex": "([a-z]{1,8} )+end"}}],
-    "messages": [
-        {"logprobs": True, "top_logprobs": 3},
-        {"response_format": {"type": "json_schema", "json_schema": {"name": "note", "schema": _SCHEMA}}},
-        {"tools": [{"type": "function", "function": {"name": "note"}}], "tool_choice": "required"},
-    ],
-}
-_EXTRA_FIELDS = {name for listed in _EXTRAS.values() for extra in listed for name in extra}
-_EXTRA_SHARE = 0.4
-
-
-@dataclass(frozen=True)
-class Case:
-    body: dict[str, Any]
-    alone: Received
-
-
-def make_cases(client: Client, count: int, vocabulary: int, tokens: int, draw: random.Random) -> list[Case]:
-    """Some go on from an earlier one and its reply. Text and chats are among them if the model takes those."""
-    card, cases = client.card(), list[Case]()
-    room = card["max_model_len"] - tokens - 1
-    trials: dict[str, dict[str, Any]] = {
-        "text": {"prompt": "a"},
-        "chat": {"messages": [{"role": "user", "content": "a"}]},
-    }
-    short = {"model": card["id"], "max_tokens": 1}
-    forms = [form for form, body in trials.items() if not client.ask(body | short).error]
-    probes = {"prompt": {"prompt": [1]}, "messages": trials["chat"]}
-    extras = {
-        field: [one for one in listed if not client.ask({**probes[field], **one, **short}).error]
-        for field, listed in _EXTRAS.items()
-    }
-    while len(cases) < count:
-        body = {"model": card["id"], "max_tokens": draw.randint(1, tokens), "return_token_ids": True}
-        body |= draw.choice([{"temperature": 0}, {"temperature": 0.9}, {"top_k": 40}, {"top_p": 0.8}])
-        body["seed"] = draw.getrandbits(32)
-        form, words = draw.choice(["ids", "turn", *forms]), " ".join(draw.choices(_WORDS, k=1 + tokens // 8))
-        earlier = [case for case in cases if isinstance(case.body.get("prompt"), list)]
-        if form == "text":
-            body |= {"prompt": words, "stop": draw.sample("etaoin", 2)}
-        elif form == "chat":
-            body["messages"] = [{"role": "user", "content": words}]
-        else:
-            last = draw.choice(earlier) if form == "turn" and earlier else None
-            history = last.body["prompt"] + last.alone.token_ids if last else []
-            body["prompt"] = (history + draw.choices(range(vocabulary), k=draw.randint(1, tokens)))[: max(room, 1)]
-        if (usable := extras["messages" if form == "chat" else "prompt"]) and draw.random() < _EXTRA_SHARE:
-            body |= draw.choice(usable)
-        alone = client.ask(body)
-        if alone.error:
-            raise KogenError(f"a request failed alone: {alone.error}")
-        cases.append(Case(body, alone))
-    return cases
 
 
 def _bad(body: dict[str, Any], vocabulary: int, draw: random.Random) -> tuple[dict[str, Any] | bytes, int]:
@@ -123,7 +57,8 @@ def _run_one(client: Client, kind: str, case: Case, vocabulary: int, draw: rando
     begins = got.token_ids == alone.token_ids[: len(got.token_ids)] and alone.text.startswith(got.text)
     if kind != "whole" and alone.finish_reason == "length":  # Only a stream shows the start of a call that is cut.
         got.calls = alone.calls if got.calls.startswith(alone.calls) else got.calls
-    right = got == alone or (got.events == cut and begins and not got.error and not got.finish_reason)
+    early = got.finish_reason in (None, alone.finish_reason) if alone.later_choices else not got.finish_reason
+    right = got == alone or (got.events == cut and begins and early and not got.error)
     return None if right else f"{case.body} gave {got}, but alone {alone}"
 
 
@@ -168,7 +103,7 @@ def soak(port: int, requests: int, clients: int, vocabulary: int, tokens: int, s
         "device": device,
         "requests": dict(Counter(kinds)),
         "distinct": len(cases),
-        "with_agents_options": sum(not case.body.keys().isdisjoint(_EXTRA_FIELDS) for case in cases),
+        "distinct_with": dict(Counter(feature for case in cases for feature in features_of(case))),
         "clients": clients,
         "seconds": time.perf_counter() - start,
         "wrong": len(wrong),

@@ -152,11 +152,20 @@ def test_smollm2_answers_the_official_client():
 
 
 @pytest.mark.full
-def test_the_benchmark(folder):
-    parts = [f"--part={part}" for part in ("speed", "soak", "ceiling")]
-    sizes = ["--position=4", "--tokens=8", "--repeats=1", "--requests=40", "--soak-tokens=4", "--batch=4"]
+def test_the_benchmark(folder, tmp_path):
+    folder = copy_with(folder, tmp_path / "with-an-end", eos_token_id=256)
+    parts = [f"--part={part}" for part in ("speed", "schema", "soak", "ceiling")]
+    sizes = ["--position=4", "--tokens=8", "--repeats=1", "--requests=300", "--soak-tokens=4", "--batch=4"]
     result = CliRunner().invoke(benchmark, [str(folder), "--device=sim", *parts, *sizes])
     figures = json.loads(result.stdout)
     assert result.exit_code == 0 and figures["soak"]["wrong"] == 0
+    assert figures["soak"]["distinct_with"].keys() >= {
+        "n",
+        "logprobs",
+        "structured_outputs",
+        "/v1/messages",
+        "/v1/responses",
+    }
+    assert figures["schema"]["reply"] == '{"name":'
     assert "share" not in figures["speed"]["replies"][0]  # The simulator's time says nothing about a GPU's.
     assert all(0 < row["share"] < 1 for row in figures["ceiling"]["paced"])

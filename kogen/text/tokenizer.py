@@ -46,6 +46,8 @@ class Tokenizer:
         self._loader: Process | None = loader
         self.special: dict[str, int] = about["special"]
         self._token_bytes: dict[int, bytes] = {number: text.encode() for text, number in self.special.items()}
+        # With the other added tokens that are tags, such as `<think>`. A grammar's text cannot match these either.
+        self.control: dict[str, int] = {**about["tags"], **self.special}
         self.end_token: int | None = about["end_token"]
         self.templates: dict[str, str] = about["templates"]
         # Decoding runs for every token, so it stays in this process if the tokenizer allows.

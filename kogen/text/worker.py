@@ -37,6 +37,7 @@ def serve_loader(connection: Connection) -> None:
         {
             "backend": backend.to_str() if backend else None,
             "special": {added[number].content: number for number in special if number in added},
+            "tags": {token.content: number for number, token in added.items() if re.fullmatch("<.+>", token.content)},
             "end_token": tokenizer.eos_token_id,
             "templates": templates_of(tokenizer),
         }

@@ -15,15 +15,21 @@ from kogen.text.tokenizer import Tokenizer
 
 
 class TextReader:
-    """Reads the text of a reply, in which the `special` tokens of its `form` stand as their `placeholders`.
+    """Reads the text of a reply, in which those of the `control` tokens that its `form` uses stand as `placeholders`.
 
     Without a `form` all is answer. A stop string fires only in the answer, unless it has one of the form's tags.
     """
 
-    def __init__(self, form: ReplyFormat | None, stops: Sequence[str] = (), special: Collection[str] = ()) -> None:
+    def __init__(
+        self,
+        form: ReplyFormat | None,
+        stops: Sequence[str] = (),
+        control: Collection[str] = (),
+        special: Collection[str] = (),
+    ) -> None:
         tags = _tags(form) if form else []
         spelled = "\0".join(tags)
-        self.placeholders = placeholders = Placeholders(token for token in special if token in spelled)
+        self.placeholders = placeholders = Placeholders((token for token in control if token in spelled), special)
         anywhere = [stop for stop in stops if _has_tag(stop, tags, placeholders)]
         ends = form.calls.ends if form and form.calls else ()
         self._stops = {placeholders.put_in(stop): stop for stop in anywhere}
@@ -58,7 +64,7 @@ class TextReader:
         elif form.harmony:
             yield from harmony.read_harmony(scan, output, form)
         else:
-            reopens = any(form.reasoning.opening.startswith(token) for token in self.placeholders.of)
+            reopens = self.placeholders.hide(self.placeholders.put_in(form.reasoning.opening)) != form.reasoning.opening
             yield from read_tagged(scan, output, form, reopens)
         output.finish()
 
@@ -78,11 +84,11 @@ class ReplyReader:
         stops: Sequence[str],
         exact: bool = False,
     ) -> None:
-        special: Mapping[str, int] = tokenizer.special if tokenizer else {}
+        control: Mapping[str, int] = tokenizer.control if tokenizer and form else {}
         decode: Decode = tokenizer.decoder_showing(stops) if tokenizer else lambda tokens: ""
         self._decoder = Detokenizer(decode, prompt if form is None or form.continues or exact else ())
-        self._text = TextReader(form, stops, special)
-        self._marks = {special[token]: placeholder for token, placeholder in self._text.placeholders.of.items()}
+        self._text = TextReader(form, stops, control, tokenizer.special if tokenizer else ())
+        self._marks = {control[token]: placeholder for token, placeholder in self._text.placeholders.of.items()}
         self.in_reasoning = False  # Whether the latest token was a part of the reasoning, or one of its tags.
 
     @property

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Collection, Generator, Iterable
 from functools import lru_cache
 from typing import TypeVar
 
@@ -23,16 +23,17 @@ _PARTS = re.compile("(" + "|".join([r"\s+", *map(re.escape, _FIELDS)]) + ")")
 
 
 class Placeholders:
-    """Each of the special `tokens` stands in the text as a lone surrogate, which decoded text never has.
+    """Each of the control `tokens` stands in the text as a lone surrogate, which decoded text never has.
 
     A model that spells such a token in ordinary ones, as when it quotes a user, has therefore written only text.
+    Those that are `special` have no text where they stray into the answer.
     """
 
-    def __init__(self, tokens: Iterable[str]) -> None:
+    def __init__(self, tokens: Iterable[str], special: Collection[str]) -> None:
         longest_first = sorted(tokens, key=len, reverse=True)
         self.of = {token: chr(_FIRST_PLACEHOLDER + number) for number, token in enumerate(longest_first)}
         self._shown = {ord(placeholder): token for token, placeholder in self.of.items()}
-        self._hidden = dict.fromkeys(self._shown)
+        self._hidden = {code: "" if token in special else token for code, token in self._shown.items()}
         self._known: dict[str, str] = {}
 
     def put_in(self, literal: str) -> str:
@@ -51,7 +52,7 @@ class Placeholders:
 
 
 class Scanner:
-    """Its methods take literals in their usual spelling, and return text in which special tokens are spelled out."""
+    """Its methods take literals in their usual spelling, and return text in which control tokens are spelled out."""
 
     def __init__(self, placeholders: Placeholders) -> None:
         self._placeholders = placeholders
@@ -132,7 +133,7 @@ class Scanner:
 
         A space in it stands for any amount. One at its end is optional and exact, since a value may follow.
         """
-        start, values, parts = self.position, {}, split_spelling(spelling)
+        start, values, parts = self.position, {}, _split_spelling(spelling)
         for number, part in enumerate(parts, 1):
             if part.isspace():
                 yield from self.space() if number < len(parts) else self.accept(part)
@@ -164,7 +165,7 @@ class Scanner:
 
 
 @lru_cache(maxsize=256)
-def split_spelling(spelling: str) -> tuple[str, ...]:
+def _split_spelling(spelling: str) -> tuple[str, ...]:
     """Its words, spaces and fields."""
     return tuple(filter(None, _PARTS.split(spelling)))
 

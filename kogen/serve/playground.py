@@ -7,7 +7,7 @@ from starlette.responses import Response
 
 from kogen.resources import TEMPLATES
 
-_SCRIPTS = ("playground", "playground-api", "playground-meter", "playground-store", "playground-turns")
+_SCRIPTS = ("playground", *(f"playground-{part}" for part in ("api", "inline", "markdown", "meter", "store", "turns")))
 FILES = {
     "/": ("playground.html", "text/html"),
     "/playground.css": ("playground.css", "text/css"),

@@ -1,63 +1,60 @@
 // Shows a turn. Whatever the server or the user wrote enters the page as text nodes, never as markup.
 
-function element(tag, ...children) {
-  const made = document.createElement(tag);
-  made.append(...children);
-  return made;
-}
+import { element } from "./playground-inline.js";
+import { markdownBlocks, typedBlocks } from "./playground-markdown.js";
 
-// Cuts text at Markdown's code fences. A fence that is still open, as in a reply on its way, runs to the end.
-function splitBlocks(text) {
-  const blocks = [{ lines: [] }];
-  for (const line of text.split("\n")) {
-    const block = blocks.at(-1), [, fence, rest] = /^\s*(`{3,}(?!`)|~{3,}(?!~))([^`]*)$/.exec(line) ?? [];
-    if (fence && !block.fence) blocks.push({ fence, language: rest.trim(), lines: [] });
-    else if (fence?.startsWith(block.fence) && !rest.trim()) blocks.push({ lines: [] });
-    else block.lines.push(line);
+const sourceBlocks = (text) => (text ? [{ source: `\0${text}`, make: () => element("p", [text], { className: "source" }) }] : []);
+
+// Blocks that have not changed stay as they are, so that text can be selected while a reply grows.
+class BlocksView {
+  #sources = [];
+  element = element("div");
+
+  show(blocks) {
+    let kept = 0;
+    while (kept < blocks.length && blocks[kept].source === this.#sources[kept]) kept++;
+    while (this.element.children.length > kept) this.element.lastChild.remove();
+    for (const block of blocks.slice(kept)) this.element.append(block.make());
+    this.#sources = blocks.map((block) => block.source);
   }
-  return blocks
-    .map(({ fence, language, lines }) => ({ code: Boolean(fence), language, text: lines.join("\n") }))
-    .filter((block) => block.code || block.text.trim());
 }
 
-function blockElement({ code, language, text }) {
-  if (!code) {
-    const paragraph = element("p");
-    text.split(/`([^`\n]+)`/).forEach((part, index) => paragraph.append(index % 2 ? element("code", part) : part));
-    return paragraph;
-  }
-  const listing = element("pre", element("code", text));
-  if (language) listing.dataset.language = language;
-  return listing;
-}
-
-// A turn is { role, content, note, state }. Its state is "pending", "unsent" or none.
+// A turn is { role, content, reasoning, note, state }. Its state is "pending", "unsent" or none.
 export class TurnView {
-  #blocks = [];
-  #body = element("div");
+  #answer = new BlocksView();
+  #reasoning = new BlocksView();
+  #summary = element("summary");
+  #fold = element("details", [this.#summary, this.#reasoning.element], { className: "reasoning" });
   #note = element("small");
+  #showsSource = false;
+  #source = element("button", ["Source"], { title: "Show the reply exactly as it was written" });
 
   // `actions` has a function for the label of each button.
   constructor(turn, actions = {}) {
     this.turn = turn;
-    this.element = element("div", this.#body, this.#note);
+    this.element = element("div", [this.#fold, this.#answer.element, this.#note, this.#source]);
+    this.#source.addEventListener("click", () => {
+      this.#showsSource = !this.#showsSource;
+      this.update();
+    });
     for (const [label, action] of Object.entries(actions)) {
-      this.element.appendChild(element("button", label)).addEventListener("click", action);
+      this.element.appendChild(element("button", [label])).addEventListener("click", action);
     }
     this.update();
   }
 
-  // Blocks that have not changed stay as they are, so that text can be selected while a reply grows.
   update() {
-    const { role, content, note, state } = this.turn, blocks = splitBlocks(content), shown = this.#blocks;
-    const same = (a, b) => a && b && a.text === b.text && a.code === b.code && a.language === b.language;
-    let kept = 0;
-    while (same(blocks[kept], shown[kept])) kept++;
-    while (this.#body.children.length > kept) this.#body.lastChild.remove();
-    for (const block of blocks.slice(kept)) this.#body.append(blockElement(block));
-    this.#blocks = blocks;
+    const { role, content, reasoning = "", note, state } = this.turn, answered = Boolean(content.trim());
+    const blocksOf = role === "user" ? typedBlocks : this.#showsSource ? sourceBlocks : markdownBlocks;
+    this.#answer.show(blocksOf(content));
+    this.#reasoning.show(blocksOf(reasoning));
 
-    const working = state === "pending" && !blocks.length;
+    const working = state === "pending" && !answered;
+    this.#fold.hidden = !reasoning;
+    this.#fold.open ||= !working && !answered;  // The reasoning is all that there is to see.
+    this.#summary.textContent = working ? "Reasoning…" : "Reasoning";
+    this.#source.hidden = role === "user" || state === "pending";
+    this.#source.ariaPressed = String(this.#showsSource);
     this.element.className = `turn ${role}`;
     this.element.classList.toggle("working", working);
     this.element.classList.toggle("unsent", state === "unsent");

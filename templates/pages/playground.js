@@ -15,6 +15,7 @@ let model = null;
 let running = null;  // The AbortController of the reply in progress.
 let reconnecting = 0;
 
+const hasText = (turn) => Boolean(turn.content.trim() || turn.reasoning);
 const history = () => turns.filter((turn) => turn.state !== "unsent");
 
 // ---- The page ----
@@ -125,7 +126,8 @@ async function* chat(request, signal) {
 
 // A setting that is left empty is left out, so that the checkpoint's own applies.
 function buildRequest() {
-  const messages = history().map(({ role, content }) => ({ role, content }));
+  const messages = history().map(({ role, content, reasoning }) => (
+    { role, content, ...(reasoning && { reasoning_content: reasoning }) }));
   if ($("system").value.trim()) messages.unshift({ role: "system", content: $("system").value });
   const request = { messages, prompt_cache_key: cacheKey };
   if ($("temperature").value) request.temperature = $("temperature").valueAsNumber;
@@ -137,7 +139,7 @@ function buildRequest() {
 // next message is there already, the question stays in view as unsent.
 function settle(answer) {
   delete answer.state;
-  if (answer.content.trim()) return;
+  if (hasText(answer)) return;
   const [{ content }] = turns.splice(turns.indexOf(answer) - 1, 2);
   if ($("message").value) turns.push({ role: "user", content, state: "unsent" });
   else $("message").value = content;
@@ -145,7 +147,7 @@ function settle(answer) {
 
 async function send(content) {
   turns.push({ role: "user", content });
-  const request = buildRequest(), answer = { role: "assistant", content: "", state: "pending" };
+  const request = buildRequest(), answer = { role: "assistant", content: "", reasoning: "", state: "pending" };
   turns.push(answer);
   cleared = [];
   running = new AbortController();
@@ -164,6 +166,7 @@ async function send(content) {
     for await (const { choices: [choice], usage } of chat(request, running.signal)) {
       if (choice) {
         answer.content += choice.delta.content ?? "";
+        answer.reasoning += choice.delta.reasoning_content ?? "";
         meter.add(choice.token_ids.length);
         cutOff = choice.finish_reason === "length";
       }
@@ -174,7 +177,8 @@ async function send(content) {
       }
       frame ||= requestAnimationFrame(() => following(paint));
     }
-    if (!answer.content.trim()) failure = new Error("The model's reply was empty.");
+    if (!hasText(answer)) failure = new Error("The model's reply was empty.");
+    else if (!answer.content.trim()) notes.unshift("no answer followed the reasoning");
   } catch (error) {
     if (error.name !== "AbortError") failure = error;
     notes.push(failure ? "failed" : "stopped");

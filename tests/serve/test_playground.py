@@ -13,7 +13,7 @@ pytest.importorskip("selenium")
 from selenium import webdriver
 from selenium.webdriver import ActionChains, Keys
 
-MARKUP = '<img src=x onerror="document.title=1"><script>document.title=1</script> **東京**'
+MARKUP = '<img src=x onerror="document.title=1"><script>document.title=1</script> 東京'
 # Notes the body of each request. `breakConnection()` fails the last one as a network would.
 RECORD_REQUESTS = """
     const send = fetch;
@@ -107,7 +107,7 @@ class Page:
         return self.run("return [...document.querySelectorAll(arguments[0])].map((one) => one.textContent)", selector)
 
     def press(self, label):
-        self.browser.find_element("xpath", f"//button[text()='{label}']").click()
+        self.browser.find_element("xpath", f"//button[text()='{label}' and not(@hidden)]").click()
 
     def resize(self, width, height):
         metrics = {"width": width, "height": height, "deviceScaleFactor": 1, "mobile": width < 900}
@@ -320,6 +320,83 @@ def test_code_is_in_fixed_width_and_stays_text(page, site, browser):
     assert not page.texts(".turn :is(img, script, b, i)") and browser.title == "kogen playground"
 
 
+MARKDOWN = """\
+# Plan
+Some **bold `code`**, *light* and ~~old~~ words, and [a link](https://example.com/a_(b)).
+
+3. Third
+   - inner
+     ```sh
+     ls *
+     ```
+7. Seventh
+
+> Quoted
+
+| a | b |
+|---|--:|
+| `x \\| y` | 2 | extra |
+
+---"""
+NO_MARKDOWN = (
+    r"2*3*4 or 2 * 3, snake_case_name, __init__, \(x_1\) in C:\dir, **open, a | b"
+    f"\n#hash [x](javascript:alert(1)) [y](data:text/html,a) {MARKUP}"
+)
+
+
+def test_markdown_is_rendered_and_loses_nothing(page, site, browser, tmp_path):
+    reply = f"{MARKDOWN}\n{NO_MARKDOWN}\n\n![chart](http://127.0.0.1:{site.port}/image)"
+    site.kernel.say(reply)
+    page.chat("# Keep **this**")
+    browser.save_screenshot(tmp_path / "markdown.png")
+    assert page.texts(".user p") == ["# Keep **this**"] and NO_MARKDOWN in page.texts(".assistant p")
+    shown = {"h2": "Plan", "strong > code": "code", "em": "light", "del": "old", "blockquote": "Quoted", "hr": ""}
+    shown |= {"ol ul pre": "ls *", "li[value='7']": "Seventh", "th.right": "b", "td code": "x | y"}
+    assert {selector: page.texts(f".assistant {selector}") for selector in shown} == {k: [v] for k, v in shown.items()}
+    assert page.texts("td")[-1] == "extra"
+    links = page.run("return [...document.links].map((one) => [one.textContent, one.href, one.rel])")
+    assert [link[0] for link in links] == ["a link", "chart"]
+    assert links[0][1:] == ["https://example.com/a_(b)", "noopener noreferrer"]
+    assert not page.texts(".turn :is(img, script)") and browser.get_log("browser") == []
+    page.press("Source")
+    assert page.texts(".assistant p") == [reply]
+
+
+@pytest.mark.full
+def test_marks_that_never_close_do_not_stall_the_page(page):
+    script = """
+        const [pieces, done] = arguments;
+        import("./playground-markdown.js").then(({ markdownBlocks }) => done(pieces.map((piece) => {
+          const start = performance.now();
+          for (const block of markdownBlocks(piece.repeat(20000 / piece.length))) block.make();
+          return performance.now() - start;
+        })));
+    """
+    pieces = ["**a ", "*a **b ", "`` `a", "[a](http://", "> ", "- a\n  ", "- ", "|\n", "_a ", " ", "-"]
+    assert max(page.browser.execute_async_script(script, pieces)) < 2000
+
+
+def test_reasoning_is_folded_away_kept_and_sent_back(page, site, browser, tmp_path):
+    site.kernel.say("<think>\nA *draft*.\n</think>\n\nThe answer.")
+    page.chat("Hi")
+    browser.refresh()
+    fold = browser.find_element("css selector", ".assistant .reasoning")
+    assert fold.text == "Reasoning" and page.texts(".assistant > div p") == ["The answer."]
+    fold.find_element("tag name", "summary").click()
+    assert fold.text == "Reasoning\nA draft."
+
+    site.kernel.say("<think>" + "Hm. " * 20)
+    page["limit"].send_keys("20")
+    page.chat("Again")
+    sent_back = page.requests[-1]["messages"][1]
+    assert sent_back == {"role": "assistant", "content": "The answer.", "reasoning_content": "A *draft*."}
+    browser.save_screenshot(tmp_path / "reasoning.png")
+    last = browser.find_elements("css selector", ".assistant")[-1].text
+    assert "Hm. Hm." in last and "no answer followed the reasoning · cut off at Max tokens" in last
+    page.chat("Go on")
+    assert not page["problem"].is_displayed() and len(page.texts(".turn")) == 6
+
+
 def test_the_conversation_has_room_on_every_screen(page, site, browser, tmp_path):
     site.kernel.say(f"Use `sorted`:\n```python\ndef first(words):\n    return sorted({'words + ' * 12}[])\n```\nDone.")
     page.chat("How do I sort a list?")
@@ -329,7 +406,7 @@ def test_the_conversation_has_room_on_every_screen(page, site, browser, tmp_path
         browser.save_screenshot(tmp_path / f"{width}x{height}.png")
         assert page["scroller"].size["height"] > 0.55 * height
         assert page.run("return [document.documentElement, scroller].every((one) => one.scrollWidth <= innerWidth)")
-    browser.find_element("tag name", "summary").click()
+    page["settings"].find_element("tag name", "summary").click()
     browser.save_screenshot(tmp_path / "unfolded.png")
     assert page["system"].is_displayed()
 

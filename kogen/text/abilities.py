@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any, Literal
 
@@ -14,6 +14,7 @@ from kogen.text.rendering import Renderer
 
 _NAME, _KEY, _VALUE, _RESULT, _TEXT = (f"q{number}x7310598" for number in range(5))  # No template has these.
 _USER = {"role": "user", "content": "0"}
+_SYSTEM, _ASSISTANT = {"role": "system", "content": _TEXT}, {"role": "assistant", "content": "0"}
 _PARAMETERS = {"type": "object", "properties": {_KEY: {"type": "string", "description": "0"}}, "required": [_KEY]}
 _TOOL = {"type": "function", "function": {"name": _NAME, "description": "0", "parameters": _PARAMETERS}}
 
@@ -42,7 +43,20 @@ class Abilities:
 
     @cached_property
     def shows_system(self) -> bool:
-        return _TEXT in self._written([{"role": "system", "content": _TEXT}, _USER])
+        return _TEXT in self._written([_SYSTEM, _USER])
+
+    @cached_property
+    def keeps_system(self) -> bool:
+        """Some show it only with a user's message that is the last of all."""
+        return _TEXT in self._written([_SYSTEM, _USER, _ASSISTANT])
+
+    @cached_property
+    def takes_users_in_a_row(self) -> bool:
+        return bool(self._written([_USER, _USER]))
+
+    @cached_property
+    def takes_user_after_results(self) -> bool:
+        return bool(self._round(1, self.arguments == "text", then=[_USER]))
 
     @cached_property
     def arguments(self) -> Literal["mapping", "text"] | None:
@@ -73,8 +87,10 @@ class Abilities:
             self._efforts[effort] = bool(self._written([_USER], reasoning_effort=effort))
         return self._efforts[effort]
 
-    def _round(self, count: int, as_text: bool, more: Mapping[str, str] | None = None) -> str:
-        """A chat with `count` calls and their results."""
+    def _round(
+        self, count: int, as_text: bool, more: Mapping[str, str] | None = None, then: Sequence[Message] = ()
+    ) -> str:
+        """A chat with `count` calls in a message that also has `more`, their results, and `then` other messages."""
         calls, results = [], []
         for number in range(count):
             own, arguments = NUMBERED_ID.format(number=number), {_KEY: f"{_VALUE}{number}"}
@@ -82,7 +98,7 @@ class Abilities:
             calls.append({"id": own, "type": "function", "function": function})
             results.append({"role": "tool", "content": _RESULT, "tool_call_id": own})
         calling = {"role": "assistant", "content": "", "tool_calls": calls, **(more or {})}
-        return self._written([_USER, calling, *results], _TOOL)
+        return self._written([_USER, calling, *results, *then], _TOOL)
 
     def _written(self, messages: list[Message], *tools: Mapping[str, Any], **variables: Any) -> str:
         try:

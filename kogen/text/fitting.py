@@ -23,11 +23,11 @@ You can call these tools. Each is given with its name, its purpose and the JSON 
 
 {tools}
 
-To call a tool, write this with its name and your arguments, and then wait for the result:
+To call a tool, reply in exactly this form, with its name and your arguments:
 
 {example}
 
-If you need no tool, answer as usual."""
+You then get its result. Once you have the results that you need, or if you need none, answer the user in words."""
 _HARMONY_EFFORTS = ("low", "medium", "high")  # Its template prints any word, but the models know only these.
 
 
@@ -54,8 +54,7 @@ class FittingRenderer(Renderer):
             messages = _with_instruction(messages, _describe(tools, template.calls))
         elif not all(map(_is_whole, tools)) and not template.takes_bare_tools:
             tools = list(map(_whole, tools))
-        if [message["role"] for message in messages[:2]] == ["system", "user"] and not template.shows_system:
-            messages = _instructions_from_user(messages)
+        messages = _with_system_shown(list(_in_turns(messages, template)), template)
         return replace(chat, messages=messages, tools=tools, variables={**_effort(chat, template), **chat.variables})
 
 
@@ -168,9 +167,29 @@ def _with_instruction(messages: Sequence[Message], instruction: str) -> list[Mes
     return [{"role": "system", "content": instruction}, *messages]
 
 
-def _instructions_from_user(messages: Sequence[Message]) -> list[Message]:
-    system, user, *others = messages
-    return [{**user, "content": f"{system['content']}\n\n{user['content']}"}, *others]
+def _in_turns(messages: Sequence[Message], template: Abilities) -> Iterator[Message]:
+    """For a template that wants the user and the assistant to alternate."""
+    previous = ""
+    for role, run in groupby(messages, lambda message: message["role"]):
+        group = list(run)
+        if role == "user" and previous == "tool" and not template.takes_user_after_results:
+            yield {"role": "assistant", "content": ""}
+        if role == "user" and len(group) > 1 and not template.takes_users_in_a_row:
+            group = [{**group[0], "content": "\n\n".join(message["content"] for message in group)}]
+        yield from group
+        previous = role
+
+
+def _with_system_shown(messages: list[Message], template: Abilities) -> list[Message]:
+    """Where the template would lose the system message, it goes where such templates put it: into a user's."""
+    users = [number for number, message in enumerate(messages) if message["role"] == "user"]
+    if not users or messages[0]["role"] != "system":
+        return messages
+    if template.shows_system and (users[-1] == len(messages) - 1 or template.keeps_system):
+        return messages
+    place = users[-1] if template.shows_system else users[0]
+    joined = {**messages[place], "content": f"{messages[0]['content']}\n\n{messages[place]['content']}"}
+    return [*messages[1:place], joined, *messages[place + 1 :]]
 
 
 def _is_whole(tool: Mapping[str, Any]) -> bool:

@@ -51,6 +51,8 @@ FAMILIES = {
     "smollm2": ("Hermes", False, "qwen3_template"),
     "gemma3": ("Hermes", False, None),
 }
+QUICK = "qwen3 qwen3_8 llama3_1 gptoss glm5_2 gemma4_v10 deepseekv3_v6 deepseek_v4 mistral_nemo smollm2"
+NAMES = [pytest.param(name, marks=() if name in QUICK.split() else pytest.mark.full) for name in FAMILIES]
 
 
 @pytest.fixture(scope="module")
@@ -96,7 +98,7 @@ def written_reply(tokenizer, name):
     return before, reply, form, Parts(ANSWER if ANSWER in reply else "", THOUGHT if reasons else "", calls)
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", NAMES)
 def test_a_reply_is_read_back_at_every_cut(load, name):
     tokenizer = load(name)
     _, reply, form, expected = written_reply(tokenizer, name)
@@ -111,7 +113,7 @@ def test_a_reply_is_read_back_at_every_cut(load, name):
         assert cut.tool_calls or ("75001" in cut.text) == ("75001" in tokenizer.decode(tokens[:length]))
 
 
-@pytest.mark.parametrize("name", [name for name in FAMILIES if FAMILIES[name][2]])
+@pytest.mark.parametrize("name", [name for name in NAMES if FAMILIES[name.values[0]][2]])
 def test_transformers_reads_the_same_calls_and_reasoning(load, name):
     before, reply, form, _ = written_reply(load(name), name)
     statements = ast.parse((TRL / "chat_template_utils.py").read_text(encoding="utf-8")).body
@@ -137,11 +139,15 @@ def check_history(tokenizer, reasons):
         if text == "plain":
             assert re.findall(r"Oslo|Rome", shown) == ["Oslo", "Rome"] and "{'city': 'O" not in shown
             assert re.findall(r"plain \d", shown) == ["plain 0", "plain 1"]
-            assert shown.count(THOUGHT) in reasons
+            assert shown.count(THOUGHT) in reasons and shown.count("Be brief.") == 1
+            more = [{"role": "user", "content": text} for text in ("Thanks.", "And now?")]
+            shown = prompt(tokenizer, [*history, *more], tools)[0]
+            assert shown.count("Be brief.") == 1
+            assert re.findall(r"plain \d|Thanks\.|And now", shown) == ["plain 0", "plain 1", "Thanks.", "And now"]
     assert counts[0] == counts[1]
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", NAMES)
 def test_what_was_returned_is_accepted_back(load, name):
     check_history(load(name), [FAMILIES[name][1]])
     cut_off = {**calling(CALLS[:1], None, None), "annotations": []}
@@ -159,7 +165,7 @@ def test_every_template_takes_tools_or_refuses_them(tmp_path, name):
         assert error.option == "tools" and re.match("cohere|inkling|lfm|minicpm5|muse|olmo3", name)
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", NAMES)
 def test_every_effort_is_accepted_and_the_last_message_can_be_continued(load, name):
     tokenizer = load(name)
     texts = [prompt(tokenizer, [QUESTION], reasoning_effort=effort)[0] for effort in EFFORTS]
@@ -209,3 +215,21 @@ def test_kimi_gets_the_ids_that_it_writes(tmp_path):
     message = calling(CALLS)
     shown = prompt(tokenizer_for(tmp_path, source), [QUESTION, *[message, *results(message)] * 2], TOOLS)[0]
     assert re.findall(r"functions\.(\w+:\d)", shown) == ["weather:0", "clock:1"] * 2 + ["weather:2", "clock:3"] * 2
+
+
+def test_a_tag_is_text_where_it_is_spelled_or_strays_into_the_answer(tmp_path):
+    tokenizer = tokenizer_for(tmp_path, real_template("qwen3"), special=False)  # As Qwen's own tags are not.
+    pieces = ["<think>", *"</think>", "</think>", "Use ", "<think>", *f"<tool_call>{json.dumps(WEATHER)}"]
+    tokens = [token for piece in pieces for token in tokenizer.encode(piece, add_special_tokens=False)]
+    parts = Parts.of(read_tokens(tokenizer, prompt(tokenizer, [QUESTION], TOOLS)[1], tokens))
+    assert parts == Parts(f"Use <think><tool_call>{json.dumps(WEATHER)}", "</think>", [])
+
+
+def test_a_template_that_rejects_a_system_message_gets_it_from_the_user(load):
+    shown = prompt(load("gemma"), [{"role": "system", "content": "Be brief."}, QUESTION])[0]
+    assert "user\nBe brief.\n\nIs it warm?" in shown
+
+
+def test_tools_in_a_syntax_that_kogen_cannot_read_are_refused(load):
+    with pytest.raises(Unsupported, match="no tool calls of a form that kogen reads"):
+        prompt(load("olmo3_instruct"), [QUESTION], TOOLS)

@@ -23,13 +23,17 @@ from kogen.engine.engine import Engine
 from kogen.engine.load_options import LoadOptions
 from kogen.engine.loading import open_engine
 from kogen.engine.prompts import Prompt
-from kogen.engine.replies import Reply
+from kogen.engine.replies import Piece, Reply
 from kogen.errors import RequestError
 from kogen.io.text_files import read_lines, read_stream, read_text
+from kogen.text.chats import EFFORTS
 
 _PIPE = "standard input"
 _stop = click.option("--stop", multiple=True, metavar="TEXT", help="End the reply before this text. Repeatable.")
 _max_tokens = click.option("--max-tokens", type=int, default=256, show_default=True)
+_effort = click.option(
+    "--reasoning-effort", type=click.Choice(EFFORTS), help="For a model that reasons; none turns it off. [the model's]"
+)
 
 
 @click.command()
@@ -39,6 +43,7 @@ _max_tokens = click.option("--max-tokens", type=int, default=256, show_default=T
 @click.option("--chat", is_flag=True, help="Put the prompt in the model's chat template.")
 @click.option("--ids", is_flag=True, help="PROMPT is token ids, such as '1 15 7', and so is the reply.")
 @_max_tokens
+@_effort
 @sampling
 @constraint
 @_stop
@@ -61,7 +66,9 @@ def run(
     """Stream a reply to PROMPT, or to the text of a file. With - for PROMPT, it reads standard input."""
     if chat and ids:
         raise click.UsageError("--chat takes text, so it cannot be combined with --ids")
-    _check_request(**request)
+    if request["reasoning_effort"] and not chat:
+        raise click.UsageError("--reasoning-effort is a setting of the chat template, so it needs --chat")
+    _check_request(request)
     note_if_greedy(sampling)
     prompt = _read_prompt(prompt, prompt_file)
     given: Prompt = [{"role": "user", "content": prompt}] if chat else prompt
@@ -79,6 +86,7 @@ def run(
 @click.argument("model")
 @click.option("--system", metavar="TEXT", help="A system message.")
 @_max_tokens
+@_effort
 @sampling
 @constraint
 @_stop
@@ -88,7 +96,7 @@ def run(
 @generation_config
 def chat(spec: BuildSpec, system: str | None, load: LoadOptions, sampling: dict[str, Any], **request: Any) -> None:
     """Converse, reusing the KV cache. /reset forgets, Ctrl-C stops a reply, Ctrl-D leaves."""
-    _check_request(**request)
+    _check_request(request)
     lines = iter(sys.stdin) if sys.stdin.isatty() else read_lines(sys.stdin.buffer, _PIPE, RequestError)
     opening = [{"role": "system", "content": system}] if system else []
     history = opening
@@ -107,7 +115,7 @@ def chat(spec: BuildSpec, system: str | None, load: LoadOptions, sampling: dict[
                 asked = [*history, {"role": "user", "content": line.strip()}]
                 try:
                     reply, _ = _answer(engine, asked, request, "text")
-                    history = [*asked, {"role": "assistant", "content": reply.text}]
+                    history = [*asked, reply.message]
                 except KeyboardInterrupt:
                     click.echo("\n[stopped; this turn is forgotten]", err=True)
                 except RequestError as error:
@@ -116,9 +124,9 @@ def chat(spec: BuildSpec, system: str | None, load: LoadOptions, sampling: dict[
                     click.echo(f"Error: {error}. /reset starts a new conversation.", err=True)
 
 
-def _check_request(max_tokens: int, stop: tuple[str, ...]) -> None:
-    checks.integer(max_tokens, "max_tokens", 1)
-    checks.stop_strings(stop)
+def _check_request(request: dict[str, Any]) -> None:
+    checks.integer(request["max_tokens"], "max_tokens", 1)
+    checks.stop_strings(request["stop"])
 
 
 def _read_prompt(prompt: str | None, file: str | None) -> str:
@@ -136,16 +144,36 @@ def _read_prompt(prompt: str | None, file: str | None) -> str:
     return text
 
 
+class _Printer:
+    """Reasoning goes to standard error, so that a pipe gets the answer alone."""
+
+    def __init__(self) -> None:
+        self._in_reasoning = False
+
+    def show(self, piece: Piece) -> None:
+        last = piece.finish_reason is not None
+        if reasoning := piece.reasoning:
+            click.secho(reasoning, nl=False, err=True, dim=True)
+            self._in_reasoning = True
+        if self._in_reasoning and (piece or last):
+            click.echo("\n", err=True)
+            self._in_reasoning = False
+        click.echo(piece.text, nl=last)
+
+
 def _answer(engine: Engine, prompt: Prompt, request: dict[str, Any], show: str) -> tuple[Reply, dict[str, Any]]:
-    pieces, times = [], [time.perf_counter()]
+    pieces, times, printer = [], [time.perf_counter()], _Printer()
     with closing(engine.stream(prompt, **request)) as stream:
         for piece in stream:
             times.append(time.perf_counter())
             pieces.append(piece)
-            if show != "none":
-                shown = piece.text if show == "text" else "".join(f"{token} " for token in piece.token_ids)
-                click.echo(shown, nl=piece.finish_reason is not None)
+            if show == "text":
+                printer.show(piece)
+            elif show == "ids":
+                click.echo("".join(f"{token} " for token in piece.token_ids), nl=piece.finish_reason is not None)
     reply = Reply.of(pieces)
+    if reply.finish_reason == "length" and reply.reasoning and not reply.text:
+        click.echo("[it was still reasoning; raise --max-tokens or --context, or lower --reasoning-effort]", err=True)
     first = times[1] - times[0]
     rate = (len(pieces) - 1) / (times[-1] - times[1]) if len(pieces) > 1 else None
     speed = f", then {rate:,.{0 if rate > 100 else 2}f} tokens/s" if rate else ""

@@ -7,6 +7,7 @@ import transformers
 from checkpoints import DEEPSEEK_CASES, copy_with, edit_tensors, random_ids, save_checkpoint
 from combinations import on_machines
 from engines import SAMPLINGS, sharded, tireless
+from grammars import add_tokenizer
 from transformers.modeling_layers import MtpModel
 
 import kogen
@@ -109,6 +110,15 @@ def test_a_layer_that_is_right_has_nearly_every_draft_accepted(folder, machine, 
 @pytest.mark.full
 def test_ranks_that_share_a_gpu_do_not_spill(folder):
     assert kogen.build(folder, "h200", tp=2, shared_gpu=True, speculate="mtp").resources.spill_bytes == 0
+
+
+@pytest.mark.full
+def test_a_grammar_gives_the_same_reply_with_drafts_and_forced_tokens(folder, machine, tmp_path):
+    folder = add_tokenizer(copy_with(folder, tmp_path / folder.name))
+    asked = {"prompt": [5, 9, 100], "max_tokens": 30, "regex": "([A-C]{3}-XYZW){2}"}
+    with kogen.load(folder, **machine) as plain, kogen.load(folder, speculate="mtp", batch=2, **machine) as engine:
+        reply = tireless(engine).generate(**asked)
+        assert reply == plain.generate(**asked) and len(reply.text) == 16 and reply.accepted >= 6
 
 
 @pytest.mark.full

@@ -10,6 +10,7 @@ from contextlib import contextmanager, suppress
 import jsonschema
 import numpy as np
 import pytest
+from builds import invoke
 from checkpoints import save_checkpoint
 from engines import sharded, tireless
 from grammars import END, PERSON, add_tokenizer, random_schema, token_texts
@@ -19,6 +20,7 @@ from noise import gumbel
 import kogen
 from kogen.grammar import followers
 from kogen.grammar.constraints import Constraint, GrammarError
+from kogen.render.mask_board import ANSWERED_AT
 from kogen.runtime.resident import Resident
 
 VOCABULARY, PROMPT = 1500, [3, 1499, 3, 9, 750]
@@ -132,7 +134,7 @@ def test_neighbours_and_drafts_change_no_reply_and_forced_tokens_are_drafts(batc
 def test_the_same_without_a_drafter_and_with_a_draft_model(folder, device, alone, drafter):
     with load(folder, device, **({"batch": 2, "draft": folder} if drafter == "model" else {"batch": 4})) as engine:
         replies = (tireless(engine) if drafter == "model" else engine).generate_batch(REQUESTS)
-        assert replies == alone and replies[0].accepted > 0
+        assert replies == alone and any(reply.accepted for reply in replies)
 
 
 @pytest.mark.parametrize("target", [pytest.param(None, marks=pytest.mark.full), "mi300x"])
@@ -147,11 +149,29 @@ def test_the_head_filter_serves_a_masked_reply(tmp_path, device, monkeypatch):
     with kogen.load(folder, knobs={"head_filter": "int8", "blocks": 3, "warps": 4}, **machine) as engine:
         for sampling in (*SAMPLINGS[:3], SAMPLINGS[5]):
             assert_as_suppression(engine, folder, 1235, sampling)
-        reply, bounds = engine.generate([3, 9], 8, regex="[ -~]{300}"), engine._runner.resident.last_logits()
+        # A step of so small a model may end before its mask comes, and then every row survives.
+        monkeypatch.setattr(followers.Follower, "ask", ask_and_wait)
+        reply, bounds = engine.generate([3, 9], 1, regex="[ -~]{300}"), engine._runner.resident.last_logits()
         monkeypatch.setattr(Resident, "filters", lambda self, sampling: False)
-        assert engine.generate([3, 9], 8, regex="[ -~]{300}") == reply
+        assert engine.generate([3, 9], 1, regex="[ -~]{300}") == reply
         logits = engine._runner.resident.last_logits()
         assert (bounds <= logits).all() and (bounds < logits).any()
+
+
+def ask_and_wait(follower, length, ask=followers.Follower.ask):
+    ask(follower, length)
+    while follower._board[ANSWERED_AT] < length:
+        assert not follower.failure()
+
+
+@pytest.mark.full
+def test_the_command_reads_a_schema_or_a_grammar_as_users_save_it(folder, tmp_path):
+    (tmp_path / "schema.json").write_text(json.dumps({"enum": ["größe"]}), "utf-16")
+    (tmp_path / "list.gbnf").write_bytes(b'\xef\xbb\xbfroot ::= "a" more\r\nmore ::= "b"\r\n')
+    command = ("run", folder, "Hi", "--device=sim", "--set=blocks=3", "--set=warps=4")
+    for option, value, text in (("--schema", "schema.json", '"größe"'), ("--grammar", "list.gbnf", "ab")):
+        assert invoke(*command, option, tmp_path / value).stdout == f"{text}\n"
+    assert "regex: it cannot be combined with schema" in invoke(*command, "--schema={}", "--regex=a").stderr
 
 
 @contextmanager

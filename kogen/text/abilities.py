@@ -55,6 +55,10 @@ class Abilities:
         return bool(self._written([_USER, _USER]))
 
     @cached_property
+    def takes_empty_replies(self) -> bool:
+        return bool(self._written([_USER, {**_ASSISTANT, "content": ""}, _USER]))
+
+    @cached_property
     def takes_user_after_results(self) -> bool:
         return bool(self._round(1, self.arguments == "text", then=[_USER]))
 

@@ -233,3 +233,10 @@ def test_a_template_that_rejects_a_system_message_gets_it_from_the_user(load):
 def test_tools_in_a_syntax_that_kogen_cannot_read_are_refused(load):
     with pytest.raises(Unsupported, match="no tool calls of a form that kogen reads"):
         prompt(load("olmo3_instruct"), [QUESTION], TOOLS)
+
+
+def test_a_default_that_is_no_string_and_an_empty_reply_are_accepted(load):
+    tool = {"name": "f", "description": "d", "parameters": {"properties": {"size": {"enum": [1, 2], "default": 1}}}}
+    assert "default: 1" in prompt(load("gptoss"), [QUESTION], [tool])[0]
+    chat = [QUESTION, {"role": "assistant", "content": None}, QUESTION]
+    assert prompt(load("mistral_medium_3_5"), chat)[0].count(QUESTION["content"]) == 2

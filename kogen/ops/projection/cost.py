@@ -58,7 +58,7 @@ def _finish(task: Projection, clock: Clock, passes: int) -> None:
     for term in find_terms(task.formulas, RankSum):
         clock.all_reduce(term)
     clock.work("arithmetic", clock.costs.task_cycles * passes)
-    if not task.matrices and any(term.reads_route for term in terms):
+    if any(term.reads_route for term in terms):
         clock.until("waiting", clock.now + passes * clock.costs.loaded_read_ns)
     for value in task.values:
         if value.link:

@@ -1,11 +1,12 @@
 """The model language: `import kogen.dsl as kg`."""
 
 from kogen.checkpoint.config import Config
-from kogen.dsl.functions import gelu, layer_norm, relu, rms_norm, row_mean, silu, softmax, softplus
+from kogen.dsl.functions import gelu, layer_norm, relu, rms_norm, row_mean, silu, soft_cap, softmax, softplus
 from kogen.dsl.rope_config import RopeSettings, read_rope, rope_layer_types, rope_settings
 from kogen.dsl.settings import Count, DecoderSettings, Epsilon, Heads, Layers, LayerTypes, Settings, Size
 from kogen.dsl.tracing import layers
 from kogen.ops.attention.op import attention
+from kogen.ops.attention.shared import shared_attention
 from kogen.ops.core.functions import (
     erf,
     exp,
@@ -34,6 +35,7 @@ from kogen.ops.latent_attention.op import latent_attention
 from kogen.ops.linear.op import grouped_linear, linear
 from kogen.ops.linear.split import split
 from kogen.ops.pool.op import pool
+from kogen.ops.position.op import position
 from kogen.ops.recalled.op import recalled
 from kogen.ops.reduction.op import row_max, row_sum
 from kogen.ops.rope.op import rope
@@ -77,6 +79,7 @@ __all__ = [
     "maximum",
     "minimum",
     "pool",
+    "position",
     "positions",
     "read_rope",
     "recalled",
@@ -92,9 +95,11 @@ __all__ = [
     "rsqrt",
     "scalar",
     "select",
+    "shared_attention",
     "sigmoid",
     "silu",
     "sinkhorn",
+    "soft_cap",
     "softmax",
     "softplus",
     "split",

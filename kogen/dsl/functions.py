@@ -44,6 +44,11 @@ def gelu(x: Tensor, approximate: bool = False) -> Tensor:
     return 0.5 * x * (1.0 + erf(x * math.sqrt(0.5)))
 
 
+def soft_cap(x: Tensor, cap: float | None) -> Tensor:
+    """Bends `x` so that it stays within plus and minus `cap`, if there is one."""
+    return x if cap is None else tanh(x * (1 / cap)) * cap
+
+
 def softplus(x: Tensor) -> Tensor:
     """log(1 + exp(x)). Far below zero, the sum would lose what exp(x) has."""
     small = exp(-abs(x))

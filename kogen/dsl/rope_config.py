@@ -3,20 +3,36 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 from functools import cache
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
-from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, PositiveFloat, PositiveInt, create_model
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    NonNegativeFloat,
+    PositiveFloat,
+    PositiveInt,
+    create_model,
+)
 
 from kogen.checkpoint.config import Config
 from kogen.dsl.settings import Count, Settings
-from kogen.ops.rope.settings import Rope
+from kogen.ops.rope.settings import Rope, Scaling
 
-Kind = Literal["default", "linear", "llama3", "yarn"]
+# mrope gives each pair one of a token's three positions. In text they are equal, so it is the plain rotation.
+Kind = Annotated[Scaling, BeforeValidator(lambda kind: "default" if kind == "mrope" else kind)]
+_Factors = Annotated[tuple[PositiveFloat, ...], Field(min_length=1, fail_fast=True)]
 _Base = Annotated[float, Field(gt=1)]
 _KNOWN_LAYER_TYPES = ("full_attention", "sliding_attention", "chunked_attention", "main", "compress")
 _DEFAULT_BASE = 10000.0
-_REQUIRED = {"default": (), "linear": ("factor",), "llama3": ("factor", "low_freq_factor", "high_freq_factor")}
+_REQUIRED = {
+    "linear": ("factor",),
+    "llama3": ("factor", "low_freq_factor", "high_freq_factor"),
+    "longrope": ("short_factor", "long_factor"),
+}
 
 
 class RopeSettings(BaseModel):
@@ -38,6 +54,10 @@ class RopeSettings(BaseModel):
     mscale_all_dim: NonNegativeFloat | None = None
     truncate: bool = True
     partial_rotary_factor: float | None = None
+    short_factor: _Factors | None = None
+    long_factor: _Factors | None = None
+    mrope_section: Any = None
+    mrope_interleaved: Any = None
     finetuned: bool | None = None  # Written by early YaRN checkpoints; it changes nothing.
 
 
@@ -62,17 +82,24 @@ def read_rope(
     theta_key: str = "rope_theta",
     scaled: bool = True,
     partial: bool = False,
+    head_dim: int | None = None,
+    share: float = 1.0,
 ) -> Rope:
     """From `rope_parameters`, or from `rope_theta` with `rope_scaling`.
 
     `theta` and `max_positions` are the family's defaults. If the file has settings for each layer type, those of
     `layer_type` are read. If it has one set for all, `theta_key` names this layer type's base, and the set applies
-    only if the type is `scaled`. A `partial_rotary_factor` is refused unless the caller handles a `partial` rotation.
+    only if the type is `scaled`.
+
+    With a `head_dim`, `partial_rotary_factor` is the share of it that rotates, and `share` is the family's default.
+    Without, that key is refused unless the caller handles a `partial` rotation, or the scaling is proportional.
     """
     top = config.parse(_with_base(theta_key))
     given, by_type = getattr(top, theta_key), bool(rope_layer_types(config))
     p = rope_settings(config, layer_type) if by_type or scaled else RopeSettings()
-    if not partial and (p.partial_rotary_factor or config.get("partial_rotary_factor", 1)) != 1:
+    own, proportional = p.partial_rotary_factor, (p.rope_type or p.type) == "proportional"
+    share = config.get("partial_rotary_factor", share) if own is None else own
+    if share != 1 and not (partial or head_dim or proportional):
         raise config.fault("partial_rotary_factor", "rotating a part of each head is not supported")
     shared = not by_type and scaled and theta_key == "rope_theta"  # Then the one set's base is this layer type's.
     base = (p.rope_theta if by_type or shared else None) or given or theta or _DEFAULT_BASE
@@ -80,7 +107,17 @@ def read_rope(
     _check_spellings_agree(config, p)
     if shared:
         _check_bases_agree(config, given, base)
-    return rope
+    return _with_share(config, rope, share, head_dim) if proportional or head_dim else rope
+
+
+def _with_share(config: Config, rope: Rope, share: Any, head_dim: int | None) -> Rope:
+    if type(share) not in (int, float) or not 0 < share <= 1:
+        raise config.fault("partial_rotary_factor", f"expected a number above 0 and up to 1, not {share!r:.60}")
+    if rope.scaling == "proportional" or not head_dim:
+        return replace(rope, proportion=share)
+    if (first := int(head_dim * share)) % 2 or not first:
+        raise config.fault("partial_rotary_factor", f"RoPE rotates pairs, and not {first} of a head's {head_dim}")
+    return rope if first == head_dim else replace(rope, first=first)
 
 
 def rope_layer_types(config: Config) -> list[str]:
@@ -152,6 +189,13 @@ def _build(config: Config, p: RopeSettings, theta: float, max_positions: int) ->
         return Rope(theta)
     if kind == "linear":
         return Rope(theta, scaling=kind, factor=factor)
+    if kind == "proportional":
+        return Rope(theta, scaling=kind, factor=p.factor or 1.0)
+    if kind == "longrope":
+        assert p.short_factor and p.long_factor
+        grown = math.sqrt(1 + math.log(max(factor, 1)) / math.log(max(original, 2)))
+        rope = Rope(theta, factor=factor, original_context=original, amplitude=p.attention_factor or grown)
+        return replace(rope, scaling=kind, short_factors=p.short_factor, long_factors=p.long_factor)
     if kind == "llama3":
         assert p.low_freq_factor and p.high_freq_factor
         if p.high_freq_factor <= p.low_freq_factor:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from contextlib import suppress
 
 from pydantic import PositiveInt, TypeAdapter, ValidationError
@@ -12,18 +13,26 @@ from kogen.models.source import Model
 
 DEFAULT_CONTEXT = 8192
 MAX_CONTEXT = 1 << 24  # Angles are products with the position in fp32.
+_log = logging.getLogger("kogen")
 
 
 def choose_context(model: Model, context: int | None, draft: Model | None = None) -> int:
     owners = (("model", model), ("draft model", draft))
     tables = {name: rows for name, owner in owners if owner and (rows := owner.graph.table_rows("positions"))}
+    nodes = (node for _, owner in owners if owner for node in owner.graph.nodes)
+    short = {length for node in nodes if (length := node.op.short_context)}
     if context is None:
         own = DEFAULT_CONTEXT
         with suppress(ValidationError):  # An architecture of the user's own may mean anything by this key.
             own = TypeAdapter(PositiveInt).validate_python(model.config.get("max_position_embeddings"))
-        return min(DEFAULT_CONTEXT, *tables.values(), own)
+        return min(DEFAULT_CONTEXT, *tables.values(), *short, own)
     context = options.integer(context, "context", 1, MAX_CONTEXT)
     for name, rows in tables.items():
         if context > rows:
             raise RequestError(f"context is {context:,}, but the {name} has learned {rows:,} positions; lower it")
+    if context > (length := min(short, default=context)):
+        _log.warning(
+            f"the context is above {length:,} tokens, so RoPE takes its long factors for every request; transformers "
+            "takes them only for those that are longer than that"
+        )
     return context

@@ -34,6 +34,7 @@ class Interpreter:
     ) -> None:
         self.token_ids, self.model_lanes = np.asarray(token_ids), model_lanes
         self._read, self._storage = read, storage
+        self.shared: dict[str, Any] = {}  # What operators leave for those of later layers, which are evaluated later.
         choices = ((node.op.choice(node), numbers) for node, numbers in (routing or {}).items())
         self.forced = {choice.chooser: numbers for choice, numbers in choices if choice}
 

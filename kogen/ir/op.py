@@ -148,6 +148,11 @@ class Op(ABC):
         """The settings that only a long enough sequence tests."""
         return ()
 
+    @property
+    def short_context(self) -> int | None:
+        """If a longer context than this changes its result at every position, the early ones too."""
+        return None
+
     def bounds(self, node: Node, values: Mapping[Node, Array]) -> Iterable[Bound]:
         """The settings that only large enough values test."""
         return ()

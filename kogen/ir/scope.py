@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from kogen.ir.formula import FormulaBuilder, Term
@@ -13,7 +13,7 @@ from kogen.ir.knobs import Knobs
 from kogen.ir.memory import DeviceMemory, Names
 from kogen.ir.schedule import Grid, Placement
 from kogen.ir.state import History, Owner
-from kogen.ir.task import Router
+from kogen.ir.task import Router, Task
 from kogen.ir.terms import Kept, Received
 from kogen.ir.values import Exchange, Link, Packed, Value
 
@@ -51,6 +51,9 @@ class Context:
     links: Mapping[Node, Link]
     recall: History | None  # The result of the first model's last layer.
     tasks: int  # Of the whole kernel.
+    block_shared_bytes: int
+    # The tasks that later layers share, by the name that the model gave them and the regions in which they run.
+    shared: dict[tuple[str, tuple[int, ...]], Task] = field(default_factory=dict)
 
 
 class Readers(NamedTuple):

@@ -42,7 +42,8 @@ class Weight:
     Each of `experts` has one, and `expert` picks it. They are stacked in one tensor, unless the name has a place for
     the number. With a `pattern`, only its rows count. If `turned`, those make that many equal matrices, each of which
     is transposed. A matrix with an `encoding` stays quantised on the device. A table is one vector of all its elements;
-    with a `bound`, they are integers below that.
+    with a `bound`, they are integers below that. If the columns are cut into equal `column_parts`, it is the one
+    numbered `column_part`.
     """
 
     names: tuple[str, ...]
@@ -61,6 +62,8 @@ class Weight:
     turned: int = 0
     encoding: Encoding | None = None
     bound: int = 0
+    column_parts: int = 0
+    column_part: int = 0
 
     @property
     def rows(self) -> int:
@@ -73,7 +76,9 @@ class Weight:
 
     @property
     def all_columns(self) -> int:
-        return self._counted_rows // self.turned if self.turned else self.shape[0 if self.transposed else 1]
+        if self.turned:
+            return self._counted_rows // self.turned
+        return self.shape[0 if self.transposed else 1] // (self.column_parts or 1)
 
     @property
     def all_rows(self) -> int:
@@ -133,4 +138,5 @@ class Weight:
     def __str__(self) -> str:
         pattern = f"[{self.pattern.first}+{self.pattern.run} of each {self.pattern.period}]" if self.pattern else ""
         part = "" if self.stop - self.start == self.all_rows else f"[{self.start}:{self.stop}]"
+        part += f"[columns {self.column_part} of {self.column_parts}]" if self.column_parts else ""
         return f"{self.names[0]}{'.T' if self.transposed else ''}{pattern}{'.T' if self.turned else ''}{part}"

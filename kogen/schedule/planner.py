@@ -101,7 +101,10 @@ def _plan(
         # Before its 1/rms, a norm's result can overflow fp16. bf16 has the range of fp32.
         defer_scales = weight_type == "bf16"
         longest = operand_stages(width, grid, target)
-        context = Context(grid, placement, longest, memory, residual, defer_scales, knobs, prefix, links, recall, count)
+        room = target.compute.shared_bytes_per_block
+        context = Context(
+            grid, placement, longest, memory, residual, defer_scales, knobs, prefix, links, recall, count, room
+        )
         last = len(model.layers) if model.recalled else None
         lowered = tuple(lower_region(kind, tasks, context, last in kind.members) for kind, tasks in regions)
         return lowered, memory.take_packed(same_tensors=model.recalled)

@@ -53,6 +53,9 @@ def test_bundled_shapes_have_the_published_number_of_parameters(shape, parameter
 YARN = {"factor": 4.0, "original_max_position_embeddings": 512}
 
 
+FACTORS = {"short_factor": np.linspace(1, 2, 16).tolist(), "long_factor": np.linspace(3, 9, 16).tolist()}
+
+
 @pytest.mark.parametrize(
     "settings",
     [
@@ -66,6 +69,11 @@ YARN = {"factor": 4.0, "original_max_position_embeddings": 512}
         {"rope_scaling": {"rope_type": "yarn", **YARN, "beta_fast": 8, "beta_slow": 2, "truncate": False}},
         {"rope_scaling": {"rope_type": "yarn", **YARN, "mscale": 0.7, "mscale_all_dim": 1.3}},
         {"rope_scaling": {"rope_type": "yarn", "factor": 2.0, "attention_factor": 1.5}},
+        {"rope_scaling": {"rope_type": "proportional", "factor": 2.0, "partial_rotary_factor": 0.3}},
+        *(
+            {"rope_scaling": {"rope_type": "longrope", "original_max_position_embeddings": original, **FACTORS}}
+            for original in (299, 300)
+        ),
     ],
     ids=str,
 )
@@ -83,7 +91,8 @@ def test_rope_tables_equal_those_of_transformers(tiny, tmp_path, settings):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"rope_scaling": {"type": "longrope"}}, r"config.json:\d+: rope_scaling.type: .*'longrope'"),
+        ({"rope_scaling": {"type": "dynamic"}}, r"config.json:\d+: rope_scaling.type: .*'dynamic'"),
+        ({"rope_scaling": {"type": "longrope"}}, "longrope scaling needs short_factor"),
         ({"rope_scaling": {"type": "linear"}}, "linear scaling needs factor"),
         ({"rope_scaling": {"type": "yarn", "factor": 2, "beta_fastt": 3}}, "beta_fastt: .*did you mean beta_fast"),
         ({"rope_scaling": {"full_attention": {"rope_type": "yarn"}}}, "full_attention has settings of its own"),

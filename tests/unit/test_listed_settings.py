@@ -53,7 +53,8 @@ def latent(tokens, w, c):
 GRAPHS = {"grouped_query": trace(grouped_query, None), "latent": trace(latent, None)}
 # A field that the rule in `other` cannot change, or that it would make unsound.
 OTHERS = {"pairs": "halves", "scaling": "llama3", "last": 8, "encoding": FP8, "groups": 2, "best": 2, "port": None}
-OTHERS |= {"names": ("another name",), "theta": 1e4 + 0.001}
+OTHERS |= {"names": ("another name",), "theta": 1e4 + 0.001, "soft_cap": 5.0, "shared_as": "kv"}
+OTHERS |= dict.fromkeys(["short_factors", "long_factors"])  # They go only with another scaling.
 # These follow from the graph's shape, so only the DSL can change them, and then the sizes in the schedule change.
 OTHERS |= dict.fromkeys(["delay", "parts", "experts", "model_lanes", "turned", "bound"])
 

@@ -53,7 +53,7 @@ def test_a_chunk_that_does_not_fit_is_refused():
 
 @pytest.mark.parametrize(
     ("head_dim", "matrices", "message"),
-    [(0, 1, "no attention"), (512, 1, "512 dimensions, and prefill has registers for 352"), (8, 17, "17 matrices")],
+    [(0, 1, "no attention"), (8, 17, "17 matrices")],
 )
 def test_graphs_that_prefill_cannot_take(tmp_path, head_dim, matrices, message):
     def forward(tokens, w, c):

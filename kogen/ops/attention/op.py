@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from numbers import Real
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from kogen.errors import ScheduleError
 from kogen.ir.geometry import ELEMENT_BYTES, TILE_ROWS, ceil_div, round_up
 from kogen.ir.graph import Node
 from kogen.ir.meaning import Interpreter
-from kogen.ir.op import Array, Op
+from kogen.ir.op import Array, Bound, Op
 from kogen.ir.schedule import Grid, Placement
 from kogen.ir.scope import Cut, Scope
 from kogen.ir.task import Task
@@ -21,9 +23,13 @@ from kogen.ops.core.tensor import Parameter, Tensor, headed, make, positive, ref
 from kogen.ops.heads.attending import Attending, attend, partials_exchange, unit_shape
 from kogen.ops.heads.formulas import head_formula
 from kogen.ops.heads.op import scale_of, sinks_of
+from kogen.ops.heads.sharing import provide, share
 
 _VALUE_SLICES = 4
 _KEYS_OVER_HELD = 3
+_WORKSPACE_SHARE = 2 / 5  # Of a block's shared memory. The ring needs the rest.
+_USUAL_CONSUMERS = 256
+_BENT = 0.5  # From here on, tanh is 8% or more from a straight line.
 
 
 def attention(
@@ -33,11 +39,18 @@ def attention(
     window: int | None = None,
     scale: float | None = None,
     sinks: Parameter | None = None,
+    *,
+    chunk: int | None = None,
+    soft_cap: float | None = None,
+    shared_as: str | None = None,
 ) -> Tensor:
     """Causal grouped-query attention, with the heads joined again.
 
     A token sees itself and the `window - 1` tokens before it, or all of them. `scale` defaults to 1/sqrt(head size).
     `sinks` has a score for each query head, which takes its share of the softmax and has no value.
+
+    With a `chunk`, positions are cut into chunks of that length, and a token sees only its own. A `soft_cap` turns each
+    score into `soft_cap * tanh(score / soft_cap)`. Later layers may name `shared_as` in `shared_attention`.
     """
     query, key, value = (headed(x, "attention") for x in (q, k, v))
     if key.shape != value.shape or query.width != key.width or query.heads % key.heads:
@@ -45,16 +58,33 @@ def attention(
             f"attention of q {query.shape}, k {key.shape} and v {value.shape}: head sizes must be equal, "
             "k and v need the same heads, and q a multiple of them"
         )
-    op = Attention(None if window is None else positive(window, "window"), scale_of(scale, query.width))
+    if chunk is not None and window is not None:
+        refuse("attention takes a window or a chunk, not both")
+    if soft_cap is not None and not (isinstance(soft_cap, Real) and 1e-9 < float(soft_cap) < 1e30):
+        refuse(f"soft_cap must be a number from 1e-9 to 1e30, not {soft_cap!r}")
+    if shared_as is not None and sinks is not None:
+        refuse("attention with sinks cannot be shared")
+    seen, name = (window, "window") if chunk is None else (chunk, "chunk")
+    seen, cap = None if seen is None else positive(seen, name), None if soft_cap is None else float(soft_cap)
+    op = Attention(seen, scale_of(scale, query.width), chunk is not None, cap, shared_as)
     inputs = (query, key, value, *sinks_of(sinks, query.heads))
-    return make(op, inputs, query.heads * query.width)
+    return share(make(op, inputs, query.heads * query.width), shared_as)
 
 
 @dataclass(frozen=True)
 class Attention(Attending):
-    """Its inputs are the queries, the keys, the values and perhaps the sinks."""
+    """Its inputs are the queries, the keys, the values and perhaps the sinks. If `chunked`, the window is a chunk."""
+
+    chunked: bool = False
+    soft_cap: float | None = None
+    shared_as: str | None = None
 
     def meaning(self, node: Node, inputs: Sequence[Any], run: Interpreter) -> Any:
+        if self.shared_as:
+            run.shared[self.shared_as] = lambda queries: self._attend([queries, *inputs[1:]])
+        return self._attend(inputs)
+
+    def _attend(self, inputs: Sequence[Array]) -> Array:
         return np.stack([self._attend_in_lane(*lane) for lane in zip(*inputs, strict=True)])
 
     def _attend_in_lane(self, q: Array, k: Array, v: Array, sinks: Array | None = None) -> Array:
@@ -62,8 +92,25 @@ class Attention(Attending):
         seen, joined = self.visible(count), np.empty_like(q)
         for head in range(heads):
             shared, sink = head // (heads // k.shape[1]), None if sinks is None else sinks[:, head]
-            joined[:, head] = attend(q[:, head] @ k[:, shared].T * self.scale, seen, v[:, shared], sink)
+            scores = self._scores(q, k, head)
+            scores = self.soft_cap * np.tanh(scores / self.soft_cap) if self.soft_cap else scores
+            joined[:, head] = attend(scores, seen, v[:, shared], sink)
         return joined.reshape(count, -1)
+
+    def _scores(self, q: Array, k: Array, head: int) -> Array:
+        return q[:, head] @ k[:, head // (q.shape[1] // k.shape[1])].T * self.scale
+
+    def visible(self, count: int) -> NDArray[np.bool_]:
+        if not (self.chunked and self.window):
+            return super().visible(count)
+        chunks = np.arange(count) // self.window
+        return np.asarray(np.tril(chunks[:, None] == chunks))
+
+    def bounds(self, node: Node, values: Mapping[Node, Array]) -> Iterable[Bound]:
+        if cap := self.soft_cap:
+            q, k = (values[source][0] for source in node.inputs[:2])
+            scores = (self._scores(q, k, head)[self.visible(len(q))] for head in range(q.shape[1]))
+            yield Bound(cap, any(np.abs(own).max() > _BENT * cap for own in scores))
 
     def common_form(self) -> Op:
         return replace(self, window=None)
@@ -72,14 +119,15 @@ class Attention(Attending):
         node, grid, context = cuts[0].node, scope.grid, scope.context
         heads, kv_heads, head_dim = self.head_shape(node)
         sources, sinks = tuple(head_formula(source, scope) for source in node.inputs[:3]), node.inputs[3:]
-        units, unit_heads = unit_shape(heads, kv_heads)
+        most_heads = _most_unit_heads(head_dim, grid, context.block_shared_bytes)
+        units, unit_heads = unit_shape(heads, kv_heads, most_heads)
         knobs = scope.knobs_of(name := scope.task_names.new("attention"))
         units_per_l2, splits = _split(units, grid, context.placement, knobs.attention_splits)
         windows = tuple(twin.op.window for twin in scope.kind.twins[node] if isinstance(twin.op, Attention))
         window = min(filter(None, windows), default=None)
-        partials = partials_exchange(heads, kv_heads, head_dim, splits, scope)
+        partials = partials_exchange(units, unit_heads, head_dim, splits, scope)
         page_bytes = 2 * grid.lanes * round_up(head_dim, grid.lanes) * ELEMENT_BYTES
-        return AttentionTask(
+        task = AttentionTask(
             name=name,
             heads=heads,
             kv_heads=kv_heads,
@@ -98,7 +146,22 @@ class Attention(Attending):
             run_tokens=_run_tokens(head_dim, unit_heads, grid, context.operand_stages),
             windows=windows if len(set(windows)) > 1 else (),
             sinks=scope.pack("sinks", [sinks]) if sinks else None,
+            most_unit_heads=most_heads,
+            chunked=self.chunked,
+            soft_cap=self.soft_cap,
+            shares_kv=bool(self.shared_as),
         )
+        return provide(task, self.shared_as, scope)
+
+
+def _most_unit_heads(head_dim: int, grid: Grid, shared_bytes: int) -> int:
+    """Each warp keeps sums for each query head of a unit, so large heads come fewer to a unit.
+
+    Each unit has its own copy of the KV cache, whose layout no knob may change. So this counts the usual warps.
+    """
+    usual = replace(grid, rows=1, warps=_USUAL_CONSUMERS // grid.lanes)
+    sizes = {n: attention_bytes(head_dim, n, 1, usual) for n in range(1, TILE_ROWS + 1)}
+    return max(n for n, size in sizes.items() if n == 1 or size <= _WORKSPACE_SHARE * shared_bytes)
 
 
 def _split(units: int, grid: Grid, placement: Placement, wanted: int | None) -> tuple[int, int]:

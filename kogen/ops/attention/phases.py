@@ -7,10 +7,9 @@ from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from typing import TYPE_CHECKING
 
-from kogen.errors import ScheduleError
 from kogen.ir.geometry import ceil_div, round_up
 from kogen.ir.library import Library
-from kogen.ir.prefill import WAY_OUT, Accesses, Buffer, PhaseCode, PrefillPhase, Split
+from kogen.ir.prefill import Accesses, Buffer, PhaseCode, PrefillPhase, Split
 from kogen.ir.prefill_scope import PrefillScope
 from kogen.ops.heads.attending import sink_libraries
 from kogen.ops.heads.formulas import prefill_head_view
@@ -20,7 +19,11 @@ if TYPE_CHECKING:
     from kogen.ops.attention.task import AttentionTask
 
 _TEMPLATE = "ops/attention/phases.j2"
-_LIBRARIES = (Library(90, "ops/attention/prefill_append.j2"), Library(91, "ops/attention/prefill_attention.j2"))
+
+
+def _libraries(task: AttentionTask, holds_queries: bool = True) -> list[Library]:
+    values = {**task.features, "reloaded_queries": not holds_queries}
+    return [Library(90, "ops/attention/prefill_append.j2"), Library(91, "ops/attention/prefill_attention.j2", values)]
 
 
 def plan_append(task: AttentionTask, name: str, scope: PrefillScope) -> Append:
@@ -31,22 +34,19 @@ def plan_append(task: AttentionTask, name: str, scope: PrefillScope) -> Append:
 
 def plan_attend(append: Append, name: str, scope: PrefillScope) -> Attend:
     task = append.task
-    token_tiles, slices = _shape_of_warp(task.head_dim, scope)
+    token_tiles, slices, holds_queries = _shape_of_warp(task.head_dim, scope)
     split = Split(token_tiles * MMA_ROWS, task.kv_heads, task.heads // task.kv_heads * slices, scope.warps)
     name, writes = scope.names.new(name), scope.buffers_of(task.values)
-    return Attend(name, split, {}, writes, task, append.name, append.queries, token_tiles, slices)
+    return Attend(name, split, {}, writes, task, append.name, append.queries, token_tiles, slices, holds_queries)
 
 
-def _shape_of_warp(head_dim: int, scope: PrefillScope) -> tuple[int, int]:
-    """A warp's MMA tiles of tokens and the slices of a head, such that its queries and sums stay in registers."""
+def _shape_of_warp(head_dim: int, scope: PrefillScope) -> tuple[int, int, bool]:
+    """A warp's MMA tiles of tokens, the slices of a head whose sums fit in registers, and if its queries do too."""
     room = scope.held_registers // scope.mma_registers * 3 // 4  # The rest is for scores.
     queries, sums = ceil_div(head_dim, MMA_COLUMNS), ceil_div(head_dim, MMA_ROWS)
     if queries >= room:
-        raise ScheduleError(
-            f"a head has {head_dim} dimensions, and prefill has registers for {(room - 1) * MMA_COLUMNS} on "
-            f"{scope.target.name}; {WAY_OUT}"
-        )
-    return 2 if 2 * (queries + sums) <= room else 1, ceil_div(sums, room - queries)
+        return 1, ceil_div(sums, max(1, room - 2)), False  # Two MMA tiles of queries are on their way.
+    return 2 if 2 * (queries + sums) <= room else 1, ceil_div(sums, room - queries), True
 
 
 @dataclass(frozen=True)
@@ -79,7 +79,7 @@ class Append(PrefillPhase):
             for part, formula, (first, end) in zip(("query", "key", "value"), task.sources, bounds, strict=True)
         ]
         view = {"name": self.name, "task": task, "queries": self.queries, "sources": sources}
-        return PhaseCode(_TEMPLATE, "append", view, [*sink_libraries(None), *_LIBRARIES])
+        return PhaseCode(_TEMPLATE, "append", view, [*sink_libraries(None), *_libraries(task)])
 
 
 @dataclass(frozen=True)
@@ -94,6 +94,7 @@ class Attend(PrefillPhase):
     queries: Buffer
     token_tiles: int
     slices: int
+    holds_queries: bool
 
     multiplies = True
 
@@ -112,4 +113,5 @@ class Attend(PrefillPhase):
 
     def code(self, lanes: int) -> PhaseCode:
         view = {"phase": self, **self.task.window_view, "result": self.writes[self.task.value]}
-        return PhaseCode(_TEMPLATE, "attend", view, [*sink_libraries(self.task.sinks), *_LIBRARIES])
+        libraries = [*sink_libraries(self.task.sinks), *_libraries(self.task, self.holds_queries)]
+        return PhaseCode(_TEMPLATE, "attend", view, libraries)

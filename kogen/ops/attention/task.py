@@ -24,6 +24,7 @@ from kogen.ops.heads.attending import LONGEST_WINDOW, MERGING, sink_libraries, u
 from kogen.ops.heads.formulas import MARKS_FOR_A_HEAD, head_obstacles, head_view
 
 _PARTS = ("query", "key", "value")
+_MOST_LANE_ELEMENTS = 8  # Of a head that a warp makes while its registers also hold a part of a page.
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,7 @@ def attention_bytes(head_dim: int, unit_heads: int, tokens: int, grid: Grid) -> 
 
 @dataclass(frozen=True)
 class AttentionTask(Task):
-    """A unit is a KV head with up to `TILE_ROWS` of its query heads. `splits` blocks share a unit's positions.
+    """A unit is a KV head with up to `most_unit_heads` of its query heads. `splits` blocks share its positions.
 
     All of a unit's blocks are behind one L2. With one row, a page's only reader is its writer. `cache_offset` counts
     the bytes that earlier tasks take for each page of context, and `page_bytes` is one unit's in one of the `layers`.
@@ -74,18 +75,22 @@ class AttentionTask(Task):
     run_tokens: int  # Consecutive tokens of a request that share one pass over the cache.
     windows: tuple[int | None, ...]  # Each layer's, if they differ. Then `window` is the shortest.
     sinks: Packed | None
+    most_unit_heads: int
+    chunked: bool  # Whether a window starts at a multiple of its length.
+    soft_cap: float | None
+    shares_kv: bool  # Whether several layers read its KV cache.
 
     def seen(self, position: int, member: int) -> int:
         window = self.windows[member] if self.windows else self.window
-        return min(position + 1, window or position + 1)
+        return position % window + 1 if self.chunked and window else min(position + 1, window or position + 1)
 
     @property
     def units(self) -> int:
-        return unit_shape(self.heads, self.kv_heads)[0]
+        return unit_shape(self.heads, self.kv_heads, self.most_unit_heads)[0]
 
     @property
     def unit_heads(self) -> int:
-        return unit_shape(self.heads, self.kv_heads)[1]
+        return unit_shape(self.heads, self.kv_heads, self.most_unit_heads)[1]
 
     @property
     def values(self) -> tuple[Value, ...]:
@@ -197,7 +202,8 @@ class AttentionTask(Task):
         """`2048*8,-*5` is eight layers with a window and five without."""
         runs = ((str(window or "-"), len(list(run))) for window, run in groupby(self.windows or [self.window]))
         windows = ",".join(f"{window}*{count}" if count > 1 else window for window, count in runs)
-        return f"window={windows} sinks=yes" if self.sinks else f"window={windows}"
+        facts = f"{'chunk' if self.chunked else 'window'}={windows}"
+        return f"{facts} sinks=yes" if self.sinks else facts
 
     def describe(self, schedule: Schedule) -> Description:
         grid = schedule.grid
@@ -213,18 +219,25 @@ class AttentionTask(Task):
         return Description("attention", f"{facts} {self.window_facts}", [split])
 
     def equations(self) -> list[str]:
-        return [formula.equation(f"{part} = {{}}") for part, formula in zip(_PARTS, self.sources, strict=True)]
+        return [formula.equation(f"{part} = {{}}") for part, formula in zip(_PARTS, self.sources, strict=False)]
 
     @property
     def window_view(self) -> View:
         windows = [min(window or LONGEST_WINDOW, LONGEST_WINDOW) for window in self.windows]
         return {"window": min(self.window or 0, LONGEST_WINDOW), "windows": windows}
 
+    @property
+    def features(self) -> View:
+        """If any attention of a kernel has one of these, the library has its code, and each task says if it does."""
+        return {"chunks": self.chunked, "soft_caps": bool(self.soft_cap), "shared_kv": self.shares_kv}
+
     def code(self, name: str, grid: Grid) -> TaskCode:
-        query, key, value = (head_view(x, formula, f"{x}_") for x, formula in zip(_PARTS, self.sources, strict=True))
+        query, *fresh = (head_view(x, formula, f"{x}_") for x, formula in zip(_PARTS, self.sources, strict=False))
         # One warp makes the heads of a list, after one wait for all that they need.
-        view = {"name": name, "task": self, **self.window_view, "makers": [[query], [key, value]]}
-        libraries = [*sink_libraries(self.sinks), MERGING, Library(70, "ops/attention/library.j2")]
+        view = {"name": name, "task": self, **self.window_view, "makers": [[query], fresh], "kv_layers": ()}
+        view["large"] = self.head_dim > _MOST_LANE_ELEMENTS * grid.lanes
+        own = Library(70, "ops/attention/library.j2", {**self.features, "large_heads": view["large"]})
+        libraries = [*sink_libraries(self.sinks), MERGING, own]
         return TaskCode("ops/attention/task.j2", view, libraries, early=True)
 
     def prefill_obstacles(self) -> Iterable[str]:

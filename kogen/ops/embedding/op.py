@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,7 @@ from kogen.ir.graph import Node
 from kogen.ir.meaning import Interpreter
 from kogen.ir.scope import Scope
 from kogen.ir.values import Packed
-from kogen.ops.core.tensor import Ids, Parameter, Tensor, make, plain, positive, refuse, weight_of
+from kogen.ops.core.tensor import Ids, Parameter, Tensor, make, natural, plain, positive, refuse, weight_of
 from kogen.ops.projection.lowering import Fused
 
 
@@ -23,12 +23,16 @@ def positions() -> Ids:
     return Ids("positions")
 
 
-def embedding(ids: Ids, table: Parameter, count: int, width: int) -> Tensor:
-    """Row `ids` of a [count, width] table."""
+def embedding(ids: Ids, table: Parameter, count: int, width: int, part: int = 0, parts: int = 1) -> Tensor:
+    """Row `ids` of a [count, width] table. If a row has several `parts` of that width, this is one `part` of it."""
     if not isinstance(ids, Ids):
         refuse(f"embedding takes the model's tokens or kg.positions(), not {ids!r}")
-    shape = (positive(count, "count"), positive(width, "width"))
-    return make(Embedding(), (ids.node,), shape[1], weight=weight_of(plain(table, "embedding"), shape, "matrix"))
+    count, width, parts = positive(count, "count"), positive(width, "width"), positive(parts, "parts")
+    if natural(part, "part") >= parts:
+        refuse(f"a row of {parts} parts has no part {part}")
+    weight = weight_of(plain(table, "embedding"), (count, parts * width), "matrix")
+    weight = replace(weight, column_part=int(part), column_parts=parts) if parts > 1 else weight
+    return make(Embedding(), (ids.node,), width, weight=weight)
 
 
 @dataclass(frozen=True)

@@ -60,15 +60,14 @@ def attend(scores: NDArray[Any], seen: NDArray[np.bool_], values: Array, sink: A
     return np.asarray(weights[:, : len(values)] / weights.sum(axis=1, keepdims=True) @ values)
 
 
-def unit_shape(heads: int, kv_heads: int) -> tuple[int, int]:
+def unit_shape(heads: int, kv_heads: int, most: int = TILE_ROWS) -> tuple[int, int]:
     """The number of attention units, and the most query heads in one."""
-    per_kv_head = ceil_div(heads // kv_heads, TILE_ROWS)
+    per_kv_head = ceil_div(heads // kv_heads, most)
     return kv_heads * per_kv_head, ceil_div(heads // kv_heads, per_kv_head)
 
 
-def partials_exchange(heads: int, kv_heads: int, head_dim: int, splits: int, scope: Scope) -> Exchange | None:
+def partials_exchange(units: int, unit_heads: int, head_dim: int, splits: int, scope: Scope) -> Exchange | None:
     """Where the blocks of a unit leave their parts, as in split-K, if there are several."""
-    units, unit_heads = unit_shape(heads, kv_heads)
     words = scope.grid.rows * units * splits * unit_heads * head_dim * QUAD
     return scope.private_exchange("partials", words) if splits > 1 else None
 

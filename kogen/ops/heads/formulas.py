@@ -23,6 +23,8 @@ def head_formula(root: Node, scope: Scope) -> Formula:
     formula = scope.builder().finish([root])
     if len({term.rope.pairs for term in formula.find(Rotation)}) > 1:
         raise ScheduleError(f"{root.where}: one tensor is rotated both in halves and in adjacent pairs; choose one")
+    if len({term.rope.first for term in formula.find(Rotation) if term.rope.pairs == "halves"}) > 1:
+        raise ScheduleError(f"{root.where}: one tensor is rotated in the halves of parts of two lengths; choose one")
     return formula
 
 
@@ -30,7 +32,7 @@ def head_view(name: str, formula: Formula, prefix: str) -> View:
     """For the decode kernel's Head called `name`. Shared terms get names that start with `prefix`."""
     return {
         "name": name,
-        "halves": _in_halves(formula),
+        **_pairing(formula),
         "vectors": [term.packed for term in formula.find(VectorLoad)],
         "received": [term.value for term in formula.find(Received)],
         "formula": print_formula(formula, Site.HEAD, prefix, head=name),
@@ -40,7 +42,7 @@ def head_view(name: str, formula: Formula, prefix: str) -> View:
 def prefill_head_view(name: str, formula: Formula, reads: Buffers, head_dim: int | None) -> View:
     """With a `head_dim` it is one head of a row, and otherwise the whole row."""
     printed = print_formula(formula, Site.PREFILL_HEAD, head=name, reads=reads, head_dim=head_dim)
-    return {"halves": _in_halves(formula), "formula": printed}
+    return {**_pairing(formula), "formula": printed}
 
 
 def head_obstacles(formulas: Sequence[Formula]) -> Iterator[str]:
@@ -50,5 +52,7 @@ def head_obstacles(formulas: Sequence[Formula]) -> Iterator[str]:
         yield from term.prefill_obstacles()
 
 
-def _in_halves(formula: Formula) -> bool:
-    return any(term.rope.pairs == "halves" for term in formula.find(Rotation))
+def _pairing(formula: Formula) -> View:
+    """Whether a lane's pairs are in `halves`, and whether that holds only for the first `halved` elements."""
+    rope = next((term.rope for term in formula.find(Rotation) if term.rope.pairs == "halves"), None)
+    return {"halves": bool(rope), "halved": rope and rope.first}

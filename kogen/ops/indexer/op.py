@@ -20,23 +20,25 @@ from kogen.ops.heads.attending import MOST_SHARERS, Attending
 from kogen.ops.heads.cache_rows import cache_rows, whole_groups
 from kogen.ops.heads.formulas import head_formula
 from kogen.ops.heads.op import OnHeads, heads
+from kogen.ops.heads.sharing import provide, share
 from kogen.ops.indexer.task import TALLY_BINS, TALLY_ROUNDS, IndexerTask
 
 MAX_INDEXER_SIZE, MAX_CHOSEN = 256, 1 << 16
 
 
-def select(q: Tensor, weights: Tensor, key: Tensor, every: int, count: int) -> Tensor:
+def select(q: Tensor, weights: Tensor, key: Tensor, every: int, count: int, shared_as: str | None = None) -> Tensor:
     """The `count` best of the whole groups of `every` tokens so far, the first among equals, for `latent_attention`.
 
     A group has the `key` of its last token. Its score is the sum over the heads of `weights * relu(q . key)`.
+    Later layers may give `shared_as` to their `latent_attention` as `chosen`.
     """
     query, own, shares = headed(q, "select"), headed(key, "select"), flat(weights, "select")
     if (own.heads, own.width, shares.width) != (1, query.width, query.heads):
         refuse(f"select by {query.shape} takes a weight a head and one key, not {shares.shape} and {own.shape}")
     if max(query.heads, query.width) > MAX_INDEXER_SIZE or positive(count, "count") > MAX_CHOSEN:
         refuse(f"select takes up to {MAX_INDEXER_SIZE} heads of {MAX_INDEXER_SIZE}, and chooses up to {MAX_CHOSEN:,}")
-    op = Indexer(int(count), positive(every, "every"))
-    return make(op, (query, heads(weights, query.heads).node, own), int(count))
+    op = Indexer(int(count), positive(every, "every"), shared_as)
+    return share(make(op, (query, heads(weights, query.heads).node, own), int(count)), shared_as)
 
 
 @dataclass(frozen=True)
@@ -45,12 +47,17 @@ class Indexer(OnHeads):
 
     count: int
     every: int
+    shared_as: str | None = None
 
     name, shardable, exact = "select", False, True
 
     def meaning(self, node: Node, inputs: Sequence[Any], run: Interpreter) -> Any:
-        if node in run.forced:
-            return run.forced[node]
+        chosen = run.forced[node] if node in run.forced else self._choose(inputs)
+        if self.shared_as:
+            run.shared[self.shared_as] = chosen
+        return chosen
+
+    def _choose(self, inputs: Sequence[Array]) -> Array:
         scores = np.pad(self._scores(*inputs), ((0, 0), (0, 0), (0, self.count)), constant_values=-np.inf)
         best = np.sort(np.argsort(-scores, axis=-1, kind="stable")[..., : self.count], axis=-1)
         return np.where(np.take_along_axis(scores, best, axis=-1) == -np.inf, -1, best).astype(np.float32)
@@ -85,7 +92,7 @@ class Indexer(OnHeads):
     def lower(self, cuts: Sequence[Cut], scope: Scope) -> Task:
         node, scorers = cuts[0].node, min(scope.grid.blocks, MOST_SHARERS)
         query = node.inputs[0]
-        return IndexerTask(
+        task = IndexerTask(
             name=scope.task_names.new("select"),
             heads=query.heads,
             head_dim=query.width,
@@ -96,3 +103,4 @@ class Indexer(OnHeads):
             keys=cache_rows(query.width, scope, self.every),
             scores=scope.memory.history(1, "readers", 4 * MAX_ROWS, self.every),
         )
+        return provide(task, self.shared_as, scope)

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from kogen.errors import ScheduleError
 from kogen.ir.geometry import ceil_div
 from kogen.ir.graph import Node
 from kogen.ir.meaning import Interpreter
-from kogen.ir.op import COMPRESSION, Array, Onset
+from kogen.ir.op import COMPRESSION, Array, Onset, Op
 from kogen.ir.schedule import Grid
 from kogen.ir.scope import Cut, Scope
 from kogen.ir.task import Task
@@ -21,6 +22,7 @@ from kogen.ops.heads.attending import MOST_SHARERS, Attending, attend, partials_
 from kogen.ops.heads.cache_rows import CACHE_SPAN, cache_rows, whole_groups
 from kogen.ops.heads.formulas import head_formula
 from kogen.ops.heads.op import Sinks, scale_of, sinks_of
+from kogen.ops.heads.sharing import Origin, find_origin, find_provider
 from kogen.ops.indexer.op import Indexer
 from kogen.ops.latent_attention.task import LatentAttentionTask
 from kogen.ops.rope.op import rotated, table_of
@@ -38,14 +40,16 @@ def latent_attention(
     sinks: Parameter | None = None,
     summary: TensorParts | None = None,
     every: int | None = None,
-    chosen: Tensor | None = None,
+    chosen: Tensor | str | None = None,
     unturn: Rope | None = None,
 ) -> Tensor:
     """Causal attention with one `entry` a token, which is every head's key. Its first part is also the value.
 
     Each part is split into heads: one for an entry or a summary. A token also sees the `summary` of the last of
-    `every` tokens, for each such group that is whole, or only those `chosen` by `kg.select`. `unturn` takes the
-    token's own rotation off the result, for values that were rotated as keys. The rest is as in `kg.attention`.
+    `every` tokens, for each such group that is whole, or only those `chosen` by `kg.select`. Without a summary,
+    `chosen` picks single tokens, and a token sees those alone. It may be the name under which an earlier layer shared
+    its choice. `unturn` takes the token's own rotation off the result, for values that were rotated as keys. The rest
+    is as in `kg.attention`.
     """
     queries, entries, compressed = _parts(q), _parts(entry), () if summary is None else _parts(summary)
     widths, count = [part.width for part in queries], queries[0].heads
@@ -57,15 +61,25 @@ def latent_attention(
         refuse(f"an entry has up to {MAX_ENTRY} elements, not {sum(widths)}")
     if (summary is None) != (every is None):
         refuse("a summary and `every` go together")
-    selection = () if chosen is None else (node_of(chosen, "latent_attention"),)
-    if any(not isinstance(node.op, Indexer) or node.op.every != every for node in selection):
-        refuse("`chosen` takes the result of a kg.select with the same `every`")
-    if unturn is not None and not (isinstance(unturn, Rope) and unturn.pairs == "adjacent" and unturn.fits(widths[0])):
+    selection = () if chosen is None or isinstance(chosen, str) else (node_of(chosen, "latent_attention"),)
+    origin, choosers = None, [node.op for node in selection]
+    if isinstance(chosen, str):
+        origin, shared, _ = find_origin(chosen, Indexer, "kg.select")
+        choosers.append(shared)
+    if any(not isinstance(op, Indexer) or op.every != (every or 1) for op in choosers):
+        refuse("`chosen` takes the result of a kg.select with the same `every`, or with 1 if there is no summary")
+    if choosers and window is not None and summary is None:
+        refuse("without a summary, a token sees the `chosen` tokens alone, so it has no window")
+    if unturn is not None and not _can_unturn(unturn, widths[0]):
         refuse(f"`unturn` takes a kg.Rope of adjacent pairs within the value's {widths[0]} elements, not {unturn!r}")
     seen, step = (None if n is None else positive(n, name) for n, name in ((window, "window"), (every, "every")))
-    op = LatentAttention(seen, scale_of(scale, sum(widths)), len(widths), step or 0, unturn)
+    op = LatentAttention(seen, scale_of(scale, sum(widths)), len(widths), step or 0, unturn, origin)
     inputs = (*queries, *entries, *compressed, *selection, *sinks_of(sinks, count))
     return make(op, inputs, count * widths[0])
+
+
+def _can_unturn(rope: object, width: int) -> bool:
+    return isinstance(rope, Rope) and rope.pairs == "adjacent" and not rope.first and not rope.misfit(width)
 
 
 def _parts(x: TensorParts) -> tuple[Node, ...]:
@@ -82,11 +96,15 @@ class LatentInputs(NamedTuple):
 
 @dataclass(frozen=True)
 class LatentAttention(Attending):
-    """All heads share one vector a token, of `parts`, and one compressed vector for `every` tokens."""
+    """All heads share one vector a token, of `parts`, and one compressed vector for `every` tokens.
+
+    With an `origin`, it takes the choice of that layer's indexer.
+    """
 
     parts: int = 1
     every: int = 0
     unturn: Rope | None = None
+    origin: Origin | None = None
 
     def sort(self, inputs: tuple[Node, ...]) -> LatentInputs:
         queries, entries, compressed = (inputs[n * self.parts : (n + 1) * self.parts] for n in range(3))
@@ -94,21 +112,24 @@ class LatentAttention(Attending):
         return LatentInputs(queries, entries, compressed if self.every else (), chosen, sinks)
 
     def meaning(self, node: Node, inputs: Sequence[Any], run: Interpreter) -> Any:
-        lanes = zip(*inputs, strict=True)
-        return np.stack([self._attend_in_lane(node, dict(zip(node.inputs, lane, strict=True))) for lane in lanes])
+        lanes = [dict(zip(node.inputs, lane, strict=True)) for lane in zip(*inputs, strict=True)]
+        shared = run.shared[self.origin.name] if self.origin else [None] * len(lanes)
+        return np.stack([self._attend_in_lane(node, *own) for own in zip(lanes, shared, strict=True)])
 
-    def _attend_in_lane(self, node: Node, given: Mapping[Node, Array]) -> Array:
+    def _attend_in_lane(self, node: Node, given: Mapping[Node, Array], shared: Array | None) -> Array:
         q, entries, compressed, chosen, sinks = (
             np.concatenate([given[part] for part in parts], axis=-1) if parts else None
             for parts in self.sort(node.inputs)
         )
         assert q is not None and entries is not None
         count, keys = len(q), entries[:, 0]
-        seen = self.visible(count)
+        seen, chosen = self.visible(count), chosen if shared is None else shared
+        if compressed is None and chosen is not None:
+            seen &= _listed(chosen, count)
         if compressed is not None:
             groups = whole_groups(count, self.every)
             if chosen is not None:
-                groups &= (chosen[..., None] == np.arange(groups.shape[1])).any(axis=1)
+                groups &= _listed(chosen, groups.shape[1])
             seen, keys = np.hstack([seen, groups]), np.vstack([keys, compressed[self.every - 1 :: self.every, 0]])
         values = keys[:, : node.inputs[0].width]
         heads = (
@@ -123,6 +144,13 @@ class LatentAttention(Attending):
         if self.every:
             yield Onset(COMPRESSION, self.every)
 
+    @property
+    def short_context(self) -> int | None:
+        return self.unturn.short_context if self.unturn else None
+
+    def common_form(self) -> Op:
+        return replace(self, origin=self.origin and Origin(self.origin.name))
+
     def axis_inputs(self, node: Node) -> Sequence[Node]:
         inputs = self.sort(node.inputs)
         return inputs.queries + inputs.sinks
@@ -136,13 +164,17 @@ class LatentAttention(Attending):
         heads, widths = inputs.queries[0].heads, tuple(part.width for part in inputs.queries)
         sources = tuple(head_formula(part, scope) for part in (*inputs.queries, *inputs.entries, *inputs.compressed))
         chosen = scope.values[inputs.chosen[0]] if inputs.chosen else None
-        most_seen = None
+        ops = (twin.op for twin in scope.kind.twins[node])
+        origins = [op.origin for op in ops if isinstance(op, LatentAttention) and op.origin]
+        provider = find_provider(node, origins, scope) if origins else None
+        chosen = provider.task.values[0] if provider else chosen
+        most_seen = chosen.width if chosen and not self.every else None
         if self.window and (chosen or not self.every):
             most_seen = self.window + (chosen.width if chosen else 0)
-        units, _ = unit_shape(heads, 1)
+        units, unit_heads = unit_shape(heads, 1)
         name = scope.task_names.new("attention")
         splits = _split(units, most_seen, scope.grid, scope.knobs_of(name).attention_splits)
-        partials = partials_exchange(heads, 1, widths[0], splits, scope)
+        partials = partials_exchange(units, unit_heads, widths[0], splits, scope)
         return LatentAttentionTask(
             name=name,
             heads=heads,
@@ -158,7 +190,15 @@ class LatentAttention(Attending):
             chosen=chosen,
             unturn=table_of(self.unturn, widths[0], scope) if self.unturn else None,
             sinks=scope.pack("sinks", [inputs.sinks]) if inputs.sinks else None,
+            provider=provider,
         )
+
+
+def _listed(chosen: Array, count: int) -> NDArray[np.bool_]:
+    """For each token, which of `count` are in its list. The extra column takes the list's -1."""
+    mask = np.zeros((len(chosen), count + 1), np.bool_)
+    np.put_along_axis(mask, np.minimum(chosen.astype(np.int64), count), True, axis=1)
+    return mask[:, :count]
 
 
 def _split(units: int, most_seen: int | None, grid: Grid, wanted: int | None) -> int:

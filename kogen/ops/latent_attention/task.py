@@ -20,6 +20,7 @@ from kogen.ir.values import Exchange, Packed, RopeTable, Value
 from kogen.ops.heads.attending import LONGEST_WINDOW, MERGING, sink_libraries, unit_shape
 from kogen.ops.heads.cache_rows import CACHE_ROWS, CACHE_SPAN, cache_row_faults, vector_view
 from kogen.ops.heads.formulas import MARKS_FOR_A_HEAD
+from kogen.ops.heads.sharing import Provider
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,7 @@ class LatentAttentionTask(Task):
     """A unit is up to `TILE_ROWS` query heads. `splits` blocks share the MLA `cache` and the `compressed` KV it sees.
 
     A query and a row of either cache have a formula for each of their parts, of `widths`. The first part is the value.
+    `chosen` lists groups of the compressed KV or, without that, tokens. With a `provider`, an earlier layer made it.
     """
 
     heads: int
@@ -42,6 +44,11 @@ class LatentAttentionTask(Task):
     chosen: Value | None
     unturn: RopeTable | None
     sinks: Packed | None
+    provider: Provider | None
+
+    @property
+    def chooses_tokens(self) -> bool:
+        return self.chosen is not None and self.compressed is None
 
     @property
     def units(self) -> int:
@@ -58,6 +65,8 @@ class LatentAttentionTask(Task):
         return {name: self.sources[n * count : (n + 1) * count] for n, name in enumerate(names)}
 
     def seen(self, position: int) -> int:
+        if self.chosen and not self.compressed:
+            return min(position + 1, self.chosen.width)
         groups = (position + 1) // self.compressed.every if self.compressed else 0
         groups = min(groups, self.chosen.width) if self.chosen else groups
         return min(position + 1, self.window or position + 1) + groups
@@ -73,7 +82,7 @@ class LatentAttentionTask(Task):
     @property
     def reads(self) -> Reads:
         """Most steps add nothing to the compressed KV, and may need no choice."""
-        others = [self.chosen] if self.chosen else []
+        others = [self.chosen] if self.chosen and not self.provider else []
         always = find_terms(self.parts["query"] + self.parts["entry"], Received)
         seldom = [term.value for term in find_terms(self.sources, Received) if term not in always]
         return Reads(others, whole=(), seldom=seldom + others, in_parts=True)
@@ -135,6 +144,7 @@ class LatentAttentionTask(Task):
     def faults(self, routine: Routine, schedule: Schedule) -> Iterable[str]:
         for rows in self.states:
             yield from cache_row_faults(rows, sum(self.widths), routine, schedule.grid)
+        yield from self.provider.faults(routine, schedule) if self.provider else ()
         words = schedule.grid.rows * self.units * self.splits * self.unit_heads * self.widths[0] * QUAD
         if self.splits > 1 and (self.partials is None or self.partials.words < words):
             yield "its partial results have too little room"
@@ -144,6 +154,7 @@ class LatentAttentionTask(Task):
         facts += f" heads={self.heads}/1x{'+'.join(map(str, self.widths))} window={self.window or '-'}"
         facts += " sinks=yes" if self.sinks else ""
         facts += " unturn=yes" if self.unturn else ""
+        facts += " chosen=shared" if self.provider else ""
         split = f"split units={self.units} splits={self.splits} every={CACHE_SPAN}_entries"
         split += f" merge={self.partials.name} when=entries_span_blocks" if self.partials else ""
         return Description("latent", facts, [split])
@@ -155,7 +166,8 @@ class LatentAttentionTask(Task):
     def code(self, name: str, grid: Grid) -> TaskCode:
         vectors = {part: vector_view(formulas, self.widths) for part, formulas in self.parts.items()}
         view = {"name": name, "task": self, "window": min(self.window or 0, LONGEST_WINDOW), "vectors": vectors}
-        libraries = [*sink_libraries(self.sinks), MERGING, CACHE_ROWS, Library(81, "ops/latent_attention/library.j2")]
+        own = Library(81, "ops/latent_attention/library.j2", {"chosen_tokens": self.chooses_tokens})
+        libraries = [*sink_libraries(self.sinks), MERGING, CACHE_ROWS, own]
         return TaskCode("ops/latent_attention/task.j2", view, libraries, early=True)
 
     def prefill_obstacles(self) -> Iterable[str]:

@@ -8,6 +8,7 @@ from typing import Any
 
 from kogen.ir.formula import Site, Term
 from kogen.ir.graph import Node
+from kogen.ir.library import Library
 from kogen.ir.meaning import Interpreter
 from kogen.ir.op import ORIGINAL_CONTEXT, Array, Onset
 from kogen.ir.scope import Scope
@@ -16,22 +17,22 @@ from kogen.ops.core.tensor import Tensor, headed, make, refuse
 from kogen.ops.projection.lowering import Fused
 from kogen.ops.rope.settings import Rope
 
+_LEADING = Library(49, "ops/rope/leading.j2", {"leading_rope": True})
+
 
 def rope(x: Tensor, settings: Rope) -> Tensor:
     """Rotate pairs of each head's elements by angles that grow with the position."""
     source = headed(x, "rope")
     if not isinstance(settings, Rope):
         refuse(f"rope takes a kg.Rope, not {settings!r}")
-    if source.width % 2:
-        refuse(f"rope rotates pairs, so it needs an even head size, not {source.width}")
-    if not settings.fits(source.width):
-        refuse(f"rope cannot rotate the last {settings.last} of {source.width} elements")
+    if why := settings.misfit(source.width):
+        refuse(why)
     return make(Rotate(settings), (source,), source.width, source.heads)
 
 
 def rotated(settings: Rope, x: Array, sign: int = 1) -> Array:
     """`x` is [..., tokens, heads, width]."""
-    width = x.shape[-1]
+    width = settings.first or x.shape[-1]
     first = width - (settings.last or width)
     table = settings.table(width - first, x.shape[-3])[:, None]
     cos, sin = table[..., 0], sign * table[..., 1]
@@ -45,7 +46,7 @@ def rotated(settings: Rope, x: Array, sign: int = 1) -> Array:
 
 
 def table_of(settings: Rope, head_dim: int, scope: Scope) -> RopeTable:
-    return scope.memory.rope_table(settings, settings.last or head_dim)
+    return scope.memory.rope_table(settings, settings.rotated_width(head_dim))
 
 
 @dataclass(frozen=True)
@@ -60,6 +61,10 @@ class Rotate(Fused):
     def onsets(self, node: Node) -> Iterable[Onset]:
         return [Onset(ORIGINAL_CONTEXT, self.rope.original_context)] if self.rope.original_context else []
 
+    @property
+    def short_context(self) -> int | None:
+        return self.rope.short_context
+
     def term(self, node: Node, scope: Scope) -> Term:
         return Rotation(self.rope, table_of(self.rope, node.width, scope))
 
@@ -73,6 +78,14 @@ class Rotation(Term):
 
     def text(self, arguments: Sequence[str]) -> str:
         return f"rope({arguments[0]}; {self.rope})"
+
+    @property
+    def libraries(self) -> Sequence[Library]:
+        return (_LEADING,) if self.rope.first else ()
+
+    @property
+    def prefill_libraries(self) -> Sequence[Library]:
+        return self.libraries
 
     def prefill_obstacles(self) -> Iterator[str]:
         if self.rope.last:

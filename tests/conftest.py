@@ -98,10 +98,11 @@ def default_knobs(pytestconfig):
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     """The folder of a named tiny checkpoint, made once. Copy it before changing it."""
-    from checkpoints import CASES, DEEPSEEK_CASES, EXPERT_CASES, save_checkpoint
+    from checkpoints import CASES, DEEPSEEK_CASES, EXPERT_CASES
+    from family_cases import FAMILY_CASES, save_family
 
-    cases = CASES | EXPERT_CASES | DEEPSEEK_CASES
-    return functools.cache(lambda name: save_checkpoint(tmp_path_factory.mktemp(name), **cases[name]))
+    cases = CASES | EXPERT_CASES | DEEPSEEK_CASES | FAMILY_CASES
+    return functools.cache(lambda name: save_family(tmp_path_factory.mktemp(name), **cases[name]))
 
 
 @pytest.fixture(scope="session")

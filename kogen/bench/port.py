@@ -35,6 +35,7 @@ from kogen.errors import CheckpointError, ModelError
 from kogen.extras import require_extra
 from kogen.ir.graph import Graph, Node
 from kogen.ir.meaning import Interpreter
+from kogen.models.families import MULTIMODAL
 from kogen.models.source import Model
 
 PORT_RATIO = 0.25  # Of bf16's error. A right port is far below it, and differs only in the order of its sums.
@@ -103,12 +104,13 @@ class Transformers:
         self._folder, self.settings = folder, transformers_settings(folder)
         quantised = self._model.declared_quantisation or any(files.stored(weight).encoding for weight in graph.weights)
         converted = bool(quantised or checkpoint.adapter)
-        check_room_for_weights(graph, copies=2 if converted else 1)
+        text_only = self.settings.get("model_type") in MULTIMODAL and not checkpoint.adapter  # Shards may be absent.
+        check_room_for_weights(graph, copies=2 if converted or text_only else 1)
         if checkpoint.adapter:
             require_extra("reference", "comparing an adapter with peft", "peft", error=CheckpointError)
-        if converted:
+        if converted or text_only:
             adapter = checkpoint.adapter.path if checkpoint.adapter else None
-            self._loading = Loading(dequantised_tensors(files, graph.weights), adapter, graph.vocabulary)
+            self._loading = Loading(dequantised_tensors(files, graph.weights), adapter, graph.vocabulary, text_only)
         self.same_weights = not (converted or self._model.quantised in QUANTISERS)
 
     def run(self, tokens: list[int], choices: Sequence[Taken]) -> Reference | None:

@@ -9,16 +9,21 @@ from typing import Any
 
 from numpy.typing import NDArray
 
+from kogen.checkpoint.names import in_text_model, is_of_other_part
 from kogen.errors import CheckpointError
 
 
 @dataclass(frozen=True)
 class Loading:
-    """`tensors` take the place of the folder's files. peft applies the `adapter`, which needs this `vocabulary`."""
+    """`tensors` take the place of the folder's files. peft applies the `adapter`, which needs this `vocabulary`.
+
+    With `text_only`, the checkpoint is multimodal, and only its text model is built.
+    """
 
     tensors: Mapping[str, NDArray[Any]] | None = None
     adapter: Path | None = None
     vocabulary: int | None = None
+    text_only: bool = False
 
 
 AS_PUBLISHED = Loading()
@@ -28,6 +33,9 @@ def load_config(folder: Path) -> Any:
     import transformers
 
     try:
+        settings, _ = transformers.PreTrainedConfig.get_config_dict(folder)
+        if settings.get("model_type") == "kimi_k2":  # transformers has the architecture, but not this name for it.
+            return transformers.DeepseekV3Config.from_dict({**settings, "model_type": "deepseek_v3"})
         return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
     except Exception as cause:  # Its checks of a configuration raise errors of many types.
         raise _cannot_load(folder, cause) from None
@@ -52,6 +60,10 @@ def load_model(folder: Path, config: Any, dtype: str, loading: Loading) -> tuple
         else:
             vars(config).pop("quantization_config", None)
             tensors = {name: torch.from_numpy(values) for name, values in loading.tensors.items()}
+            if loading.text_only:
+                tensors = {in_text_model(name): x for name, x in tensors.items() if not is_of_other_part(name)}
+                settings["config"] = config = config.get_text_config()
+                config.tie_word_embeddings = "lm_head.weight" not in tensors
             load = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].from_pretrained
             model, report = load(None, state_dict=tensors, **settings)
         _mend(model)

@@ -11,7 +11,7 @@ import numpy as np
 
 from kogen.checkpoint.adapter_config import CONFIG_FILE, MERGE_IT, AdapterConfig, Overrides
 from kogen.checkpoint.merged import AddedBias, Change, LowRank, Magnitude, Merged, TokenRows
-from kogen.checkpoint.names import DOWN, GATE_UP, FusedTensor, fused, spellings
+from kogen.checkpoint.names import DOWN, GATE_UP, FusedTensor, fused, is_of_other_part, spellings
 from kogen.checkpoint.shards import FLOATS, Entry, read_entries
 from kogen.checkpoint.stored import Stored, StoredFormat, Tensors
 from kogen.errors import CheckpointError
@@ -50,6 +50,7 @@ class Adapter:
                 f"{self._file}: {longest!r:.60} has {len(longest):,} characters; the limit is {MAX_NAME_LENGTH}"
             )
         self._entries = {name.removeprefix(_PREFIX): entry for name, entry in found.items()}
+        self._entries = {name: entry for name, entry in self._entries.items() if not is_of_other_part(name)}
         self._whole = Tensors(
             {_WRAPPERS.sub("", name): entry for name, entry in self._entries.items()}, family, formats
         )

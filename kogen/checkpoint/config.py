@@ -4,20 +4,31 @@ from __future__ import annotations
 
 import difflib
 import logging
-from collections.abc import Iterable, Sequence
-from dataclasses import replace
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass, replace
 from functools import reduce
 from operator import getitem
 from pathlib import Path
 from typing import Any
 
 from kogen.errors import CheckpointError, KogenError
-from kogen.io.documents import Document, Schema, first_few, read_json, suggestion
+from kogen.io.documents import Document, Keys, Schema, first_few, read_json, suggestion
 from kogen.io.text_files import MAX_BYTES
 from kogen.ops.core.tensor import caller
 
 MAX_KEYS = 1000
 _log = logging.getLogger("kogen")
+
+
+@dataclass(frozen=True)
+class _Section(Document):
+    """The mapping under `key`, with some `outer` keys from beside it. A fault names a key where it is in the file."""
+
+    key: str = ""
+    outer: Collection[str] = ()
+
+    def fault(self, keys: Keys, message: str) -> KogenError:
+        return super().fault(keys if keys and keys[0] in self.outer else (self.key, *keys), message)
 
 
 class Config:
@@ -49,6 +60,15 @@ class Config:
         copy = Config(replace(self._document, data={**self._document.data, key: value}))
         copy._noted = self._noted
         return copy
+
+    def merged_with(self, key: str, outer: Collection[str] | None) -> Config:
+        """The settings under `key`. Those of the `outer` keys, or of all, that are set beside it win over them."""
+        whole = self._document
+        if len(own := whole.data[key]) > MAX_KEYS:
+            raise self.fault(key, f"it has {len(own):,} keys, and the limit is {MAX_KEYS:,}")
+        kept = {name: value for name, value in whole.data.items() if outer is None or name in outer}
+        kept = {name: value for name, value in kept.items() if value is not None or name not in own}
+        return Config(_Section(whole.origin, {**own, **kept}, whole.error, whole.locate, key, kept))
 
     def note_ignored(self, keys: tuple[str, ...], ignored: Sequence[str], absent: Sequence[str]) -> None:
         """Says once that the `ignored` keys under `keys` change nothing. One that is nearly an `absent` is refused."""

@@ -52,6 +52,16 @@ _FUSED = {
     **dict.fromkeys(("down_proj", "w2"), (DOWN, 0, 1)),
 }
 _EXPERT_MATRIX = re.compile(r"((?:.*\.)?experts)\.\d+\.(\w+)\.weight")
+_OTHER_PART = re.compile(
+    r"(model\.)?(vision_tower|vision_model|visual|audio_tower|embed_vision|embed_audio|multi_modal_projector)\."
+)
+# Where multimodal checkpoints have their text model, and the start that a text-only one gives the same names.
+_TEXT_PREFIXES = {
+    "language_model.model.": "model.",
+    "language_model.lm_head.": "lm_head.",
+    "model.language_model.": "model.",
+    "language_model.": "model.",
+}
 
 
 @dataclass(frozen=True)
@@ -73,6 +83,23 @@ def spellings(family: str, name: str) -> Iterator[str]:
     if (renamed := renamed[1:-1]) != name:
         yield renamed
         yield renamed.partition(".")[2]
+    yield from text_spellings(name)[1:]
+
+
+def text_spellings(name: str) -> list[str]:
+    """The name itself, and then those that it may have in a multimodal checkpoint."""
+    return [name, *(prefix + name.removeprefix(own) for prefix, own in _TEXT_PREFIXES.items() if name.startswith(own))]
+
+
+def is_of_other_part(name: str) -> bool:
+    """Whether the tensor serves only the images or the sound of a multimodal model."""
+    return bool(_OTHER_PART.match(name))
+
+
+def in_text_model(name: str) -> str:
+    """The name that a tensor of a multimodal checkpoint would have in a text-only one."""
+    found = (own + name.removeprefix(prefix) for prefix, own in _TEXT_PREFIXES.items() if name.startswith(prefix))
+    return next(found, name)
 
 
 def fused(name: str) -> FusedTensor | None:

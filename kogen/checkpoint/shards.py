@@ -16,6 +16,7 @@ import pydantic
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
+from kogen.checkpoint.names import is_of_other_part
 from kogen.errors import CheckpointError
 from kogen.io.documents import read_json
 from kogen.io.text_files import MAX_TABLE_BYTES, check_not_pointer, read_text, spell_bytes
@@ -61,8 +62,12 @@ def find_weights(folder: Path, names: Sequence[str] = (SINGLE, INDEX)) -> Path |
 
 
 def shard_names(file: Path) -> list[str]:
-    """The files that an index lists. A file of tensors lists none."""
-    return sorted(set(_read_index(file).values()))
+    """The files that an index lists for the text model. A file of tensors lists none."""
+    return _text_shards(_read_index(file))
+
+
+def _text_shards(homes: dict[str, str]) -> list[str]:
+    return sorted({shard for name, shard in homes.items() if not is_of_other_part(name)} or set(homes.values()))
 
 
 def is_inside(name: str) -> bool:
@@ -76,7 +81,7 @@ def read_entries(folder: Path, names: Sequence[str] = (SINGLE, INDEX)) -> dict[s
         raise _no_weights(folder, names)
     homes = _read_index(file)
     entries: dict[str, Entry] = {}
-    for shard in sorted(set(homes.values())) or [str(file.relative_to(folder))]:
+    for shard in _text_shards(homes) or [str(file.relative_to(folder))]:
         for entry in _header(folder / shard):
             if entry.name not in entries or homes.get(entry.name) == shard:
                 entries[entry.name] = entry

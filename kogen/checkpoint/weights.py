@@ -13,7 +13,8 @@ from numpy.typing import NDArray
 
 from kogen.checkpoint.adapter import Adapter
 from kogen.checkpoint.merged import Merged
-from kogen.checkpoint.stored import Stored, StoredQuantised, Tensors
+from kogen.checkpoint.names import is_of_other_part
+from kogen.checkpoint.stored import Stored, StoredQuantised, Tensors, stored_rows
 from kogen.errors import CheckpointError
 from kogen.ir.encoding import QuantisedMatrix, Quantiser, ScaledEncoding
 from kogen.ir.weights import Weight
@@ -25,6 +26,8 @@ _ACTIVATION_SCALES = (
     *(".output_scale", ".prob_scale", ".k_zero_point", ".v_zero_point"),
     *(".q_scale", ".k_scale", ".v_scale", ".kv_scale", ".k_bias", ".v_bias"),
 )
+# Older versions of transformers saved these, which follow from the settings.
+_BUFFERS = (".attention.bias", ".attention.masked_bias", ".rotary_emb.inv_freq")
 _SMOOTHING = "pre_quant_scale"
 
 
@@ -58,7 +61,8 @@ class WeightFiles:
             used.update(entry.name for stored in self._find(weight) for entry in stored.entries)
             if self._adapter:  # It may replace the tensor.
                 used.update(self.tensors.names(self._adapter.in_base(weight)))
-        return sorted(name for name in set(self.tensors.entries) - used if not name.endswith(_ACTIVATION_SCALES))
+        rest = (name for name in set(self.tensors.entries) - used if not is_of_other_part(name))
+        return sorted(name for name in rest if not name.endswith((*_ACTIVATION_SCALES, *_BUFFERS)))
 
     def all_fp16(self, weights: Iterable[Weight]) -> bool:
         """Of the base model's matrices. An adapter's are often fp32 whatever its base."""
@@ -108,6 +112,8 @@ class WeightFiles:
         """Whole rows."""
         if weight.turned:
             return self._turned(stored, weight)
+        if weight.column_parts:
+            return _column_part(stored, weight)
         found = self._quantised(stored, weight).values() if weight.names in self.quantisers else stored.values(weight)
         if weight.bound and not 0 <= found.min() <= found.max() < weight.bound:
             raise CheckpointError(
@@ -152,6 +158,14 @@ class WeightFiles:
                     f"{other.entry.file}: {other.entry.name} is tied to {first.entry.name} but differs from it; "
                     "set tie_word_embeddings to false in config.json"
                 )
+
+
+def _column_part(stored: Stored | Merged, weight: Weight) -> NDArray[Any]:
+    """Of plain numbers, only that part is copied from the file."""
+    columns = slice(weight.column_part * weight.all_columns, (weight.column_part + 1) * weight.all_columns)
+    if isinstance(stored, Merged) or stored.encoding:
+        return stored.values(replace(weight, column_parts=0, column_part=0))[:, columns]
+    return stored.entry.read((stored_rows(weight), columns))
 
 
 def _sharing_rows(weight: Weight, ranks: Iterable[int]) -> list[list[Weight]]:

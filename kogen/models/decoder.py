@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence, Sized
 from dataclasses import dataclass
 
 import kogen.dsl as kg
@@ -12,9 +12,11 @@ ACTIVATIONS: dict[str, Callable[[kg.Tensor], kg.Tensor]] = {
     "swish": kg.silu,
     "relu": kg.relu,
     "gelu": kg.gelu,
+    "gelu_fast": lambda x: kg.gelu(x, approximate=True),
     "gelu_new": lambda x: kg.gelu(x, approximate=True),
     "gelu_pytorch_tanh": lambda x: kg.gelu(x, approximate=True),
 }
+Sublayer = Callable[[kg.Tensor, kg.Parameter, int], kg.Tensor]  # Takes a layer's weights and its number.
 
 
 @dataclass(frozen=True)
@@ -32,22 +34,22 @@ class Variant:
     embedding_scale: float = 1.0
     residual_scale: float = 1.0
     logit_scale: float = 1.0
-    mlp: Callable[[kg.Tensor, kg.Parameter, int], kg.Tensor] | None = None  # Takes a layer's weights and its number.
+    mlp: Sublayer | None = None
 
 
 def gated_mlp(
     h: kg.Tensor, modules: Sequence[kg.Parameter], width: int, activation: str, bias: bool = False
 ) -> kg.Tensor:
     """`modules` are the gate, the up projection and the down projection."""
-    gate, up = (_project(h, module, width, bias) for module in modules[:2])
-    return _project(ACTIVATIONS[activation](gate) * up, modules[2], h.width, bias)
+    gate, up = (project(h, module, width, bias) for module in modules[:2])
+    return project(ACTIVATIONS[activation](gate) * up, modules[2], h.width, bias)
 
 
 def mlp_modules(w: kg.Parameter) -> list[kg.Parameter]:
     return [w.gate_proj, w.up_proj, w.down_proj]
 
 
-def _project(x: kg.Tensor, module: kg.Parameter, width: int, bias: bool) -> kg.Tensor:
+def project(x: kg.Tensor, module: kg.Parameter, width: int, bias: bool = False) -> kg.Tensor:
     return kg.linear(x, module.weight, width, module.bias if bias else None)
 
 
@@ -61,51 +63,76 @@ def tables(w: kg.Parameter, c: kg.DecoderSettings) -> tuple[kg.Parameter, kg.Par
     return (kg.tied(*both), kg.tied(*both)) if c.tie_word_embeddings else both
 
 
-def check_activation(config: kg.Config, name: str) -> None:
+def check_activation(config: kg.Config, name: str, key: str = "hidden_act") -> None:
     if name not in ACTIVATIONS:
-        raise config.fault("hidden_act", f"{name!r} is not supported; known: {', '.join(ACTIVATIONS)}")
+        raise config.fault(key, f"{name!r} is not supported; known: {', '.join(ACTIVATIONS)}")
+
+
+def check_heads(config: kg.Config, heads: int, kv_heads: int, head_dim: int) -> None:
+    if heads % kv_heads:
+        raise config.fault("num_key_value_heads", f"{kv_heads} does not divide {heads} query heads")
+    if head_dim < 2 or head_dim % 2:
+        raise config.fault("head_dim", f"RoPE needs an even head size, not {head_dim}")
+
+
+def check_count(config: kg.Config, key: str, entries: Sized | None, layers: int) -> None:
+    """For a setting that has an entry for each layer, if it is given."""
+    if entries is not None and len(entries) != layers:
+        raise config.fault(key, f"{len(entries)} entries for {layers} layers")
+
+
+def check_windows(config: kg.Config, types: kg.LayerTypes | None, window: int | None, layers: int) -> None:
+    check_count(config, "layer_types", types, layers)
+    if window is None and "sliding_attention" in (types or []):
+        raise config.fault("layer_types", "some layers slide, but no sliding window is switched on")
+
+
+def qkv(h: kg.Tensor, w: kg.Parameter, c: kg.DecoderSettings, bias: bool = False) -> Iterator[kg.Tensor]:
+    """The queries, keys and values, before they are split into heads."""
+    for module, heads in ((w.q_proj, c.num_attention_heads), (w.k_proj, c.kv_heads), (w.v_proj, c.kv_heads)):
+        yield project(h, module, heads * c.head_size, bias)
+
+
+def pre_norm_decoder(
+    tokens: kg.Ids,
+    w: kg.Parameter,
+    c: kg.DecoderSettings,
+    attend: Sublayer,
+    mlp: Sublayer,
+    embedding_scale: float = 1.0,
+) -> kg.Tensor:
+    """The logits of a model whose layers add `attend` and then `mlp`, each of the RMSNorm of the residual."""
+
+    def block(x: kg.Tensor, index: int) -> kg.Tensor:
+        layer = w.model.layers[index]
+        x = x + attend(kg.rms_norm(x, layer.input_layernorm.weight, c.rms_norm_eps), layer, index)
+        return x + mlp(kg.rms_norm(x, layer.post_attention_layernorm.weight, c.rms_norm_eps), layer, index)
+
+    table, head = tables(w, c)
+    x = _scaled(kg.embedding(tokens, table, c.vocab_size, c.hidden_size), embedding_scale)
+    x = kg.rms_norm(kg.layers(block, x, c.num_hidden_layers), w.model.norm.weight, c.rms_norm_eps)
+    return kg.linear(x, head, c.vocab_size)
 
 
 def decoder(tokens: kg.Ids, w: kg.Parameter, config: kg.Config, c: kg.DecoderSettings, variant: Variant) -> kg.Tensor:
-    head_dim, kv_heads = c.head_size, c.kv_heads
     rope = kg.read_rope(config, theta=c.rope_theta, max_positions=c.max_position_embeddings)
-    _check(config, c, variant, head_dim, kv_heads)
+    check_activation(config, c.hidden_act)
+    check_heads(config, c.num_attention_heads, c.kv_heads, c.head_size)
+    check_windows(config, variant.layer_types, variant.window, c.num_hidden_layers)
 
-    def attend(h: kg.Tensor, w: kg.Parameter, window: int | None) -> kg.Tensor:
-        q, k, v = (
-            kg.heads(_project(h, module, heads * head_dim, variant.qkv_bias), head_dim)
-            for module, heads in ((w.q_proj, c.num_attention_heads), (w.k_proj, kv_heads), (w.v_proj, kv_heads))
-        )
+    def attend(h: kg.Tensor, layer: kg.Parameter, index: int) -> kg.Tensor:
+        w, windowed = layer.self_attn, variant.layer_types is None or variant.layer_types[index] == "sliding_attention"
+        q, k, v = (kg.heads(x, c.head_size) for x in qkv(h, w, c, variant.qkv_bias))
         if variant.qk_norm:
             q, k = kg.rms_norm(q, w.q_norm.weight, c.rms_norm_eps), kg.rms_norm(k, w.k_norm.weight, c.rms_norm_eps)
-        sinks = w.sinks if variant.sinks else None
+        window, sinks = variant.window if windowed else None, w.sinks if variant.sinks else None
         attended = kg.attention(kg.rope(q, rope), kg.rope(k, rope), v, window, variant.attention_scale, sinks)
-        return _project(attended, w.o_proj, c.hidden_size, variant.output_bias)
+        return _scaled(project(attended, w.o_proj, c.hidden_size, variant.output_bias), variant.residual_scale)
 
     def dense(h: kg.Tensor, layer: kg.Parameter, _: int) -> kg.Tensor:
         return gated_mlp(h, mlp_modules(layer.mlp), c.intermediate_size, c.hidden_act, variant.mlp_bias)
 
-    def block(x: kg.Tensor, index: int) -> kg.Tensor:
-        layer = w.model.layers[index]
-        windowed = variant.layer_types is None or variant.layer_types[index] == "sliding_attention"
-        h = kg.rms_norm(x, layer.input_layernorm.weight, c.rms_norm_eps)
-        x = x + _scaled(attend(h, layer.self_attn, variant.window if windowed else None), variant.residual_scale)
-        h = kg.rms_norm(x, layer.post_attention_layernorm.weight, c.rms_norm_eps)
-        return x + _scaled((variant.mlp or dense)(h, layer, index), variant.residual_scale)
+    def mlp(h: kg.Tensor, layer: kg.Parameter, index: int) -> kg.Tensor:
+        return _scaled((variant.mlp or dense)(h, layer, index), variant.residual_scale)
 
-    table, head = tables(w, c)
-    x = _scaled(kg.embedding(tokens, table, c.vocab_size, c.hidden_size), variant.embedding_scale)
-    x = kg.rms_norm(kg.layers(block, x, c.num_hidden_layers), w.model.norm.weight, c.rms_norm_eps)
-    return _scaled(kg.linear(x, head, c.vocab_size), variant.logit_scale)
-
-
-def _check(config: kg.Config, c: kg.DecoderSettings, variant: Variant, head_dim: int, kv_heads: int) -> None:
-    check_activation(config, c.hidden_act)
-    if c.num_attention_heads % kv_heads:
-        raise config.fault("num_key_value_heads", f"{kv_heads} does not divide {c.num_attention_heads} query heads")
-    if head_dim < 2 or head_dim % 2:
-        raise config.fault("head_dim", f"RoPE needs an even head size, not {head_dim}")
-    if variant.layer_types is not None and len(variant.layer_types) != c.num_hidden_layers:
-        raise config.fault("layer_types", f"{len(variant.layer_types)} entries for {c.num_hidden_layers} layers")
-    if variant.window is None and "sliding_attention" in (variant.layer_types or []):
-        raise config.fault("layer_types", "some layers slide, but no sliding window is switched on")
+    return _scaled(pre_norm_decoder(tokens, w, c, attend, mlp, variant.embedding_scale), variant.logit_scale)

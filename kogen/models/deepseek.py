@@ -1,42 +1,33 @@
-"""DeepSeek V2 and V3: latent attention, and routed experts beside shared ones. V3 can draft with its MTP layer."""
+"""DeepSeek V2 and V3, and Kimi K2: latent attention and DeepSeekMoE. V3 can draft with its MTP layer."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
-from typing import Annotated, Literal
+from typing import Annotated, Literal, TypeVar
 
 from pydantic import Field, NonNegativeInt, PositiveFloat
 
 import kogen.dsl as kg
-from kogen.models.decoder import check_activation, gated_mlp, mlp_modules, tables
-from kogen.models.mixture import Chosen, Experts, check_chosen
+from kogen.models.decoder import tables
+from kogen.models.deepseek_moe import MoeSettings, check_experts, feed_forward
+from kogen.models.mixture import Chosen, Experts
 
 _LATENT_EPS = 1e-6  # The norms inside attention do not follow rms_norm_eps.
-_RULED_OUT = -1e30
+_AS_V3 = ("deepseek_v3", "kimi_k2")
+_Settings = TypeVar("_Settings", bound="V2Settings")
 Aligned = Annotated[kg.Size, Field(multiple_of=8)]
+Chooser = Callable[[kg.Tensor, kg.Rope], kg.Tensor | str]  # From the queries' latent vector, the tokens that they see.
 
 
-class V2Settings(kg.DecoderSettings):
+class V2Settings(MoeSettings):
     attention_bias: bool = False
-    mlp_bias: bool = False
     q_lora_rank: kg.Size | None = 1536
     kv_lora_rank: Aligned = 512
     qk_nope_head_dim: Aligned = 128
     qk_rope_head_dim: Annotated[kg.Size, Field(multiple_of=2)] = 64
     v_head_dim: Aligned = 128
-    first_k_dense_replace: NonNegativeInt = 0
-    moe_layer_freq: Literal[1] = 1
-    moe_intermediate_size: kg.Size = 1407
-    n_routed_experts: Experts = 64
-    n_shared_experts: kg.Count = 2
-    num_experts_per_tok: Chosen
-    n_group: kg.Count | None = None
-    topk_group: kg.Count | None = None
-    topk_method: Literal["greedy", "group_limited_greedy", "noaux_tc"] = "greedy"
-    scoring_func: Literal["softmax", "sigmoid"] = "softmax"
-    routed_scaling_factor: PositiveFloat = 1.0
-    norm_topk_prob: bool = False
     rope_interleave: bool = True
 
 
@@ -82,11 +73,8 @@ def mtp(tokens: kg.Ids, w: kg.Parameter, config: kg.Config) -> kg.Tensor:
 
 
 def _block(x: kg.Tensor, w: kg.Parameter, index: int, config: kg.Config, c: V2Settings) -> kg.Tensor:
-    x = x + _attend(kg.rms_norm(x, w.input_layernorm.weight, c.rms_norm_eps), w.self_attn, config, c)
-    h = kg.rms_norm(x, w.post_attention_layernorm.weight, c.rms_norm_eps)
-    if index < c.first_k_dense_replace:
-        return x + gated_mlp(h, mlp_modules(w.mlp), c.intermediate_size, c.hidden_act, c.mlp_bias)
-    return x + _mix(h, w.mlp, c)
+    x = x + attend(kg.rms_norm(x, w.input_layernorm.weight, c.rms_norm_eps), w.self_attn, config, c)
+    return x + feed_forward(kg.rms_norm(x, w.post_attention_layernorm.weight, c.rms_norm_eps), w.mlp, index, c)
 
 
 def _score_gain(config: kg.Config) -> float:
@@ -100,7 +88,7 @@ def _score_gain(config: kg.Config) -> float:
     return (1 + 0.1 * math.log(max(p.factor, 1)) * p.mscale_all_dim) ** 2
 
 
-def _attend(h: kg.Tensor, w: kg.Parameter, config: kg.Config, c: V2Settings) -> kg.Tensor:
+def attend(h: kg.Tensor, w: kg.Parameter, config: kg.Config, c: V2Settings, choose: Chooser | None = None) -> kg.Tensor:
     """The cache has the latent vector alone: each head's key matrix moves to its query, and its value's to the end."""
     heads, latent, plain, turned = c.num_attention_heads, c.kv_lora_rank, c.qk_nope_head_dim, c.qk_rope_head_dim
     rope = kg.read_rope(config, theta=c.rope_theta, max_positions=c.max_position_embeddings)
@@ -122,32 +110,17 @@ def _attend(h: kg.Tensor, w: kg.Parameter, config: kg.Config, c: V2Settings) -> 
         [kg.heads(q, latent), kg.rope(kg.heads(q_turned, turned), rope)],
         [kv, kg.rope(kg.heads(k_turned, turned), rope)],
         scale=(plain + turned) ** -0.5 * _score_gain(config),
+        chosen=choose(source, rope) if choose else None,
     )
     values = kg.grouped_linear(attended, up, heads * c.v_head_dim, heads, rows=(plain, period))
     return project(values, w.o_proj, h.width)
 
 
-def _mix(h: kg.Tensor, w: kg.Parameter, c: V2Settings) -> kg.Tensor:
-    logits, biased = kg.linear(h, w.gate.weight, c.n_routed_experts), c.topk_method == "noaux_tc"
-    scores = kg.sigmoid(logits) if biased else kg.softmax(logits)
-    ratings = scores + w.gate.e_score_correction_bias if biased else scores
-    if c.topk_method != "greedy" and c.n_group and c.topk_group and c.topk_group < c.n_group:
-        ratings = kg.where(kg.top_groups(ratings, c.n_group, c.topk_group, best=1 + biased), ratings, _RULED_OUT)
-    chosen = kg.top_k(ratings, c.num_experts_per_tok)
-    weights = scores / (kg.row_sum(scores * chosen) + 1e-20) if c.norm_topk_prob else scores
-
-    def expert(e: kg.Expert) -> kg.Tensor:
-        return gated_mlp(h, mlp_modules(w.experts[e]), c.moe_intermediate_size, c.hidden_act)
-
-    width = c.n_shared_experts * c.moe_intermediate_size
-    shared = gated_mlp(h, mlp_modules(w.shared_experts), width, c.hidden_act, c.mlp_bias)
-    return shared + kg.experts(expert, chosen, weights * c.routed_scaling_factor)
-
-
 def _settings(config: kg.Config) -> V2Settings:
-    c = config.parse(V3Settings if config.get("model_type") == "deepseek_v3" else V2Settings)
-    check_activation(config, c.hidden_act)
-    check_chosen(config, c.num_experts_per_tok, c.n_routed_experts)
+    return checked(config, config.parse(V3Settings if config.get("model_type") in _AS_V3 else V2Settings))
+
+
+def checked(config: kg.Config, c: _Settings) -> _Settings:
     if c.num_key_value_heads not in (None, c.num_attention_heads):
         raise config.fault("num_key_value_heads", "latent attention has a key and a value for each query head")
     if not isinstance(c, V3Settings):
@@ -156,10 +129,5 @@ def _settings(config: kg.Config) -> V2Settings:
                 raise config.fault(key, f"deepseek_v2 supports only {known!r}")
         if c.topk_method == "noaux_tc":
             raise config.fault("topk_method", "noaux_tc belongs to deepseek_v3")
-    if c.topk_method != "greedy":
-        groups, kept = c.n_group or 0, c.topk_group or 0
-        if not 0 < kept <= groups or c.n_routed_experts % groups:
-            raise config.fault("n_group", f"{c.n_routed_experts} experts make no {groups} groups to take {kept} of")
-        if kept * c.n_routed_experts // groups < c.num_experts_per_tok:
-            raise config.fault("topk_group", f"{kept} groups have fewer than a token's {c.num_experts_per_tok} experts")
+    check_experts(config, c)
     return c

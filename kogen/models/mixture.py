@@ -24,5 +24,10 @@ def softmax_mixture(
 ) -> kg.Tensor:
     """The weights are the softmax over the chosen experts, or without `renormalise` over all."""
     chosen = kg.top_k(logits, count)
+    return kg.experts(body, chosen, softmax_weights(logits, chosen if renormalise else None))
+
+
+def softmax_weights(logits: kg.Tensor, chosen: kg.Tensor | None) -> kg.Tensor:
+    """They add up to 1 over the `chosen` experts, or over all."""
     raised = kg.exp(logits - kg.row_max(logits))
-    return kg.experts(body, chosen, raised / kg.row_sum(raised * chosen if renormalise else raised))
+    return raised / kg.row_sum(raised if chosen is None else raised * chosen)

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 from kogen.checkpoint.merged import Merged
+from kogen.checkpoint.names import text_spellings
 from kogen.checkpoint.quantisation import Quantisation
 from kogen.checkpoint.stored import SCATTERED, Form
 from kogen.checkpoint.weights import WeightFiles
@@ -61,7 +62,7 @@ def choose_encodings(
             if not at_load and any(isinstance(one, Merged) and one.base.encoding for one in each):
                 left_16_bit[_ADAPTED].append(weight)
             return {Form(one.encoding, one.block[1]) if one.encoding else None for one in each}
-        if not stored or weight.names not in ordinary or stored.skips(weight.names[0]):
+        if not stored or weight.names not in ordinary or any(map(stored.skips, text_spellings(weight.names[0]))):
             return {None}
         form = stored.declared.experts if weight.experts else stored.declared.dense
         if form and adapted(weight):

@@ -25,39 +25,11 @@ from kogen.errors import CheckpointError, KogenError, ModelError
 from kogen.io.documents import first_few
 from kogen.ir.graph import Graph
 from kogen.ir.weights import Weight
-from kogen.models import (
-    deepseek,
-    deepseek_v4,
-    gpt_oss,
-    granitemoe,
-    laneformer,
-    llama,
-    mistral,
-    mixtral,
-    quantising,
-    qwen2,
-    qwen3,
-    qwen3_moe,
-)
+from kogen.models import laneformer, quantising
 from kogen.models.compressing import choose_lossless
+from kogen.models.families import MTP_LAYERS, find_family, is_built_in, text_settings
 from kogen.models.shapes import SHAPES
 
-FAMILIES: dict[str, Forward] = {
-    "deepseek_v2": deepseek.forward,
-    "deepseek_v3": deepseek.forward,
-    "deepseek_v4": deepseek_v4.forward,
-    "gpt_oss": gpt_oss.forward,
-    "granitemoe": granitemoe.forward,
-    "laneformer": laneformer.forward,
-    "laneformer_tp": laneformer.forward,
-    "llama": llama.forward,
-    "mistral": mistral.forward,
-    "mixtral": mixtral.forward,
-    "qwen2": qwen2.forward,
-    "qwen3": qwen3.forward,
-    "qwen3_moe": qwen3_moe.forward,
-}
-_MTP_LAYERS: dict[Forward, Forward] = {deepseek.forward: deepseek.mtp}
 _log = logging.getLogger("kogen")
 ModelName = str | os.PathLike[str]
 Architecture = str | os.PathLike[str] | Forward
@@ -106,11 +78,12 @@ class Source:
         generation: bool = False,
     ) -> None:
         quantising.check_request(quantised)
-        self.checkpoint = checkpoint = locate(model, SHAPES, weights)
+        checkpoint = locate(model, SHAPES, weights)
+        if arch is None and not is_built_in(checkpoint.config):
+            arch = otherwise
+        self.checkpoint = checkpoint = replace(checkpoint, config=text_settings(checkpoint.config, arch is None))
         self._quantisation = checkpoint.quantisation(FORMATS)
         self._family, self._quantised = str(checkpoint.config.get("model_type")), quantised
-        if arch is None and self._family not in FAMILIES:
-            arch = otherwise
         self._forward, drafter = _architecture(arch, checkpoint.config)
         if mtp and not callable(drafter):
             raise ModelError(
@@ -235,15 +208,9 @@ def open_model(
 def _architecture(arch: Architecture | None, config: Config) -> tuple[Forward, Forward | None]:
     """The model, and its MTP layer if it may have one."""
     if arch is None:
-        family = config.get("model_type")
-        if not isinstance(family, str) or family not in FAMILIES:
-            raise config.fault(
-                "model_type",
-                f"{family!r} is not built in ({', '.join(FAMILIES)}); write it in the DSL and pass --arch FILE.py",
-            )
-        arch = FAMILIES[family]
+        arch = find_family(config)
     if callable(arch):
-        return arch, _MTP_LAYERS.get(arch)
+        return arch, MTP_LAYERS.get(arch)
     if not os.path.isfile(arch := os.path.expanduser(arch)):
         raise ModelError(f"{arch}: no such architecture file")
     try:

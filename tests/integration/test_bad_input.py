@@ -62,7 +62,7 @@ def test_every_command_names_the_line_of_a_bad_file(refusal, tmp_path, command):
     assert "arch.py:2: SystemExit" in refusal(command, model, "--arch", arch)
     arch.write_text("forward = 1\n", "utf-16")
     assert "arch.py:1: not UTF-8" in refusal(command, model, "--arch", arch)
-    model.write_text(model.read_text()[:-1] + ',\n"rope_scaling": {\n"type": "longrope"}}', "utf-8-sig", newline="\r\n")
+    model.write_text(model.read_text()[:-1] + ',\n"rope_scaling": {\n"type": "dynamic"}}', "utf-8-sig", newline="\r\n")
     assert "config.json:3: rope_scaling.type" in refusal(command, model)
     model.write_text('{\n// mine\n"a": 1}')
     assert "config.json:2: not valid JSON: Expecting property name" in refusal(command, model)
@@ -155,7 +155,8 @@ def test_what_needs_a_gpu_says_so(words):
     assert result.exit_code == 1 and "GPU" in result.stderr
 
 
-@pytest.mark.parametrize("family", CONFIGS)
+# Gemma 3 and 4 have settings for each layer type, and in Phi-3 `yarn` means longrope.
+@pytest.mark.parametrize("family", [name for name in CONFIGS if name not in ("gemma3_text", "gemma4_text", "phi3")])
 def test_every_family_reads_each_spelling_of_rope(tmp_path, family):
     def ropes(**changes):
         config = {**CONFIGS[family], "rope_scaling": None, "rope_parameters": None, **changes}
@@ -167,8 +168,8 @@ def test_every_family_reads_each_spelling_of_rope(tmp_path, family):
     old = ropes(rope_scaling={"type": "yarn", **yarn})
     assert old == ropes(rope_parameters={"rope_type": "yarn", **yarn}) and old[0].factor == 4
     for key in ("rope_scaling", "rope_parameters"):
-        with pytest.raises(kogen.CheckpointError, match=f"{key}.rope_type.*longrope"):
-            ropes(**{key: {"rope_type": "longrope"}})
+        with pytest.raises(kogen.CheckpointError, match=f"{key}.rope_type.*dynamic"):
+            ropes(**{key: {"rope_type": "dynamic"}})
 
 
 @pytest.mark.parametrize("family", CONFIGS)

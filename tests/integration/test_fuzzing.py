@@ -26,7 +26,8 @@ from kogen.compiler.pipeline import render
 from kogen.compiler.spec import BuildSpec
 from kogen.compiler.tuned_file import read_winner
 from kogen.io.documents import read_json, read_yaml
-from kogen.models.source import FAMILIES, open_model
+from kogen.models.families import FAMILIES
+from kogen.models.source import open_model
 from kogen.review.project import read_project
 from kogen.target.loading import load_target
 from kogen.text.chats import Conversation
@@ -90,7 +91,7 @@ def test_documents(tmp_path, read, write, data):
 
 def test_the_sound_configs_have_every_family_and_plan(tmp_path):
     assert {FAMILIES[family] for family in CONFIGS} == set(FAMILIES.values())
-    for config, quantisation in zip(CONFIGS.values(), cycle([*QUANTISATIONS, None])):
+    for config, quantisation in zip(reversed(CONFIGS.values()), cycle([None, *QUANTISATIONS])):
         (tmp_path / "config.json").write_bytes(as_json({**config, "quantization_config": quantisation}))
         result = invoke("plan", tmp_path / "config.json", "--target", "h200", "--no-tuned", "--tokens", 1)
         assert result.exit_code == 0, result.stderr

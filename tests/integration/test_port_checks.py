@@ -8,7 +8,8 @@ from checkpoints import random_ids
 
 from kogen.bench import budget
 from kogen.bench.port import Transformers
-from kogen.models.source import FAMILIES, open_model
+from kogen.models.families import FAMILIES
+from kogen.models.source import open_model
 
 
 def check(folder, base=None, arch=None):

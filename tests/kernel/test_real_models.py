@@ -16,6 +16,7 @@ pytestmark = pytest.mark.hub
 # A machine without a network can name a folder that holds the model.
 GPT2_FOLDER = os.environ.get("KOGEN_TEST_DISTILGPT2", "distilbert/distilgpt2")
 GRANITE_FOLDER = os.environ.get("KOGEN_TEST_GRANITE", "ibm-granite/granite-3.1-1b-a400m-instruct")
+PYTHIA_FOLDER = os.environ.get("KOGEN_TEST_PYTHIA", "EleutherAI/pythia-160m")
 
 
 def test_smollm2_answers_with_transformers_tokens_in_one_launch(device):
@@ -47,10 +48,11 @@ def test_smollm2_gives_transformers_tokens_from_the_mi300x_source():
 
 @pytest.mark.full
 @pytest.mark.timeout(1800)
-def test_granites_experts_give_transformers_greedy_tokens(device):
-    """transformers makes its own choices of experts here."""
+@pytest.mark.parametrize("model", [GRANITE_FOLDER, PYTHIA_FOLDER], ids=["granite", "pythia"])
+def test_other_families_give_transformers_greedy_tokens(device, model):
+    """transformers makes its own choices of Granite's experts here."""
     prompt = "The three largest cities in France are"
-    with kogen.load(GRANITE_FOLDER, device=device, context=64) as engine:
+    with kogen.load(model, device=device, context=64) as engine:
         reply = engine.generate(prompt, 16)
         folder = engine._model.folder
     ids = transformers.AutoTokenizer.from_pretrained(folder)(prompt, return_tensors="pt")

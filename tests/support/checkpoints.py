@@ -196,6 +196,8 @@ def save_checkpoint(folder, family, dtype=torch.bfloat16, shard="1GB", **sizes):
             noise = torch.randn(weight.shape, generator=generator)
             if name.endswith(("_hc.scale", "_hc.base", "position_bias")):  # Small ones would make all shares alike.
                 weight.copy_(noise + 2 * name.endswith("scale"))
+            elif name.endswith(("router.scale", "per_expert_scale")):  # The first undoes a division by sqrt(width).
+                weight.copy_((1 + 0.3 * noise) * (len(weight) ** 0.5 if name.endswith("router.scale") else 1))
             elif weight.ndim == 2:
                 weight.copy_(noise / weight.shape[1] ** 0.5)
             elif weight.ndim == 3:  # The experts of gpt-oss are transposed.
@@ -205,6 +207,8 @@ def save_checkpoint(folder, family, dtype=torch.bfloat16, shard="1GB", **sizes):
         for name, buffer in model.named_buffers():
             if name.endswith("e_score_correction_bias"):
                 buffer.copy_(0.1 * torch.randn(buffer.shape, generator=generator))
+            elif name.endswith("layer_scalar"):
+                buffer.copy_(0.5 + 0.4 * torch.rand(buffer.shape, generator=generator))
             elif name.endswith("tid2eid"):
                 buffer.copy_(torch.randint(config.n_routed_experts, buffer.shape, generator=generator))
     model.to(dtype).save_pretrained(folder, max_shard_size=shard)

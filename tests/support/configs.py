@@ -15,6 +15,7 @@ _LATENT = {
     **{"qk_nope_head_dim": 16, "qk_rope_head_dim": 8, "first_k_dense_replace": 1, "n_group": 2, "topk_group": 1},
     "rope_scaling": {**_YARN, "mscale": 0.7, "mscale_all_dim": 0.7},
 }
+_INDEXER = {"index_n_heads": 2, "index_head_dim": 16, "index_topk": 4}
 _OWN = {
     "llama": {"rope_scaling": _LLAMA3, "attention_bias": True, "tie_word_embeddings": True, "dtype": "float16"},
     "mistral": {"sliding_window": 16, "rope_parameters": {"rope_type": "linear", "factor": 2.0}},
@@ -33,6 +34,21 @@ _OWN = {
         **{"index_n_heads": 2, "index_head_dim": 16, "index_topk": 4, "hc_mult": 2, "num_hash_layers": 1},
         "rope_scaling": _YARN,
     },
+    "deepseek_v32": {**_LATENT, **_INDEXER, "mlp_layer_types": ["dense", "sparse"]},
+    "glm_moe_dsa": {**_LATENT, **_INDEXER, "indexer_types": ["full", "shared"]},
+    "glm4_moe": {**_ROUTED, "partial_rotary_factor": 0.5, "use_qk_norm": True, "first_k_dense_replace": 1},
+    "gpt_neox": {"num_key_value_heads": 4, "rotary_pct": 0.5, "use_parallel_residual": False},
+    "gemma2": {**_TYPES, "sliding_window": 16, "attn_logit_softcapping": 5.0, "query_pre_attn_scalar": 9},
+    "gemma3_text": {"sliding_window_pattern": 2, "rope_local_base_freq": 100.0, "rope_scaling": _YARN},
+    "gemma4_text": {
+        **{"rope_theta": None, "num_hidden_layers": 3, "layer_types": [*_TYPES["layer_types"], "full_attention"]},
+        **{"num_kv_shared_layers": 1, "hidden_size_per_layer_input": 8, "vocab_size_per_layer_input": 256},
+        **{"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 32},
+        "global_head_dim": 32,
+    },
+    "ministral3": {"rope_scaling": {**_YARN, "llama_4_scaling_beta": 0.1}},
+    "olmo2": {"attention_bias": True},
+    "phi3": {"rope_scaling": {"type": "longrope", "short_factor": [1.0] * 8, "long_factor": [2.0] * 8}},
 }
 CONFIGS = {family: {**CONFIG, **_SHARED, "model_type": family, **own} for family, own in _OWN.items()}
 CONFIGS["laneformer"] = {

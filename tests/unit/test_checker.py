@@ -16,7 +16,8 @@ from kogen.io.documents import Document
 from kogen.ir.knobs import Knobs
 from kogen.ir.schedule import Batch
 from kogen.ir.terms import Kept, Received
-from kogen.models.source import FAMILIES, open_model
+from kogen.models.families import FAMILIES
+from kogen.models.source import open_model
 from kogen.schedule.check.kernel import check
 from kogen.schedule.planner import plan
 from kogen.target.loading import load_target

@@ -3,6 +3,8 @@
 import re
 from pathlib import Path
 
+from kogen.models.families import FAMILIES
+
 ROOT = Path(__file__).parents[2]
 PAGES = [*ROOT.glob("*.md"), *(ROOT / "docs").rglob("*.md"), ROOT / "tuned/README.md"]
 SOURCE_FOLDERS = ("kogen", "templates", "targets", "tests", "tools", "benchmarks", "examples")
@@ -42,6 +44,15 @@ def test_the_source_paths_in_the_manual_exist():
     pattern = re.compile(rf"`((?:{'|'.join(SOURCE_FOLDERS)})/[\w./-]*)`")
     named = {path for page in PAGES for path in pattern.findall(prose(page))}
     assert named and [path for path in named if not (ROOT / path).exists()] == []
+
+
+def test_the_table_of_families_has_each_with_its_file_and_length():
+    rows = re.findall(
+        r"(?m)^\| (`.*`) \| \[.*\]\(../../(.*\.py)\) \| (\d+) \|", prose(ROOT / "docs/reference/families.md")
+    )
+    listed = {name: (ROOT / file, int(lines)) for names, file, lines in rows for name in re.findall(r"\w+", names)}
+    files = {name: Path(forward.__code__.co_filename) for name, forward in FAMILIES.items()}
+    assert listed == {name: (file, len(file.read_text().splitlines())) for name, file in files.items()}
 
 
 def test_the_pages_that_the_source_names_exist():

@@ -1,0 +1,165 @@
+"""The families, as the DSL means them, against transformers in fp32, and the settings that they refuse."""
+
+import json
+
+import numpy as np
+import pytest
+from builds import save_config
+from checkpoints import copy_with, random_ids
+from combinations import cases
+from configs import CONFIGS
+from family_cases import FAMILY_CASES, GLOBAL, LOCAL, LONGROPE, PORTS, save_family
+
+import kogen
+from kogen.bench.accuracy import judge, transformers_reference
+from kogen.bench.port import Transformers, run_meaning
+from kogen.engine.context import choose_context
+from kogen.ir.meaning import Interpreter
+from kogen.models.source import open_model
+
+TOKENS = 40
+QUICK = ("gpt-neox", "phi4-mini", "gemma4-shared", "glm5")
+
+
+def assert_same_model(folder, arch=None, count=TOKENS):
+    reference = Transformers(open_model(folder, arch, weights=True))
+    port, caps = reference.check_port(random_ids(folder, count), (), None)
+    assert port and port.passed, port or reference.obstacle
+    assert all(cap.reached for cap in caps)
+
+
+def rope_with(case, **changes):
+    return {"rope_parameters": FAMILY_CASES[case]["rope_parameters"] | changes}
+
+
+@pytest.mark.parametrize("case", cases(FAMILY_CASES, QUICK))
+def test_is_the_model_of_transformers_and_uses_every_tensor(tiny, caplog, case):
+    assert_same_model(tiny(case), PORTS.get(case))
+    assert not [record for record in caplog.records if record.name == "kogen"]
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    ("case", "changes"),
+    [
+        ("gpt-neox", {"use_parallel_residual": False, "attention_bias": False, "tie_word_embeddings": True}),
+        ("gpt-neox", {"hidden_act": "gelu_fast", **rope_with("gpt-neox", rope_type="linear", factor=3.0)}),
+        ("gemma2", {"attention_bias": True, "tie_word_embeddings": False, "attn_logit_softcapping": None}),
+        ("phi4-mini", {"rope_parameters": None, "sliding_window": None}),
+        ("ministral3", {"rope_parameters": None, "sliding_window": 6, "max_position_embeddings": 262144}),
+        (
+            "glm4-moe",
+            {"use_qk_norm": False, "norm_topk_prob": False, "n_shared_experts": 2, "n_group": 1, "topk_group": 1},
+        ),
+        ("gemma4-moe", {"attention_k_eq_v": False, "attention_bias": True, "layer_types": [GLOBAL, LOCAL, LOCAL]}),
+    ],
+)
+def test_the_other_branches_of_a_family(tmp_path, case, changes):
+    assert_same_model(save_family(tmp_path, **FAMILY_CASES[case] | changes))
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    ("case", "drop", "published"),
+    [
+        ("gpt-neox", ["rope_parameters"], {"rotary_pct": 0.5, "rotary_emb_base": 30}),
+        (
+            "gemma3",
+            ["rope_parameters", "layer_types"],
+            {
+                "sliding_window_pattern": 2,
+                "rope_local_base_freq": 30,
+                "rope_scaling": {"rope_type": "linear", "factor": 8},
+            },
+        ),
+        (
+            "phi4-mini",
+            ["rope_parameters"],
+            {"partial_rotary_factor": 0.5, "rope_scaling": LONGROPE | {"rope_type": "yarn"}},
+        ),
+        ("glm4-moe", ["rope_parameters"], {"partial_rotary_factor": 0.25, "rope_theta": 30}),
+        (
+            "gemma4-moe",
+            ["per_layer_config", "rope_parameters"],
+            {"global_head_dim": 40, "num_global_key_value_heads": 1},
+        ),
+        ("glm5", ["indexer_types"], {"index_topk_pattern": "FSFSS"}),
+    ],
+)
+def test_the_keys_that_publishers_write(tiny, tmp_path, case, drop, published):
+    assert_same_model(copy_with(tiny(case), tmp_path / "m", drop, **published))
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    ("case", "mistake"),
+    [
+        ("gpt-neox", rope_with("gpt-neox", partial_rotary_factor=0.4)),
+        ("gpt-neox", {"use_parallel_residual": False}),
+        ("gemma2", {"attn_logit_softcapping": None}),
+        ("gemma2", {"final_logit_softcapping": None}),
+        ("gemma3", {"layer_types": [GLOBAL, LOCAL]}),
+        ("phi4-mini", rope_with("phi4-mini", long_factor=LONGROPE["short_factor"])),
+        ("ministral3", rope_with("ministral3", llama_4_scaling_beta=0.0)),
+        ("gemma4-moe", {"rope_parameters": {LOCAL: {"rope_theta": 1e4}, GLOBAL: {"rope_theta": 1e6}}}),
+        ("gemma4-shared", {"layer_types": [LOCAL, LOCAL, GLOBAL, LOCAL, LOCAL, GLOBAL], "sliding_window": 6}),
+        ("chunked", {"attention_chunk_size": 12}),
+    ],
+)
+def test_the_rule_would_catch_a_wrong_setting(tiny, tmp_path, case, mistake):
+    folder = tiny(case)
+    ids, wrong = (
+        random_ids(folder, TOKENS),
+        open_model(copy_with(folder, tmp_path / "m", **mistake), PORTS.get(case), True),
+    )
+    meaning = run_meaning(wrong.graph, Interpreter(ids, wrong.files.read))
+    reference = transformers_reference(folder, ids, meaning.choices)
+    assert not judge(meaning.logits, reference.fp32, reference.bf16).passed
+
+
+def test_longrope_keeps_its_short_factors_unless_a_longer_context_is_asked_for(tiny, caplog):
+    model = open_model(tiny("phi4-mini"), None, weights=False)
+    assert choose_context(model, None) == choose_context(model, 16) == 16 and not caplog.text
+    assert_same_model(tiny("phi4-mini"), count=16)
+    assert choose_context(model, 17) == 17 and "long factors for every request" in caplog.text
+
+
+def test_glm_5_2_has_an_indexer_in_every_fourth_layer(tmp_path):
+    sizes = {"num_hidden_layers": 11, "indexer_types": None, "index_topk_freq": 4, "index_skip_topk_offset": 3}
+    graph = open_model(save_config(tmp_path / "config.json", **CONFIGS["glm_moe_dsa"] | sizes), None, False).graph
+    indexing = np.flatnonzero([any(node.op.name == "select" for node in layer.nodes) for layer in graph.layers[::2]])
+    assert indexing.tolist() == [0, 1, 2, 6, 10]
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "message"),
+    [
+        ("gpt_neox", {"rotary_pct": 0.2}, "partial_rotary_factor: RoPE rotates pairs, and not 3"),
+        ("gpt_neox", {"rope_theta": 5e5}, "rope_theta: gpt_neox calls it rotary_emb_base"),
+        ("gpt_neox", {"num_key_value_heads": 2}, "as many heads"),
+        ("gemma2", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
+        ("gemma2", {"sliding_window": None}, "sliding_window: some layers slide"),
+        ("gemma2", {"hidden_activation": "mish"}, "hidden_activation: 'mish'"),
+        ("gemma3_text", {"attn_logit_softcapping": 50.0}, "attn_logit_softcapping"),
+        ("gemma3_text", {"rope_parameters": {"rope_theta": 1e4}}, "an entry for each layer type"),
+        ("gemma4_text", {"use_bidirectional_attention": "all"}, "use_bidirectional_attention"),
+        ("gemma4_text", {"rope_scaling": {"rope_type": "linear", "factor": 2}}, "an entry for each layer type"),
+        ("gemma4_text", {"num_kv_shared_layers": 2}, "num_kv_shared_layers"),
+        ("gemma4_text", {"per_layer_config": {"1": {"sliding_window": 3}}}, "per_layer_config.1.sliding_window"),
+        ("gemma4_text", {"top_k_experts": None}, "enable_moe_block"),
+        ("phi3", {"partial_rotary_factor": 0.5}, "a factor for each of 4 pairs, not 8"),
+        ("phi3", {"attention_bias": True}, "attention_bias"),
+        ("olmo2", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ("ministral3", {"layer_types": [LOCAL, GLOBAL]}, "layer_types"),
+        ("ministral3", {"rope_scaling": {"llama_4_scaling_beta": 0.1}}, "needs original_max_position_embeddings"),
+        ("glm4_moe", {"scoring_func": "softmax"}, "scoring_func"),
+        ("deepseek_v32", {"indexer_rope_interleave": True}, "indexer_rope_interleave"),
+        ("glm_moe_dsa", {"indexer_types": ["shared", "full"]}, "the first layer needs an indexer"),
+        ("glm_moe_dsa", {"indexer_types": ["full"]}, "1 entries for 2 layers"),
+        ("llama", {"model_type": "qwen3_5"}, "no recurrent layers"),
+    ],
+)
+def test_a_setting_that_would_be_misread_is_refused_by_name(tmp_path, family, changes, message):
+    (path := tmp_path / "config.json").write_text(json.dumps(CONFIGS[family] | changes))
+    with pytest.raises(kogen.KogenError, match=message):
+        open_model(path, None, weights=False)

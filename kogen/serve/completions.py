@@ -24,6 +24,7 @@ from kogen.serve.merging import merged_replies
 from kogen.serve.metrics import Metrics
 from kogen.serve.refusals import ApiError, refusal_for, shutting_down
 from kogen.serve.settings import ServerSettings
+from kogen.serve.whole_replies import WholeReply
 
 _DISCONNECTED = 499
 SEND_S = 60.0  # A client that takes nothing for this long is dropped.
@@ -162,7 +163,7 @@ class Completions:
                 return json.dumps({"input_tokens": sum(await self._backend.count(asks))}).encode()
         answer = asked.answer(self.name, self._backend.about)
         client.failure = answer.failure
-        updates, begun, unfinished = [], set[int](), len(asks)
+        whole, begun, unfinished = WholeReply(), set[int](), len(asks)
         async with aclosing(merged_replies(self._backend, asks)) as reply:
             with metrics.waiting.track_inprogress():
                 update = await anext(reply)
@@ -174,15 +175,15 @@ class Completions:
                         metrics.prompt_tokens.inc(update.prompt_tokens)
                         metrics.cached_tokens.inc(update.cached_tokens)
                     metrics.completion_tokens.inc(len(update.token_ids))
+                    if not asked.stream:
+                        whole.add(update)
                     if update.finish_reason and not (unfinished := unfinished - 1):
                         break
-                    if not asked.stream:
-                        updates.append(update)
-                    elif events := answer.events(update):
+                    if asked.stream and (events := answer.events(update)):
                         await client.stream(events, last=False)
                     update = await anext(reply)
         metrics.duration.observe(time.perf_counter() - arrival)
-        return answer.events(update) if asked.stream else json.dumps(answer.whole([*updates, update])).encode()
+        return answer.events(update) if asked.stream else await whole.body(answer)
 
 
 def _json(body: bytes) -> Response:

@@ -8,6 +8,7 @@ import pytest
 from api_clients import checked
 from servers import HELLO, REASONING_TEMPLATE, speaking, until
 
+from kogen.serve import whole_replies
 from kogen.serve.apis.chat import ChatCompletion
 from kogen.serve.backend import About, Update
 from kogen.text.deltas import Text
@@ -77,6 +78,15 @@ def test_many_choices_let_others_in_between_and_end_with_their_client(site):
     until(lambda: site.load() == (0, 0))
     site.complete("last")
     assert site.kernel.prompts[-1] == "last" and len(site.kernel.prompts) < 64
+
+
+def test_a_whole_reply_has_a_limit_that_a_stream_lacks(site, monkeypatch):
+    monkeypatch.setattr(whole_replies, "MAX_ENTRIES", 8)
+    monkeypatch.setattr(whole_replies, "_FEW_ENTRIES", 4)
+    assert [choice.text for choice in site.complete("a", n=4).choices] == ["A"] * 4
+    with pytest.raises(openai.BadRequestError, match="limit of 8 tokens"):
+        site.complete("a", n=5)
+    assert "".join(chunk.choices[0].text for chunk in site.complete("a", n=5, stream=True)) == "A" * 5
 
 
 def test_usage_in_every_event(site):

@@ -13,13 +13,13 @@ import pytest
 from api_clients import APIS, anthropic_client
 from checkpoints import copy_with
 from servers import HELLO, Site, until
-from tokenizer_files import add_tokenizer
+from tokenizer_files import BOS, add_tokenizer
 
 import kogen
 from benchmarks.serving.client import started
 
 pytestmark = [pytest.mark.full, pytest.mark.skipif(not importlib.util.find_spec("ray"), reason="needs the ray extra")]
-LONG = {"messages": HELLO, "max_tokens": 2000}
+LONG = {"messages": HELLO, "max_tokens": 2000, "ignore_eos": True}
 
 
 def alive(processes):
@@ -32,7 +32,7 @@ def alive(processes):
 
 @pytest.fixture(scope="module")
 def folder(tiny, tmp_path_factory):
-    return add_tokenizer(copy_with(tiny("llama"), tmp_path_factory.mktemp("replicated") / "m"))
+    return add_tokenizer(copy_with(tiny("llama"), tmp_path_factory.mktemp("replicated") / "m", eos_token_id=BOS))
 
 
 @pytest.fixture(scope="module")

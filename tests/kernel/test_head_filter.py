@@ -158,7 +158,8 @@ def test_blocks_leave_the_filter_while_too_many_survive_and_come_back(folder, tm
     """Survivors get 1 more than their logit, which shows the path that the last step took."""
     plant(r"kFullHeadSteps = \d+", "kFullHeadSteps = 3")
     plant(r"row, formula\(Element", "row, 1.0f + formula(Element")
-    with kogen.load(with_head(folder, tmp_path, torch.zeros_like), knobs=KNOBS, **machine) as engine:
+    knobs = KNOBS | {"copies_in_flight": 3}  # With more, as a whole card would take, a change of path comes later.
+    with kogen.load(with_head(folder, tmp_path, torch.zeros_like), knobs=knobs, **machine) as engine:
         paths = ""
         for tokens in range(1, 20):
             engine.generate(PROMPT, tokens)

@@ -114,9 +114,8 @@ def _tma(
     prefetch = prefetch if knobs.prefetch_stages is None else knobs.prefetch_stages
     # Prefetches leave a little faster than memory can serve them, so that no queue builds up before the exchanges.
     gap = 0.8 * grid.blocks * grid.stage_bytes / target.memory.read_bytes_per_s * target.compute.clock_mhz * 1e6
-    # Where the ring is mostly full, several stages are taken in one turn. Each turn ends in a fence, and the first
-    # fence waits for the last task's stores. Stages that are read before it are read during that wait.
-    together = ring // 4 if routed else ring // 2 if layer_bytes <= target.l2.bytes else 1
+    # Where the ring is mostly full, stages are taken a few at a time: a turn has the same latency for one as for three.
+    together = ring // 4 if routed or layer_bytes <= target.l2.bytes else 1
     together = min(ring, knobs.taken_together or max(1, together))
     # With experts, finding a stage takes one producer warp longer than memory takes to bring it.
     in_turns = routed and 1 < in_flight <= min(grid.producer_warps, ring - 1)

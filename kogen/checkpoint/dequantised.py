@@ -37,5 +37,6 @@ def dequantised_tensors(files: WeightFiles, weights: Iterable[Weight]) -> dict[s
 def _matrix(stored: Stored, weight: Weight) -> NDArray[Any]:
     """The whole matrix, of which `weight` may be a part."""
     rows = stored.whole_rows(weight)
-    values = replace(stored, first_row=0).values(replace(weight, start=0, stop=rows, pattern=None, turned=0))
+    whole = replace(weight, start=0, stop=rows, pattern=None, turned=0, by_group=False)
+    values = replace(stored, first_row=0).values(whole)
     return np.ascontiguousarray(values.T) if weight.transposed else values

@@ -20,7 +20,6 @@ from kogen.ir.weights import Weight
 
 _SCALE_ENDINGS = ("_scale_inv", "_scale", "_weight_scale")  # All multiply, whatever their names say.
 DAMAGED = "the checkpoint is probably damaged, so download or quantise it again"
-SCATTERED = 1  # The neighbouring columns that share a scale with act-order, where a group's may lie anywhere.
 Reader = Callable[[Entry, Weight, "Search"], "StoredQuantised"]  # Finds a matrix's other tensors, from its codes.
 
 
@@ -37,6 +36,7 @@ class Stored:
     stacked: bool = False
     first_row: int = 0
     name: str = ""  # That of the tensor in 16 bits, which a quantised one may not share.
+    scattered: Entry | None = None  # With act-order a group's columns may lie anywhere, and this has each one's group.
 
     @property
     def entries(self) -> list[Entry]:
@@ -45,7 +45,8 @@ class Stored:
     def values(self, weight: Weight) -> NDArray[Any]:
         """The whole rows of `weight.read_rows`, in the file's type. Quantised ones are dequantised to fp32."""
         if weight.role == "table":
-            return self.entry.read(layer=self._layer(weight)).reshape(-1)[weight.read_rows]
+            table = self.entry.read(layer=self._layer(weight)).reshape(-1)
+            return (np.argsort(table, kind="stable") if weight.by_group else table)[weight.read_rows]
         return self.entry.read(stored_rows(weight, self.first_row), self._layer(weight), weight.transposed)
 
     def whole_rows(self, weight: Weight) -> int:
@@ -92,10 +93,14 @@ class StoredQuantised(Stored, ABC):
 
 @dataclass(frozen=True)
 class Form:
-    """A matrix's encoding, and the columns that share a scale in the checkpoint. None means the whole row."""
+    """A matrix's encoding, and the columns that share a scale in the checkpoint. None means the whole row.
+
+    With act-order, `scattered` is the last part of the name of the tensor that has each column's group.
+    """
 
     encoding: ScaledEncoding
     scale_columns: int | None
+    scattered: str = ""
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from typing import Annotated, Literal
 from pydantic import BaseModel, Field, PositiveInt
 
 from kogen.checkpoint.config import Config
-from kogen.checkpoint.stored import SCATTERED, Declared, Form, Reader, Search, StoredFormat, StoredQuantised
+from kogen.checkpoint.stored import Declared, Form, Reader, Search, StoredFormat, StoredQuantised
 from kogen.encodings.int4 import INT4, WHOLE_ROW, encoding_for
 from kogen.encodings.int4_stored import Awq, Compressed, Gptq
 from kogen.errors import CheckpointError
@@ -105,8 +105,8 @@ def _check(config: Config, keys: tuple[str, ...], what: str, found: Iterable[obj
         )
 
 
-def _declared(size: int, act_order: bool, reader: Reader) -> Declared:
-    form = Form(encoding_for(size), None if size == WHOLE_ROW else SCATTERED if act_order else size)
+def _declared(size: int, scattered: str, reader: Reader) -> Declared:
+    form = Form(encoding_for(size), None) if size == WHOLE_ROW else Form(encoding_for(size), size, scattered)
     return Declared(form, form, None, reader)
 
 
@@ -116,7 +116,7 @@ def _awq(config: Config, keys: tuple[str, ...]) -> Declared:
     _check(config, keys, "AWQ's zero_point", [settings.zero_point], True)
     layout = "llm-awq" if settings.backend == "llm-awq" else settings.version or settings.format
     _check(config, keys, "AWQ's version", [layout.lower()], "gemm")
-    return _declared(settings.group_size, False, Awq((settings.group_size,)))
+    return _declared(settings.group_size, "", Awq((settings.group_size,)))
 
 
 def _gptq(config: Config, keys: tuple[str, ...]) -> Declared:
@@ -129,7 +129,8 @@ def _gptq(config: Config, keys: tuple[str, ...]) -> Declared:
     sizes = dict.fromkeys([settings.group_size, *(module.group_size for module in modules if module.group_size)])
     act_order = settings.desc_act and not settings.static_groups and settings.group_size != WHOLE_ROW
     symmetric = settings.sym and all(module.sym for module in modules)
-    return _declared(settings.group_size, act_order, Gptq(tuple(sizes), _GPTQ_VERSIONS[layout], symmetric, act_order))
+    reader = Gptq(tuple(sizes), _GPTQ_VERSIONS[layout], symmetric, act_order)
+    return _declared(settings.group_size, "g_idx" if act_order else "", reader)
 
 
 def _compressed(config: Config, keys: tuple[str, ...]) -> Declared:
@@ -141,4 +142,4 @@ def _compressed(config: Config, keys: tuple[str, ...]) -> Declared:
     sizes = tuple(dict.fromkeys(scheme.group_size or WHOLE_ROW for scheme in schemes))
     act_order = all(scheme.actorder in (True, "group", "dynamic") for scheme in schemes)
     asymmetric = not any(scheme.symmetric for scheme in schemes)
-    return _declared(sizes[0], act_order, Compressed(sizes, asymmetric, act_order))
+    return _declared(sizes[0], "weight_g_idx" if act_order else "", Compressed(sizes, asymmetric, act_order))

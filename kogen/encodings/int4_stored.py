@@ -18,7 +18,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kogen.checkpoint.shards import FLOATS, INTEGERS, Entry
-from kogen.checkpoint.stored import DAMAGED, SCATTERED, Search, StoredQuantised, require, stored_rows
+from kogen.checkpoint.stored import DAMAGED, Search, StoredQuantised, require, stored_rows
 from kogen.encodings.int4 import LARGEST_CODE, MIDDLE_CODE, WHOLE_ROW, encoding_for, scale_words, two_a_byte
 from kogen.errors import CheckpointError
 from kogen.ir.encoding import QuantisedMatrix
@@ -39,11 +39,8 @@ def _of_rows(words: Entry, rows: NDArray[Any], shifts: NDArray[Any], transposed:
 
 @dataclass(frozen=True, kw_only=True)
 class _StoredInt4(StoredQuantised, ABC):
-    """`scattered` has each column's group, with act-order. Each column then counts as a group of its own."""
-
     rows: int
     zero_points: Entry | None
-    scattered: Entry | None
     others: tuple[Entry, ...]
 
     @property
@@ -63,8 +60,11 @@ class _StoredInt4(StoredQuantised, ABC):
         if not np.isfinite(scales := scales.astype(np.float32)).all():
             raise CheckpointError(f"{self.scales.file}: {self.scales.name} has a scale that is not finite; {DAMAGED}")
         words = scale_words(scales, zero_points)
+        if self.scattered and not weight.by_group:  # Each column counts as a group of its own.
+            return QuantisedMatrix(self.encoding, codes, words[:, self.scattered.read()], 1)
         if self.scattered:
-            words = words[:, self.scattered.read()]
+            byte, half = np.divmod(np.argsort(self.scattered.read(), kind="stable"), 2)
+            codes = two_a_byte(np.asarray(codes.take(byte, axis=1) >> 4 * half.astype(np.uint8) & 0xF, np.uint8))
         return QuantisedMatrix(self.encoding, codes, words, self.block[1])
 
 
@@ -152,7 +152,7 @@ class _Module:
         return {
             "entry": self.codes,
             "encoding": encoding_for(size),
-            "block": (1, SCATTERED if scattered else columns),
+            "block": (1, columns),
             "scales": scales,
             "rows": self.rows,
             "scattered": scattered,

@@ -109,6 +109,7 @@ class Op(ABC):
     leaf: ClassVar[bool] = False  # Its term takes no arguments, whatever inputs its node has.
     stored: ClassVar[bool] = False  # It costs too much to be computed twice, so its result is always stored.
     shardable: ClassVar[bool] = True  # Otherwise every rank computes all of it.
+    falls_away_in_shards: ClassVar[bool] = False  # Ranks that share its axis do without it.
     joins_lanes: ClassVar[bool] = False  # Its result is every lane's input, end to end.
     routes: ClassVar[bool] = False  # Its result is the numbers of a token's experts, and then their weights.
     exact: ClassVar[bool] = False  # Its result has whole numbers, which no storage type rounds.
@@ -160,6 +161,10 @@ class Op(ABC):
     def sensitive_inputs(self, node: Node) -> Sequence[Node]:
         """Those that rate or choose. The matrices that make them are not quantised unasked."""
         return ()
+
+    def input_by_group(self, node: Node, groups: str) -> Node:
+        """For a matrix that is held `by_group`: its input in that order. The tensor `groups` has each column's."""
+        raise ScheduleError(f"{node.where}: {self.name} cannot take a matrix with act-order")
 
     def head_shape(self, node: Node) -> HeadShape | None:
         """If it is attention."""

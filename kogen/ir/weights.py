@@ -44,6 +44,9 @@ class Weight:
     is transposed. A matrix with an `encoding` stays quantised on the device. A table is one vector of all its elements;
     with a `bound`, they are integers below that. If the columns are cut into equal `column_parts`, it is the one
     numbered `column_part`.
+
+    A matrix with act-order may be held `by_group`, with the columns of each group together. So may the table of its
+    columns' groups, which then has the stored place of each column.
     """
 
     names: tuple[str, ...]
@@ -64,6 +67,7 @@ class Weight:
     bound: int = 0
     column_parts: int = 0
     column_part: int = 0
+    by_group: bool = False
 
     @property
     def rows(self) -> int:

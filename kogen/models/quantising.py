@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import logging
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 
 from kogen.checkpoint.merged import Merged
 from kogen.checkpoint.names import text_spellings
 from kogen.checkpoint.quantisation import Quantisation
-from kogen.checkpoint.stored import SCATTERED, Form
+from kogen.checkpoint.stored import Form, Stored
 from kogen.checkpoint.weights import WeightFiles
 from kogen.encodings import AT_LOAD, QUANTISERS
 from kogen.errors import RequestError
@@ -54,6 +54,7 @@ def choose_encodings(
     } - sensitive
     left_16_bit: dict[str, list[Weight]] = defaultdict(list)
     block = stored.declared.block if stored else None
+    group_tensors: dict[Weight, str] = {}
 
     def stored_forms(weight: Weight) -> set[Form | None]:
         """None stands for 16 bits. Experts may differ."""
@@ -61,7 +62,7 @@ def choose_encodings(
             each = files.each_stored(weight)
             if not at_load and any(isinstance(one, Merged) and one.base.encoding for one in each):
                 left_16_bit[_ADAPTED].append(weight)
-            return {Form(one.encoding, one.block[1]) if one.encoding else None for one in each}
+            return {_form_of(one) if isinstance(one, Stored) else None for one in each}
         if not stored or weight.names not in ordinary or any(map(stored.skips, text_spellings(weight.names[0]))):
             return {None}
         form = stored.declared.experts if weight.experts else stored.declared.dense
@@ -79,26 +80,49 @@ def choose_encodings(
         if at_load and weight.names in ordinary and forms == {None}:
             forms, quantiser = {Form(at_load, at_load.scale_columns(weight.all_columns))}, at_load.quantiser
         forms = {form and replace(form, encoding=form.encoding.for_block(block)) for form in forms}
-        if why := _obstacle(weight, forms):
+        if why := _obstacle(node, forms):
             left_16_bit[why].append(weight)
             return weight
         if quantiser and files:
             files.quantisers[weight.names] = quantiser
         form = forms.pop()
-        return replace(weight, encoding=form.encoding if form else None)
+        weight = replace(weight, encoding=form.encoding if form else None, by_group=bool(form and form.scattered))
+        if form and form.scattered:
+            group_tensors[weight] = f"{weight.names[0].removesuffix('.weight')}.{form.scattered}"
+        return weight
 
     chosen = graph.with_weights(change)
     for why, weights in left_16_bit.items():
         note_16_bit(weights, why)
-    return chosen
+    return _with_inputs_reordered(chosen, group_tensors, files) if group_tensors else chosen
+
+
+def _form_of(stored: Stored) -> Form | None:
+    scattered = stored.scattered.name.rpartition(".")[2] if stored.scattered else ""
+    return Form(stored.encoding, stored.block[1], scattered) if stored.encoding else None
+
+
+def _with_inputs_reordered(graph: Graph, group_tensors: Mapping[Weight, str], files: WeightFiles | None) -> Graph:
+    """The order comes from the input's statistics, so matrices of one input have the same, unless the files differ."""
+    made: dict[tuple[Node, bytes], Node] = {}
+
+    def change(node: Node, copy: Node) -> Node:
+        if not node.weight or node.weight not in group_tensors:
+            return copy
+        own = node.op.input_by_group(copy, group_tensors[node.weight])
+        order = files.read(own.own_weight).tobytes() if files else b""
+        return replace(copy, inputs=(made.setdefault((copy.inputs[0], order), own),))
+
+    return graph.with_nodes(change)
 
 
 def _is_product(node: Node) -> bool:
     return node.op.kind.streams_weights
 
 
-def _obstacle(weight: Weight, forms: set[Form | None]) -> str | None:
+def _obstacle(node: Node, forms: set[Form | None]) -> str | None:
     """Why a matrix cannot be quantised on the device as it is in these forms."""
+    weight = node.own_weight
     if len({form and form.encoding for form in forms}) > 1:
         return "their experts are not all stored alike"
     for form in filter(None, forms):
@@ -107,8 +131,8 @@ def _obstacle(weight: Weight, forms: set[Form | None]) -> str | None:
             return "those of their rows that the model uses transposed"
         if weight.all_columns % encoding.column_multiple:
             return f"their columns are no multiple of {encoding.column_multiple}"
-        if columns == SCATTERED:
-            return "act-order (g_idx) scatters their groups' columns; a checkpoint without it is smaller and faster"
+        if form.scattered and (weight.experts or node.groups > 1):
+            return "with act-order (g_idx) each expert or head needs its own order of the input"
         if columns % encoding.group_columns and columns < weight.all_columns:
             return f"their scales serve {columns} columns, which is no multiple of {encoding.group_columns}"
     return None

@@ -6,7 +6,7 @@ import hashlib
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -109,6 +109,8 @@ class DeviceWeights:
 
     def _random_vector(self, weight: Weight) -> NDArray[Any]:
         random, rows = np.random.default_rng(_seed(weight) + self.rank * bool(weight.model_lanes)), weight.read_rows
+        if weight.by_group:  # Ranks that do without the order then compute the same.
+            return np.arange(weight.rows)
         if weight.bound:  # Each row lists different numbers.
             count, listed = weight.shape
             steps = random.integers(1, max(2, weight.bound // listed), (count, listed)).cumsum(axis=1)
@@ -176,11 +178,11 @@ def read_back(ranks: Sequence[DeviceWeights], weight: Weight) -> NDArray[Any]:
     held = ranks[0].placed
     if weight.on(0) in held:
         return ranks[weight.rank].read(weight)
-    whole = replace(weight, encoding=None)  # A share that cuts through a group of columns is 16-bit.
+    if weight.by_group and weight.role != "matrix":  # A random one, which the ranks do without.
+        return np.arange(weight.rows)
+    plain = partial(replace, encoding=None, by_group=False)  # A share that cuts through a group of columns is 16-bit.
     sharded = next(
-        x
-        for x in held
-        if x.names == whole.names and whole == replace(x, row_share=None, column_share=None, encoding=None)
+        x for x in held if x.names == weight.names and plain(weight) == plain(x, row_share=None, column_share=None)
     )
     share, axis = (sharded.row_share, 0) if sharded.row_share else (sharded.column_share, 1)
     assert share is not None

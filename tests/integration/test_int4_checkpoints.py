@@ -5,16 +5,20 @@ import json
 import numpy as np
 import pytest
 import torch
+from adapters import meaning_logits
 from checkpoints import copy_with, edit_tensors
 from int4_checkpoints import INT4_CASES
 from safetensors.numpy import load_file
 
+from kogen.bench.accuracy import relative_error
 from kogen.checkpoint.dequantised import dequantised_tensors
 from kogen.encodings.int4 import INT4, quantise_int4
 from kogen.errors import CheckpointError
+from kogen.ir.meaning import Interpreter
 from kogen.models.source import open_model
+from kogen.schedule.passes.sharding import shard
 
-DOWN = "model.layers.0.mlp.down_proj."
+DOWN, UP = "model.layers.0.mlp.down_proj.", "model.layers.0.mlp.up_proj."
 
 
 def read_all(folder):
@@ -44,7 +48,28 @@ def test_every_weight_is_read_exactly_and_the_settings_alone_give_the_same_encod
         np.testing.assert_array_equal(found[name], tensor, name)
     assert encodings(folder, weights=True) == encodings(folder, weights=False)
     assert "does not use" not in caplog.text
-    assert ("act-order" in caplog.text) == ("act-order" in case) != any(encodings(folder, weights=True))
+    assert any(encodings(folder, weights=True)) and ("act-order" in caplog.text) == ("act-order-experts" in case)
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_with_act_order_the_input_follows_the_columns_and_one_order_serves_the_matrices_of_an_input(
+    int4, tmp_path, ranks
+):
+    def own_order_for_up(tensors):
+        tensors[UP + "g_idx"] = tensors[UP + "g_idx"].flip(0)
+
+    def own_columns_for_up(tensors):
+        tensors[UP + "weight"] = torch.from_numpy(read_all(changed)[UP + "weight"])
+
+    folder, twin = int4("gptq-act-order")
+    changed = edit_tensors(copy_with(folder, tmp_path / "m"), own_order_for_up)
+    model = open_model(changed, None, weights=True)
+    other = open_model(edit_tensors(copy_with(twin, tmp_path / "twin"), own_columns_for_up), None, weights=True)
+    sharded = shard(model.graph, ranks)
+    counts = [sum(node.op.name == "reorder" for node in layer.nodes) for layer in sharded.layers]
+    assert counts[:2] == ([5, 4] if ranks == 1 else [3, 2])
+    found = Interpreter([3, 4, 5], model.files.read, model_lanes=ranks).logits(sharded)
+    assert relative_error(found, meaning_logits(other, [3, 4, 5])) < 1e-5
 
 
 def test_unpacked_zero_points_of_early_compressed_tensors_are_read(int4, tmp_path):

@@ -25,14 +25,14 @@ def encodings(engine):
 
 
 def expected_encodings(case):
-    _, _, size, _, act_order = INT4_CASES[case]
-    return set() if act_order else {f"int4_g{size}" if size in (32, 64) else "int4"}
+    size = INT4_CASES[case][2]
+    return {f"int4_g{size}" if size in (32, 64) else "int4"}
 
 
 @on_machines(
     ["case", "tp"],
     [*((case, 1) for case in INT4_CASES), ("awq", 2), ("gptq-32", 2), ("w4a16-channels", 2), ("gptq-act-order", 2)],
-    quick=[("h200", "awq", 1), ("mi300x", "gptq-32", 1)],
+    quick=[("h200", "awq", 1), ("mi300x", "gptq-act-order", 1)],
 )
 def test_a_published_layout_matches_transformers(int4, machine, case, tp):
     folder, twin = int4(case)
@@ -76,7 +76,7 @@ def test_quantising_at_load_matches_transformers_on_the_rounded_weights(int4, ma
     assert result.passed, result
 
 
-@on_machines(["case"], [("awq",), ("w4a16-zero-points-32",), ("several-chunks",)])
+@on_machines(["case"], [("awq",), ("w4a16-zero-points-32",), ("several-chunks",), ("gptq-act-order",)])
 def test_rows_streams_and_batches_do_not_change_the_bits(int4, machine, case):
     folder, prompts = int4(case)[0], [[3, 4], [5], [6, 7, 8]]
     with kogen.load(folder, **machine) as engine:
@@ -120,7 +120,7 @@ def test_a_weight_that_is_not_finite_is_an_error_when_quantised_at_load(int4, ma
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("case", ["awq-64", "w4a16"])
+@pytest.mark.parametrize("case", ["awq-64", "w4a16", "gptq-act-order"])
 def test_verify_takes_int4_checkpoints_and_weights(int4, device, tmp_path, case):
     folder, twin = int4(case)
     (bare := tmp_path / "config.json").write_bytes((twin / "config.json").read_bytes())

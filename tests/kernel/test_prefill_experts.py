@@ -83,7 +83,10 @@ def test_quantised_weights_match_their_dequantised_twins(tiny_quantised, device,
 
 
 @pytest.mark.full
-@pytest.mark.parametrize(("case", "tp"), [("awq", 1), ("awq", 2), ("awq-64", 1), ("w4a16-zero-points-32", 1)])
+@pytest.mark.parametrize(
+    ("case", "tp"),
+    [("awq", 1), ("awq", 2), ("awq-64", 1), ("w4a16-zero-points-32", 1), ("gptq-act-order", 1), ("gptq-act-order", 2)],
+)
 def test_int4_weights_match_their_dequantised_twins(int4, device, case, tp):
     folder, twin = int4(case)
     with prefilling(folder, device, tp) as engine:

@@ -1,5 +1,8 @@
 """Tiny int4 checkpoints in the published layouts, each with a 16-bit twin that holds the dequantised weights."""
 
+import re
+import zlib
+
 import torch
 from checkpoints import copy_with, edit_tensors, save_checkpoint
 
@@ -34,10 +37,10 @@ def compressed(codes, scales, zero_points, groups):
     return tensors
 
 
-def random_matrix(rows, columns, size, symmetric, act_order, scale_type):
+def random_matrix(rows, columns, size, symmetric, act_order, scale_type, seed=0):
     """Codes, scales, zero points and each column's group. Groups differ, so a misplaced scale or zero point shows."""
     groups = torch.arange(columns) // (columns if size == -1 else size)
-    groups = groups[torch.randperm(columns)] if act_order else groups
+    groups = groups[torch.randperm(columns, generator=torch.Generator().manual_seed(seed))] if act_order else groups
     shape = (rows, int(groups.max()) + 1)
     zero_points = torch.full(shape, 8) if symmetric else torch.randint(16, shape)
     codes = (zero_points[:, groups] + (3 * torch.randn(rows, columns)).round()).clamp(0, 15).long()
@@ -73,6 +76,7 @@ INT4_CASES = {
     "gptq-symmetric": (_LLAMA, gptq, 128, True, False),
     "gptq-v2-256": (_LLAMA, gptq_v2, 256, False, False),
     "gptq-act-order": (_LLAMA, gptq, 32, True, True),
+    "gptq-act-order-experts": (_QWEN, gptq, 128, True, True),
     "w4a16": (_LLAMA, compressed, 128, True, False),
     "w4a16-channels": (_LLAMA, compressed, -1, True, False),
     "w4a16-zero-points-32": (_QWEN, compressed, 32, False, False),
@@ -89,7 +93,10 @@ def save_int4(folder, case):
     def quantise(tensors):
         for name, tensor in tensors.items():
             if name.endswith("_proj.weight"):
-                matrix = random_matrix(*tensor.shape, *form, torch.bfloat16 if layout is compressed else torch.float16)
+                # With act-order, matrices of one input have one order.
+                seed = zlib.crc32(re.sub("[qkv]_proj|gate_proj|up_proj", "", name).encode())
+                scale_type = torch.bfloat16 if layout is compressed else torch.float16
+                matrix = random_matrix(*tensor.shape, *form, scale_type, seed)
                 module, tensor = name.removesuffix("weight"), dequantised(*matrix)
                 stored.update({module + ending: part.contiguous() for ending, part in layout(*matrix).items()})
             else:

@@ -62,6 +62,7 @@ BUILDS = (
     *_both_vendors(Build("llama-3.1-8b", figures=(EXPERTS,), weights="lossless")),
     *_both_vendors(Build(_LLAMA, batching=_PREFILL, weights="lossless")),
     Build("benchmarks/shapes/llama-8b-nvfp4.json", figures=(EXPERTS,), batching=_PREFILL),
+    Build("benchmarks/shapes/llama-8b-act-order.json", figures=(EXPERTS,), batching=_PREFILL),
     Build("qwen3-30b-a3b", figures=(EXPERTS,)),
     Build("deepseek-v2-lite", figures=(EXPERTS,)),
     *_both_vendors(Build("gpt-oss-20b", figures=(EXPERTS,))),

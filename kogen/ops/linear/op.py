@@ -16,6 +16,7 @@ from kogen.ops.core.functions import vector
 from kogen.ops.core.tensor import Parameter, Tensor, flat, make, natural, plain, positive, refuse, route_of, weight_of
 from kogen.ops.lanes.op import all_reduce
 from kogen.ops.projection.lowering import Fused
+from kogen.ops.reorder.op import reorder
 
 GROUP_STEP = 8  # No tile of any target then lies in two groups.
 
@@ -68,6 +69,9 @@ class Linear(Fused):
             each[lane, tokens, choices] = own @ matrix.T
         return each if node.choices else each.sum(axis=2)
 
+    def input_by_group(self, node: Node, groups: str) -> Node:
+        return reorder(node.inputs[0], groups, node.where)
+
     def axis_inputs(self, node: Node) -> Sequence[Node]:
         return node.inputs if node.groups > 1 else ()
 
@@ -94,5 +98,5 @@ def _project(x: Array, matrix: Array, groups: int) -> Array:
 
 def _with_columns(weight: Weight, share: Share) -> Weight:
     """A matrix goes back to 16 bits if its shares cut through a group of its columns."""
-    whole = weight.encoding and weight.encoding.holds_shards(share.spans, share.size)
-    return replace(weight, column_share=share, encoding=weight.encoding if whole else None)
+    whole = weight.encoding and not weight.by_group and weight.encoding.holds_shards(share.spans, share.size)
+    return replace(weight, column_share=share, encoding=weight.encoding if whole else None, by_group=False)

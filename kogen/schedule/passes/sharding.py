@@ -89,7 +89,7 @@ def _shares(region: Region, ranks: int, varying: set[Node], last: bool) -> dict[
     for axis in sorted(_axes(region), key=precedence):
         joins = [node for node in axis if node.op.joins_lanes]
         headed = any(node.heads for node in axis)
-        grouped = any(node.op.reads_parts(node) for node in axis)
+        grouped = any(node.op.reads_parts(node) and not node.op.falls_away_in_shards for node in axis)
         if not all(shardable(node, axis) for node in axis) or (joins and (headed or grouped)):
             if joins:
                 raise ModelError(

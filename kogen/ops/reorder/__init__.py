@@ -1,0 +1,1 @@
+"""The input of a matrix that was quantised with act-order."""

@@ -115,6 +115,9 @@ class WeightFiles:
         if weight.column_parts:
             return _column_part(stored, weight)
         found = self._quantised(stored, weight).values() if weight.names in self.quantisers else stored.values(weight)
+        if zeroed := weight.zeroed:
+            places = np.arange(weight.shape[0])[stored_rows(weight)] % zeroed.period - zeroed.first
+            found[(places >= 0) & (places < zeroed.run)] = 0
         if weight.bound and not 0 <= found.min() <= found.max() < weight.bound:
             raise CheckpointError(
                 f"{stored.entries[0].file}: {stored.entries[0].name} has numbers from {found.min()} to {found.max()}, "

@@ -43,7 +43,7 @@ class Weight:
     the number. With a `pattern`, only its rows count. If `turned`, those make that many equal matrices, each of which
     is transposed. A matrix with an `encoding` stays quantised on the device. A table is one vector of all its elements;
     with a `bound`, they are integers below that. If the columns are cut into equal `column_parts`, it is the one
-    numbered `column_part`.
+    numbered `column_part`. The stored elements of a vector that are `zeroed` are read as zero.
 
     A matrix with act-order may be held `by_group`, with the columns of each group together. So may the table of its
     columns' groups, which then has the stored place of each column.
@@ -67,6 +67,7 @@ class Weight:
     bound: int = 0
     column_parts: int = 0
     column_part: int = 0
+    zeroed: Pattern | None = None
     by_group: bool = False
 
     @property

@@ -26,7 +26,12 @@ def forward(tokens: kg.Ids, w: kg.Parameter, config: kg.Config) -> kg.Tensor:
         return kg.layer_norm(x, module.weight, module.bias, c.layer_norm_eps)
 
     def attend(h: kg.Tensor, w: kg.Parameter) -> kg.Tensor:
-        fused = project(h, w.query_key_value, 3 * width, c.attention_bias)
+        fused = project(h, w.query_key_value, 3 * width)
+        if c.attention_bias:
+            # Where keys do not rotate, their bias moves all of a query's scores alike, which the softmax ignores.
+            # Pythia's is so large that a bf16 cache would round away much of the key beside it.
+            turned = rope.rotated_width(dim)
+            fused += kg.vector(w.query_key_value.bias, like=fused, zeroed=(3 * dim, dim + turned, dim - turned))
         q, k, v = (kg.heads(x, dim) for x in kg.split(fused, dim, dim, dim, repeats=c.num_attention_heads))
         return project(kg.attention(kg.rope(q, rope), kg.rope(k, rope), v), w.dense, width, c.attention_bias)
 

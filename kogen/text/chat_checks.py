@@ -60,7 +60,7 @@ def _message(given: Message) -> dict[str, Any]:
     if message.get("content") is None and message["role"] == "assistant":
         message["content"] = ""
     if not isinstance(message.get("content"), str):
-        raise RequestError('the "content" of a chat message must be text')
+        raise RequestError('the "content" of a chat message must be text; kogen reads no images or sound')
     return message
 
 

@@ -2,10 +2,11 @@
 
 import json
 
+import ml_dtypes
 import numpy as np
 import pytest
 from builds import save_config
-from checkpoints import copy_with, random_ids
+from checkpoints import copy_with, edit_tensors, random_ids
 from combinations import cases
 from configs import CONFIGS
 from family_cases import FAMILY_CASES, GLOBAL, LOCAL, LONGROPE, PORTS, save_family
@@ -122,6 +123,20 @@ def test_longrope_keeps_its_short_factors_unless_a_longer_context_is_asked_for(t
     assert choose_context(model, None) == choose_context(model, 16) == 16 and not caplog.text
     assert_same_model(tiny("phi4-mini"), count=16)
     assert choose_context(model, 17) == 17 and "long factors for every request" in caplog.text
+
+
+def test_a_large_key_bias_costs_gpt_neox_no_precision(tiny, tmp_path):
+    """As Pythia has it, on the elements that do not rotate. bf16 keys that held it would keep only two bits."""
+
+    def shift_keys(tensors):
+        for name in (name for name in tensors if name.endswith("query_key_value.bias")):
+            tensors[name].view(6, 3, 20)[:, 1, 6:] = 200.0
+
+    plain = tiny("gpt-neox")
+    shifted, ids = edit_tensors(copy_with(plain, tmp_path / "m"), shift_keys), random_ids(plain, TOKENS)
+    assert_same_model(shifted)
+    models = (open_model(folder, None, weights=True) for folder in (plain, shifted))
+    np.testing.assert_array_equal(*(Interpreter(ids, m.files.read, ml_dtypes.bfloat16).logits(m.graph) for m in models))
 
 
 def test_glm_5_2_has_an_indexer_in_every_fourth_layer(tmp_path):

@@ -19,6 +19,9 @@ from kogen.bench.accuracy import relative_error
 from kogen.bench.port import Transformers
 from kogen.engine.context import choose_context
 from kogen.models.source import open_model
+from kogen.text.chat_checks import checked
+from kogen.text.chats import Conversation
+from kogen.text.formats import Tags
 
 IDS = list(range(20, 50))
 SAME_IN_FP32 = 1e-4
@@ -99,6 +102,12 @@ def test_modules_that_stay_in_16_bits_are_found_under_the_text_model(tmp_path):
     )
     weights = open_model(path, None, weights=False).graph.weights
     assert [bool(weight.encoding) for weight in weights if weight.label == "q_proj"] == [True, False]
+
+
+def test_an_image_in_a_chat_is_refused():
+    message = {"role": "user", "content": [{"type": "image", "path": "cat.png"}, {"type": "text", "text": "What?"}]}
+    with pytest.raises(kogen.RequestError, match="reads no images"):
+        checked(Conversation([message]), Tags("<think>", "</think>"))
 
 
 @pytest.mark.full

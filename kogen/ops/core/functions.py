@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
+from kogen.ir.weights import Pattern
 from kogen.ops.core.tensor import (
     Operand,
     Parameter,
@@ -69,9 +72,18 @@ def tied(*weights: Parameter) -> Parameter:
     return Parameter(*names)
 
 
-def vector(weight: Parameter, like: Tensor) -> Tensor:
-    """A weight as long as the last axis of `like`, as a tensor: `1 + kg.vector(w.weight, like=x)`."""
-    return Tensor(vector_node(weight, node_of(like, "vector"), "bias"))
+def vector(weight: Parameter, like: Tensor, zeroed: tuple[int, int, int] | None = None) -> Tensor:
+    """A weight as long as the last axis of `like`, as a tensor: `1 + kg.vector(w.weight, like=x)`.
+
+    With `zeroed=(period, first, count)`, of every `period` elements the `count` from `first` on are zero.
+    """
+    node = vector_node(weight, node_of(like, "vector"), "bias")
+    if zeroed is None:
+        return Tensor(node)
+    period, first, count = (natural(number, "each of zeroed") for number in zeroed)
+    if first + count > positive(period, "the period of zeroed"):
+        refuse(f"a period of {period} elements has no {count} from element {first} on")
+    return Tensor(replace(node, weight=replace(node.own_weight, zeroed=Pattern(period, first, count))))
 
 
 def scalar(weight: Parameter, index: int = 0, count: int = 1) -> Tensor:

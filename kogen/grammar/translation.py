@@ -45,7 +45,12 @@ class Translator:
                 one_call=bool(rule and rule.one_call),
             )
             parts.insert(0, {"name": "reply", "lark_grammar": lark})
-        return self._checked(parts, where)
+        try:
+            return self._checked(parts, where)
+        except GrammarError:
+            if constraint and constraint.kind == "json":  # This finds the place, if the fault is the schema's.
+                schemas.check(schemas.prepared(constraint), where)
+            raise
 
     def _checked(self, parts: list[dict[str, Any]], where: str) -> tuple[str, LLMatcher]:
         source = json.dumps({"grammars": parts})
@@ -78,9 +83,7 @@ def _arguments(tool: Tool) -> dict[str, Any]:
 def _answer(constraint: Constraint) -> dict[str, Any]:
     """A part of a grammar, which the others know as `@answer`."""
     if constraint.kind == "json":
-        schema = schemas.prepared(constraint)
-        schemas.check(schema, constraint.where)
-        return {"name": "answer", "json_schema": schemas.spaced(schema)}
+        return {"name": "answer", "json_schema": schemas.spaced(schemas.prepared(constraint))}
     if constraint.kind == "regex":
         (part,) = json.loads(LLMatcher.grammar_from_regex(constraint.text))["grammars"]
         return {**part, "name": "answer"}

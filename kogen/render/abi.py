@@ -151,6 +151,7 @@ LAUNCH = Struct(
     Field("TokenState* token_states", "One for each logit."),
     *_LOGPROBS,
     Field("u32* mask_board", "Mapped host memory; null unless the request has a grammar."),
+    Field("u32* mask_copy"),
     Field("float* trace", "Null, or room for every stored value at every position."),
     Field("Mark* marks", "Null, or `mark_room` for each block, interleaved."),
     Field("u64 seed"),

@@ -70,6 +70,7 @@ class Resident(Launcher):
                 "listed_states": self._at[rank]["listed_states"],
                 "token_states": self._at[rank]["token_states"],
                 "state_count": len(listed),
+                "mask_copy": self._at[rank]["mask_copy"],
                 "mask_board": order.boards.address(rank.device, order.slot) if order.boards else 0,
                 "scores_prompt": order.unscored > 0,
                 **self._logprob_fields(rank, [order], order.slot),

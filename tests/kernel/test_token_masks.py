@@ -20,7 +20,6 @@ from noise import gumbel
 import kogen
 from kogen.grammar import followers
 from kogen.grammar.constraints import Constraint, GrammarError
-from kogen.render.mask_board import ANSWERED_AT
 from kogen.runtime.resident import Resident
 
 VOCABULARY, PROMPT = 1500, [3, 1499, 3, 9, 750]
@@ -149,19 +148,11 @@ def test_the_head_filter_serves_a_masked_reply(tmp_path, device, monkeypatch):
     with kogen.load(folder, knobs={"head_filter": "int8", "blocks": 3, "warps": 4}, **machine) as engine:
         for sampling in (*SAMPLINGS[:3], SAMPLINGS[5]):
             assert_as_suppression(engine, folder, 1235, sampling)
-        # A step of so small a model may end before its mask comes, and then every row survives.
-        monkeypatch.setattr(followers.Follower, "ask", ask_and_wait)
         reply, bounds = engine.generate([3, 9], 1, regex="[ -~]{300}"), engine._runner.resident.last_logits()
         monkeypatch.setattr(Resident, "filters", lambda self, sampling: False)
         assert engine.generate([3, 9], 1, regex="[ -~]{300}") == reply
         logits = engine._runner.resident.last_logits()
         assert (bounds <= logits).all() and (bounds < logits).any()
-
-
-def ask_and_wait(follower, length, ask=followers.Follower.ask):
-    ask(follower, length)
-    while follower._board[ANSWERED_AT] < length:
-        assert not follower.failure()
 
 
 @pytest.mark.full

@@ -6,7 +6,7 @@ import asyncio
 import math
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from itertools import groupby
 from typing import Self, cast
 
@@ -54,16 +54,16 @@ class LocalBackend:
     async def reply(self, ask: Ask) -> AsyncGenerator[Update, None]:
         writer, echo = await self._preparing.run(ask.body_bytes, lambda: self._prepare(ask))
         ticket, job, gather_s, finish = Ticket(writer), writer.job, 0.0, None
-        written = list[Piece]()
+        sent = _Sent()
         self._driver.submit(ticket)
         try:
             while not finish:
                 pieces = await ticket.take(gather_s)
-                update = _update(ask, job, pieces, "" if written else echo)
+                update = _update(ask, job, pieces, "" if sent.tokens else echo)
                 finish, gather_s = update.finish_reason, self._gather_s
-                written += pieces
+                sent.add(update, pieces)
                 if finish and job.turn:
-                    job.turn.reply = _turn_reply(ask, job, written)
+                    job.turn.reply = sent.as_reply(ask, job)
                 yield update
         finally:
             if not finish:
@@ -130,16 +130,28 @@ def _turn(ask: Ask, job: Job) -> Turn:
     return PlainTurn(ask.cache_scope, job.tokens, prompt if isinstance(prompt, str) else None)
 
 
-def _turn_reply(ask: Ask, job: Job, pieces: list[Piece]) -> TurnReply:
-    """Whoever knows only the text of a reply that also has reasoning or calls must not be able to probe those."""
-    tokens = [token for piece in pieces for token in piece.token_ids]
-    end_token = tokens.pop() if tokens and tokens[-1] in job.end_tokens else None
-    only_text = all(type(delta) is Text for piece in pieces for delta in piece.deltas)
-    greedy = job.sampling.temperature == 0
-    return TurnReply(
-        tokens=tokens,
-        end_token=end_token,
-        text="".join(pieces).strip() if only_text else "",
-        text_tokens=sum(bool(piece.strip()) for piece in pieces),
-        shortest=math.inf if job.grammar else shortest_reply(ask.sampling, greedy),  # A grammar can dictate a reply.
-    )
+@dataclass
+class _Sent:
+    """What the prefix cache must know of a reply. Keeping its pieces instead would slow the collection of garbage."""
+
+    tokens: list[int] = field(default_factory=list)
+    deltas: list[Delta] = field(default_factory=list)
+    text_tokens: int = 0
+
+    def add(self, update: Update, pieces: list[Piece]) -> None:
+        self.tokens += update.token_ids
+        self.deltas += update.deltas
+        self.text_tokens += sum([bool(piece.strip()) for piece in pieces])
+
+    def as_reply(self, ask: Ask, job: Job) -> TurnReply:
+        """A client that repeats the answer has not shown that it knows the reasoning or the calls."""
+        ended = bool(self.tokens) and self.tokens[-1] in job.end_tokens
+        texts = [delta.text for delta in self.deltas if isinstance(delta, Text)]
+        greedy = job.sampling.temperature == 0
+        return TurnReply(
+            tokens=self.tokens[:-1] if ended else self.tokens,
+            end_token=self.tokens[-1] if ended else None,
+            text="".join(texts).strip() if len(texts) == len(self.deltas) else "",
+            text_tokens=self.text_tokens,
+            shortest=math.inf if job.grammar else shortest_reply(ask.sampling, greedy),  # A grammar can dictate it.
+        )

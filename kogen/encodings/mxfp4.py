@@ -28,33 +28,37 @@ _EXPONENT_SHIFT = 254 - LARGEST_SCALE  # From an e8m0 scale to the exponent that
 # A word's four pairs of codes, of which `tiny` makes bf16 in the fewest shifts and masks. The second of a pair lies 16
 # bits further round.
 _FIRST_PLACES = ((6, 7, 8, 15), (0, 1, 2, 9), (28, 29, 30, 5), (10, 3, 4, 11))
-E2M1_PLACES = tuple([(bit + half) % 32 for bit in bits] for bits in _FIRST_PLACES for half in (0, 16))
 _PAIR_TYPES = ("I8", "U8")
 
 
-class Mxfp4(ScaledEncoding):
-    name = "mxfp4"
-    device_type = "Mxfp4"
-    template = "encodings/mxfp4.j2"
+class E2m1(ScaledEncoding):
+    """What MXFP4 and NVFP4 share."""
+
     bits = 4
-    column_multiple = group_columns = _GROUP
-    bit_places = E2M1_PLACES
-    bundle_pieces = 1
+    bit_places = tuple([(bit + half) % 32 for bit in bits] for bits in _FIRST_PLACES for half in (0, 16))
     scale_type = np.dtype(np.uint8)
-    bytes_per_weight = 1 / 2 + 1 / _GROUP
     quantiser = None
 
     def scale_columns(self, columns: int) -> int:
-        return _GROUP
+        return self.group_columns
 
     def for_block(self, block: tuple[int, int] | None) -> ScaledEncoding:
         return self
 
-    def dequantise(self, codes: NDArray[np.uint8], scales: NDArray[Any]) -> NDArray[np.float32]:
-        return np.asarray(E2M1_VALUES[codes] * scales.view(ml_dtypes.float8_e8m0fnu).astype(np.float32))
-
     def zero_bytes(self, scales: NDArray[Any]) -> NDArray[np.uint8]:
         return np.zeros(scales.shape, np.uint8)
+
+
+class Mxfp4(E2m1):
+    name = "mxfp4"
+    device_type = "Mxfp4"
+    template = "encodings/mxfp4.j2"
+    column_multiple = group_columns = _GROUP
+    bundle_pieces = 1
+    bytes_per_weight = 1 / 2 + 1 / _GROUP
+
+    def dequantise(self, codes: NDArray[np.uint8], scales: NDArray[Any]) -> NDArray[np.float32]:
+        return np.asarray(E2M1_VALUES[codes] * scales.view(ml_dtypes.float8_e8m0fnu).astype(np.float32))
 
     def bundle_groups(self, piece_columns: int) -> int:
         return piece_columns // _GROUP

@@ -13,8 +13,8 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
-from kogen.encodings.mxfp4 import E2M1_PLACES, E2M1_VALUES
-from kogen.ir.encoding import QuantisedMatrix, RandomFill, ScaledEncoding
+from kogen.encodings.mxfp4 import E2M1_VALUES, E2m1
+from kogen.ir.encoding import QuantisedMatrix, RandomFill
 from kogen.ir.geometry import QUAD, ceil_div
 from kogen.target.schema import Costs
 
@@ -41,31 +41,18 @@ def two_scales(blocks: NDArray[np.uint8], tensors: NDArray[Any]) -> NDArray[Any]
     return both
 
 
-class Nvfp4(ScaledEncoding):
+class Nvfp4(E2m1):
     """A row of a bundle has its block scales and then its tensor's. A word has one of each of a piece's fragments."""
 
     name = "nvfp4"
     device_type = "Nvfp4"
     template = "encodings/nvfp4.j2"
-    bits = 4
     column_multiple = group_columns = GROUP
-    bit_places = E2M1_PLACES
     bundle_pieces = 4
-    scale_type = np.dtype(np.uint8)
     bytes_per_weight = 1 / 2 + 1 / GROUP
-    quantiser = None
-
-    def scale_columns(self, columns: int) -> int:
-        return GROUP
-
-    def for_block(self, block: tuple[int, int] | None) -> ScaledEncoding:
-        return self
 
     def dequantise(self, codes: NDArray[np.uint8], scales: NDArray[Any]) -> NDArray[np.float32]:
         return np.asarray(E2M1_VALUES[codes] * _BLOCK_SCALES[scales["block"]] * scales["tensor"])
-
-    def zero_bytes(self, scales: NDArray[Any]) -> NDArray[np.uint8]:
-        return np.zeros(scales.shape, np.uint8)
 
     def bundle_groups(self, piece_columns: int) -> int:
         return self.bundle_pieces * piece_columns // GROUP + _TENSOR_BYTES

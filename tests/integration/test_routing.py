@@ -186,12 +186,19 @@ def test_a_mutant_of_the_sizes_is_rejected(sound, find, changes, message):
         check(changed(sound, item, **changes))
 
 
+def test_layers_with_experts_share_one_loop_whatever_their_windows_and_a_block_has_one_group():
+    schedule = plan(open_model("gpt-oss-20b", None, weights=False).graph, load_target("h200"), "bf16", Knobs())
+    assert [routine.name for routine in schedule.routines] == ["prologue", "layer", "epilogue"]
+    assert named_tasks(schedule).attention.windows == (128, None) * 12
+    assert named_tasks(schedule).gate_up.group_tiles == 11
+
+
 def test_quantised_weights_are_held_by_the_place():
-    """4 tiles of 4 stages lie in 8 places."""
-    graph = open_model("llama-3.1-8b", None, weights=False, quantised="fp8").graph
-    schedule = plan(graph, load_target("h200"), "bf16", Knobs(held_stages=12))
+    """4 tiles of 4 stages lie in 8 places. Weights with scales hold only the 4 that meet the operand's first span."""
+    graphs = (open_model("llama-3.1-8b", None, weights=False, quantised=name).graph for name in ("fp8", "lossless"))
+    scaled, schedule = (plan(graph, load_target("h200"), "bf16", Knobs(held_stages=12)) for graph in graphs)
     task = named_tasks(schedule).o_proj
-    assert task.held_stages == 8
+    assert (named_tasks(scaled).o_proj.held_stages, task.held_stages) == (4, 8)
     with pytest.raises(kogen.ScheduleError, match="wait for ones that never come"):
         check(changed(schedule, task, held_stages=10))
     with pytest.raises(kogen.ScheduleError, match="part of a quantised tile"):

@@ -24,6 +24,7 @@ from kogen.target.isa import REGISTER_BYTES
 # Partial sums wait in shared memory for their epilogue. More tiles than this would only shorten the ring.
 _DOT_TILE_ROWS = 16
 _MIN_DOT_TILES = 4
+_EXPERT_DOT_TILES = 24  # Experts cannot be read ahead, so a few more pay if they spare the block a second group.
 _PROJECTION_REGISTERS = 104
 _MAX_HELD_STAGES = 6
 # Quantised weights meet a span of the operand that stays in registers. More held places cost more code than they gain.
@@ -67,7 +68,7 @@ def lower_projection(cuts: Sequence[Cut], scope: Scope) -> Projection:
     values = [scope.store(cut.node, label, counted) for cut, label in zip(cuts, labels, strict=True)]
 
     group = min(ceil_div(tiles * (cuts[0].node.choices or 1), grid.blocks), grid.consumers // (TILE_ROWS * grid.rows))
-    if matrices:
+    if matrices and not (cuts[0].node.choices and grid.rows == 1 and group * matrices <= _EXPERT_DOT_TILES):
         group = min(group, max(1, max(_DOT_TILE_ROWS // grid.rows, _MIN_DOT_TILES) // matrices))
     span = span_stages(sweeps[-1].chunk_stages, encoding) if matrices else 0
     if groups > 1 and sweeps[-1].stages > span:  # The stream's order would have to follow the groups' edges.
@@ -100,9 +101,9 @@ def _loads(formula: Formula, rows: int) -> int:
 
 def _room_for_stages(sweeps: Sequence[Sweep], encoding: Encoding | None, context: Context) -> int:
     """In the registers that the task's polls and vectors leave."""
-    if is_four_bit(encoding):  # Holding gains them nothing, and with several rows it spills.
-        return 0
     grid = context.grid
+    if is_four_bit(encoding) and (grid.rows > 1 or grid.registers == grid.launch_registers):
+        return 0  # A span of their operand leaves room only for one row, and only with the producers' registers.
     loads = sum(sweep.chunk_stages * _loads(sweep.formula, sweep.poll_rows) for sweep in sweeps)
     spare = grid.registers - _PROJECTION_REGISTERS - 2 * grid.rows - QUAD * loads
     hoisted = _QUANTISED_HOISTED_REGISTERS if grid.quantised else _HOISTED_REGISTERS

@@ -13,7 +13,8 @@ from dataclasses import replace
 from kogen.ir.graph import Graph, Node, Region
 from kogen.ir.scope import RegionClass
 
-_FEW_CLASSES = 2  # Up to here, each is worth settings that the compiler knows.
+# Up to here, each is worth settings that the compiler knows. Layers with experts have too much code for that.
+_FEW_CLASSES = 2
 
 
 def align_sends(graph: Graph) -> Graph:
@@ -30,7 +31,7 @@ def align_sends(graph: Graph) -> Graph:
 
 def classify(graph: Graph) -> list[RegionClass]:
     """The prologue, the classes of layer in order of first use, and the epilogue."""
-    if len(alike := _alike(graph, common_form=False)) > _FEW_CLASSES:
+    if len(alike := _alike(graph, common_form=False)) > (1 if graph.routes else _FEW_CLASSES):
         alike = _alike(graph, common_form=True)
     names = ["layer"] if len(alike) == 1 else [f"layer{number}" for number in range(len(alike))]
     groups = [("prologue", [0]), *zip(names, alike, strict=True), ("epilogue", [len(graph.layers) + 1])]

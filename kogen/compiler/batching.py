@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from numbers import Integral
 
 from kogen.errors import RequestError
-from kogen.ir.geometry import MAX_ROWS
+from kogen.ir.geometry import MAX_ROWS, SET_ROWS
 from kogen.ir.schedule import Batch, Drafter
 from kogen.models.source import Architecture, Model, ModelName, Source
 
-DEFAULT_DRAFT_TOKENS = {"lookup": MAX_ROWS - 1, "model": 3, "mtp": 1}  # Each of a model's drafts costs a pass of it.
+DEFAULT_DRAFT_TOKENS = {"lookup": SET_ROWS - 1, "model": 3, "mtp": 1}  # Each of a model's drafts costs a pass of it.
 SPECULATIONS: tuple[Drafter, ...] = ("lookup", "mtp")
 
 

@@ -19,6 +19,7 @@ TASK_KNOBS = {
     "held_stages": "projections, but not those of experts",
     "poll_delay_cycles": "projections and maps that begin by waiting for another task",
     "exchange": "projections and maps whose one output other blocks read, unless it is the residual or an expert's",
+    "operand": "projections, in a kernel with several rows",
     "attention_splits": "attention",
     "attention_slices": "attention, but not latent attention",
 }
@@ -57,6 +58,9 @@ class Knobs:
     prefetch_stages: int | None = _knob(0, 256)
     held_fragments: int | None = _knob(1, 64)
     exchange: Literal["tags", "counter"] = field(default="tags", metadata={"choices": ("tags", "counter")})
+    operand: Literal["auto", "polled", "relayed"] = field(
+        default="auto", metadata={"choices": ("auto", "polled", "relayed")}
+    )
     poll_delay_cycles: int | None = _knob(0, 100_000)
     prefetch_gap_cycles: int | None = _knob(1, 100_000)
     held_stages: int | None = _knob(0, 12)

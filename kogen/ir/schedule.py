@@ -221,6 +221,11 @@ class Schedule:
         return self.batch.slots if self.batch else 1
 
     @property
+    def drafts_of_each(self) -> int:
+        """The drafts that a step has rows for when every batch slot has a request."""
+        return min(self.batch.drafts, self.grid.rows // self.slots - 1) if self.batch else 0
+
+    @property
     def shares_pages(self) -> bool:
         """Whether a block reads KV pages that another wrote in the same launch, which takes two fences a step."""
         read_by_others = any(state.owner == "readers" for task in self.all_tasks for state in task.states)

@@ -55,6 +55,11 @@ class Context:
     # The tasks that later layers share, by the name that the model gave them and the regions in which they run.
     shared: dict[tuple[str, tuple[int, ...]], Task] = field(default_factory=dict)
 
+    @property
+    def relay_bytes(self) -> int:
+        """The shared memory that a projection with a relay may take from the ring."""
+        return self.block_shared_bytes // 4
+
 
 class Readers(NamedTuple):
     """The stored nodes that are read from their owner's copy, and those that are read from an exchange."""
@@ -128,6 +133,10 @@ class Scope:
     def private_exchange(self, name: str, words: int) -> Exchange:
         """For the blocks of one task. Its words keep all 32 bits."""
         return self.memory.exchange(self._exchange_name(name), words, "b32+tag32", broadcast=False)
+
+    def relay_exchange(self, name: str, words: int) -> Exchange:
+        """Through which some blocks of a task hand its operand to all."""
+        return self.memory.exchange(self._exchange_name(f"{name}_operand"), words, "b16+tag8", broadcast=True)
 
     def _exchange_name(self, name: str) -> str:
         return self.context.prefix + (name if self.kind.name == "layer" else f"{self.kind.name}_{name}")

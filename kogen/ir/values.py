@@ -13,7 +13,7 @@ from kogen.ir.state import History
 from kogen.ir.weights import Weight
 
 Parts = tuple[tuple[Weight, ...], ...]
-Payload = Literal["f24+tag8", "b32+tag32"]
+Payload = Literal["f24+tag8", "b32+tag32", "b16+tag8"]
 
 
 @dataclass(frozen=True)

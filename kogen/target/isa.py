@@ -63,6 +63,7 @@ class Templates:
     quantised: str
     dot4: str  # The product of signed bytes, for the head filter.
     weight_product: tuple[str, ...]  # The product that has the weights as its first operand.
+    set_product: str  # The same for a set of 8 tokens. It follows `weight_product`.
     converts_e4m3: bool = False  # Whether `quantised` declares `kConvertsE4m3` and `convert_e4m3`.
     sees_through_opaque: bool = False  # The assembler undoes `opaque`, so only a shuffle hides a thread's number.
     hoists_fault_records: bool = False  # Unless it is stopped, each wait's record keeps registers for a whole launch.
@@ -118,6 +119,7 @@ SM80 = Isa(
         quantised="ptx/codes.j2",
         dot4="ptx/dot4.j2",
         weight_product=("ptx/weight_product.j2",),
+        set_product="ptx/set_product.j2",
         converts_e4m3=True,
         sees_through_opaque=True,
     ),
@@ -129,6 +131,7 @@ SM80 = Isa(
         quantised="codes.j2",
         dot4="sim/dot4.j2",
         weight_product=("sim/ptx_mma.j2", "ptx/weight_product.j2"),
+        set_product="ptx/set_product.j2",
     ),
     binary=BinaryRules(
         matrix_opcode="HMMA",
@@ -158,6 +161,7 @@ GFX942 = Isa(
         quantised="gcn/codes.j2",
         dot4="gcn/dot4.j2",
         weight_product=("gcn/weight_product.j2",),
+        set_product="gcn/set_product.j2",
         hoists_fault_records=True,
     ),
     simulated=Templates(
@@ -168,6 +172,7 @@ GFX942 = Isa(
         quantised="codes.j2",
         dot4="sim/dot4.j2",
         weight_product=("gcn/weight_product.j2",),
+        set_product="gcn/set_product.j2",
     ),
     binary=BinaryRules(matrix_opcode="v_mfma", weight_load_opcode="buffer_load_dwordx4"),
 )

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import Field, dataclass
 from typing import Any
 
-from kogen.ir.geometry import ceil_div
+from kogen.ir.geometry import SET_ROWS, ceil_div
 from kogen.ir.knobs import KNOBS, KnobSettings
 from kogen.tune.workload import Workload
 
@@ -27,7 +27,10 @@ Space = Mapping[str, Axis]
 
 def derive_space(workload: Workload) -> Space:
     # What the head filter gains depends on the weights, and a sweep's are random.
-    axes = {knob.name: _axis(knob, workload) for knob in KNOBS if knob.name not in ("rows", "head_filter")}
+    fixed = {"rows", "head_filter"}
+    if not 1 < workload.default.grid.rows <= SET_ROWS:  # One row is never relayed, and more than a set always are.
+        fixed.add("operand")
+    axes = {knob.name: _axis(knob, workload) for knob in KNOBS if knob.name not in fixed}
     return {name: axis for name, axis in axes.items() if len(axis.values) > 1}
 
 

@@ -272,7 +272,7 @@ def test_check_does_not_pass_with_nothing_to_compare(project, text):
         ("target: h200", "target: h2000", ":4: builds.0.target: 'h2000' is not a file or a bundled target"),
         ("target: h200", "target: h200\n    target: h100", ":5: target: repeats the key on line 4"),
         ("target: h200", "target: h200\n    arch: absent.py", ":5: builds.0.arch: absent.py: no such architecture"),
-        ("target: h200", "target: h200\n    batch: 0", ":3: builds.0: batch must be an integer from 1 to 8"),
+        ("target: h200", "target: h200\n    batch: 0", ":3: builds.0: batch must be an integer from 1 to 16"),
         ("target: h200", "target: h200\n    batch: yes", ":5: builds.0.batch: input should be a valid integer"),
         ("target: h200", "target: h200\n    batch: 2\n    prefill: yes", ":3: builds.0: prefill has kernels of its"),
         ("knobs:", "knob:", ":7: builds.1.knob: unknown key; did you mean knobs?"),

@@ -118,7 +118,7 @@ def test_targets_lists_the_descriptors():
         (["build", "--set", "rows"], "KNOB=VALUE"),
         (["build", "--arch", "absent.py"], "no such architecture file"),
         (["build", "--arch", EXAMPLES / "gpt2.py"], "n_embd"),
-        (["build", "--batch", "9"], "from 1 to 8"),
+        (["build", "--batch", "17"], "from 1 to 16"),
         (["build", "--batch", "2", "--prefill"], "build it apart"),
         (["run", "llama-3.2-1b", "hi", "--draft-tokens", "2"], "nothing makes drafts"),
         (["verify", "llama-3.2-1b", "--prefill", "--tokens", "1"], "--tokens 2 or more"),

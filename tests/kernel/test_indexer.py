@@ -31,7 +31,7 @@ def lists(engine, ids):
     return trace(engine._model.graph, engine._runner, ids).taken[0].numbers
 
 
-@on_machines(["knobs"], [({"rows": 8, "blocks": 4},), ({"rows": 7, "blocks": 2},)])
+@on_machines(["knobs"], [({"rows": 8, "blocks": 4},), ({"rows": 7, "blocks": 2},), ({"rows": 16, "blocks": 4},)])
 def test_scorers_together_choose_the_best(tmp_path, machine, knobs):
     with load(tmp_path, machine, knobs) as engine:
         verdict = verify(engine._model, engine._runner, 540)

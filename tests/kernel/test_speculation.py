@@ -266,13 +266,13 @@ def test_a_draft_model_must_share_the_tokenizer_and_fit_the_context(tiny, tmp_pa
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"batch": 0}, "batch must be an integer from 1 to 8, not 0"),
-        ({"batch": 9}, "from 1 to 8, not 9"),
+        ({"batch": 0}, "batch must be an integer from 1 to 16, not 0"),
+        ({"batch": 17}, "from 1 to 16, not 17"),
         ({"batch": True}, "not True"),
         ({"speculate": "medusa"}, "speculate must be lookup"),
         ({"speculate": "mtp"}, "no MTP layer"),
         ({"speculate": "lookup", "draft": "qwen3-0.6b"}, "not both"),
-        ({"speculate": "lookup", "draft_tokens": 8}, "from 1 to 7"),
+        ({"speculate": "lookup", "draft_tokens": 16}, "from 1 to 15"),
         ({"draft_tokens": 2}, "nothing makes drafts"),
         ({"draft": "no-such-model"}, "not a file"),
     ],

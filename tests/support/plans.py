@@ -19,7 +19,7 @@ def machines(draw, most_blocks):
     stream = draw(st.sampled_from(target["streams"]))
     roomy = target["compute"]["shared_bytes_per_block"] > 200_000
     optional = {
-        "rows": st.integers(1, 8),
+        "rows": st.integers(1, 16),
         "blocks": st.integers(1, target["compute"]["sms"]),
         "warps": st.sampled_from([4] if target["chiplets"] else [4, 8]),
         "ring_stages": st.integers(2 if stream == "bulk" else 1, 6 if roomy else 2),

@@ -110,7 +110,7 @@ MUTANTS |= {
 }
 
 GRAPHS = [open_model(name, None, weights=False).graph for name in ("llama-3.2-1b", "qwen3-0.6b")]
-BATCHED = plan(GRAPHS[0], load_target("h200"), "bf16", Knobs(), Batch(2, "model", 3), GRAPHS[1])
+BATCHED = plan(GRAPHS[0], load_target("h200"), "bf16", Knobs(operand="polled"), Batch(2, "model", 3), GRAPHS[1])
 BATCHED_TASKS, DRAFT_TASKS = (model.routines[1].tasks for model in BATCHED.models)
 
 
@@ -139,6 +139,18 @@ MUTANTS |= {
         lambda: changed(BATCHED, BATCHED_TASKS[OUT].sweeps[0], poll_rows=9),
         "polls rows that nothing",
     ),
+}
+
+RELAYED = plan(GRAPHS[0], load_target("h200"), "bf16", Knobs(rows=16))
+RELAYED_TASKS = RELAYED.routines[1].tasks
+MUTANTS |= {
+    "polls of too many rows": (lambda: changed(SOUND, SOUND.grid, rows=9), "products have too few rows"),
+    "a relay too short": (lambda: changed(RELAYED, RELAYED_TASKS[DOWN].relay, words=64), "next buffer of its relay"),
+    "a relay reused": (lambda: changed(RELAYED, RELAYED_TASKS[OUT], relay=RELAYED_TASKS[QKV].relay), "2 writers"),
+    "a norm in pieces": (lambda: changed(RELAYED, RELAYED_TASKS[QKV], pieces=2), "reduction is split"),
+    "a relay that holds": (lambda: changed(RELAYED, RELAYED_TASKS[OUT], held_stages=1), "holds no stages"),
+    "a chunk beyond the ring": (lambda: changed(RELAYED, RELAYED_TASKS[DOWN], loaded_stages=20), "more places at once"),
+    "sums beyond the workspace": (lambda: changed(RELAYED, RELAYED_TASKS[GATE_UP], group_tiles=9), "sums overlap"),
 }
 
 

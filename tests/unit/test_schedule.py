@@ -64,7 +64,7 @@ def test_one_byte_too_much_shared_memory(edited):
 
 
 @pytest.mark.parametrize(
-    "knobs", [{"rows": 9}, {"warps": 6}, {"blocks": True}, {"attention_splits": 17}, {"copies_in_flight": 40}], ids=str
+    "knobs", [{"rows": 17}, {"warps": 6}, {"blocks": True}, {"attention_splits": 17}, {"copies_in_flight": 40}], ids=str
 )
 def test_a_bad_knob_is_named(knobs):
     with pytest.raises(kogen.ScheduleError, match=next(iter(knobs))):

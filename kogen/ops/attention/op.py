@@ -11,12 +11,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kogen.errors import ScheduleError
-from kogen.ir.geometry import ELEMENT_BYTES, TILE_ROWS, ceil_div, round_up
+from kogen.ir.geometry import ELEMENT_BYTES, SET_ROWS, TILE_ROWS, ceil_div, round_up
 from kogen.ir.graph import Node
 from kogen.ir.meaning import Interpreter
 from kogen.ir.op import Array, Bound, Op
 from kogen.ir.schedule import Grid, Placement
-from kogen.ir.scope import Cut, Scope
+from kogen.ir.scope import Context, Cut, Scope
 from kogen.ir.task import Task
 from kogen.ops.attention.task import AttentionTask, attention_bytes
 from kogen.ops.core.tensor import Parameter, Tensor, headed, make, positive, refuse
@@ -143,7 +143,7 @@ class Attention(Attending):
             page_bytes=page_bytes,
             units_per_l2=units_per_l2,
             slices=_slice_values(head_dim, splits, window, grid, knobs.attention_slices),
-            run_tokens=_run_tokens(head_dim, unit_heads, grid, context.operand_stages),
+            run_tokens=_run_tokens(head_dim, unit_heads, grid, context),
             windows=windows if len(set(windows)) > 1 else (),
             sinks=scope.pack("sinks", [sinks]) if sinks else None,
             most_unit_heads=most_heads,
@@ -186,7 +186,8 @@ def _slice_values(head_dim: int, splits: int, window: int | None, grid: Grid, wa
     return 1 if window or grid.rows > 1 else max(n for n in counts if n == 1 or head_dim % (n * TILE_ROWS) == 0)
 
 
-def _run_tokens(head_dim: int, unit_heads: int, grid: Grid, operand_stages: int) -> int:
-    """A matrix instruction has rows for the query heads of several tokens. They get the room that an operand may."""
-    counts, room = range(1, min(grid.rows, TILE_ROWS // unit_heads) + 1), operand_stages * grid.operand_stage_bytes
+def _run_tokens(head_dim: int, unit_heads: int, grid: Grid, context: Context) -> int:
+    """A matrix instruction has rows for the query heads of several tokens. They get the room that a projection may."""
+    counts = range(1, min(grid.rows, TILE_ROWS // unit_heads) + 1)
+    room = context.operand_stages * grid.operand_stage_bytes if grid.rows <= SET_ROWS else context.relay_bytes
     return max(n for n in counts if n == 1 or attention_bytes(head_dim, unit_heads, n, grid) <= room)

@@ -10,7 +10,7 @@ from math import ceil
 
 from kogen.ir.clock import Clock
 from kogen.ir.formula import Formula
-from kogen.ir.geometry import ELEMENT_BYTES, LANE_BYTES, MAX_ROWS, QUAD, TILE_ROWS, ceil_div, round_up, share_of
+from kogen.ir.geometry import ELEMENT_BYTES, LANE_BYTES, QUAD, SET_ROWS, TILE_ROWS, ceil_div, round_up, share_of
 from kogen.ir.library import Library
 from kogen.ir.prefill import PrefillPhase
 from kogen.ir.prefill_scope import PrefillScope
@@ -45,7 +45,7 @@ class KvPages(State):
 def attention_bytes(head_dim: int, unit_heads: int, tokens: int, grid: Grid) -> int:
     """In shared memory: each token's queries, the step's keys and values, and each warp's sums."""
     padded = round_up(head_dim, grid.lanes)
-    values = padded * (1 if grid.rows == 1 else MAX_ROWS)
+    values = padded * (1 if grid.rows == 1 else round_up(grid.rows, SET_ROWS))
     heads = ((tokens * unit_heads + grid.rows) * (padded + grid.lanes) + values) * ELEMENT_BYTES
     return heads + tokens * grid.warps * unit_heads * (padded + TILE_ROWS + 2) * 4
 
@@ -148,7 +148,10 @@ class AttentionTask(Task):
 
     def most_marks(self, grid: Grid) -> int:
         waits = sum(len(formula.find(Received)) for formula in self.formulas)
-        return self.units_per_l2 * (MARKS_FOR_A_HEAD + 3 * (waits + 1))
+        if grid.rows == 1:
+            return self.units_per_l2 * (MARKS_FOR_A_HEAD + 3 * (waits + 1))
+        jobs = 1 if self.splits > 1 else self.units_per_l2  # Only blocks that are to spare get splits.
+        return jobs * grid.rows * (MARKS_FOR_A_HEAD + ceil_div(TILE_ROWS + grid.rows, grid.warps))
 
     def head_layout(self, schedule: Schedule, position: int) -> HeadLayout:
         heads: dict[int, set[int]] = defaultdict(set)

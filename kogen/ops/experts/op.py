@@ -95,6 +95,11 @@ class Route(Op):
                     f"{source.where}: scores and weights of {count} experts come from vectors of that width, which "
                     "projections or weights give"
                 )
+        if (picks := scope.grid.rows * node.width // 2) > scope.grid.consumers:
+            raise ScheduleError(
+                f"{scope.grid.rows} rows choose {picks} experts, and each needs one of a block's "
+                f"{scope.grid.consumers} consumer threads; raise warps, or use fewer rows"
+            )
         name, value = scope.task_names.new("route"), scope.store(node, "route")
         scope.router = RouteTask(name, experts=count, chosen=node.width // 2, value=value, formula=formula)
         return scope.router

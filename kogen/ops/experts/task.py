@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from kogen.ir.clock import Clock
 from kogen.ir.formula import Formula, Site
+from kogen.ir.geometry import ceil_div
 from kogen.ir.library import Library
 from kogen.ir.prefill import PrefillPhase
 from kogen.ir.prefill_scope import PrefillScope
@@ -73,7 +74,7 @@ class RouteTask(Router):
         clock.routed_at = 0.0 if self.early_choice else clock.now
 
     def most_marks(self, grid: Grid) -> int:
-        return 3
+        return 2 + ceil_div(grid.rows, grid.warps)
 
     def head_layout(self, schedule: Schedule, position: int) -> None:
         return None

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from kogen.errors import ModelError
-from kogen.ir.geometry import MAX_ROWS
+from kogen.ir.geometry import SET_ROWS
 from kogen.ir.graph import Node
 from kogen.ir.meaning import Interpreter
 from kogen.ir.op import INDEXER, Array, Choice, Onset, Surroundings
@@ -101,6 +101,6 @@ class Indexer(OnHeads):
             scorers=scorers,
             tallies=scope.private_exchange("tallies", scope.grid.rows * TALLY_ROUNDS * scorers * TALLY_BINS * 2),
             keys=cache_rows(query.width, scope, self.every),
-            scores=scope.memory.history(1, "readers", 4 * MAX_ROWS, self.every),
+            scores=scope.memory.history(1, "readers", 4 * SET_ROWS, self.every),
         )
         return provide(task, self.shared_as, scope)

@@ -9,7 +9,7 @@ from typing import NoReturn
 from kogen.errors import ScheduleError
 from kogen.ir.clock import Clock
 from kogen.ir.formula import Formula
-from kogen.ir.geometry import ELEMENT_BYTES, LANE_BYTES, TILE_ROWS, ceil_div, round_up
+from kogen.ir.geometry import ELEMENT_BYTES, LANE_BYTES, SET_ROWS, TILE_ROWS, ceil_div, round_up
 from kogen.ir.library import Library
 from kogen.ir.prefill_scope import PrefillScope
 from kogen.ir.schedule import Grid, Routine, Schedule
@@ -118,7 +118,7 @@ class IndexerTask(Task):
     def faults(self, routine: Routine, schedule: Schedule) -> Iterable[str]:
         grid = schedule.grid
         yield from cache_row_faults(self.keys, self.head_dim, routine, grid)
-        yield from self.scores.faults(_WORD_BYTES * grid.rows, 1, grid.lanes)
+        yield from self.scores.faults(_WORD_BYTES * min(grid.rows, SET_ROWS), 1, grid.lanes)
         if not 1 <= self.scorers <= grid.blocks:
             yield f"it waits for {self.scorers} scorers, but there are {grid.blocks} blocks"
         if self.tallies.words < 2 * grid.rows * TALLY_ROUNDS * self.scorers * TALLY_BINS:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from math import ceil
 from typing import TYPE_CHECKING
 
-from kogen.ir.geometry import ELEMENT_BYTES, TILE_ROWS
+from kogen.ir.geometry import ELEMENT_BYTES, SET_ROWS, TILE_ROWS
 from kogen.ir.schedule import Grid, Routine, Schedule, SharedMemory
 from kogen.ops.projection.terms import Reduction
 
@@ -19,7 +19,6 @@ def faults(task: Projection, routine: Routine, schedule: Schedule) -> Iterator[s
         yield "it has a delay of its own, but no first poll to delay"
     yield from _reduction_faults(task)
     yield from _weight_faults(task, routine, schedule.grid)
-    yield from _size_faults(task, schedule.grid, schedule.shared)
 
 
 def _reduction_faults(task: Projection) -> Iterator[str]:
@@ -46,7 +45,10 @@ def _weight_faults(task: Projection, routine: Routine, grid: Grid) -> Iterator[s
         yield "its quantised stages overlap the next place of the ring"
 
 
-def _size_faults(task: Projection, grid: Grid, shared: SharedMemory) -> Iterator[str]:
+def size_faults(task: Projection, grid: Grid, shared: SharedMemory) -> Iterator[str]:
+    """Of a task whose blocks each make the whole operand."""
+    if task.matrices and grid.rows > SET_ROWS:
+        yield "its products have too few rows, so some are never written"
     grouped = task.input_groups > 1
     if grouped and (
         task.tiles % task.operand.groups or (task.operand.stages > task.span_stages and task.group_tiles > 1)

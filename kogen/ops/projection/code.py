@@ -24,7 +24,7 @@ def view(task: Projection, name: str, grid: Grid) -> View:
     # The reductions of the operand's sweep are joined behind the same barrier as the products.
     deferred = task.operand.reductions if task.matrices else ()
     own_sweeps = task.sweeps[:-1] if task.mixes else task.sweeps
-    sweeps = [_sweep_view(task, sweep, number, rows, loaded) for number, sweep in enumerate(own_sweeps)]
+    sweeps = [sweep_view(task, sweep, number, rows, loaded) for number, sweep in enumerate(own_sweeps)]
     terms = terms_of(output.formula for output in task.outputs)
     loading = [term for term in terms if term.loads_ahead and task.matrices]
     ahead = {term: f"ahead{number}" for number, term in enumerate(loading)}
@@ -48,7 +48,7 @@ def view(task: Projection, name: str, grid: Grid) -> View:
         "multiplies_held_first": task.held_stages > 0 and not sweeps[-1]["in_loop"],
         "kept_inputs": list(dict.fromkeys(term.value for term in find_terms(task.formulas, Kept))),
         "ahead": ahead,
-        "outputs": [_output_view(output, deferred, ahead) for output in task.outputs],
+        "outputs": [output_view(output, deferred, ahead) for output in task.outputs],
     }
 
 
@@ -59,7 +59,9 @@ def _mixture_view(task: Projection) -> View:
     return {"sizes": sizes, "encoding": task.encoding, "together": sweep.together, "hidden": hidden.value}
 
 
-def _sweep_view(task: Projection, sweep: Sweep, number: int, rows: int, loaded: set[Term]) -> View:
+def sweep_view(
+    task: Projection, sweep: Sweep, number: int, rows: int, loaded: set[Term], relayed: bool = False
+) -> View:
     """`loaded` has what earlier sweeps left in registers, where they could hold all of it."""
     name, chunked, in_turns = f"sweep{number}", sweep.chunks > 1, sweep.poll_rows < rows
 
@@ -86,11 +88,11 @@ def _sweep_view(task: Projection, sweep: Sweep, number: int, rows: int, loaded: 
         "pauses": task.pauses and number == 0,
         "own_delay": task.poll_delay_cycles,
         "received": received,
-        "formula": print_formula(sweep.formula, Site.SWEEP, sweep=name),
+        "formula": print_formula(sweep.formula, Site.SWEEP, sweep=name, relayed=relayed),
     }
 
 
-def _output_view(output: Output, deferred: Sequence[Reduction], ahead: Mapping[Term, str]) -> View:
+def output_view(output: Output, deferred: Sequence[Reduction], ahead: Mapping[Term, str]) -> View:
     """`ahead` names what is loaded before the products."""
     places = {reduction: place for place, reduction in enumerate(deferred)}
     formula = print_formula(output.formula, Site.OUTPUT, width=output.value.width, deferred=places, ahead=ahead)

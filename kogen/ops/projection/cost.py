@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from kogen.ir.clock import Clock
 from kogen.ir.formula import find_terms, terms_of
@@ -14,10 +14,17 @@ if TYPE_CHECKING:
     from kogen.ops.projection.task import Projection
 
 
-def advance(task: Projection, clock: Clock, copies: int = 0) -> None:
-    """`copies` are in flight, if the task has its own number of them."""
-    copies = copies or clock.schedule.stream.copies_in_flight
+class Pace(NamedTuple):
+    """A block takes `stages` from the ring, each in `cycles`, and memory can bring one every `interval`."""
+
+    stages: int
+    interval: float
+    cycles: float
+
+
+def open_stream(task: Projection, clock: Clock, copies: int = 0) -> Pace:
     costs, tiles = clock.costs, ceil_div(task.shared_tiles(clock.rows), clock.grid.blocks)
+    copies = copies or clock.schedule.stream.copies_in_flight
     stages, interval, stage_cycles = 0, 0.0, costs.stage_cycles
     if stream := task.stream:
         places = _ring_places(task, clock.grid)
@@ -28,7 +35,13 @@ def advance(task: Projection, clock: Clock, copies: int = 0) -> None:
             stage_cycles += task.encoding.decode_cycles(costs) * task.operand.stages / places
     if task.route:
         clock.served = max(clock.served, clock.routed_at + clock.round_trip - interval)
+    return Pace(stages, interval, stage_cycles)
 
+
+def advance(task: Projection, clock: Clock, copies: int = 0) -> None:
+    """`copies` are in flight, if the task has its own number of them."""
+    costs, tiles = clock.costs, ceil_div(task.shared_tiles(clock.rows), clock.grid.blocks)
+    stages, interval, stage_cycles = open_stream(task, clock, copies)
     polls = sum(sweep.stages * len(sweep.formula.find(Received)) for sweep in task.sweeps)
     polls *= task.route.chosen if task.route and task.mixes else 1
     counted = any(value.exchange and value.exchange.arrivals for value in task.reads.whole)
@@ -40,17 +53,17 @@ def advance(task: Projection, clock: Clock, copies: int = 0) -> None:
         clock.until("waiting", max(arrival, max(clock.now, first_poll) + clock.target.latency.store_to_load_ns))
     clock.work("streaming", task.held_stages * costs.product_cycles)
     clock.take_stages(stages - task.held_stages, interval, stage_cycles)
-    _finish(task, clock, passes=ceil_div(tiles, task.group_tiles) + max(0, len(task.sweeps) - 1))
+    finish(task, clock, passes=ceil_div(tiles, task.group_tiles) + max(0, len(task.sweeps) - 1))
 
 
 def _ring_places(task: Projection, grid: Grid) -> int:
     """That one tile of one matrix takes."""
-    sweep = task.operand
-    chunks = (min(sweep.chunk_stages, sweep.stages - first) for first in range(0, sweep.stages, sweep.chunk_stages))
+    whole, span = task.operand.stages, task.span_stages
+    chunks = (min(span, whole - first) for first in range(0, whole, span))
     return sum(ceil_div(stages, grid.packing(task.encoding)) for stages in chunks)
 
 
-def _finish(task: Projection, clock: Clock, passes: int) -> None:
+def finish(task: Projection, clock: Clock, passes: int) -> None:
     terms = terms_of(task.formulas)
     if gathers := [term for term in terms if isinstance(term, GatherTerm)]:
         clock.until("waiting", clock.arrival(1))

@@ -16,6 +16,7 @@ from kogen.ir.scope import Context, Cut, Scope
 from kogen.ir.task import Output, Task
 from kogen.ir.terms import Received, VectorLoad
 from kogen.ops.projection.filtered_head import with_filter
+from kogen.ops.projection.relay_lowering import is_relayed, with_relay
 from kogen.ops.projection.sweep import Sweep
 from kogen.ops.projection.task import Projection
 from kogen.ops.projection.terms import Dot, Reduction
@@ -45,6 +46,8 @@ class Fused(Op):
 
     def lower(self, cuts: Sequence[Cut], scope: Scope) -> Task:
         task = lower_projection(cuts, scope)
+        if is_relayed(task, scope):
+            return with_relay(task, scope)
         filtered = scope.context.knobs.head_filter == "int8" and task.values[0].role == "logits"
         return with_filter(task, scope) if filtered else task
 

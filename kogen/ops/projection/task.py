@@ -146,6 +146,8 @@ class Projection(Task):
         knobs: dict[str, int | str | None] = {}
         if self.weights and not self.route:
             knobs["held_stages"] = self.held_stages
+        if self.weights:
+            knobs["operand"] = "polled"
         if self.pauses:
             knobs["poll_delay_cycles"] = self.poll_delay_cycles
         value, *others = self.values
@@ -157,7 +159,7 @@ class Projection(Task):
         return 1
 
     def faults(self, routine: Routine, schedule: Schedule) -> Iterable[str]:
-        return checks.faults(self, routine, schedule)
+        return [*checks.faults(self, routine, schedule), *checks.size_faults(self, schedule.grid, schedule.shared)]
 
     def describe(self, schedule: Schedule) -> Description:
         grid, tiles = schedule.grid, self.shared_tiles()

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from kogen.errors import ScheduleError
-from kogen.ir.geometry import QUAD, TILE_ROWS, ceil_div, round_up
+from kogen.ir.geometry import QUAD, SET_ROWS, TILE_ROWS, ceil_div, round_up
 from kogen.ir.knobs import Knobs
 from kogen.ir.schedule import Batch, Grid, SharedMemory
 from kogen.ir.scope import kept_floats
@@ -96,13 +96,15 @@ def size_buffers(tasks: Sequence[Task], grid: Grid, batch: Batch | None) -> Shar
     needs = [task.shared_memory(grid) for task in tasks]
     shortlist = 2 * _FLOAT * grid.consumers
     workspace = round_up(max(shortlist, *(need.workspace_bytes for need in needs)), 128)
-    dot_tiles = max(need.dot_tiles for need in needs)
+    dot_tiles = max(1, *(need.dot_tiles for need in needs))
     reductions = max(1, *(need.reductions for need in needs))
     values = [value for task in tasks for value in task.values]
     kept = round_up(max(v.kept + kept_floats(v.width, grid) for v in values if v.kept is not None), QUAD)
     scratch = round_up(grid.warps * _FLOAT * (grid.rows * (dot_tiles * TILE_ROWS + reductions) + QUAD), 16)
     total = workspace + 2 * scratch + kept * _FLOAT + _CONTROL_BYTES
-    total += batch.slots * _BATCH_SLOT_BYTES + grid.rows * _ROW_BYTES if batch else 0
+    if batch:
+        slot = _BATCH_SLOT_BYTES + round_up(_FLOAT * max(0, grid.rows - SET_ROWS), 8)  # It has room for drafts.
+        total += batch.slots * slot + grid.rows * _ROW_BYTES
     if picks := grid.rows * max((task.router.chosen for task in tasks if task.router), default=0):
         total += round_up(picks * (3 * _FLOAT + grid.rows + 1) + _ROUTING_BYTES, 16)
     return SharedMemory(workspace, dot_tiles, reductions, kept, total)

@@ -12,6 +12,7 @@ from kogen.cli.measuring import fit_context, require_gpu
 from kogen.cli.sampling import note_if_greedy, sampling
 from kogen.compiler.spec import BuildSpec
 from kogen.engine.load_options import LoadOptions
+from kogen.errors import RequestError
 from kogen.io.outputs import check_files
 from kogen.io.terminal import printable
 from kogen.profile import measurement, report
@@ -29,6 +30,7 @@ _PARENT = Path("profiles")
 @options.output("The folder to write. [profiles/MODEL-TARGET]")
 @options.force
 @options.as_json
+@options.batching
 @options.loading
 def profile(
     spec: BuildSpec,
@@ -40,10 +42,19 @@ def profile(
     load: LoadOptions,
     sampling: dict[str, Any],
 ) -> None:
-    """Show where a token's time goes on the GPU, and write a Perfetto trace and an HTML timeline."""
+    """Show where a token's time goes on the GPU, and write a Perfetto trace and an HTML timeline.
+
+    With --batch or --speculate lookup, it shows a step with all of those rows.
+    """
+    batching = spec.batching
+    if batching.draft is not None or batching.mtp or batching.prefill:
+        raise RequestError(
+            "profile has no marks for a draft model, an MTP layer or prefill; time it with `kogen bench`, or "
+            "give --speculate lookup for a step with drafts"
+        )
     require_gpu(load, "profile")
     note_if_greedy(sampling)
-    load = fit_context(load, measurement.context_needed(position, tokens))
+    load = fit_context(load, measurement.context_needed(position, tokens, batching.plan.drafts if batching.plan else 0))
     folder = output or _PARENT / spec.folder_name
     check_files(folder, {TRACE: None, PAGE: None}, force)
     found = measurement.measure(spec, load, position, tokens, sampling)

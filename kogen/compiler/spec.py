@@ -67,8 +67,8 @@ class BuildSpec:
             raise RequestError("prefill reads its peers' memory, which an emulated link lacks; leave out --prefill")
         if self.profile and self.edited and self.edited.kind != "single":
             raise RequestError(
-                f"{self.edited.path} is a {self.edited.kind} kernel, and only the kernel for one request has a "
-                "profile; time it with `kogen bench`"
+                f"{self.edited.path} is a {self.edited.kind} kernel, and a build folder has a profile only if its "
+                "kernel is for one request; time it with `kogen bench`"
             )
 
     def edit_of(self, kind: KernelKind) -> EditedSource | None:

@@ -34,8 +34,8 @@ class Profile:
     weights: str | None = None
 
 
-def context_needed(position: int, tokens: int) -> int:
-    return max(position + PLAIN_TOKENS, max(position, 1) + tokens) + 1
+def context_needed(position: int, tokens: int, drafts: int = 0) -> int:
+    return max(position + PLAIN_TOKENS + 1, max(position, 1) + (tokens + 1) * (1 + drafts))
 
 
 def measure(spec: BuildSpec, load: LoadOptions, position: int, tokens: int, how: dict[str, Any]) -> Profile:
@@ -47,8 +47,9 @@ def measure(spec: BuildSpec, load: LoadOptions, position: int, tokens: int, how:
             timeline = record(runner, position, tokens, sampling)
         _, runner, _ = open_runner(spec, load)
         with closing(runner):
-            seconds = time_replies(runner, position, PLAIN_TOKENS, _PLAIN_REPEATS, sampling).step_s
-    if str(runner.resident.schedule) != str(timeline.schedule):
+            several = (spec.batching.batch, bool(spec.batching.speculate))
+            seconds = time_replies(runner, position, PLAIN_TOKENS, _PLAIN_REPEATS, sampling, *several).step_s
+    if str((runner.launches.kernels.batch or runner.resident).schedule) != str(timeline.schedule):
         _log.warning("the kernels with and without marks have different knobs; pass --no-tuned to compare like ones")
     positions = range(position, position + PLAIN_TOKENS)
     return Profile(

@@ -47,27 +47,38 @@ def _most_marks(schedule: Schedule) -> int:
 def record(runner: Runner, position: int, tokens: int, sampling: Sampling) -> Timeline:
     """Decode `tokens` positions from `position`, after one more that starts the weight stream and is left out.
 
-    The runner's kernel must have been rendered with `profile`.
+    The runner's kernels must have been rendered with `profile`. If it has a batch kernel, that runs `tokens` steps
+    with a request in each batch slot, and checks as many drafts as it has rows for.
     """
-    resident = runner.resident
-    schedule, device, first = resident.schedule, resident.device, max(0, position - 1)
-    prompt = np.random.default_rng(0).integers(schedule.vocabulary, size=first + 1).tolist()
-    limit = len(prompt) + tokens + 1
+    batch, first = runner.launches.kernels.batch, max(0, position - 1)
+    schedule, device = (batch or runner.resident).schedule, runner.resident.device
+    drafts = schedule.drafts_of_each
+    limit = first + 1 + (tokens + 1) * (1 + drafts)
+    draws = (np.random.default_rng(slot) for slot in range(schedule.slots))
+    prompts = [draw.integers(schedule.vocabulary, size=first + 1).tolist() for draw in draws]
     marks = np.empty(((tokens + 1) * _most_marks(schedule) + 1, schedule.grid.blocks, 2), np.uint32)
-    run_together(runner, [Job(list(prompt), limit, sampling, end_tokens=())])  # Fills the KV cache and warms the card.
+    # This fills the KV cache and warms the card.
+    run_together(runner, [Job(list(prompt), limit, sampling, end_tokens=()) for prompt in prompts])
+    orders = [Order(prompt, first, limit, sampling, slot=slot) for slot, prompt in enumerate(prompts)]
     with runner.alone():
         address = device.allocate(marks.nbytes)
         try:
             device.zero(address, marks.nbytes)
-            resident.start(Order(prompt, first, limit, sampling), marks=(address, len(marks)))
-            resident.outcome()
+            if batch:
+                batch.start(orders, drafts, break_even=0.0, marks=(address, len(marks)))
+                batch.outcomes()
+            else:
+                runner.resident.start(orders[0], marks=(address, len(marks)))
+                runner.resident.outcome()
             device.download(address, marks)
         finally:
             runner.memory.stop()
             device.free(address)
-    if ((marks[:, :, 1] >= abi.TIMER_MARK).sum(axis=0) != tokens + 2).any():
+    timers = marks[:, :, 1] >= abi.TIMER_MARK
+    if (timers.sum(axis=0) < tokens + 2).any():
         raise DeviceError("the kernel's marks are missing or cut short, which is a fault in kogen")
-    owns = (marks[marks[:, block, 1] > 0, block] for block in range(schedule.grid.blocks))
+    ends = [np.flatnonzero(own)[tokens + 1] for own in timers.T]  # Drafts that are rejected make for more steps.
+    owns = (marks[: end + 1, block] for block, end in enumerate(ends))
     spans = np.concatenate([_spans(block, own, marks[0, 0, 1], schedule) for block, own in enumerate(owns)])
     origin = spans["start"].min()
     spans["start"] -= origin

@@ -24,6 +24,12 @@ def title(profile: Profile) -> str:
     return printable(f"{describe(profile.model, profile.weights)} on {profile.timeline.card}")
 
 
+def _rows(timeline: Timeline) -> str | None:
+    requests, drafts = timeline.schedule.slots, timeline.schedule.drafts_of_each
+    step = f"each token here is a step of {requests * (1 + drafts)} rows"
+    return f"{step} (requests: {requests}, drafts of each: {drafts})" if timeline.schedule.batch else None
+
+
 def speeds(profile: Profile) -> list[str]:
     timeline, plain = profile.timeline, profile.plain_positions
     marked = breakdown(timeline).us_per_token
@@ -32,7 +38,7 @@ def speeds(profile: Profile) -> list[str]:
         f"({_positions(plain.start, len(plain))}, timed from the host)",
         f"with marks: {marked:,.1f} us a token, {marked / profile.plain_us - 1:+.1%} "
         f"({_positions(timeline.position, timeline.steps)}, timed in the kernel)",
-        *filter(None, [profile.parallel.caveat]),
+        *filter(None, [_rows(timeline), profile.parallel.caveat]),
         *(["the timeline is that of the first rank"] if timeline.schedule.ranks.present > 1 else []),
     ]
 

@@ -29,8 +29,11 @@ def read_word(word: int) -> Made:
 
 
 class ResidentBatch(Launcher):
-    def start(self, orders: Sequence[Order], drafts: int, break_even: float) -> None:
-        """A step checks up to `drafts` tokens a request, and pays for them if it accepts `break_even`."""
+    def start(self, orders: Sequence[Order], drafts: int, break_even: float, marks: tuple[int, int] = (0, 0)) -> None:
+        """A step checks up to `drafts` tokens a request, and pays for them if it accepts `break_even`.
+
+        `marks` are as for the kernel for one request.
+        """
         slots, rows, pitch = self.schedule.slots, self.schedule.grid.rows, token_pitch(self.memory.context)
         assert orders and all(len(order.tokens) < order.limit for order in orders)
         # No request comes to a token whose logits it needs in `reads` passes, even with all rows to itself.
@@ -76,6 +79,8 @@ class ResidentBatch(Launcher):
                 **self._logprob_fields(rank, orders, 0),
                 "mask_boards": boards.address(rank.device) if boards else 0,
                 "masked_slots": sum(1 << order.slot for order in orders if order.boards),
+                "marks": marks[0],
+                "mark_room": 0 if rank.number else marks[1],
                 "slot_bytes": self.memory.slot_bytes,
                 "token_pitch": pitch,
                 "draft_reads": draft_reads,

@@ -171,3 +171,22 @@ def test_bad_input_is_refused_before_any_work(tmp_path, monkeypatch):
     assert "is not a folder" in invoke("profile", "llama-3.2-1b", "-o", tmp_path / "file").stderr
     assert "top_p must be" in invoke("profile", "llama-3.2-1b", "--top-p", 2).stderr
     assert "needs a context of 257 tokens" in invoke("profile", "llama-3.2-1b", "--context", 200).stderr
+
+
+@pytest.mark.full_on_cpu
+@pytest.mark.parametrize(
+    ("case", "flags", "rows"),
+    [("qwen2-two-classes", ("--speculate", "lookup", "--draft-tokens", 15), 16), ("mixtral", ("--batch", 3), 3)],
+)
+def test_a_step_with_several_rows_has_a_profile(tiny, device, tmp_path, monkeypatch, case, flags, rows):
+    monkeypatch.setattr(profiling, "require_gpu", lambda *_: None)
+    monkeypatch.setattr(measurement, "PLAIN_TOKENS", 2)
+    given = ("--device", device, "--position", 3, "--tokens", 1, "-o", tmp_path)
+    text = invoke("profile", tiny(case) / "config.json", *given, *flags).stdout
+    assert f"a step of {rows} rows" in text and re.search(r"down_proj( +[\d.,]+){6}", text)
+    assert page_data(tmp_path)
+
+
+def test_a_draft_model_has_no_profile():
+    result = invoke("profile", "llama-3.1-8b", "--draft", "llama-3.2-1b")
+    assert result.exit_code and "give --speculate lookup" in result.stderr

@@ -54,7 +54,7 @@ costs:
   hold_cycles: 450                # [fitted] only taking it
   product_cycles: 70              # [fitted] only multiplying it
   fp8_cycles: 160                 # [assumed] the H200's: widening a stage's columns of FP8
-  mxfp4_cycles: 270               # [assumed] the H200's: the same, of MXFP4
+  mxfp4_cycles: 220               # [assumed] the H200's: the same, of MXFP4
   choice_cycles: 300              # [assumed] the H200's: choosing one of a token's experts
   feeder_cycles: 2400             # [fitted] a direct producer warp's work between two stages
   attention_cycles: 1550          # [fitted] making the heads, and joining the warps' sums

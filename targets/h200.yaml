@@ -53,7 +53,7 @@ costs:
   hold_cycles: 450                # [fitted] only taking it
   product_cycles: 70              # [fitted] only multiplying it
   fp8_cycles: 160                 # [fitted] widening a stage's columns of FP8
-  mxfp4_cycles: 270               # [fitted] the same, of MXFP4
+  mxfp4_cycles: 220               # [fitted] the same, of MXFP4
   choice_cycles: 300              # [fitted] choosing one of a token's experts
   feeder_cycles: 2400             # [fitted] a direct producer warp's work between two stages
   attention_cycles: 1550          # [fitted] making the heads, and joining the warps' sums

@@ -18,7 +18,7 @@ from kogen.target.schema import Costs
 LARGEST_CODE, MIDDLE_CODE = 15, 8
 WHOLE_ROW = -1  # As a group size.
 _ZERO_BITS = np.uint32(0xF)
-_DECODE_SHARE = 0.5  # Of MXFP4's cycles: a word takes half as many instructions, and there are fewer scales.
+_DECODE_SHARE = 0.65  # Of MXFP4's cycles: a word takes fewer instructions, and there are fewer scales.
 
 
 def scale_words(scales: NDArray[Any], zero_points: NDArray[Any]) -> NDArray[np.uint32]:

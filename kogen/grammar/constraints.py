@@ -11,6 +11,8 @@ from kogen.errors import RequestError
 
 MOST_CHARACTERS = 1 << 20  # Of a constraint, and of all tools together.
 TOO_DEEP = "it is nested too deeply; flatten it with $defs and $ref"
+# All that clients write into the schema of a tool that takes no arguments.
+_OF_NO_PARAMETERS = frozenset(("type", "properties", "required", "title", "description", "$schema"))
 
 
 class GrammarError(RequestError):
@@ -116,7 +118,9 @@ class ToolRule:
 
 
 def _tool(function: Mapping[str, Any], where: str) -> Tool:
-    schema = function.get("parameters") or {"type": "object", "additionalProperties": False}
+    schema = function.get("parameters") or {"type": "object", "properties": {}}
+    if isinstance(schema, Mapping) and schema.get("properties") == {} and schema.keys() <= _OF_NO_PARAMETERS:
+        schema = schema if schema.get("required") else {**schema, "additionalProperties": False}
     parameters = Constraint.json_schema(schema, f"{where}.parameters")
     return Tool(str(function.get("name")), parameters, bool(function.get("strict")))
 

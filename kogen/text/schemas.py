@@ -24,7 +24,7 @@ def tool_schema(tools: Sequence[Mapping[str, Any]], name: str) -> Schema:
 def branches(root: Schema, schema: object) -> list[Schema]:
     """The schemas of which a value must match one, with no reference or choice at their top. References are to `root`.
 
-    Where two are merged, a keyword of the inner one replaces the outer one's.
+    Where two are merged, their properties add up. Any other keyword of the inner one replaces the outer one's.
     """
     waiting, found = [as_mapping(schema)], list[Schema]()
     for _ in range(_MOST_VISITS):
@@ -32,11 +32,12 @@ def branches(root: Schema, schema: object) -> list[Schema]:
             return found
         own = dict(waiting.pop())
         if isinstance(reference := own.pop("$ref", None), str):
-            waiting.append({**own, **_referred(root, reference)})
+            waiting.append(_merged(own, _referred(root, reference)))
         elif parts := as_list(own.pop("allOf", None)):
-            waiting.append(own | {key: value for part in parts for key, value in as_mapping(part).items()})
+            rest = {"allOf": parts[1:_MOST_VISITS]}
+            waiting.append(_merged({**own, **rest}, as_mapping(parts[0])))
         elif choices := as_list(own.pop("anyOf", None) or own.pop("oneOf", None)):
-            waiting += ({**own, **as_mapping(choice)} for choice in reversed(choices[:_MOST_VISITS]))
+            waiting += (_merged(own, as_mapping(choice)) for choice in reversed(choices[:_MOST_VISITS]))
         else:
             found.append(own)
     return [{}]
@@ -46,10 +47,10 @@ def own_types(branch: Schema) -> frozenset[str]:
     """The `JSON_TYPES` that it allows: all of them, if it does not say."""
     declared = as_list(branch.get("type")) or [branch.get("type")]
     types = {name for name in declared if isinstance(name, str) and name in JSON_TYPES}
-    types = types or set(map(type_of, listed_values(branch)))
     if "number" in types:
         types.add("integer")
-    return frozenset(types | {"null"} if branch.get("nullable") else types) if types else JSON_TYPES
+    listed = set(map(type_of, listed_values(branch)))
+    return frozenset(types & listed or types or listed or JSON_TYPES)
 
 
 def listed_values(branch: Schema) -> Sequence[Any]:
@@ -60,7 +61,10 @@ def parameter_types(root: Schema, key: str) -> frozenset[str]:
     tops = branches(root, root)
     schemas = [top["properties"][key] for top in tops if key in as_mapping(top.get("properties"))]
     schemas = schemas or [top.get("additionalProperties") for top in tops]
-    return frozenset(name for schema in schemas for branch in branches(root, schema) for name in own_types(branch))
+    distinct = {id(schema): schema for schema in schemas}.values()
+    found = [branch for schema in distinct for branch in branches(root, schema)]
+    nullable = ["null"] if any(branch.get("nullable") for branch in found) else []  # OpenAPI's, which grammars ignore.
+    return frozenset(nullable).union(*map(own_types, found))
 
 
 def as_mapping(value: object) -> Schema:
@@ -69,6 +73,18 @@ def as_mapping(value: object) -> Schema:
 
 def as_list(value: object) -> Sequence[Any]:
     return value if isinstance(value, list | tuple) else ()
+
+
+def _merged(outer: Schema, inner: Schema) -> Schema:
+    merged = {**outer, **inner}
+    for key in ("required", "allOf"):
+        if key in outer and key in inner:
+            merged[key] = [*as_list(outer[key]), *as_list(inner[key])]
+    if "properties" in outer and "properties" in inner:
+        before, added = as_mapping(outer["properties"]), as_mapping(inner["properties"])
+        both = {key: {"allOf": [before[key], added[key]]} for key in before.keys() & added.keys()}
+        merged["properties"] = {**before, **added, **both}
+    return merged
 
 
 def _referred(root: Schema, reference: str) -> Schema:

@@ -201,6 +201,13 @@ def test_what_a_rule_for_tools_allows(host, constraint, rule, good):
     assert [text for text in texts if host.accepts(text, constraint, rule, CALLING)] == good
 
 
+@pytest.mark.parametrize("schema", [None, {"title": "f", "type": "object", "properties": {}, "required": []}])
+def test_a_tool_without_parameters_gets_no_arguments(host, schema):
+    rule = ToolRule.of([{"name": "f", "parameters": schema}], name="f")
+    replies = [f'<tool_call>\n{{"name": "f", "arguments": {given}}}\n</tool_call>' for given in ("{}", '{"a": 1}')]
+    assert [host.accepts(reply, None, rule, CALLING) for reply in replies] == [True, False]
+
+
 def test_tools_need_a_grammar_only_if_they_bind_and_a_strict_one_is_named_if_it_is_refused(host):
     assert host.grammars.compile(None, ToolRule.of(tools(False)), CALLING) is None
     with pytest.raises(GrammarError, match=r"^tools\[1\].parameters: at #/properties/a, not cannot"):

@@ -4,6 +4,7 @@ import json
 import random
 import re
 
+import jsonschema
 import numpy as np
 import pytest
 from llguidance import LLMatcher, LLTokenizer
@@ -11,7 +12,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from kogen.text.deltas import Parts, ToolCall
-from kogen.text.formats import CALL_SYNTAXES, HARMONY, HARMONY_ANALYSIS, HARMONY_FINAL, THINK, ReplyFormat
+from kogen.text.formats import CALL_SYNTAXES, HARMONY, HARMONY_ANALYSIS, HARMONY_FINAL, HERMES, THINK, ReplyFormat
 from kogen.text.lark import reply_lark
 from kogen.text.parsing.reader import TextReader
 
@@ -41,7 +42,6 @@ class Answer(Strict):
 
 MODELS = {"book": Book, "book_all": Strict}
 SCHEMAS = {name: model.model_json_schema() for name, model in MODELS.items()}
-TOOLS = [{"function": {"name": name, "parameters": schema}} for name, schema in SCHEMAS.items()]
 CALLS = [ToolCall("book", {"code": "1/2", "note": 'a "b"\n<c>', "place": {"floor": 3}, "size": True})]
 CALLS += [ToolCall("book_all", {})]
 
@@ -53,19 +53,20 @@ def json_rule(schema):
 class Model:
     """Its tokens are bytes and, if it has `control` tokens, those of its family."""
 
-    def __init__(self, syntax, control):
+    def __init__(self, syntax, control, plain=()):
         self.syntax, self.tags = syntax, HARMONY_ANALYSIS if syntax is HARMONY else THINK
         alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
         self.backend = backend = Tokenizer(models.BPE({letter: number for number, letter in enumerate(alphabet)}, []))
         backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
-        marks = sorted(set(re.findall(CONTROL, f"{syntax}{self.tags}"))) if control else []
+        marks = sorted(set(re.findall(CONTROL, f"{syntax}{self.tags}")) - set(plain)) if control else []
         backend.add_special_tokens(["<end>", *marks])
         self.tokens, self.end = {mark: backend.token_to_id(mark) for mark in marks}, backend.token_to_id("<end>")
         self.guide = LLTokenizer(backend.to_str(), eos_token=self.end)
 
-    def matcher(self, start, answer=None, **options):
-        self.form = ReplyFormat(start, self.tags, self.syntax, TOOLS)
-        source = reply_lark(self.form, self.tokens, answer, SCHEMAS, json_rule, **options)
+    def matcher(self, start, answer=None, schemas=SCHEMAS, **options):
+        tools = [{"function": {"name": name, "parameters": schema}} for name, schema in schemas.items()]
+        self.form = ReplyFormat(start, self.tags, self.syntax, tools)
+        source = reply_lark(self.form, self.tokens, answer, schemas, json_rule, **options)
         matcher = LLMatcher(self.guide, source, log_level=0)
         assert not matcher.is_error(), matcher.get_error()
         return matcher
@@ -73,6 +74,16 @@ class Model:
     def allows(self, matcher, text):
         matcher = matcher.deep_copy()
         return matcher.consume_tokens(self.backend.encode(text).ids) and matcher.is_accepting()
+
+    def masks_allow(self, matcher, text):
+        """As `allows`, but by the mask before each token, which may fail where taking the token does not."""
+        matcher = matcher.deep_copy()
+        for token in [*self.backend.encode(text).ids, self.end]:
+            allowed = matcher.compute_logit_bias()[token]
+            assert not matcher.is_error(), matcher.get_error()
+            if not (allowed and matcher.consume_token(token)):
+                return False
+        return True
 
     def read(self, text):
         return Parts.of(TextReader(self.form).push(text, last=True))
@@ -147,3 +158,57 @@ def test_whatever_it_allows_is_read_as_valid(model, seeds):
             assert not parts.text, text
         else:
             assert answer and Answer.model_validate_json(parts.text), text
+
+
+UNQUOTED = [syntax for syntax in CALL_SYNTAXES if syntax.family in ("Qwen", "Gemma")]
+FLAG = {"type": "boolean"}
+
+
+@pytest.mark.parametrize("syntax", UNQUOTED, ids=lambda syntax: syntax.family)
+@pytest.mark.parametrize(
+    ("schema", "good", "bad"),
+    [
+        (
+            {"properties": {"a": {"type": "string", "minLength": 2, "maxLength": 2083}}},
+            [{"a": "<b"}, {"a": "<b>bold</b>, and more than a tag"}],
+            [{"a": ""}, {"a": "b"}],
+        ),
+        (
+            {"properties": {"a": {"type": "string", "maxLength": 500}}},
+            [{"a": ""}, {"a": "b" * 500}],
+            [{"a": "b" * 501}],
+        ),
+        (
+            {"allOf": [{"properties": {"a": FLAG}, "required": ["a"]}, {"properties": {"b": FLAG}, "required": ["b"]}]},
+            [{"a": True, "b": True}],
+            [{"a": True}, {"b": True}],
+        ),
+        (
+            {"properties": {"a": FLAG, "b": FLAG}, "required": ["b"], "anyOf": [{"required": ["a"]}]},
+            [{"a": True, "b": True}],
+            [{"a": True}],
+        ),
+        ({"properties": {"a": {"type": "string", "nullable": True}, "b": False}}, [{"a": "x"}], [{"b": "x"}]),
+        ({"properties": {"a": {"type": ["string", "null"], "enum": [None]}}}, [{"a": None}], [{"a": "x"}]),
+    ],
+    ids=["min and max", "max", "allOf", "anyOf", "nullable and false", "enum"],
+)
+def test_unquoted_arguments_are_held_to_their_schema(syntax, schema, good, bad):
+    model = Model(syntax, control=True)
+    matcher = model.matcher("answer", schemas={"f": schema}, required=True)
+    for arguments in good + bad:
+        text = written(syntax, [ToolCall("f", arguments)])
+        assert model.masks_allow(matcher, text) == jsonschema.Draft202012Validator(schema).is_valid(arguments), text
+        assert model.read(text).tool_calls == [ToolCall("f", arguments)]
+
+
+def test_a_key_that_cannot_be_bare_is_quoted():
+    model = Model(next(syntax for syntax in CALL_SYNTAXES if syntax.quote), control=True)
+    schema = {"properties": {"page[size]": {"const": 1}}, "required": ["page[size]"]}
+    text = model.walk(model.matcher("answer", schemas={"f": schema}, required=True, one_call=True), random.Random(0))
+    assert model.read(text).tool_calls == [ToolCall("f", {"page[size]": 1})]
+
+
+def test_a_control_token_may_follow_a_tag_of_ordinary_tokens():
+    model = Model(HERMES, control=True, plain=["<think>", "</think>"])
+    assert model.masks_allow(model.matcher("reasoning", required=True), f"Hm.</think>{written(HERMES, CALLS)}")

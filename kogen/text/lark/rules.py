@@ -38,13 +38,18 @@ class Rules:
         self._names: dict[tuple[str, str], str] = {}
 
     def source(self, start: str) -> str:
-        return "\n".join([f"start: {start}", *(f"{name}: {body}" for (_, body), name in self._names.items())])
+        lines = (f"{name}{'[lazy]' if kind == 'lazy' else ''}: {body}" for (kind, body), name in self._names.items())
+        return "\n".join([f"start: {start}", *lines])
 
     def rule(self, body: str) -> str:
         return self._names.setdefault(("rule", body), f"rule_{len(self._names)}")
 
     def terminal(self, body: str) -> str:
         return self._names.setdefault(("terminal", body), f"TERMINAL_{len(self._names)}")
+
+    def lazy(self, body: str) -> str:
+        """A terminal that ends at its first match."""
+        return self._names.setdefault(("lazy", self.terminal(body)), f"rule_{len(self._names)}")
 
     def json(self, schema: Schema) -> str:
         return self.rule(self._json_rule(schema))
@@ -66,7 +71,7 @@ class Rules:
     def text_then(self, end: str, text: str = ANY_TEXT) -> str:
         """`text`, and then the literal `end`, which it does not contain."""
         plain = self._token.split(end, maxsplit=1)[0]
-        if plain == end:
-            return self.terminal(f"{without([end], text)} {quoted(end)}")
+        if plain == end:  # llguidance fails if a control token follows a greedy one.
+            return self.lazy(f"{without([end], text)} {quoted(end)}")
         before = self.terminal(f"{text} {quoted(plain)}" if plain else text)
         return f"{before} {self.literal(end.removeprefix(plain))}"

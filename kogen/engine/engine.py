@@ -68,7 +68,7 @@ class Engine:
         the prompt, and allows a `max_tokens` of 0.
 
         The answer can be held to a JSON `schema` or pydantic model, a `regex`, a `grammar` or a list of `choices`.
-        `tool_choice` is `auto`, `required` or the name of a tool.
+        `tool_choice` is `none`, `auto`, `required` or the name of a tool.
 
         A chat may offer `tools`, set a `reasoning_effort`, give its template further `chat_template_kwargs`, or
         `continue_final_message`.

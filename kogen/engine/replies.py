@@ -61,9 +61,13 @@ class Request:
 
     @property
     def tool_rule(self) -> ToolRule:
-        """`tool_choice` is `auto`, `required` or the name of a tool."""
-        name = None if self.tool_choice in ("auto", "required") else self.tool_choice
-        return ToolRule.of(self.tools or (), "required" if self.tool_choice == "required" else "auto", name)
+        """`tool_choice` is `none`, `auto`, `required` or the name of a tool."""
+        name = None if self.tool_choice in ("none", "auto", "required") else self.tool_choice
+        return ToolRule.of(self._offered, "required" if self.tool_choice == "required" else "auto", name)
+
+    @property
+    def _offered(self) -> Sequence[Mapping[str, Any]]:
+        return () if self.tool_choice == "none" else self.tools or ()
 
     @property
     def sampling(self) -> SamplingOptions:
@@ -75,7 +79,7 @@ class Request:
         if is_chat(self.prompt):
             return Conversation(
                 cast(Sequence[Message], self.prompt),
-                self.tools or (),
+                self._offered,
                 self.chat_template_kwargs or {},
                 self.reasoning_effort,
                 bool(self.continue_final_message),
@@ -179,7 +183,7 @@ class Piece(str):
     drafted: int
     accepted: int
     deltas: tuple[Delta, ...] = ()
-    in_reasoning = False  # Whether its token is a part of the reasoning, or one of its tags.
+    in_reasoning = False  # Whether its token is reasoning, or a tag or space that sets the answer apart.
     stop_string: str | None = None
     logprobs: list[TokenLogprob] | None = None
     prompt_logprobs: list[TokenLogprob] | None = None

@@ -1,11 +1,12 @@
 """Reasoning and tools through the Python API and the commands, on a stand-in for the kernel."""
 
 import json
-from contextlib import nullcontext
+from contextlib import closing, nullcontext
 
 import pytest
 from builds import invoke
 from checkpoints import copy_with
+from replies import tokenizer_for
 from servers import Speaker
 from tokenizer_files import BOS, add_tokenizer
 
@@ -13,6 +14,8 @@ import kogen
 from kogen.engine.launches import Kernels
 from kogen.engine.runner import Runner
 from kogen.models.source import open_model
+from kogen.text.formats import HARMONY_ANALYSIS, HARMONY_FINAL, ReplyFormat
+from kogen.text.parsing.reader import ReplyReader
 from kogen.text.tokenizer import Tokenizer
 
 TEMPLATE = (
@@ -44,7 +47,7 @@ def test_a_tool_loop(engine):
         (reply.text, reply.reasoning) == ("So.", "Hm. STOP") == ("".join(pieces), "".join(p.reasoning for p in pieces))
     )
     assert reply.tool_calls == [kogen.ToolCall("weather", {"city": "東京"})]
-    assert sum(piece.in_reasoning for piece in pieces) == len("Hm. STOP</think>")
+    assert sum(piece.in_reasoning for piece in pieces) == len("Hm. STOP</think>\n")
     assert sum(isinstance(delta, kogen.CallArguments) for piece in pieces for delta in piece.deltas) > 10
 
     engine.kernel.say("</think>Rain. STOP here", rate=1e5)
@@ -62,6 +65,31 @@ def test_settings_reach_the_template_and_a_message_is_continued(engine):
     assert engine.kernel.prompts == [
         f"{m}user:Hi;assistant:{e}" for m, e in (("calm;", ""), ("", "It"), ("", "<think>It"))
     ]
+
+
+def test_no_tool_is_offered_or_read_if_none_is_the_choice(engine):
+    engine.kernel.say(f"</think>{CALL}", rate=1e5)
+    assert engine.generate(HI, 200, tools=TOOLS, tool_choice="none").text == CALL
+    assert "weather" not in engine.kernel.prompts[0]
+
+
+@pytest.mark.parametrize(
+    ("form", "before"),
+    [
+        (ReplyFormat("reasoning"), "\nHm.</think>\n\n"),
+        (ReplyFormat("undecided", HARMONY_ANALYSIS), f"Hm.{HARMONY_ANALYSIS.closing}{HARMONY_FINAL}"),
+    ],
+    ids=["think", "harmony"],
+)
+def test_the_tokens_outside_the_reasoning_are_those_of_the_answer(tmp_path, form, before):
+    tokenizer = tokenizer_for(tmp_path, f"<think>{HARMONY_ANALYSIS.opening}{before}")
+    before = form.reasoning.opening + before if form.harmony else before
+    with closing(tokenizer):
+        reader, kept = ReplyReader(tokenizer, [], form, []), []
+        for token in tokenizer.encode(f"{before}東 is", add_special_tokens=False):
+            reader.push(token)
+            kept += [] if reader.in_reasoning else [token]
+        assert tokenizer.decode(kept) == "東 is"
 
 
 def test_the_reply_to_a_plain_prompt_is_not_split(engine):

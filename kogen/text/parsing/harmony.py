@@ -10,7 +10,7 @@ from kogen.text.parsing.objects import read_object
 from kogen.text.parsing.output import Call, Malformed, Output
 from kogen.text.parsing.scanner import Reading, Scanner
 
-_START, _CHANNEL, _CONSTRAIN, _MESSAGE, _END = MARKS = (
+_START, _CHANNEL, _CONSTRAIN, MESSAGE, _END = MARKS = (
     "<|start|>",
     "<|channel|>",
     "<|constrain|>",
@@ -34,7 +34,9 @@ def read_harmony(scan: Scanner, output: Output, form: ReplyFormat) -> Reading[No
         yield from _body(scan, output, form.start == "reasoning")
     while (yield from scan.peek()):
         start = scan.position
+        output.before_answer = True
         header = yield from _header(scan)
+        output.before_answer = False
         if header.recipient and form.calls:
             yield from _call(scan, output, header, start)
             continue
@@ -49,7 +51,7 @@ def _header(scan: Scanner) -> Reading[_Header]:
     header, certain = _Header(), scan.position
     for _ in range(_MOST_PARTS):
         yield from scan.space()
-        if (yield from scan.accept(_MESSAGE)):
+        if (yield from scan.accept(MESSAGE)):
             header.whole = True
             return header
         if (yield from scan.accept(_CHANNEL)):

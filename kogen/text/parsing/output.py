@@ -42,6 +42,7 @@ class Output:
     def __init__(self, form: ReplyFormat, stops: Sequence[str]) -> None:
         self.stopped = self.in_reasoning = self.has_text = False
         self.may_stop = True
+        self.before_answer = False  # While the parser skips space after the reasoning, or the header of a message.
         self.stops = StopFilter(stops)
         self._form = form
         self._deltas: list[Delta] = []

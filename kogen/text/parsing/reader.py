@@ -89,7 +89,10 @@ class ReplyReader:
         self._decoder = Detokenizer(decode, prompt if form is None or form.continues or exact else ())
         self._text = TextReader(form, stops, control, tokenizer.special if tokenizer else ())
         self._marks = {control[token]: placeholder for token, placeholder in self._text.placeholders.of.items()}
-        self.in_reasoning = False  # Whether the latest token was a part of the reasoning, or one of its tags.
+        self._header_end = control.get(harmony.MESSAGE, -1)
+        self.in_reasoning = (
+            False  # Whether the latest token was reasoning, or a tag or space that sets the answer apart.
+        )
 
     @property
     def stopped(self) -> bool:
@@ -104,9 +107,10 @@ class ReplyReader:
         """`token` is None for an end token. Stop strings fire only if it `may_stop`."""
         text = "" if token is None else self._marks.get(token) or self._decoder.push(token)
         output = self._text.output
-        before, output.may_stop = output.in_reasoning, may_stop
+        ends_header = output.before_answer and token == self._header_end
+        before, output.may_stop = output.in_reasoning or ends_header, may_stop
         deltas = self._text.push(text + self._decoder.rest() if last else text, last)
-        self.in_reasoning = before or output.in_reasoning
+        self.in_reasoning = before or output.in_reasoning or (output.before_answer and bool(text))
         return deltas
 
 

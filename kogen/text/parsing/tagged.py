@@ -13,6 +13,7 @@ def read_tagged(scan: Scanner, output: Output, form: ReplyFormat, reopens: bool)
     tags = form.reasoning
     calls = CallParser(scan, output, form.calls, form.tools) if form.calls else None
     if form.start == "reasoning":
+        output.in_reasoning = True
         yield from scan.follows(tags.opening)  # A model may repeat it.
         yield from _reasoning(scan, output, tags)
     elif form.start == "undecided":
@@ -46,6 +47,8 @@ def _reasoning(scan: Scanner, output: Output, tags: Tags) -> Reading[None]:
 
 def _skip_to_answer(scan: Scanner, output: Output) -> Reading[None]:
     """The indentation of the first line stays."""
+    output.before_answer = True
     _, newline, indentation = (yield from scan.space()).rpartition("\n")
+    output.before_answer = False
     if newline and indentation:
         output.text(indentation)

@@ -81,7 +81,7 @@ class Backend(Protocol):
         """Raises `ApiError`. Closing it, or cancelling its reader, cancels the request."""
 
     async def count(self, asks: Sequence[Ask]) -> list[int]:
-        """The tokens of each prompt, even of one that is longer than the context. Raises `ApiError`."""
+        """The tokens of each prompt, up to and with the first that fills the context. Raises `ApiError`."""
 
     async def health(self) -> Health: ...
 

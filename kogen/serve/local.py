@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import math
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import groupby
@@ -70,7 +70,7 @@ class LocalBackend:
                 self._driver.cancel(ticket)
 
     async def count(self, asks: Sequence[Ask]) -> list[int]:
-        return await self._preparing.run(asks[0].body_bytes, lambda: [self._prompts.count(ask) for ask in asks])
+        return await self._preparing.run(asks[0].body_bytes, lambda: list(self._counts(asks)))
 
     async def health(self) -> Health:
         fault, free = self._driver.fault, None
@@ -83,6 +83,12 @@ class LocalBackend:
         self._driver.close()
         self._preparing.close()
         self._prompts.close()
+
+    def _counts(self, asks: Sequence[Ask]) -> Iterator[int]:
+        for ask in asks:
+            yield (count := self._prompts.count(ask))
+            if count >= self.about.context:
+                return
 
     def _prepare(self, ask: Ask) -> tuple[Writer, str]:
         writer = self._prompts.prepare(ask)

@@ -66,7 +66,7 @@ def test_an_echo_of_token_ids_with_no_reply(site):
 def test_a_bad_prompt_among_others_is_refused_before_any_runs(site):
     for bad, message in [("a" * 4095, "prompt is too long: 4096 tokens"), ([257], "257")]:
         with pytest.raises(openai.BadRequestError, match=message):
-            site.complete([*"abcde", bad], stream=True)
+            site.complete([*"abcde", bad, "a" * 5000], stream=True)
     assert not site.kernel.prompts
 
 

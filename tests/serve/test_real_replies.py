@@ -87,6 +87,7 @@ def test_an_echo_has_the_prompts_logprobs_whole_and_streamed(site, engine):
     (choice,) = site.complete(**request).choices
     found = choice.logprobs
     assert (choice.text, found.text_offset) == ("aébxy", [0, 0, 1, 1, 2, 3, 4, 5])
+    assert found.tokens[1:5] == ["a", r"bytes:\xc3", r"bytes:\xa9", "b"]
     assert found.token_logprobs[:5] == [entry.logprob for entry in own] and found.top_logprobs[0] is None
     assert [max(top.values()) for top in found.top_logprobs[1:5]] == [entry.top[0].logprob for entry in own[1:]]
     chunks = [chunk.choices[0].logprobs.to_dict() for chunk in site.complete(**request, stream=True)]

@@ -68,7 +68,7 @@ class _TextChoice:
         made = [token for update in updates for token in update.logprobs]
         tokens = [*read, *made]
         logprobs = {
-            "tokens": [token_name(token) for token in tokens],
+            "tokens": [_name(token) for token in tokens],
             "token_logprobs": [finite(token.logprob) for token in tokens],
             "top_logprobs": [_likeliest(token) for token in tokens],
             "text_offset": offsets + self._offsets(made),
@@ -83,11 +83,18 @@ class _TextChoice:
         return offsets
 
 
+def _name(token: TokenLogprob) -> str:
+    """Names are keys here, so a part of a character is named by its bytes, as OpenAI names it."""
+    if token.text.encode() == token.bytes:
+        return token_name(token)
+    return "bytes:" + "".join(f"\\x{byte:02x}" for byte in token.bytes)
+
+
 def _likeliest(token: TokenLogprob) -> dict[str, float | None] | None:
     """With the token itself. Of two that have the same text, the likelier stays."""
     if token.logprob is None:
         return None
     found: dict[str, float | None] = {}
     for other in (*token.top, token):
-        found.setdefault(token_name(other), finite(other.logprob))
+        found.setdefault(_name(other), finite(other.logprob))
     return found

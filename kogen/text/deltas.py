@@ -36,7 +36,7 @@ class CallArguments:
 class CallEnd:
     """A call that is not `complete` was malformed or cut off.
 
-    Its arguments then lack their last brace, so no client can run it, and what the model wrote follows as `Text`.
+    Its arguments then lack their last brace, so they are no JSON, and what the model wrote follows as `Text`.
     """
 
     complete: bool = True

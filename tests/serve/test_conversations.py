@@ -1,5 +1,7 @@
 """What holds in all three chat APIs, whole and streamed. The engine is real and its kernel is scripted."""
 
+import re
+
 import anthropic
 import openai
 import pytest
@@ -85,6 +87,30 @@ def test_a_reply_is_taken_back_wherever_it_was_cut(api, limit):
     assert api.ask([*HELLO, *said.history, *HELLO], tools=tools).calls
     if said.ids:
         assert api.ask([*HELLO, *said.history, *api.results(dict.fromkeys(said.ids, "bad"))], tools=tools).calls
+
+
+@pytest.mark.parametrize("value", ['"a\\d"', '"line\nline"', '"say "hi" now"', "[[1, 2"], ids=repr)
+def test_no_client_can_mend_a_malformed_call_that_a_stream_has_begun(server, kind, value):
+    server.kernel.say(f'<tool_call>{{"name": "weather", "arguments": {{"city": "Oslo", "note": {value}', rate=20_000)
+    api = kind(server, True)
+    tools = [api.tool("weather")]
+    if kind is APIS["messages"]:
+        with pytest.raises((ValueError, anthropic.APIError), match=r"line 1 column|call of weather is malformed"):
+            api.ask(HELLO, tools=tools)
+        return
+    said = api.ask(HELLO, tools=tools)
+    ((_, arguments),) = said.calls
+    outside = re.sub(r'"[^"]*"', "", arguments)  # LangChain closes what is open, and gives up on a bracket too many.
+    assert '"' not in outside and outside.count("]") > outside.count("[") and value in said.text
+    server.kernel.say("Sorry.")
+    assert api.ask([*HELLO, *said.history, *api.results({said.ids[0]: "bad"})], tools=tools).text == "Sorry."
+
+
+def test_arguments_that_are_nested_too_deeply_come_back_as_text(server):
+    call = {"id": "a", "function": {"name": "f", "arguments": '{"a":' + "[" * 800 + "]" * 800 + "}"}}
+    server.kernel.say("Hello")
+    server.chat([*HELLO, {"role": "assistant", "tool_calls": [call]}, *HELLO])
+    assert '{"arguments": "{' in server.kernel.prompts[0]
 
 
 def test_an_empty_reply_is_taken_back(api):

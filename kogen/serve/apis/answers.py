@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Protocol
 
 from kogen.engine.logprobs import TokenLogprob
+from kogen.engine.replies import FinishReason
 from kogen.serve.backend import Update
 from kogen.serve.refusals import ApiError
 from kogen.text.deltas import CallArguments, CallEnd, CallStart, Delta, Reasoning
@@ -97,7 +98,7 @@ class Blocks:
             if delta == CallEnd(complete=False):
                 del deltas[start:]
         blocks = cls()
-        blocks.add(deltas, last=True)
+        blocks.add(deltas, "stop")
         return blocks
 
     @property
@@ -107,17 +108,19 @@ class Blocks:
     def text_of(self, kind: BlockKind) -> str:
         return "".join(block.text for block in self.all if block.kind == kind)
 
-    def add(self, deltas: Iterable[Delta], last: bool) -> list[Step]:
-        steps = [step for delta in deltas for step in self._steps(delta)]
-        if last:
+    def add(self, deltas: Iterable[Delta], finish: FinishReason | None) -> list[Step]:
+        steps = [step for delta in deltas for step in self._steps(delta, cut=finish == "length")]
+        if finish:
             steps += () if self.all else self._start("text")
             steps += self._stop()
         return steps
 
-    def _steps(self, delta: Delta) -> Iterator[Step]:
+    def _steps(self, delta: Delta, cut: bool) -> Iterator[Step]:
         if isinstance(delta, CallStart):
             yield from self._start("call", delta.name)
         elif isinstance(delta, CallEnd):
+            if not (delta.complete or cut):
+                yield from self._steps(CallArguments(_invalid_ending(self.all[-1].text)), cut)
             self.all[-1].complete = delta.complete
             yield from self._stop()
         elif delta.text:
@@ -137,6 +140,13 @@ class Blocks:
         if block := self._open:
             self._open = None
             yield Step("stop", block)
+
+
+def _invalid_ending(arguments: str) -> str:
+    """For a malformed call that a stream has begun. Clients close what JSON leaves open, and would run half a call."""
+    parts = arguments.replace("\\\\", "").replace('\\"', "").split('"')
+    closing_quote = "" if len(parts) % 2 else '"'
+    return f"{closing_quote},,{']' * (''.join(parts[::2]).count('[') + 1)}"
 
 
 def token_name(token: TokenLogprob) -> str:

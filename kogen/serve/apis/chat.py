@@ -167,7 +167,7 @@ class _ChatChoice:
 
     def chunk(self, update: Update, first: bool) -> dict[str, Any]:
         texts, calls = {"text": "", "reasoning": ""}, dict[int, dict[str, Any]]()
-        for kind, block, text in self._blocks.add(update.deltas, last=False):
+        for kind, block, text in self._blocks.add(update.deltas, update.finish_reason):
             if block.kind != "call":
                 texts[block.kind] += text
             elif kind == "start":

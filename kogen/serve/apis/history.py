@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Annotated, Any, Literal
@@ -89,7 +89,11 @@ class Message:
         message: dict[str, Any] = {key: value for key, value in named.items() if value is not None}
         message |= {"role": self.role, "content": _joined(self.texts)}
         for call in self.calls:
-            function = {"name": call.name, "arguments": _as_object(call.arguments)}
+            arguments = _as_object(call.arguments)
+            function = {
+                "name": call.name,
+                "arguments": {"arguments": call.arguments} if arguments is None else arguments,
+            }
             message.setdefault("tool_calls", []).append({"id": call.id, "type": "function", "function": function})
         return message
 
@@ -120,7 +124,8 @@ class History:
         check_count(len(calls), MAX_CALLS, "tool calls", self._param)
         unparsed = "".join(call.arguments for call in calls if isinstance(call.arguments, str))
         check_containers(unparsed, "the JSON in the calls' arguments", self._param)
-        messages = [message.for_template() for message in _results_in_order(self.messages)]
+        _check_results(self.messages)
+        messages = [message.for_template() for message in self.messages]
 
         offered, rule = choice.offered(functions), None
         if offered or choice.mode == "required":
@@ -145,30 +150,24 @@ def _joined(texts: list[str]) -> str:
     return "\n".join(text for text in texts if text)
 
 
-def _as_object(arguments: str | dict[str, Any]) -> str | dict[str, Any]:
-    """A stream that was cut inside a call gave its client no object. Such arguments stay text."""
-    if isinstance(arguments, str):
-        with suppress(ApiError):
-            return parse_object(arguments or "{}", "arguments")
-    return arguments
+def _as_object(arguments: str | dict[str, Any]) -> dict[str, Any] | None:
+    """A stream that was cut inside a call gave its client no object."""
+    try:
+        return parse_object(arguments or "{}", "arguments") if isinstance(arguments, str) else arguments
+    except ApiError:
+        return None
 
 
-def _results_in_order(messages: list[Message]) -> list[Message]:
-    """Most templates show no ids, so the model can only pair results with calls by their order."""
-    ordered: list[Message] = []
+def _check_results(messages: list[Message]) -> None:
+    """A client cannot run a call that was cut off. If it leaves that one unanswered, the call is dropped."""
+    caller = Message("", "")
     for are_results, run in groupby(messages, lambda message: message.role == "tool"):
         group = list(run)
-        if are_results:
-            calls = [call for message in ordered[-1:] for call in message.calls]
-            ids = [str(result.answers) for result in group]
-            answered = set(ids)
-            # A client cannot run a call that was cut off, and need not answer it.
-            calls = [call for call in calls if call.id in answered or isinstance(_as_object(call.arguments), dict)]
-            if sorted(call.id for call in calls) != sorted(ids):
-                problem = "tool results must follow the assistant's calls, and answer each call's id once"
-                raise ApiError(f"{group[0].place}: {problem}", group[0].place)
-            ordered[-1].calls = calls
-            places = {call.id: number for number, call in enumerate(calls)}
-            group.sort(key=lambda result: places[str(result.answers)])
-        ordered += group
-    return ordered
+        if not are_results:
+            caller = group[-1]
+            continue
+        answered = Counter(str(result.answers) for result in group)
+        caller.calls = [call for call in caller.calls if call.id in answered or _as_object(call.arguments) is not None]
+        if Counter(call.id for call in caller.calls) != answered:
+            problem = "tool results must follow the assistant's calls, and answer each call's id once"
+            raise ApiError(f"{group[0].place}: {problem}", group[0].place)

@@ -6,6 +6,8 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
+import pydantic_core
+
 from kogen.serve.apis.answers import Block, Blocks, Step, Usage, named_event, new_id
 from kogen.serve.backend import Update
 from kogen.serve.refusals import ApiError
@@ -37,7 +39,10 @@ class MessageAnswer:
             self._begun = True
             message: dict[str, Any] = {**self._head, "content": [], "stop_reason": None, "stop_sequence": None}
             events.append(named_event("message_start", message={**message, "usage": self._usage_fields()}))
-        events += map(_step_events, self._blocks.add(update.deltas, last=update.finish_reason is not None))
+        for step in self._blocks.add(update.deltas, update.finish_reason):
+            if step.kind == "stop" and not step.block.complete and update.finish_reason != "length":
+                _check_unreadable(step.block)
+            events.append(_step_events(step))
         if update.finish_reason:
             events.append(named_event("message_delta", delta=self._ending(update), usage=self._usage_fields()))
             events.append(named_event("message_stop"))
@@ -65,6 +70,15 @@ class MessageAnswer:
             "output_tokens": usage.completion,
             "output_tokens_details": {"thinking_tokens": usage.reasoning},
         }
+
+
+def _check_unreadable(call: Block) -> None:
+    """The official client takes a missing comma for the end of the arguments, whatever follows, and runs the call."""
+    try:
+        pydantic_core.from_json(call.text, allow_partial=True)
+    except ValueError:
+        return
+    raise ApiError(f"the model's call of {call.name} is malformed; try again, or make the tool strict", status=500)
 
 
 def _content(block: Block, done: bool) -> dict[str, Any]:

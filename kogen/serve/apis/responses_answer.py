@@ -39,7 +39,7 @@ class ResponseAnswer:
         if not self._begun:
             events += [self._event(name, response=self._response("in_progress")) for name in ("created", "in_progress")]
         self._take(update)
-        for step in self._blocks.add(update.deltas, last=update.finish_reason is not None):
+        for step in self._blocks.add(update.deltas, update.finish_reason):
             events += self._step_events(step)
         if update.finish_reason:
             response = self._finished()

@@ -14,7 +14,15 @@ from numpy.typing import NDArray
 
 from kogen.ir.geometry import MAX_ROWS, ceil_div
 from kogen.render import mask_board as layout
-from kogen.render.mask_board import DRAFT_BITS, FORCED_WORDS, MOST_FORCED, PAYLOAD_BITS, QUESTION_AT, STOP_AT
+from kogen.render.mask_board import (
+    DRAFT_BITS,
+    FORCED_COPIES,
+    FORCED_WORDS,
+    MOST_FORCED,
+    PAYLOAD_BITS,
+    QUESTION_AT,
+    STOP_AT,
+)
 
 # A sleep may overrun by a whole step of a fast model. So it spins while tokens come quickly, and sleeps otherwise.
 _QUICK_S, _SPIN_S = 0.003, 0.005
@@ -120,9 +128,10 @@ class Answerer:
     def _write(self, ahead: int, tag: int, forced: Sequence[int]) -> None:
         """Each word is stored once, whole."""
         answer = self._answer
-        answer[:FORCED_WORDS] = 0
+        copies = answer[:FORCED_WORDS].reshape(FORCED_COPIES, -1)
+        copies.fill(0)
         if forced:
-            answer[: 2 * len(forced)] = np.array([token + 1 for token in forced], np.uint32).view(np.uint16)
+            copies[:, : 2 * len(forced)] = np.array([token + 1 for token in forced], np.uint32).view(np.uint16)
         answer[FORCED_WORDS:][: len(self._bits)] = self._bits
         np.bitwise_or(answer, tag, out=self._answers[ahead])
 

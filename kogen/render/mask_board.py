@@ -14,8 +14,10 @@ QUESTION_AT, TOKENS_AT, DRAFTS_AT = 0, _LINE, 2 * _LINE
 DRAFT_BITS, TOKEN_RING = 5, _LINE
 # Between the engine and the process that makes the masks.
 ANSWERED_AT, STOP_AT = 3 * _LINE, 3 * _LINE + 1
-# An answer for the next token, and one for each draft. It starts with the halves of its forced tokens.
-ANSWERS_AT, FORCED_WORDS, MOST_FORCED = 4 * _LINE, _LINE, 7
+# An answer for the next token, and one for each draft. It starts with the halves of its forced tokens. Every block
+# reads those, and reads of one line of host memory take turns, so they are repeated on many lines.
+ANSWERS_AT, MOST_FORCED, FORCED_COPIES = 4 * _LINE, 7, 128
+FORCED_WORDS = FORCED_COPIES * _LINE
 PAYLOAD_BITS, TAGS = 16, 0xFFFF
 
 # How long a step waits for a mask: if the request is alone, and if it would hold up others.
@@ -42,6 +44,6 @@ def board_constants(vocabulary: int, rows: int) -> list[dict[str, int]]:
     return [
         {"question_at": QUESTION_AT, "tokens_at": TOKENS_AT, "drafts_at": DRAFTS_AT, "answers_at": ANSWERS_AT, **sizes},
         {"draft_bits": DRAFT_BITS, "token_ring": TOKEN_RING, "mask_tags": TAGS, "forced_words": FORCED_WORDS},
-        {"most_forced": min(MOST_FORCED, rows - 1), "most_misses": MOST_MISSES},
+        {"most_forced": min(MOST_FORCED, rows - 1), "forced_copies": FORCED_COPIES, "most_misses": MOST_MISSES},
         {"lone_wait_us": LONE_WAIT_US, "shared_wait_us": SHARED_WAIT_US},
     ]

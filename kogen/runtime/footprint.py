@@ -9,7 +9,7 @@ from kogen.errors import DeviceError
 from kogen.ir.geometry import ALIGNMENT, QUAD, ceil_div, round_up
 from kogen.ir.schedule import Schedule
 from kogen.render import abi
-from kogen.render.mask_board import answer_words
+from kogen.render.mask_board import PAYLOAD_BITS
 from kogen.runtime.device import Device
 
 # A kernel's control buffer has the alarm and the tickets on a line each, then the faults, then the exchanges.
@@ -42,7 +42,7 @@ def kernel_buffers(schedule: Schedule, context: int) -> dict[str, int]:
         "logprob_orders": abi.LOGPROB_ORDER.size * schedule.slots,
         "listed_states": abi.TOKEN_STATE.size * schedule.slots * schedule.sampled_vocabulary,
         "token_states": abi.TOKEN_STATE.size * len(schedule.models) * schedule.slots * schedule.logit_pitch,
-        "mask_copy": 0 if schedule.batch else 4 * (answer_words(schedule.vocabulary) + schedule.grid.blocks),
+        "mask_copy": 0 if schedule.batch else 4 * (ceil_div(schedule.vocabulary, PAYLOAD_BITS) + schedule.grid.blocks),
         "control": exchanges_at(schedule) + schedule.exchange_bytes,
         "copies": schedule.copied_bytes + schedule.placement.page_bytes,
         "inbox": schedule.inbox_bytes,

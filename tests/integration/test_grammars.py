@@ -59,7 +59,9 @@ class Host:
             time.sleep(1e-4)
         halves = words.astype(np.uint16)
         allowed = np.unpackbits(halves[layout.FORCED_WORDS :].view(np.uint8), bitorder="little").nonzero()[0]
-        return allowed.tolist(), [token - 1 for token in halves[: layout.FORCED_WORDS].view(np.uint32) if token]
+        copies = halves[: layout.FORCED_WORDS].reshape(layout.FORCED_COPIES, -1)
+        assert (copies == copies[0]).all()
+        return allowed.tolist(), [token - 1 for token in copies[0].view(np.uint32) if token]
 
     def tell(self, tokens, drafts=()):
         for token in tokens:

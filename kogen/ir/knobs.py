@@ -54,7 +54,6 @@ class Knobs:
     blocks: int | None = _knob(1, 1024)
     ring_stages: int | None = _knob(1, 64)
     copies_in_flight: int | None = _knob(1, 64)
-    head_copies_in_flight: int | None = _knob(1, 64)
     prefetch_stages: int | None = _knob(0, 256)
     held_fragments: int | None = _knob(1, 64)
     exchange: Literal["tags", "counter"] = field(default="tags", metadata={"choices": ("tags", "counter")})

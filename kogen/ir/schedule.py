@@ -136,7 +136,6 @@ class Stream:
     stage_loads: int
     taken_together: int = 1  # Of the stages that a task holds.
     in_turns: bool = False  # Whether each TMA copy in flight has a producer warp of its own.
-    head_copies_in_flight: int = 0  # While a block runs a head that has a filter, if one thread starts the copies.
 
 
 @dataclass(frozen=True)

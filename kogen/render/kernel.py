@@ -85,7 +85,6 @@ def render_kernel(schedule: Schedule, prelude: Prelude, command: str, profile: b
         routed=bool(schedule.routes),
         head_filter=schedule.head_filter,
         in_turns=schedule.stream.in_turns,
-        head_copies=schedule.stream.head_copies_in_flight,
         shares_pages=schedule.shares_pages,
         routines=routines,
         models=models,
@@ -143,8 +142,6 @@ def _filter_constants(schedule: Schedule) -> Iterator[dict[str, int]]:
     if head := schedule.head_filter:
         last = sum(task.stream is not None for task in schedule.all_tasks) - 1
         yield {"head_segment": last, "head_columns": head.columns, "full_head_steps": FULL_HEAD_STEPS}
-    if copies := schedule.stream.head_copies_in_flight:
-        yield {"head_copies_in_flight": copies}
 
 
 def _link_views(schedule: Schedule) -> list[View]:

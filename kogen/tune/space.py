@@ -99,8 +99,6 @@ def _around(name: str, default: int, workload: Workload) -> list[int]:
         name == "prefetch_stages" and stream.strategy != "bulk"
     ):
         return [default]
-    if name == "head_copies_in_flight":
-        return [default, stream.copies_in_flight, (default + stream.ring_stages) // 2] if default else [default]
     if name == "prefetch_stages" and not default:
         return [stream.ring_stages // 2, stream.ring_stages]
     if not default:

@@ -186,8 +186,8 @@ def test_other_models(tmp_path, machine, model, load):
 
 
 @pytest.mark.full_on_cpu
-def test_the_head_may_have_more_copies_in_flight_than_the_layers(folder, device):
-    knobs = KNOBS | {"ring_stages": 3, "copies_in_flight": 1, "head_copies_in_flight": 3, "taken_together": 3}
+def test_a_turn_may_take_the_whole_ring(folder, device):
+    knobs = KNOBS | {"ring_stages": 3, "copies_in_flight": 1, "taken_together": 3}
     with kogen.load(folder, device=device, knobs=knobs) as deep:
         assert compare(deep, 5).sum() < VOCABULARY / 5
 

@@ -45,16 +45,6 @@ def test_a_step_reads_the_copy_in_place_of_the_head():
     assert SOUND.bytes_per_token(9, requests=2) == full.bytes_per_token(9, requests=2)
 
 
-def test_the_head_has_its_own_copies_in_flight():
-    def copies(**knobs):
-        stream = plan(GRAPH, H200, "bf16", Knobs(**knobs)).stream
-        return stream.copies_in_flight, stream.head_copies_in_flight
-
-    assert (SOUND.stream.copies_in_flight, SOUND.stream.head_copies_in_flight) == (3, 6)
-    assert copies(head_copies_in_flight=9, ring_stages=8) == (3, 8)
-    assert copies(head_filter="none") == (3, 0)
-
-
 def test_a_plan_does_without_a_copy_that_does_not_fit(tmp_path):
     fit = find_fit(SOUND, 512, 1 << 40, 512)
     assert fit.filter_bytes == ROWS * (COLUMNS + 8)
@@ -86,7 +76,6 @@ MUTANTS = {
     "other weights": (lambda: changed(SOUND, HEAD.filter, base=128), "other weights"),
     "too large a group": (lambda: changed(SOUND, HEAD, group_pairs=HEAD.group_pairs + 1), "sums overlap"),
     "too many held": (lambda: changed(SOUND, HEAD, held_pairs=HEAD.group_pairs + 1), "never come"),
-    "too many copies": (lambda: changed(SOUND, SOUND.stream, head_copies_in_flight=64), "reuse a stage"),
     "no room for bounds": (lambda: changed(SOUND, SOUND.shared, workspace_bytes=10_000), "bounds overlap"),
     "short tags": (lambda: changed(SOUND, HEAD.cuts, payload="f24+tag8"), "another step's cut"),
     "cuts in the vote": (lambda: changed(SOUND, HEAD, cuts=SOUND.exchanges[-1]), "2 writers"),

@@ -22,15 +22,14 @@ class Pace(NamedTuple):
     cycles: float
 
 
-def open_stream(task: Projection, clock: Clock, copies: int = 0) -> Pace:
+def open_stream(task: Projection, clock: Clock) -> Pace:
     costs, tiles = clock.costs, ceil_div(task.shared_tiles(clock.rows), clock.grid.blocks)
-    copies = copies or clock.schedule.stream.copies_in_flight
     stages, interval, stage_cycles = 0, 0.0, costs.stage_cycles
     if stream := task.stream:
         places = _ring_places(task, clock.grid)
         stages = tiles * stream.tile_matrices(clock.rows) * places
         everyones = stream.step_bytes(clock.grid.lanes, clock.rows)
-        interval = max(clock.read(everyones / stages), clock.round_trip / copies)
+        interval = max(clock.read(everyones / stages), clock.round_trip / clock.schedule.stream.copies_in_flight)
         if task.encoding:
             stage_cycles += task.encoding.decode_cycles(costs) * task.operand.stages / places
     if task.route:
@@ -38,10 +37,9 @@ def open_stream(task: Projection, clock: Clock, copies: int = 0) -> Pace:
     return Pace(stages, interval, stage_cycles)
 
 
-def advance(task: Projection, clock: Clock, copies: int = 0) -> None:
-    """`copies` are in flight, if the task has its own number of them."""
+def advance(task: Projection, clock: Clock) -> None:
     costs, tiles = clock.costs, ceil_div(task.shared_tiles(clock.rows), clock.grid.blocks)
-    stages, interval, stage_cycles = open_stream(task, clock, copies)
+    stages, interval, stage_cycles = open_stream(task, clock)
     polls = sum(sweep.stages * len(sweep.formula.find(Received)) for sweep in task.sweeps)
     polls *= task.route.chosen if task.route and task.mixes else 1
     counted = any(value.exchange and value.exchange.arrivals for value in task.reads.whole)

@@ -74,7 +74,7 @@ class FilteredHead(Projection):
     def cost(self, clock: Clock, position: int, member: int) -> None:
         """The copy streams as half as many tiles do. Then a few survivors come from memory."""
         copy = replace(self, tiles=self.filter.pairs, group_tiles=self.group_pairs, held_stages=self.held_copy_stages)
-        cost.advance(copy, clock, clock.schedule.stream.head_copies_in_flight)
+        cost.advance(copy, clock)
         clock.work("arithmetic", 3 * clock.costs.task_cycles)
         clock.until("streaming", clock.now + clock.costs.loaded_read_ns)
 
@@ -112,8 +112,6 @@ class FilteredHead(Projection):
             f"filter int8 copy_bytes={self.filter.copy_bytes(schedule.grid.lanes)} group={2 * self.group_pairs} "
             f"held={self.held_copy_stages} cuts={self.cuts.name} top_k<={self.filter.most_top_k}"
         )
-        if copies := schedule.stream.head_copies_in_flight:
-            line += f" copies_in_flight={copies}"
         return full._replace(details=[*full.details, line])
 
     def code(self, name: str, grid: Grid) -> TaskCode:

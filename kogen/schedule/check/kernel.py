@@ -49,8 +49,6 @@ def _block_faults(schedule: Schedule) -> Faults:
             yield "the producer warps' loads do not write each byte of a stage once"
     elif not 1 <= stream.copies_in_flight <= stream.ring_stages:
         yield f"{stream.copies_in_flight} copies in flight reuse a stage of a ring of {stream.ring_stages}"
-    elif stream.head_copies_in_flight > stream.ring_stages:
-        yield f"the head's {stream.head_copies_in_flight} copies in flight reuse a stage of the ring"
     elif stream.in_turns and stream.copies_in_flight > min(grid.producer_warps, stream.ring_stages - 1):
         yield "a turn has no producer warp, or a producer warp could miss the end of its last TMA copy"
     if not 1 <= stream.taken_together <= stream.ring_stages:

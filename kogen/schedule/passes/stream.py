@@ -15,7 +15,6 @@ from kogen.target.schema import Target
 
 _MAX_RING_STAGES = 64
 _DEEP_RING_STAGES = 12
-_HEAD_FACTOR = 2
 _CURSOR_REGISTERS = 40  # What a producer warp needs beside the stage that it holds.
 
 
@@ -120,12 +119,7 @@ def _tma(
     # With experts, finding a stage takes one producer warp longer than memory takes to bring it.
     in_turns = routed and 1 < in_flight <= min(grid.producer_warps, ring - 1)
     gap = knobs.prefetch_gap_cycles or round(gap)
-    # The head has no exchange that could queue behind its copies. With more of them, a block that is late also gets a
-    # larger share of memory than those that have gone on to the next token's weights.
-    plain = _stages_that_fill_memory(grid.encoded_stage_bytes(None), grid, target)
-    for_head = min(ring, knobs.head_copies_in_flight or max(in_flight, _HEAD_FACTOR * plain))
-    for_head = for_head if knobs.head_filter == "int8" and not in_turns else 0
-    return Stream("bulk", ring, in_flight, prefetch, gap, delay, 0, 0, together, in_turns, for_head)
+    return Stream("bulk", ring, in_flight, prefetch, gap, delay, 0, 0, together, in_turns)
 
 
 def _direct(fixed: int, delay: int, grid: Grid, target: Target, knobs: Knobs) -> Stream:

@@ -6,7 +6,7 @@ from collections import defaultdict, deque
 from typing import Literal
 
 from kogen.ir.schedule import Schedule
-from kogen.ir.terms import RankSum
+from kogen.ir.terms import AllReduced
 from kogen.ir.values import Link
 from kogen.target.schema import Costs
 
@@ -83,7 +83,7 @@ class Clock:
     def send(self, link: Link) -> None:
         self._sent[link, self.region] = self.now
 
-    def all_reduce(self, term: RankSum) -> None:
+    def all_reduce(self, term: AllReduced) -> None:
         how = self._sums if self.region <= self.schedule.layers else "as written"
         sent = self.now if how == "awaited" else self._sent[term.link, self.region - term.delay]
         arrived = 0.0 if how == "delayed" else sent + message_ns(self.rows * term.width, self.schedule)

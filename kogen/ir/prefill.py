@@ -12,7 +12,7 @@ from kogen.ir.geometry import ELEMENT_BYTES, ceil_div
 from kogen.ir.library import Library
 from kogen.ir.schedule import Routine, Schedule
 from kogen.ir.task import Router, Task, View
-from kogen.ir.terms import RankSum
+from kogen.ir.terms import AllReduced
 from kogen.ir.values import Value
 from kogen.target.isa import MMA_COLUMNS
 
@@ -117,7 +117,7 @@ class PrefillPhase(ABC):
     @property
     def reads_peers(self) -> bool:
         """If so, every rank must have finished the phases before it."""
-        return any(isinstance(item, RankSum) for item in self.reads)
+        return any(isinstance(item, AllReduced) for item in self.reads)
 
     @abstractmethod
     def other_accesses(self) -> Accesses:

@@ -9,7 +9,7 @@ from kogen.ir.geometry import ALIGNMENT, ceil_div, round_up
 from kogen.ir.memory import Names
 from kogen.ir.prefill import LANE_COLUMNS, PREFILL_THREADS, STEP_COLUMNS, Buffer, Element, Routing
 from kogen.ir.schedule import Routine, Schedule
-from kogen.ir.terms import Kept, RankSum
+from kogen.ir.terms import AllReduced, Kept
 from kogen.ir.values import Link, Value
 from kogen.target.isa import MMA_ROWS
 
@@ -66,4 +66,4 @@ class PrefillScope:
         """The buffers of the values and the all-reduces in the formulas."""
         values = [value for term in terms_of(formulas) for value in term.awaited]
         values += (term.value for term in find_terms(formulas, Kept))
-        return self.buffers_of(values) | {term: self._sent[term.link] for term in find_terms(formulas, RankSum)}
+        return self.buffers_of(values) | {term: self._sent[term.link] for term in find_terms(formulas, AllReduced)}

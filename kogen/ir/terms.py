@@ -44,7 +44,7 @@ class Kept(Term):
 
 
 @dataclass(frozen=True)
-class RankSum(Term):
+class AllReduced(Term):
     """An all-reduce: the sum, in the ranks' order, of the `width` elements that each sent `delay` regions earlier."""
 
     link: Link

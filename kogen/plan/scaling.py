@@ -11,7 +11,7 @@ from kogen.errors import ScheduleError
 from kogen.ir.clock import Sums
 from kogen.ir.formula import find_terms
 from kogen.ir.schedule import Schedule
-from kogen.ir.terms import RankSum
+from kogen.ir.terms import AllReduced
 from kogen.plan.forecast import Forecast, mean_prediction
 from kogen.schedule.cost import Prediction
 
@@ -44,7 +44,7 @@ class Scaling:
 
 def _delays(schedule: Schedule) -> bool:
     tasks = (task for routine in schedule.routines[1:-1] for task in routine.tasks)
-    return any(term.delay for task in tasks for term in find_terms(task.formulas, RankSum))
+    return any(term.delay for task in tasks for term in find_terms(task.formulas, AllReduced))
 
 
 def _predictions(plan: Forecast | None, as_written: Scheme) -> dict[Scheme, Prediction]:

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from kogen.ir.formula import find_terms
 from kogen.ir.schedule import Schedule
-from kogen.ir.terms import RankSum
+from kogen.ir.terms import AllReduced
 from kogen.render import abi
 from kogen.schedule.settings import spans
 
@@ -56,7 +56,7 @@ def _program_order(schedule: Schedule) -> list[int]:
         for routine in model.routines:
             written = 0
             for task in routine.tasks:
-                for one in find_terms(task.formulas, RankSum):
+                for one in find_terms(task.formulas, AllReduced):
                     places.setdefault(exchanges + 1 + one.link.index, written + 0.5)
                 written = max([written, *(value.exchange.index for value in task.values if value.exchange)])
     for link in schedule.links:

@@ -9,7 +9,7 @@ from kogen.ir.clock import message_ns
 from kogen.ir.geometry import EXCHANGE_BUFFERS, ceil_div
 from kogen.ir.schedule import Routine, Schedule
 from kogen.ir.task import Task, all_states, awaited
-from kogen.ir.terms import RankSum
+from kogen.ir.terms import AllReduced
 from kogen.ir.values import Value
 from kogen.schedule.overlap import exposed_ns
 from kogen.schedule.settings import layers_of
@@ -121,7 +121,7 @@ def _task(task: Task, routine: Routine, schedule: Schedule, exposed: dict[tuple[
         owner = state.owner_in(schedule.shares_pages)
         size = state.bytes_per_position(grid.lanes)
         yield f"  state {state.layout} owner={owner} rollback={state.rollback} bytes_per_position={size}"
-    for one in (one for formula in task.formulas for one in formula.find(RankSum)):
+    for one in (one for formula in task.formulas for one in formula.find(AllReduced)):
         link_ns = message_ns(grid.rows * one.width, schedule)
         late = link_ns if routine is schedule.routines[-1] else min(link_ns, exposed[routine.name, task.name])
         yield (

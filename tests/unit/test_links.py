@@ -17,7 +17,7 @@ from kogen.compiler.pipeline import render
 from kogen.compiler.spec import BuildSpec
 from kogen.dsl.tracing import trace
 from kogen.ir.knobs import Knobs
-from kogen.ir.terms import RankSum
+from kogen.ir.terms import AllReduced
 from kogen.schedule.check.kernel import check
 from kogen.schedule.cost import predict
 from kogen.schedule.planner import plan
@@ -31,7 +31,7 @@ def planned(model, target="h200", **options):
 
 TP, DTP = planned("llama-3.1-8b", tp=8), planned("laneformer-2b", tp=8)
 OUT, SUM = TP.routines[1].tasks[2:4]
-(NOW,), (LATE,) = (task.formulas[-1].find(RankSum) for task in (SUM, DTP.routines[2].tasks[3]))
+(NOW,), (LATE,) = (task.formulas[-1].find(AllReduced) for task in (SUM, DTP.routines[2].tasks[3]))
 
 
 def reordered():

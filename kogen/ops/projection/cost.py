@@ -8,7 +8,7 @@ from kogen.ir.clock import Clock
 from kogen.ir.formula import find_terms, terms_of
 from kogen.ir.geometry import ceil_div
 from kogen.ir.schedule import Grid
-from kogen.ir.terms import GatherTerm, RankSum, Received
+from kogen.ir.terms import AllReduced, GatherTerm, Received
 
 if TYPE_CHECKING:
     from kogen.ops.projection.task import Projection
@@ -66,7 +66,7 @@ def finish(task: Projection, clock: Clock, passes: int) -> None:
     if gathers := [term for term in terms if isinstance(term, GatherTerm)]:
         clock.until("waiting", clock.arrival(1))
         clock.work("arithmetic", sum(gather.cycles(clock.costs) for gather in gathers))
-    for term in find_terms(task.formulas, RankSum):
+    for term in find_terms(task.formulas, AllReduced):
         clock.all_reduce(term)
     clock.work("arithmetic", clock.costs.task_cycles * passes)
     if any(term.reads_route for term in terms):

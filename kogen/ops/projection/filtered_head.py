@@ -15,7 +15,7 @@ from kogen.ir.head_filter import HeadFilter
 from kogen.ir.schedule import Grid, Routine, Schedule
 from kogen.ir.scope import Scope
 from kogen.ir.task import Description, SharedNeeds, TaskCode, Writes
-from kogen.ir.terms import GatherTerm, Kept, RankSum, Received
+from kogen.ir.terms import AllReduced, GatherTerm, Kept, Received
 from kogen.ir.values import Exchange
 from kogen.ir.weight_stream import WeightStream
 from kogen.ops.projection import cost
@@ -162,7 +162,7 @@ def _is_monotonic(formula: Formula) -> bool:
     follows: set[int] = set()  # The steps that depend on the product.
     summed = False
     for place, (term, arguments) in enumerate(formula.steps):
-        if isinstance(term, Received | Kept | RankSum | GatherTerm) or term.awaited or term.states:
+        if isinstance(term, Received | Kept | AllReduced | GatherTerm) or term.awaited or term.states:
             return False
         moving = [argument in follows for argument in arguments]
         if any(moving):

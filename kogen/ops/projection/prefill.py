@@ -10,7 +10,7 @@ from kogen.ir.geometry import ceil_div, round_up
 from kogen.ir.prefill import LANE_COLUMNS, STEP_COLUMNS, Buffer, Buffers, PrefillPhase, Routing, Split
 from kogen.ir.prefill_scope import PrefillScope
 from kogen.ir.task import unfit_terms
-from kogen.ir.terms import RankSum, Received
+from kogen.ir.terms import AllReduced, Received
 from kogen.ops.projection.phases import Combine, Product, Sweeps
 from kogen.ops.projection.terms import Reduction
 from kogen.ops.projection.tiling import ExpertSplit, choose_tiling
@@ -87,6 +87,8 @@ def _routing_of(formulas: Sequence[Formula], scope: PrefillScope) -> Routing | N
 
 def _batch(formula: Formula, width: int, scope: PrefillScope, parts: int = 0) -> int:
     """The pieces of a row whose loads fit in a thread's registers together."""
-    loads = parts + sum(term.loads for term in formula.terms) + scope.schedule.ranks.count * len(formula.find(RankSum))
+    loads = (
+        parts + sum(term.loads for term in formula.terms) + scope.schedule.ranks.count * len(formula.find(AllReduced))
+    )
     room = scope.held_registers // (2 * scope.mma_registers * max(1, loads))
     return max(1, min(room, _MAX_BATCH, ceil_div(width, LANE_COLUMNS * scope.lanes)))

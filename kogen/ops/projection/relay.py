@@ -23,7 +23,7 @@ from kogen.ir.geometry import (
 from kogen.ir.library import Library
 from kogen.ir.schedule import Grid, Routine, Schedule
 from kogen.ir.task import Description, SharedNeeds, TaskCode, Writes
-from kogen.ir.terms import RankSum, Received
+from kogen.ir.terms import AllReduced, Received
 from kogen.ir.values import Exchange
 from kogen.ops.projection import checks, code, cost
 from kogen.ops.projection.task import Projection
@@ -91,7 +91,7 @@ class RelayedProjection(Projection):
         tiles = ceil_div(self.shared_tiles() * (grid.rows if self.route and not self.mixes else 1), grid.blocks)
         groups = ceil_div(tiles, self.group_tiles) + self.input_groups - 1
         swept = sum(sweep.chunks * (1 + len(sweep.formula.find(Received))) for sweep in self.sweeps)
-        waits = sum(len(output.formula.find(RankSum)) for output in self.outputs) * self.group_tiles
+        waits = sum(len(output.formula.find(AllReduced)) for output in self.outputs) * self.group_tiles
         return self._jobs(grid) * swept + groups * (3 * steps + 2 + waits) + 1
 
     @property

@@ -16,7 +16,7 @@ from kogen.ir.prefill_scope import PrefillScope
 from kogen.ir.schedule import Grid, Routine, Schedule
 from kogen.ir.state import State
 from kogen.ir.task import Description, Output, Reads, Router, SharedNeeds, Task, TaskCode, Writes
-from kogen.ir.terms import GatherTerm, RankSum, Received
+from kogen.ir.terms import AllReduced, GatherTerm, Received
 from kogen.ir.values import Packed, Value
 from kogen.ir.weight_stream import WeightStream
 from kogen.ops.projection import checks, code, cost, prefill
@@ -136,7 +136,7 @@ class Projection(Task):
         groups += self.input_groups - 1
         chunks = max((sweep.chunks for sweep in self.sweeps), default=0)
         chunks *= grid.rows * self.route.chosen if self.route and self.mixes else 1
-        return groups * (chunks * (waits + 3) + 2 + len(find_terms(self.formulas, RankSum))) + 3
+        return groups * (chunks * (waits + 3) + 2 + len(find_terms(self.formulas, AllReduced))) + 3
 
     def head_layout(self, schedule: Schedule, position: int) -> None:
         return None

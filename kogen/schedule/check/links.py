@@ -9,7 +9,7 @@ from typing import NamedTuple
 from kogen.ir.formula import find_terms
 from kogen.ir.geometry import QUAD
 from kogen.ir.schedule import Schedule
-from kogen.ir.terms import RankSum
+from kogen.ir.terms import AllReduced
 from kogen.ir.values import Link
 
 _TAGS = 256
@@ -55,10 +55,10 @@ def link_faults(schedule: Schedule) -> Iterator[str]:
 def _find_accesses(model: Schedule, sends: list[_Access], reads: list[_Access]) -> Iterator[str]:
     for routine in model.routines:
         for number, task in enumerate(routine.tasks):
-            sums = find_terms(task.formulas, RankSum)
+            sums = find_terms(task.formulas, AllReduced)
             sent = [(value.link, value.width) for value in task.values if value.link]
             # Only then is an element in the same block on both sides.
-            by_owner = len(task.writes.outputs) == 1 and not find_terms(task.formulas[:-1], RankSum)
+            by_owner = len(task.writes.outputs) == 1 and not find_terms(task.formulas[:-1], AllReduced)
             if (sums or sent) and not (by_owner and all(one.width == task.values[0].width for one in sums)):
                 yield f"{routine.name}: {task.name}: it uses a link for elements that its blocks do not own"
             for region in routine.regions:

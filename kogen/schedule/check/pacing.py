@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from kogen.ir.formula import find_terms
 from kogen.ir.schedule import Routine
 from kogen.ir.task import Task, awaited
-from kogen.ir.terms import Kept, RankSum
+from kogen.ir.terms import AllReduced, Kept
 from kogen.ir.values import Value
 
 
@@ -36,7 +36,7 @@ def pacing_faults(routine: Routine, blocks: int) -> Iterator[str]:
 
 def _inputs(task: Task, routine: Routine) -> list[Value]:
     """The values of its own region that it waits for, here or in other ranks."""
-    links = {term.link for term in find_terms(task.formulas, RankSum) if not term.delay}
+    links = {term.link for term in find_terms(task.formulas, AllReduced) if not term.delay}
     sent = [value for other in routine.tasks for value in other.values if value.link in links]
     routed = [task.stream.route.value] if task.stream and task.stream.route else []
     return awaited(task) + [term.value for term in find_terms(task.formulas, Kept)] + sent + routed

@@ -13,7 +13,7 @@ from kogen.errors import ScheduleError
 from kogen.ir.geometry import LANE_BYTES
 from kogen.ir.prefill import Accesses, Buffer, Loop, Prefill, PrefillPhase
 from kogen.ir.task import all_states
-from kogen.ir.terms import RankSum
+from kogen.ir.terms import AllReduced
 from kogen.ir.values import Value
 
 
@@ -89,7 +89,7 @@ def _sums(prefill: Prefill) -> Iterator[str]:
     for phase, region, _ in prefill.launches():
         being_read = set() if phase.reads_peers else being_read
         for one, buffer in phase.reads.items():
-            if isinstance(one, RankSum):
+            if isinstance(one, AllReduced):
                 being_read.add(version := (buffer, (region - one.delay) % buffer.versions))
                 if holds.get(version) != region - one.delay:
                     yield f"{phase.name} reads a version of {buffer.name} that holds nothing, or another layer's"

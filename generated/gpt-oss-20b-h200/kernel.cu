@@ -67,6 +67,7 @@ DEVICE u64 now_timer() {
   asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(ns));
   return ns;
 }
+DEVICE u64 now_wall_timer() { return now_timer(); }  // For a wait for the host.
 
 DEVICE float as_float(u32 bits) { return __uint_as_float(bits); }
 DEVICE u32 as_bits(float x) { return __float_as_uint(x); }
@@ -165,6 +166,8 @@ DEVICE void signal_init(Signal& signal, int arrivals) {
 }
 // Orders the thread's accesses to shared memory before any later TMA copy.
 DEVICE void fence_copies() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+// Ends the loads from shared memory that went into `value`, without that fence's stall.
+DEVICE void store_loaded(Flag& to, u32 value) { to = value; }
 DEVICE void signal_arrive(Signal& signal) {
   asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(&signal)) : "memory");
 }
@@ -241,7 +244,12 @@ DEVICE u32 warp_max(u32 x) { return __reduce_max_sync(~0u, x); }
 
 constexpr int kLayers = 24, kVocabulary = 201088, kOwnLogits = 201088, kTraceFloats = 840832;
 constexpr int kSampleTask = 1, kBatchSlots = 1, kInPrompt = 1073741824;
-constexpr int kHeadSegment = 10, kHeadColumns = 2880, kFullHeadSteps = 512;
+constexpr int kMostTopLogprobs = 20;
+constexpr int kHeadSegment = 5, kHeadColumns = 2880, kFullHeadSteps = 512;
+constexpr int kQuestionAt = 0, kTokensAt = 32, kDraftsAt = 64, kAnswersAt = 128, kAnswerWords = 12608, kBoardWords = 201856;
+constexpr int kDraftBits = 5, kTokenRing = 32, kMaskTags = 65535, kForcedWords = 32;
+constexpr int kMostForced = 0, kMostMisses = 256;
+constexpr int kLoneWaitUs = 20000, kSharedWaitUs = 200;
 constexpr int kMostChosen = 4;
 constexpr int kBlocks = 131, kWarps = 8, kConsumers = 256, kThreads = 384, kRows = 1;
 constexpr int kXcds = 1, kL2s = 1, kCopies = 1;
@@ -249,8 +257,8 @@ constexpr int kLaunchRegisters = 168, kProducerRegisters = 56, kRegisters = 224;
 constexpr int kStageColumns = 1024, kStageBytes = 17408, kBatchLoads = 16, kHeldFragments = 16;
 constexpr int kRingStages = 11, kCopiesInFlight = 3, kTakenTogether = 2, kPollDelayCycles = 0;
 constexpr int kPrefetchStages = 0, kPrefetchGapCycles = 785;
-constexpr int kSharedBytes = 225520, kWorkspaceBytes = 24576;
-constexpr int kDotTiles = 16, kReductions = 1, kKeptFloats = 48;
+constexpr int kSharedBytes = 228208, kWorkspaceBytes = 24576;
+constexpr int kDotTiles = 22, kReductions = 1, kKeptFloats = 48;
 constexpr int kFinishNone = 0, kFinishEndToken = 1, kFinishLength = 2, kFinishLeft = 3;
 constexpr int kFinishNotFinite = 4, kFinishFailed = 5, kFinishBackedOff = 6;
 constexpr Type16 kWeightType = Type16::bf16;
@@ -292,6 +300,13 @@ struct alignas(16) TokenState {
 };
 static_assert(sizeof(TokenState) == 16, "the host's layout differs");
 
+// Which log-probabilities a request wants.
+struct alignas(8) LogprobOrder {
+  int first;  // The position of the first token to report; beyond the context for none.
+  int count;  // How many of the likeliest tokens to report with each.
+};
+static_assert(sizeof(LogprobOrder) == 8, "the host's layout differs");
+
 // The kernel's argument.
 struct Launch {
   const char* weights;
@@ -310,12 +325,18 @@ struct Launch {
   float* logits;
   const TokenState* listed_states;
   TokenState* token_states;  // One for each logit.
+  const LogprobOrder* logprob_orders;  // One for each batch slot; null if no request wants any.
+  float* raw_logits;  // A copy of each row's logits, from before the logits processor.
+  u32* host_logprobs;  // Mapped host memory, with a record for each position of each batch slot.
+  u32* mask_board;  // Mapped host memory; null unless the request has a grammar.
+  u32* mask_copy;
   float* trace;  // Null, or room for every stored value at every position.
   Mark* marks;  // Null, or `mark_room` for each block, interleaved.
   u64 seed;
   u32 mark_room;
   int context;
   int keep_from;  // Keep the logits of every position from this one; -1 for none.
+  int scores_prompt;  // Whether the prompt's log-probabilities are wanted, so that each step needs the head.
   int end_count;
   int top_k;  // 0 for none.
   float top_p;
@@ -328,7 +349,7 @@ struct Launch {
   u32 timeout_ms;  // How long any wait may last.
   const char* head_copy;  // The head filter's; null to run the full head.
 };
-static_assert(sizeof(Launch) == 216, "the host's layout differs");
+static_assert(sizeof(Launch) == 256, "the host's layout differs");
 
 // ---- Where the weights lie ----
 
@@ -336,37 +357,21 @@ static_assert(sizeof(Launch) == 216, "the host's layout differs");
 struct WeightPlace { u64 base, stride; };
 #define WEIGHTS_EMBED_TOKENS WeightPlace{/*base=*/0, /*stride=*/0}
 #define WEIGHTS_INPUT_LAYERNORM WeightPlace{/*base=*/1158266880, /*stride=*/11776}
-#define WEIGHTS_Q_PROJ_BIAS WeightPlace{/*base=*/1158408192, /*stride=*/16384}
-#define WEIGHTS_K_PROJ_BIAS WeightPlace{/*base=*/1158604800, /*stride=*/2048}
-#define WEIGHTS_V_PROJ_BIAS WeightPlace{/*base=*/1158629376, /*stride=*/2048}
-#define WEIGHTS_Q_K_V WeightPlace{/*base=*/1158653952, /*stride=*/29491200}
-#define WEIGHTS_SINKS WeightPlace{/*base=*/1512548352, /*stride=*/512}
-#define WEIGHTS_O_PROJ_BIAS WeightPlace{/*base=*/1512554496, /*stride=*/11776}
-#define WEIGHTS_O_PROJ WeightPlace{/*base=*/1512695808, /*stride=*/23592960}
-#define WEIGHTS_POST_ATTENTION_LAYERNORM WeightPlace{/*base=*/1795811328, /*stride=*/11776}
-#define WEIGHTS_ROUTER_BIAS WeightPlace{/*base=*/1795952640, /*stride=*/512}
-#define WEIGHTS_ROUTER WeightPlace{/*base=*/1795958784, /*stride=*/184320}
-#define WEIGHTS_GATE_UP_PROJ_BIAS WeightPlace{/*base=*/1798170624, /*stride=*/376832}
-#define WEIGHTS_GATE_UP_PROJ_BIAS2 WeightPlace{/*base=*/1802692608, /*stride=*/376832}
-#define WEIGHTS_GATE_UP WeightPlace{/*base=*/1807214592, /*stride=*/288276480}
-#define WEIGHTS_DOWN_PROJ_BIAS WeightPlace{/*base=*/5266532352, /*stride=*/376832}
-#define WEIGHTS_DOWN_PROJ WeightPlace{/*base=*/5271054336, /*stride=*/144138240}
-#define WEIGHTS_INPUT_LAYERNORM2 WeightPlace{/*base=*/7000713216, /*stride=*/11776}
-#define WEIGHTS_Q_PROJ_BIAS2 WeightPlace{/*base=*/7000854528, /*stride=*/16384}
-#define WEIGHTS_K_PROJ_BIAS2 WeightPlace{/*base=*/7001051136, /*stride=*/2048}
-#define WEIGHTS_V_PROJ_BIAS2 WeightPlace{/*base=*/7001075712, /*stride=*/2048}
-#define WEIGHTS_Q_K_V2 WeightPlace{/*base=*/7001100288, /*stride=*/29491200}
-#define WEIGHTS_SINKS2 WeightPlace{/*base=*/7354994688, /*stride=*/512}
-#define WEIGHTS_O_PROJ_BIAS2 WeightPlace{/*base=*/7355000832, /*stride=*/11776}
-#define WEIGHTS_O_PROJ2 WeightPlace{/*base=*/7355142144, /*stride=*/23592960}
-#define WEIGHTS_POST_ATTENTION_LAYERNORM2 WeightPlace{/*base=*/7638257664, /*stride=*/11776}
-#define WEIGHTS_ROUTER_BIAS2 WeightPlace{/*base=*/7638398976, /*stride=*/512}
-#define WEIGHTS_ROUTER2 WeightPlace{/*base=*/7638405120, /*stride=*/184320}
-#define WEIGHTS_GATE_UP_PROJ_BIAS3 WeightPlace{/*base=*/7640616960, /*stride=*/376832}
-#define WEIGHTS_GATE_UP_PROJ_BIAS4 WeightPlace{/*base=*/7645138944, /*stride=*/376832}
-#define WEIGHTS_GATE_UP2 WeightPlace{/*base=*/7649660928, /*stride=*/288276480}
-#define WEIGHTS_DOWN_PROJ_BIAS2 WeightPlace{/*base=*/11108978688, /*stride=*/376832}
-#define WEIGHTS_DOWN_PROJ2 WeightPlace{/*base=*/11113500672, /*stride=*/144138240}
+#define WEIGHTS_Q_PROJ_BIAS WeightPlace{/*base=*/1158549504, /*stride=*/16384}
+#define WEIGHTS_K_PROJ_BIAS WeightPlace{/*base=*/1158942720, /*stride=*/2048}
+#define WEIGHTS_V_PROJ_BIAS WeightPlace{/*base=*/1158991872, /*stride=*/2048}
+#define WEIGHTS_Q_K_V WeightPlace{/*base=*/1159041024, /*stride=*/29491200}
+#define WEIGHTS_SINKS WeightPlace{/*base=*/1866829824, /*stride=*/512}
+#define WEIGHTS_O_PROJ_BIAS WeightPlace{/*base=*/1866842112, /*stride=*/11776}
+#define WEIGHTS_O_PROJ WeightPlace{/*base=*/1867124736, /*stride=*/23592960}
+#define WEIGHTS_POST_ATTENTION_LAYERNORM WeightPlace{/*base=*/2433355776, /*stride=*/11776}
+#define WEIGHTS_ROUTER_BIAS WeightPlace{/*base=*/2433638400, /*stride=*/512}
+#define WEIGHTS_ROUTER WeightPlace{/*base=*/2433650688, /*stride=*/184320}
+#define WEIGHTS_GATE_UP_PROJ_BIAS WeightPlace{/*base=*/2438074368, /*stride=*/376832}
+#define WEIGHTS_GATE_UP_PROJ_BIAS2 WeightPlace{/*base=*/2447118336, /*stride=*/376832}
+#define WEIGHTS_GATE_UP WeightPlace{/*base=*/2456162304, /*stride=*/288276480}
+#define WEIGHTS_DOWN_PROJ_BIAS WeightPlace{/*base=*/9374797824, /*stride=*/376832}
+#define WEIGHTS_DOWN_PROJ WeightPlace{/*base=*/9383841792, /*stride=*/144138240}
 #define WEIGHTS_NORM WeightPlace{/*base=*/12843159552, /*stride=*/0}
 #define WEIGHTS_HEAD WeightPlace{/*base=*/12843171328, /*stride=*/0}
 
@@ -477,7 +482,7 @@ struct Progress : Request {
   DEVICE int rows() const { return lesser(kRows, length - position); }
   DEVICE bool at_last_token() const { return position + rows() == length; }
   DEVICE bool samples() const { return at_last_token() && length < limit; }
-  DEVICE bool needs_logits(const Launch& launch) const { return at_last_token() || launch.keep_from >= 0; }
+  DEVICE bool needs_logits(const Launch& launch) const { return at_last_token() || launch.keep_from >= 0 || launch.scores_prompt; }
   DEVICE void advance() {
     const bool last = at_last_token();
     position += rows();
@@ -511,12 +516,12 @@ struct Shared {
   Words ring[kRingStages][kStageBytes / sizeof(Words)];
   Words workspace[kWorkspaceBytes / sizeof(Words)];  // The running task's operand or buffers.
   Scratch scratch[2];
-  float gains[ceil_div(kWorkspaceBytes / (4 * kLanes * sizeof(u16)), 4) * 4];  // Of an operand in fp16: one for a warp's columns of a row.
   float kept[kKeptFloats];  // The owner's fp32 copies; the residual's comes first.
   Signal full[kRingStages], empty[kRingStages];  // Producers signal that a stage is full, and consumers that it is empty.
   Progress start;
   Flag cancelled, failed, leaving;
   u32 gate, role, near, listed;
+  Flag made;  // Nothing reads it. See `end_reads_of_stages`.
   Flag full_head_from;  // The position from which the block last left the head filter out.
   int filter_debt;      // Its recent survivors beyond those that pay.
   Routing routing;
@@ -608,7 +613,7 @@ DEVICE u32 now_ticks() { return u32(now_timer() >> 10); }
 //
 // Weights arrive whatever other blocks do, and a warp that skipped them would put the ring out of step. So a wait
 // for the ring outlasts any other, and heeds only the alarm's second word, which says that a ring has failed.
-constexpr int kRingWait = 20;  // Other waits are for the exchange or link with that id.
+constexpr int kRingWait = 12;  // Other waits are for the exchange or link with that id.
 struct Timeout {
   u32 spins = 0, since = 0;
 
@@ -701,25 +706,17 @@ DEVICE bool tagged(Words two, Channel from) { return ((two.at[1] ^ from.tag) | (
 DEVICE void await_arrivals(Block&, Channel) {}
 
 #define RESIDUAL_EXCHANGE Exchange{/*id=*/0, /*offset=*/0, /*words=*/2880, /*copied=*/false}
-#define LAYER0_Q_EXCHANGE Exchange{/*id=*/1, /*offset=*/5760, /*words=*/4096, /*copied=*/false}
-#define LAYER0_K_EXCHANGE Exchange{/*id=*/2, /*offset=*/13952, /*words=*/512, /*copied=*/false}
-#define LAYER0_V_EXCHANGE Exchange{/*id=*/3, /*offset=*/14976, /*words=*/512, /*copied=*/false}
-#define LAYER0_PARTIALS_EXCHANGE Exchange{/*id=*/4, /*offset=*/16000, /*words=*/262144, /*copied=*/false}
-#define LAYER0_ATTENDED_EXCHANGE Exchange{/*id=*/5, /*offset=*/540288, /*words=*/4096, /*copied=*/false}
-#define LAYER0_O_PROJ_EXCHANGE Exchange{/*id=*/6, /*offset=*/548480, /*words=*/2880, /*copied=*/false}
-#define LAYER0_ROUTER_EXCHANGE Exchange{/*id=*/7, /*offset=*/554240, /*words=*/32, /*copied=*/false}
-#define LAYER0_GATE_UP_EXCHANGE Exchange{/*id=*/8, /*offset=*/554304, /*words=*/11520, /*copied=*/false}
-#define LAYER1_Q_EXCHANGE Exchange{/*id=*/9, /*offset=*/577344, /*words=*/4096, /*copied=*/false}
-#define LAYER1_K_EXCHANGE Exchange{/*id=*/10, /*offset=*/585536, /*words=*/512, /*copied=*/false}
-#define LAYER1_V_EXCHANGE Exchange{/*id=*/11, /*offset=*/586560, /*words=*/512, /*copied=*/false}
-#define LAYER1_PARTIALS_EXCHANGE Exchange{/*id=*/12, /*offset=*/587584, /*words=*/262144, /*copied=*/false}
-#define LAYER1_ATTENDED_EXCHANGE Exchange{/*id=*/13, /*offset=*/1111872, /*words=*/4096, /*copied=*/false}
-#define LAYER1_O_PROJ_EXCHANGE Exchange{/*id=*/14, /*offset=*/1120064, /*words=*/2880, /*copied=*/false}
-#define LAYER1_ROUTER_EXCHANGE Exchange{/*id=*/15, /*offset=*/1125824, /*words=*/32, /*copied=*/false}
-#define LAYER1_GATE_UP_EXCHANGE Exchange{/*id=*/16, /*offset=*/1125888, /*words=*/11520, /*copied=*/false}
-#define CUTS_EXCHANGE Exchange{/*id=*/17, /*offset=*/1148928, /*words=*/544, /*copied=*/false}
-#define SHORTLIST_EXCHANGE Exchange{/*id=*/18, /*offset=*/1150016, /*words=*/1024, /*copied=*/false}
-#define VOTE_EXCHANGE Exchange{/*id=*/19, /*offset=*/1152064, /*words=*/8384, /*copied=*/false}
+#define Q_EXCHANGE Exchange{/*id=*/1, /*offset=*/5760, /*words=*/4096, /*copied=*/false}
+#define K_EXCHANGE Exchange{/*id=*/2, /*offset=*/13952, /*words=*/512, /*copied=*/false}
+#define V_EXCHANGE Exchange{/*id=*/3, /*offset=*/14976, /*words=*/512, /*copied=*/false}
+#define PARTIALS_EXCHANGE Exchange{/*id=*/4, /*offset=*/16000, /*words=*/262144, /*copied=*/false}
+#define ATTENDED_EXCHANGE Exchange{/*id=*/5, /*offset=*/540288, /*words=*/4096, /*copied=*/false}
+#define O_PROJ_EXCHANGE Exchange{/*id=*/6, /*offset=*/548480, /*words=*/2880, /*copied=*/false}
+#define ROUTER_EXCHANGE Exchange{/*id=*/7, /*offset=*/554240, /*words=*/32, /*copied=*/false}
+#define GATE_UP_EXCHANGE Exchange{/*id=*/8, /*offset=*/554304, /*words=*/11520, /*copied=*/false}
+#define CUTS_EXCHANGE Exchange{/*id=*/9, /*offset=*/577344, /*words=*/544, /*copied=*/false}
+#define SHORTLIST_EXCHANGE Exchange{/*id=*/10, /*offset=*/578432, /*words=*/1024, /*copied=*/false}
+#define VOTE_EXCHANGE Exchange{/*id=*/11, /*offset=*/580480, /*words=*/8384, /*copied=*/false}
 
 // The residual, which each region hands to the next.
 DEVICE Channel residual_out(Block& b) { return channel(b, RESIDUAL_EXCHANGE, b.steps * (kLayers + 1) + b.region); }
@@ -743,26 +740,16 @@ struct Segment {
   enum Kind { kDense, kExperts, kMixture } kind;
 };
 TABLE Segment kSegments[] = {
-    // layer0_q_k_v
+    // layer_q_k_v
     {WEIGHTS_Q_K_V, /*tiles=*/640, /*matrices=*/1, /*group_tiles=*/5, /*tile_bytes=*/46080, /*chunk_bytes=*/49152, /*stage_bytes=*/16384},
-    // layer0_o_proj
+    // layer_o_proj
     {WEIGHTS_O_PROJ, /*tiles=*/360, /*matrices=*/1, /*group_tiles=*/3, /*tile_bytes=*/65536, /*chunk_bytes=*/65536, /*stage_bytes=*/16384},
-    // layer0_router
+    // layer_router
     {WEIGHTS_ROUTER, /*tiles=*/4, /*matrices=*/1, /*group_tiles=*/1, /*tile_bytes=*/46080, /*chunk_bytes=*/49152, /*stage_bytes=*/16384},
-    // layer0_gate_up
-    {WEIGHTS_GATE_UP, /*tiles=*/360, /*matrices=*/2, /*group_tiles=*/8, /*tile_bytes=*/12512, /*chunk_bytes=*/13056, /*stage_bytes=*/17408, Segment::kExperts},
-    // layer0_down_proj
+    // layer_gate_up
+    {WEIGHTS_GATE_UP, /*tiles=*/360, /*matrices=*/2, /*group_tiles=*/11, /*tile_bytes=*/12512, /*chunk_bytes=*/13056, /*stage_bytes=*/17408, Segment::kExperts},
+    // layer_down_proj
     {WEIGHTS_DOWN_PROJ, /*tiles=*/360, /*matrices=*/1, /*group_tiles=*/3, /*tile_bytes=*/12512, /*chunk_bytes=*/13056, /*stage_bytes=*/17408, Segment::kMixture},
-    // layer1_q_k_v
-    {WEIGHTS_Q_K_V2, /*tiles=*/640, /*matrices=*/1, /*group_tiles=*/5, /*tile_bytes=*/46080, /*chunk_bytes=*/49152, /*stage_bytes=*/16384},
-    // layer1_o_proj
-    {WEIGHTS_O_PROJ2, /*tiles=*/360, /*matrices=*/1, /*group_tiles=*/3, /*tile_bytes=*/65536, /*chunk_bytes=*/65536, /*stage_bytes=*/16384},
-    // layer1_router
-    {WEIGHTS_ROUTER2, /*tiles=*/4, /*matrices=*/1, /*group_tiles=*/1, /*tile_bytes=*/46080, /*chunk_bytes=*/49152, /*stage_bytes=*/16384},
-    // layer1_gate_up
-    {WEIGHTS_GATE_UP2, /*tiles=*/360, /*matrices=*/2, /*group_tiles=*/8, /*tile_bytes=*/12512, /*chunk_bytes=*/13056, /*stage_bytes=*/17408, Segment::kExperts},
-    // layer1_down_proj
-    {WEIGHTS_DOWN_PROJ2, /*tiles=*/360, /*matrices=*/1, /*group_tiles=*/3, /*tile_bytes=*/12512, /*chunk_bytes=*/13056, /*stage_bytes=*/17408, Segment::kMixture},
     // epilogue_head
     {WEIGHTS_HEAD, /*tiles=*/25136, /*matrices=*/1, /*group_tiles=*/16, /*tile_bytes=*/46080, /*chunk_bytes=*/49152, /*stage_bytes=*/16384},
 };
@@ -770,15 +757,15 @@ TABLE Segment kSegments[] = {
 // Each region's class, and its place in that class.
 struct Region { int kind, member; };
 TABLE Region kRegions[] = {
-    {/*kind=*/0, /*member=*/0}, {/*kind=*/1, /*member=*/0}, {/*kind=*/2, /*member=*/0}, {/*kind=*/1, /*member=*/1},
-    {/*kind=*/2, /*member=*/1}, {/*kind=*/1, /*member=*/2}, {/*kind=*/2, /*member=*/2}, {/*kind=*/1, /*member=*/3},
-    {/*kind=*/2, /*member=*/3}, {/*kind=*/1, /*member=*/4}, {/*kind=*/2, /*member=*/4}, {/*kind=*/1, /*member=*/5},
-    {/*kind=*/2, /*member=*/5}, {/*kind=*/1, /*member=*/6}, {/*kind=*/2, /*member=*/6}, {/*kind=*/1, /*member=*/7},
-    {/*kind=*/2, /*member=*/7}, {/*kind=*/1, /*member=*/8}, {/*kind=*/2, /*member=*/8}, {/*kind=*/1, /*member=*/9},
-    {/*kind=*/2, /*member=*/9}, {/*kind=*/1, /*member=*/10}, {/*kind=*/2, /*member=*/10}, {/*kind=*/1, /*member=*/11},
-    {/*kind=*/2, /*member=*/11}, {/*kind=*/3, /*member=*/0},
+    {/*kind=*/0, /*member=*/0}, {/*kind=*/1, /*member=*/0}, {/*kind=*/1, /*member=*/1}, {/*kind=*/1, /*member=*/2},
+    {/*kind=*/1, /*member=*/3}, {/*kind=*/1, /*member=*/4}, {/*kind=*/1, /*member=*/5}, {/*kind=*/1, /*member=*/6},
+    {/*kind=*/1, /*member=*/7}, {/*kind=*/1, /*member=*/8}, {/*kind=*/1, /*member=*/9}, {/*kind=*/1, /*member=*/10},
+    {/*kind=*/1, /*member=*/11}, {/*kind=*/1, /*member=*/12}, {/*kind=*/1, /*member=*/13}, {/*kind=*/1, /*member=*/14},
+    {/*kind=*/1, /*member=*/15}, {/*kind=*/1, /*member=*/16}, {/*kind=*/1, /*member=*/17}, {/*kind=*/1, /*member=*/18},
+    {/*kind=*/1, /*member=*/19}, {/*kind=*/1, /*member=*/20}, {/*kind=*/1, /*member=*/21}, {/*kind=*/1, /*member=*/22},
+    {/*kind=*/1, /*member=*/23}, {/*kind=*/2, /*member=*/0},
 };
-TABLE int kFirstSegment[] = {0, 0, 5, 10, 11};  // Of each class.
+TABLE int kFirstSegment[] = {0, 0, 5, 6};  // Of each class.
 
 // Whether the block streams the head's int8 copy in the step at `position`. Its producers and its consumers ask
 // separately; `HeadFilter::weigh` says why they get the same answer. The host passes no copy if the filter cannot serve.
@@ -887,6 +874,8 @@ DEVICE void open_ring(Shared& shared) {
 // An arrival does not wait for a load from shared memory. Without this fence, a load that is stuck behind polls can be
 // overtaken by the copy that refills its stage.
 DEVICE void end_reads_of_stages() { fence_copies(); }
+// A store does wait for the loads that `made` its value, and an arrival is a release, which follows the store.
+DEVICE void end_reads_of_stages(Block& b, u32 made) { store_loaded(b.shared.made, made); }
 DEVICE bool is_full(Block& b, RingState state) { return signal_try(b.shared.full[state.stage], state.pass % 2); }
 DEVICE bool is_full_already(Block& b, RingState state) { return signal_test(b.shared.full[state.stage], state.pass % 2); }
 
@@ -1215,9 +1204,9 @@ DEVICE float receive_one(Block& b, Channel from, int index) {
 // ---- Quantised weights ----
 //
 // A piece has the codes of 4 fragments, each lane's together. A bundle has scales, and then the pieces that they serve;
-// a tile's last may lack pieces. A code widens to kType exactly.
+// a tile's last may lack pieces. A code widens to 16 bits exactly.
 
-// Two numbers times one power of two, which `by` has in both halves. Subnormal numbers count.
+// Two numbers times one, which `by` has in both halves. The products must be exact. Subnormal numbers count.
 template <Type16 kType> DEVICE u32 scale_pair(u32 pair, u32 by) {
   if constexpr (kType == Type16::bf16) asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(pair) : "r"(by), "r"(0x80008000u));
   else asm("mul.rn.f16x2 %0, %0, %1;" : "+r"(pair) : "r"(by));
@@ -1228,52 +1217,63 @@ DEVICE void convert_e4m3(u32* to, u32 codes) {
   asm("{.reg .b16 low, high; mov.b32 {low, high}, %2; cvt.rn.f16x2.e4m3x2 %0, low; cvt.rn.f16x2.e4m3x2 %1, high;}"
       : "=r"(to[0]), "=r"(to[1]) : "r"(codes));
 }
+// Four 16-bit numbers, from a word of their low bytes and one of their high bytes.
+DEVICE void interleave_bytes(u32* to, u32 low, u32 high) { to[0] = __byte_perm(low, high, 0x5140), to[1] = __byte_perm(low, high, 0x7362); }
+// The two bytes of one half of a word, each as a signed 16-bit number.
+DEVICE u32 extend_signs(u32 word, int half) {
+  asm("prmt.b32 %0, %0, 0, %1;" : "+r"(word) : "r"(half ? 0xb3a2 : 0x9180));
+  return word;
+}
 
-// A code's bits lie where a shift and a mask make a tiny bf16 of them. A scale serves 32 columns. It is the exponent of
-// a bf16 that leaves the weights kGain times too small.
+// A scale serves 32 columns. It is the exponent of a power of two that leaves the weights kGain times too small. Where a
+// fragment is one group, scales multiply the sums. Several groups would take an instruction each, so there they
+// multiply the weights.
 struct Mxfp4 {
-  static constexpr Type16 kType = Type16::bf16;
-  static constexpr int kPacking = 4, kLaneWords = 1, kPieces = 1, kGroups = kFragmentColumns / 32;
-  static constexpr float kGain = 0x1p32f;
+  static constexpr bool kOnSums = kFragmentColumns == 32, kZeroPoints = false;
+  static constexpr int kPacking = 4, kLaneWords = 1, kPieces = 1, kGroupColumns = kOnSums ? 32 : 4 * kFragmentColumns;
+  static constexpr float kGain = 0x1p32f, kOperandGain = kOnSums ? 0x1p64f : 1.0f, kOddPairGain = 1.0f, kSumGain = kGain / kOperandGain;
+  using Scales = u32;  // A byte for each fragment.
   struct Bundle {
-    u32 scales[kTileRows][kGroups];  // A byte for each fragment.
+    Scales scales[kTileRows][kFragmentColumns / 32];
     Words codes[kPieces][kLaneWords][kLanes];
   };
-  static DEVICE Words widen(u32 w, u32 exponent) {
-    const u32 by = exponent * 0x00800080, last = (w << 1 & 0x80008000) | (w >> 3 & 0x01800180) | (w >> 7 & 0x00400040);
-    const auto sized = [by](u32 pair) { return scale_pair<kType>(pair, by); };
-    return {sized(w & 0x81c081c0), sized(w << 3 & 0x81c081c0), sized(w << 6 & 0x81c081c0), sized(last)};
+  // A code's bits lie where shifts and masks make a bf16 of them that is 2^126 times too small.
+  static DEVICE Words tiny(u32 w) {
+    return {w & 0x81c081c0, w << 6 & 0x81c081c0, (w << 10 | w >> 22) & 0x81c081c0, (w << 4 & 0x81808180) | (w >> 4 & 0x00400040)};
   }
+  // Times a bf16 of at most six significant bits, which `by` has in both halves. That is exact.
+  static DEVICE Words scaled(u32 codes, u32 by) {
+    Words w = tiny(codes);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) w.at[i] = scale_pair<Type16::bf16>(w.at[i], by);
+    return w;
+  }
+  static DEVICE Scales scales_of(const Bundle& bundle, int, int lane) { return bundle.scales[row_of(lane)][part_of(lane) / 4]; }
+  static DEVICE u32 exponent(Scales scales, int fragment) { return scales >> 8 * fragment & 0xff; }
+  static DEVICE float scale(Scales scales, int group) { return kOnSums ? as_float(exponent(scales, group) << 23) : 1.0f; }
+  static DEVICE Words widen(u32 codes, Scales scales, int fragment) { return scaled(codes, exponent(scales, fragment) * 0x00800080); }
+  static DEVICE Words weights(const u32* codes, Scales scales, int fragment) { return kOnSums ? tiny(*codes) : widen(*codes, scales, fragment); }
 };
 
 
 // A lane's part of a piece, and its products with the warp's part of the operand.
 template <class Code> struct PiecePart;
-template <> struct PiecePart<Mxfp4> {
-  Words codes;
-  u32 scales;
 
-  DEVICE void load(const Mxfp4::Bundle& bundle, int piece, int lane) {
-    codes = bundle.codes[piece][0][lane], scales = bundle.scales[row_of(lane)][part_of(lane) / 4];
-  }
-  DEVICE Products times(const StagePart& x, float) const {
-    Dots dots{};
-#pragma unroll
-    for (int i = 0; i < kWarpFragments; ++i) inner_product<Mxfp4::kType>(dots, x.at[i], Mxfp4::widen(codes.at[i], scales >> 8 * i & 0xff));
-    return add(finish(dots), Products{}, Mxfp4::kGain);
-  }
-};
+DEVICE const Words* await_place(Block& b, bool full) {
+  begin_starving(b);
+  if (!full) await_full<1>(b, b.next_stage);
+  end_starving(b);
+  return b.shared.ring[b.next_stage.stage];
+}
 
 // A warp's part of the next place in the ring, which holds Code::kPacking stages.
 template <class Code> struct PlacePart {
   static_assert(kWarps % Code::kPieces == 0, "a stage has whole bundles");
   PiecePart<Code> at[Code::kPacking];
 
-  DEVICE void take(Block& b, bool full = false) {
-    begin_starving(b);
-    if (!full) await_full<1>(b, b.next_stage);
-    end_starving(b);
-    const auto* first = (const typename Code::Bundle*)b.shared.ring[b.next_stage.stage] + u32(b.warp) / Code::kPieces;
+  // `columns` are the chunk's from this place on. Only an encoding that specialises this type needs them.
+  DEVICE void take(Block& b, bool full, int /*columns*/ = 0) {
+    const auto* first = (const typename Code::Bundle*)await_place(b, full) + u32(b.warp) / Code::kPieces;
 #pragma unroll
     for (int n = 0; n < Code::kPacking; ++n) at[n].load(first[n * kWarps / Code::kPieces], u32(b.warp) % Code::kPieces, b.lane);
   }
@@ -1288,107 +1288,217 @@ DEVICE void free_place(Block& b, int place) {
 template <class Code, int kCount> struct HeldPlaces {
   PlacePart<Code> at[kCount ? kCount : 1];
 
-  DEVICE HeldPlaces(Block& b) {
+  // `columns` are those of the first chunk.
+  DEVICE HeldPlaces(Block& b, int columns) {
+    constexpr int kEach = Code::kPacking * kStageColumns;
 #pragma unroll
-    for (int n = 0; n < kCount; ++n, b.next_stage.advance()) at[n].take(b), free_place(b, b.next_stage.stage);
+    for (int n = 0; n < kCount; ++n, b.next_stage.advance())
+      at[n].take(b, false, columns - n % ceil_div(columns, kEach) * kEach), free_place(b, b.next_stage.stage);
     if (kCount) mark_products(b);
   }
 };
 
-// A sweep whose operand meets quantised weights. Each chunk of a tile starts a new place.
-template <class Code, class Base> struct QuantisedSweep : Base {
+// A sweep whose operand meets quantised weights.
+template <class Code, class Base> struct QuantisedSweep;
+
+// ---- Products with scaled weights ----
+//
+// Arithmetic bounds these more than memory does. So a code becomes a tiny bf16 by shifts and masks alone, and the operand
+// is made much too large. Scales and zero points apply to each group's sum. The weights are the instruction's large
+// operand, so a lane gets sums of the row whose codes and scales it holds.
+
+// A warp multiplies a fragment of weights by as many tokens as a row has parts. Lane 4g + t brings columns 8t to 8t + 7
+// of row g of `w`, and gets the product of row g with token t.
+//
+// The weights are the instruction's 16-row operand, with half of their columns in each 8 rows. A token takes two of
+// the other operand's 8 columns, one for each half. So this takes one instruction where `inner_product` takes two.
+struct WeightDots { float at[4]; };
+struct alignas(8) TokenPart { u32 at[2]; };
+
+// The token that a lane brings, and what it takes of that token's part, whose words are in `operand_word`'s order.
+DEVICE constexpr int token_brought_by(int lane) { return row_of(lane) / 2; }
+DEVICE TokenPart token_part(const Words& x, int lane) { return ((const TokenPart*)&x)[row_of(lane) % 2]; }
+
+DEVICE void weight_product(WeightDots& dots, Words w, TokenPart x) { mma<Type16::bf16>(dots.at, w, x.at[0], x.at[1]); }
+DEVICE float own_product(const WeightDots& dots) { return dots.at[0] + dots.at[3]; }
+
+// One product serves a set of kParts tokens. A lane has the sums of one token of each set.
+constexpr int kTokenSets = (kRows + kParts - 1) / kParts;
+using TokenSums = Pack<kTokenSets>;
+
+// For a thread's four columns of the operand.
+template <class Code> DEVICE Quad operand_gains() {
+  constexpr float kEven = Code::kOperandGain, kOdd = kEven / Code::kOddPairGain;
+  return {kEven, kEven, kOdd, kOdd};
+}
+
+template <class Code> struct ScaledOperand;
+
+// A lane's part of a piece.
+template <class Code> struct ScaledPiece {
+  static constexpr int kGroupColumns = Code::kGroupColumns, kGroups = kWarpFragments * kFragmentColumns / kGroupColumns;
+  Words codes[Code::kLaneWords];
+  typename Code::Scales scales;
+
+  DEVICE void load(const typename Code::Bundle& bundle, int piece, int lane) {
+#pragma unroll
+    for (int i = 0; i < Code::kLaneWords; ++i) codes[i] = bundle.codes[piece][i][lane];
+    scales = Code::scales_of(bundle, piece, lane);
+  }
+  // Without the group's scale. Where a fragment has several groups, the lanes of the others bring zeros.
+  DEVICE float group_sum(const TokenPart* x, int group, int lane) const {
+    const int first = group * kGroupColumns;
+    const bool own = kGroupColumns >= kFragmentColumns || 8 * part_of(lane) / kGroupColumns == first % kFragmentColumns / kGroupColumns;
+    WeightDots dots{};
+#pragma unroll
+    for (int i = first / kFragmentColumns; i < ceil_div(first + kGroupColumns, kFragmentColumns); ++i) {
+      u32 words[Code::kLaneWords];
+#pragma unroll
+      for (int j = 0, n = i * Code::kLaneWords; j < Code::kLaneWords; ++j, ++n) words[j] = own ? codes[n / 4].at[n % 4] : 0;
+      weight_product(dots, Code::weights(words, scales, i), x[i]);
+    }
+    return own_product(dots);
+  }
+  DEVICE float times(const ScaledOperand<Code>& x, int lane) const {
+    float total = -0.0f;
+#pragma unroll
+    for (int group = 0; group < kGroups; ++group) {
+      float sum = group_sum(x.at, group, lane);
+      if constexpr (Code::kZeroPoints) sum = fmaf(-Code::tiny_zero_point(scales.at[group]), x.sums[group], sum);
+      total = fmaf(sum, Code::scale(scales, group), total);
+    }
+    return total;
+  }
+};
+
+// A lane's part of one stage of the operand, for one set of tokens.
+template <class Code> struct ScaledOperand {
+  TokenPart at[kWarpFragments];
+  float sums[ScaledPiece<Code>::kGroups];  // Of each group's columns, 2^149 times too large: what a zero point takes off.
+
+  DEVICE void sum_groups(int lane) {
+    constexpr u32 kOnes = 0x11111111;
+    const ScaledPiece<Code> ones{ { {kOnes, kOnes, kOnes, kOnes} }, {} };
+#pragma unroll
+    for (int group = 0; group < ScaledPiece<Code>::kGroups; ++group) sums[group] = Code::kZeroPoints ? ones.group_sum(at, group, lane) * 0x1p100f * 0x1p49f : 0.0f;
+  }
+};
+
+// As `free_place` above, but with no fence, which would stall the warp. All that the warp
+// has read of the place must have gone into `made`.
+DEVICE void free_place(Block& b, int place, u32 made) {
+  end_reads_of_stages(b, made);
+  sync_warp();
+  if (b.lane == 0) signal_arrive(b.shared.empty[place]);
+}
+
+// A chunk of the operand is cut into spans, each as long as a place in the ring. A span stays in registers while it
+// meets one place of each tile.
+template <class Code, class Base> struct ScaledSweep : Base {
   using Base::b;
   using Base::chunk;
   using Base::kChunkStages;
-  static constexpr int kPacking = lesser(Code::kPacking, kChunkStages), kPlaces = ceil_div(kChunkStages, kPacking);
-  static constexpr bool kScaled = Code::kType == Type16::fp16;
+  static constexpr int kSpanStages = lesser(Code::kPacking, kChunkStages), kSpans = ceil_div(kChunkStages, kSpanStages);
+  static_assert(Base::kChunks == 1 || kChunkStages % kSpanStages == 0, "the stream is cut into whole spans");
 
-  DEVICE bool has_row() const { return row_of(b.lane) < kRows; }
-  DEVICE int stages() const { return Base::kStages % kChunkStages ? lesser(kChunkStages, Base::kStages - chunk * kChunkStages) : kChunkStages; }
   DEVICE bool has_columns(int stage) const {
-    if (Base::kExact && kChunkStages % kPacking == 0) return true;
-    return stage < stages() && (chunk * kChunkStages + stage) * kStageColumns + 4 * kLanes * b.warp < Base::kColumns;
-  }
-
-  // fp16 has little range. So a power of two brings the largest of the warp's columns to just under 2^15, and the
-  // `gain` takes it off their products again.
-  DEVICE float& gain(int stage, int row) const {
-    return b.shared.gains[u32(Base::operand(0, 0, 0) - b.shared.workspace) / (kWarpFragments * kParts) + stage * kRows + row];
+    if (Base::kExact && kChunkStages % kSpanStages == 0) return true;
+    return (chunk * kChunkStages + stage) * kStageColumns + 4 * kLanes * (u32(b.warp) % kWarps) < Base::kColumns;  // The remainder bounds it for the compiler.
   }
   DEVICE void store_operand(int row, int stage, Quad x) const {
-    if constexpr (kScaled) {
-      x = Base::clip(stage, x, 0.0f);
-      u32 largest = 15 << 23;  // Keeps both powers normal.
-#pragma unroll
-      for (int i = 0; i < 4; ++i) largest = larger(largest, as_bits(x.at[i]) & 0x7f800000);
-      const u32 power = warp_max(largest) - (14 << 23);
-      if (b.lane == 0) gain(stage, row) = as_float(power);
-      x = x * as_float((254 << 23) - power);
-    }
-    Base::template store_operand<Code::kType>(row, stage, x);
+    Base::template store_operand<Type16::bf16>(row, stage, x * operand_gains<Code>());
   }
 
-  // A chunk of the operand, which stays in registers for all tiles. Decoding takes a card to the limit of its power,
-  // so lanes that have no row multiply zeros.
-  struct Operand {
-    StagePart at[kChunkStages];
-    float gains[kChunkStages];
-  };
-  DEVICE Operand take_operand() const {
+  // Lanes that have no token bring zeros, to save power.
+  struct Span { ScaledOperand<Code> at[kSpanStages][kTokenSets]; };
+  DEVICE Span take_span(int first_stage) const {
     sync_warp();
-    Operand x{};
-    if (has_row())
+    Span x{};
 #pragma unroll
-      for (int stage = 0; stage < kChunkStages; ++stage)
-        x.at[stage] = Base::operand_part(stage), x.gains[stage] = kScaled ? gain(stage, row_of(b.lane)) : 1.0f;
+    for (int set = 0; set < kTokenSets; ++set)
+      if (const int row = set * kParts + token_brought_by(b.lane); row < kRows)
+#pragma unroll
+        for (int n = 0; n < kSpanStages; ++n) {
+          const int stage = kChunkStages % kSpanStages ? lesser(first_stage + n, kChunkStages - 1) : first_stage + n;
+#pragma unroll
+          for (int i = 0; i < kWarpFragments; ++i) x.at[n][set].at[i] = token_part(Base::operand(stage, i, row)[part_of(b.lane)], b.lane);
+        }
     sync_warp();  // The next chunk may overwrite it.
+#pragma unroll
+    for (int n = 0; n < kSpanStages * kTokenSets; ++n) x.at[n / kTokenSets][n % kTokenSets].sum_groups(b.lane);
     return x;
   }
-  // Stages past the end are multiplied too, so that no branch parts a place's instructions.
-  DEVICE Products with_place(Products total, const Operand& x, int place, const PlacePart<Code>& w, bool active = true) const {
+
+  DEVICE int token(int set) const { return set * kParts + part_of(b.lane); }
+  DEVICE TokenSums kept(const Scratch& scratch, int tile) const {
+    TokenSums total;
 #pragma unroll
-    for (int stage = place * kPacking; stage < lesser(kChunkStages, (place + 1) * kPacking); ++stage)
-      if (const Products part = w.at[stage % kPacking].times(x.at[stage], x.gains[stage]); active && has_columns(stage)) total = add(total, part);
+    for (int set = 0; set < kTokenSets; ++set) total.at[set] = token(set) < kRows ? scratch.dots[tile][b.warp][token(set)][row_of(b.lane)] : 0.0f;
+    return total;
+  }
+  DEVICE void keep(Scratch& scratch, int tile, TokenSums total) const {
+#pragma unroll
+    for (int set = 0; set < kTokenSets; ++set)
+      if (token(set) < kRows) scratch.dots[tile][b.warp][token(set)][row_of(b.lane)] = total.at[set];
+  }
+
+  // Each stage is summed from zero and then added, so the bits do not depend on chunks. Stages past the end are
+  // multiplied too, so that no branch parts a place's instructions. `idle` has a bit for each token that adds nothing.
+  DEVICE TokenSums with_place(TokenSums total, const Span& x, int first_stage, const PlacePart<Code>& w, u32 idle) const {
+#pragma unroll
+    for (int n = 0; n < kSpanStages; ++n)
+#pragma unroll
+      for (int set = 0; set < kTokenSets; ++set) {
+        const float part = w.at[n].times(x.at[n][set], b.lane);
+        if (has_columns(first_stage + n) && !(idle >> token(set) & 1)) total.at[set] = fmaf(part, Code::kSumGain, total.at[set]);
+      }
     return total;
   }
 
+  // The held places are those of the first span.
   template <int kHeld> DEVICE void multiply_held(Scratch& scratch, const HeldPlaces<Code, kHeld>& held) const {
-    static_assert(kHeld % kPlaces == 0, "whole tiles are held");
-    const Operand x = take_operand();
-    mark(b, Phase::prepare);
+    if constexpr (kHeld > 0) {
+      const Span x = take_span(0);
+      mark(b, Phase::prepare);
 #pragma unroll
-    for (int tile = 0; tile < kHeld / kPlaces; ++tile) {
-      Products total{};
-#pragma unroll
-      for (int place = 0; place < kPlaces; ++place) total = with_place(total, x, place, held.at[tile * kPlaces + place]);
-      if (has_row()) Base::kept(scratch, tile) = total;
+      for (int tile = 0; tile < kHeld; ++tile) keep(scratch, tile, with_place({}, x, 0, held.at[tile], 0));
     }
   }
-  // Like Sweep::multiply, but `done` counts places. Rows that are not `active` add nothing.
-  DEVICE void multiply(Scratch& scratch, int tiles, int done) const { multiply(scratch, tiles, done, chunk > 0, true); }
+  // As a QuantisedSweep's. A lane says whether row `row_of(lane)` is `active`. An expert has at least one such row.
+  DEVICE void multiply(Scratch& scratch, int tiles, int done) const { multiply_spans(scratch, tiles, done, chunk > 0, 0); }
   DEVICE void multiply(Scratch& scratch, int tiles, int done, bool goes_on, bool active) const {
-    const Operand x = take_operand();
-    mark(b, done ? Phase::multiply : Phase::prepare);
+    multiply_spans(scratch, tiles, done, goes_on, kRows == 1 ? 0 : reduce_lanes<Union>(u32(!active) << row_of(b.lane)));
+  }
+  DEVICE void multiply_spans(Scratch& scratch, int tiles, int done, bool goes_on, u32 idle) const {
+    const int stages = kSpans == 1 ? 1 : lesser(kChunkStages, Base::kStages - chunk * kChunkStages);
     bool full = false;
 #pragma unroll 1
-    for (int tile = done / kPlaces; tile < tiles; ++tile) {
-      Products total = goes_on && has_row() ? Base::kept(scratch, tile) : Products{};
-#pragma unroll
-      for (int place = 0; place < kPlaces; ++place) {
-        if (place > 0 && place * kPacking >= stages()) break;
+    for (int stage = 0; stage < stages; stage += kSpanStages, done = 0, goes_on = true) {
+      const Span x = take_span(stage);
+      if (stage == 0) mark(b, done ? Phase::multiply : Phase::prepare);
+#pragma unroll 1
+      for (int tile = done; tile < tiles; ++tile) {
+        TokenSums total = goes_on ? kept(scratch, tile) : TokenSums{};
         const int taken = b.next_stage.stage;
         PlacePart<Code> w;
         w.take(b, full);
         b.next_stage.advance();
-        full = is_full_already(b, b.next_stage);  // The answer comes during the products.
-        total = with_place(total, x, place, w, active);
-        free_place(b, taken);
+        full = is_full_already(b, b.next_stage);  // The answer comes during the products. Only a branch on it orders later loads.
+        total = with_place(total, x, stage, w, idle);
+        keep(scratch, tile, total);
+        u32 made = 0;
+#pragma unroll
+        for (int set = 0; set < kTokenSets; ++set) made |= as_bits(total.at[set]);
+        free_place(b, taken, made);
       }
-      if (has_row()) Base::kept(scratch, tile) = total;
     }
     mark_products(b);
   }
 };
+
+template <> struct PiecePart<Mxfp4> : ScaledPiece<Mxfp4> {};
+template <class Base> struct QuantisedSweep<Mxfp4, Base> : ScaledSweep<Mxfp4, Base> {};
+
 
 // A page of the KV cache has the keys of kPagePositions positions, and then their values, all as fragments. Key
 // fragment kParts c + j has the dimensions from kFragmentColumns c on, and its rows are in the order that makes each
@@ -2006,12 +2116,17 @@ struct ExpertTile {
   DEVICE float weight(const Block& b, int row) const { return b.shared.routing.weights[row * kMostChosen + choice]; }
 };
 
-// One element of the weighted sum of a row's experts' vectors.
-template <int kChosen> DEVICE float mixed(const Block& b, const float* element, int pitch, int row) {
+// One element of the vector of each of a row's experts, and their weighted sum.
+template <int kChosen> DEVICE Pack<kChosen> of_picks(const Block& b, const float* element, int pitch, int row) {
+  Pack<kChosen> each;
+#pragma unroll
+  for (int choice = 0; choice < kChosen; ++choice) each.at[choice] = element[b.shared.routing.picked[row * kMostChosen + choice] * pitch];
+  return each;
+}
+template <int kChosen> DEVICE float mixed(const Block& b, const Pack<kChosen>& each, int row) {
   float total = 0.0f;
 #pragma unroll
-  for (int choice = row * kMostChosen; choice < row * kMostChosen + kChosen; ++choice)
-    total += b.shared.routing.weights[choice] * element[b.shared.routing.picked[choice] * pitch];
+  for (int choice = 0; choice < kChosen; ++choice) total += b.shared.routing.weights[row * kMostChosen + choice] * each.at[choice];
   return total;
 }
 
@@ -2100,7 +2215,7 @@ template <class Part, int kTogether, int kChosen> struct Mixture {
 // needs no exchange and no fence. A request that uses none of this has a `state_count` of 0, and skips all of it.
 
 // The logit of a suppressed token. It is finite, since sampling reports any other as a fault of the model.
-constexpr float kSuppressed = -0x1.fffffep127f;
+constexpr float kSuppressed = -0x1.fp127f;
 
 struct LogitsProcessor {
   const Block& b;
@@ -2156,6 +2271,60 @@ struct LogitsProcessor {
 #pragma unroll
       for (int i = 0; i < kBatch; ++i)
         if (const int id = first + i * kConsumers; id < mine.end) store_own(logits + id, adjusted(x.at[i], states[i], position));
+    }
+  }
+};
+
+// ---- Token masks ----
+//
+// A request with a grammar may sample only the tokens of a mask, which the host makes while the layers run. The two
+// meet on the request's *board*, in mapped host memory:
+//
+// - Block 0 writes each new token, and a question: the request's length, and the drafts that the pass will check.
+//   The host clears these words before it answers, so a word that is not 0 is new.
+// - The host answers each length once, with a mask for the next token and one after each draft. Every word has 16 bits
+//   of an answer under a tag of the length, so it is its own ready flag. Each block reads the words of its own tokens.
+//
+// A mask that is late is no fault. The vote tells every block, the row makes no token, and it is run again.
+
+// The logit of a token that the mask forbids. It is below kSuppressed, so the grammar wins if the two leave no token.
+constexpr float kMasked = -0x1.fffffep127f;
+constexpr u32 kMaskLate = 8;  // A flag of a ballot.
+
+DEVICE void tell_token(u32* board, int position, int token) { publish_host(board + kTokensAt + position % kTokenRing, token + 1); }
+DEVICE void tell_draft(u32* board, int ahead, int token) { publish_host(board + kDraftsAt + ahead - 1, token + 1); }
+DEVICE void ask_for_masks(u32* board, int length, int drafts) { publish_host(board + kQuestionAt, length << kDraftBits | drafts); }
+
+// The words of a mask that have these tokens.
+DEVICE Range words_of(Range ids) { return {ids.begin / 16, ids.begin < ids.end ? ceil_div(ids.end, 16) : 0}; }
+DEVICE bool allows(u32 bits, int id) { return bits >> id % 16 & 1; }
+
+DEVICE void mask_logits(float* logits, Range mine, int word, u32 bits) {
+#pragma unroll 1
+  for (u32 forbidden = ~bits & 0xffff; forbidden; forbidden &= forbidden - 1)
+    if (const int id = word * 16 + lowest_bit(forbidden); id >= mine.begin && id < mine.end) store_own(logits + id, kMasked);
+}
+
+// The answer for the token that follows `length` known tokens and `ahead` drafts.
+struct TokenMask {
+  const u32* words;
+  u32 tag;
+
+  DEVICE TokenMask(const u32* board, int length, int ahead)
+      : words(board + kAnswersAt + ahead * kAnswerWords), tag(u32(length) % kMaskTags + 1) {}
+
+  // Reads every `step`th word from `first`, as far as they lie below `end`. It gives up after `wait_us`.
+  template <int kCount> DEVICE bool await(u32 (&got)[kCount], int first, int step, int end, u32 wait_us) const {
+    for (u32 spins = 0, since = 0;; relax()) {
+      bool ready = true;
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) got[i] = first + i * step < end ? poll_host(words + first + i * step) : tag << 16 | 0xffff;
+#pragma unroll
+      for (const u32 word : got) ready &= word >> 16 == tag;
+      if (ready) return true;
+      const u32 now = u32(now_wall_timer() >> 10);
+      if (spins++ == 0) since = now;
+      if (now - since >= wait_us * kTicksPerMs / 1000) return false;
     }
   }
 };
@@ -2289,9 +2458,11 @@ struct Sampler {
     return best;
   }
 
-  // One round: the best token among those of rank `floor` or more.
-  DEVICE Ballot elect(float temperature, u32 floor) const {
-    Ballot best = among_warps(b, nominate<kConsumers>(b.thread, temperature, floor));
+  // One round: the best token among those of rank `floor` or more, with the `flags` of every thread.
+  DEVICE Ballot elect(float temperature, u32 floor, u32 flags) const {
+    Ballot best = nominate<kConsumers>(b.thread, temperature, floor);
+    best.flags |= flags;
+    best = among_warps(b, best);
     Scratch& result = b.next_scratch();
     if (b.warp == 0) {
       if (b.shared.cancelled) best.flags |= kCancelled;
@@ -2324,24 +2495,24 @@ struct Sampler {
   struct Cut { u32 floor; int count, before; };
 
   // Limits the vocabulary to the top k tokens and any tied with the last of them, or to a shortlist that has those.
-  // Each warp tries one pivot a round.
+  // Each warp tries one pivot a round. If a mask leaves fewer than k tokens, the cut lies just above the masked ones.
   DEVICE Cut top_k_cut(float top, u32& flags) const {
     Cut cut = {0, kVocabulary, lesser(mine.begin, kVocabulary)};
     u32 high = rank_of(top) + 1;  // At least k tokens reach the cut; fewer reach `high`.
     for (bool first = true; (first || cut.count > kConsumers) && high - cut.floor > 1 && !(flags & kFailed); first = false) {
-      const u32 from = cut.floor, to = high;
+      const u32 from = cut.floor, to = high, unmasked = rank_of(kMasked) + 1;
       const auto pivot = [&](int warp) {
         // The first pivots lie 1 to 16 below the top, where the kth logit usually is.
         const u32 guess = first ? rank_of(top - fast_exp2(4.0f * warp / (kWarps - 1)))
                                 : from + u32(u64(to - from) * (warp + 1) / (kWarps + 1));
-        return larger(from + 1, lesser(guess, to - 1));
+        return !first && !from && !warp ? unmasked : larger(from + 1, lesser(guess, to - 1));
       };
       const Ballot* found = survey(top, pivot(b.warp));
 #pragma unroll
       for (int warp = 0; warp < kWarps; ++warp) {
         const int count = found[warp].id;
         flags |= found[warp].flags;
-        if (count >= how.top_k && pivot(warp) > cut.floor) cut = {pivot(warp), count, int(found[warp].score)};
+        if ((count >= how.top_k || pivot(warp) == unmasked) && pivot(warp) > cut.floor) cut = {pivot(warp), count, int(found[warp].score)};
         if (count <= how.top_k) high = lesser(high, pivot(warp) + (count == how.top_k));
       }
       high = larger(high, cut.floor + 1);
@@ -2389,17 +2560,17 @@ struct Sampler {
   }
 
   // Every step votes, also one that only reads the prompt: the vote carries the host's request to leave.
-  DEVICE Ballot choose(bool samples) const {
+  DEVICE Ballot choose(bool samples, u32 flags = 0) const {
     const float temperature = how.temperature;
     const bool filters = samples && has_filters(how);
     if (b.thread == 0) b.shared.listed = 0;
     sync_consumers();  // The block's logits are written.
     float top = 0.0f;
-    u32 floor = 0, allowed = 0, flags = 0;
+    u32 floor = 0, allowed = 0;
     for (bool scouting = filters;; scouting = false) {
-      Ballot choice = elect(scouting ? 0.0f : temperature, floor);
-      choice.flags = flags |= choice.flags;
-      if (!filters || flags & (kNotFinite | kFailed)) return choice;
+      Ballot choice = elect(scouting ? 0.0f : temperature, floor, flags);
+      flags = choice.flags;
+      if (!filters || flags & (kNotFinite | kFailed | kMaskLate)) return choice;
       if (scouting) {
         top = choice.amount, floor = min_p_floor(top);
         if (how.top_k <= 0) continue;
@@ -2420,6 +2591,165 @@ struct Sampler {
     }
   }
 };
+
+// ---- Token masks for one request ----
+//
+// Host memory is slow to read, so a block reads each word of its mask once, ahead of the head, and keeps a copy.
+
+// The block's copy, by the words' numbers in the whole mask. Its neighbour may need the same word, and has its own.
+DEVICE u32* mask_copy(const Block& b) { return b.launch.mask_copy + b.index; }
+
+// A word that is late is kept as 0. Barriers lie between this and every use of the copy.
+DEVICE void fetch_mask(const Block& b) {
+  const TokenMask mask(b.launch.mask_board, b.position + b.rows, /*ahead=*/0);
+  const Range words = words_of(tokens_of(b, kVocabulary, kOwnLogits));
+  bool late = false;
+#pragma unroll 1
+  for (int word = words.begin + b.thread; word < words.end; word += kConsumers) {
+    u32 got[1];
+    late = late || !mask.await(got, kForcedWords + word, 1, kForcedWords + words.end, kLoneWaitUs);
+    store_own(mask_copy(b) + word, late ? 0 : got[0]);
+  }
+}
+
+// Returns the thread's flags.
+DEVICE u32 apply_mask(const Block& b, float* logits, Range mine) {
+  const Range words = words_of(mine);
+#pragma unroll 1
+  for (int word = words.begin + b.thread; word < words.end; word += kConsumers) {
+    const u32 bits = load_own(mask_copy(b) + word);
+    if (!bits) return kMaskLate;
+    mask_logits(logits, mine, word, bits);
+  }
+  return 0;
+}
+
+// ---- Log-probabilities ----
+//
+// They are those of the model's own logits, so a copy is kept before sampling rewrites any. Once a row's next token is
+// settled, further votes find the likeliest tokens and the softmax's sum, and block 0 writes a record to the host.
+// None of this feeds back into sampling. If no request asks for them, `logprob_orders` is null and all of it is skipped.
+
+// Tokens are ordered by their logits, and equals by their ids, as in an Election.
+struct alignas(8) Candidate {
+  float logit;
+  int id;
+  DEVICE bool beats(Candidate other) const { return logit > other.logit || (logit == other.logit && id < other.id); }
+};
+
+// The softmax's sum, as a 64-bit integer in `score` and `id`, so that no order of blocks or ranks changes its bits.
+// `amount` is the logit of the token that is reported, which only one thread has.
+struct Softmax {
+  static constexpr bool kCountsEarlier = false;
+  static constexpr float kOne = 0x1p40f;  // The mass of the likeliest token.
+  static DEVICE u64 mass(Ballot x) { return u64(as_bits(x.score)) << 32 | u32(x.id); }
+  static DEVICE Ballot cast(u64 mass, float logit, u32 flags) { return {as_float(u32(mass >> 32)), int(u32(mass)), logit, flags}; }
+  static DEVICE Ballot from_block(Ballot x, bool) { return x; }
+  static DEVICE Ballot neutral() { return cast(0, -INFINITE, 0); }
+  static DEVICE Ballot join(Ballot a, Ballot b) { return cast(mass(a) + mass(b), larger(a.amount, b.amount), a.flags | b.flags); }
+};
+
+DEVICE float* raw_logits_of(const Block& b, int row) { return b.launch.raw_logits + (row - b.rank()) * kOwnLogits; }
+
+// Ends a round in which each warp has voted for itself.
+template <class Rule> DEVICE Ballot join_warps(Block& b, Ballot own) {
+  Scratch& warps = b.next_scratch();
+  if (b.lane == 0) warps.ballots[b.warp] = own;
+  ++b.votes;
+  sync_consumers();
+  return reduce_lanes<Rule, kWarps>(warps.ballots[b.lane % kWarps]);
+}
+
+// Writes the record of `token`: its log-probability, then the id and log-probability of each of the `count` likeliest.
+// No record is written after a fault, whose flags are returned.
+DEVICE u32 write_logprobs(const Sampler& row, int token, int count, u32* record) {
+  Block& b = row.b;
+  static_assert(kMostTopLogprobs <= kLanes && kConsumers * sizeof(Candidate) <= kWorkspaceBytes, "the candidates do not fit");
+  Candidate* found = (Candidate*)b.shared.workspace;
+  int known = 0;
+  const auto place_of = [&](Candidate x, int first, int step) {
+    int ahead = 0;
+#pragma unroll 1
+    for (int i = first; i < known; i += step) ahead += found[i].beats(x);
+    return ahead;
+  };
+
+  // Each warp has every kWarps-th token, and in each round elects the next best of those among all blocks. A token that
+  // is still unknown lies behind the best of the latest round, so a few rounds usually do, and `count` always do.
+  Candidate last = {INFINITE, -1};
+  float top = -INFINITE;
+  for (bool more = true; more;) {
+    Ballot best = Election::neutral();
+#pragma unroll 2
+    for (int id = row.mine.begin + b.lane * kWarps + b.warp; id < row.mine.end; id += kConsumers) {
+      const float logit = load_own(row.logits + id);
+      if (!(fabsf(logit) < INFINITE)) best.flags |= kNotFinite;
+      if (last.beats({logit, id}) && logit > best.score) best.score = logit, best.id = id;
+    }
+    best = row.across_blocks<Election>(reduce_lanes<Election>(best));
+    last = {best.score, best.id};
+    if (b.lane == 0) found[known + b.warp] = last;
+    known += kWarps;
+    best = join_warps<Election>(b, best);
+    if (const u32 flags = warp_uniform(best.flags)) return flags;
+    top = larger(top, best.score);
+    const float ahead = reduce_lanes<Sum>(float(place_of({best.score, best.id}, b.lane, kLanes)));
+    more = warp_uniform(ahead + 1 < count && known < count * kWarps);
+  }
+  // The next step may use the workspace as soon as the last round has ended.
+  const Candidate own = found[lesser(b.thread, known - 1)];
+  const int place = b.meets_host() && b.thread < known && own.id != kNoToken ? place_of(own, 0, 1) : count;
+
+  Ballot sum = Softmax::neutral();
+#pragma unroll 2
+  for (int id = row.mine.begin + b.thread; id < row.mine.end; id += kConsumers) {
+    const float logit = load_own(row.logits + id);
+    const u64 mass = u64(fast_exp2((logit - top) * kLog2E) * Softmax::kOne);
+    sum = Softmax::join(sum, Softmax::cast(mass, id == token ? logit : -INFINITE, 0));
+  }
+  sum = join_warps<Softmax>(b, row.across_blocks<Softmax>(reduce_lanes<Softmax>(sum)));
+  if (const u32 flags = warp_uniform(sum.flags)) return flags;
+
+  // No word of a record is all ones, so each is its own ready flag.
+  const float log_sum = logf(float(Softmax::mass(sum)) * (1.0f / Softmax::kOne));
+  if (b.meets_host() && b.thread == 0) publish_host(record, as_bits(sum.amount - top - log_sum));
+  if (place < count) {
+    publish_host(record + 1 + 2 * place, own.id);
+    publish_host(record + 2 + 2 * place, as_bits(own.logit - top - log_sum));
+  }
+  return 0;
+}
+
+// Before sampling. A row is copied if its request wants the token that follows it.
+DEVICE void keep_raw_logits(Block& b) {
+  b.next_task();
+  const Range mine = tokens_of(b, kVocabulary, kOwnLogits);
+  sync_consumers();  // The block's logits are written. Sampling starts with another barrier.
+#pragma unroll 1
+  for (int row = 0; row < b.rows; ++row) {
+    if (b.position_of(row) + 1 < load_own(&b.launch.logprob_orders[0].first)) continue;
+#pragma unroll 2
+    for (int id = mine.begin + b.thread; id < mine.end; id += kConsumers)
+      store_own(raw_logits_of(b, row) + id, load_own(logits_of(b, row, kOwnLogits) + id));
+  }
+}
+
+// After a step: each row that is followed by a known token. Returns why the launch ends, if it does.
+DEVICE int report_logprobs(Block& b, Progress progress) {
+  if (progress.finish == kFinishFailed || progress.finish == kFinishNotFinite) return progress.finish;
+#pragma unroll 1
+  for (int row = 0; row < b.rows; ++row) {
+    b.next_task();
+    const int next = b.position + row + 1;
+    const LogprobOrder order = load_own(b.launch.logprob_orders);
+    if (warp_uniform(next < order.first || next >= progress.length)) continue;
+    const Sampler sampler{b, b.launch, next, raw_logits_of(b, row), tokens_of(b, kVocabulary, kOwnLogits)};
+    const int token = b.token >= 0 && row == b.rows - 1 ? b.token : b.launch.tokens[next];
+    if (const u32 flags = write_logprobs(sampler, token, order.count, b.launch.host_logprobs + next * (1 + 2 * order.count)))
+      return flags & kFailed ? kFinishFailed : kFinishNotFinite;
+  }
+  return progress.finish;
+}
 
 // ---- The head filter ----
 //
@@ -2509,43 +2839,61 @@ template <class Sweep> struct IntegerOperand {
     return {(reduce_lanes<Sum>(squares) + 1.0f) * (unit * unit), (reduce_lanes<Sum>(rests) + 1.0f) * (unit * unit)};
   }
 
-  // Multiplies by the next `pairs` tiles of the copy. The warp's sums go where those of a projection do.
-  DEVICE void multiply(Scratch& scratch, int pairs) const {
-    int pair = 0;
+  // A lane's sums for some tiles of the copy, with the operand's high bytes and with its low ones.
+  template <int kPairs> struct Sums { int high[2 * kPairs], low[2 * kPairs]; };
+
+  // `n` counts the stages of those tiles. Columns past the end have codes of zero, so whatever the ring holds there adds nothing.
+  template <int kPairs> DEVICE void add_stage(Sums<kPairs>& sums, int n, const StagePart& w) const {
+#pragma unroll
+    for (int fragment = 0; fragment < kWarpFragments; ++fragment) {
+      const Words x = codes[(n % kStages * kWarpFragments + fragment) * kParts + part_of(b.lane)];
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const int tile = 2 * (n / kStages) + i / 2;
+        sums.high[tile] = dot4(w.at[fragment].at[i], x.at[i % 2], sums.high[tile]);
+        sums.low[tile] = dot4(w.at[fragment].at[i], x.at[2 + i % 2], sums.low[tile]);
+      }
+    }
+  }
+  // The warp's sums go where those of a projection do.
+  template <int kPairs> DEVICE void keep(Scratch& scratch, int first, const Sums<kPairs>& sums) const {
+#pragma unroll
+    for (int tile = 0; tile < 2 * kPairs; ++tile) {
+      const float sum = reduce_parts<Sum>(256.0f * sums.high[tile] + sums.low[tile]);
+      if (part_of(b.lane) == 0) scratch.dots[2 * first + tile][b.warp][0][row_of(b.lane)] = sum * unit;
+    }
+  }
+
+  template <int kHeld> DEVICE void multiply_held(Scratch& scratch, const HeldStages<kHeld>& held) const {
+    static_assert(kHeld % kStages == 0, "whole tiles are held");
+    if constexpr (kHeld > 0) {
+      Sums<kHeld / kStages> sums{};
+#pragma unroll
+      for (int n = 0; n < kHeld; ++n) add_stage(sums, n, held.at[n]);
+      keep(scratch, 0, sums);
+    }
+  }
+  // Multiplies by the next `pairs` tiles of the copy, of which `done` were held.
+  DEVICE void multiply(Scratch& scratch, int pairs, int done) const {
+    int pair = done;
 #pragma unroll 1
     for (; pair + kPairsTogether <= pairs; pair += kPairsTogether) multiply_pairs<kPairsTogether>(scratch, pair);
 #pragma unroll 1
     for (; kPairsTogether > 1 && pair < pairs; ++pair) multiply_pairs<1>(scratch, pair);
     mark_products(b);
   }
-
-  // Columns past the end have codes of zero, so whatever the ring holds there adds nothing.
   template <int kPairs> DEVICE void multiply_pairs(Scratch& scratch, int first) const {
     constexpr int kCount = kPairs * kStages, kLast = (kCount - 1) % kTaken + 1;
-    int high[2 * kPairs] = {}, low[2 * kPairs] = {};
+    Sums<kPairs> sums{};
 #pragma unroll
     for (int taken = 0; taken < kCount; taken += kTaken) {
       StagePart w[kTaken];
       if (taken + kTaken < kCount) take_stages<kTaken>(b, w);
       else take_stages<kLast>(b, w);
 #pragma unroll
-      for (int n = taken; n < lesser(kCount, taken + kTaken); ++n)
-#pragma unroll
-        for (int fragment = 0; fragment < kWarpFragments; ++fragment) {
-          const Words x = codes[(n % kStages * kWarpFragments + fragment) * kParts + part_of(b.lane)];
-#pragma unroll
-          for (int i = 0; i < 4; ++i) {
-            const int tile = 2 * (n / kStages) + i / 2;
-            high[tile] = dot4(w[n - taken].at[fragment].at[i], x.at[i % 2], high[tile]);
-            low[tile] = dot4(w[n - taken].at[fragment].at[i], x.at[2 + i % 2], low[tile]);
-          }
-        }
+      for (int n = taken; n < lesser(kCount, taken + kTaken); ++n) add_stage(sums, n, w[n - taken]);
     }
-#pragma unroll
-    for (int tile = 0; tile < 2 * kPairs; ++tile) {
-      const float sum = reduce_parts<Sum>(256.0f * high[tile] + low[tile]);
-      if (part_of(b.lane) == 0) scratch.dots[2 * first + tile][b.warp][0][row_of(b.lane)] = sum * unit;
-    }
+    keep(scratch, first, sums);
   }
 };
 
@@ -2599,7 +2947,7 @@ template <class Sweep, int kTiles, int kGroupPairs, class Formula> struct HeadFi
     return {lesser(first, second), larger(first, second), sums_fit && fabsf(first) < INFINITE && fabsf(second) < INFINITE};
   }
 
-  // A row survives if its `upper` reaches the cut, and its `lower` may raise the cut.
+  // A row survives if its `upper` reaches the cut, and its `lower` may raise the cut. A masked row has 0 for both.
   struct Score { u32 lower, upper; };
   // Each step is monotonic and is the very one that the logit will take. Only the repetition penalty's division is not
   // correctly rounded, so it gets a margin.
@@ -2648,7 +2996,8 @@ template <class Sweep, int kTiles, int kGroupPairs, class Formula> struct HeadFi
   }
 
   // Streams the copy, stores each row's lower bound as its logit, and returns the cut. `rows` are the block's own.
-  DEVICE u32 bound_rows(const Operand& operand, Range pairs, Range rows, Channel cuts) const {
+  // The first `held` pairs have their products already.
+  DEVICE u32 bound_rows(const Operand& operand, Range pairs, int held, Range rows, Channel cuts) const {
     const Options& how = b.launch;
     const int k = how.temperature > 0.0f ? how.top_k : 0;
     const auto* bounds = (const RowBound*)((const Words*)b.launch.head_copy + u64(ceil_div(kTiles, 2)) * kTileWords);
@@ -2670,21 +3019,28 @@ template <class Sweep, int kTiles, int kGroupPairs, class Formula> struct HeadFi
       const int first = pairs.begin + group * kGroupPairs, count = lesser(kGroupPairs, pairs.end - first);
       const int row = first * kPairRows + b.thread;
       const bool has_row = b.thread < count * kPairRows && row >= rows.begin && row < rows.end, last = group == groups - 1;
-      // These loads travel during the products.
       RowBound bound{};
       TokenState state{};
-      if (has_row) bound = bounds[row];
-      if (has_row && how.state_count) state = load_own(b.launch.token_states + row);
+      u32 mask = ~0u;
+      const auto fetch = [&] {
+        if (has_row) bound = bounds[row];
+        if (has_row && b.launch.mask_board) mask = load_own(mask_copy(b) + id_of(row) / 16);
+        if (has_row && how.state_count) state = load_own(b.launch.token_states + row);
+      };
+      // These loads travel during the products. But a stage is not freed until they are back, and in the first group
+      // the ring is full and memory waits for that.
+      if (group > 0) fetch();
       if (last && b.thread < kBlocks && b.thread != b.index) heard = poll_two(cuts, b.thread);
 
       Scratch& scratch = b.next_scratch();
-      operand.multiply(scratch, count);
+      operand.multiply(scratch, count, group == 0 ? held : 0);
+      if (group == 0) fetch();
       sync_consumers();
       mark(b, Phase::barrier);
 
       if (has_row) {
         const Interval logit = bound_logit(row, Element(b).dot(scratch, 1, 0), bound, norms);
-        const Score score = bound_score(row, logit, state);
+        const Score score = allows(mask, id_of(row)) ? bound_score(row, logit, state) : Score{0, 0};
         store_own(b.logits(0) + row, logit.low);
         own.uppers[row - rows.begin] = score.upper, best = larger(best, score.lower);
       }
@@ -2751,7 +3107,7 @@ template <class Sweep, int kTiles, int kGroupPairs, class Formula> struct HeadFi
   }
 
   // `join` is the first barrier, with the reductions of the operand's sweep around it.
-  template <class Join> DEVICE void run(Range tiles, Channel cuts, Join join) const {
+  template <int kHeld, class Join> DEVICE void run(Range tiles, const HeldStages<kHeld>& held, Channel cuts, Join join) const {
     Buffers& own = buffers();
     Operand operand{b, own.bounding.codes[b.warp]};
     const Pair squares = operand.convert(sweep);
@@ -2759,11 +3115,12 @@ template <class Sweep, int kTiles, int kGroupPairs, class Formula> struct HeadFi
     if (b.thread == 0) own.count = 0;
     join();
     mark(b, Phase::prepare);
+    operand.multiply_held(b.coming_scratch(), held);
 
     const Range ids = tokens_of(b, kVocabulary, kOwnLogits), rows = {tiles.begin * kTileRows, ids.end - id_of(0)};
-    const u32 cut = bound_rows(operand, pairs_of(tiles), rows, cuts);
+    const u32 cut = bound_rows(operand, pairs_of(tiles), kHeld / kStages, rows, cuts);
     for (int row = b.thread; row < rows.end - rows.begin; row += kConsumers)
-      if (own.uppers[row] >= cut) own.survivors[count_up_shared(own.count)] = row;
+      if (own.uppers[row] >= larger(cut, 1u)) own.survivors[count_up_shared(own.count)] = row;
     sync_consumers();
     const int count = warp_uniform(own.count);
     compute_survivors(rows.begin, count);
@@ -2807,17 +3164,17 @@ DEVICE void run_prologue(Block& b) {
   prologue_embed_tokens(b);
 }
 
-// ---- Tasks: layers 0,2,4,6,8,10,12,14,16,18,20,22 ----
+// ---- Tasks: layers 0-23 ----
 
 // sum0 = sum(residual * residual); operand = residual * input_layernorm
 // q = dot0 * rsqrt(sum0 * 0.0003472222 + 1e-05) + q_proj_bias
 // k = dot0 * rsqrt(sum0 * 0.0003472222 + 1e-05) + k_proj_bias
 // v = dot0 * rsqrt(sum0 * 0.0003472222 + 1e-05) + v_proj_bias
-DEVICE void layer0_q_k_v(Block& b) {
+DEVICE void layer_q_k_v(Block& b) {
   constexpr int kTiles = 640, kGroupTiles = 5, kMatrices = 1;
   constexpr int Q_WIDTH = 4096, Q_PITCH = 4096, Q_TRACE = 2880;
-  constexpr int K_WIDTH = 512, K_PITCH = 512, K_TRACE = 52032;
-  constexpr int V_WIDTH = 512, V_PITCH = 512, V_TRACE = 58176;
+  constexpr int K_WIDTH = 512, K_PITCH = 512, K_TRACE = 101184;
+  constexpr int V_WIDTH = 512, V_PITCH = 512, V_TRACE = 113472;
   constexpr int K_FIRST_TILE = 512;
   constexpr int V_FIRST_TILE = 576;
   const Range mine = share_of(kTiles, b.index);
@@ -2848,6 +3205,27 @@ DEVICE void layer0_q_k_v(Block& b) {
 #pragma unroll 1
   for (int first = mine.begin; first < mine.end; first += kGroupTiles) {
     const int tiles = lesser(kGroupTiles, mine.end - first);
+    // The biases and gains of the thread's element travel during the products.
+    Pack<1> ahead0{};
+    Pack<1> ahead1{};
+    Pack<1> ahead2{};
+    {
+      const Element element(b);
+      [[maybe_unused]] const int row = element.row;
+      if (const int column = (first + element.tile) * kTileRows + element.offset;
+          element.tile < tiles && column < Q_WIDTH) {
+        ahead0 = {b.weights<float>(WEIGHTS_Q_PROJ_BIAS)[column]};
+      }
+      if (const int column = (first + element.tile - K_FIRST_TILE) * kTileRows + element.offset;
+          element.tile < tiles && column >= 0 && column < K_WIDTH) {
+        ahead1 = {b.weights<float>(WEIGHTS_K_PROJ_BIAS)[column]};
+      }
+      if (const int column = (first + element.tile - V_FIRST_TILE) * kTileRows + element.offset;
+          element.tile < tiles && column >= 0 && column < V_WIDTH) {
+        ahead2 = {b.weights<float>(WEIGHTS_V_PROJ_BIAS)[column]};
+      }
+    }
+
     // Multiply the group's weights as they arrive. The warps split K, and leave their partial sums in `scratch`.
     Scratch& scratch = b.next_scratch();
     sweep0.multiply(scratch, tiles * kMatrices, first == mine.begin ? kHeld : 0);
@@ -2860,20 +3238,20 @@ DEVICE void layer0_q_k_v(Block& b) {
     const int row = element.row;
     if (const int column = (first + element.tile) * kTileRows + element.offset;
         element.tile < tiles && column < Q_WIDTH) {
-      const float result = element.dot(scratch, kMatrices, 0) * op::rsqrt(sum0.total(scratch, 0, row) * 0.00034722223f + 1e-05f) + b.weights<float>(WEIGHTS_Q_PROJ_BIAS)[column];
-      publish(channel(b, LAYER0_Q_EXCHANGE, b.uses), row * Q_PITCH + column, result);
+      const float result = element.dot(scratch, kMatrices, 0) * op::rsqrt(sum0.total(scratch, 0, row) * 0.00034722223f + 1e-05f) + ahead0.at[0];
+      publish(channel(b, Q_EXCHANGE, b.uses), row * Q_PITCH + column, result);
       trace(b, Q_TRACE, Q_WIDTH, row, column, result);
     }
     if (const int column = (first + element.tile - K_FIRST_TILE) * kTileRows + element.offset;
         element.tile < tiles && column >= 0 && column < K_WIDTH) {
-      const float result = element.dot(scratch, kMatrices, 0) * op::rsqrt(sum0.total(scratch, 0, row) * 0.00034722223f + 1e-05f) + b.weights<float>(WEIGHTS_K_PROJ_BIAS)[column];
-      publish(channel(b, LAYER0_K_EXCHANGE, b.uses), row * K_PITCH + column, result);
+      const float result = element.dot(scratch, kMatrices, 0) * op::rsqrt(sum0.total(scratch, 0, row) * 0.00034722223f + 1e-05f) + ahead1.at[0];
+      publish(channel(b, K_EXCHANGE, b.uses), row * K_PITCH + column, result);
       trace(b, K_TRACE, K_WIDTH, row, column, result);
     }
     if (const int column = (first + element.tile - V_FIRST_TILE) * kTileRows + element.offset;
         element.tile < tiles && column >= 0 && column < V_WIDTH) {
-      const float result = element.dot(scratch, kMatrices, 0) * op::rsqrt(sum0.total(scratch, 0, row) * 0.00034722223f + 1e-05f) + b.weights<float>(WEIGHTS_V_PROJ_BIAS)[column];
-      publish(channel(b, LAYER0_V_EXCHANGE, b.uses), row * V_PITCH + column, result);
+      const float result = element.dot(scratch, kMatrices, 0) * op::rsqrt(sum0.total(scratch, 0, row) * 0.00034722223f + 1e-05f) + ahead2.at[0];
+      publish(channel(b, V_EXCHANGE, b.uses), row * V_PITCH + column, result);
       trace(b, V_TRACE, V_WIDTH, row, column, result);
     }
     sync_warp();
@@ -2884,45 +3262,46 @@ DEVICE void layer0_q_k_v(Block& b) {
 // query = rope(q; theta 150000, halves, yarn x32)
 // key = rope(k; theta 150000, halves, yarn x32)
 // value = v
-struct Layer0Attention {
+TABLE int kLayerAttentionWindows[] = {128, 1073741824, 128, 1073741824, 128, 1073741824, 128, 1073741824, 128, 1073741824, 128, 1073741824, 128, 1073741824, 128, 1073741824, 128, 1073741824, 128, 1073741824, 128, 1073741824, 128, 1073741824};
+struct LayerAttention {
   static constexpr int kHeads = 64, kKvHeads = 8, kDim = 64, kWindow = 128;
   static constexpr int kUnits = 8, kUnitsPerL2 = 8, kUnitHeads = 8, kSplits = 16, kSlices = 1, kRunTokens = 1;
   static constexpr float kScale = 0.125f;
   static constexpr u64 kCacheOffset = 0;
-  static DEVICE int window(const Block& b) { return kWindow; }
+  static DEVICE int window(const Block& b) { return kLayerAttentionWindows[b.member]; }
   static DEVICE float sink(const Block& b, int head) { return b.weights<float>(WEIGHTS_SINKS)[head]; }
 
   static DEVICE void query(Block& b, int row, int index, u16* query_to) {
     const Head<kDim, true> query{b};
     const auto query_angles0 = query.angles(/*table=*/0, row);
-    auto query_x_q = query.expect(channel(b, LAYER0_Q_EXCHANGE, b.uses), row * 4096 + index * kDim);
+    auto query_x_q = query.expect(channel(b, Q_EXCHANGE, b.uses), row * 4096 + index * kDim);
     await_heads(b, query_x_q);
     query.store_query(query_to, query.rope(query_x_q.values(), query_angles0));
   }
   static DEVICE void key_and_value(Block& b, int row, int index, u16* key_to, u16* value_to) {
     const Head<kDim, true> key{b};
     const auto key_angles0 = key.angles(/*table=*/0, row);
-    auto key_x_k = key.expect(channel(b, LAYER0_K_EXCHANGE, b.uses), row * 512 + index * kDim);
+    auto key_x_k = key.expect(channel(b, K_EXCHANGE, b.uses), row * 512 + index * kDim);
     const Head<kDim, false> value{b};
-    auto value_x_v = value.expect(channel(b, LAYER0_V_EXCHANGE, b.uses), row * 512 + index * kDim);
+    auto value_x_v = value.expect(channel(b, V_EXCHANGE, b.uses), row * 512 + index * kDim);
     await_heads(b, key_x_k, value_x_v);
     key.store_key(key_to, key.rope(key_x_k.values(), key_angles0));
     value.store_value(value_to, value_x_v.values());
   }
   static DEVICE void store(Block& b, int row, int column, float result) {
-    constexpr int ATTENDED_WIDTH = 4096, ATTENDED_PITCH = 4096, ATTENDED_TRACE = 64320;
-    publish(channel(b, LAYER0_ATTENDED_EXCHANGE, b.uses), row * ATTENDED_PITCH + column, result);
+    constexpr int ATTENDED_WIDTH = 4096, ATTENDED_PITCH = 4096, ATTENDED_TRACE = 125760;
+    publish(channel(b, ATTENDED_EXCHANGE, b.uses), row * ATTENDED_PITCH + column, result);
     trace(b, ATTENDED_TRACE, ATTENDED_WIDTH, row, column, result);
   }
-  static DEVICE Channel partials(Block& b) { return pair_channel(b, LAYER0_PARTIALS_EXCHANGE, b.uses); }
+  static DEVICE Channel partials(Block& b) { return pair_channel(b, PARTIALS_EXCHANGE, b.uses); }
 };
 
 // operand = attended
 // o_proj = residual + (dot0 + o_proj_bias)
-DEVICE void layer0_o_proj(Block& b) {
+DEVICE void layer_o_proj(Block& b) {
   constexpr int kTiles = 360, kGroupTiles = 3, kMatrices = 1;
   constexpr int RESIDUAL_KEPT = 0;
-  constexpr int O_PROJ_WIDTH = 2880, O_PROJ_PITCH = 2880, O_PROJ_KEPT = 24, O_PROJ_TRACE = 113472;
+  constexpr int O_PROJ_WIDTH = 2880, O_PROJ_PITCH = 2880, O_PROJ_KEPT = 24, O_PROJ_TRACE = 224064;
   const Range mine = share_of(kTiles, b.index);
   if (mine.empty()) return;
   const u32 began = now_cycles();
@@ -2934,7 +3313,7 @@ DEVICE void layer0_o_proj(Block& b) {
   using Sweep0 = Sweep</*kWidth=*/4096, /*kChunk=*/4>;
   const Sweep0 sweep0{b, 0};
   pause_since(began);
-  const auto x_attended = sweep0.receive(channel(b, LAYER0_ATTENDED_EXCHANGE, b.uses));
+  const auto x_attended = sweep0.receive(channel(b, ATTENDED_EXCHANGE, b.uses));
 #pragma unroll
   for (int row = 0; row < kRows; ++row)
 #pragma unroll
@@ -2947,6 +3326,17 @@ DEVICE void layer0_o_proj(Block& b) {
 #pragma unroll 1
   for (int first = mine.begin; first < mine.end; first += kGroupTiles) {
     const int tiles = lesser(kGroupTiles, mine.end - first);
+    // The biases and gains of the thread's element travel during the products.
+    Pack<1> ahead0{};
+    {
+      const Element element(b);
+      [[maybe_unused]] const int row = element.row;
+      if (const int column = (first + element.tile) * kTileRows + element.offset;
+          element.tile < tiles && column < O_PROJ_WIDTH) {
+        ahead0 = {b.weights<float>(WEIGHTS_O_PROJ_BIAS)[column]};
+      }
+    }
+
     // Multiply the group's weights as they arrive. The warps split K, and leave their partial sums in `scratch`.
     Scratch& scratch = b.next_scratch();
     sweep0.multiply(scratch, tiles * kMatrices, first == mine.begin ? kHeld : 0);
@@ -2958,8 +3348,8 @@ DEVICE void layer0_o_proj(Block& b) {
     const int row = element.row;
     if (const int column = (first + element.tile) * kTileRows + element.offset;
         element.tile < tiles && column < O_PROJ_WIDTH) {
-      const float result = element.kept(b, RESIDUAL_KEPT, mine, column) + (element.dot(scratch, kMatrices, 0) + b.weights<float>(WEIGHTS_O_PROJ_BIAS)[column]);
-      publish(channel(b, LAYER0_O_PROJ_EXCHANGE, b.uses), row * O_PROJ_PITCH + column, result);
+      const float result = element.kept(b, RESIDUAL_KEPT, mine, column) + (element.dot(scratch, kMatrices, 0) + ahead0.at[0]);
+      publish(channel(b, O_PROJ_EXCHANGE, b.uses), row * O_PROJ_PITCH + column, result);
       element.kept(b, O_PROJ_KEPT, mine, column) = result;
       trace(b, O_PROJ_TRACE, O_PROJ_WIDTH, row, column, result);
     }
@@ -2970,9 +3360,9 @@ DEVICE void layer0_o_proj(Block& b) {
 
 // sum0 = sum(o_proj * o_proj); operand = o_proj * post_attention_layernorm
 // router = dot0 * rsqrt(sum0 * 0.0003472222 + 1e-05) + router_bias
-DEVICE void layer0_router(Block& b) {
+DEVICE void layer_router(Block& b) {
   constexpr int kTiles = 4, kGroupTiles = 1, kMatrices = 1;
-  constexpr int ROUTER_WIDTH = 32, ROUTER_PITCH = 32, ROUTER_TRACE = 148032;
+  constexpr int ROUTER_WIDTH = 32, ROUTER_PITCH = 32, ROUTER_TRACE = 293184;
   const Range mine = share_of(kTiles, b.index);
   if (mine.empty()) return;
   const u32 began = now_cycles();
@@ -2986,7 +3376,7 @@ DEVICE void layer0_router(Block& b) {
   const Sweep0 sweep0{b, 0};
   const auto w_post_attention_layernorm = sweep0.load(b.weights<float>(WEIGHTS_POST_ATTENTION_LAYERNORM));
   pause_since(began);
-  const auto x_o_proj = sweep0.receive(channel(b, LAYER0_O_PROJ_EXCHANGE, b.uses));
+  const auto x_o_proj = sweep0.receive(channel(b, O_PROJ_EXCHANGE, b.uses));
 #pragma unroll
   for (int row = 0; row < kRows; ++row)
 #pragma unroll
@@ -3001,6 +3391,17 @@ DEVICE void layer0_router(Block& b) {
 #pragma unroll 1
   for (int first = mine.begin; first < mine.end; first += kGroupTiles) {
     const int tiles = lesser(kGroupTiles, mine.end - first);
+    // The biases and gains of the thread's element travel during the products.
+    Pack<1> ahead0{};
+    {
+      const Element element(b);
+      [[maybe_unused]] const int row = element.row;
+      if (const int column = (first + element.tile) * kTileRows + element.offset;
+          element.tile < tiles && column < ROUTER_WIDTH) {
+        ahead0 = {b.weights<float>(WEIGHTS_ROUTER_BIAS)[column]};
+      }
+    }
+
     // Multiply the group's weights as they arrive. The warps split K, and leave their partial sums in `scratch`.
     Scratch& scratch = b.next_scratch();
     sweep0.multiply(scratch, tiles * kMatrices, first == mine.begin ? kHeld : 0);
@@ -3013,8 +3414,8 @@ DEVICE void layer0_router(Block& b) {
     const int row = element.row;
     if (const int column = (first + element.tile) * kTileRows + element.offset;
         element.tile < tiles && column < ROUTER_WIDTH) {
-      const float result = element.dot(scratch, kMatrices, 0) * op::rsqrt(sum0.total(scratch, 0, row) * 0.00034722223f + 1e-05f) + b.weights<float>(WEIGHTS_ROUTER_BIAS)[column];
-      publish(channel(b, LAYER0_ROUTER_EXCHANGE, b.uses), row * ROUTER_PITCH + column, result);
+      const float result = element.dot(scratch, kMatrices, 0) * op::rsqrt(sum0.total(scratch, 0, row) * 0.00034722223f + 1e-05f) + ahead0.at[0];
+      publish(channel(b, ROUTER_EXCHANGE, b.uses), row * ROUTER_PITCH + column, result);
       trace(b, ROUTER_TRACE, ROUTER_WIDTH, row, column, result);
     }
     sync_warp();
@@ -3023,8 +3424,8 @@ DEVICE void layer0_router(Block& b) {
 }
 
 // t0 = top_k(router, 4); t1 = exp(router - max(router)); chosen = t0; weights = t1 / sum(t1 * t0)
-DEVICE void layer0_route(Block& b) {
-  constexpr int ROUTE_TRACE = 148416;
+DEVICE void layer_route(Block& b) {
+  constexpr int ROUTE_TRACE = 293952;
   sync_consumers();  // All are done with the last route.
   // Each warp routes its own rows.
 #pragma unroll 1
@@ -3032,7 +3433,7 @@ DEVICE void layer0_route(Block& b) {
     const int row = b.live(own) ? own : 0;  // Idle rows add no expert.
     const Router</*kExperts=*/32, /*kChosen=*/4> router{ {b} };
     int* picked = b.shared.routing.picked + own * kMostChosen;
-    auto router_x_router = router.expect(channel(b, LAYER0_ROUTER_EXCHANGE, b.uses), row * 32 + 0);
+    auto router_x_router = router.expect(channel(b, ROUTER_EXCHANGE, b.uses), row * 32 + 0);
     await_heads(b, router_x_router);
     const auto t0 = router_x_router.values();
     const auto t1 = router.top_k<4>(t0);
@@ -3048,15 +3449,15 @@ DEVICE void layer0_route(Block& b) {
 
 // sum0 = sum(o_proj * o_proj); operand = o_proj * post_attention_layernorm
 // t0 = rsqrt(sum0 * 0.0003472222 + 1e-05); t1 = minimum(dot1 * t0 + gate_up_proj_bias2[expert], 7); gate_up = (maximum(minimum(dot0 * t0 + gate_up_proj_bias[expert], 7), -7) + 1) * (t1 * sigmoid(t1 * 1.702)) * weights[expert]
-DEVICE void layer0_gate_up(Block& b) {
-  constexpr int kTiles = 360, kGroupTiles = 8, kMatrices = 2;
-  constexpr int GATE_UP_WIDTH = 2880, GATE_UP_PITCH = 2880, GATE_UP_TRACE = 148512;
+DEVICE void layer_gate_up(Block& b) {
+  constexpr int kTiles = 360, kGroupTiles = 11, kMatrices = 2;
+  constexpr int GATE_UP_WIDTH = 2880, GATE_UP_PITCH = 2880, GATE_UP_TRACE = 294144;
   const Range mine = share_of(streamed_experts(b) * kTiles, b.index);
   if (mine.empty()) return;
   const u32 began = now_cycles();
   // The first stages of weights move to registers now, so that the ring can refill during the wait for the inputs.
   constexpr int kHeld = 0;
-  const HeldPlaces<Mxfp4, kHeld> held(b);
+  const HeldPlaces<Mxfp4, kHeld> held(b, /*columns=*/2880);
 
   // Wait for the inputs, and leave the operand of the products in shared memory.
   using Sweep0 = QuantisedSweep<Mxfp4, Sweep</*kWidth=*/2880, /*kChunk=*/3>>;
@@ -3064,7 +3465,7 @@ DEVICE void layer0_gate_up(Block& b) {
   const Sweep0 sweep0{b, 0};
   const auto w_post_attention_layernorm = sweep0.load(b.weights<float>(WEIGHTS_POST_ATTENTION_LAYERNORM));
   pause_since(began);
-  const auto x_o_proj = sweep0.receive(channel(b, LAYER0_O_PROJ_EXCHANGE, b.uses));
+  const auto x_o_proj = sweep0.receive(channel(b, O_PROJ_EXCHANGE, b.uses));
 #pragma unroll
   for (int row = 0; row < kRows; ++row)
 #pragma unroll
@@ -3078,6 +3479,19 @@ DEVICE void layer0_gate_up(Block& b) {
 #pragma unroll 1
   for (int first = mine.begin; first < mine.end; first += kGroupTiles) {
     const int tiles = lesser(kGroupTiles, mine.end - first);
+    // The biases and gains of the thread's element travel during the products.
+    Pack<1> ahead0{};
+    Pack<1> ahead1{};
+    {
+      const Element element(b);
+      [[maybe_unused]] const int row = element.row;
+      const ExpertTile own(b, first + element.tile, kTiles, row);
+      if (const int column = own.tile * kTileRows + element.offset; element.tile < tiles && own.choice >= 0 && column < GATE_UP_WIDTH) {
+        ahead0 = {b.weights<float>(WEIGHTS_GATE_UP_PROJ_BIAS)[own.expert * 2944 + column]};
+        ahead1 = {b.weights<float>(WEIGHTS_GATE_UP_PROJ_BIAS2)[own.expert * 2944 + column]};
+      }
+    }
+
     // Multiply the group's weights as they arrive. The warps split K, and leave their partial sums in `scratch`.
     Scratch& scratch = b.next_scratch();
     sweep0.multiply(scratch, tiles * kMatrices, first == mine.begin ? kHeld : 0);
@@ -3091,9 +3505,9 @@ DEVICE void layer0_gate_up(Block& b) {
     const ExpertTile own(b, first + element.tile, kTiles, row);
     if (const int column = own.tile * kTileRows + element.offset; element.tile < tiles && own.choice >= 0 && column < GATE_UP_WIDTH) {
       const auto t0 = op::rsqrt(sum0.total(scratch, 0, row) * 0.00034722223f + 1e-05f);
-      const auto t1 = op::minimum(element.dot(scratch, kMatrices, 1) * t0 + b.weights<float>(WEIGHTS_GATE_UP_PROJ_BIAS2)[own.expert * 2944 + column], 7.0f);
-      const float result = (op::maximum(op::minimum(element.dot(scratch, kMatrices, 0) * t0 + b.weights<float>(WEIGHTS_GATE_UP_PROJ_BIAS)[own.expert * 2944 + column], 7.0f), -7.0f) + 1.0f) * (t1 * op::sigmoid(t1 * 1.702f)) * own.weight(b, row);
-      publish(channel(b, LAYER0_GATE_UP_EXCHANGE, b.uses), (row * 4 + own.choice) * GATE_UP_PITCH + column, result);
+      const auto t1 = op::minimum(element.dot(scratch, kMatrices, 1) * t0 + ahead1.at[0], 7.0f);
+      const float result = (op::maximum(op::minimum(element.dot(scratch, kMatrices, 0) * t0 + ahead0.at[0], 7.0f), -7.0f) + 1.0f) * (t1 * op::sigmoid(t1 * 1.702f)) * own.weight(b, row);
+      publish(channel(b, GATE_UP_EXCHANGE, b.uses), (row * 4 + own.choice) * GATE_UP_PITCH + column, result);
       trace(b, GATE_UP_TRACE, 4 * GATE_UP_WIDTH, row, own.choice * GATE_UP_WIDTH + column, result);
     }
     sync_warp();
@@ -3103,10 +3517,10 @@ DEVICE void layer0_gate_up(Block& b) {
 
 // operand = gate_up
 // result = o_proj + (dot0 + mixed(down_proj_bias))
-DEVICE void layer0_down_proj(Block& b) {
+DEVICE void layer_down_proj(Block& b) {
   constexpr int kTiles = 360, kGroupTiles = 3, kMatrices = 1;
   constexpr int O_PROJ_KEPT = 24;
-  constexpr int RESULT_WIDTH = 2880, RESULT_PITCH = 2880, RESULT_KEPT = 0, RESULT_TRACE = 286752;
+  constexpr int RESULT_WIDTH = 2880, RESULT_PITCH = 2880, RESULT_KEPT = 0, RESULT_TRACE = 570624;
   const Range mine = share_of(kTiles, b.index);
   if (mine.empty()) return;
 
@@ -3114,9 +3528,20 @@ DEVICE void layer0_down_proj(Block& b) {
 #pragma unroll 1
   for (int first = mine.begin; first < mine.end; first += kGroupTiles) {
     const int tiles = lesser(kGroupTiles, mine.end - first);
+    // The biases and gains of the thread's element travel during the products.
+    Pack<4> ahead0{};
+    {
+      const Element element(b);
+      [[maybe_unused]] const int row = element.row;
+      if (const int column = (first + element.tile) * kTileRows + element.offset;
+          element.tile < tiles && column < RESULT_WIDTH) {
+        ahead0 = {of_picks<4>(b, b.weights<float>(WEIGHTS_DOWN_PROJ_BIAS) + column, 2944, row)};
+      }
+    }
+
     // Multiply the group's weights as they arrive. The warps split K, and leave their partial sums in `scratch`.
     Scratch& scratch = b.next_scratch();
-    const Mixture<QuantisedSweep<Mxfp4, Sweep</*kWidth=*/2880, /*kChunk=*/3>>, /*kTogether=*/4, /*kChosen=*/4> mixture{b, channel(b, LAYER0_GATE_UP_EXCHANGE, b.uses), streamed_experts(b)};
+    const Mixture<QuantisedSweep<Mxfp4, Sweep</*kWidth=*/2880, /*kChunk=*/3>>, /*kTogether=*/4, /*kChosen=*/4> mixture{b, channel(b, GATE_UP_EXCHANGE, b.uses), streamed_experts(b)};
     mixture.multiply(scratch, tiles);
     sync_consumers();
     mark(b, Phase::barrier);
@@ -3126,7 +3551,7 @@ DEVICE void layer0_down_proj(Block& b) {
     const int row = element.row;
     if (const int column = (first + element.tile) * kTileRows + element.offset;
         element.tile < tiles && column < RESULT_WIDTH) {
-      const float result = element.kept(b, O_PROJ_KEPT, mine, column) + (element.dot(scratch, kMatrices, 0) + mixed<4>(b, b.weights<float>(WEIGHTS_DOWN_PROJ_BIAS) + column, 2944, row));
+      const float result = element.kept(b, O_PROJ_KEPT, mine, column) + (element.dot(scratch, kMatrices, 0) + mixed(b, ahead0, row));
       publish(residual_out(b), row * RESULT_PITCH + column, result);
       element.kept(b, RESULT_KEPT, mine, column) = result;
       trace(b, RESULT_TRACE, RESULT_WIDTH, row, column, result);
@@ -3136,371 +3561,23 @@ DEVICE void layer0_down_proj(Block& b) {
   }
 }
 
-DEVICE void run_layer0(Block& b) {
+DEVICE void run_layer(Block& b) {
   b.next_task(1);  // This part needs no value of the layer, so it runs first.
-  prefetch_pages<Layer0Attention>(b);
+  prefetch_pages<LayerAttention>(b);
   b.next_task(0);
-  layer0_q_k_v(b);
+  layer_q_k_v(b);
   b.next_task(1);
-  attention<Layer0Attention>(b);
+  attention<LayerAttention>(b);
   b.next_task(2);
-  layer0_o_proj(b);
+  layer_o_proj(b);
   b.next_task(3);
-  layer0_router(b);
+  layer_router(b);
   b.next_task(4);
-  layer0_route(b);
+  layer_route(b);
   b.next_task(5);
-  layer0_gate_up(b);
+  layer_gate_up(b);
   b.next_task(6);
-  layer0_down_proj(b);
-}
-
-// ---- Tasks: layers 1,3,5,7,9,11,13,15,17,19,21,23 ----
-
-// sum0 = sum(residual * residual); operand = residual * input_layernorm2
-// q = dot0 * rsqrt(sum0 * 0.0003472222 + 1e-05) + q_proj_bias2
-// k = dot0 * rsqrt(sum0 * 0.0003472222 + 1e-05) + k_proj_bias2
-// v = dot0 * rsqrt(sum0 * 0.0003472222 + 1e-05) + v_proj_bias2
-DEVICE void layer1_q_k_v(Block& b) {
-  constexpr int kTiles = 640, kGroupTiles = 5, kMatrices = 1;
-  constexpr int Q_WIDTH = 4096, Q_PITCH = 4096, Q_TRACE = 321312;
-  constexpr int K_WIDTH = 512, K_PITCH = 512, K_TRACE = 370464;
-  constexpr int V_WIDTH = 512, V_PITCH = 512, V_TRACE = 376608;
-  constexpr int K_FIRST_TILE = 512;
-  constexpr int V_FIRST_TILE = 576;
-  const Range mine = share_of(kTiles, b.index);
-  if (mine.empty()) return;
-  const u32 began = now_cycles();
-  // The first stages of weights move to registers now, so that the ring can refill during the wait for the inputs.
-  constexpr int kHeld = 5;
-  const HeldStages<kHeld> held(b);
-
-  // Wait for the inputs, and leave the operand of the products in shared memory.
-  using Sweep0 = Sweep</*kWidth=*/2880, /*kChunk=*/3>;
-  Reduction<Sum> sum0;
-  const Sweep0 sweep0{b, 0};
-  const auto w_input_layernorm2 = sweep0.load(b.weights<float>(WEIGHTS_INPUT_LAYERNORM2));
-  pause_since(began);
-  const auto x_residual = sweep0.receive(residual_in(b));
-#pragma unroll
-  for (int row = 0; row < kRows; ++row)
-#pragma unroll
-    for (int stage = 0; stage < Sweep0::kChunkStages; ++stage) {
-      const auto t0 = x_residual.at(row, stage);
-      sweep0.accumulate<Sum>(sum0.at[row], stage, t0 * t0);
-      sweep0.store_operand(row, stage, t0 * w_input_layernorm2.at[stage]);
-    }
-  sweep0.multiply_held(b.coming_scratch(), held);
-
-  // The block takes its tiles a group at a time.
-#pragma unroll 1
-  for (int first = mine.begin; first < mine.end; first += kGroupTiles) {
-    const int tiles = lesser(kGroupTiles, mine.end - first);
-    // Multiply the group's weights as they arrive. The warps split K, and leave their partial sums in `scratch`.
-    Scratch& scratch = b.next_scratch();
-    sweep0.multiply(scratch, tiles * kMatrices, first == mine.begin ? kHeld : 0);
-    sum0.hand_over(b, scratch, 0);
-    sync_consumers();
-    mark(b, Phase::barrier);
-
-    // Each thread finishes one element of the group, and stores it.
-    const Element element(b);
-    const int row = element.row;
-    if (const int column = (first + element.tile) * kTileRows + element.offset;
-        element.tile < tiles && column < Q_WIDTH) {
-      const float result = element.dot(scratch, kMatrices, 0) * op::rsqrt(sum0.total(scratch, 0, row) * 0.00034722223f + 1e-05f) + b.weights<float>(WEIGHTS_Q_PROJ_BIAS2)[column];
-      publish(channel(b, LAYER1_Q_EXCHANGE, b.uses), row * Q_PITCH + column, result);
-      trace(b, Q_TRACE, Q_WIDTH, row, column, result);
-    }
-    if (const int column = (first + element.tile - K_FIRST_TILE) * kTileRows + element.offset;
-        element.tile < tiles && column >= 0 && column < K_WIDTH) {
-      const float result = element.dot(scratch, kMatrices, 0) * op::rsqrt(sum0.total(scratch, 0, row) * 0.00034722223f + 1e-05f) + b.weights<float>(WEIGHTS_K_PROJ_BIAS2)[column];
-      publish(channel(b, LAYER1_K_EXCHANGE, b.uses), row * K_PITCH + column, result);
-      trace(b, K_TRACE, K_WIDTH, row, column, result);
-    }
-    if (const int column = (first + element.tile - V_FIRST_TILE) * kTileRows + element.offset;
-        element.tile < tiles && column >= 0 && column < V_WIDTH) {
-      const float result = element.dot(scratch, kMatrices, 0) * op::rsqrt(sum0.total(scratch, 0, row) * 0.00034722223f + 1e-05f) + b.weights<float>(WEIGHTS_V_PROJ_BIAS2)[column];
-      publish(channel(b, LAYER1_V_EXCHANGE, b.uses), row * V_PITCH + column, result);
-      trace(b, V_TRACE, V_WIDTH, row, column, result);
-    }
-    sync_warp();
-    mark(b, Phase::finish);
-  }
-}
-
-// query = rope(q; theta 150000, halves, yarn x32)
-// key = rope(k; theta 150000, halves, yarn x32)
-// value = v
-struct Layer1Attention {
-  static constexpr int kHeads = 64, kKvHeads = 8, kDim = 64, kWindow = 0;
-  static constexpr int kUnits = 8, kUnitsPerL2 = 8, kUnitHeads = 8, kSplits = 16, kSlices = 4, kRunTokens = 1;
-  static constexpr float kScale = 0.125f;
-  static constexpr u64 kCacheOffset = 786432;
-  static DEVICE int window(const Block& b) { return kWindow; }
-  static DEVICE float sink(const Block& b, int head) { return b.weights<float>(WEIGHTS_SINKS2)[head]; }
-
-  static DEVICE void query(Block& b, int row, int index, u16* query_to) {
-    const Head<kDim, true> query{b};
-    const auto query_angles0 = query.angles(/*table=*/0, row);
-    auto query_x_q = query.expect(channel(b, LAYER1_Q_EXCHANGE, b.uses), row * 4096 + index * kDim);
-    await_heads(b, query_x_q);
-    query.store_query(query_to, query.rope(query_x_q.values(), query_angles0));
-  }
-  static DEVICE void key_and_value(Block& b, int row, int index, u16* key_to, u16* value_to) {
-    const Head<kDim, true> key{b};
-    const auto key_angles0 = key.angles(/*table=*/0, row);
-    auto key_x_k = key.expect(channel(b, LAYER1_K_EXCHANGE, b.uses), row * 512 + index * kDim);
-    const Head<kDim, false> value{b};
-    auto value_x_v = value.expect(channel(b, LAYER1_V_EXCHANGE, b.uses), row * 512 + index * kDim);
-    await_heads(b, key_x_k, value_x_v);
-    key.store_key(key_to, key.rope(key_x_k.values(), key_angles0));
-    value.store_value(value_to, value_x_v.values());
-  }
-  static DEVICE void store(Block& b, int row, int column, float result) {
-    constexpr int ATTENDED_WIDTH = 4096, ATTENDED_PITCH = 4096, ATTENDED_TRACE = 382752;
-    publish(channel(b, LAYER1_ATTENDED_EXCHANGE, b.uses), row * ATTENDED_PITCH + column, result);
-    trace(b, ATTENDED_TRACE, ATTENDED_WIDTH, row, column, result);
-  }
-  static DEVICE Channel partials(Block& b) { return pair_channel(b, LAYER1_PARTIALS_EXCHANGE, b.uses); }
-};
-
-// operand = attended
-// o_proj = residual + (dot0 + o_proj_bias2)
-DEVICE void layer1_o_proj(Block& b) {
-  constexpr int kTiles = 360, kGroupTiles = 3, kMatrices = 1;
-  constexpr int RESIDUAL_KEPT = 0;
-  constexpr int O_PROJ_WIDTH = 2880, O_PROJ_PITCH = 2880, O_PROJ_KEPT = 24, O_PROJ_TRACE = 431904;
-  const Range mine = share_of(kTiles, b.index);
-  if (mine.empty()) return;
-  const u32 began = now_cycles();
-  // The first stages of weights move to registers now, so that the ring can refill during the wait for the inputs.
-  constexpr int kHeld = 6;
-  const HeldStages<kHeld> held(b);
-
-  // Wait for the inputs, and leave the operand of the products in shared memory.
-  using Sweep0 = Sweep</*kWidth=*/4096, /*kChunk=*/4>;
-  const Sweep0 sweep0{b, 0};
-  pause_since(began);
-  const auto x_attended = sweep0.receive(channel(b, LAYER1_ATTENDED_EXCHANGE, b.uses));
-#pragma unroll
-  for (int row = 0; row < kRows; ++row)
-#pragma unroll
-    for (int stage = 0; stage < Sweep0::kChunkStages; ++stage) {
-      sweep0.store_operand(row, stage, x_attended.at(row, stage));
-    }
-  sweep0.multiply_held(b.coming_scratch(), held);
-
-  // The block takes its tiles a group at a time.
-#pragma unroll 1
-  for (int first = mine.begin; first < mine.end; first += kGroupTiles) {
-    const int tiles = lesser(kGroupTiles, mine.end - first);
-    // Multiply the group's weights as they arrive. The warps split K, and leave their partial sums in `scratch`.
-    Scratch& scratch = b.next_scratch();
-    sweep0.multiply(scratch, tiles * kMatrices, first == mine.begin ? kHeld : 0);
-    sync_consumers();
-    mark(b, Phase::barrier);
-
-    // Each thread finishes one element of the group, and stores it.
-    const Element element(b);
-    const int row = element.row;
-    if (const int column = (first + element.tile) * kTileRows + element.offset;
-        element.tile < tiles && column < O_PROJ_WIDTH) {
-      const float result = element.kept(b, RESIDUAL_KEPT, mine, column) + (element.dot(scratch, kMatrices, 0) + b.weights<float>(WEIGHTS_O_PROJ_BIAS2)[column]);
-      publish(channel(b, LAYER1_O_PROJ_EXCHANGE, b.uses), row * O_PROJ_PITCH + column, result);
-      element.kept(b, O_PROJ_KEPT, mine, column) = result;
-      trace(b, O_PROJ_TRACE, O_PROJ_WIDTH, row, column, result);
-    }
-    sync_warp();
-    mark(b, Phase::finish);
-  }
-}
-
-// sum0 = sum(o_proj * o_proj); operand = o_proj * post_attention_layernorm2
-// router = dot0 * rsqrt(sum0 * 0.0003472222 + 1e-05) + router_bias2
-DEVICE void layer1_router(Block& b) {
-  constexpr int kTiles = 4, kGroupTiles = 1, kMatrices = 1;
-  constexpr int ROUTER_WIDTH = 32, ROUTER_PITCH = 32, ROUTER_TRACE = 466464;
-  const Range mine = share_of(kTiles, b.index);
-  if (mine.empty()) return;
-  const u32 began = now_cycles();
-  // The first stages of weights move to registers now, so that the ring can refill during the wait for the inputs.
-  constexpr int kHeld = 3;
-  const HeldStages<kHeld> held(b);
-
-  // Wait for the inputs, and leave the operand of the products in shared memory.
-  using Sweep0 = Sweep</*kWidth=*/2880, /*kChunk=*/3>;
-  Reduction<Sum> sum0;
-  const Sweep0 sweep0{b, 0};
-  const auto w_post_attention_layernorm2 = sweep0.load(b.weights<float>(WEIGHTS_POST_ATTENTION_LAYERNORM2));
-  pause_since(began);
-  const auto x_o_proj = sweep0.receive(channel(b, LAYER1_O_PROJ_EXCHANGE, b.uses));
-#pragma unroll
-  for (int row = 0; row < kRows; ++row)
-#pragma unroll
-    for (int stage = 0; stage < Sweep0::kChunkStages; ++stage) {
-      const auto t0 = x_o_proj.at(row, stage);
-      sweep0.accumulate<Sum>(sum0.at[row], stage, t0 * t0);
-      sweep0.store_operand(row, stage, t0 * w_post_attention_layernorm2.at[stage]);
-    }
-  sweep0.multiply_held(b.coming_scratch(), held);
-
-  // The block takes its tiles a group at a time.
-#pragma unroll 1
-  for (int first = mine.begin; first < mine.end; first += kGroupTiles) {
-    const int tiles = lesser(kGroupTiles, mine.end - first);
-    // Multiply the group's weights as they arrive. The warps split K, and leave their partial sums in `scratch`.
-    Scratch& scratch = b.next_scratch();
-    sweep0.multiply(scratch, tiles * kMatrices, first == mine.begin ? kHeld : 0);
-    sum0.hand_over(b, scratch, 0);
-    sync_consumers();
-    mark(b, Phase::barrier);
-
-    // Each thread finishes one element of the group, and stores it.
-    const Element element(b);
-    const int row = element.row;
-    if (const int column = (first + element.tile) * kTileRows + element.offset;
-        element.tile < tiles && column < ROUTER_WIDTH) {
-      const float result = element.dot(scratch, kMatrices, 0) * op::rsqrt(sum0.total(scratch, 0, row) * 0.00034722223f + 1e-05f) + b.weights<float>(WEIGHTS_ROUTER_BIAS2)[column];
-      publish(channel(b, LAYER1_ROUTER_EXCHANGE, b.uses), row * ROUTER_PITCH + column, result);
-      trace(b, ROUTER_TRACE, ROUTER_WIDTH, row, column, result);
-    }
-    sync_warp();
-    mark(b, Phase::finish);
-  }
-}
-
-// t0 = top_k(router, 4); t1 = exp(router - max(router)); chosen = t0; weights = t1 / sum(t1 * t0)
-DEVICE void layer1_route(Block& b) {
-  constexpr int ROUTE_TRACE = 466848;
-  sync_consumers();  // All are done with the last route.
-  // Each warp routes its own rows.
-#pragma unroll 1
-  for (int own = b.warp; own < kRows; own += kWarps) {
-    const int row = b.live(own) ? own : 0;  // Idle rows add no expert.
-    const Router</*kExperts=*/32, /*kChosen=*/4> router{ {b} };
-    int* picked = b.shared.routing.picked + own * kMostChosen;
-    auto router_x_router = router.expect(channel(b, LAYER1_ROUTER_EXCHANGE, b.uses), row * 32 + 0);
-    await_heads(b, router_x_router);
-    const auto t0 = router_x_router.values();
-    const auto t1 = router.top_k<4>(t0);
-    const auto t2 = op::exp(t0 - router.reduce<Max>(t0));
-    const auto mask = t1;
-    router.pick(picked, mask);
-    router.weigh(b.shared.routing.weights + own * kMostChosen, picked, mask * (t2 / router.reduce<Sum>(t2 * t1)));
-    trace_route<4>(b, ROUTE_TRACE, own);
-  }
-  announce_route<4>(b);
-  mark(b, Phase::finish);
-}
-
-// sum0 = sum(o_proj * o_proj); operand = o_proj * post_attention_layernorm2
-// t0 = rsqrt(sum0 * 0.0003472222 + 1e-05); t1 = minimum(dot1 * t0 + gate_up_proj_bias4[expert], 7); gate_up = (maximum(minimum(dot0 * t0 + gate_up_proj_bias3[expert], 7), -7) + 1) * (t1 * sigmoid(t1 * 1.702)) * weights[expert]
-DEVICE void layer1_gate_up(Block& b) {
-  constexpr int kTiles = 360, kGroupTiles = 8, kMatrices = 2;
-  constexpr int GATE_UP_WIDTH = 2880, GATE_UP_PITCH = 2880, GATE_UP_TRACE = 466944;
-  const Range mine = share_of(streamed_experts(b) * kTiles, b.index);
-  if (mine.empty()) return;
-  const u32 began = now_cycles();
-  // The first stages of weights move to registers now, so that the ring can refill during the wait for the inputs.
-  constexpr int kHeld = 0;
-  const HeldPlaces<Mxfp4, kHeld> held(b);
-
-  // Wait for the inputs, and leave the operand of the products in shared memory.
-  using Sweep0 = QuantisedSweep<Mxfp4, Sweep</*kWidth=*/2880, /*kChunk=*/3>>;
-  Reduction<Sum> sum0;
-  const Sweep0 sweep0{b, 0};
-  const auto w_post_attention_layernorm2 = sweep0.load(b.weights<float>(WEIGHTS_POST_ATTENTION_LAYERNORM2));
-  pause_since(began);
-  const auto x_o_proj = sweep0.receive(channel(b, LAYER1_O_PROJ_EXCHANGE, b.uses));
-#pragma unroll
-  for (int row = 0; row < kRows; ++row)
-#pragma unroll
-    for (int stage = 0; stage < Sweep0::kChunkStages; ++stage) {
-      const auto t0 = x_o_proj.at(row, stage);
-      sweep0.accumulate<Sum>(sum0.at[row], stage, t0 * t0);
-      sweep0.store_operand(row, stage, t0 * w_post_attention_layernorm2.at[stage]);
-    }
-
-  // The block takes its tiles a group at a time.
-#pragma unroll 1
-  for (int first = mine.begin; first < mine.end; first += kGroupTiles) {
-    const int tiles = lesser(kGroupTiles, mine.end - first);
-    // Multiply the group's weights as they arrive. The warps split K, and leave their partial sums in `scratch`.
-    Scratch& scratch = b.next_scratch();
-    sweep0.multiply(scratch, tiles * kMatrices, first == mine.begin ? kHeld : 0);
-    sum0.hand_over(b, scratch, 0);
-    sync_consumers();
-    mark(b, Phase::barrier);
-
-    // Each thread finishes one element of the group, and stores it.
-    const Element element(b);
-    const int row = element.row;
-    const ExpertTile own(b, first + element.tile, kTiles, row);
-    if (const int column = own.tile * kTileRows + element.offset; element.tile < tiles && own.choice >= 0 && column < GATE_UP_WIDTH) {
-      const auto t0 = op::rsqrt(sum0.total(scratch, 0, row) * 0.00034722223f + 1e-05f);
-      const auto t1 = op::minimum(element.dot(scratch, kMatrices, 1) * t0 + b.weights<float>(WEIGHTS_GATE_UP_PROJ_BIAS4)[own.expert * 2944 + column], 7.0f);
-      const float result = (op::maximum(op::minimum(element.dot(scratch, kMatrices, 0) * t0 + b.weights<float>(WEIGHTS_GATE_UP_PROJ_BIAS3)[own.expert * 2944 + column], 7.0f), -7.0f) + 1.0f) * (t1 * op::sigmoid(t1 * 1.702f)) * own.weight(b, row);
-      publish(channel(b, LAYER1_GATE_UP_EXCHANGE, b.uses), (row * 4 + own.choice) * GATE_UP_PITCH + column, result);
-      trace(b, GATE_UP_TRACE, 4 * GATE_UP_WIDTH, row, own.choice * GATE_UP_WIDTH + column, result);
-    }
-    sync_warp();
-    mark(b, Phase::finish);
-  }
-}
-
-// operand = gate_up
-// result = o_proj + (dot0 + mixed(down_proj_bias2))
-DEVICE void layer1_down_proj(Block& b) {
-  constexpr int kTiles = 360, kGroupTiles = 3, kMatrices = 1;
-  constexpr int O_PROJ_KEPT = 24;
-  constexpr int RESULT_WIDTH = 2880, RESULT_PITCH = 2880, RESULT_KEPT = 0, RESULT_TRACE = 605184;
-  const Range mine = share_of(kTiles, b.index);
-  if (mine.empty()) return;
-
-  // The block takes its tiles a group at a time.
-#pragma unroll 1
-  for (int first = mine.begin; first < mine.end; first += kGroupTiles) {
-    const int tiles = lesser(kGroupTiles, mine.end - first);
-    // Multiply the group's weights as they arrive. The warps split K, and leave their partial sums in `scratch`.
-    Scratch& scratch = b.next_scratch();
-    const Mixture<QuantisedSweep<Mxfp4, Sweep</*kWidth=*/2880, /*kChunk=*/3>>, /*kTogether=*/4, /*kChosen=*/4> mixture{b, channel(b, LAYER1_GATE_UP_EXCHANGE, b.uses), streamed_experts(b)};
-    mixture.multiply(scratch, tiles);
-    sync_consumers();
-    mark(b, Phase::barrier);
-
-    // Each thread finishes one element of the group, and stores it.
-    const Element element(b);
-    const int row = element.row;
-    if (const int column = (first + element.tile) * kTileRows + element.offset;
-        element.tile < tiles && column < RESULT_WIDTH) {
-      const float result = element.kept(b, O_PROJ_KEPT, mine, column) + (element.dot(scratch, kMatrices, 0) + mixed<4>(b, b.weights<float>(WEIGHTS_DOWN_PROJ_BIAS2) + column, 2944, row));
-      publish(residual_out(b), row * RESULT_PITCH + column, result);
-      element.kept(b, RESULT_KEPT, mine, column) = result;
-      trace(b, RESULT_TRACE, RESULT_WIDTH, row, column, result);
-    }
-    sync_warp();
-    mark(b, Phase::finish);
-  }
-}
-
-DEVICE void run_layer1(Block& b) {
-  b.next_task(1);  // This part needs no value of the layer, so it runs first.
-  prefetch_pages<Layer1Attention>(b);
-  b.next_task(0);
-  layer1_q_k_v(b);
-  b.next_task(1);
-  attention<Layer1Attention>(b);
-  b.next_task(2);
-  layer1_o_proj(b);
-  b.next_task(3);
-  layer1_router(b);
-  b.next_task(4);
-  layer1_route(b);
-  b.next_task(5);
-  layer1_gate_up(b);
-  b.next_task(6);
-  layer1_down_proj(b);
+  layer_down_proj(b);
 }
 
 // ---- Tasks: epilogue ----
@@ -3565,6 +3642,7 @@ DEVICE void epilogue_head_filtered(Block& b) {
   const Range mine = share_of(kTiles, b.index);
   if (mine.empty()) return;
   const u32 began = now_cycles();
+  const HeldStages<3> held(b);
 
   // Wait for the inputs, and leave the operand of the products in shared memory.
   using Sweep0 = Sweep</*kWidth=*/2880, /*kChunk=*/3>;
@@ -3588,7 +3666,7 @@ DEVICE void epilogue_head_filtered(Block& b) {
     return dot * op::rsqrt(sum0.pick(row) * 0.00034722223f + 1e-05f);
   };
   const HeadFilter<Sweep0, kTiles, kGroupPairs, decltype(formula)> filter{b, sweep0, b.weights<Words>(WEIGHTS_HEAD), formula};
-  filter.run(mine, pair_channel(b, CUTS_EXCHANGE, b.votes), [&] {
+  filter.run(mine, held, pair_channel(b, CUTS_EXCHANGE, b.votes), [&] {
     Scratch& scratch = b.next_scratch();
     sum0.hand_over(b, scratch, 0);
     sync_consumers();
@@ -3610,17 +3688,8 @@ DEVICE void run_layers(Block& b) {
 #pragma unroll 1
   for (int layer = 1; layer <= kLayers; ++layer) {
     const int region = layer;
-    const int member = kRegions[region].member;
-    switch (kRegions[region].kind) {
-      case 1:
-        b.enter(region, member, /*uses=*/b.steps * 12 + member);
-        run_layer0(b);
-        break;
-      case 2:
-        b.enter(region, member, /*uses=*/b.steps * 12 + member);
-        run_layer1(b);
-        break;
-    }
+    b.enter(region, /*member=*/layer - 1, /*uses=*/b.steps * kLayers + layer - 1);
+    run_layer(b);
   }
 }
 
@@ -3635,7 +3704,13 @@ DEVICE Ballot sample(Block& b, bool samples) {
     processor_of(b).apply(logits_of(b, b.rows - 1, kOwnLogits), b.position + b.rows);
   }
   const Range ids = tokens_of(b, kVocabulary, kOwnLogits, samples);
-  const Ballot choice = Sampler{b, b.launch, b.position + b.rows, logits_of(b, b.rows - 1, kOwnLogits), ids}.choose(samples);
+  float* logits = logits_of(b, b.rows - 1, kOwnLogits);
+  u32 flags = 0;
+  if (samples && b.launch.mask_board) {
+    sync_consumers();  // The block's logits are written and processed.
+    flags = apply_mask(b, logits, ids);
+  }
+  const Ballot choice = Sampler{b, b.launch, b.position + b.rows, logits, ids}.choose(samples, flags);
   return {choice.score, warp_uniform(choice.id), choice.amount, u32(warp_uniform(choice.flags))};
 }
 
@@ -3643,13 +3718,20 @@ DEVICE Ballot sample(Block& b, bool samples) {
 DEVICE int conclude(Block& b, Progress& progress, Ballot choice) {
   if (choice.flags & kFailed) return kFinishFailed;
   if (choice.flags & kNotFinite) return kFinishNotFinite;
+  if (choice.flags & kMaskLate) return kFinishLeft;  // The next launch makes this step again.
   const bool sampled = progress.samples(), last = progress.at_last_token();
   if (last && !sampled) {
     progress.position = progress.length;
     return kFinishLength;
   }
   b.token = sampled ? choice.id : -1;
-  if (sampled && b.meets_host() && b.thread == 0) publish_host(b.launch.host_tokens + progress.length, choice.id);
+  if (sampled && b.meets_host() && b.thread == 0) {
+    publish_host(b.launch.host_tokens + progress.length, choice.id);
+    if (u32* board = b.launch.mask_board) {
+      tell_token(board, progress.length, choice.id);
+      ask_for_masks(board, progress.length + 1, /*drafts=*/0);
+    }
+  }
   if (sampled && b.launch.state_count && b.thread == 0) processor_of(b).count(choice.id);
   progress.advance();
 #pragma unroll 1
@@ -3673,6 +3755,7 @@ DEVICE void serve(Block& b) {
 
     // The head runs only if this step's logits are needed.
     b.enter(kLayers + 1, /*member=*/0, /*uses=*/epilogues);
+    if (b.launch.mask_board && progress.samples()) fetch_mask(b);
     if (progress.needs_logits(b.launch)) {
       run_epilogue(b);
       ++epilogues;
@@ -3680,7 +3763,9 @@ DEVICE void serve(Block& b) {
 
     // All blocks vote, which chooses the token and tells them whether to go on.
     b.next_task(kSampleTask);
+    if (b.launch.logprob_orders) keep_raw_logits(b);
     progress.finish = conclude(b, progress, sample(b, progress.samples()));
+    if (b.launch.logprob_orders) progress.finish = report_logprobs(b, progress);
     mark(b, Phase::sample);
     mark_timer(b);
   }
@@ -3712,4 +3797,4 @@ KERNEL(generate, kThreads, Launch) {
   serve(b);
   if (thread == 0) b.shared.leaving = 1;  // This stops the producer warps.
 }
-// kogen-sha256:d80b1a43af105a7452414a4d659204661f227b5cd87fed6e13f6d911201daa9c
+// kogen-sha256:43b676b3d49bd8f269083b97c8fd9ce869312950d77a544a243e52de4a0bb6db

@@ -66,6 +66,7 @@ DEVICE u64 now_timer() {
   asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(ns));
   return ns;
 }
+DEVICE u64 now_wall_timer() { return now_timer(); }  // For a wait for the host.
 
 DEVICE float as_float(u32 bits) { return __uint_as_float(bits); }
 DEVICE u32 as_bits(float x) { return __float_as_uint(x); }
@@ -1201,4 +1202,4 @@ KERNEL(layer_down_proj_product, kThreads, Pass) {
     return at.value(LAYER_O_PROJ) + dots[0];
   });
 }
-// kogen-sha256:9d425789e7c5bbb6beba86a3b25d79559551e1bf070bbaa416af9ce051e8e827
+// kogen-sha256:770b888ddc8861b196557c72920b521b946fb51e4f8f0b0541df41a9675468bf

@@ -66,6 +66,7 @@ struct Flag {
 
 DEVICE u32 now_cycles() { return u32(__builtin_amdgcn_s_memtime()); }
 DEVICE u64 now_timer() { return __builtin_amdgcn_s_memrealtime(); }
+DEVICE u64 now_wall_timer() { return now_timer(); }  // For a wait for the host.
 
 DEVICE float as_float(u32 bits) { return __builtin_bit_cast(float, bits); }
 DEVICE u32 as_bits(float x) { return __builtin_bit_cast(u32, x); }
@@ -248,7 +249,12 @@ DEVICE Products finish(const Dots& dots) {
 
 constexpr int kLayers = 28, kVocabulary = 151936, kOwnLogits = 151936, kTraceFloats = 468352;
 constexpr int kSampleTask = 1, kBatchSlots = 1, kInPrompt = 1073741824;
+constexpr int kMostTopLogprobs = 20;
 constexpr int kHeadSegment = 4, kHeadColumns = 1024, kFullHeadSteps = 512;
+constexpr int kQuestionAt = 0, kTokensAt = 32, kDraftsAt = 64, kAnswersAt = 128, kAnswerWords = 9536, kBoardWords = 152704;
+constexpr int kDraftBits = 5, kTokenRing = 32, kMaskTags = 65535, kForcedWords = 32;
+constexpr int kMostForced = 0, kMostMisses = 256;
+constexpr int kLoneWaitUs = 20000, kSharedWaitUs = 200;
 constexpr int kBlocks = 272, kWarps = 4, kConsumers = 256, kThreads = 512, kRows = 1;
 constexpr int kXcds = 8, kL2s = 8, kCopies = 4, kPieceWords = 1024, kPageWords = 524288, kCopiedPages = 1;
 constexpr int kLaunchRegisters = 256, kProducerRegisters = 256, kRegisters = 256;
@@ -298,6 +304,13 @@ struct alignas(16) TokenState {
 };
 static_assert(sizeof(TokenState) == 16, "the host's layout differs");
 
+// Which log-probabilities a request wants.
+struct alignas(8) LogprobOrder {
+  int first;  // The position of the first token to report; beyond the context for none.
+  int count;  // How many of the likeliest tokens to report with each.
+};
+static_assert(sizeof(LogprobOrder) == 8, "the host's layout differs");
+
 // The kernel's argument.
 struct Launch {
   const char* weights;
@@ -316,12 +329,18 @@ struct Launch {
   float* logits;
   const TokenState* listed_states;
   TokenState* token_states;  // One for each logit.
+  const LogprobOrder* logprob_orders;  // One for each batch slot; null if no request wants any.
+  float* raw_logits;  // A copy of each row's logits, from before the logits processor.
+  u32* host_logprobs;  // Mapped host memory, with a record for each position of each batch slot.
+  u32* mask_board;  // Mapped host memory; null unless the request has a grammar.
+  u32* mask_copy;
   float* trace;  // Null, or room for every stored value at every position.
   Mark* marks;  // Null, or `mark_room` for each block, interleaved.
   u64 seed;
   u32 mark_room;
   int context;
   int keep_from;  // Keep the logits of every position from this one; -1 for none.
+  int scores_prompt;  // Whether the prompt's log-probabilities are wanted, so that each step needs the head.
   int end_count;
   int top_k;  // 0 for none.
   float top_p;
@@ -334,7 +353,7 @@ struct Launch {
   u32 timeout_ms;  // How long any wait may last.
   const char* head_copy;  // The head filter's; null to run the full head.
 };
-static_assert(sizeof(Launch) == 216, "the host's layout differs");
+static_assert(sizeof(Launch) == 256, "the host's layout differs");
 
 // ---- Where the weights lie ----
 
@@ -449,7 +468,7 @@ struct Progress : Request {
   DEVICE int rows() const { return lesser(kRows, length - position); }
   DEVICE bool at_last_token() const { return position + rows() == length; }
   DEVICE bool samples() const { return at_last_token() && length < limit; }
-  DEVICE bool needs_logits(const Launch& launch) const { return at_last_token() || launch.keep_from >= 0; }
+  DEVICE bool needs_logits(const Launch& launch) const { return at_last_token() || launch.keep_from >= 0 || launch.scores_prompt; }
   DEVICE void advance() {
     const bool last = at_last_token();
     position += rows();
@@ -1588,7 +1607,7 @@ template <class Task> DEVICE void attention(Block& b) {
 // needs no exchange and no fence. A request that uses none of this has a `state_count` of 0, and skips all of it.
 
 // The logit of a suppressed token. It is finite, since sampling reports any other as a fault of the model.
-constexpr float kSuppressed = -0x1.fffffep127f;
+constexpr float kSuppressed = -0x1.fp127f;
 
 struct LogitsProcessor {
   const Block& b;
@@ -1644,6 +1663,60 @@ struct LogitsProcessor {
 #pragma unroll
       for (int i = 0; i < kBatch; ++i)
         if (const int id = first + i * kConsumers; id < mine.end) store_own(logits + id, adjusted(x.at[i], states[i], position));
+    }
+  }
+};
+
+// ---- Token masks ----
+//
+// A request with a grammar may sample only the tokens of a mask, which the host makes while the layers run. The two
+// meet on the request's *board*, in mapped host memory:
+//
+// - Block 0 writes each new token, and a question: the request's length, and the drafts that the pass will check.
+//   The host clears these words before it answers, so a word that is not 0 is new.
+// - The host answers each length once, with a mask for the next token and one after each draft. Every word has 16 bits
+//   of an answer under a tag of the length, so it is its own ready flag. Each block reads the words of its own tokens.
+//
+// A mask that is late is no fault. The vote tells every block, the row makes no token, and it is run again.
+
+// The logit of a token that the mask forbids. It is below kSuppressed, so the grammar wins if the two leave no token.
+constexpr float kMasked = -0x1.fffffep127f;
+constexpr u32 kMaskLate = 8;  // A flag of a ballot.
+
+DEVICE void tell_token(u32* board, int position, int token) { publish_host(board + kTokensAt + position % kTokenRing, token + 1); }
+DEVICE void tell_draft(u32* board, int ahead, int token) { publish_host(board + kDraftsAt + ahead - 1, token + 1); }
+DEVICE void ask_for_masks(u32* board, int length, int drafts) { publish_host(board + kQuestionAt, length << kDraftBits | drafts); }
+
+// The words of a mask that have these tokens.
+DEVICE Range words_of(Range ids) { return {ids.begin / 16, ids.begin < ids.end ? ceil_div(ids.end, 16) : 0}; }
+DEVICE bool allows(u32 bits, int id) { return bits >> id % 16 & 1; }
+
+DEVICE void mask_logits(float* logits, Range mine, int word, u32 bits) {
+#pragma unroll 1
+  for (u32 forbidden = ~bits & 0xffff; forbidden; forbidden &= forbidden - 1)
+    if (const int id = word * 16 + lowest_bit(forbidden); id >= mine.begin && id < mine.end) store_own(logits + id, kMasked);
+}
+
+// The answer for the token that follows `length` known tokens and `ahead` drafts.
+struct TokenMask {
+  const u32* words;
+  u32 tag;
+
+  DEVICE TokenMask(const u32* board, int length, int ahead)
+      : words(board + kAnswersAt + ahead * kAnswerWords), tag(u32(length) % kMaskTags + 1) {}
+
+  // Reads every `step`th word from `first`, as far as they lie below `end`. It gives up after `wait_us`.
+  template <int kCount> DEVICE bool await(u32 (&got)[kCount], int first, int step, int end, u32 wait_us) const {
+    for (u32 spins = 0, since = 0;; relax()) {
+      bool ready = true;
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) got[i] = first + i * step < end ? poll_host(words + first + i * step) : tag << 16 | 0xffff;
+#pragma unroll
+      for (const u32 word : got) ready &= word >> 16 == tag;
+      if (ready) return true;
+      const u32 now = u32(now_wall_timer() >> 10);
+      if (spins++ == 0) since = now;
+      if (now - since >= wait_us * kTicksPerMs / 1000) return false;
     }
   }
 };
@@ -1777,9 +1850,11 @@ struct Sampler {
     return best;
   }
 
-  // One round: the best token among those of rank `floor` or more.
-  DEVICE Ballot elect(float temperature, u32 floor) const {
-    Ballot best = among_warps(b, nominate<kConsumers>(b.thread, temperature, floor));
+  // One round: the best token among those of rank `floor` or more, with the `flags` of every thread.
+  DEVICE Ballot elect(float temperature, u32 floor, u32 flags) const {
+    Ballot best = nominate<kConsumers>(b.thread, temperature, floor);
+    best.flags |= flags;
+    best = among_warps(b, best);
     Scratch& result = b.next_scratch();
     if (b.warp == 0) {
       if (b.shared.cancelled) best.flags |= kCancelled;
@@ -1812,24 +1887,24 @@ struct Sampler {
   struct Cut { u32 floor; int count, before; };
 
   // Limits the vocabulary to the top k tokens and any tied with the last of them, or to a shortlist that has those.
-  // Each warp tries one pivot a round.
+  // Each warp tries one pivot a round. If a mask leaves fewer than k tokens, the cut lies just above the masked ones.
   DEVICE Cut top_k_cut(float top, u32& flags) const {
     Cut cut = {0, kVocabulary, lesser(mine.begin, kVocabulary)};
     u32 high = rank_of(top) + 1;  // At least k tokens reach the cut; fewer reach `high`.
     for (bool first = true; (first || cut.count > kConsumers) && high - cut.floor > 1 && !(flags & kFailed); first = false) {
-      const u32 from = cut.floor, to = high;
+      const u32 from = cut.floor, to = high, unmasked = rank_of(kMasked) + 1;
       const auto pivot = [&](int warp) {
         // The first pivots lie 1 to 16 below the top, where the kth logit usually is.
         const u32 guess = first ? rank_of(top - fast_exp2(4.0f * warp / (kWarps - 1)))
                                 : from + u32(u64(to - from) * (warp + 1) / (kWarps + 1));
-        return larger(from + 1, lesser(guess, to - 1));
+        return !first && !from && !warp ? unmasked : larger(from + 1, lesser(guess, to - 1));
       };
       const Ballot* found = survey(top, pivot(b.warp));
 #pragma unroll
       for (int warp = 0; warp < kWarps; ++warp) {
         const int count = found[warp].id;
         flags |= found[warp].flags;
-        if (count >= how.top_k && pivot(warp) > cut.floor) cut = {pivot(warp), count, int(found[warp].score)};
+        if ((count >= how.top_k || pivot(warp) == unmasked) && pivot(warp) > cut.floor) cut = {pivot(warp), count, int(found[warp].score)};
         if (count <= how.top_k) high = lesser(high, pivot(warp) + (count == how.top_k));
       }
       high = larger(high, cut.floor + 1);
@@ -1877,17 +1952,17 @@ struct Sampler {
   }
 
   // Every step votes, also one that only reads the prompt: the vote carries the host's request to leave.
-  DEVICE Ballot choose(bool samples) const {
+  DEVICE Ballot choose(bool samples, u32 flags = 0) const {
     const float temperature = how.temperature;
     const bool filters = samples && has_filters(how);
     if (b.thread == 0) b.shared.listed = 0;
     sync_consumers();  // The block's logits are written.
     float top = 0.0f;
-    u32 floor = 0, allowed = 0, flags = 0;
+    u32 floor = 0, allowed = 0;
     for (bool scouting = filters;; scouting = false) {
-      Ballot choice = elect(scouting ? 0.0f : temperature, floor);
-      choice.flags = flags |= choice.flags;
-      if (!filters || flags & (kNotFinite | kFailed)) return choice;
+      Ballot choice = elect(scouting ? 0.0f : temperature, floor, flags);
+      flags = choice.flags;
+      if (!filters || flags & (kNotFinite | kFailed | kMaskLate)) return choice;
       if (scouting) {
         top = choice.amount, floor = min_p_floor(top);
         if (how.top_k <= 0) continue;
@@ -1908,6 +1983,165 @@ struct Sampler {
     }
   }
 };
+
+// ---- Token masks for one request ----
+//
+// Host memory is slow to read, so a block reads each word of its mask once, ahead of the head, and keeps a copy.
+
+// The block's copy, by the words' numbers in the whole mask. Its neighbour may need the same word, and has its own.
+DEVICE u32* mask_copy(const Block& b) { return b.launch.mask_copy + b.index; }
+
+// A word that is late is kept as 0. Barriers lie between this and every use of the copy.
+DEVICE void fetch_mask(const Block& b) {
+  const TokenMask mask(b.launch.mask_board, b.position + b.rows, /*ahead=*/0);
+  const Range words = words_of(tokens_of(b, kVocabulary, kOwnLogits));
+  bool late = false;
+#pragma unroll 1
+  for (int word = words.begin + b.thread; word < words.end; word += kConsumers) {
+    u32 got[1];
+    late = late || !mask.await(got, kForcedWords + word, 1, kForcedWords + words.end, kLoneWaitUs);
+    store_own(mask_copy(b) + word, late ? 0 : got[0]);
+  }
+}
+
+// Returns the thread's flags.
+DEVICE u32 apply_mask(const Block& b, float* logits, Range mine) {
+  const Range words = words_of(mine);
+#pragma unroll 1
+  for (int word = words.begin + b.thread; word < words.end; word += kConsumers) {
+    const u32 bits = load_own(mask_copy(b) + word);
+    if (!bits) return kMaskLate;
+    mask_logits(logits, mine, word, bits);
+  }
+  return 0;
+}
+
+// ---- Log-probabilities ----
+//
+// They are those of the model's own logits, so a copy is kept before sampling rewrites any. Once a row's next token is
+// settled, further votes find the likeliest tokens and the softmax's sum, and block 0 writes a record to the host.
+// None of this feeds back into sampling. If no request asks for them, `logprob_orders` is null and all of it is skipped.
+
+// Tokens are ordered by their logits, and equals by their ids, as in an Election.
+struct alignas(8) Candidate {
+  float logit;
+  int id;
+  DEVICE bool beats(Candidate other) const { return logit > other.logit || (logit == other.logit && id < other.id); }
+};
+
+// The softmax's sum, as a 64-bit integer in `score` and `id`, so that no order of blocks or ranks changes its bits.
+// `amount` is the logit of the token that is reported, which only one thread has.
+struct Softmax {
+  static constexpr bool kCountsEarlier = false;
+  static constexpr float kOne = 0x1p40f;  // The mass of the likeliest token.
+  static DEVICE u64 mass(Ballot x) { return u64(as_bits(x.score)) << 32 | u32(x.id); }
+  static DEVICE Ballot cast(u64 mass, float logit, u32 flags) { return {as_float(u32(mass >> 32)), int(u32(mass)), logit, flags}; }
+  static DEVICE Ballot from_block(Ballot x, bool) { return x; }
+  static DEVICE Ballot neutral() { return cast(0, -INFINITE, 0); }
+  static DEVICE Ballot join(Ballot a, Ballot b) { return cast(mass(a) + mass(b), larger(a.amount, b.amount), a.flags | b.flags); }
+};
+
+DEVICE float* raw_logits_of(const Block& b, int row) { return b.launch.raw_logits + (row - b.rank()) * kOwnLogits; }
+
+// Ends a round in which each warp has voted for itself.
+template <class Rule> DEVICE Ballot join_warps(Block& b, Ballot own) {
+  Scratch& warps = b.next_scratch();
+  if (b.lane == 0) warps.ballots[b.warp] = own;
+  ++b.votes;
+  sync_consumers();
+  return reduce_lanes<Rule, kWarps>(warps.ballots[b.lane % kWarps]);
+}
+
+// Writes the record of `token`: its log-probability, then the id and log-probability of each of the `count` likeliest.
+// No record is written after a fault, whose flags are returned.
+DEVICE u32 write_logprobs(const Sampler& row, int token, int count, u32* record) {
+  Block& b = row.b;
+  static_assert(kMostTopLogprobs <= kLanes && kConsumers * sizeof(Candidate) <= kWorkspaceBytes, "the candidates do not fit");
+  Candidate* found = (Candidate*)b.shared.workspace;
+  int known = 0;
+  const auto place_of = [&](Candidate x, int first, int step) {
+    int ahead = 0;
+#pragma unroll 1
+    for (int i = first; i < known; i += step) ahead += found[i].beats(x);
+    return ahead;
+  };
+
+  // Each warp has every kWarps-th token, and in each round elects the next best of those among all blocks. A token that
+  // is still unknown lies behind the best of the latest round, so a few rounds usually do, and `count` always do.
+  Candidate last = {INFINITE, -1};
+  float top = -INFINITE;
+  for (bool more = true; more;) {
+    Ballot best = Election::neutral();
+#pragma unroll 2
+    for (int id = row.mine.begin + b.lane * kWarps + b.warp; id < row.mine.end; id += kConsumers) {
+      const float logit = load_own(row.logits + id);
+      if (!(fabsf(logit) < INFINITE)) best.flags |= kNotFinite;
+      if (last.beats({logit, id}) && logit > best.score) best.score = logit, best.id = id;
+    }
+    best = row.across_blocks<Election>(reduce_lanes<Election>(best));
+    last = {best.score, best.id};
+    if (b.lane == 0) found[known + b.warp] = last;
+    known += kWarps;
+    best = join_warps<Election>(b, best);
+    if (const u32 flags = warp_uniform(best.flags)) return flags;
+    top = larger(top, best.score);
+    const float ahead = reduce_lanes<Sum>(float(place_of({best.score, best.id}, b.lane, kLanes)));
+    more = warp_uniform(ahead + 1 < count && known < count * kWarps);
+  }
+  // The next step may use the workspace as soon as the last round has ended.
+  const Candidate own = found[lesser(b.thread, known - 1)];
+  const int place = b.meets_host() && b.thread < known && own.id != kNoToken ? place_of(own, 0, 1) : count;
+
+  Ballot sum = Softmax::neutral();
+#pragma unroll 2
+  for (int id = row.mine.begin + b.thread; id < row.mine.end; id += kConsumers) {
+    const float logit = load_own(row.logits + id);
+    const u64 mass = u64(fast_exp2((logit - top) * kLog2E) * Softmax::kOne);
+    sum = Softmax::join(sum, Softmax::cast(mass, id == token ? logit : -INFINITE, 0));
+  }
+  sum = join_warps<Softmax>(b, row.across_blocks<Softmax>(reduce_lanes<Softmax>(sum)));
+  if (const u32 flags = warp_uniform(sum.flags)) return flags;
+
+  // No word of a record is all ones, so each is its own ready flag.
+  const float log_sum = logf(float(Softmax::mass(sum)) * (1.0f / Softmax::kOne));
+  if (b.meets_host() && b.thread == 0) publish_host(record, as_bits(sum.amount - top - log_sum));
+  if (place < count) {
+    publish_host(record + 1 + 2 * place, own.id);
+    publish_host(record + 2 + 2 * place, as_bits(own.logit - top - log_sum));
+  }
+  return 0;
+}
+
+// Before sampling. A row is copied if its request wants the token that follows it.
+DEVICE void keep_raw_logits(Block& b) {
+  b.next_task();
+  const Range mine = tokens_of(b, kVocabulary, kOwnLogits);
+  sync_consumers();  // The block's logits are written. Sampling starts with another barrier.
+#pragma unroll 1
+  for (int row = 0; row < b.rows; ++row) {
+    if (b.position_of(row) + 1 < load_own(&b.launch.logprob_orders[0].first)) continue;
+#pragma unroll 2
+    for (int id = mine.begin + b.thread; id < mine.end; id += kConsumers)
+      store_own(raw_logits_of(b, row) + id, load_own(logits_of(b, row, kOwnLogits) + id));
+  }
+}
+
+// After a step: each row that is followed by a known token. Returns why the launch ends, if it does.
+DEVICE int report_logprobs(Block& b, Progress progress) {
+  if (progress.finish == kFinishFailed || progress.finish == kFinishNotFinite) return progress.finish;
+#pragma unroll 1
+  for (int row = 0; row < b.rows; ++row) {
+    b.next_task();
+    const int next = b.position + row + 1;
+    const LogprobOrder order = load_own(b.launch.logprob_orders);
+    if (warp_uniform(next < order.first || next >= progress.length)) continue;
+    const Sampler sampler{b, b.launch, next, raw_logits_of(b, row), tokens_of(b, kVocabulary, kOwnLogits)};
+    const int token = b.token >= 0 && row == b.rows - 1 ? b.token : b.launch.tokens[next];
+    if (const u32 flags = write_logprobs(sampler, token, order.count, b.launch.host_logprobs + next * (1 + 2 * order.count)))
+      return flags & kFailed ? kFinishFailed : kFinishNotFinite;
+  }
+  return progress.finish;
+}
 
 // ---- The head filter ----
 //
@@ -1994,43 +2228,61 @@ template <class Sweep> struct IntegerOperand {
     return {(reduce_lanes<Sum>(squares) + 1.0f) * (unit * unit), (reduce_lanes<Sum>(rests) + 1.0f) * (unit * unit)};
   }
 
-  // Multiplies by the next `pairs` tiles of the copy. The warp's sums go where those of a projection do.
-  DEVICE void multiply(Scratch& scratch, int pairs) const {
-    int pair = 0;
+  // A lane's sums for some tiles of the copy, with the operand's high bytes and with its low ones.
+  template <int kPairs> struct Sums { int high[2 * kPairs], low[2 * kPairs]; };
+
+  // `n` counts the stages of those tiles. Columns past the end have codes of zero, so whatever the ring holds there adds nothing.
+  template <int kPairs> DEVICE void add_stage(Sums<kPairs>& sums, int n, const StagePart& w) const {
+#pragma unroll
+    for (int fragment = 0; fragment < kWarpFragments; ++fragment) {
+      const Words x = codes[(n % kStages * kWarpFragments + fragment) * kParts + part_of(b.lane)];
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const int tile = 2 * (n / kStages) + i / 2;
+        sums.high[tile] = dot4(w.at[fragment].at[i], x.at[i % 2], sums.high[tile]);
+        sums.low[tile] = dot4(w.at[fragment].at[i], x.at[2 + i % 2], sums.low[tile]);
+      }
+    }
+  }
+  // The warp's sums go where those of a projection do.
+  template <int kPairs> DEVICE void keep(Scratch& scratch, int first, const Sums<kPairs>& sums) const {
+#pragma unroll
+    for (int tile = 0; tile < 2 * kPairs; ++tile) {
+      const float sum = reduce_parts<Sum>(256.0f * sums.high[tile] + sums.low[tile]);
+      if (part_of(b.lane) == 0) scratch.dots[2 * first + tile][b.warp][0][row_of(b.lane)] = sum * unit;
+    }
+  }
+
+  template <int kHeld> DEVICE void multiply_held(Scratch& scratch, const HeldStages<kHeld>& held) const {
+    static_assert(kHeld % kStages == 0, "whole tiles are held");
+    if constexpr (kHeld > 0) {
+      Sums<kHeld / kStages> sums{};
+#pragma unroll
+      for (int n = 0; n < kHeld; ++n) add_stage(sums, n, held.at[n]);
+      keep(scratch, 0, sums);
+    }
+  }
+  // Multiplies by the next `pairs` tiles of the copy, of which `done` were held.
+  DEVICE void multiply(Scratch& scratch, int pairs, int done) const {
+    int pair = done;
 #pragma unroll 1
     for (; pair + kPairsTogether <= pairs; pair += kPairsTogether) multiply_pairs<kPairsTogether>(scratch, pair);
 #pragma unroll 1
     for (; kPairsTogether > 1 && pair < pairs; ++pair) multiply_pairs<1>(scratch, pair);
     mark_products(b);
   }
-
-  // Columns past the end have codes of zero, so whatever the ring holds there adds nothing.
   template <int kPairs> DEVICE void multiply_pairs(Scratch& scratch, int first) const {
     constexpr int kCount = kPairs * kStages, kLast = (kCount - 1) % kTaken + 1;
-    int high[2 * kPairs] = {}, low[2 * kPairs] = {};
+    Sums<kPairs> sums{};
 #pragma unroll
     for (int taken = 0; taken < kCount; taken += kTaken) {
       StagePart w[kTaken];
       if (taken + kTaken < kCount) take_stages<kTaken>(b, w);
       else take_stages<kLast>(b, w);
 #pragma unroll
-      for (int n = taken; n < lesser(kCount, taken + kTaken); ++n)
-#pragma unroll
-        for (int fragment = 0; fragment < kWarpFragments; ++fragment) {
-          const Words x = codes[(n % kStages * kWarpFragments + fragment) * kParts + part_of(b.lane)];
-#pragma unroll
-          for (int i = 0; i < 4; ++i) {
-            const int tile = 2 * (n / kStages) + i / 2;
-            high[tile] = dot4(w[n - taken].at[fragment].at[i], x.at[i % 2], high[tile]);
-            low[tile] = dot4(w[n - taken].at[fragment].at[i], x.at[2 + i % 2], low[tile]);
-          }
-        }
+      for (int n = taken; n < lesser(kCount, taken + kTaken); ++n) add_stage(sums, n, w[n - taken]);
     }
-#pragma unroll
-    for (int tile = 0; tile < 2 * kPairs; ++tile) {
-      const float sum = reduce_parts<Sum>(256.0f * high[tile] + low[tile]);
-      if (part_of(b.lane) == 0) scratch.dots[2 * first + tile][b.warp][0][row_of(b.lane)] = sum * unit;
-    }
+    keep(scratch, first, sums);
   }
 };
 
@@ -2084,7 +2336,7 @@ template <class Sweep, int kTiles, int kGroupPairs, class Formula> struct HeadFi
     return {lesser(first, second), larger(first, second), sums_fit && fabsf(first) < INFINITE && fabsf(second) < INFINITE};
   }
 
-  // A row survives if its `upper` reaches the cut, and its `lower` may raise the cut.
+  // A row survives if its `upper` reaches the cut, and its `lower` may raise the cut. A masked row has 0 for both.
   struct Score { u32 lower, upper; };
   // Each step is monotonic and is the very one that the logit will take. Only the repetition penalty's division is not
   // correctly rounded, so it gets a margin.
@@ -2133,7 +2385,8 @@ template <class Sweep, int kTiles, int kGroupPairs, class Formula> struct HeadFi
   }
 
   // Streams the copy, stores each row's lower bound as its logit, and returns the cut. `rows` are the block's own.
-  DEVICE u32 bound_rows(const Operand& operand, Range pairs, Range rows, Channel cuts) const {
+  // The first `held` pairs have their products already.
+  DEVICE u32 bound_rows(const Operand& operand, Range pairs, int held, Range rows, Channel cuts) const {
     const Options& how = b.launch;
     const int k = how.temperature > 0.0f ? how.top_k : 0;
     const auto* bounds = (const RowBound*)((const Words*)b.launch.head_copy + u64(ceil_div(kTiles, 2)) * kTileWords);
@@ -2155,21 +2408,28 @@ template <class Sweep, int kTiles, int kGroupPairs, class Formula> struct HeadFi
       const int first = pairs.begin + group * kGroupPairs, count = lesser(kGroupPairs, pairs.end - first);
       const int row = first * kPairRows + b.thread;
       const bool has_row = b.thread < count * kPairRows && row >= rows.begin && row < rows.end, last = group == groups - 1;
-      // These loads travel during the products.
       RowBound bound{};
       TokenState state{};
-      if (has_row) bound = bounds[row];
-      if (has_row && how.state_count) state = load_own(b.launch.token_states + row);
+      u32 mask = ~0u;
+      const auto fetch = [&] {
+        if (has_row) bound = bounds[row];
+        if (has_row && b.launch.mask_board) mask = load_own(mask_copy(b) + id_of(row) / 16);
+        if (has_row && how.state_count) state = load_own(b.launch.token_states + row);
+      };
+      // These loads travel during the products. But a stage is not freed until they are back, and in the first group
+      // the ring is full and memory waits for that.
+      if (group > 0) fetch();
       if (last && b.thread < kBlocks && b.thread != b.index) heard = poll_two(cuts, b.thread);
 
       Scratch& scratch = b.next_scratch();
-      operand.multiply(scratch, count);
+      operand.multiply(scratch, count, group == 0 ? held : 0);
+      if (group == 0) fetch();
       sync_consumers();
       mark(b, Phase::barrier);
 
       if (has_row) {
         const Interval logit = bound_logit(row, Element(b).dot(scratch, 1, 0), bound, norms);
-        const Score score = bound_score(row, logit, state);
+        const Score score = allows(mask, id_of(row)) ? bound_score(row, logit, state) : Score{0, 0};
         store_own(b.logits(0) + row, logit.low);
         own.uppers[row - rows.begin] = score.upper, best = larger(best, score.lower);
       }
@@ -2236,7 +2496,7 @@ template <class Sweep, int kTiles, int kGroupPairs, class Formula> struct HeadFi
   }
 
   // `join` is the first barrier, with the reductions of the operand's sweep around it.
-  template <class Join> DEVICE void run(Range tiles, Channel cuts, Join join) const {
+  template <int kHeld, class Join> DEVICE void run(Range tiles, const HeldStages<kHeld>& held, Channel cuts, Join join) const {
     Buffers& own = buffers();
     Operand operand{b, own.bounding.codes[b.warp]};
     const Pair squares = operand.convert(sweep);
@@ -2244,11 +2504,12 @@ template <class Sweep, int kTiles, int kGroupPairs, class Formula> struct HeadFi
     if (b.thread == 0) own.count = 0;
     join();
     mark(b, Phase::prepare);
+    operand.multiply_held(b.coming_scratch(), held);
 
     const Range ids = tokens_of(b, kVocabulary, kOwnLogits), rows = {tiles.begin * kTileRows, ids.end - id_of(0)};
-    const u32 cut = bound_rows(operand, pairs_of(tiles), rows, cuts);
+    const u32 cut = bound_rows(operand, pairs_of(tiles), kHeld / kStages, rows, cuts);
     for (int row = b.thread; row < rows.end - rows.begin; row += kConsumers)
-      if (own.uppers[row] >= cut) own.survivors[count_up_shared(own.count)] = row;
+      if (own.uppers[row] >= larger(cut, 1u)) own.survivors[count_up_shared(own.count)] = row;
     sync_consumers();
     const int count = warp_uniform(own.count);
     compute_survivors(rows.begin, count);
@@ -2640,6 +2901,7 @@ DEVICE void epilogue_head_filtered(Block& b) {
   const Range mine = share_of(kTiles, b.index);
   if (mine.empty()) return;
   const u32 began = now_cycles();
+  const HeldStages<6> held(b);
 
   // Wait for the inputs, and leave the operand of the products in shared memory.
   using Sweep0 = Sweep</*kWidth=*/1024, /*kChunk=*/1>;
@@ -2663,7 +2925,7 @@ DEVICE void epilogue_head_filtered(Block& b) {
     return dot * op::rsqrt(sum0.pick(row) * 0.0009765625f + 1e-06f);
   };
   const HeadFilter<Sweep0, kTiles, kGroupPairs, decltype(formula)> filter{b, sweep0, b.weights<Words>(WEIGHTS_EMBED_TOKENS), formula};
-  filter.run(mine, pair_channel(b, CUTS_EXCHANGE, b.votes), [&] {
+  filter.run(mine, held, pair_channel(b, CUTS_EXCHANGE, b.votes), [&] {
     Scratch& scratch = b.next_scratch();
     sum0.hand_over(b, scratch, 0);
     sync_consumers();
@@ -2701,7 +2963,13 @@ DEVICE Ballot sample(Block& b, bool samples) {
     processor_of(b).apply(logits_of(b, b.rows - 1, kOwnLogits), b.position + b.rows);
   }
   const Range ids = tokens_of(b, kVocabulary, kOwnLogits, samples);
-  const Ballot choice = Sampler{b, b.launch, b.position + b.rows, logits_of(b, b.rows - 1, kOwnLogits), ids}.choose(samples);
+  float* logits = logits_of(b, b.rows - 1, kOwnLogits);
+  u32 flags = 0;
+  if (samples && b.launch.mask_board) {
+    sync_consumers();  // The block's logits are written and processed.
+    flags = apply_mask(b, logits, ids);
+  }
+  const Ballot choice = Sampler{b, b.launch, b.position + b.rows, logits, ids}.choose(samples, flags);
   return {choice.score, warp_uniform(choice.id), choice.amount, u32(warp_uniform(choice.flags))};
 }
 
@@ -2709,13 +2977,20 @@ DEVICE Ballot sample(Block& b, bool samples) {
 DEVICE int conclude(Block& b, Progress& progress, Ballot choice) {
   if (choice.flags & kFailed) return kFinishFailed;
   if (choice.flags & kNotFinite) return kFinishNotFinite;
+  if (choice.flags & kMaskLate) return kFinishLeft;  // The next launch makes this step again.
   const bool sampled = progress.samples(), last = progress.at_last_token();
   if (last && !sampled) {
     progress.position = progress.length;
     return kFinishLength;
   }
   b.token = sampled ? choice.id : -1;
-  if (sampled && b.meets_host() && b.thread == 0) publish_host(b.launch.host_tokens + progress.length, choice.id);
+  if (sampled && b.meets_host() && b.thread == 0) {
+    publish_host(b.launch.host_tokens + progress.length, choice.id);
+    if (u32* board = b.launch.mask_board) {
+      tell_token(board, progress.length, choice.id);
+      ask_for_masks(board, progress.length + 1, /*drafts=*/0);
+    }
+  }
   if (sampled && b.launch.state_count && b.thread == 0) processor_of(b).count(choice.id);
   progress.advance();
 #pragma unroll 1
@@ -2739,6 +3014,7 @@ DEVICE void serve(Block& b) {
 
     // The head runs only if this step's logits are needed.
     b.enter(kLayers + 1, /*member=*/0, /*uses=*/epilogues);
+    if (b.launch.mask_board && progress.samples()) fetch_mask(b);
     if (progress.needs_logits(b.launch)) {
       run_epilogue(b);
       ++epilogues;
@@ -2746,7 +3022,9 @@ DEVICE void serve(Block& b) {
 
     // All blocks vote, which chooses the token and tells them whether to go on.
     b.next_task(kSampleTask);
+    if (b.launch.logprob_orders) keep_raw_logits(b);
     progress.finish = conclude(b, progress, sample(b, progress.samples()));
+    if (b.launch.logprob_orders) progress.finish = report_logprobs(b, progress);
     mark(b, Phase::sample);
     mark_timer(b);
   }
@@ -2781,4 +3059,4 @@ KERNEL(generate, kThreads, Launch) {
   serve(b);
   if (thread == 0) b.shared.leaving = 1;  // This stops the producer warps.
 }
-// kogen-sha256:e0c3e45ceac249fa383abaf2adbf148121f670e9f7d6530c3189717bcebfb9ce
+// kogen-sha256:ff0b8faa4fa2576f65b03c9724154134bebbccc8058999c338fbeba00004dbe4

@@ -12,9 +12,8 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from functools import cached_property
 from itertools import combinations
-from typing import Annotated
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel
 
 from kogen.checkpoint.config import Config
 from kogen.checkpoint.expressions import linear_matcher
@@ -23,6 +22,8 @@ from kogen.checkpoint.stored import Declared, StoredFormat
 MAX_EXPRESSION_CHARACTERS = 100_000
 _KEY = "quantization_config"
 _REGULAR = "re:"  # How compressed-tensors marks a regular expression.
+_EXCLUDED = "-:"  # How GPTQModel's `dynamic` marks one whose modules stay in 16 bits.
+_TRANSFORMS = ("transform_config", "rotation")  # Of compressed-tensors and of GPTQModel. No tensor need show them.
 _WILDCARDS = frozenset("*?[")
 _MODELOPT = "modelopt"
 _log = logging.getLogger("kogen")
@@ -32,7 +33,12 @@ class _Settings(BaseModel):
     modules_to_not_convert: list[str] | None = None
     ignored_layers: list[str] | None = None
     ignore: list[str] | None = None
-    transform_config: Annotated[dict[str, object], Field(max_length=0)] | None = None
+    dynamic: dict[str, object] | None = None
+
+    @property
+    def skipped(self) -> tuple[str, ...]:
+        excluded = (_REGULAR + key.removeprefix(_EXCLUDED) for key in self.dynamic or {} if key.startswith(_EXCLUDED))
+        return (*(self.modules_to_not_convert or ()), *(self.ignored_layers or ()), *(self.ignore or ()), *excluded)
 
 
 class _ModelOpt(BaseModel):
@@ -90,9 +96,14 @@ def read_quantisation(config: Config, modelopt: Config | None, formats: Sequence
         raise config.fault(_KEY, f"it has no quant_method, so the format of the weights is unknown; known: {known}")
     if method not in methods:
         raise config.fault(_KEY, f"weights quantised by {method!r:.60} are not supported; known: {known}")
-    settings = config.parse(_Settings, _KEY)
+    for key in filter(given.get, _TRANSFORMS):
+        raise config.fault(
+            _KEY,
+            f"its {key} asks for a transform of the activations, such as a Hadamard rotation, which kogen does not "
+            "support; use a checkpoint that was quantised without one",
+        )
+    skipped = config.parse(_Settings, _KEY).skipped
     declared = _declared([one for one in formats if method in one.methods], config, (_KEY,), method)
-    skipped = (*(settings.modules_to_not_convert or ()), *(settings.ignored_layers or ()), *(settings.ignore or ()))
     _check_patterns(config, _KEY, skipped)
     return Quantisation(declared, skipped)
 

@@ -28,7 +28,8 @@ _ACTIVATION_SCALES = (
 )
 # Older versions of transformers saved these, which follow from the settings.
 _BUFFERS = (".attention.bias", ".attention.masked_bias", ".rotary_emb.inv_freq")
-_SMOOTHING = "pre_quant_scale"
+# ModelOpt's, and those that AutoAWQ puts behind the activation function of an MLP without a gate.
+_SMOOTHING = ("pre_quant_scale", ".act.scales", ".gelu_impl.scales")
 
 
 class WeightFiles:
@@ -45,8 +46,8 @@ class WeightFiles:
         """Refuse a checkpoint that lacks one of `weights`, or holds it in another shape or an unknown type."""
         for entry in (entry for name, entry in self.tensors.entries.items() if name.endswith(_SMOOTHING)):
             raise CheckpointError(
-                f"{entry.file}: {entry.name} rescales a matrix's input, as ModelOpt's SmoothQuant and AWQ do, which "
-                "kogen does not support; quantise the model with plain FP8 or NVFP4"
+                f"{entry.file}: {entry.name} rescales a matrix's input, as SmoothQuant and some forms of AWQ do, which "
+                "kogen does not support; quantise the model with GPTQ, plain FP8 or NVFP4"
             )
         for weight in _every(weights):
             copies = self._find(weight)

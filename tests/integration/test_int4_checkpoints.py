@@ -102,6 +102,8 @@ def test_unpacked_zero_points_of_early_compressed_tensors_are_read(int4, tmp_pat
         ("gptq-32", {"checkpoint_format": "marlin"}, "checkpoint_format is 'marlin'.* gptq or gptq_v2"),
         ("gptq-32", {"is_marlin_format": True}, "checkpoint_format is 'marlin'"),
         ("gptq-32", {"pack_dtype": "int16"}, "pack_dtype is 'int16'"),
+        ("gptq-32", {"rotation": "hadamard"}, "its rotation asks for a transform of the activations"),
+        ("awq-64", {"rotation": "random"}, "its rotation asks for a transform of the activations"),
         ("gptq-symmetric", {"format": "gptq_v2"}, "other version of GPTQ; set checkpoint_format to gptq in"),
         ("w4a16", {"format": "marlin-24"}, "'marlin-24', which is not supported"),
         ("w4a16", scheme(num_bits=8), "num_bits of packed weights is 8"),
@@ -120,6 +122,18 @@ def test_gptq_modules_may_have_group_sizes_of_their_own(int4, tmp_path):
     folder = int4("gptq-32")[0]
     changed = with_settings(folder, tmp_path / "m", group_size=128, dynamic={"+:.*": {"group_size": 32}, "-:x": {}})
     assert encodings(changed, weights=True) == encodings(folder, weights=True)
+
+
+def test_the_settings_alone_leave_the_modules_that_gptq_excludes_in_16_bits(int4, tmp_path):
+    dynamic = {"lm_head": {}, "-:.*attn.*": {}, "-:.*up_proj": False, "-:down_proj": {}}
+    model = open_model(with_settings(int4("gptq-32")[0], tmp_path / "m", dynamic=dynamic), None, weights=False)
+    assert {weight.label for weight in model.graph.weights if weight.encoding} == {"gate_proj", "down_proj"}
+
+
+def test_awq_scales_behind_the_activation_function_are_refused(int4, tmp_path):
+    added = {"model.layers.0.mlp.act.scales": torch.full([256], 2.0)}
+    with pytest.raises(CheckpointError, match=r"act\.scales rescales a matrix's input"):
+        read_all(edit_tensors(copy_with(int4("awq-64")[0], tmp_path / "m"), lambda tensors: tensors.update(added)))
 
 
 @pytest.mark.parametrize(

@@ -42,6 +42,14 @@ class Abilities:
         return _NAME in self._written([_USER], {"type": "function", "function": {"name": _NAME}})
 
     @cached_property
+    def shows_definitions(self) -> bool:
+        """What the schema of a tool's parameters refers to."""
+        properties = {_KEY: {"$ref": "#/$defs/0", "description": "0"}}
+        parameters = {**_PARAMETERS, "properties": properties, "$defs": {"0": {"type": "string", "enum": [_VALUE]}}}
+        function = {"name": _NAME, "description": "0", "parameters": parameters}
+        return _VALUE in self._written([_USER], {"type": "function", "function": function})
+
+    @cached_property
     def shows_system(self) -> bool:
         return _TEXT in self._written([_SYSTEM, _USER])
 

@@ -17,7 +17,7 @@ from kogen.text.abilities import Abilities
 from kogen.text.chats import EFFORTS, INSTRUCTING_ROLES, REASONING_KEYS, THINKING_SWITCHES, Conversation, Message
 from kogen.text.formats import HARMONY_ANALYSIS, MISTRAL_THINK, NUMBERED_ID, THINK, TOOL_RESPONSE, CallSyntax
 from kogen.text.rendering import Renderer
-from kogen.text.schemas import as_mapping
+from kogen.text.tool_fitting import completed, with_defaults_as_text, with_references_inlined
 
 _TOOLS = """\
 You can call these tools. Each is given with its name, its purpose and the JSON schema of its arguments:
@@ -53,12 +53,14 @@ class FittingRenderer(Renderer):
         messages = [_with_reasoning(message, template) for message in messages]
         if any(map(_is_empty_reply, messages)) and not template.takes_empty_replies:
             messages = [message for message in messages if not _is_empty_reply(message)]
+        if tools and template.shows_tools and not template.shows_definitions:
+            tools = list(map(with_references_inlined, tools))
         if template.reasoning == HARMONY_ANALYSIS:
-            tools = list(map(_with_defaults_as_text, tools))
+            tools = list(map(with_defaults_as_text, tools))
         if tools and not template.shows_tools:
             messages = _with_instruction(messages, _describe(tools, template.calls))
-        elif not all(map(_is_whole, tools)) and not template.takes_bare_tools:
-            tools = list(map(_whole, tools))
+        elif any(tool != completed(tool) for tool in tools) and not template.takes_bare_tools:
+            tools = list(map(completed, tools))
         messages = _with_system_shown(list(_in_turns(messages, template)), template)
         return replace(chat, messages=messages, tools=tools, variables={**_effort(chat, template), **chat.variables})
 
@@ -199,27 +201,3 @@ def _with_system_shown(messages: list[Message], template: Abilities) -> list[Mes
 
 def _is_empty_reply(message: Message) -> bool:
     return message["role"] == "assistant" and not any(map(message.get, ("content", "tool_calls", "reasoning_content")))
-
-
-def _with_defaults_as_text(tool: Mapping[str, Any]) -> Mapping[str, Any]:
-    """The harmony template fails on any default of an `enum` or a `oneOf` that is no string."""
-    parameters = as_mapping(tool["function"].get("parameters"))
-    properties = as_mapping(parameters.get("properties"))
-    changed = {
-        key: {**own, "default": json.dumps(own["default"], ensure_ascii=False)}
-        for key, own in properties.items()
-        if as_mapping(own).keys() & {"enum", "oneOf"} and not isinstance(own.get("default", ""), str)
-    }
-    parameters = {**parameters, "properties": {**properties, **changed}}
-    return {**tool, "function": {**tool["function"], "parameters": parameters}} if changed else tool
-
-
-def _is_whole(tool: Mapping[str, Any]) -> bool:
-    return bool(tool == _whole(tool))
-
-
-def _whole(tool: Mapping[str, Any]) -> Mapping[str, Any]:
-    function = tool["function"]
-    parameters = {"type": "object", "properties": {}, **(function.get("parameters") or {})}
-    function = {**function, "description": function.get("description") or "", "parameters": parameters}
-    return {"type": "function", **tool, "function": function}

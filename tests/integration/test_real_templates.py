@@ -240,3 +240,16 @@ def test_a_default_that_is_no_string_and_an_empty_reply_are_accepted(load):
     assert "default: 1" in prompt(load("gptoss"), [QUESTION], [tool])[0]
     chat = [QUESTION, {"role": "assistant", "content": None}, QUESTION]
     assert prompt(load("mistral_medium_3_5"), chat)[0].count(QUESTION["content"]) == 2
+
+
+@pytest.mark.parametrize("name", ["gptoss", "gemma4_v10", "qwen3_8"])
+def test_the_model_sees_the_enums_and_nested_models_of_a_tool(load, name):
+    unit = {"anyOf": [{"$ref": "#/$defs/Unit"}, {"type": "null"}], "default": None, "description": "Of heat"}
+    place = {"type": "object", "properties": {"postcode": {"type": "integer"}, "within": {"$ref": "#/$defs/Place"}}}
+    parameters = {
+        "type": "object",
+        "properties": {"unit": unit, "place": {"$ref": "#/$defs/Place"}},
+        "$defs": {"Unit": {"type": "string", "enum": ["kelvin"], "description": "A unit"}, "Place": place},
+    }
+    text = prompt(load(name), [QUESTION], [{"name": "f", "description": "d", "parameters": parameters}])[0]
+    assert [text.count(word) for word in ("kelvin", "Of heat", "postcode")] == [1, 1, 1]

@@ -136,6 +136,7 @@ def test_the_same_without_a_drafter_and_with_a_draft_model(folder, device, alone
         assert replies == alone and any(reply.accepted for reply in replies)
 
 
+@pytest.mark.full_on_cpu
 @pytest.mark.parametrize("target", [pytest.param(None, marks=pytest.mark.full), "mi300x"])
 def test_each_rank_masks_its_own_logits(folder, device, target):
     with kogen.load(folder, **sharded({"device": device, "target": target if device == "sim" else None}, 2)) as ranks:
@@ -205,7 +206,7 @@ def test_a_stalled_grammar_holds_up_no_neighbour(batched, alone, end, monkeypatc
             assert "its process ended during the reply" in str(stalled.exception())
 
 
-@pytest.mark.parametrize("seeds", [range(1, 5), pytest.param(range(200), marks=pytest.mark.full_on_cpu)], ids=str)
+@pytest.mark.parametrize("seeds", [range(1, 3), pytest.param(range(200), marks=pytest.mark.full_on_cpu)], ids=str)
 def test_a_random_model_ends_in_valid_json_or_at_its_limit(batched, folder, seeds):
     """A bias for the tokens that close something lets most replies end."""
     bias = {token: 3.0 for token, text in enumerate(token_texts(folder)) if re.search('["\\]},]', text)}

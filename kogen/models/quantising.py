@@ -52,6 +52,7 @@ def choose_encodings(
     ordinary = {
         node.own_weight.names for layer in graph.layers for node in layer.nodes if _is_product(node)
     } - sensitive
+    layer_inputs = {layer.residual for layer in graph.layers}
     left_16_bit: dict[str, list[Weight]] = defaultdict(list)
     block = stored.declared.block if stored else None
     group_tensors: dict[Weight, str] = {}
@@ -80,7 +81,7 @@ def choose_encodings(
         if at_load and weight.names in ordinary and forms == {None}:
             forms, quantiser = {Form(at_load, at_load.scale_columns(weight.all_columns))}, at_load.quantiser
         forms = {form and replace(form, encoding=form.encoding.for_block(block)) for form in forms}
-        if why := _obstacle(node, forms):
+        if why := _obstacle(node, forms, node.inputs[0] in layer_inputs):
             left_16_bit[why].append(weight)
             return weight
         if quantiser and files:
@@ -120,7 +121,7 @@ def _is_product(node: Node) -> bool:
     return node.op.kind.streams_weights
 
 
-def _obstacle(node: Node, forms: set[Form | None]) -> str | None:
+def _obstacle(node: Node, forms: set[Form | None], takes_layer_input: bool) -> str | None:
     """Why a matrix cannot be quantised on the device as it is in these forms."""
     weight = node.own_weight
     if len({form and form.encoding for form in forms}) > 1:
@@ -133,6 +134,8 @@ def _obstacle(node: Node, forms: set[Form | None]) -> str | None:
             return f"their columns are no multiple of {encoding.column_multiple}"
         if form.scattered and (weight.experts or node.groups > 1):
             return "with act-order (g_idx) each expert or head needs its own order of the input"
+        if form.scattered and takes_layer_input:  # Some task must read all of that, and a reordering reads parts.
+            return "they have act-order (g_idx), and no norm comes between them and the layer's input"
         if columns % encoding.group_columns and columns < weight.all_columns:
             return f"their scales serve {columns} columns, which is no multiple of {encoding.group_columns}"
     return None

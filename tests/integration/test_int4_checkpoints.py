@@ -6,12 +6,15 @@ import numpy as np
 import pytest
 import torch
 from adapters import meaning_logits
+from builds import save_config
 from checkpoints import copy_with, edit_tensors
 from int4_checkpoints import INT4_CASES
 from safetensors.numpy import load_file
 
 from kogen.bench.accuracy import relative_error
 from kogen.checkpoint.dequantised import dequantised_tensors
+from kogen.compiler.pipeline import render
+from kogen.compiler.spec import BuildSpec
 from kogen.encodings.int4 import INT4, quantise_int4
 from kogen.errors import CheckpointError
 from kogen.ir.meaning import Interpreter
@@ -70,6 +73,13 @@ def test_with_act_order_the_input_follows_the_columns_and_one_order_serves_the_m
     assert counts[:2] == ([5, 4] if ranks == 1 else [3, 2])
     found = Interpreter([3, 4, 5], model.files.read, model_lanes=ranks).logits(sharded)
     assert relative_error(found, meaning_logits(other, [3, 4, 5])) < 1e-5
+
+
+def test_act_order_compiles_where_the_norms_come_after_the_sublayers(tmp_path, caplog):
+    settings = {"quant_method": "gptq", "bits": 4, "group_size": 32, "desc_act": True}
+    config = save_config(tmp_path / "m.json", model_type="olmo2", quantization_config=settings)
+    render(BuildSpec.of(config, target="h200"))
+    assert "q_proj, k_proj, v_proj take 16 bits on the device: they have act-order" in caplog.text
 
 
 def test_unpacked_zero_points_of_early_compressed_tensors_are_read(int4, tmp_path):

@@ -28,6 +28,8 @@ Script = Callable[[Order, int], int]  # The token at a position.
 class PacedKernel:
     """Plays both kernels and their memory. Each batch slot gets `rate` tokens a second, and prompts take no time."""
 
+    needs_snapshots = draft_needs_snapshots = False
+
     def __init__(self, script: Script, rate: float, slots: int, context: int) -> None:
         self.script, self.rate, self.slots, self.context = script, rate, slots, context
         self.memory, self.device, self.devices = self, SimpleNamespace(name="a stand-in", prelude=None), ()

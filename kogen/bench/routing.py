@@ -46,7 +46,11 @@ def replay(runner: Runner, replies: Sequence[Sequence[int]], position: int) -> C
             for start in range(position, end, _TRACED_TOGETHER):
                 stop = min(end, start + _TRACED_TOGETHER)
                 origins = [(address - start * pitch) % 2**64 for address in addresses]  # The kernel counts from 0.
-                runner.resident.start(Order(tokens[:stop], start, stop, slot=slot.number), trace=origins)
+                if start == position:
+                    order = slot.order_to_reread(tokens[:stop], start, stop)
+                else:
+                    order = Order(tokens[:stop], start, stop, slot=slot.number)
+                runner.resident.start(order, trace=origins)
                 runner.resident.outcome()
                 for name, (route, _) in routes.items():
                     for n, row in enumerate(floats[name][request, start - position : stop - position]):

@@ -11,6 +11,8 @@ from operator import getitem
 from pathlib import Path
 from typing import Any
 
+from pydantic import AliasChoices
+
 from kogen.errors import CheckpointError, KogenError
 from kogen.io.documents import Document, Keys, Schema, first_few, read_json, suggestion
 from kogen.io.text_files import MAX_BYTES
@@ -94,8 +96,10 @@ class Config:
         """
         if not keys:
             absent = [name for name in schema.model_fields if self.get(name) is None]
+            aliases = (field.validation_alias for field in schema.model_fields.values())
+            known = [*schema.model_fields, *(x for a in aliases if isinstance(a, AliasChoices) for x in a.choices)]
             # An underscore in front is how people switch a key off.
-            unknown = (key for key in self._document.data if key not in schema.model_fields and key[:1] != "_")
+            unknown = (key for key in self._document.data if key not in known and key[:1] != "_")
             self._refuse_misspelt((), unknown, absent)
         parsed = self._document.parse(schema, *keys)
         for key, given in reduce(getitem, keys, self._document.data).items():

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 # For each model_type: parts of a published name, and transformers' for them. They are replaced in this order.
 _RENAMED = {
     "mixtral": {"block_sparse_moe": "mlp"},
+    "nemotron_h": {"backbone": "model"},
     "granitemoe": {
         "input_linear.weight": "experts.gate_up_proj",
         "output_linear.weight": "experts.down_proj",

@@ -30,6 +30,7 @@ _ACTIVATION_SCALES = (
 _BUFFERS = (".attention.bias", ".attention.masked_bias", ".rotary_emb.inv_freq")
 # ModelOpt's, and those that AutoAWQ puts behind the activation function of an MLP without a gate.
 _SMOOTHING = ("pre_quant_scale", ".act.scales", ".gelu_impl.scales")
+_DRAFTING = "mtp."  # An MTP layer beside the model changes no reply.
 
 
 class WeightFiles:
@@ -63,6 +64,7 @@ class WeightFiles:
             if self._adapter:  # It may replace the tensor.
                 used.update(self.tensors.names(self._adapter.in_base(weight)))
         rest = (name for name in set(self.tensors.entries) - used if not is_of_other_part(name))
+        rest = (name for name in rest if not name.startswith(_DRAFTING))
         return sorted(name for name in rest if not name.endswith((*_ACTIVATION_SCALES, *_BUFFERS)))
 
     def all_fp16(self, weights: Iterable[Weight]) -> bool:

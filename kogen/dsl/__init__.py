@@ -7,6 +7,7 @@ from kogen.dsl.settings import Count, DecoderSettings, Epsilon, Heads, Layers, L
 from kogen.dsl.tracing import layers
 from kogen.ops.attention.op import attention
 from kogen.ops.attention.shared import shared_attention
+from kogen.ops.convolution.op import convolution
 from kogen.ops.core.functions import (
     erf,
     exp,
@@ -28,7 +29,9 @@ from kogen.ops.custom.row import row_op, table
 from kogen.ops.embedding.op import embedding, positions
 from kogen.ops.experts.choices import hashed, top_groups, top_k
 from kogen.ops.experts.op import experts
+from kogen.ops.heads.joining import join_heads
 from kogen.ops.heads.op import heads
+from kogen.ops.heads.per_head import per_head
 from kogen.ops.indexer.op import select
 from kogen.ops.lanes.lanes import Lanes
 from kogen.ops.latent_attention.op import latent_attention
@@ -37,6 +40,7 @@ from kogen.ops.linear.split import split
 from kogen.ops.pool.op import pool
 from kogen.ops.position.op import position
 from kogen.ops.recalled.op import recalled
+from kogen.ops.recurrence.op import recurrence
 from kogen.ops.reduction.op import row_max, row_sum
 from kogen.ops.rope.op import rope
 from kogen.ops.rope.settings import Rope
@@ -62,6 +66,7 @@ __all__ = [
     "Tensor",
     "attention",
     "concat",
+    "convolution",
     "elementwise_op",
     "embedding",
     "erf",
@@ -71,6 +76,7 @@ __all__ = [
     "grouped_linear",
     "hashed",
     "heads",
+    "join_heads",
     "latent_attention",
     "layer_norm",
     "layers",
@@ -78,11 +84,13 @@ __all__ = [
     "log",
     "maximum",
     "minimum",
+    "per_head",
     "pool",
     "position",
     "positions",
     "read_rope",
     "recalled",
+    "recurrence",
     "relu",
     "rms_norm",
     "rope",

@@ -9,6 +9,8 @@ from dataclasses import dataclass, field
 
 from kogen.engine.jobs import Job
 from kogen.engine.reuse import Turn, common_prefix, continues, reusable
+from kogen.engine.snapshots import Rewinding, Truncating
+from kogen.runtime.launcher import Order
 
 _IDLE_S = 0.5  # A stream that has not been read for this long gives way to another thread's request.
 
@@ -24,6 +26,8 @@ class BatchSlot:
     draft_tokens: list[int] = field(default_factory=list)
     used_at: float = 0.0
     turn: Turn | None = None  # Whose the tokens are.
+    state: Rewinding = field(default_factory=Truncating)
+    draft_state: Rewinding = field(default_factory=Truncating)
 
     @property
     def taken(self) -> bool:
@@ -48,10 +52,25 @@ class BatchSlot:
         if prefilled != self.prefilled:
             kept = min(kept, prefilled, self.prefilled)
         del self.tokens[kept:], self.draft_tokens[common_prefix(self.draft_tokens, tokens[:-1]) :]
-        self.prefilled = min(self.prefilled, kept)
+        self.state.branch_at(kept)
+        self.rewind()
+
+    def rewind(self) -> None:
+        """Forget the tokens that a recurrent state cannot go on from."""
+        del self.tokens[self.state.rewind(len(self.tokens)) :]
+        del self.draft_tokens[self.draft_state.rewind(len(self.draft_tokens)) :]
+        self.prefilled = min(self.prefilled, len(self.tokens))
+
+    def order_to_reread(self, tokens: Sequence[int], position: int, limit: int) -> Order:
+        """For a tool that runs the kernel itself, from the last token of the prompt that the slot has just answered."""
+        del self.tokens[position:], self.draft_tokens[:]
+        self.rewind()
+        assert len(self.tokens) == position, "the slot has no snapshot there"
+        return Order(tokens, position, limit, slot=self.number, snapshots=self.state.begin(position).orders)
 
     def forget(self) -> None:
-        self.tokens, self.prefilled, self.draft_tokens = [], 0, []
+        self.tokens, self.draft_tokens = [], []
+        self.rewind()
 
 
 def find_slot(

@@ -10,7 +10,9 @@ from kogen.engine.batch_slots import BatchSlot
 from kogen.engine.drafting import Drafting
 from kogen.engine.jobs import Job, not_finite
 from kogen.engine.masks import Masks
+from kogen.engine.snapshots import Passage, rewinding
 from kogen.errors import DeviceError
+from kogen.ir.state import SNAPSHOTS
 from kogen.render.abi import Finish
 from kogen.runtime.batch import Made, ResidentBatch, read_word
 from kogen.runtime.launcher import Order, Sampling
@@ -44,11 +46,16 @@ class Launches:
 
     def __init__(self, kernels: Kernels, drafting: Drafting | None, check_open: Callable[[], None]) -> None:
         self.kernels, self.drafting, self.memory = kernels, drafting, kernels.single.memory
-        self.slots = [BatchSlot(number) for number in range(self.memory.slots)]
+        model, draft = self.memory.needs_snapshots, self.memory.draft_needs_snapshots
+        self.slots = [
+            BatchSlot(number, state=rewinding(model, SNAPSHOTS), draft_state=rewinding(draft, 0))
+            for number in range(self.memory.slots)
+        ]
         self.reused = 0  # The positions that the request which was admitted last did not have to read.
         self._check_open = check_open
         self._masks = Masks(self.memory.devices, self.memory.slots)
         self._running: dict[BatchSlot, Job] = {}
+        self._passages: dict[BatchSlot, tuple[Passage, Passage]] = {}  # The model's and the draft model's.
         self._scoring: set[Job] = set()  # Those of them that were scoring when the launch began.
         self._batched, self._drafts = False, 0
         self._deadline = 0.0
@@ -115,6 +122,9 @@ class Launches:
             slot.tokens = job.tokens[: outcome.position]
             if self._batched:
                 slot.draft_tokens = job.tokens[: outcome.draft_position]
+            passage, draft_passage = self._passages[slot]
+            passage.end(outcome.position)
+            draft_passage.end(outcome.draft_position if self._batched else len(slot.draft_tokens))
             if job in self._scoring and not job.scoring:
                 slot.keep_for(job.tokens, self._prefilled(job))
             if outcome.finish == Finish.BACKED_OFF and self.drafting:
@@ -188,16 +198,24 @@ class Launches:
         kernels, (batched, drafts) = self.kernels, self._choice(jobs)
         self.memory.stop()  # An interrupt may have left a launch running.
         self._masks.keep(jobs)
-        orders = []
+        boards = {}
         for slot, job in jobs.items():
-            boards = self._masks.follow(slot, job)
+            slot.rewind()
+            boards[slot] = self._masks.follow(slot, job)
             if not job.live:  # Its grammar has failed. The next look starts the others.
                 return
             self._prefill(slot, job, drafts > 0)
             if job.cancelled:  # The next look starts the others.
                 job.finish = Finish.LEFT
                 return
-            orders.append(_order(slot, job, boards))
+        self._passages = {
+            slot: (
+                slot.state.begin(len(slot.tokens), job.prompt_length),
+                slot.draft_state.begin(len(slot.draft_tokens)),
+            )
+            for slot, job in jobs.items()
+        }
+        orders = [_order(slot, job, boards[slot], self._passages[slot][0].orders) for slot, job in jobs.items()]
         if kernels.batch and batched:
             kernels.batch.start(
                 orders, drafts, self.drafting.break_even * drafts / self.drafting.drafts if self.drafting else 0.0
@@ -211,23 +229,29 @@ class Launches:
     def _prefill(self, slot: BatchSlot, job: Job, drafts: bool) -> None:
         prefills = self.kernels.prefills
         while len(slot.tokens) < (end := self._prefilled(job)) and not job.cancelled:
-            chunk = self.read_chunk(prefills[0], slot, job.tokens[:end], len(slot.tokens))
+            passage = slot.state.begin(len(slot.tokens), job.prompt_length)
+            chunk = self.read_chunk(prefills[0], slot, job.tokens[:end], len(slot.tokens), passage.orders)
             slot.prefilled = len(slot.tokens) + len(chunk)
             slot.tokens += chunk
+            passage.end(len(slot.tokens))
         drafts = drafts and len(prefills) > 1
         while drafts and len(slot.draft_tokens) + SHORTEST_PREFILL < len(job.tokens) and not job.cancelled:
+            passage = slot.draft_state.begin(len(slot.draft_tokens))
             slot.draft_tokens += self.read_chunk(prefills[1], slot, job.tokens[:-1], len(slot.draft_tokens))
+            passage.end(len(slot.draft_tokens))
 
-    def read_chunk(self, prefiller: Prefiller, slot: BatchSlot, tokens: list[int], start: int) -> list[int]:
+    def read_chunk(
+        self, prefiller: Prefiller, slot: BatchSlot, tokens: list[int], start: int, snapshots: Sequence[int] = ()
+    ) -> list[int]:
         """Returns the tokens that it read. A draft model reads a token that it lacks as its last."""
         self._check_open()
         plan = prefiller.prefill
         chunk, last = tokens[start : start + plan.chunk], plan.schedule.embedded - 1
-        prefiller.read([min(token, last) for token in chunk], start, slot.number)
+        prefiller.read([min(token, last) for token in chunk], start, slot.number, snapshots)
         return chunk
 
 
-def _order(slot: BatchSlot, job: Job, boards: MaskBoards | None) -> Order:
+def _order(slot: BatchSlot, job: Job, boards: MaskBoards | None, snapshots: Sequence[int]) -> Order:
     return Order(
         job.tokens,
         position=len(slot.tokens),
@@ -239,4 +263,5 @@ def _order(slot: BatchSlot, job: Job, boards: MaskBoards | None) -> Order:
         prompt_length=job.prompt_length,
         unscored=len(job.tokens) - 1 - job.needed_position,
         boards=boards,
+        snapshots=snapshots,
     )

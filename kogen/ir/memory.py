@@ -6,7 +6,7 @@ import re
 
 from kogen.ir.geometry import ALIGNMENT, EXCHANGE_BUFFERS, TILE_ROWS, ceil_div, round_up, tile_bytes
 from kogen.ir.schedule import Placement
-from kogen.ir.state import History, Owner
+from kogen.ir.state import History, Owner, Recurrent
 from kogen.ir.values import Exchange, Link, Packed, Parts, Payload, RopeTable, Rotary
 from kogen.ir.weights import Weight
 
@@ -60,6 +60,7 @@ class DeviceMemory:
         self.weight_bytes = 0
         self._words = {1: 0, placement.copies: 0}  # Taken so far, by the number of copies.
         self.cache_bytes_per_page = 0
+        self.recurrent_bytes = 0
         self.trace_floats = 0
         self._weight_names = Names()
         self._exchange_names, self._link_names = Names(), Names()
@@ -121,6 +122,10 @@ class DeviceMemory:
     def history(self, layers: int, owner: Owner, row_bytes: int, every: int = 1) -> History:
         page = round_up(ceil_div(self._lanes * row_bytes, every), ALIGNMENT)
         return History(self.cache(layers * page), page, layers, owner, row_bytes, every)
+
+    def recurrent(self, layers: int, owner: Owner, layer_bytes: int, snapshots: int, form: str) -> Recurrent:
+        offset, self.recurrent_bytes = self.recurrent_bytes, self.recurrent_bytes + layers * layer_bytes
+        return Recurrent(offset, 0, layers, owner, layer_bytes, snapshots, form)
 
     def trace(self, floats: int) -> int:
         self.trace_floats += floats

@@ -10,7 +10,7 @@ from kogen.ir.encoding import Encoding
 from kogen.ir.formula import terms_of
 from kogen.ir.geometry import ELEMENT_BYTES, QUAD, is_scaled, packing, stored_bytes, tile_bytes
 from kogen.ir.head_filter import HeadFilter
-from kogen.ir.task import Router, Task
+from kogen.ir.task import Router, Task, all_states
 from kogen.ir.values import Exchange, Link, Packed, RopeTable, Value
 from kogen.target.isa import Strategy
 from kogen.target.schema import Target
@@ -210,6 +210,7 @@ class Schedule:
     ranks: Ranks = Ranks()
     links: tuple[Link, ...] = ()  # The shortlist and the vote are last.
     inbox_bytes: int = 0
+    recurrent_bytes: int = 0  # Of one request, whatever its context.
 
     @property
     def models(self) -> tuple[Schedule, ...]:
@@ -229,6 +230,11 @@ class Schedule:
         """Whether a block reads KV pages that another wrote in the same launch, which takes two fences a step."""
         read_by_others = any(state.owner == "readers" for task in self.all_tasks for state in task.states)
         return read_by_others or (self.grid.rows > 1 and self.cache_bytes_per_page > 0)
+
+    @property
+    def needs_snapshots(self) -> bool:
+        """Whether this model, its draft model apart, has a state that cannot be truncated."""
+        return any(state.rollback == "snapshot" for _, task in self.tasks() for state in all_states(task))
 
     @property
     def all_tasks(self) -> list[Task]:

@@ -12,7 +12,7 @@ from kogen.ir.graph import Node, Region, ordered
 from kogen.ir.knobs import Knobs
 from kogen.ir.memory import DeviceMemory, Names
 from kogen.ir.schedule import Grid, Placement
-from kogen.ir.state import History, Owner
+from kogen.ir.state import SNAPSHOTS, History, Owner, Recurrent
 from kogen.ir.task import Router, Task
 from kogen.ir.terms import Kept, Received
 from kogen.ir.values import Exchange, Link, Packed, Value
@@ -153,6 +153,15 @@ class Scope:
     def history(self, owner: Owner, row_bytes: int, every: int = 1) -> History:
         """With a table for each layer of the class."""
         return self.memory.history(self.layers, owner, row_bytes, every)
+
+    @property
+    def snapshots(self) -> int:
+        """Of each recurrent state. A draft model has none, since the host orders them for the model's positions."""
+        return 0 if self.context.prefix else SNAPSHOTS
+
+    def recurrent(self, form: str, owner: Owner, layer_bytes: int) -> Recurrent:
+        """`layer_bytes` include the snapshots."""
+        return self.memory.recurrent(self.layers, owner, layer_bytes, self.snapshots, form)
 
     def builder(self, bound: Mapping[Node, Term] | None = None, by_owner: bool = False) -> FormulaBuilder:
         """The `bound` nodes have the terms given. A formula that runs `by_owner` may read the owner's copies."""

@@ -88,7 +88,9 @@ def _score_gain(config: kg.Config) -> float:
     return (1 + 0.1 * math.log(max(p.factor, 1)) * p.mscale_all_dim) ** 2
 
 
-def attend(h: kg.Tensor, w: kg.Parameter, config: kg.Config, c: V2Settings, choose: Chooser | None = None) -> kg.Tensor:
+def attend(
+    h: kg.Tensor, w: kg.Parameter, config: kg.Config, c: V2Settings, choose: Chooser | None = None, rotates: bool = True
+) -> kg.Tensor:
     """The cache has the latent vector alone: each head's key matrix moves to its query, and its value's to the end."""
     heads, latent, plain, turned = c.num_attention_heads, c.kv_lora_rank, c.qk_nope_head_dim, c.qk_rope_head_dim
     rope = kg.read_rope(config, theta=c.rope_theta, max_positions=c.max_position_embeddings)
@@ -106,10 +108,11 @@ def attend(h: kg.Tensor, w: kg.Parameter, config: kg.Config, c: V2Settings, choo
     up, period = w.kv_b_proj.weight, plain + c.v_head_dim
     q = kg.grouped_linear(q, up, heads * latent, heads, transposed=True, rows=(0, period))
     kv = kg.rms_norm(kg.heads(kv, latent), w.kv_a_layernorm.weight, _LATENT_EPS)
+    q_turned, k_turned = kg.heads(q_turned, turned), kg.heads(k_turned, turned)
     attended = kg.latent_attention(
-        [kg.heads(q, latent), kg.rope(kg.heads(q_turned, turned), rope)],
-        [kv, kg.rope(kg.heads(k_turned, turned), rope)],
-        scale=(plain + turned) ** -0.5 * _score_gain(config),
+        [kg.heads(q, latent), kg.rope(q_turned, rope) if rotates else q_turned],
+        [kv, kg.rope(k_turned, rope) if rotates else k_turned],
+        scale=(plain + turned) ** -0.5 * (_score_gain(config) if rotates else 1),
         chosen=choose(source, rope) if choose else None,
     )
     values = kg.grouped_linear(attended, up, heads * c.v_head_dim, heads, rows=(plain, period))

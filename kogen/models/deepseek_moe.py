@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any, Literal
 
 from pydantic import AliasChoices, Field, NonNegativeInt, PositiveFloat
@@ -43,20 +44,24 @@ def feed_forward(h: kg.Tensor, w: kg.Parameter, index: int, c: MoeSettings) -> k
     """The MLP or the experts of layer `index`."""
     if c.is_dense(index):
         return gated_mlp(h, mlp_modules(w), c.intermediate_size, c.hidden_act, c.mlp_bias)
-    logits, biased = kg.linear(h, w.gate.weight, c.n_routed_experts), c.topk_method == "noaux_tc"
-    scores = kg.sigmoid(logits) if biased else kg.softmax(logits)
-    ratings = scores + w.gate.e_score_correction_bias if biased else scores
-    if c.topk_method != "greedy" and c.n_group and c.topk_group and c.topk_group < c.n_group:
-        ratings = kg.where(kg.top_groups(ratings, c.n_group, c.topk_group, best=1 + biased), ratings, _RULED_OUT)
-    chosen = kg.top_k(ratings, c.num_experts_per_tok)
-    weights = scores / (kg.row_sum(scores * chosen) + 1e-20) if c.norm_topk_prob else scores
 
     def expert(e: kg.Expert) -> kg.Tensor:
         return gated_mlp(h, mlp_modules(w.experts[e]), c.moe_intermediate_size, c.hidden_act)
 
     width = c.n_shared_experts * c.moe_intermediate_size
-    shared = gated_mlp(h, mlp_modules(w.shared_experts), width, c.hidden_act, c.mlp_bias)
-    return shared + kg.experts(expert, chosen, weights * c.routed_scaling_factor)
+    return gated_mlp(h, mlp_modules(w.shared_experts), width, c.hidden_act, c.mlp_bias) + routed(h, w.gate, c, expert)
+
+
+def routed(h: kg.Tensor, gate: kg.Parameter, c: MoeSettings, expert: Callable[[kg.Expert], kg.Tensor]) -> kg.Tensor:
+    """The weighted sum of the experts that `gate` chooses for `h`."""
+    logits, biased = kg.linear(h, gate.weight, c.n_routed_experts), c.topk_method == "noaux_tc"
+    scores = kg.sigmoid(logits) if biased else kg.softmax(logits)
+    ratings = scores + gate.e_score_correction_bias if biased else scores
+    if c.topk_method != "greedy" and c.n_group and c.topk_group and c.topk_group < c.n_group:
+        ratings = kg.where(kg.top_groups(ratings, c.n_group, c.topk_group, best=1 + biased), ratings, _RULED_OUT)
+    chosen = kg.top_k(ratings, c.num_experts_per_tok)
+    weights = scores / (kg.row_sum(scores * chosen) + 1e-20) if c.norm_topk_prob else scores
+    return kg.experts(expert, chosen, weights * c.routed_scaling_factor)
 
 
 def check_experts(config: kg.Config, c: MoeSettings) -> None:

@@ -14,15 +14,19 @@ from kogen.models import (
     gpt_neox,
     gpt_oss,
     granitemoe,
+    kimi_linear,
     laneformer,
+    lfm2,
     llama,
     ministral3,
     mistral,
     mixtral,
+    nemotron_h,
     olmo2,
     phi3,
     qwen2,
     qwen3,
+    qwen3_5,
     qwen3_moe,
 )
 
@@ -40,22 +44,34 @@ FAMILIES: dict[str, Forward] = {
     "gpt_oss": gpt_oss.forward,
     "granitemoe": granitemoe.forward,
     "kimi_k2": deepseek.forward,
+    "kimi_linear": kimi_linear.forward,
     "laneformer": laneformer.forward,
     "laneformer_tp": laneformer.forward,
+    "lfm2": lfm2.forward,
     "llama": llama.forward,
     "ministral3": ministral3.forward,
     "mistral": mistral.forward,
     "mixtral": mixtral.forward,
+    "nemotron_h": nemotron_h.forward,
     "olmo2": olmo2.forward,
     "phi3": phi3.forward,
     "qwen2": qwen2.forward,
     "qwen3": qwen3.forward,
+    "qwen3_5_moe_text": qwen3_5.moe,
+    "qwen3_5_text": qwen3_5.dense,
     "qwen3_moe": qwen3_moe.forward,
+    "qwen3_next": qwen3_5.qwen3_next,
 }
 MTP_LAYERS: dict[Forward, Forward] = {deepseek.forward: deepseek.mtp}
 # Multimodal models that give text to their text model unchanged, each with that one's usual model_type. Others, such
 # as PaliGemma, change its mask or its positions.
-MULTIMODAL = {"gemma3": "gemma3_text", "gemma4": "gemma4_text", "mistral3": "mistral"}
+MULTIMODAL = {
+    "gemma3": "gemma3_text",
+    "gemma4": "gemma4_text",
+    "mistral3": "mistral",
+    "qwen3_5": "qwen3_5_text",
+    "qwen3_5_moe": "qwen3_5_moe_text",
+}
 # Keys of the whole model, which transformers does not read from text_config if they are beside it.
 _OUTER_KEYS = (
     "tie_word_embeddings",
@@ -65,16 +81,7 @@ _OUTER_KEYS = (
     "torch_dtype",
     "transformers_weights",
 )
-_RECURRENT = (
-    "kimi_k3",
-    "kimi_linear",
-    "nemotron_h",
-    "qwen3_5",
-    "qwen3_5_moe",
-    "qwen3_5_text",
-    "qwen3_5_moe_text",
-    "qwen3_next",
-)
+_LACKING = {"kimi_k3": "attention residuals across layers, its activation and its variants of KDA and latent attention"}
 
 
 def is_built_in(config: Config) -> bool:
@@ -101,8 +108,8 @@ def find_family(config: Config) -> Forward:
     family = config.get("model_type")
     if isinstance(family, str) and family in FAMILIES:
         return FAMILIES[family]
-    if family in _RECURRENT:
-        raise config.fault("model_type", f"{family!r} is not built in, because kogen has no recurrent layers")
+    if isinstance(family, str) and family in _LACKING:
+        raise config.fault("model_type", f"{family!r} is not built in, because no family has {_LACKING[family]}")
     known = ", ".join(sorted([*FAMILIES, *MULTIMODAL]))
     raise config.fault(
         "model_type", f"{family!r} is not built in ({known}); write it in the DSL and pass --arch FILE.py"

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,7 +13,7 @@ from kogen.engine.runner import Runner
 from kogen.errors import DeviceError
 from kogen.ir.schedule import Schedule
 from kogen.render import abi
-from kogen.runtime.launcher import Order, Sampling
+from kogen.runtime.launcher import Sampling
 
 SPAN = np.dtype(
     [("block", "u2"), ("step", "u2"), ("region", "u2"), ("task", "u2"), ("phase", "u1"), ("start", "f8"), ("end", "f8")]
@@ -58,9 +58,11 @@ def record(runner: Runner, position: int, tokens: int, sampling: Sampling) -> Ti
     prompts = [draw.integers(schedule.vocabulary, size=first + 1).tolist() for draw in draws]
     marks = np.empty(((tokens + 1) * _most_marks(schedule) + 1, schedule.grid.blocks, 2), np.uint32)
     # This fills the KV cache and warms the card.
-    run_together(runner, [Job(list(prompt), limit, sampling, end_tokens=()) for prompt in prompts])
-    orders = [Order(prompt, first, limit, sampling, slot=slot) for slot, prompt in enumerate(prompts)]
+    run_together(runner, jobs := [Job(list(prompt), limit, sampling, end_tokens=()) for prompt in prompts])
     with runner.alone():
+        slots = (next(slot for slot in runner.launches.slots if slot.job is job) for job in jobs)
+        pairs = zip(slots, prompts, strict=True)
+        orders = [replace(slot.order_to_reread(prompt, first, limit), sampling=sampling) for slot, prompt in pairs]
         address = device.allocate(marks.nbytes)
         try:
             device.zero(address, marks.nbytes)

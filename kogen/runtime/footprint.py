@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from kogen.errors import DeviceError
 from kogen.ir.geometry import ALIGNMENT, QUAD, ceil_div, round_up
 from kogen.ir.schedule import Schedule
+from kogen.ir.state import ORDER_BYTES
 from kogen.render import abi
 from kogen.render.mask_board import PAYLOAD_BITS
 from kogen.runtime.device import Device
@@ -20,9 +21,14 @@ def exchanges_at(schedule: Schedule) -> int:
     return round_up(FAULTS_AT + schedule.grid.blocks * abi.FAULT.size, ALIGNMENT)
 
 
+def bytes_below_cache(schedule: Schedule) -> int:
+    """A request's recurrent state, and the orders for its snapshots."""
+    return schedule.recurrent_bytes and schedule.recurrent_bytes + ORDER_BYTES
+
+
 def slot_bytes(schedule: Schedule, context: int) -> int:
-    """Of one request's KV cache."""
-    return ceil_div(context, schedule.grid.lanes) * schedule.cache_bytes_per_page
+    """Of one request's recurrent state and KV cache."""
+    return bytes_below_cache(schedule) + ceil_div(context, schedule.grid.lanes) * schedule.cache_bytes_per_page
 
 
 def rope_bytes(schedule: Schedule, context: int) -> int:

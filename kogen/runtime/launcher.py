@@ -77,6 +77,7 @@ class Order:
     prompt_length: int = 0  # The tokens after these are the reply so far.
     unscored: int = 0  # How many of the last of `tokens` need log-probabilities too, as `sampling.logprobs` says.
     boards: MaskBoards | None = None  # With them, each token waits for a mask on the slot's board.
+    snapshots: Sequence[int] = ()  # Of a recurrent state: the orders that kogen/engine/snapshots.py gives.
 
     @property
     def logprobs_from(self) -> int:
@@ -142,6 +143,8 @@ class Launcher:
         for rank, at in self._at.items():
             for name in {"control", "inbox"}.intersection(at):
                 rank.device.zero(at[name], self._sizes[name])
+            for order in orders:
+                rank.order_snapshots(order.slot, order.snapshots)
             if self.schedule.copied_bytes:
                 rank.device.zero(self._copies(rank), self.schedule.copied_bytes)
 

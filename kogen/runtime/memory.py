@@ -11,9 +11,10 @@ from numpy.typing import NDArray
 
 from kogen.errors import DeviceError
 from kogen.ir.schedule import Schedule
+from kogen.ir.state import ORDER_BYTES, SNAPSHOTS
 from kogen.ir.weights import Weight
 from kogen.runtime.device import Device
-from kogen.runtime.footprint import rope_bytes, slot_bytes
+from kogen.runtime.footprint import bytes_below_cache, rope_bytes, slot_bytes
 from kogen.runtime.logprobs import LogprobRecords
 from kogen.runtime.packing import DeviceWeights, read_back
 
@@ -24,14 +25,25 @@ class RankMemory:
     def __init__(self, device: Device, schedule: Schedule, context: int, number: int) -> None:
         self.device, self.number = device, number
         self.weights = DeviceWeights(device, schedule, rank=number)
-        self._slot_bytes = slot_bytes(schedule, context)
-        self._cache = device.allocate(schedule.slots * self._slot_bytes)
+        self._slot_bytes, self._below_cache = slot_bytes(schedule, context), bytes_below_cache(schedule)
+        self._slots = device.allocate(schedule.slots * self._slot_bytes)
         self.rope = device.allocate(rope_bytes(schedule, context))
         for table in schedule.rope_tables:
             device.upload(self.rope + 4 * context * table.offset, table.rope.table(table.head_dim, context))
 
+    def slot(self, slot: int) -> int:
+        """Where all that a batch slot keeps begins."""
+        return self._slots + slot * self._slot_bytes
+
     def cache(self, slot: int) -> int:
-        return self._cache + slot * self._slot_bytes
+        return self.slot(slot) + self._below_cache
+
+    def order_snapshots(self, slot: int, orders: Sequence[int]) -> None:
+        """Before each kernel that reads into the slot, as in templates/core/recurrent.j2."""
+        if self._below_cache:
+            words = np.zeros(SNAPSHOTS, np.int32)
+            words[: len(orders)] = orders
+            self.device.upload(self.cache(slot) - ORDER_BYTES, words)
 
 
 class ModelMemory:
@@ -45,6 +57,8 @@ class ModelMemory:
         self.launches = 0
         self.limit_s = 60.0  # How long the latest launch may take.
         self.slot_bytes = slot_bytes(schedule, context)
+        self.needs_snapshots = schedule.needs_snapshots
+        self.draft_needs_snapshots = bool(schedule.draft and schedule.draft.needs_snapshots)
         ranks = schedule.ranks
         self.ranks = [RankMemory(devices[n // ranks.hosted], schedule, context, n) for n in range(ranks.present)]
         self._host_tokens, self._host_tokens_at = self.device.allocate_mapped(self.slots * context)

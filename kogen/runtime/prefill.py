@@ -39,7 +39,7 @@ class Prefiller:
         finally:
             self._record = None
 
-    def read(self, tokens: Sequence[int], start: int, slot: int = 0) -> None:
+    def read(self, tokens: Sequence[int], start: int, slot: int = 0, snapshots: Sequence[int] = ()) -> None:
         """One pass, which appends `tokens` to a batch slot's cache that holds the positions below `start`."""
         count, chunk, vocabulary = len(tokens), self.prefill.chunk, self.prefill.schedule.embedded
         if count > chunk or not 0 <= start <= self.context - count:
@@ -54,6 +54,8 @@ class Prefiller:
                 f"token ids must be from 0 to {vocabulary - 1:,}, not {min(tokens):,} to {max(tokens):,}"
             )
         memory, limit_s = self.memory, _SLOWEST_S + count
+        for rank in memory.ranks:
+            rank.order_snapshots(slot, snapshots)
         arguments = {rank: self._argument(rank, tokens, start, slot) for rank in memory.ranks}
         for phase, region, member in self._launches:
             if phase.reads_peers and len(memory.devices) > 1:

@@ -146,6 +146,7 @@ def _plan(
         ranks=ranks,
         links=tuple(memory.links),
         inbox_bytes=memory.inbox_bytes,
+        recurrent_bytes=memory.recurrent_bytes,
     )
     if draft:
         embedded = draft.table_rows("tokens") or 0

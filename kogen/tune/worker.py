@@ -74,11 +74,11 @@ class Worker:
         """Run the default kernel, and keep its results as the reference."""
         self._default = TrialKernel(self._workload.default, code)
         with self._loaded(self._default) as resident:
-            self._device.zero(self._rank.cache(0), self._memory.slot_bytes)
-            resident.start(Order(self._history, 0, len(self._history)))
+            self._device.zero(self._rank.slot(0), self._memory.slot_bytes)
+            resident.start(Order(self._history, 0, len(self._history), snapshots=[len(self._history)]))
             resident.outcome()
             self._cache = np.empty(self._memory.slot_bytes, np.uint8)
-            self._device.download(self._rank.cache(0), self._cache)
+            self._device.download(self._rank.slot(0), self._cache)
             self._expected = self._logits(resident)
             self._warm(resident)
             _, self._default_reply = self._reply(resident, None)
@@ -121,12 +121,12 @@ class Worker:
         resident.free()
 
     def _logits(self, resident: Resident) -> Array:
-        self._device.upload(self._rank.cache(0), self._cache)
+        self._device.upload(self._rank.slot(0), self._cache)
         logits = np.empty((len(self._positions), resident.schedule.vocabulary), np.float32)
         for window in self._workload.windows:
             rows = logits[self._positions.index(window.start) :][: len(window)]
             self._device.zero(self._logits_at, rows.nbytes)
-            order = Order(self._probe[: window.stop], window.start, window.stop + 1)
+            order = _order_from(window.start, self._probe[: window.stop], window.stop + 1)
             resident.start(order, logits=[self._logits_at])
             (token,) = self._tokens(resident, order)
             self._device.download(self._logits_at, rows)
@@ -135,7 +135,7 @@ class Worker:
         return logits
 
     def _warm(self, resident: Resident) -> None:
-        self._device.upload(self._rank.cache(0), self._cache)
+        self._device.upload(self._rank.slot(0), self._cache)
         order = self._order(1)
         resident.start(order)
         self._tokens(resident, order)
@@ -150,7 +150,7 @@ class Worker:
 
     def _order(self, tokens: int) -> Order:
         position = self._workload.position
-        return Order(self._history[: position + 1], position, position + 1 + tokens)
+        return _order_from(position, self._history[: position + 1], position + 1 + tokens)
 
     def _tokens(self, resident: Resident, order: Order) -> list[int]:
         self._device.wait(DRAIN_S)  # A fault of the device shows here, which leaves `outcome` only waits that expired.
@@ -164,3 +164,8 @@ class Worker:
         if finish != Finish.LENGTH or len(order.tokens) + len(tokens) != order.limit:
             raise Failure("wrong", f"the reply from position {order.position} ended early")
         return tokens
+
+
+def _order_from(position: int, tokens: list[int], limit: int) -> Order:
+    """A recurrent state starts from the one snapshot, whatever the position. Kernels need only agree on it."""
+    return Order(tokens, position, limit, snapshots=[-position])

@@ -19,7 +19,7 @@ from kogen.ir.meaning import Interpreter
 from kogen.models.source import open_model
 
 TOKENS = 40
-QUICK = ("gpt-neox", "phi4-mini", "gemma4-shared", "glm5")
+QUICK = ("gpt-neox", "phi4-mini", "gemma4-shared", "glm5", "qwen3.5")
 
 
 def assert_same_model(folder, arch=None, count=TOKENS):
@@ -52,6 +52,10 @@ def test_is_the_model_of_transformers_and_uses_every_tensor(tiny, caplog, case):
             "glm4-moe",
             {"use_qk_norm": False, "norm_topk_prob": False, "n_shared_experts": 2, "n_group": 1, "topk_group": 1},
         ),
+        ("qwen3.5", {"tie_word_embeddings": True, "layer_types": None, "full_attention_interval": 3}),
+        ("lfm2", {"conv_bias": False, "conv_L_cache": 5, "block_auto_adjust_ff_dim": False}),
+        ("nemotron-h", {"moe_latent_size": 20, "use_conv_bias": False, "time_step_limit": (0.4, 0.9)}),
+        ("kimi-linear", {"q_lora_rank": 24, "n_shared_experts": 2, "norm_topk_prob": False}),
         ("gemma4-moe", {"attention_k_eq_v": False, "attention_bias": True, "layer_types": [GLOBAL, LOCAL, LOCAL]}),
     ],
 )
@@ -83,6 +87,18 @@ def test_the_other_branches_of_a_family(tmp_path, case, changes):
             "gemma4-moe",
             ["per_layer_config", "rope_parameters"],
             {"global_head_dim": 40, "num_global_key_value_heads": 1},
+        ),
+        ("qwen3-next", ["layer_types", "rope_parameters"], {"full_attention_interval": 2, "rope_theta": 30}),
+        ("lfm2", ["layer_types", "intermediate_size"], {"block_ff_dim": 136, "tie_embedding": True}),
+        (
+            "nemotron-h",
+            ["layers_block_type"],
+            {"hybrid_override_pattern": "M*E-M", "time_step_limit": [0.0, float("inf")]},
+        ),
+        (
+            "kimi-linear",
+            ["layer_types", "linear_head_dim", "linear_num_heads"],
+            {"linear_attn_config": {"head_dim": 21, "num_heads": 3, "kda_layers": [1, 3], "full_attn_layers": [2]}},
         ),
         ("glm5", ["indexer_types"], {"index_topk_pattern": "FSFSS"}),
     ],
@@ -171,7 +187,14 @@ def test_glm_5_2_has_an_indexer_in_every_fourth_layer(tmp_path):
         ("deepseek_v32", {"indexer_rope_interleave": True}, "indexer_rope_interleave"),
         ("glm_moe_dsa", {"indexer_types": ["shared", "full"]}, "the first layer needs an indexer"),
         ("glm_moe_dsa", {"indexer_types": ["full"]}, "1 entries for 2 layers"),
-        ("llama", {"model_type": "qwen3_5"}, "no recurrent layers"),
+        ("llama", {"model_type": "kimi_k3"}, "attention residuals"),
+        ("qwen3_5_text", {"linear_num_key_heads": 3}, "linear_num_key_heads: 3 does not divide the 4 heads"),
+        ("qwen3_5_text", {"attn_output_gate": False}, "attn_output_gate"),
+        ("qwen3_5_text", {"layer_types": [GLOBAL]}, "1 entries for 2 layers"),
+        ("lfm2", {"conv_L_cache": 9}, "conv_L_cache"),
+        ("nemotron_h", {"hybrid_override_pattern": "MX"}, "hybrid_override_pattern"),
+        ("nemotron_h", {"mlp_hidden_act": "gelu"}, "mlp_hidden_act"),
+        ("kimi_linear", {"mla_use_nope": False}, "mla_use_nope"),
     ],
 )
 def test_a_setting_that_would_be_misread_is_refused_by_name(tmp_path, family, changes, message):

@@ -26,10 +26,13 @@ from kogen.text.formats import Tags
 IDS = list(range(20, 50))
 SAME_IN_FP32 = 1e-4
 _VISION = {"hidden_size": 32, "intermediate_size": 512, "num_hidden_layers": 2, "num_attention_heads": 2}
+_QWEN_VISION = {"depth": 2, "num_heads": 2, "out_hidden_size": 72, "patch_size": 4, "num_position_embeddings": 16}
 WHOLE = {
     "gemma3": ("gemma3", {"image_size": 32, "patch_size": 8}),
     "gemma4": ("gemma4-shared", {"num_key_value_heads": 2, "head_dim": 16, "position_embedding_size": 8}),
     "mistral3": ("ministral3", {"model_type": "pixtral", "head_dim": 16}),
+    "qwen3_5": ("qwen3.5", _QWEN_VISION),
+    "qwen3_5_moe": ("qwen3.5-moe", _QWEN_VISION),
 }
 
 

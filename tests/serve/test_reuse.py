@@ -261,7 +261,7 @@ def test_with_prefill_a_chat_goes_on_from_its_last_prompt_and_a_guess_is_read_wh
     backend = LocalBackend.load(*split_options(str(folder), device=device, prefill=True))
     launches, starts = backend._driver._runner.launches, []
     read_chunk = launches.read_chunk
-    monkeypatch.setattr(launches, "read_chunk", lambda *given: starts.append(given[-1]) or read_chunk(*given))
+    monkeypatch.setattr(launches, "read_chunk", lambda *given: starts.append(given[3]) or read_chunk(*given))
 
     def ask(messages, **fields):
         starts.clear()

@@ -196,6 +196,8 @@ def save_checkpoint(folder, family, dtype=torch.bfloat16, shard="1GB", **sizes):
             noise = torch.randn(weight.shape, generator=generator)
             if name.endswith(("_hc.scale", "_hc.base", "position_bias")):  # Small ones would make all shares alike.
                 weight.copy_(noise + 2 * name.endswith("scale"))
+            elif name.endswith("A_log"):  # Some heads must remember for long, or a stale state would soon fade.
+                weight.copy_(torch.linspace(-5, 0.5, weight.numel()).reshape(weight.shape) + 0.2 * noise)
             elif name.endswith(("router.scale", "per_expert_scale")):  # The first undoes a division by sqrt(width).
                 weight.copy_((1 + 0.3 * noise) * (len(weight) ** 0.5 if name.endswith("router.scale") else 1))
             elif weight.ndim == 2:

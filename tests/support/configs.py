@@ -16,7 +16,24 @@ _LATENT = {
     "rope_scaling": {**_YARN, "mscale": 0.7, "mscale_all_dim": 0.7},
 }
 _INDEXER = {"index_n_heads": 2, "index_head_dim": 16, "index_topk": 4}
+_DELTA_NET = {
+    **{"layer_types": ["linear_attention", "full_attention"], "partial_rotary_factor": 0.5},
+    **{"linear_num_key_heads": 2, "linear_num_value_heads": 4, "linear_key_head_dim": 8, "linear_value_head_dim": 8},
+}
+_SHARED_EXPERT = {"num_experts": 4, "num_experts_per_tok": 2, "shared_expert_intermediate_size": 32}
 _OWN = {
+    "qwen3_5_text": {**_DELTA_NET, "linear_conv_kernel_dim": 3},
+    "qwen3_5_moe_text": {**_DELTA_NET, **_SHARED_EXPERT},
+    "qwen3_next": {**_DELTA_NET, **_SHARED_EXPERT, "mlp_only_layers": [0]},
+    "lfm2": {"full_attn_idxs": [1], "conv_L_cache": 3, "block_ff_dim": 96, "block_multiple_of": 32},
+    "nemotron_h": {
+        **{**_ROUTED, "hybrid_override_pattern": "M*E", "moe_shared_expert_intermediate_size": 32},
+        **{"mamba_num_heads": 4, "mamba_head_dim": 8, "ssm_state_size": 8, "n_groups": 2, "time_step_limit": [0, 9]},
+    },
+    "kimi_linear": {
+        **{**_LATENT, "rope_scaling": None},
+        "linear_attn_config": {"head_dim": 8, "num_heads": 2, "kda_layers": [1], "full_attn_layers": [2]},
+    },
     "llama": {"rope_scaling": _LLAMA3, "attention_bias": True, "tie_word_embeddings": True, "dtype": "float16"},
     "mistral": {"sliding_window": 16, "rope_parameters": {"rope_type": "linear", "factor": 2.0}},
     "qwen2": {**_WINDOW, "max_window_layers": 1, "rope_scaling": _YARN},

@@ -1,4 +1,4 @@
-"""Tiny checkpoints of the families that have more than the plain decoder's attention, and ports of two others."""
+"""Tiny checkpoints of the families that have more than the plain decoder's attention, and a port of one more."""
 
 import json
 
@@ -21,7 +21,51 @@ _EXPERTS = {
 _SPARSE = {**DEEPSEEK_CASES["deepseek-v3"], "index_n_heads": 10, "index_head_dim": 20, "index_topk": 7}
 _YARN = {"rope_type": "yarn", "rope_theta": 1e3, "factor": 4.0, "original_max_position_embeddings": 11}
 LONGROPE = {"rope_type": "longrope", "short_factor": [1.0, 1.5, 2.0], "long_factor": [2.0, 5.0, 9.0]}
+LINEAR = "linear_attention"
+_DELTA_NET = {
+    **_ODD,
+    **{"num_hidden_layers": 3, "layer_types": [LINEAR, GLOBAL, LINEAR], "head_dim": 24},
+    **{"linear_num_key_heads": 3, "linear_num_value_heads": 6, "linear_key_head_dim": 13, "linear_value_head_dim": 19},
+}
+_SHARED_EXPERT = {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 24}
+HYBRID_CASES = {
+    "qwen3.5": {"family": "qwen3_5_text", **_DELTA_NET},
+    "qwen3.5-moe": {
+        "family": "qwen3_5_moe_text",
+        **_DELTA_NET,
+        **_SHARED_EXPERT,
+        **{"shared_expert_intermediate_size": 30, "linear_key_head_dim": 128, "linear_value_head_dim": 10},
+    },
+    "qwen3-next": {
+        "family": "qwen3_next",
+        **_DELTA_NET,
+        **_SHARED_EXPERT,
+        **{"shared_expert_intermediate_size": 30, "mlp_only_layers": [0, 2], "linear_conv_kernel_dim": 2},
+        **{"linear_num_key_heads": 1, "linear_num_value_heads": 3, "norm_topk_prob": False, "attention_bias": True},
+    },
+    "lfm2": {
+        "family": "lfm2",
+        **_ODD,
+        **{"num_hidden_layers": 3, "full_attn_idxs": [1], "conv_bias": True, "block_multiple_of": 7},
+    },
+    "nemotron-h": {
+        "family": "nemotron_h",
+        **_ODD,
+        **_EXPERTS,
+        **{"num_hidden_layers": 5, "hybrid_override_pattern": "M*E-M", "head_dim": 20, "n_groups": 3},
+        **{"mamba_num_heads": 6, "mamba_head_dim": 11, "ssm_state_size": 70, "use_bias": True, "mlp_bias": True},
+        **{"moe_shared_expert_intermediate_size": 30, "routed_scaling_factor": 1.5, "chunk_size": 16},
+    },
+    "kimi-linear": {
+        **{key: value for key, value in DEEPSEEK_CASES["deepseek-v3"].items() if key != "n_routed_experts"},
+        **{"family": "kimi_linear", "pad_token_id": None, "q_lora_rank": None, "attention_bias": False},
+        **{"num_hidden_layers": 3, "layer_types": [LINEAR, GLOBAL, LINEAR]},
+        **{"mlp_layer_types": ["dense", "sparse", "dense"], "num_local_experts": 12},
+        **{"linear_num_heads": 3, "linear_head_dim": 21},
+    },
+}
 FAMILY_CASES = {
+    **HYBRID_CASES,
     "gpt-neox": {
         "family": "gpt_neox",
         **_ODD,
@@ -94,13 +138,13 @@ FAMILY_CASES = {
         "indexer_types": ["full", "shared", "full", "shared", "shared"],
         "mlp_layer_types": ["dense", "dense", "sparse", "dense", "dense"],
     },
-    # These two are not built in.
     "gated": {
         "family": "qwen3_5_text",
         **_ODD,
         **{"num_attention_heads": 8, "num_key_value_heads": 1, "head_dim": 256, "layer_types": [GLOBAL, GLOBAL]},
         "rope_parameters": {"rope_theta": 100.0, "mrope_section": [11, 11, 10], "mrope_interleaved": True},
     },
+    # This one is not built in.
     "chunked": {
         "family": "llama4_text",
         **_ODD,
@@ -116,34 +160,6 @@ def save_family(folder, saved_as=None, **settings):
         config = json.loads((folder / "config.json").read_text())
         (folder / "config.json").write_text(json.dumps({**config, "model_type": saved_as}))
     return folder
-
-
-def gated(tokens, w, config):
-    """Qwen3.5 with attention in every layer: an output gate, and text mrope on a quarter of each head."""
-    c = config.parse(kg.DecoderSettings)
-    dim, heads = c.head_size, c.num_attention_heads
-    rope = kg.read_rope(config, head_dim=dim, share=0.25)
-
-    def norm(x, module):
-        return kg.rms_norm(x, 1 + kg.vector(module.weight, like=x), c.rms_norm_eps)
-
-    def attend(h, w):
-        q, gate = kg.split(project(h, w.q_proj, 2 * heads * dim), dim, dim, repeats=heads)
-        k, v = (kg.heads(project(h, module, c.kv_heads * dim), dim) for module in (w.k_proj, w.v_proj))
-        attended = kg.attention(kg.rope(norm(kg.heads(q, dim), w.q_norm), rope), kg.rope(norm(k, w.k_norm), rope), v)
-        return project(attended * kg.sigmoid(gate), w.o_proj, c.hidden_size)
-
-    def block(x, index):
-        layer = w.model.layers[index]
-        x = x + attend(norm(x, layer.input_layernorm), layer.self_attn)
-        return x + gated_mlp(
-            norm(x, layer.post_attention_layernorm), mlp_modules(layer.mlp), c.intermediate_size, "silu"
-        )
-
-    x = kg.layers(
-        block, kg.embedding(tokens, w.model.embed_tokens.weight, c.vocab_size, c.hidden_size), c.num_hidden_layers
-    )
-    return project(norm(x, w.model.norm), w.lm_head, c.vocab_size)
 
 
 def chunked(tokens, w, config):
@@ -164,4 +180,4 @@ def chunked(tokens, w, config):
     return pre_norm_decoder(tokens, w, c, attend, mlp)
 
 
-PORTS = {"gated": gated, "chunked": chunked}
+PORTS = {"chunked": chunked}

@@ -33,7 +33,7 @@ MISTAKES = [
     (lambda x, w: kg.rope(kg.heads(x, 4), kg.Rope(scaling="yarn")), "original_context"),
     (lambda x, w: kg.attention(kg.heads(x, 4), kg.heads(x, 6), kg.heads(x, 6)), "head sizes must be equal"),
     (lambda x, w: kg.attention(*[kg.heads(x, 4)] * 3, window=0), "window must be a positive integer"),
-    (lambda x, w: kg.linear(kg.heads(x, 4), w.a, 12), "only kg.attention joins heads"),
+    (lambda x, w: kg.linear(kg.heads(x, 4), w.a, 12), "kg.join_heads join heads"),
     (lambda x, w: kg.linear(x, "a.weight", 12), "expected a weight"),
     (lambda x, w: kg.linear(x, w.a, 12.0), "width must be a positive integer"),
     (lambda x, w: kg.split(x, 6, 6), "split takes the result of kg.linear"),

@@ -24,7 +24,13 @@ LAYERS = ["ir", "schedule", "render", "ops", "dsl"]
 TREES = {path.relative_to(ROOT): ast.parse(path.read_text()) for path in (ROOT / "kogen").rglob("*.py")}
 # The families are written in the DSL and know its limits, and a faulty setting is placed at the model's line.
 OUTSIDE = {path: tree for path, tree in TREES.items() if path.parts[1] != "ops"}
-MAY_IMPORT_OPS = ("kogen/dsl/", "kogen/models/deepseek_v4.py", "kogen/models/mixture.py", "kogen/checkpoint/config.py")
+MAY_IMPORT_OPS = (
+    "kogen/dsl/",
+    "kogen/models/deepseek_v4.py",
+    "kogen/models/mixture.py",
+    "kogen/models/hybrid.py",
+    "kogen/checkpoint/config.py",
+)
 
 
 def imports(tree):

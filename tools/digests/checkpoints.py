@@ -43,6 +43,14 @@ TINY: dict[str, dict[str, Any]] = {
         "index_n_heads": 2,
         "indexer_types": ["full", "shared"],
     },
+    "tiny-qwen3.5": {
+        "model_type": "qwen3_5_text",
+        **_SIZES,
+        **_HEADS,
+        "full_attention_interval": 2,
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 4,
+    },
     "tiny-ministral3": {"model_type": "ministral3", **_SIZES, **_HEADS},
     "tiny-mxfp4": {
         "model_type": "gpt_oss",

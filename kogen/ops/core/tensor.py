@@ -221,7 +221,7 @@ def node_of(x: Any, operator: str) -> Node:
 def flat(x: Any, operator: str) -> Node:
     node = node_of(x, operator)
     if node.heads or not node.width:
-        refuse(f"{operator} takes one vector a token, not {node.shape}; only kg.attention joins heads")
+        refuse(f"{operator} takes one vector a token, not {node.shape}; kg.attention and kg.join_heads join heads")
     return node
 
 

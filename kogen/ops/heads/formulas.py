@@ -28,14 +28,15 @@ def head_formula(root: Node, scope: Scope) -> Formula:
     return formula
 
 
-def head_view(name: str, formula: Formula, prefix: str) -> View:
-    """For the decode kernel's Head called `name`. Shared terms get names that start with `prefix`."""
+def head_view(name: str, formula: Formula, prefix: str, index: str = "index") -> View:
+    """For the decode kernel's Head called `name`, whose number is `index`. Shared terms start with `prefix`."""
     return {
         "name": name,
+        "index": index,
         **_pairing(formula),
         "vectors": [term.packed for term in formula.find(VectorLoad)],
         "received": [term.value for term in formula.find(Received)],
-        "formula": print_formula(formula, Site.HEAD, prefix, head=name),
+        "formula": print_formula(formula, Site.HEAD, prefix, head=name, index=index),
     }
 
 

@@ -53,16 +53,21 @@ class Heads(Fused):
 
 
 @dataclass(frozen=True)
-class Sinks(Fused):
-    """A score for each head, which attention's task reads itself."""
-
-    name = "sinks"
+class HeadNumbers(Fused):
+    """A weight with one number for each head."""
 
     def meaning(self, node: Node, inputs: Sequence[Any], run: Interpreter) -> Any:
-        return np.stack([np.broadcast_to(scores[:, None], run.shape(node)[1:]) for scores in run.weights(node)])
+        return np.broadcast_to(np.stack(run.weights(node))[:, None, :, None], (*run.shape(node)[:-1], 1))
 
     def shard(self, node: Node, share: Share | None, input_share: Share | None, port: int) -> Node:
         return replace(node, heads=share.size, weight=replace(node.own_weight, row_share=share)) if share else node
+
+
+@dataclass(frozen=True)
+class Sinks(HeadNumbers):
+    """A score for each head, which attention's task reads itself."""
+
+    name = "sinks"
 
 
 @dataclass(frozen=True)

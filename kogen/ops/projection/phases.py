@@ -8,11 +8,11 @@ from itertools import accumulate, pairwise
 from math import ceil
 from typing import TYPE_CHECKING
 
-from kogen.ir.formula import Formula, Site, Step
+from kogen.ir.formula import Formula, Site, Step, terms_of
 from kogen.ir.library import Library
 from kogen.ir.prefill import STEP_COLUMNS, Accesses, Buffer, PhaseCode, PrefillPhase, Split
 from kogen.ir.task import Output, View, all_states
-from kogen.ops.projection.terms import Dot
+from kogen.ops.projection.terms import Dot, Trailing
 from kogen.ops.projection.tiling import Tiling, made_columns
 from kogen.render.formulas import Printed, print_formula
 
@@ -49,7 +49,8 @@ class Sweeps(PrefillPhase):
 
     @property
     def fills_state(self) -> bool:
-        return bool(all_states(self.task))
+        trailing = any(isinstance(term, Trailing) for term in terms_of(self.task.formulas))
+        return bool(all_states(self.task)) and not trailing
 
     def other_accesses(self) -> Accesses:
         return Accesses(_picks(self), [self.operand] if self.operand else [])

@@ -9,10 +9,10 @@ from kogen.ir.formula import Formula, Site, find_terms, terms_of
 from kogen.ir.geometry import ceil_div, round_up
 from kogen.ir.prefill import LANE_COLUMNS, STEP_COLUMNS, Buffer, Buffers, PrefillPhase, Routing, Split
 from kogen.ir.prefill_scope import PrefillScope
-from kogen.ir.task import unfit_terms
+from kogen.ir.task import Output, unfit_terms
 from kogen.ir.terms import AllReduced, Received
 from kogen.ops.projection.phases import Combine, Product, Sweeps
-from kogen.ops.projection.terms import Reduction
+from kogen.ops.projection.terms import Reduction, Trailing
 from kogen.ops.projection.tiling import ExpertSplit, choose_tiling
 from kogen.target.isa import MMA_COLUMNS, MMA_ROWS
 
@@ -34,15 +34,28 @@ def obstacles(task: Projection) -> Iterator[str]:
 
 
 def phases(task: Projection, name: str, scope: PrefillScope) -> Iterator[PrefillPhase]:
-    if task.mixes:
-        yield from _mixture(task, name, scope)
-        return
+    trailing: dict[type[Trailing], list[tuple[Output, Buffer]]] = {}
+    for output in task.outputs:
+        for term in (term for term in output.formula.terms if isinstance(term, Trailing)):
+            wish, pitch = f"{name}_{output.value.name}_input", round_up(output.value.width, LANE_COLUMNS)
+            trailing.setdefault(type(term), []).append((output, scope.buffer(wish, pitch, "f32")))
+    early: Buffers = {output.value: buffer for inputs in trailing.values() for output, buffer in inputs}
+    yield from (_mixture if task.mixes else _plain)(task, name, early, scope)
+    yield from (kind.phase(task, name, inputs, scope) for kind, inputs in trailing.items())
+
+
+def _writes(task: Projection, early: Buffers, scope: PrefillScope) -> Buffers:
+    """`early` has the buffers of the outputs that a later phase finishes."""
+    return {**scope.buffers_of(task.values), **early}
+
+
+def _plain(task: Projection, name: str, early: Buffers, scope: PrefillScope) -> Iterator[PrefillPhase]:
     swept = [(sweep.formula, sweep.width) for sweep in task.sweeps]
     swept += [(output.formula, output.value.width) for output in task.outputs if not task.matrices]
     formulas, batches = [formula for formula, _ in swept], tuple(_batch(*pair, scope) for pair in swept)
     reads, split, routing = scope.reads(formulas), _sweep_split(scope), _routing_of(formulas, scope)
     if not task.matrices:
-        name, writes = scope.names.new(name), scope.buffers_of(task.values)
+        name, writes = scope.names.new(name), _writes(task, early, scope)
         yield Sweeps(name, split, reads, writes, task, None, batches, routing=routing)
         return
     tiling = choose_tiling(task.name, task.matrices, task.encoding, scope, routed=bool(task.route))
@@ -51,17 +64,17 @@ def phases(task: Projection, name: str, scope: PrefillScope) -> Iterator[Prefill
     operand = scope.buffer(f"{name}_operand", pitch, scope.schedule.weight_type, rows)
     totals: Buffers = {term: scope.buffer(f"{name}_{term.name}", 1, "f32") for term in find_terms(formulas, Reduction)}
     yield Sweeps(scope.names.new(f"{name}_sweeps"), split, reads, totals, task, operand, batches, routing=routing)
-    yield _product(task, name, {**scope.reads(formulas), **totals}, scope.buffers_of(task.values), operand, scope)
+    yield _product(task, name, {**scope.reads(formulas), **totals}, _writes(task, early, scope), operand, scope)
 
 
-def _mixture(task: Projection, name: str, scope: PrefillScope) -> Iterator[PrefillPhase]:
+def _mixture(task: Projection, name: str, early: Buffers, scope: PrefillScope) -> Iterator[PrefillPhase]:
     """Its operand needs no sweep: the experts' first product has left it in 16 bits."""
     (hidden,), (output,) = task.operand.formula.find(Received), task.outputs
     value, chosen = output.value, hidden.value.choices
     parts = scope.buffer(f"{name}_parts", round_up(value.width, LANE_COLUMNS), "f32", scope.chunk * chosen)
     yield _product(task, name, {}, {value: parts}, scope.buffer_of(hidden.value), scope)
     name, batch = scope.names.new(f"{name}_combine"), _batch(output.formula, value.width, scope, chosen)
-    reads, writes = scope.reads([output.formula]), scope.buffers_of([value])
+    reads, writes = scope.reads([output.formula]), _writes(task, early, scope)
     yield Combine(name, _sweep_split(scope), reads, writes, task, parts, batch, routing=scope.routing)
 
 

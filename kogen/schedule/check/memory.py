@@ -8,7 +8,7 @@ from math import ceil
 
 from kogen.ir.geometry import EXCHANGE_BUFFERS, QUAD, TILE_ROWS
 from kogen.ir.schedule import Schedule
-from kogen.ir.state import State
+from kogen.ir.state import Recurrent, State
 from kogen.ir.task import all_states
 from kogen.ir.values import Parts
 from kogen.ir.weights import Weight
@@ -75,8 +75,10 @@ def _cache_faults(schedule: Schedule) -> Faults:
     owned: list[tuple[State, str]] = [(state, "the last layer's result") for state in recalled]
     for routine, task in (pair for model in schedule.models for pair in model.tasks()):
         owned += ((state, f"{routine.name}.{task.name}") for state in all_states(task) if state not in recalled)
-    extents = ((state.offset, state.layers * state.page_bytes, owner) for state, owner in owned)
-    return overlaps("KV cache", extents, schedule.cache_bytes_per_page)
+    paged = ((x.offset, x.layers * x.page_bytes, owner) for x, owner in owned if not isinstance(x, Recurrent))
+    yield from overlaps("KV cache", paged, schedule.cache_bytes_per_page)
+    fixed = ((x.offset, x.layers * x.layer_bytes, owner) for x, owner in owned if isinstance(x, Recurrent))
+    yield from overlaps("recurrent state", fixed, schedule.recurrent_bytes)
 
 
 def _writer_faults(schedule: Schedule) -> Faults:

@@ -1,0 +1,1 @@
+"""A gated linear recurrence: Gated DeltaNet, KDA and Mamba-2."""

@@ -1,0 +1,146 @@
+"""The recurrence's task in the decode kernel, and its prefill kernels."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from math import ceil
+
+from kogen.ir.clock import Clock
+from kogen.ir.geometry import ALIGNMENT, LANE_BYTES, MAX_ROWS, ceil_div, round_up
+from kogen.ir.library import Library
+from kogen.ir.prefill import LANE_COLUMNS, Accesses, Buffer, PhaseCode, PrefillPhase, Split
+from kogen.ir.prefill_scope import PrefillScope
+from kogen.ir.schedule import Grid, Routine, Schedule
+from kogen.ir.state import Recurrent, State
+from kogen.ir.task import Description, TaskCode
+from kogen.ops.heads.formulas import HEADS, head_view
+from kogen.ops.heads.joining import WarpTask
+from kogen.ops.heads.storing import plan_stored_heads
+
+PARTS = ("query", "key", "value", "log_decay", "strength", "skip")
+FLOAT_BYTES = 4
+_TEMPLATE = "ops/recurrence/task.j2"
+_UNIT = Library(75, "ops/recurrence/unit.j2")
+
+
+@dataclass(frozen=True)
+class RecurrenceTask(WarpTask):
+    """A job is a unit: `columns` columns of one head's matrix, which take `unit_bytes` with their log and snapshots."""
+
+    delta: bool
+    columns: int
+    unit_bytes: int
+    state: Recurrent
+
+    @property
+    def key_heads(self) -> int:
+        return self.sources[PARTS.index("key")].heads
+
+    @property
+    def key_dim(self) -> int:
+        return self.sources[PARTS.index("key")].width
+
+    @property
+    def heads(self) -> int:
+        return self.sources[PARTS.index("value")].heads
+
+    @property
+    def value_dim(self) -> int:
+        return self.sources[PARTS.index("value")].width
+
+    @property
+    def decays_rows(self) -> bool:
+        """Whether each row of a matrix has a decay of its own."""
+        return self.sources[PARTS.index("log_decay")].width > 1
+
+    @property
+    def skips(self) -> bool:
+        return len(self.sources) == len(PARTS)
+
+    @property
+    def units(self) -> int:
+        return self.heads * ceil_div(self.value_dim, self.columns)
+
+    @property
+    def states(self) -> Sequence[State]:
+        return (self.state,)
+
+    def _turns(self, grid: Grid) -> int:
+        return ceil_div(self.units, grid.blocks * grid.warps)
+
+    def state_bytes_read(self, position: int, member: int) -> int:
+        return FLOAT_BYTES * self.heads * self.key_dim * self.value_dim
+
+    def cost(self, clock: Clock, position: int, member: int) -> None:
+        """Each request's matrices are read and written back. A warp polls and works for one row after another."""
+        turns, requests = self._turns(clock.grid), min(clock.rows, clock.schedule.slots)
+        arrival = clock.arrival(len(self.sources))
+        clock.read_cache(turns * requests, 0, 2 * requests * self.state_bytes_read(position, member))
+        clock.until("waiting", arrival)
+        clock.until("attention", clock.now + turns * clock.rows * clock.target.latency.store_to_load_ns)
+
+    def most_marks(self, grid: Grid) -> int:
+        return 3 * grid.rows * self._turns(grid)
+
+    def faults(self, routine: Routine, schedule: Schedule) -> Iterable[str]:
+        lanes = schedule.grid.lanes
+        rows = 2 * lanes * ceil(self.key_dim / 2 / lanes)
+        floats = (1 + self.state.snapshots) * rows * self.columns + MAX_ROWS * (rows * (1 + self.decays_rows) + lanes)
+        if self.unit_bytes < ALIGNMENT + FLOAT_BYTES * floats or self.unit_bytes % LANE_BYTES:
+            yield "a unit of its state overlaps the next, or starts amid a load"
+        if self.columns & (self.columns - 1) or not 1 < self.columns < lanes:
+            yield "a lane has no column of its own, so some are never written"
+        yield from self.state.faults(self.heads * ceil(self.value_dim / self.columns) * self.unit_bytes, routine)
+
+    @property
+    def sizes(self) -> str:
+        return f"heads={self.heads}/{self.key_heads}x{self.key_dim}x{self.value_dim} units={self.units}"
+
+    def describe(self, schedule: Schedule) -> Description:
+        facts = f"blocks={min(schedule.grid.blocks, self.units)} {self.sizes} unit_columns={self.columns}"
+        return Description("recurrence", facts, ())
+
+    def code(self, name: str, grid: Grid) -> TaskCode:
+        indices = ("key_head" if source.name in ("query", "key") else "head" for source in self.sources)
+        heads = [
+            {"width": source.width, **head_view(source.name, source.formula, f"{source.name}_", index)}
+            for source, index in zip(self.sources, indices, strict=True)
+        ]
+        libraries = [HEADS, _UNIT, Library(76, "ops/recurrence/library.j2")]
+        return TaskCode(_TEMPLATE, {"name": name, "task": self, "heads": heads}, libraries, early=False)
+
+    def prefill(self, name: str, scope: PrefillScope, only_state: bool) -> Iterable[PrefillPhase]:
+        pitches = {source.name: round_up(source.heads * source.width, LANE_COLUMNS) for source in self.sources}
+        buffers = tuple(scope.buffer(f"{name}_{part}", pitch, "f32") for part, pitch in pitches.items())
+        yield plan_stored_heads(self, f"{name}_heads", self.sources, buffers, scope)
+        split = Split(scope.chunk, jobs=self.units, block_jobs=scope.warps)
+        yield Scan(scope.names.new(name), split, {}, scope.buffers_of(self.values), self, buffers)
+
+
+@dataclass(frozen=True)
+class Scan(PrefillPhase):
+    """A warp takes a unit through the tokens in order. `sources` have the heads, in the order of `PARTS`."""
+
+    task: RecurrenceTask
+    sources: tuple[Buffer, ...]
+
+    fills_state = True
+
+    def other_accesses(self) -> Accesses:
+        return Accesses(self.sources, ())
+
+    def faults(self, chunk: int) -> Iterable[str]:
+        if self.split.tokens < chunk or self.split.jobs != self.task.units:
+            yield f"{self.name} does not give each unit one warp"
+
+    def facts(self, lanes: int) -> Iterable[str]:
+        return ["template=scan", self.task.sizes]
+
+    def equations(self) -> list[str]:
+        return [f"{self.task.value.name} = recurrence({', '.join(source.name for source in self.task.sources)})"]
+
+    def code(self, lanes: int) -> PhaseCode:
+        view = {"name": self.name, "task": self.task, "sources": self.sources, "result": self.writes[self.task.value]}
+        libraries = [*self.task.state.libraries, HEADS, _UNIT, Library(76, "ops/recurrence/prefill_recurrence.j2")]
+        return PhaseCode(_TEMPLATE, "scan", view, libraries)

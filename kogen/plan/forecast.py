@@ -74,20 +74,21 @@ def forecast(spec: BuildSpec, position: int, tokens: int, context: int | None = 
 
     # The scheduler refuses weights that do not fit, and here they are to be counted.
     roomy = target.model_copy(update={"memory": target.memory.model_copy(update={"bytes": sys.maxsize})})
+    spec = replace(spec, target=roomy)
+    unfiltered = replace(spec, knobs={**spec.knobs, "head_filter": "none"})
 
-    def spread(parallel: Parallelism) -> tuple[Planned, Fit]:
-        planned = plan_single(replace(spec, target=roomy, parallel=parallel), model)
+    def spread(spec: BuildSpec) -> tuple[Planned, Fit]:
+        planned = plan_single(spec, model)
         return planned, find_fit(planned.schedule, length, target.memory.bytes, most)
 
     def fits(gpus: int) -> bool:
         try:
-            return spread(Parallelism(gpus))[1].fits
+            return spread(replace(unfiltered, parallel=Parallelism(gpus)))[1].fits
         except ScheduleError:
             return False
 
-    planned, fit = spread(parallel)
+    planned, fit = spread(spec)
     if fit.fits and fit.filter_bytes and not fit.filter_fits:
-        unfiltered = replace(spec, target=roomy, knobs={**spec.knobs, "head_filter": "none"})
         planned = plan_single(unfiltered, model)
     schedule = replace(planned.schedule, target=target)
     size = round(fmean(map(schedule.bytes_per_token, positions)))

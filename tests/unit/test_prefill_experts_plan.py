@@ -147,11 +147,11 @@ FIELDS = {
     Projection: "name sweeps weights matrices outputs tiles group_tiles held_stages route poll_delay_cycles",
     Sweep: "width stages chunk_stages reductions operand formula poll_rows together groups",
     AttentionTask: "name heads kv_heads head_dim window scale sources value splits partials layers cache_offset "
-    "page_bytes units_per_l2 slices run_tokens windows sinks",
+    "page_bytes units_per_l2 slices run_tokens windows sinks most_unit_heads chunked soft_cap shares_kv",
     RouteTask: "name experts chosen value formula",
     Value: "name width role exchange kept node trace link choices recall",
     kg.Rope: "theta pairs scaling factor original_context low_freq_factor high_freq_factor beta_fast beta_slow "
-    "truncate amplitude last lag",
+    "truncate amplitude last lag first proportion short_factors long_factors",
 }
 
 

@@ -19,7 +19,7 @@ def asked(monkeypatch, tmp_path):
     monkeypatch.setattr(
         generate, "open_engine", lambda *given, **options: nullcontext(SimpleNamespace(sampling_defaults={}))
     )
-    reply = SimpleNamespace(text="")
+    reply = SimpleNamespace(text="", message={"role": "assistant", "content": ""})
     monkeypatch.setattr(generate, "_answer", lambda engine, prompt, *rest: (prompts.append(prompt) or reply, {}))
 
     def run(line, data):

@@ -100,8 +100,7 @@ def _routing_of(formulas: Sequence[Formula], scope: PrefillScope) -> Routing | N
 
 def _batch(formula: Formula, width: int, scope: PrefillScope, parts: int = 0) -> int:
     """The pieces of a row whose loads fit in a thread's registers together."""
-    loads = (
-        parts + sum(term.loads for term in formula.terms) + scope.schedule.ranks.count * len(formula.find(AllReduced))
-    )
+    from_ranks = scope.schedule.ranks.count * len(formula.find(AllReduced))
+    loads = parts + sum(term.loads for term in formula.terms) + from_ranks
     room = scope.held_registers // (2 * scope.mma_registers * max(1, loads))
     return max(1, min(room, _MAX_BATCH, ceil_div(width, LANE_COLUMNS * scope.lanes)))

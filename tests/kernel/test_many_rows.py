@@ -105,3 +105,13 @@ def test_a_step_accepts_fifteen_drafts(engine, alone, tiny):
     assert reply.token_ids == alone.generate(prompt, max_tokens=17).token_ids
     assert reply.accepted == reply.drafted == 15
     assert_same_cache(engine, alone, prompt + reply.token_ids[:-1])
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    ("shape", "target", "weights"),
+    [("llama-3.1-8b", "h200", "int4"), ("gpt-oss-20b", "h200", None), ("llama-3.2-1b", "mi300x", "fp8")],
+)
+def test_sixteen_rows_compile_with_the_default_knobs(shape, target, weights, caplog):
+    assert kogen.build(shape, target, batch=16, weights=weights).resources.spill_bytes == 0
+    assert "the default knobs spill" not in caplog.text

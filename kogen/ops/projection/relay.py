@@ -80,9 +80,10 @@ class RelayedProjection(Projection):
             clock.until("waiting", clock.arrival(ceil(polls)))
             clock.work("arithmetic", costs.task_cycles * len(self.sweeps))
         clock.until("waiting", clock.arrival(ceil_div(clock.rows * self.loaded_stages, 2)))
-        sets = ceil_div(clock.grid.rows, SET_ROWS)
-        clock.take_stages(pace.stages, pace.interval, pace.cycles + (sets - 1) * costs.product_cycles)
-        tiles = ceil_div(self.shared_tiles(clock.rows), clock.grid.blocks)
+        sets, tiles = ceil_div(clock.grid.rows, SET_ROWS), ceil_div(self.shared_tiles(clock.rows), clock.grid.blocks)
+        # Taking up a chunk of the operand costs about what making one does, and the group's tiles share that.
+        taking = costs.task_cycles / (self.group_tiles * self.matrices)
+        clock.take_stages(pace.stages, pace.interval, pace.cycles + taking + (sets - 1) * costs.product_cycles)
         cost.finish(self, clock, passes=ceil_div(tiles * TILE_ROWS * clock.grid.rows, clock.grid.consumers))
 
     def most_marks(self, grid: Grid) -> int:

@@ -72,7 +72,7 @@ def _stages_in_registers(task: Projection, scope: Scope) -> tuple[int, int]:
     if context.tasks > _FEW_TASKS:
         packets //= 2
     elif task.route or is_four_bit(task.encoding):
-        packets -= 2  # For the rows' choices, or for the longer chunk's codes.
+        packets -= 1 + sets if task.mixes else 2  # For each set's choices, or for a longer chunk's codes.
     if context.knobs.held_stages == 0:  # As with a polled operand, this asks for the fewest registers.
         packets //= 2
     room = max(1, packets // sets)

@@ -183,7 +183,7 @@ def test_a_step_with_several_rows_has_a_profile(tiny, device, tmp_path, monkeypa
     monkeypatch.setattr(measurement, "PLAIN_TOKENS", 2)
     given = ("--device", device, "--position", 3, "--tokens", 1, "-o", tmp_path)
     text = invoke("profile", tiny(case) / "config.json", *given, *flags).stdout
-    assert f"a step of {rows} rows" in text and re.search(r"down_proj( +[\d.,]+){6}", text)
+    assert f"a step of {rows} rows" in text and re.search(r"o_proj( +[\d.,]+){6}", text)
     assert page_data(tmp_path)
 
 

@@ -44,6 +44,8 @@ def test_matches_transformers_with_and_without_prefill(tiny, machine, case, tp):
         ("gemma4-shared", {"sliding_window": 140}, {"rows": 5, "warps": 4}),
         ("gemma4-shared", {}, {"warps": 4}),  # Its global layers start in slices.
         ("glm5", {"index_topk": 70}, {"rows": 8}),
+        ("gemma4-shared", {"sliding_window": 140}, {"rows": 16, "warps": 4}),
+        ("glm5", {"index_topk": 70}, {"rows": 16}),
     ],
 )
 def test_matches_transformers_over_several_spans(tiny, machine, tmp_path, case, changes, knobs):

@@ -155,8 +155,11 @@ def test_what_needs_a_gpu_says_so(words):
     assert result.exit_code == 1 and "GPU" in result.stderr
 
 
-# Gemma 3 and 4 have settings for each layer type, and in Phi-3 `yarn` means longrope.
-@pytest.mark.parametrize("family", [name for name in CONFIGS if name not in ("gemma3_text", "gemma4_text", "phi3")])
+# Gemma 3 and 4 have settings for each layer type, in Phi-3 `yarn` means longrope, and the last two have no RoPE.
+OTHER_ROPES = ("gemma3_text", "gemma4_text", "phi3", "nemotron_h", "kimi_linear")
+
+
+@pytest.mark.parametrize("family", [name for name in CONFIGS if name not in OTHER_ROPES])
 def test_every_family_reads_each_spelling_of_rope(tmp_path, family):
     def ropes(**changes):
         config = {**CONFIGS[family], "rope_scaling": None, "rope_parameters": None, **changes}

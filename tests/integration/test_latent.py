@@ -184,10 +184,10 @@ def test_an_mtp_layer_shares_the_models_tables_and_needs_its_last_results(tmp_pa
         check(changed(both, result, recall=None))
 
 
-def sparse():
+def sparse(operand="polled"):
     settings = SHAPES["deepseek-v4-flash"] | {"num_hidden_layers": 1, "compress_ratios": [4]}
     config = Config(Document("v4", settings, kogen.CheckpointError))
-    return plan(trace(deepseek_v4.forward, config), H200, "bf16", Knobs(rows=2))
+    return plan(trace(deepseek_v4.forward, config), H200, "bf16", Knobs(rows=2, operand=operand))
 
 
 SOUND = sparse()
@@ -219,6 +219,13 @@ POOL, TAKE = (find_terms(TASKS[name].formulas, GatherTerm)[0] for name in ("pool
 def test_the_checker_finds_one_thing_wrong(part, changes, message):
     with pytest.raises(kogen.ScheduleError, match=message):
         check(changed(SOUND, part, **changes))
+
+
+def test_the_checker_finds_a_relayed_operand_of_another_group():
+    sound = sparse("relayed")
+    grouped = next(task for task in sound.routines[1].tasks if task.name == "wo_a")
+    with pytest.raises(kogen.ScheduleError, match="operand of another group"):
+        check(changed(sound, grouped.sweeps[-1], groups=7))
 
 
 def test_the_table_of_forecasts_has_sizes_fits_and_speeds():

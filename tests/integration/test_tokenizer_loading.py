@@ -17,7 +17,7 @@ from kogen.text.chats import Conversation
 from kogen.text.files import read_tokenizer_files
 from kogen.text.tokenizer import NoTokenizer, Tokenizer
 
-CHAT = Conversation([{"role": "user", "content": "the café"}], [{"name": "f"}])
+CHAT = Conversation([{"role": "user", "content": "the café"}], [{"type": "function", "function": {"name": "f"}}])
 
 
 def files_in(folder):

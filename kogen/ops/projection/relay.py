@@ -113,7 +113,10 @@ class RelayedProjection(Projection):
         places = self.tiles_together * ceil(self.loaded_stages / grid.packing(self.encoding))
         if places > schedule.stream.ring_stages:
             yield "it waits for more places at once than the ring has"
-        if self.input_groups > 1 and self.operand.stages > self.loaded_stages and crosses(self, self.group_tiles, grid):
+        chunked = self.input_groups > 1 and self.operand.stages > self.loaded_stages
+        if self.tiles % self.input_groups:
+            yield "some tiles would meet the operand of another group"
+        elif chunked and crosses(self, self.group_tiles, grid):
             yield "some tiles would meet stages in another order than the stream's"
         sums = 4 * self.group_tiles * self.matrices * grid.warps * sets * SET_ROWS * TILE_ROWS
         if sums > shared.workspace_bytes or len(totals(self)) > shared.reductions:

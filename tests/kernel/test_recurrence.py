@@ -78,3 +78,13 @@ def test_the_tuner_finds_two_kernels_of_a_hybrid_alike(tiny, tmp_path):
     worker = Worker(harness, sweeps.short_workload(graph, default, 8))
     worker.adopt(harness.compile(default))
     assert len(worker.judge(TrialKernel(other, harness.compile(other))).reply) == 4
+
+
+@on_machines([], [()])
+def test_a_convolution_follows_quantised_weights(machine, tmp_path):
+    sizes = {"hidden_size": 128, "linear_key_head_dim": 16, "linear_value_head_dim": 32}
+    folder = save_family(tmp_path, **FAMILY_CASES["qwen3.5"] | sizes)
+    with kogen.load(folder, context=64, weights="fp8", prefill=True, **machine) as engine:
+        assert any(weight.encoding for weight in engine._model.graph.weights if "in_proj_qkv" in weight.names[0])
+        verdict = verify(engine._model, engine._runner, 36)
+    assert verdict.passed and verdict.prefill, verdict

@@ -119,7 +119,7 @@ def test_the_simulated_mma_is_right_under_the_decode_kernels_sequence():
     sequence, count = re.subn(r"(?s)template <Type16 kType> DEVICE void mma.*?\n}\n", "", sequence)
     assert count == 1
     source = f"""{render_support("sim", target)}
-        {(TEMPLATES / "isa/sim/ptx_prefill.j2").read_text()}
+        {(TEMPLATES / "isa/sim/ptx_mma.j2").read_text()}
         namespace card {{ {sequence} }}
         struct Argument {{ Words* words; }};
         template <Type16 kType> void multiply(Words* at) {{

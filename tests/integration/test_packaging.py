@@ -59,10 +59,10 @@ def test_the_unpacked_wheel_finds_its_data_with_no_extra(wheel, tmp_path):
     script = (
         f"import sys; sys.modules.update(dict.fromkeys({absent})); import kogen.cli; print(kogen.__file__);"
         "[kogen.cli.main([name, '--help'], standalone_mode=False) for name in kogen.cli.main.commands];"
-        "kogen.cli.main('plan qwen3-0.6b --target h200 -o plan.svg'.split())"
+        "kogen.cli.main('plan qwen3-0.6b --target h100 -o plan.svg'.split())"
     )
     done = python(script, cwd=tmp_path, env={**os.environ, "PYTHONPATH": str(wheel)})
-    assert done.stdout.startswith(str(wheel)) and "using the shipped qwen3-0.6b-h200.yaml" in done.stderr
+    assert done.stdout.startswith(str(wheel)) and "using the shipped qwen3-0.6b-h100.yaml" in done.stderr
     assert all(f" {name} [OPTIONS]" in done.stdout for name in main.commands)
     assert "<svg" in (tmp_path / "plan.svg").read_text()
 

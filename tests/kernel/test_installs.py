@@ -57,7 +57,7 @@ def test_an_install_works_outside_the_checkout(way, tiny, tmp_path):
     assert kogen("--version").startswith("kogen, version ")
     assert "mi300x" in kogen("targets")
     assert "tokens/s" in kogen("plan llama-3.2-1b --target mi300x -o plan.svg")
-    assert "using the shipped qwen3-0.6b-h200.yaml" in kogen("build qwen3-0.6b --target h200 -o tuned-build")
+    assert "using the shipped llama-3.2-1b-h200.yaml" in kogen("build llama-3.2-1b --target h200 -o tuned-build")
     assert "0 bytes spilled" in kogen("build model --target h200 -o tiny-build")
     assert "tuned knobs" in kogen("diff tiny-build tuned-build")
     assert "3 tokens (length)" in kogen("run model hi --chat --device sim --max-tokens 3")

@@ -100,6 +100,8 @@ def test_the_reply_to_a_plain_prompt_is_not_split(engine):
 @pytest.mark.parametrize(
     ("prompt", "options", "message"),
     [
+        ([{"role": "user"}], {}, 'needs a "role" and a "content"'),
+        ([{"role": "user", "content": None}], {}, '"content" of a chat message must be text'),
         ("Hi", {"tools": TOOLS}, "tools needs a prompt of chat messages"),
         (HI, {"tools": TOOLS[0]}, "tools must be a list"),
         (HI, {"tools": [print]}, r'tools\[0\] must be a mapping with a "name"'),

@@ -166,6 +166,7 @@ def test_output_is_the_same_in_any_process_folder_and_locale(project, tmp_path):
         assert (done.returncode, done.stdout.count("up to date")) == (0, 4), done.stdout + done.stderr
 
 
+@pytest.mark.full  # `make check-generated` does the same.
 def test_this_repositorys_kernels_are_current(monkeypatch):
     monkeypatch.chdir(REPOSITORY)
     result = invoke("build", "--check")

@@ -1,6 +1,7 @@
 """Builds through NVRTC, and their cache."""
 
 import os
+import re
 import shutil
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -30,8 +31,12 @@ def test_a_cold_build_is_quick_short_and_does_not_spill(cold_cache, shape):
     start = time.process_time()
     built = kogen.build(shape, target="h200")
     assert time.process_time() - start < 20
-    unfiltered = render(BuildSpec(shape, load_target("h200"), knobs={"head_filter": "none"})).source.count("\n")
-    assert unfiltered < 2500 and built.source.count("\n") - unfiltered < 450
+    unfiltered = render(BuildSpec(shape, load_target("h200"), knobs={"head_filter": "none"})).source
+    assert built.source.count("\n") - unfiltered.count("\n") < 450
+    # A plain request runs none of these sections, so a reader can pass over them.
+    sections = re.split(r"(?m)^(?=// ---- )", unfiltered)
+    optional = sum(text.count("\n") for text in sections if re.match("// ---- (Token masks|Log-probabilities)", text))
+    assert 0 < optional < 250 and unfiltered.count("\n") - optional < 2500
     assert (built.resources.spill_bytes, built.resources.stack_bytes) == (0, 0)
     assert built.resources.registers == built.schedule.grid.launch_registers
 

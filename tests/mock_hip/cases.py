@@ -342,7 +342,7 @@ class TestWithHiprtc:
         monkeypatch.setenv("ROCM_PATH", os.environ["REAL_ROCM_PATH"])
         machine.kernels["fill_random"] = abi.FILL.native, lambda given: None
         machine.kernels["fill_codes"] = abi.FILL_CODES.native, lambda given: None
-        machine.kernels["fill_lossless"] = abi.FILL.native, lambda given: None
+        machine.kernels["fill_lossless"] = abi.FILL_LOSSLESS.native, lambda given: None
         machine.kernels["read_plain"] = abi.READ.native, lambda given: time.sleep(1e-3)
 
     @pytest.mark.parametrize(("cus", "xcds"), [(304, 8), (76, 2)])

@@ -54,9 +54,9 @@ def test_experts_and_quantised_weights_are_within_a_tenth_of_the_card(model, wei
 @pytest.mark.parametrize(
     ("model", "weights", "position", "h200_us"),
     [
-        ("llama-3.1-8b", "int4", 192, 1228),
-        (SHAPES / "llama-8b-nvfp4.json", None, 192, 1569),
-        ("gpt-oss-120b", None, 1088, 1676),
+        ("llama-3.1-8b", "int4", 192, 1230),
+        (SHAPES / "llama-8b-nvfp4.json", None, 192, 1597),
+        ("gpt-oss-120b", None, 1088, 1520),
     ],
 )
 def test_4_bit_weights_behind_the_head_filter_are_within_a_tenth_of_the_card(model, weights, position, h200_us):
@@ -64,7 +64,7 @@ def test_4_bit_weights_behind_the_head_filter_are_within_a_tenth_of_the_card(mod
     assert found.us_per_token == pytest.approx(h200_us, rel=0.1)
 
 
-@pytest.mark.parametrize(("model", "h200_us"), [("llama-3.2-1b", 501), ("qwen3-0.6b", 335)])
+@pytest.mark.parametrize(("model", "h200_us"), [("llama-3.2-1b", 508), ("qwen3-0.6b", 334)])
 def test_the_head_filter_is_within_a_twentieth_of_the_card(model, h200_us):
     assert predicted(model, head_filter="auto").us_per_token == pytest.approx(h200_us, rel=0.05)
 

@@ -246,9 +246,9 @@ constexpr int kLayers = 24, kVocabulary = 201088, kOwnLogits = 201088, kTraceFlo
 constexpr int kSampleTask = 1, kBatchSlots = 1, kInPrompt = 1073741824;
 constexpr int kMostTopLogprobs = 20;
 constexpr int kHeadSegment = 5, kHeadColumns = 2880, kFullHeadSteps = 512;
-constexpr int kQuestionAt = 0, kTokensAt = 32, kDraftsAt = 64, kAnswersAt = 128, kAnswerWords = 12608, kBoardWords = 201856;
-constexpr int kDraftBits = 5, kTokenRing = 32, kMaskTags = 65535, kForcedWords = 32;
-constexpr int kMostForced = 0, kMostMisses = 256;
+constexpr int kQuestionAt = 0, kTokensAt = 32, kDraftsAt = 64, kAnswersAt = 128, kAnswerWords = 16672, kBoardWords = 266880;
+constexpr int kDraftBits = 5, kTokenRing = 32, kMaskTags = 65535, kForcedWords = 4096;
+constexpr int kMostForced = 0, kForcedCopies = 128, kMostMisses = 256;
 constexpr int kLoneWaitUs = 20000, kSharedWaitUs = 200;
 constexpr int kMostChosen = 4;
 constexpr int kBlocks = 131, kWarps = 8, kConsumers = 256, kThreads = 384, kRows = 1;
@@ -3797,4 +3797,4 @@ KERNEL(generate, kThreads, Launch) {
   serve(b);
   if (thread == 0) b.shared.leaving = 1;  // This stops the producer warps.
 }
-// kogen-sha256:43b676b3d49bd8f269083b97c8fd9ce869312950d77a544a243e52de4a0bb6db
+// kogen-sha256:17c9891dfe0dbe7b0f47e2d0061d90a3ed01db80e61387c3ef3db29182d860f0

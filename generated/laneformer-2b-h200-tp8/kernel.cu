@@ -257,9 +257,9 @@ constexpr int kLayers = 15, kVocabulary = 32000, kOwnLogits = 4000, kTraceFloats
 constexpr int kSampleTask = 1, kBatchSlots = 1, kInPrompt = 1073741824;
 constexpr int kMostTopLogprobs = 20;
 constexpr int kRanks = 8, kHosted = 1;
-constexpr int kQuestionAt = 0, kTokensAt = 32, kDraftsAt = 64, kAnswersAt = 128, kAnswerWords = 2048, kBoardWords = 32896;
-constexpr int kDraftBits = 5, kTokenRing = 32, kMaskTags = 65535, kForcedWords = 32;
-constexpr int kMostForced = 0, kMostMisses = 256;
+constexpr int kQuestionAt = 0, kTokensAt = 32, kDraftsAt = 64, kAnswersAt = 128, kAnswerWords = 6112, kBoardWords = 97920;
+constexpr int kDraftBits = 5, kTokenRing = 32, kMaskTags = 65535, kForcedWords = 4096;
+constexpr int kMostForced = 0, kForcedCopies = 128, kMostMisses = 256;
 constexpr int kLoneWaitUs = 20000, kSharedWaitUs = 200;
 constexpr int kBlocks = 128, kWarps = 8, kConsumers = 256, kThreads = 384, kRows = 1;
 constexpr int kXcds = 1, kL2s = 1, kCopies = 1;
@@ -3074,4 +3074,4 @@ KERNEL(generate, kThreads, Launch) {
   serve(b);
   if (thread == 0) b.shared.leaving = 1;  // This stops the producer warps.
 }
-// kogen-sha256:2e7dc24f3561d23c6f59057f476a86faa5c5440fd4c8d6a13d69ddf22e70aa77
+// kogen-sha256:0327b1f78844282117a94813295b927836144b75da45c7de32abf7ddf474ac3b

@@ -271,9 +271,9 @@ constexpr int kLayers = 15, kVocabulary = 32000, kOwnLogits = 4000, kTraceFloats
 constexpr int kSampleTask = 1, kBatchSlots = 1, kInPrompt = 1073741824;
 constexpr int kMostTopLogprobs = 20;
 constexpr int kRanks = 8, kHosted = 1;
-constexpr int kQuestionAt = 0, kTokensAt = 32, kDraftsAt = 64, kAnswersAt = 128, kAnswerWords = 2048, kBoardWords = 32896;
-constexpr int kDraftBits = 5, kTokenRing = 32, kMaskTags = 65535, kForcedWords = 32;
-constexpr int kMostForced = 0, kMostMisses = 256;
+constexpr int kQuestionAt = 0, kTokensAt = 32, kDraftsAt = 64, kAnswersAt = 128, kAnswerWords = 6112, kBoardWords = 97920;
+constexpr int kDraftBits = 5, kTokenRing = 32, kMaskTags = 65535, kForcedWords = 4096;
+constexpr int kMostForced = 0, kForcedCopies = 128, kMostMisses = 256;
 constexpr int kLoneWaitUs = 20000, kSharedWaitUs = 200;
 constexpr int kBlocks = 192, kWarps = 4, kConsumers = 256, kThreads = 512, kRows = 1;
 constexpr int kXcds = 8, kL2s = 8, kCopies = 4, kPieceWords = 1024, kPageWords = 524288, kCopiedPages = 1;
@@ -3139,4 +3139,4 @@ KERNEL(generate, kThreads, Launch) {
   serve(b);
   if (thread == 0) b.shared.leaving = 1;  // This stops the producer warps.
 }
-// kogen-sha256:37e0a8a54c065011e2dd4c9756f9b5ba4268ec9d8c4413700aad0128ed3ccb42
+// kogen-sha256:6d2b55a6ced3f8aa1b664fd26c4c5d341e7ecb93856b4b356913365297459abb

@@ -235,9 +235,9 @@ constexpr int kLayers = 16, kVocabulary = 128256, kOwnLogits = 128256, kTraceFlo
 constexpr int kSampleTask = 1, kBatchSlots = 1, kInPrompt = 1073741824;
 constexpr int kMostTopLogprobs = 20;
 constexpr int kHeadSegment = 4, kHeadColumns = 2048, kFullHeadSteps = 512;
-constexpr int kQuestionAt = 0, kTokensAt = 32, kDraftsAt = 64, kAnswersAt = 128, kAnswerWords = 8064, kBoardWords = 129152;
-constexpr int kDraftBits = 5, kTokenRing = 32, kMaskTags = 65535, kForcedWords = 32;
-constexpr int kMostForced = 0, kMostMisses = 256;
+constexpr int kQuestionAt = 0, kTokensAt = 32, kDraftsAt = 64, kAnswersAt = 128, kAnswerWords = 12128, kBoardWords = 194176;
+constexpr int kDraftBits = 5, kTokenRing = 32, kMaskTags = 65535, kForcedWords = 4096;
+constexpr int kMostForced = 0, kForcedCopies = 128, kMostMisses = 256;
 constexpr int kLoneWaitUs = 20000, kSharedWaitUs = 200;
 constexpr int kBlocks = 128, kWarps = 8, kConsumers = 256, kThreads = 384, kRows = 1;
 constexpr int kXcds = 1, kL2s = 1, kCopies = 1;
@@ -2986,4 +2986,4 @@ KERNEL(generate, kThreads, Launch) {
   serve(b);
   if (thread == 0) b.shared.leaving = 1;  // This stops the producer warps.
 }
-// kogen-sha256:abfe4a8ba93373acf4f304f33c1e24ad69c38b41ef7e1c93074e73f350e3c70c
+// kogen-sha256:cb73b44e385d940eb6b13dc7d22a01ae6d70baffd6bc3ddfe0fb362e71dbdbc8

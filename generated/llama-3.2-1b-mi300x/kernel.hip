@@ -251,9 +251,9 @@ constexpr int kLayers = 16, kVocabulary = 128256, kOwnLogits = 128256, kTraceFlo
 constexpr int kSampleTask = 1, kBatchSlots = 1, kInPrompt = 1073741824;
 constexpr int kMostTopLogprobs = 20;
 constexpr int kHeadSegment = 4, kHeadColumns = 2048, kFullHeadSteps = 512;
-constexpr int kQuestionAt = 0, kTokensAt = 32, kDraftsAt = 64, kAnswersAt = 128, kAnswerWords = 8064, kBoardWords = 129152;
-constexpr int kDraftBits = 5, kTokenRing = 32, kMaskTags = 65535, kForcedWords = 32;
-constexpr int kMostForced = 0, kMostMisses = 256;
+constexpr int kQuestionAt = 0, kTokensAt = 32, kDraftsAt = 64, kAnswersAt = 128, kAnswerWords = 12128, kBoardWords = 194176;
+constexpr int kDraftBits = 5, kTokenRing = 32, kMaskTags = 65535, kForcedWords = 4096;
+constexpr int kMostForced = 0, kForcedCopies = 128, kMostMisses = 256;
 constexpr int kLoneWaitUs = 20000, kSharedWaitUs = 200;
 constexpr int kBlocks = 280, kWarps = 4, kConsumers = 256, kThreads = 512, kRows = 1;
 constexpr int kXcds = 8, kL2s = 8, kCopies = 4, kPieceWords = 1024, kPageWords = 524288, kCopiedPages = 1;
@@ -3050,4 +3050,4 @@ KERNEL(generate, kThreads, Launch) {
   serve(b);
   if (thread == 0) b.shared.leaving = 1;  // This stops the producer warps.
 }
-// kogen-sha256:8f713e378446a3e6b930cad9e0b012dc8bcab24446c51469c1ddbf2a459d6953
+// kogen-sha256:e7a62a9bbc58c372bf9acc51a3ae4b0114069ff9fa0581db31888045fdf283c4

@@ -251,9 +251,9 @@ constexpr int kLayers = 28, kVocabulary = 151936, kOwnLogits = 151936, kTraceFlo
 constexpr int kSampleTask = 1, kBatchSlots = 1, kInPrompt = 1073741824;
 constexpr int kMostTopLogprobs = 20;
 constexpr int kHeadSegment = 4, kHeadColumns = 1024, kFullHeadSteps = 512;
-constexpr int kQuestionAt = 0, kTokensAt = 32, kDraftsAt = 64, kAnswersAt = 128, kAnswerWords = 9536, kBoardWords = 152704;
-constexpr int kDraftBits = 5, kTokenRing = 32, kMaskTags = 65535, kForcedWords = 32;
-constexpr int kMostForced = 0, kMostMisses = 256;
+constexpr int kQuestionAt = 0, kTokensAt = 32, kDraftsAt = 64, kAnswersAt = 128, kAnswerWords = 13600, kBoardWords = 217728;
+constexpr int kDraftBits = 5, kTokenRing = 32, kMaskTags = 65535, kForcedWords = 4096;
+constexpr int kMostForced = 0, kForcedCopies = 128, kMostMisses = 256;
 constexpr int kLoneWaitUs = 20000, kSharedWaitUs = 200;
 constexpr int kBlocks = 272, kWarps = 4, kConsumers = 256, kThreads = 512, kRows = 1;
 constexpr int kXcds = 8, kL2s = 8, kCopies = 4, kPieceWords = 1024, kPageWords = 524288, kCopiedPages = 1;
@@ -3059,4 +3059,4 @@ KERNEL(generate, kThreads, Launch) {
   serve(b);
   if (thread == 0) b.shared.leaving = 1;  // This stops the producer warps.
 }
-// kogen-sha256:ff0b8faa4fa2576f65b03c9724154134bebbccc8058999c338fbeba00004dbe4
+// kogen-sha256:2eaa1867fe30d85329f0a80c778f414afaf03e9e5fc75a4f1d59a035b83f24b7

@@ -76,7 +76,7 @@ def test_the_longest_context_fits_and_one_token_more_does_not(config):
 
 
 def test_weights_that_do_not_fit_are_counted(config, tmp_path):
-    words = config(num_hidden_layers=25, intermediate_size=81920), "--target", "rtx4090"
+    words = config(num_hidden_layers=26, intermediate_size=81920), "--target", "rtx4090"
     found, result = figures(*words), plan(*words, "-o", tmp_path / "plan.svg")
     assert found["fit"]["weight_bytes"] > found["fit"]["memory_bytes"] == load_target("rtx4090").memory.bytes
     assert found["predicted"] is None and found["fit"]["longest_context"] == 0

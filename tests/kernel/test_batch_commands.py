@@ -43,7 +43,7 @@ def test_verify_checks_drafts_even_with_a_full_batch(tiny, plant):
 
 @pytest.mark.full
 def test_verify_fails_on_a_fault_in_either(tiny, plant, monkeypatch):
-    plant(r"b.position_of\(row\) \+ 1", r"\g<0> + 1", batch=True)
+    plant(r"slot, b.position_of\(row\) \+ 1", r"\g<0> + 1", batch=True)
     sound = pipeline.render_prefill
     monkeypatch.setattr(pipeline, "render_prefill", lambda *given: sound(*given).replace("i <= own", "i <= own + 1"))
     result = invoke("verify", tiny(MODEL), *ALL, "--tokens", 16, "--device", "sim", "--json")

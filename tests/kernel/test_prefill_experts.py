@@ -246,7 +246,7 @@ FAULTS = {
     "another choice's weight": (r"\[pick % kChosen\]", "[0]"),
     "one expert's bias": (r"experts\[choice\] \* pitch", "0"),
     "another token's operand": (r"own : own / T::kChosen", "own : 0"),
-    "a scale of another fragment": (r"8 \* \(fragment \+ n\)", "8 * n"),
+    "a scale of another fragment": (r"from.scale, fragment \+ n", "from.scale, n"),
     "rows that are not swapped back": (r" \^ swizzle\(kLaneRows \* group_of\(b.lane\)\)", ""),
     "no barrier in the sort": (r"(totals\[b.warp\] = scan.total;\s+)sync_block\(\);", r"\1"),
 }

@@ -59,12 +59,13 @@ def test_the_text_gives_both_speeds_a_layer_and_the_token(profiled, tmp_path, mo
     monkeypatch.setattr(profiling, "require_gpu", lambda *_: None)
     monkeypatch.setattr(measurement, "measure", lambda *_: profile)
     monkeypatch.chdir(tmp_path)
-    text, marked = invoke("profile", "model").stdout, figures["with_marks"]
+    target = profile.timeline.schedule.target.name
+    text, marked = invoke("profile", "model", "--target", target).stdout, figures["with_marks"]
     assert f"without marks: {profile.plain_us:,.1f} us" in text
     assert f"with marks: {marked['us_per_token']:,.1f} us" in text
     layers = sum(task["us"] for task in marked["tasks"] if task["routine"] == "layer1")
     assert re.search(rf"one layer1 .* {layers / 3:,.2f} +x3 +{layers:,.1f} ", text)
-    assert (tmp_path / "profiles" / f"model-{profile.timeline.schedule.target.name}" / files.PAGE).exists()
+    assert (tmp_path / "profiles" / f"model-{target}" / files.PAGE).exists()
 
 
 def test_the_trace_nests_even_for_an_importer_that_truncates(profiled):

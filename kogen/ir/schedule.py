@@ -211,6 +211,8 @@ class Schedule:
     links: tuple[Link, ...] = ()  # The shortlist and the vote are last.
     inbox_bytes: int = 0
     recurrent_bytes: int = 0  # Of one request, whatever its context.
+    # Given this schedule, makes the one that prefill is planned from. That one has none.
+    plain: Callable[[Schedule], Schedule] | None = field(default=None, compare=False, repr=False)
 
     @property
     def models(self) -> tuple[Schedule, ...]:

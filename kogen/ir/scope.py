@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from itertools import count
+from typing import Any, NamedTuple, TypeVar, cast
 
 from kogen.ir.formula import FormulaBuilder, Term
 from kogen.ir.geometry import TILE_ROWS, ceil_div
@@ -15,7 +17,9 @@ from kogen.ir.schedule import Grid, Placement
 from kogen.ir.state import SNAPSHOTS, History, Owner, Recurrent
 from kogen.ir.task import Router, Task
 from kogen.ir.terms import Kept, Received
-from kogen.ir.values import Exchange, Link, Packed, Value
+from kogen.ir.values import Exchange, Link, Packed, Parts, Value
+
+_Place = TypeVar("_Place")
 
 
 @dataclass(frozen=True)
@@ -26,6 +30,11 @@ class RegionClass:
     region: Region
     members: tuple[int, ...]
     twins: Mapping[Node, tuple[Node, ...]]
+
+    def weights(self, parts: Sequence[Sequence[Node]]) -> tuple[Parts, ...]:
+        """Those of the nodes, in each member."""
+        members = range(len(self.members))
+        return tuple(tuple(tuple(self.twins[x][n].own_weight for x in part) for part in parts) for n in members)
 
 
 @dataclass(frozen=True)
@@ -54,6 +63,8 @@ class Context:
     block_shared_bytes: int
     # The tasks that later layers share, by the name that the model gave them and the regions in which they run.
     shared: dict[tuple[str, tuple[int, ...]], Task] = field(default_factory=dict)
+    plain: bool = False  # Whether the tasks are those from which prefill is planned.
+    places: dict[tuple[Node, int], Any] = field(default_factory=dict)  # See `Scope.once`.
 
     @property
     def relay_bytes(self) -> int:
@@ -87,6 +98,7 @@ class Scope:
         self._names, self.task_names = Names("residual", "result", "logits", "vote"), Names()
         self.values: dict[Node, Value] = {}
         self.router: Router | None = None
+        self._lowering: list[tuple[Node, Iterator[int]]] = []
         residual = kind.region.residual
         self._kept_floats = kept_floats((residual or kind.region.result).width, self.grid)
         if residual:
@@ -143,16 +155,28 @@ class Scope:
 
     def pack(self, name: str, parts: Sequence[Sequence[Node]]) -> Packed:
         """Puts the nodes' weights, those of every layer of the class, in device memory."""
-        twins = self.kind.twins
-        copies = (tuple(tuple(twins[x][n].own_weight for x in part) for part in parts) for n in range(self.layers))
-        return self.memory.pack(name, tuple(copies))
+        return self.memory.pack(name, self.kind.weights(parts))
 
     def pack_weight(self, node: Node) -> Packed:
         return self.pack(node.own_weight.label, [[node]])
 
+    @contextmanager
+    def lowering(self, node: Node) -> Iterator[None]:
+        """While the node's operator makes its task or its term."""
+        self._lowering.append((node, count()))
+        yield
+        self._lowering.pop()
+
+    def once(self, take: Callable[[], _Place]) -> _Place:
+        """Room in a request's cache. When the node is lowered again, as it is for prefill, it gets the same."""
+        node, calls = self._lowering[-1]
+        if (key := (node, next(calls))) not in self.context.places:
+            self.context.places[key] = take()
+        return cast(_Place, self.context.places[key])
+
     def history(self, owner: Owner, row_bytes: int, every: int = 1) -> History:
         """With a table for each layer of the class."""
-        return self.memory.history(self.layers, owner, row_bytes, every)
+        return self.once(lambda: self.memory.history(self.layers, owner, row_bytes, every))
 
     @property
     def snapshots(self) -> int:
@@ -161,7 +185,7 @@ class Scope:
 
     def recurrent(self, form: str, owner: Owner, layer_bytes: int) -> Recurrent:
         """`layer_bytes` include the snapshots."""
-        return self.memory.recurrent(self.layers, owner, layer_bytes, self.snapshots, form)
+        return self.once(lambda: self.memory.recurrent(self.layers, owner, layer_bytes, self.snapshots, form))
 
     def builder(self, bound: Mapping[Node, Term] | None = None, by_owner: bool = False) -> FormulaBuilder:
         """The `bound` nodes have the terms given. A formula that runs `by_owner` may read the owner's copies."""
@@ -173,7 +197,8 @@ class Scope:
         def term_of(node: Node) -> Term:
             if value := self.values.get(node):
                 return Kept(value) if by_owner and value.kept is not None else Received(value)
-            return bound.get(node) or node.op.term(node, self)
+            with self.lowering(node):
+                return bound.get(node) or node.op.term(node, self)
 
         return FormulaBuilder(is_leaf, term_of)
 

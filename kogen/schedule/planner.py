@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import partial
 from typing import Literal
 
 from kogen.errors import ScheduleError
@@ -33,6 +34,7 @@ from kogen.schedule.passes.head_filter import choose_filter
 from kogen.schedule.passes.links import plan_links
 from kogen.schedule.passes.lowering import lower_region
 from kogen.schedule.passes.placement import place
+from kogen.schedule.passes.plain import lower_plainly
 from kogen.schedule.passes.resources import choose_grid, operand_stages, size_buffers
 from kogen.schedule.passes.sharding import shard
 from kogen.schedule.passes.stream import choose_strategy, plan_stream, ring_bytes, wants_long_places
@@ -90,6 +92,7 @@ def _plan(
     memory, count = DeviceMemory(lanes, placement), sum(len(tasks) for _, tasks in (*fused, *drafted))
     recall_bytes = round_up(graph.prologue.result.width * ELEMENT_BYTES, LANE_BYTES)
     recall = memory.history(1, "block_of_column", recall_bytes) if graph.recalled else None
+    contexts: list[Context] = []
 
     def lower(model: Graph, regions: _Fused, knobs: Knobs) -> tuple[tuple[Routine, ...], tuple[Packed, ...]]:
         prefix, first_region = ("", 0) if regions is fused else ("draft_", len(graph.regions))
@@ -105,6 +108,7 @@ def _plan(
         context = Context(
             grid, placement, longest, memory, residual, defer_scales, knobs, prefix, links, recall, count, room
         )
+        contexts.append(context)
         last = len(model.layers) if model.recalled else None
         lowered = tuple(lower_region(kind, tasks, context, last in kind.members) for kind, tasks in regions)
         return lowered, memory.take_packed(same_tensors=model.recalled)
@@ -147,13 +151,15 @@ def _plan(
         links=tuple(memory.links),
         inbox_bytes=memory.inbox_bytes,
         recurrent_bytes=memory.recurrent_bytes,
+        plain=partial(lower_plainly, graph, contexts[0], ()),
     )
     if draft:
         embedded = draft.table_rows("tokens") or 0
         second = replace(
             schedule, routines=drafts, packed=drafts_packed, vocabulary=draft.vocabulary, embedded=embedded
         )
-        schedule = replace(schedule, draft=second)
+        plain = partial(lower_plainly, draft, contexts[1], packed if graph.recalled else ())
+        schedule = replace(schedule, draft=replace(second, plain=plain))
     if batch and schedule.vocabulary > MAX_BATCH_VOCABULARY:
         raise ScheduleError(
             f"the vocabulary has {schedule.vocabulary:,} tokens; with a batch or drafts the limit is "

@@ -1,4 +1,4 @@
-"""Plans prefill from a finished decode schedule, whose weights, RoPE tables and KV cache it shares."""
+"""Plans prefill from a model's plain tasks, which share a decode schedule's weights, RoPE tables and KV cache."""
 
 from __future__ import annotations
 
@@ -24,6 +24,7 @@ def plan_prefill(schedule: Schedule, chunk: int | None = None) -> Prefill:
     chunk = DEFAULT_CHUNK if chunk is None else chunk
     if type(chunk) is not int or not 1 <= chunk <= MAX_CHUNK:
         raise ScheduleError(f"a prefill chunk is a number of tokens from 1 to {MAX_CHUNK:,}, not {chunk!r}")
+    schedule = schedule.plain(schedule) if schedule.plain else schedule
     if obstacle := next(_obstacles(schedule), None):
         raise ScheduleError(f"prefill does not take {obstacle}; {WAY_OUT}")
     caching = [routine for routine, task in schedule.tasks() if all_states(task)]

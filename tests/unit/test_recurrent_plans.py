@@ -54,7 +54,7 @@ def test_prefill_convolves_in_one_kernel_and_ends_with_the_last_state():
         "layer_convolution_gate_filters",
         prefill.last.name,
     ]
-    assert prefill.last.task is RECURRENCE
+    assert prefill.last.task.states == RECURRENCE.states
 
 
 @pytest.mark.parametrize(

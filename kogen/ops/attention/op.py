@@ -139,7 +139,7 @@ class Attention(Attending):
             splits=splits,
             partials=partials,
             layers=scope.layers,
-            cache_offset=scope.memory.cache(scope.layers * units * page_bytes),
+            cache_offset=scope.once(lambda: scope.memory.cache(scope.layers * units * page_bytes)),
             page_bytes=page_bytes,
             units_per_l2=units_per_l2,
             slices=_slice_values(head_dim, splits, window, grid, knobs.attention_slices),

@@ -46,6 +46,8 @@ class Fused(Op):
 
     def lower(self, cuts: Sequence[Cut], scope: Scope) -> Task:
         task = lower_projection(cuts, scope)
+        if scope.context.plain:
+            return task
         if is_relayed(task, scope):
             return with_relay(task, scope)
         filtered = scope.context.knobs.head_filter == "int8" and task.values[0].role == "logits"

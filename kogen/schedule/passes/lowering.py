@@ -18,7 +18,8 @@ def lower_region(kind: RegionClass, fused: Sequence[Sequence[Cut]], context: Con
     for cuts in fused:
         stored = set(scope.values)
         nodes = [node for node in ordered((cut.node for cut in cuts), stored.__contains__) if node not in stored]
-        tasks.append(task := cuts[0].node.op.lower(cuts, scope))
+        with scope.lowering(cuts[0].node):
+            tasks.append(task := cuts[0].node.op.lower(cuts, scope))
         if own := context.knobs.settings_of(kind.name, task.name):
             settings.append((task.name, " ".join(["settings knobs", *(f"{one.knob}={one.value}" for one in own)])))
         settings += [(task.name, line) for line in settings_lines([kind.twins[node] for node in nodes], layers)]

@@ -106,6 +106,10 @@ class PrefillPhase(ABC):
     picks_experts: ClassVar[bool] = False
 
     @property
+    def threads(self) -> int:
+        return PREFILL_THREADS
+
+    @property
     def shared_bytes(self) -> int:
         return 0
 

@@ -23,7 +23,7 @@ class Prefiller:
     def __init__(self, memory: ModelMemory, prefill: Prefill, binary: bytes) -> None:
         self.memory, self.prefill, self.context = memory, prefill, memory.context
         self._kernels = {
-            device: {p.name: device.load(binary, p.name, prefill.threads, p.shared_bytes) for p in prefill.phases}
+            device: {p.name: device.load(binary, p.name, p.threads, p.shared_bytes) for p in prefill.phases}
             for device in memory.devices
         }
         self._launches = list(prefill.launches())

@@ -64,6 +64,7 @@ class Templates:
     dot4: str  # The product of signed bytes, for the head filter.
     weight_product: tuple[str, ...]  # The product that has the weights as its first operand.
     set_product: str  # The same for a set of 8 tokens. It follows `weight_product`.
+    warpgroups: str | None = None  # wgmma, with the barriers and TMA copies that prefill needs around it.
     converts_e4m3: bool = False  # Whether `quantised` declares `kConvertsE4m3` and `convert_e4m3`.
     sees_through_opaque: bool = False  # The assembler undoes `opaque`, so only a shuffle hides a thread's number.
     hoists_fault_records: bool = False  # Unless it is stopped, each wait's record keeps registers for a whole launch.
@@ -74,6 +75,7 @@ class BinaryRules:
     """The opcodes that the binary check looks for, as the disassembler spells their beginnings."""
 
     matrix_opcode: str
+    warpgroup_opcode: str | None = None  # What a phase of prefill may multiply with instead.
     weight_load_opcode: str | None = None  # If weight loads must be told from polls by their opcode and cache bits.
     copy_waits: tuple[tuple[str, str], ...] = ()  # Each asynchronous copy, and a pattern for what waits for it.
 
@@ -97,6 +99,10 @@ class Isa:
     @property
     def lanes(self) -> int:
         return self.fragment.lanes
+
+    @property
+    def has_warpgroups(self) -> bool:
+        return self.on_card.warpgroups is not None
 
 
 # From NVIDIA's PTX ISA: the fragments of mma.m16n8k16, cp.async, cp.async.bulk and setmaxnreg.
@@ -140,6 +146,19 @@ SM80 = Isa(
 )
 # The suffix opens an architecture's own instructions, among them the setmaxnreg that the TMA stream uses.
 SM90A = replace(SM80, architectures=r"sm_(9\d|\d{3})[af]", described="sm_90a", streams=("bulk", "direct"))
+# Later architectures have no wgmma.
+HOPPER = replace(
+    SM90A,
+    architectures="sm_90a",
+    described="sm_90a with wgmma",
+    on_card=replace(SM90A.on_card, warpgroups="ptx/warpgroups.j2"),
+    simulated=replace(SM90A.simulated, warpgroups="sim/ptx_warpgroups.j2"),
+    binary=replace(
+        SM90A.binary,
+        warpgroup_opcode="HGMMA",
+        copy_waits=(*SM90A.binary.copy_waits, ("HGMMA", r"WARPGROUP\.DEPBAR")),
+    ),
+)
 
 # From AMD's CDNA 3 ISA: the operands of v_mfma_f32_16x16x16, and the buffer instructions.
 GFX942 = Isa(
@@ -177,7 +196,7 @@ GFX942 = Isa(
     binary=BinaryRules(matrix_opcode="v_mfma", weight_load_opcode="buffer_load_dwordx4"),
 )
 
-ISAS = [SM80, SM90A, GFX942]  # Oldest first. An architecture gets the last one that matches it.
+ISAS = [SM80, SM90A, HOPPER, GFX942]  # Oldest first. An architecture gets the last one that matches it.
 
 
 def isa_of(architecture: str) -> Isa:

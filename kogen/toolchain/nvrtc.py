@@ -86,3 +86,11 @@ def usages(binary: Binary) -> dict[str, Usage]:
     """Each kernel's own figures."""
     _, *parts = re.split(r"Compiling entry function '(\w+)'", binary.log)
     return {name: usage(Binary(binary.code, log)) for name, log in zip(parts[::2], parts[1::2], strict=True)}
+
+
+def serialised(binary: Binary, kernel: str) -> tuple[str, ...]:
+    """The assembler only warns when it has to wait after each wgmma, which halves their rate."""
+    reasons = re.findall(
+        rf"instructions are serialized due to (.*?) (?:in|for) (?:the )?function '{kernel}'", binary.log
+    )
+    return tuple(f"its wgmma are serialised due to {why}; touch their registers only after a wait" for why in reasons)

@@ -32,10 +32,10 @@ def _limit_faults(prefill: Prefill, phase: PrefillPhase, usage: Usage) -> Iterat
         yield f"it spills {usage.spill_bytes:,} bytes and the limit is 0; {_WAY_OUT}"
     elif usage.stack_bytes:
         yield f"a thread takes {usage.stack_bytes:,} bytes of stack and the limit is 0; {_WAY_OUT}"
-    if usage.registers > (limit := register_limit(target.compute, prefill.threads)):
+    if usage.registers > (limit := register_limit(target.compute, phase.threads)):
         yield (
             f"a thread takes {usage.registers} registers, but {target.name} has {limit} for each of "
-            f"{prefill.threads} threads; correct the target's register figures"
+            f"{phase.threads} threads; correct the target's register figures"
         )
     if (taken := phase.shared_bytes + usage.static_shared_bytes) > (allowed := target.compute.shared_bytes_per_block):
         yield f"a block takes {taken:,} bytes of shared memory, but {target.name} allows {allowed:,}; declare none"
@@ -46,5 +46,6 @@ def _code_faults(prefill: Prefill, phase: PrefillPhase, listing: str) -> Iterato
     toolchain, matrix = toolchain_of(isa), isa.binary.matrix_opcode
     code = toolchain.parse(listing)
     yield from toolchain.code_faults(code, isa.binary)
-    if phase.multiplies and not any(one.opcode.startswith(matrix) for one in code):
+    products = (matrix, isa.binary.warpgroup_opcode or matrix)
+    if phase.multiplies and not any(one.opcode.startswith(products) for one in code):
         yield f"it has no {matrix} instruction; multiply through the prelude's mma_product"

@@ -56,7 +56,8 @@ class _Cuda:
     def every_kernel(self, binary: Binary, target: Target) -> tuple[dict[str, Disassembled], str]:
         usages, whole = nvrtc.usages(binary), nvdisasm.disassemble(binary.code)
         listings = nvdisasm.by_kernel(whole)
-        return {name: Disassembled(usages[name], listings[name]) for name in usages if name in listings}, whole
+        names = [name for name in usages if name in listings]
+        return {n: Disassembled(usages[n], listings[n], nvrtc.serialised(binary, n)) for n in names}, whole
 
     def parse(self, listing: str) -> list[Instruction]:
         return sass.parse(listing)

@@ -17,7 +17,7 @@ from kogen.target.loading import load_target
 
 @pytest.mark.parametrize(
     ("architecture", "expected"),
-    [("sm_80", isa.SM80), ("sm_90", isa.SM80), ("sm_90a", isa.SM90A), ("sm_100f", isa.SM90A), ("gfx950", isa.GFX942)],
+    [("sm_80", isa.SM80), ("sm_90", isa.SM80), ("sm_90a", isa.HOPPER), ("sm_100f", isa.SM90A), ("gfx950", isa.GFX942)],
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_an_architecture_gets_the_newest_instruction_set_that_it_has(architecture, expected):

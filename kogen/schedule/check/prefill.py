@@ -44,8 +44,8 @@ def _fit(prefill: Prefill) -> Iterator[str]:
     target, weights = prefill.schedule.target, prefill.schedule.weight_bytes
     if prefill.shared_bytes > (allowed := target.compute.shared_bytes_per_block):
         yield f"a block takes {prefill.shared_bytes:,} bytes of shared memory, but {target.name} allows {allowed:,}"
-    if prefill.threads > (allowed := target.compute.max_threads_per_block):
-        yield f"a block has {prefill.threads} threads, but {target.name} allows {allowed}"
+    if (threads := max(phase.threads for phase in prefill.phases)) > (allowed := target.compute.max_threads_per_block):
+        yield f"a block has {threads} threads, but {target.name} allows {allowed}"
     # Weights that do not fit by themselves are refused when they are loaded.
     if weights <= target.memory.bytes < weights + prefill.scratch_bytes:
         yield (

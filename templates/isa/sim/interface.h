@@ -3,7 +3,7 @@ namespace sim {
 struct Identity { int thread, block, blocks, xcd; char* shared; };
 extern Identity* self;
 
-void barrier(int id, int threads);
+void barrier(int id, int threads, bool waits = true);
 void sync_warp();
 unsigned permute(unsigned word, int from_lane);
 void inner_product(float* dots, const unsigned* x, const unsigned* w, bool fp16);
@@ -26,6 +26,17 @@ void fence_copies();
 void signal_arrive(void* signal);
 bool signal_test(const void* signal, unsigned parity);
 void copy(void* to, const void* from, unsigned bytes, void* signal);
+void signal_expect(void* signal, unsigned bytes);
+void copy_expected(void* to, const void* from, unsigned bytes, void* signal);
+void prefetch(const void* from, unsigned bytes);
+void abort_launch();
+
+struct Wgmma { unsigned long long a, b; int columns; bool transposed, accumulate, fp16; };
+void fence_async_shared();
+void wgmma_fence();
+void wgmma(float* sums, const unsigned* a, Wgmma form);
+void wgmma_commit();
+void wgmma_wait(int later_groups);
 
 void start_copy(void* to, const void* from);
 void commit_copies();

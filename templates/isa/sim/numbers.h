@@ -16,6 +16,8 @@ unsigned short sim::round_to_fp16(float x) {
   return sign | (((exponent + 14) << 10) + int(std::nearbyint(std::ldexp(std::fabs(x), 10 - exponent))));
 }
 
+inline float widen16(uint16_t bits, bool fp16) { return fp16 ? sim::widen_fp16(bits) : __builtin_bit_cast(float, uint32_t(bits) << 16); }
+
 // `x` and `w` are 8 rows of 32 floats of 16 bits. products[g][n] is row g of `x` times row n of `w`.
 inline void multiply_fragments(const uint16_t* x, const uint16_t* w, bool fp16, float (&products)[8][8]) {
   const auto widen_row = [fp16](const uint16_t* from, float* to) {
@@ -42,7 +44,7 @@ inline void multiply_fragments(const uint16_t* x, const uint16_t* w, bool fp16, 
 // mma.m16n8k16, from each lane's four words. Lane 4g + t has A[g + 8 (i / 2 % 2)][2t + i % 2 + 8 (i / 4)] as its item i,
 // and B[2t + i % 2 + 8 (i / 2)][g] likewise. products[m][n] is D[m][n].
 inline void multiply_16x8x16(const uint16_t* a, const uint16_t* b, bool fp16, float (&products)[16][16]) {
-  const auto widen = [fp16](uint16_t bits) { return fp16 ? sim::widen_fp16(bits) : __builtin_bit_cast(float, uint32_t(bits) << 16); };
+  const auto widen = [fp16](uint16_t bits) { return widen16(bits, fp16); };
   float left[16][16], right[16][8];
   for (int lane = 0; lane < 32; ++lane) {
     const int g = lane / 4, t = lane % 4;
@@ -60,7 +62,7 @@ inline void multiply_16x8x16(const uint16_t* a, const uint16_t* b, bool fp16, fl
 // V_MFMA_F32_16X16X16: lane 16 (k / 4) + i has A[i][k] as its item k % 4, and lane 16 (k / 4) + j has B[k][j] likewise.
 // products[j][i] is D[i][j], which goes to register i % 4 of lane 16 (i / 4) + j.
 inline void multiply_16x16x16(const uint16_t* a, const uint16_t* b, bool fp16, float (&products)[16][16]) {
-  const auto widen = [fp16](uint16_t bits) { return fp16 ? sim::widen_fp16(bits) : __builtin_bit_cast(float, uint32_t(bits) << 16); };
+  const auto widen = [fp16](uint16_t bits) { return widen16(bits, fp16); };
   float columns[16][16];
   for (int k = 0; k < 16; ++k)
     for (int i = 0; i < 16; ++i) columns[k][i] = widen(a[4 * (16 * (k / 4) + i) + k % 4]);

@@ -20,6 +20,8 @@ from kogen.ops.experts.choices import HashedTerm
 from kogen.ops.heads.formulas import HEADS, head_obstacles, head_view
 from kogen.render.formulas import print_formula
 
+_WORD_BYTES = 4
+
 
 @dataclass(frozen=True)
 class RouteTask(Router):
@@ -63,7 +65,8 @@ class RouteTask(Router):
 
     def shared_memory(self, grid: Grid) -> SharedNeeds:
         """The route itself outlives the task, so the scheduler gives it a place of its own."""
-        return SharedNeeds(workspace_bytes=0, dot_tiles=0, reductions=0)
+        words = grid.rows * grid.lanes + self.experts if grid.rows > 1 else 0
+        return SharedNeeds(workspace_bytes=_WORD_BYTES * words, dot_tiles=0, reductions=0)
 
     def state_bytes_read(self, position: int, member: int) -> int:
         return 0
@@ -87,7 +90,9 @@ class RouteTask(Router):
         return 1
 
     def faults(self, routine: Routine, schedule: Schedule) -> Iterable[str]:
-        return ()
+        grid = schedule.grid
+        if grid.rows > 1 and 4 * (grid.rows * grid.lanes + self.experts) > schedule.shared.workspace_bytes:
+            yield "its rows' picks overlap the next buffer"
 
     def describe(self, schedule: Schedule) -> Description:
         facts = f"blocks=all experts={self.chosen}/{self.experts}"
@@ -99,6 +104,7 @@ class RouteTask(Router):
     def code(self, name: str, grid: Grid) -> TaskCode:
         early = self.early_choice and print_formula(self.early_choice, Site.HEAD, head="router")
         view = {"name": name, "task": self, "router": head_view("router", self.formula, ""), "early": early}
+        view["terms_of_mask"] = len(head_view("router", _up_to_mask(self.formula), "")["formula"].shared)
         libraries = (HEADS, phases.ROUTER, Library(85, "ops/experts/library.j2"))
         return TaskCode("ops/experts/task.j2", view, libraries, early=bool(early))
 
@@ -107,3 +113,10 @@ class RouteTask(Router):
 
     def prefill(self, name: str, scope: PrefillScope, only_state: bool) -> Iterable[PrefillPhase]:
         return phases.plan_routing(self, name, scope)
+
+
+def _up_to_mask(formula: Formula) -> Formula:
+    """The steps that must run before the route is announced. What later steps use counts as a result."""
+    end = formula.results[0] + 1
+    used = (*formula.results, *(argument for step in formula.steps[end:] for argument in step.arguments))
+    return Formula(formula.steps[:end], tuple(place for place in used if place < end))

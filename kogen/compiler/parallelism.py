@@ -12,6 +12,7 @@ from kogen.target.schema import Target
 
 GPU_COUNTS = (1, 2, 4, 8)
 LONGEST_LINK_US = 1000
+_WORD_BYTES = 4
 
 
 @dataclass(frozen=True)
@@ -55,13 +56,16 @@ class Parallelism:
 
     def ranks(self, model_lanes: int, target: Target) -> Ranks:
         count, hosted, link = model_lanes if model_lanes > 1 else int(self.tp), self.hosted(model_lanes), target.link
-        if self.emulated_link_us is not None:
-            return Ranks(count, hosted, 1e3 * self.emulated_link_us, emulated=True)
         if count == hosted:
             return Ranks(count, hosted, target.latency.exchange_ns * (count > 1))
+        peers = self.tp - 1 if link.topology == "switch" else 1  # A mesh has a link for each, a switch one for all.
+        word_ns = _WORD_BYTES * hosted**2 * int(peers) / link.bytes_per_s * 1e9
+        if self.emulated_link_us is not None:
+            return Ranks(count, hosted, 1e3 * self.emulated_link_us, emulated=True, word_ns=word_ns)
         if link.peers is not None and link.peers < self.tp - 1:
             raise ScheduleError(f"tp is {self.tp}, but a {target.name} has links to {link.peers} peers; lower tp")
-        return Ranks(count, hosted, link.latency_ns or load_target(DEFAULT_TARGET).link.latency_ns or 0.0)
+        latency_ns = link.latency_ns or load_target(DEFAULT_TARGET).link.latency_ns or 0.0
+        return Ranks(count, hosted, latency_ns, word_ns=word_ns)
 
     @property
     def labels(self) -> list[str]:
@@ -74,7 +78,8 @@ class Parallelism:
     def caveat(self) -> str:
         """For a figure that was measured this way."""
         if self.emulated_link_us is not None:
-            return f"emulated: one GPU of {self.tp}, a link of {self.emulated_link_us:g} us; no real link was measured"
+            link = f"a link of {self.emulated_link_us:g} us at the descriptor's rate"
+            return f"emulated: one GPU of {self.tp}, {link}; no real link was measured"
         if self.shared_gpu:
             return f"shared: one GPU played {self.tp}; no real link was measured"
         return f"on {self.tp} GPUs; bytes and rates are those of each" if self.tp > 1 else ""

@@ -16,12 +16,8 @@ Sums = Literal["as written", "awaited", "delayed"]
 
 
 def message_ns(words: int, schedule: Schedule) -> float:
-    """Until `words` from each rank have reached all others. A mesh has a link for each peer, a switch one for all."""
-    ranks, link = schedule.ranks, schedule.target.link
-    if ranks.emulated or ranks.gpus == 1:
-        return ranks.link_ns
-    peers = ranks.gpus - 1 if link.topology == "switch" else 1
-    return ranks.link_ns + 4 * words * ranks.hosted**2 * peers / link.bytes_per_s * 1e9
+    """Until `words` from each rank have reached all others."""
+    return schedule.ranks.link_ns + words * schedule.ranks.word_ns
 
 
 class Clock:

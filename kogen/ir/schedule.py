@@ -20,13 +20,15 @@ from kogen.target.schema import Target
 class Ranks:
     """`count` ranks run the same kernel, each on its own weights. One launch on one GPU holds `hosted` of them.
 
-    A message takes `link_ns`. If `emulated`, there is one GPU, whose ranks get their own messages back as the others'.
+    A message takes `link_ns`, and `word_ns` more for each word that a rank sends to all. If `emulated`, there is one
+    GPU, whose ranks get their own messages back as the others'.
     """
 
     count: int = 1
     hosted: int = 1
     link_ns: float = 0.0
     emulated: bool = False
+    word_ns: float = 0.0
 
     @property
     def gpus(self) -> int:

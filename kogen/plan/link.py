@@ -17,8 +17,7 @@ class LinkCost:
 
 
 def with_instant_link(schedule: Schedule) -> Schedule:
-    """An emulated link has no limit on its rate."""
-    return replace(schedule, ranks=replace(schedule.ranks, link_ns=0.0, emulated=True))
+    return replace(schedule, ranks=replace(schedule.ranks, link_ns=0.0, word_ns=0.0))
 
 
 def link_cost(actual: Prediction, instant: Prediction) -> LinkCost:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from itertools import accumulate
 
@@ -134,8 +135,13 @@ def _rank_constants(schedule: Schedule) -> Iterator[dict[str, int]]:
     if (ranks := schedule.ranks).count > 1:
         yield {"ranks": ranks.count, "hosted": ranks.hosted}
     if ranks.emulated:
-        cycles = round(ranks.link_ns * schedule.target.compute.clock_mhz / 1e3)
-        yield {"link_cycles": cycles, "link_buffers": sum(link.buffers for link in schedule.links)}
+        cycles_a_ns = schedule.target.compute.clock_mhz / 1e3
+        yield {
+            "link_cycles": round(ranks.link_ns * cycles_a_ns),
+            "cycles_per_kiloword": math.ceil(1024 * ranks.word_ns * cycles_a_ns),
+            "longest_message": max(link.words for link in schedule.links),
+            "link_buffers": sum(link.buffers for link in schedule.links),
+        }
 
 
 def _filter_constants(schedule: Schedule) -> Iterator[dict[str, int]]:

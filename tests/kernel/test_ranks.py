@@ -20,6 +20,7 @@ from kogen.engine.jobs import Job
 from kogen.profile.recording import record
 from kogen.render.abi import Phase
 from kogen.runtime.launcher import Sampling
+from kogen.target.loading import load_target
 
 MODEL = "qwen2-two-classes"
 FILTERS = [{}, {"top_k": 5}, {"top_p": 0.6}, {"top_k": 200, "top_p": 0.9}]
@@ -160,9 +161,13 @@ def test_an_emulated_rank_runs_alone(tiny, machine):
 
 @pytest.mark.parametrize(("delay", "waits"), [(0, True), pytest.param(2, False, marks=pytest.mark.full)])
 def test_an_emulated_link_holds_up_a_sum_unless_it_is_delayed(tmp_path, delay, waits):
-    """On the simulator's cycle count, which moves a step each time that a thread reads it."""
-    folder = save_laneformer(tmp_path, broadcast_delay=delay)
-    _, runner, _ = open_runner(folder, device="sim", tp=8, emulated_link_us=5, knobs={"blocks": 1}, profile=True)
+    """On the simulator's cycle count, which moves a step each time that a thread reads it.
+
+    A message takes 5 us, of which 3 go on sending its 96 words to 7 peers.
+    """
+    folder, card = save_laneformer(tmp_path, broadcast_delay=delay), load_target("h200")
+    slow = card.model_copy(update={"link": card.link.model_copy(update={"bytes_per_s": 7 * 4 * 96 / 3e-6})})
+    _, runner, _ = open_runner(folder, slow, "sim", tp=8, emulated_link_us=2, knobs={"blocks": 1}, profile=True)
     with closing(runner):
         timeline = record(runner, 2, 1, Sampling())
     spans = timeline.spans[(timeline.spans["region"] == 4) & (timeline.spans["phase"] == Phase.WAIT)]

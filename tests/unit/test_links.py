@@ -16,6 +16,7 @@ from kogen.compiler.parallelism import Parallelism
 from kogen.compiler.pipeline import render
 from kogen.compiler.spec import BuildSpec
 from kogen.dsl.tracing import trace
+from kogen.ir.clock import message_ns
 from kogen.ir.knobs import Knobs
 from kogen.ir.terms import AllReduced
 from kogen.schedule.check.kernel import check
@@ -105,6 +106,12 @@ def test_a_slower_link_is_predicted_to_cost_tp_each_sum_and_dtp_only_the_vote():
 
     assert us("llama-3.1-8b", 21) - us("llama-3.1-8b", 20) == pytest.approx(2 * 32 + 1)
     assert us("laneformer-2b", 4) - us("laneformer-2b", 3) == pytest.approx(1, abs=0.5)
+
+
+def test_an_emulated_link_is_predicted_to_charge_for_bytes_as_the_real_one_does():
+    real, emulated = (planned("llama-3.1-8b", tp=8, emulated_link_us=us) for us in (None, 3))
+    assert message_ns(4096, emulated) == pytest.approx(3000 + 7 * 4 * 4096 / 450)
+    assert predict(emulated, 192, rows=1).us_per_token == predict(real, 192, rows=1).us_per_token
 
 
 @pytest.mark.parametrize(

@@ -21,7 +21,8 @@ from kogen.models.source import Model
 from kogen.schedule.passes.sharding import shard
 from kogen.schedule.planner import plan
 
-_SHARED_KNOBS = ("warps", "blocks", "attention_splits", "stream")  # The first three decide the order of sums.
+# The first three decide the order of sums, and the last where the weights lie.
+_SHARED_KNOBS = ("warps", "blocks", "attention_splits", "stream", "projections")
 TUNED_COMMENT = "  # tuned: "  # In a banner, between the command and the tuned knobs.
 _Result = TypeVar("_Result")
 _log = logging.getLogger("kogen")

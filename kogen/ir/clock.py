@@ -1,4 +1,4 @@
-"""The cost model's clock. It follows the busiest block, and each task advances it."""
+"""The cost model's clock. It follows the busiest block of a range, and each task advances it."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ from collections import defaultdict, deque
 from typing import Literal
 
 from kogen.ir.schedule import Schedule
+from kogen.ir.task import Task
 from kogen.ir.terms import AllReduced
 from kogen.ir.values import Link
 from kogen.target.schema import Costs
@@ -36,9 +37,24 @@ class Clock:
             self.round_trip += costs.feeder_cycles * self.cycle
         ahead = stream.prefetch_stages if stream.strategy == "bulk" else stream.copies_in_flight
         self._emptied = deque([0.0] * (stream.ring_stages + ahead))
-        self._sent: dict[tuple[Link, int], float] = {}
+        self.sent: dict[tuple[Link, int], float] = {}  # When each region's message left.
+        self.streamed = self.dequantising = 0.0  # Of the running task: memory's time, and that of quantised products.
+        self._written: float | None = None
+        self._quantised = False
         residual = schedule.routines[0].result.exchange
         self._all_counted = bool(residual and residual.arrivals)
+
+    @property
+    def lookahead(self) -> float:
+        """The time that memory takes for the stages that a block can ask for before it needs them."""
+        each = self.read(self.schedule.grid.blocks * self.grid.stage_bytes)
+        return len(self._emptied) * max(each, self.round_trip / self.schedule.stream.copies_in_flight)
+
+    def begin(self, task: Task | None, written: float) -> None:
+        """The last of the task's inputs was `written` then. It sees a `grid` of its own blocks."""
+        self.grid = task.own_grid(self.schedule.grid) if task else self.schedule.grid
+        self.spent, self.streamed, self.dequantising = defaultdict(float), 0.0, 0.0
+        self._written, self._quantised = written, bool(task and task.stream and task.stream.encoding)
 
     def work(self, activity: Activity, cycles: float) -> None:
         self.until(activity, self.now + cycles * self.cycle)
@@ -56,14 +72,20 @@ class Clock:
         return self.schedule.ranks.hosted * size / self.target.memory.read_bytes_per_s * 1e9
 
     def arrival(self, polls: int, counted: bool = False) -> float:
-        """When an exchange that is written now will have been read, with `polls` loads a thread."""
-        cycles = self.load * self.costs.exchange_cycles + polls * self.costs.poll_cycles
+        """When an exchange will have been read, with `polls` loads a thread.
+
+        A task's first is that of its inputs, which may lie ready. Any other is written now.
+        """
+        written, self._written = self.now if self._written is None else self._written, None
         latency = self.target.latency
         exchange_ns = latency.counter_barrier_ns if counted or self._all_counted else latency.exchange_ns
-        return self.now + exchange_ns + cycles * self.cycle
+        there = written + exchange_ns + self.load * self.costs.exchange_cycles * self.cycle
+        return max(there, self.now + latency.store_to_load_ns) + polls * self.costs.poll_cycles * self.cycle
 
     def take_stages(self, count: int, interval: float, cycles: float) -> None:
         """From the ring, to which memory can bring one every `interval`."""
+        self.streamed += count * interval
+        self.dequantising += count * cycles * self.cycle if self._quantised else 0.0
         for _ in range(count):
             self.served = max(self.served + interval, self._emptied.popleft() + self.round_trip)
             self.until("streaming", self.served)
@@ -77,11 +99,12 @@ class Clock:
         self.until("attention", self.now + max(rounds * each, self.read(size)))
 
     def send(self, link: Link) -> None:
-        self._sent[link, self.region] = self.now
+        self.sent[link, self.region] = max(self.now, self.sent.get((link, self.region), 0.0))
 
     def all_reduce(self, term: AllReduced) -> None:
         how = self._sums if self.region <= self.schedule.layers else "as written"
-        sent = self.now if how == "awaited" else self._sent[term.link, self.region - term.delay]
+        sent = self.now if how == "awaited" else self.sent[term.link, self.region - term.delay]
         arrived = 0.0 if how == "delayed" else sent + message_ns(self.rows * term.width, self.schedule)
+        self._written = None
         self.until("waiting", self.arrival(1))
         self.await_link("waiting", arrived + self.target.latency.store_to_load_ns)

@@ -67,6 +67,9 @@ class Knobs:
     attention_slices: int | None = _knob(1, 8)
     attention_splits: int | None = _knob(1, 1024)
     head_filter: Literal["auto", "int8", "none"] = field(default="auto", metadata={"choices": ("auto", "int8", "none")})
+    projections: Literal["merged", "apart"] = field(default="merged", metadata={"choices": ("merged", "apart")})
+    task_order: Literal["auto", "written"] = field(default="auto", metadata={"choices": ("auto", "written")})
+    task_blocks: Literal["auto", "all"] = field(default="auto", metadata={"choices": ("auto", "all")})
     of_tasks: tuple[TaskSetting, ...] = ()
 
     def settings_of(self, routine: str, task: str) -> list[TaskSetting]:

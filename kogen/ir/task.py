@@ -1,13 +1,14 @@
 """The interface of a task: one step of a routine, which every block of the persistent kernel enters in turn.
 
-No method has a default, so a new kind of task cannot silently be taken for free, stateless or sound.
+Only the methods that let it run beside others have defaults, which keep it on all blocks. So a new kind of task cannot
+silently be taken for free, stateless or sound.
 """
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from kogen.ir.formula import Formula, Site, find_terms, terms_of
@@ -90,7 +91,10 @@ class TaskCode(NamedTuple):
 
 @dataclass(frozen=True)
 class Task(ABC):
+    """With `own_blocks`, it is shared among those as if they were the grid, and the others pass it by."""
+
     name: str
+    own_blocks: range | None = field(default=None, kw_only=True)
 
     # What it reads, writes and keeps.
 
@@ -146,6 +150,27 @@ class Task(ABC):
     @abstractmethod
     def head_layout(self, schedule: Schedule, position: int) -> HeadLayout | None:
         """If it is attention."""
+
+    # How it runs beside others.
+
+    def own_grid(self, grid: Grid) -> Grid:
+        return replace(grid, blocks=len(self.own_blocks)) if self.own_blocks else grid
+
+    def blocks(self, schedule: Schedule) -> range:
+        """Those that it may keep busy."""
+        return self.own_blocks or range(schedule.grid.blocks)
+
+    def on_blocks(self, blocks: range, schedule: Schedule) -> Task | None:
+        """Itself with these as its `own_blocks`, if it can move there and needs no more shared memory for that."""
+        return None
+
+    def undelayed(self) -> Task:
+        """Itself without a delay before its first poll, unless a knob gave it one."""
+        return self
+
+    def wait_shares(self, position: int, rows: int) -> Mapping[Value, float]:
+        """The inputs that only a share of the steps wait for."""
+        return {}
 
     # How it is tuned.
 

@@ -31,6 +31,7 @@ class WeightStream:
     route: Router | None
     mixes: bool
     filter: HeadFilter | None = None  # Most steps stream its copy in place of the weights.
+    blocks: range | None = None  # That share its tiles, if not all do.
 
     @property
     def encoding(self) -> Encoding | None:

@@ -59,8 +59,8 @@ def _mib(size: float) -> str:
 def _weight_bytes(schedule: Schedule, block: int) -> int:
     total, grid = 0, schedule.grid
     for routine, task in schedule.tasks():
-        if stream := task.stream:
-            tiles = len(share_of(stream.shared_tiles(), block, grid.blocks))
+        if (stream := task.stream) and block in (blocks := stream.blocks or range(grid.blocks)):
+            tiles = len(share_of(stream.shared_tiles(), block - blocks.start, len(blocks)))
             size = tiles * stream.tile_matrices() * stream.tile_bytes(grid.lanes)
             total += len(routine.regions) * (stream.filter.bytes_read(tiles * TILE_ROWS) if stream.filter else size)
     return total

@@ -120,7 +120,11 @@ def mean_prediction(schedule: Schedule, positions: range, size: int, sums: Sums 
     chosen = (positions[(2 * n + 1) * len(positions) // (2 * count)] for n in range(count))
     samples = [predict(schedule, position, sums=sums) for position in chosen]
     tasks = tuple(
-        replace(alike[0], us={kind: fmean(task.us.get(kind, 0.0) for task in alike) for kind in ACTIVITIES})
+        replace(
+            alike[0],
+            us={kind: fmean(task.us.get(kind, 0.0) for task in alike) for kind in ACTIVITIES},
+            beside_us=fmean(task.beside_us for task in alike),
+        )
         for alike in zip(*(sample.tasks for sample in samples), strict=True)
     )
     memory_us = size / schedule.target.memory.read_bytes_per_s * 1e6

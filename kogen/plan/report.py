@@ -18,7 +18,8 @@ from kogen.target.isa import SM_NAMES
 _BOTTLENECKS = {
     "memory": "memory; only fewer bytes or a faster card would gain much",
     "blocks": "blocks; too few of them, or too few stages in flight, to keep memory busy",
-    "exchanges": "exchanges; memory idles while blocks wait for each other's results",
+    "dequantising": "dequantising; the weights are there, and blocks take longer to multiply them than to read them",
+    "exchanges": "exchanges; memory idles while each task of the critical path waits for the one before",
     "attention": "attention; memory idles while blocks work through the KV cache",
     "link": "link; memory idles while ranks wait for each other's sums",
 }

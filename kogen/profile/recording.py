@@ -41,7 +41,8 @@ class Timeline:
 
 def _most_marks(schedule: Schedule) -> int:
     """That a block makes in one step."""
-    return 2 + sum(task.most_marks(schedule.grid) * len(routine.regions) for routine, task in schedule.tasks())
+    grid = schedule.grid
+    return 2 + sum(task.most_marks(task.own_grid(grid)) * len(routine.regions) for routine, task in schedule.tasks())
 
 
 def record(runner: Runner, position: int, tokens: int, sampling: Sampling) -> Timeline:

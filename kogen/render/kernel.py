@@ -83,6 +83,7 @@ def render_kernel(schedule: Schedule, prelude: Prelude, command: str, profile: b
         encoding_templates=schedule.grid.encoding_templates,
         kernel=values,
         weight_type=schedule.weight_type,
+        side_by_side=any(task.own_blocks for task in tasks),
         routed=bool(schedule.routes),
         head_filter=schedule.head_filter,
         in_turns=schedule.stream.in_turns,
@@ -197,6 +198,7 @@ def _segment_view(name: str, stream: WeightStream, grid: Grid) -> View:
         "name": name,
         "weights": stream.weights,
         "sizes": sizes,
+        "blocks": stream.blocks or range(grid.blocks),
         "routing": stream.route and ("mixture" if stream.mixes else "experts"),
     }
 
@@ -213,7 +215,7 @@ def _routine_view(routine: Routine, kind: int, model: Schedule) -> View:
             {
                 "number": number,
                 "comment": task.equations(),
-                "code": task.code(f"{routine.name}_{task.name}", model.grid),
+                "code": task.code(f"{routine.name}_{task.name}", task.own_grid(model.grid)),
             }
             for number, task in enumerate(routine.tasks)
         ],

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 
 from kogen.ir.clock import message_ns
 from kogen.ir.geometry import EXCHANGE_BUFFERS, ceil_div
@@ -114,7 +115,11 @@ def _task(task: Task, routine: Routine, schedule: Schedule, exposed: dict[tuple[
     polled = ",".join(value.exchange.name for value in awaited(task) if value.exchange) or "-"
     published = ",".join(value.exchange.name for value in task.values if value.exchange) or "-"
     waits = f"await={polled} publish={published}" + "".join(f" send={v.link.name}" for v in task.values if v.link)
-    template, facts, details = task.describe(schedule)
+    template, facts, details = task.describe(replace(schedule, grid=task.own_grid(grid)))
+    if blocks := task.own_blocks:
+        facts += f" on_blocks={blocks[0]}-{blocks[-1]}"
+    if task.knobs.get("poll_delay_cycles") == 0:
+        facts += " first_poll=at_once"
     yield f"task {task.name} template={template} {facts} {waits}"
     yield from (f"  {line}" for line in details)
     for state in all_states(task):

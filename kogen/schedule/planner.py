@@ -28,6 +28,7 @@ from kogen.ir.scope import Context, Cut, RegionClass, arrivals
 from kogen.ir.values import Packed
 from kogen.schedule.check.kernel import check
 from kogen.schedule.listing import listing
+from kogen.schedule.passes.arrangement import arrange
 from kogen.schedule.passes.classes import align_sends, classify
 from kogen.schedule.passes.fusion import fuse
 from kogen.schedule.passes.head_filter import choose_filter
@@ -78,8 +79,8 @@ def _plan(
     graph, draft = align_sends(shard(graph, ranks.count)), draft and align_sends(shard(draft, ranks.count))
     if batch:
         knobs = replace(knobs, rows=min(MAX_ROWS, batch.slots * (1 + batch.drafts)))
-    lanes, fused = target.compute.lanes, _fuse(graph)
-    drafted = _fuse(draft) if draft else []
+    lanes, fused = target.compute.lanes, _fuse(graph, knobs)
+    drafted = _fuse(draft, knobs) if draft else []
     work = [_work(cuts, len(kind.members), lanes) for kind, tasks in fused for cuts in tasks]
     products = [x for _, tasks in (*fused, *drafted) for cuts in tasks for cut in cuts for x in cut.products]
     strategy = choose_strategy(target, knobs)
@@ -165,6 +166,7 @@ def _plan(
             f"the vocabulary has {schedule.vocabulary:,} tokens; with a batch or drafts the limit is "
             f"{MAX_BATCH_VOCABULARY:,}"
         )
+    schedule = arrange(schedule, knobs)
     require_heeded(knobs, schedule)
     check(schedule)
     return schedule
@@ -192,5 +194,6 @@ def _work(cuts: list[Cut], layers: int, lanes: int) -> tuple[int, int]:
     return tiles, layers * sum(tile_bytes(w.columns, lanes, w.encoding) * (choices or 1) for w, choices in sources)
 
 
-def _fuse(graph: Graph) -> _Fused:
-    return [(kind, fuse(kind.region, repeated=kind.region in graph.layers)) for kind in classify(graph)]
+def _fuse(graph: Graph, knobs: Knobs) -> _Fused:
+    merges = knobs.projections == "merged"
+    return [(kind, fuse(kind.region, kind.region in graph.layers, merges)) for kind in classify(graph)]

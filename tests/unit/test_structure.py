@@ -106,11 +106,12 @@ def test_such_a_ladder_would_be_found(text):
     assert list(violations(ast.parse(text)))
 
 
-def test_no_method_of_a_task_has_a_default():
+def test_only_the_methods_that_move_a_task_have_defaults():
+    moving = {"own_grid", "blocks", "on_blocks", "undelayed", "wait_shares"}
     members = {
         name for name, member in vars(Task).items() if inspect.isfunction(member) or isinstance(member, property)
     }
-    assert {name for name in members if not name.startswith("__")} == Task.__abstractmethods__ != set()
+    assert {name for name in members if not name.startswith("__")} - moving == Task.__abstractmethods__ != set()
 
 
 def test_every_term_has_a_macro_for_each_of_its_sites():

@@ -8,13 +8,14 @@ from typing import NoReturn
 
 from kogen.errors import ScheduleError
 from kogen.ir.clock import Clock
-from kogen.ir.formula import Formula
+from kogen.ir.formula import Formula, find_terms
 from kogen.ir.geometry import ELEMENT_BYTES, LANE_BYTES, SET_ROWS, TILE_ROWS, ceil_div, round_up
 from kogen.ir.library import Library
 from kogen.ir.prefill_scope import PrefillScope
 from kogen.ir.schedule import Grid, Routine, Schedule
 from kogen.ir.state import History, State
 from kogen.ir.task import Description, Reads, SharedNeeds, Task, TaskCode, Writes
+from kogen.ir.terms import Received
 from kogen.ir.values import Exchange, Value
 from kogen.ops.heads.cache_rows import CACHE_ROWS, CACHE_SPAN, cache_row_faults, vector_view
 from kogen.ops.heads.formulas import HEADS, MARKS_FOR_A_HEAD
@@ -107,6 +108,15 @@ class IndexerTask(Task):
 
     def head_layout(self, schedule: Schedule, position: int) -> None:
         return None
+
+    def blocks(self, schedule: Schedule) -> range:
+        """Each row starts at another block."""
+        return range(self.scorers if schedule.grid.rows == 1 else schedule.grid.blocks)
+
+    def wait_shares(self, position: int, rows: int) -> Mapping[Value, float]:
+        *scoring, key = self.sources
+        shares = {term.value: min(1.0, rows / self.keys.every) for term in key.find(Received)}
+        return shares | {term.value: float(self.seen(position) > 0) for term in find_terms(scoring, Received)}
 
     @property
     def knobs(self) -> Mapping[str, int | str | None]:

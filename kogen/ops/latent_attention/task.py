@@ -134,6 +134,13 @@ class LatentAttentionTask(Task):
         heads = {block: {0} for block in range(min(schedule.grid.blocks, self.units * self.splits))}
         return HeadLayout(1, heads, range(self.units * min(self.splits, ceil_div(self.seen(position), CACHE_SPAN))))
 
+    def blocks(self, schedule: Schedule) -> range:
+        return range(min(schedule.grid.blocks, schedule.grid.rows * self.units * self.splits))
+
+    def wait_shares(self, position: int, rows: int) -> Mapping[Value, float]:
+        closing = min(1.0, rows / self.compressed.every) if self.compressed else 1.0
+        return {value: closing for value in self.reads.seldom if value != self.chosen}
+
     @property
     def knobs(self) -> Mapping[str, int | str | None]:
         return {"attention_splits": self.splits}

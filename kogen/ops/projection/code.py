@@ -31,6 +31,7 @@ def view(task: Projection, name: str, grid: Grid) -> View:
     return {
         "name": name,
         "tiles": task.tiles,
+        "own_blocks": task.own_blocks,
         "group_tiles": task.group_tiles,
         "part_tiles": task.tiles // task.input_groups if task.input_groups > 1 else 0,
         "matrices": task.matrices,

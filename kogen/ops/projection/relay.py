@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from math import ceil
 
@@ -22,7 +22,7 @@ from kogen.ir.geometry import (
 )
 from kogen.ir.library import Library
 from kogen.ir.schedule import Grid, Routine, Schedule
-from kogen.ir.task import Description, SharedNeeds, TaskCode, Writes
+from kogen.ir.task import Description, SharedNeeds, Task, TaskCode, Writes
 from kogen.ir.terms import AllReduced, Received
 from kogen.ir.values import Exchange
 from kogen.ops.projection import checks, code, cost
@@ -94,6 +94,13 @@ class RelayedProjection(Projection):
         swept = sum(sweep.chunks * (1 + len(sweep.formula.find(Received))) for sweep in self.sweeps)
         waits = sum(len(output.formula.find(AllReduced)) for output in self.outputs) * self.group_tiles
         return self._jobs(grid) * swept + groups * (3 * steps + 2 + waits) + 1
+
+    def on_blocks(self, blocks: range, schedule: Schedule) -> Task | None:
+        if type(self) is not RelayedProjection or not self.can_move(len(blocks)):
+            return None
+        grid, tiles = schedule.grid, ceil_div(self.tiles, len(blocks))
+        most = schedule.shared.workspace_bytes // (self.matrices * grid.warps * sum_bytes(grid))
+        return replace(self, own_blocks=blocks, group_tiles=ceil_div(tiles, ceil_div(tiles, most)))
 
     @property
     def knobs(self) -> Mapping[str, int | str | None]:

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from kogen.ir.clock import Clock
 from kogen.ir.encoding import Encoding
 from kogen.ir.formula import Formula, find_terms, terms_of
-from kogen.ir.geometry import ceil_div, span_stages
+from kogen.ir.geometry import TILE_ROWS, ceil_div, span_stages
 from kogen.ir.library import Library
 from kogen.ir.memory import expert_bytes
 from kogen.ir.prefill import PrefillPhase
@@ -16,7 +16,7 @@ from kogen.ir.prefill_scope import PrefillScope
 from kogen.ir.schedule import Grid, Routine, Schedule
 from kogen.ir.state import State
 from kogen.ir.task import Description, Output, Reads, Router, SharedNeeds, Task, TaskCode, Writes
-from kogen.ir.terms import AllReduced, GatherTerm, Received
+from kogen.ir.terms import AllReduced, GatherTerm, Kept, Received
 from kogen.ir.values import Packed, Value
 from kogen.ir.weight_stream import WeightStream
 from kogen.ops.projection import checks, code, cost, prefill
@@ -113,6 +113,7 @@ class Projection(Task):
             held_stages=self.held_stages,
             route=self.route,
             mixes=self.mixes,
+            blocks=self.own_blocks,
         )
 
     @property
@@ -140,6 +141,26 @@ class Projection(Task):
 
     def head_layout(self, schedule: Schedule, position: int) -> None:
         return None
+
+    def on_blocks(self, blocks: range, schedule: Schedule) -> Task | None:
+        if type(self) is not Projection or not self.can_move(len(blocks)):
+            return None
+        grid = schedule.grid
+        most = grid.consumers // (TILE_ROWS * grid.rows)
+        most = min(most, schedule.shared.dot_tiles // self.matrices) if self.matrices else most
+        return replace(self, own_blocks=blocks, group_tiles=min(most, ceil_div(self.tiles, len(blocks))))
+
+    def can_move(self, blocks: int) -> bool:
+        """Not if an element's owner must be that of another task or rank, or readers count on other writers."""
+        for value in self.values:
+            counted = value.exchange and value.exchange.arrivals not in (0, min(blocks, self.tiles))
+            if value.role != "local" or value.kept is not None or value.link or counted:
+                return False
+        owned = any(isinstance(term, Kept | AllReduced) for term in terms_of(self.formulas))
+        return not (owned or self.route or self.input_groups > 1)
+
+    def undelayed(self) -> Task:
+        return replace(self, poll_delay_cycles=0) if self.pauses and self.poll_delay_cycles is None else self
 
     @property
     def knobs(self) -> Mapping[str, int | str | None]:

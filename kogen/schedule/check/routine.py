@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from dataclasses import replace
 from itertools import accumulate
 from math import ceil
 
@@ -12,6 +13,7 @@ from kogen.ir.schedule import Grid, Routine, Schedule
 from kogen.ir.task import Task, awaited
 from kogen.ir.terms import Kept
 from kogen.ir.values import Value
+from kogen.schedule.check.blocks import block_faults
 from kogen.schedule.check.memory import Extent, Faults, overlaps
 from kogen.schedule.check.pacing import pacing_faults
 
@@ -27,9 +29,13 @@ def routine_faults(routine: Routine, model: Schedule, kernel: Schedule) -> Fault
 
     done: set[Value] = set()
     for task in routine.tasks:
-        faults = [*_read_faults(task, done, writers, routine is model.routines[0]), *_write_faults(task, grid)]
+        if faults := list(block_faults(task, grid)):
+            yield from (f"{task.name}: {fault}" for fault in faults)
+            return
+        own = task.own_grid(grid)
+        faults += [*_read_faults(task, done, writers, routine is model.routines[0]), *_write_faults(task, own)]
         faults += (fault for term in terms_of(task.formulas) for fault in term.faults(routine, kernel))
-        faults += task.faults(routine, kernel)
+        faults += task.faults(routine, replace(kernel, grid=own))
         faults += (f"{value.name} is written twice" for value in task.values if value in done)
         yield from (f"{task.name}: {fault}" for fault in faults)
         done.update(task.values)

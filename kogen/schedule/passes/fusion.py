@@ -15,7 +15,7 @@ from kogen.ir.op import Kind
 from kogen.ir.scope import Cut
 
 
-def fuse(region: Region, repeated: bool) -> list[list[Cut]]:
+def fuse(region: Region, repeated: bool, merges: bool = True) -> list[list[Cut]]:
     """The region's tasks in order, each as the values it stores."""
     forced: set[Node] = set()
     while True:
@@ -29,7 +29,7 @@ def fuse(region: Region, repeated: bool) -> list[list[Cut]]:
     if repeated:
         _check_paced(region, cuts)
         _check_swept(region, cuts)
-    return _fill_routing_wait(_merge(cuts, region))
+    return _fill_routing_wait(_merge(cuts, region) if merges else [[cut] for cut in cuts])
 
 
 class _Fusion:

@@ -12,7 +12,7 @@ from kogen.bench.choices import Array, Taken
 from kogen.engine.runner import Runner
 from kogen.ir.graph import Graph, Node
 from kogen.runtime.prefill import Record
-from kogen.schedule.passes.sharding import shard
+from kogen.schedule.passes.sharding import shard_for
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ def trace(graph: Graph, runner: Runner, tokens: Sequence[int], prefilled: int = 
         logits = runner.logits(list(tokens), trace=addresses, prefilled=prefilled)
         floats = memory.gather(addresses, (len(tokens), schedule.trace_floats))
     floats[:, :prefilled] = -1
-    ranks, values = shard(graph, schedule.ranks.count), []
+    ranks, values = shard_for(graph, schedule.ranks, schedule.target), []
     known = {ranks.regions[n].nodes[value.node]: np.concatenate(passes, 1) for (n, value), passes in record.items()}
     for index, region in enumerate(ranks.regions):
         routine = next(routine for routine in schedule.routines if index in routine.regions)

@@ -110,6 +110,7 @@ class Op(ABC):
     stored: ClassVar[bool] = False  # It costs too much to be computed twice, so its result is always stored.
     shardable: ClassVar[bool] = True  # Otherwise every rank computes all of it.
     falls_away_in_shards: ClassVar[bool] = False  # Ranks that share its axis do without it.
+    gathers_shards: ClassVar[bool] = False  # It reads a whole row, and `shard` can gather that from the ranks.
     joins_lanes: ClassVar[bool] = False  # Its result is every lane's input, end to end.
     routes: ClassVar[bool] = False  # Its result is the numbers of a token's experts, and then their weights.
     exact: ClassVar[bool] = False  # Its result has whole numbers, which no storage type rounds.
@@ -194,6 +195,10 @@ class Op(ABC):
         if node.heads:
             return replace(node, heads=share.size)
         return replace(node, width=share.size, weight=node.weight and replace(node.weight, row_share=share))
+
+    def shard_and_gather(self, node: Node, share: Share, port: int) -> Node:
+        """For a product that every rank needs whole: the same result, of which each rank computes only a share."""
+        return node
 
     # How it is fused and lowered.
 

@@ -37,7 +37,7 @@ from kogen.schedule.passes.lowering import lower_region
 from kogen.schedule.passes.placement import place
 from kogen.schedule.passes.plain import lower_plainly
 from kogen.schedule.passes.resources import choose_grid, operand_stages, size_buffers
-from kogen.schedule.passes.sharding import shard
+from kogen.schedule.passes.sharding import shard_for
 from kogen.schedule.passes.stream import choose_strategy, plan_stream, ring_bytes, wants_long_places
 from kogen.schedule.passes.task_knobs import require_heeded, require_tasks
 from kogen.target.schema import Target
@@ -76,7 +76,8 @@ def _plan(
         # The default delay follows what all tasks hold, and one task's knob must not change the others.
         knobs = replace(knobs, poll_delay_cycles=unsteered.stream.poll_delay_cycles)
     ranks = ranks or Ranks(graph.model_lanes, graph.model_lanes, target.latency.exchange_ns * (graph.model_lanes > 1))
-    graph, draft = align_sends(shard(graph, ranks.count)), draft and align_sends(shard(draft, ranks.count))
+    graph = align_sends(shard_for(graph, ranks, target))
+    draft = draft and align_sends(shard_for(draft, ranks, target))
     if batch:
         knobs = replace(knobs, rows=min(MAX_ROWS, batch.slots * (1 + batch.drafts)))
     lanes, fused = target.compute.lanes, _fuse(graph, knobs)

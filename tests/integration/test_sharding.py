@@ -32,6 +32,8 @@ def assert_same_logits(folder, arch, ids, counts=RANKS):
         )
         assert all(layer.sent for layer in graph.layers)
         assert len(classify(graph)) == len(classify(model.graph))
+    gathered = shard(model.graph, counts[-1], pays=lambda product: True)
+    assert relative_error(Interpreter(ids, model.files.read, model_lanes=counts[-1]).logits(gathered), expected) < 1e-5
 
 
 def save_random(folder, arch):
@@ -57,6 +59,15 @@ def test_heads_that_ranks_do_not_divide(tmp_path, heads, kv_heads):
 @pytest.mark.parametrize("arch", [cohere, olmo2])
 def test_other_architectures(tmp_path, arch):
     assert_same_logits(save_checkpoint(tmp_path, arch.__name__, hidden_size=72), arch, range(9))
+
+
+@pytest.mark.parametrize(("heads", "kv_heads"), [(8, 8), (6, 2), (5, 5)])
+def test_a_norm_across_heads_leaves_attention_sharded(tmp_path, heads, kv_heads):
+    save_checkpoint(tmp_path, "olmo2", hidden_size=4 * heads, num_attention_heads=heads, num_key_value_heads=kv_heads)
+    assert_same_logits(tmp_path, None, range(9))
+    layer = shard(open_model(tmp_path, None, False).graph, 4).layers[0]
+    (shape,) = filter(None, (node.op.head_shape(node) for node in layer.nodes))
+    assert (shape.heads, shape.kv_heads) == (2, math.ceil(kv_heads / 4))
 
 
 def test_transposed_and_fused_weights(tmp_path):

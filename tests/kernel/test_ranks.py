@@ -130,6 +130,16 @@ def test_the_simulator_sees_a_narrow_scope(tiny, plant, fault):
 
 
 @pytest.mark.full
+def test_products_that_are_sharded_and_gathered(tiny, machine, monkeypatch):
+    monkeypatch.setattr("kogen.schedule.passes.sharding._GATHERING_EXCHANGES", -1000)
+    folder = tiny("deepseek-v3")
+    ids = random_ids(folder, 10)
+    with kogen.load(folder, **sharded(machine, 2)) as engine:
+        assert "place(" in str(engine.schedule)
+        assert accuracy(engine.logits(ids), folder, ids).passed
+
+
+@pytest.mark.full
 @pytest.mark.parametrize("arch", [cohere, olmo2, EXAMPLES / "gpt2.py"], ids=["cohere", "olmo2", "gpt2"])
 def test_other_architectures(tmp_path, machine, arch):
     sizes = {"hidden_size": 72} if callable(arch) else {"n_embd": 60, "n_head": 6, "n_layer": 2, "n_positions": 45}

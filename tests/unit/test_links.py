@@ -93,6 +93,22 @@ def test_a_rank_has_its_share_of_the_weights_and_the_whole_embedding():
     assert TP.cache_bytes_per_page == planned("llama-3.1-8b").cache_bytes_per_page / 8
 
 
+@pytest.mark.parametrize(("rows", "gathered"), [(1024, False), (16384, True)])
+def test_a_matrix_that_every_rank_needs_whole_is_gathered_where_that_pays(rows, gathered):
+    def forward(tokens, w, c):
+        def block(x, i):
+            low = kg.rms_norm(kg.linear(x, w[i].low, rows), None, 1e-6)
+            return x + kg.linear(kg.silu(kg.linear(low, w[i].up, 512)), w[i].down, 4096)
+
+        return kg.linear(kg.layers(block, kg.embedding(tokens, w.table, 64, 4096), 2), w.head, 64)
+
+    graph, target = trace(forward, None), load_target("h200")
+    ranks = Parallelism(8).ranks(1, target)
+    schedule = plan(graph, target, "bf16", Knobs(), ranks=ranks)
+    assert ("place(" in str(schedule)) == gathered
+    assert (schedule.bytes_per_token(0) < 2 * 2 * 4096 * rows) == gathered
+
+
 def test_the_schedule_shows_what_the_stream_hides():
     assert "reduce wo delay=2 own=no" in str(DTP) and "exposed_ns=0" in str(DTP)
     exposed = [int(ns) for ns in re.findall(r"exposed_ns=(\d+)", str(TP))]

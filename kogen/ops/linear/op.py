@@ -14,6 +14,7 @@ from kogen.ir.op import Array, Kind
 from kogen.ir.weights import Pattern, Share, Weight
 from kogen.ops.core.functions import vector
 from kogen.ops.core.tensor import Parameter, Tensor, flat, make, natural, plain, positive, refuse, route_of, weight_of
+from kogen.ops.lanes.gathering import all_gather
 from kogen.ops.lanes.op import all_reduce
 from kogen.ops.projection.lowering import Fused
 from kogen.ops.reorder.op import reorder
@@ -83,6 +84,9 @@ class Linear(Fused):
         if share or not input_share:
             return super().shard(node, share, input_share, port)
         return all_reduce(replace(node, weight=_with_columns(node.own_weight, input_share)), port)
+
+    def shard_and_gather(self, node: Node, share: Share, port: int) -> Node:
+        return all_gather(self.shard(node, share, None, port), share, port)
 
     def stored_inputs(self, node: Node) -> Sequence[Node]:
         return node.inputs[:1] if node.groups > 1 else ()

@@ -2,8 +2,9 @@
 
 Nodes that are joined element by element share an *axis*. An axis that starts at projections and ends in others (a
 layer's heads, its MLP's columns) is sharded over the ranks: the first projections take a share of their rows, the
-others a share of their columns, and an all-reduce follows. The logits' axis needs none. Every rank computes the rest.
-Each expert is sharded as an MLP is, so every rank reads as much whatever the routing.
+others a share of their columns, and an all-reduce follows. The logits' axis needs none. Each expert is sharded as an
+MLP is, so every rank reads as much whatever the routing. A norm across heads gathers its input from the ranks, and so
+leaves the heads sharded. Every rank computes the rest, except the products for which an all-gather pays.
 
 A model's lanes are ranks already, so only what they have in common is sharded.
 """
@@ -11,17 +12,33 @@ A model's lanes are ranks already, so only what they have in common is sharded.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 
 from kogen.errors import ModelError, ScheduleError
-from kogen.ir.geometry import ceil_div, round_up
-from kogen.ir.graph import Graph, Node, Region, rewired
+from kogen.ir.geometry import TILE_ROWS, ceil_div, round_up, tile_bytes
+from kogen.ir.graph import Graph, Node, Region, ordered, rewired
 from kogen.ir.op import Kind
+from kogen.ir.schedule import Ranks
 from kogen.ir.weights import Share
+from kogen.target.schema import Target
+
+_GATHERING_EXCHANGES = 4  # Two more tasks, each of which takes about as long again as its exchange.
 
 
-def shard(graph: Graph, ranks: int) -> Graph:
+def shard_for(graph: Graph, ranks: Ranks, target: Target) -> Graph:
+    def pays(product: Node) -> bool:
+        weight = product.own_weight
+        size = ceil_div(weight.rows, TILE_ROWS) * tile_bytes(weight.columns, target.compute.lanes, weight.encoding)
+        saved_ns = ranks.hosted * size * (1 - 1 / ranks.count) / target.memory.read_bytes_per_s * 1e9
+        message_ns = ranks.link_ns + product.width * ranks.word_ns
+        return saved_ns > message_ns + _GATHERING_EXCHANGES * target.latency.exchange_ns
+
+    return shard(graph, ranks.count, pays)
+
+
+def shard(graph: Graph, ranks: int, pays: Callable[[Node], bool] = lambda product: False) -> Graph:
+    """`pays` says whether a product that every rank needs whole is worth sharding and gathering."""
     if graph.model_lanes not in (1, ranks):
         raise ScheduleError(f"a model of {graph.model_lanes} lanes cannot run beside one of {ranks} ranks")
     if ranks == 1:
@@ -33,7 +50,10 @@ def shard(graph: Graph, ranks: int) -> Graph:
         last = region is graph.epilogue
         if last and region.result in varying:
             raise ModelError(f"{region.result.where}: each lane has its own logits; join them with `sum` or `concat`")
-        regions.append(_rewrite(region, _shares(region, ranks, varying, last), copies))
+        shares = _shares(region, ranks, varying, last)
+        replicated = _replicated(region, shares) if graph.model_lanes == 1 else ()
+        gathered = {product: _even(product.width, ranks) for product in replicated if pays(product)}
+        regions.append(_rewrite(region, shares, gathered, copies))
     return Graph(regions[0], tuple(regions[1:-1]), regions[-1], ranks, graph.vocabulary, graph.recalled)
 
 
@@ -65,23 +85,23 @@ def _shares(region: Region, ranks: int, varying: set[Node], last: bool) -> dict[
     whole = {node for _, node in region.sent} | (set() if last else {region.result})
     shares: dict[Node, Share] = {}
 
-    def needs_all(user: Node, node: Node) -> bool:
+    def needs_all(user: Node, node: Node, headed: bool) -> bool:
         match user.op.kind:
             case Kind.PRODUCT:
                 return user in shares or user in varying
             case Kind.ROW:
-                return not user.heads
+                return not user.heads and not (headed and user.op.gathers_shards and not varying)
             case Kind.TASK | Kind.GATHER:
                 return node not in user.op.axis_inputs(user)
             case Kind.POINTWISE | Kind.ALL_REDUCE:
                 return user.op.joins_lanes
 
-    def shardable(node: Node, axis: list[Node]) -> bool:
+    def shardable(node: Node, axis: list[Node], headed: bool) -> bool:
         if node in varying or node in whole or not node.op.shardable:
             return False
         if node.op.kind is Kind.PRODUCT and node.groups == 1 and (node.inputs[0] in shares or node.inputs[0] in axis):
             return False
-        return not any(needs_all(user, node) for user in users[node])
+        return not any(needs_all(user, node, headed) for user in users[node])
 
     def precedence(axis: list[Node]) -> tuple[bool, bool]:
         return not any(node.op.joins_lanes for node in axis), region.result not in axis
@@ -90,7 +110,7 @@ def _shares(region: Region, ranks: int, varying: set[Node], last: bool) -> dict[
         joins = [node for node in axis if node.op.joins_lanes]
         headed = any(node.heads for node in axis)
         grouped = any(node.op.reads_parts(node) and not node.op.falls_away_in_shards for node in axis)
-        if not all(shardable(node, axis) for node in axis) or (joins and (headed or grouped)):
+        if not all(shardable(node, axis, headed) for node in axis) or (joins and (headed or grouped)):
             if joins:
                 raise ModelError(
                     f"{joins[0].where}: the result of `concat` may feed only element-wise work and kg.linear with "
@@ -106,6 +126,14 @@ def _shares(region: Region, ranks: int, varying: set[Node], last: bool) -> dict[
             unit = 1 if joins else max((encoding.group_columns for encoding in encodings if encoding), default=1)
             shares |= dict.fromkeys(axis, _even(axis[0].width, ranks, unit))
     return shares
+
+
+def _replicated(region: Region, shares: Mapping[Node, Share]) -> Iterator[Node]:
+    """The plain products of which every rank would read the whole matrix."""
+    for node in region.nodes:
+        plain = node.op.kind is Kind.PRODUCT and node.groups == 1 and not node.own_weight.experts
+        if plain and node not in shares and node.inputs[0] not in shares:
+            yield node
 
 
 def _even(count: int, ranks: int, unit: int = 1) -> Share:
@@ -148,16 +176,26 @@ def _head_shares(axis: list[Node], ranks: int) -> dict[Node, Share]:
     return {node: share(node) for node in axis}
 
 
-def _rewrite(region: Region, shares: Mapping[Node, Share], copies: dict[Node, Node]) -> Region:
+def _rewrite(
+    region: Region, shares: Mapping[Node, Share], gathered: Mapping[Node, Share], copies: dict[Node, Node]
+) -> Region:
     """`copies` has the new node for each old one, of earlier regions too."""
     free_port = max((port for port, _ in region.sent), default=-1) + 1
     added: list[tuple[int, Node]] = []
+    known: set[Node] = set()
     for node in region.nodes:
         input_share = shares.get(node.inputs[0]) if node.inputs else None
-        copies[node] = new = node.op.shard(rewired(node, copies), shares.get(node), input_share, free_port)
-        if new.message and new.message.port == free_port and not new.message.delay:
-            added.append((free_port, new.message.source))
-            free_port += 1
+        plain = rewired(node, copies)
+        if node in gathered:
+            copies[node] = node.op.shard_and_gather(plain, gathered[node], free_port)
+        else:
+            copies[node] = node.op.shard(plain, shares.get(node), input_share, free_port)
+        made = ordered([copies[node]], known.__contains__)
+        known.update(made)
+        for message in (new.message for new in made if new.message):
+            if message.port == free_port and not message.delay:
+                added.append((free_port, message.source))
+                free_port += 1
     copy = region.copied(copies)
     # The logits may be the lanes' residuals, end to end.
     return replace(copy, result=copy.result.op.with_owner(copy.result), sent=(*copy.sent, *added))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import cached_property
 from typing import Any, Self
 
 from cuda.bindings import driver
@@ -135,6 +136,18 @@ class CudaDevice(GpuDevice):
 
     def zero(self, address: int, size: int) -> None:
         self.call(driver.cuMemsetD8Async, address, 0, size, self._stream)
+
+    @cached_property
+    def _event(self) -> Any:
+        event = self.call(driver.cuEventCreate, driver.CUevent_flags.CU_EVENT_DISABLE_TIMING)
+        self._releases.append((driver.cuEventDestroy, event))
+        return event
+
+    def signal(self) -> None:
+        self.call(driver.cuEventRecord, self._event, self._stream)
+
+    def follow(self, peer: Self) -> None:
+        self.call(driver.cuStreamWaitEvent, self._stream, peer._event, 0)  # A later signal does not move this wait.
 
     def busy(self) -> bool:
         def query() -> tuple[Any, bool]:

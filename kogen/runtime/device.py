@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import ctypes
-from typing import Any, Protocol
+from collections.abc import Sequence
+from typing import Any, Protocol, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,7 +24,8 @@ class Kernel(Protocol):
 class Device(Protocol):
     """Work runs in the order in which it was asked for. `close` frees everything.
 
-    Nothing orders the work of two devices: `wait` for one before a peer's kernel uses what it zeroed or wrote.
+    Nothing else orders the work of two devices: `wait` for one, or have its peer `follow` it, before that peer's kernel
+    uses what it zeroed or wrote.
     """
 
     name: str
@@ -58,9 +60,27 @@ class Device(Protocol):
 
     def zero(self, address: int, size: int) -> None: ...
 
+    def signal(self) -> None:
+        """Marks the end of the work so far, for peers to follow."""
+
+    def follow(self, peer: Self) -> None:
+        """Later work waits for the peer's work up to its latest signal, and sees what that wrote. The host goes on."""
+
     def busy(self) -> bool: ...
 
     def wait(self, limit_s: float) -> None:
         """Until all work is done. A GPU that takes longer than `limit_s` is an error."""
 
     def close(self) -> None: ...
+
+
+def meet(devices: Sequence[Device]) -> None:
+    """Each device's later work follows the work so far of all. They meet at the first, so calls grow only linearly."""
+    first, *others = devices
+    for other in others:
+        other.signal()
+        first.follow(other)
+    if others:
+        first.signal()
+    for other in others:
+        other.follow(first)

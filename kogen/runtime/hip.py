@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import cached_property
 from typing import Any, Self
 
 from hip import hip
@@ -113,6 +114,20 @@ class HipDevice(GpuDevice):
 
     def zero(self, address: int, size: int) -> None:
         self.call(hip.hipMemsetD8Async, address, 0, size, self._stream)
+
+    @cached_property
+    def _event(self) -> Any:
+        """Without hipEventDisableSystemFence, it releases and acquires at system scope."""
+        event = self.call(hip.hipEventCreateWithFlags, hip.hipEventDisableTiming)
+        self._releases.append((hip.hipEventDestroy, event))
+        return event
+
+    def signal(self) -> None:
+        self.call(hip.hipEventRecord, self._event, self._stream)
+        self.busy()  # The host may next wait only for a peer, so this stream must be flushed.
+
+    def follow(self, peer: Self) -> None:
+        self.call(hip.hipStreamWaitEvent, self._stream, peer._event, 0)
 
     def busy(self) -> bool:
         def query() -> tuple[Any, bool]:

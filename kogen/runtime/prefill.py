@@ -13,6 +13,7 @@ from kogen.errors import RequestError
 from kogen.ir.prefill import Prefill, PrefillPhase
 from kogen.ir.values import Value
 from kogen.render.prefill import pass_struct
+from kogen.runtime.device import meet
 from kogen.runtime.memory import ModelMemory, RankMemory
 
 _SLOWEST_S = 60.0
@@ -58,8 +59,8 @@ class Prefiller:
             rank.order_snapshots(slot, snapshots)
         arguments = {rank: self._argument(rank, tokens, start, slot) for rank in memory.ranks}
         for phase, region, member in self._launches:
-            if phase.reads_peers and len(memory.devices) > 1:
-                memory.wait(limit_s)
+            if phase.reads_peers:
+                meet(memory.devices)
             for rank, argument in arguments.items():
                 argument.member, argument.region = member, region  # A launch copies its argument.
                 self._kernels[rank.device][phase.name].launch(argument, phase.split.blocks(count))

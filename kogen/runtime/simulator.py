@@ -189,6 +189,12 @@ class SimulatedDevice:
         kernel.library.kogen_launch(entry, arguments, *grid, *chip, message, ctypes.c_size_t(len(message)))
         return message.value.decode()
 
+    def signal(self) -> None:
+        """There is no queue, so the latest launch is all that a peer can have to wait for."""
+
+    def follow(self, peer: SimulatedDevice) -> None:
+        peer.wait()
+
     def busy(self) -> bool:
         if self._queued:
             self._run_queued()

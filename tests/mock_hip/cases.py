@@ -21,6 +21,7 @@ import kogen
 from kogen.cli.targets import targets
 from kogen.render import abi
 from kogen.runtime import cards, cuda, gpu, peers
+from kogen.runtime.device import meet
 from kogen.runtime.mask_boards import MaskBoards
 from kogen.target.card import Card, target_on
 from kogen.target.loading import load_target
@@ -300,6 +301,26 @@ def test_plain_memory_is_read_by_a_peer_once_its_owner_has_been_waited_for(machi
     with pytest.raises(kogen.DeviceError, match=r"the kernel \(GPU 1\) failed: hipErrorIllegalAddress"):
         ranks[1].wait(TIMEOUT_S)
     assert seen == [0]
+
+
+def test_devices_meet_while_the_host_goes_on(machine, ranks):
+    def write(given):
+        assert launched.wait(TIMEOUT_S)
+        time.sleep(0.01 * given.count)
+        machine.device_word(given.first).value = 10 + given.count
+
+    seen, launched, words = [], threading.Event(), [device.allocate(4) for device in ranks]
+    machine.kernels["write"] = Argument, write
+    machine.kernels["read"] = Argument, lambda _: seen.append([machine.device_word(one).value for one in words])
+    for rank, device in enumerate(ranks):
+        device.load(IMAGE, "write", 64).launch(Argument(words[rank], count=rank), 1)
+    meet(ranks)
+    for device in ranks:
+        device.load(IMAGE, "read", 64).launch(Argument(), 1)
+    launched.set()
+    for device in ranks:
+        device.wait(TIMEOUT_S)
+    assert seen == [[10, 11, 12, 13]] * 4
 
 
 def test_a_second_engine_finds_peer_access_on_and_leaves_it_on(machine, ranks):

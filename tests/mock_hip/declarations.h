@@ -18,10 +18,12 @@ enum hipError_t {
 enum hipFunction_attribute { HIP_FUNC_ATTRIBUTE_NUM_REGS = 4 };
 constexpr unsigned hipStreamNonBlocking = 1, hipHostMallocMapped = 2, hipHostMallocCoherent = 1u << 30;
 constexpr unsigned hipHostRegisterPortable = 1, hipHostRegisterMapped = 2;
+constexpr unsigned hipEventDisableTiming = 2;
 constexpr unsigned hipDeviceMallocDefault = 0, hipDeviceMallocUncached = 3;
 
 using hipDeviceptr_t = void*;
 using hipStream_t = struct ihipStream_t*;
+using hipEvent_t = struct ihipEvent_t*;
 using hipModule_t = struct ihipModule_t*;
 using hipFunction_t = struct ihipModuleSymbol_t*;
 

@@ -8,12 +8,14 @@
 #include "declarations.h"
 #endif
 
+#include <condition_variable>
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
 #include <deque>
 #include <functional>
 #include <map>
+#include <memory>
 #include <mutex>
 #include <set>
 #include <string>
@@ -40,6 +42,16 @@ struct ihipStream_t {
   int device, kernels = 0;
   bool running = false, synchronized = true;
   hipError_t fault = hipSuccess;
+  unsigned followed = 0;  // A bit for each device whose plain memory an event has made visible to it.
+};
+// One record of an event. A wait keeps the one that was the latest at its call.
+struct Record {
+  bool reached = false;
+  unsigned covered = 0;
+};
+struct ihipEvent_t {
+  int device;
+  std::shared_ptr<Record> latest;
 };
 struct ihipModuleSymbol_t {
   std::string name;
@@ -55,6 +67,7 @@ namespace {
 constexpr int kThreadsPerBlock = 1024, kThreadsPerCu = 2048, kLdsBytes = 65536, kRegisters = 96;
 using Lock = std::lock_guard<std::mutex>;
 std::mutex mutex;
+std::condition_variable recorded;
 struct Allocation {
   size_t size;
   int device;
@@ -163,12 +176,15 @@ hipError_t launch(hipFunction_t function, unsigned blocks, unsigned threads, boo
 
 extern "C" {
 
-// For a kernel: whether its device may use this word. Plain memory of a peer must have been synchronized.
+// For a kernel: whether its device may use this word. Plain memory of a peer must have been synchronized, or
+// followed through events.
 int mock_may_use(void* address) {
   Lock lock(mutex);
   const Allocation* found = allocated(address, 4);
   if (!found || found->device == current) return found != nullptr;
   if (!(mock.enabled[current] >> found->device & 1)) return false;
+  for (hipStream_t stream : streams)
+    if (stream->device == current && stream->followed >> found->device & 1) return true;
   for (hipStream_t stream : streams)
     if (stream->device == found->device && !stream->synchronized && !found->fine_grained) return false;
   return true;
@@ -250,7 +266,42 @@ hipError_t hipStreamSynchronize(hipStream_t stream) {
   Lock lock(mutex);
   if (!streams.count(stream)) return fail(hipErrorInvalidHandle);
   if (stream->running || !stream->queued.empty()) complain(__func__, "would block until the work ends");
+  stream->followed = 0;
   return stream->synchronized = true, hipSuccess;
+}
+
+hipError_t hipEventCreateWithFlags(hipEvent_t* event, unsigned flags) {
+  Lock lock(mutex);
+  if (flags & ~hipEventDisableTiming) complain(__func__, "may leave out the fences");
+  *event = new ihipEvent_t{current, nullptr};
+  return ++mock.live, hipSuccess;
+}
+
+hipError_t hipEventDestroy(hipEvent_t event) {
+  Lock lock(mutex);
+  delete event;
+  return --mock.live, hipSuccess;
+}
+
+hipError_t hipEventRecord(hipEvent_t event, hipStream_t stream) {
+  Lock lock(mutex);
+  expect_device(__func__, event->device);
+  return enqueue(stream, [stream, record = event->latest = std::make_shared<Record>()] {
+    Lock lock(mutex);
+    *record = {true, stream->followed | 1u << stream->device};
+    return recorded.notify_all(), 0;
+  });
+}
+
+hipError_t hipStreamWaitEvent(hipStream_t stream, hipEvent_t event, unsigned flags) {
+  Lock lock(mutex);
+  if (flags) return fail(hipErrorInvalidValue);
+  if (!event->latest) return complain(__func__, "waits for nothing"), hipSuccess;
+  return enqueue(stream, [stream, record = event->latest] {
+    std::unique_lock<std::mutex> lock(mutex);
+    recorded.wait(lock, [&] { return record->reached; });
+    return stream->followed |= record->covered, 0;
+  });
 }
 
 hipError_t hipMemGetInfo(size_t* free, size_t* total) {

@@ -15,6 +15,7 @@ class Gpu:
     retained: int = 0
     unlinked: set = field(default_factory=set)
     enabled: set = field(default_factory=set)
+    followed: set = field(default_factory=set)  # The GPUs whose work so far its later work waits for.
     polls_left: float = 0  # Until its kernel ends.
 
 
@@ -26,6 +27,7 @@ class Driver:
     def __init__(self):
         self.gpus, self.stack, self.calls, self.failures = [Gpu() for _ in range(4)], [], [], {}
         self.owners, self.handles = {}, count(1000)
+        self.recorded = {}
 
     def __getattr__(self, name):
         if not name.startswith("cu"):
@@ -53,8 +55,8 @@ class Driver:
         users = [each for at, each in enumerate(self.gpus) if at == here or here in each.enabled]
         assert not any(each.polls_left for each in users), "this would wait for a kernel, with no limit"
 
-    _cuStreamCreate = _cuMemAlloc = _cuModuleLoadData = _new
-    _cuStreamDestroy = _cuMemFree = _cuModuleUnload = _end
+    _cuStreamCreate = _cuMemAlloc = _cuModuleLoadData = _cuEventCreate = _new
+    _cuStreamDestroy = _cuMemFree = _cuModuleUnload = _cuEventDestroy = _end
 
     def _cuInit(self, flags):
         pass
@@ -111,6 +113,14 @@ class Driver:
         here = self.gpus[self.stack[-1]]
         here.polls_left = max(here.polls_left - 1, 0)
         return Status.CUDA_ERROR_NOT_READY if here.polls_left else None
+
+    def _cuEventRecord(self, event, stream):
+        self._use(event, stream)
+        self.recorded[event] = {self.stack[-1], *self.gpus[self.stack[-1]].followed}
+
+    def _cuStreamWaitEvent(self, stream, event, flags):
+        self._use(stream)
+        self.gpus[self.stack[-1]].followed |= self.recorded[event]
 
     def _cuMemsetD8Async(self, address, value, size, stream):
         self._use(address, stream)

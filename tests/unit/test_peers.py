@@ -10,6 +10,7 @@ from kogen import DeviceError
 from kogen.cli import setup as commands
 from kogen.render import abi
 from kogen.runtime import cards, cuda, gpu
+from kogen.runtime.device import meet
 from kogen.runtime.peers import choose_cards, close_devices, open_devices
 
 WAYS_OUT = ".*CUDA_VISIBLE_DEVICES.* lower --tp, or pass --shared-gpu"
@@ -87,6 +88,18 @@ def test_each_device_works_in_its_own_context_and_a_launch_does_nothing_else(dri
     assert all(device.busy() for device in devices)
     assert set(driver.calls) == {"cuCtxPushCurrent", "cuCtxPopCurrent", "cuLaunchCooperativeKernel", "cuStreamQuery"}
     close_devices(devices)
+    close_devices(devices)
+    assert not driver.held()
+
+
+def test_devices_meet_without_the_host(driver):
+    devices = opened(4)
+    driver.calls.clear()
+    meet(devices[:1])
+    assert not driver.calls
+    meet(devices)
+    assert [each.followed | {at} for at, each in enumerate(driver.gpus)] == [{0, 1, 2, 3}] * 4
+    assert driver.calls.count("cuStreamWaitEvent") == 6 and "cuStreamQuery" not in driver.calls
     close_devices(devices)
     assert not driver.held()
 

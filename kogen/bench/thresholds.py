@@ -107,7 +107,7 @@ def _threshold(name: str, value: int, source: str, tokens_each: int = 1) -> Thre
 
 
 def _of_kernels(schedule: Schedule, prefill_chunk: int | None) -> Iterator[Threshold]:
-    if schedule.cache_bytes_per_page:
+    if schedule.cache.is_paged:
         span = schedule.grid.warps * schedule.grid.lanes
         yield Threshold("attention's span", span, KERNEL, span, span + SHORTEST_RANGE)
     if prefill_chunk:  # Prefill leaves the last tokens to the decode kernel.

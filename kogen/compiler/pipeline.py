@@ -18,6 +18,7 @@ from kogen.compiler.source_variants import for_simulator, with_marks
 from kogen.compiler.spec import BuildSpec
 from kogen.compiler.yaml_knobs import spell_settings
 from kogen.errors import ToolchainError
+from kogen.ir.geometry import PAGE_TOKENS
 from kogen.ir.knobs import KnobSettings
 from kogen.ir.prefill import Prefill
 from kogen.ir.schedule import Schedule
@@ -71,7 +72,7 @@ class Rendered:
         resources = {
             **report_head(model, schedule, schedule.grid.blocks, schedule.grid.threads, schedule.shared.total_bytes),
             "bytes_per_token": schedule.bytes_per_token(0),
-            "kv_bytes_per_position": schedule.cache_bytes_per_page // schedule.grid.lanes,
+            "kv_bytes_per_position": schedule.cache.page_bytes // PAGE_TOKENS,
             "exchange_bytes": schedule.exchange_bytes + schedule.copied_bytes + schedule.inbox_bytes,
             **({"ranks": schedule.ranks.count, "gpus": schedule.ranks.gpus} if schedule.links else {}),
             # Rounded twice, because Python's versions differ in the last bits of a sum.

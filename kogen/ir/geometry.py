@@ -1,9 +1,8 @@
 """The units in which weights and the KV cache are laid out. Only the lanes of a warp differ between targets.
 
-A fragment is one tile's rows over as many columns as a warp has lanes: 16 bytes for each lane. A page, the keys and
-values that one warp attends to at a time, has as many positions. Quantised weights come in pieces: the codes of
-the fragments that a warp takes from a stage. A bundle is a header, such as some scales, and its pieces; a tile's last
-bundle may lack pieces.
+A fragment is one tile's rows over as many columns as a warp has lanes: 16 bytes for each lane. Quantised weights come
+in pieces: the codes of the fragments that a warp takes from a stage. A bundle is a header, such as some scales, and its
+pieces; a tile's last bundle may lack pieces.
 """
 
 from __future__ import annotations
@@ -19,6 +18,7 @@ ALIGNMENT = CACHE_LINE_BYTES  # Buffers that are polled start on a multiple of t
 QUAD = 4  # Exchanged words that one thread polls with one load; also the fragments that a warp takes from a stage.
 SET_ROWS = FRAGMENT_ROWS  # Tokens that one `inner_product` serves.
 MAX_ROWS = 2 * SET_ROWS  # Tokens in a step.
+PAGE_TOKENS = 256  # The positions in a page of the cache.
 MAX_BATCH_VOCABULARY = 1 << 26  # The bits above a token's id tell the host about drafts.
 EXCHANGE_BUFFERS = 2  # An exchange is double-buffered.
 MAX_LINKED_LAYERS = 250  # A link's buffer may be unused for a whole token, and its 8-bit tag counts every region.
@@ -79,7 +79,3 @@ def is_four_bit(encoding: Encoding | None) -> bool:
 def span_stages(chunk_stages: int, encoding: Encoding | None) -> int:
     """The stages of the operand that meet all tiles of a group before the next do. A chunk has one span or several."""
     return min(chunk_stages, packing(encoding)) if is_scaled(encoding) else chunk_stages
-
-
-def page_bytes(head_dim: int, lanes: int) -> int:
-    return 2 * lanes * round_up(head_dim, lanes) * ELEMENT_BYTES

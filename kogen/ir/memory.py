@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
+from dataclasses import replace
 
-from kogen.ir.geometry import ALIGNMENT, EXCHANGE_BUFFERS, TILE_ROWS, ceil_div, round_up, tile_bytes
+from kogen.ir.geometry import ALIGNMENT, EXCHANGE_BUFFERS, PAGE_TOKENS, TILE_ROWS, ceil_div, round_up, tile_bytes
 from kogen.ir.schedule import Placement
-from kogen.ir.state import History, Owner, Recurrent
+from kogen.ir.state import CacheLayout, History, Owner, Paging, Recurrent, Scratch, SnapshotPlace
 from kogen.ir.values import Exchange, Link, Packed, Parts, Payload, RopeTable, Rotary
 from kogen.ir.weights import Weight
 
@@ -59,7 +61,7 @@ class DeviceMemory:
         self.rope_tables: dict[tuple[Rotary, int], RopeTable] = {}
         self.weight_bytes = 0
         self._words = {1: 0, placement.copies: 0}  # Taken so far, by the number of copies.
-        self.cache_bytes_per_page = 0
+        self.cache = CacheLayout()
         self.recurrent_bytes = 0
         self.trace_floats = 0
         self._weight_names = Names()
@@ -115,17 +117,31 @@ class DeviceMemory:
         offset = sum(table.head_dim for table in self.rope_tables.values())
         return self.rope_tables.setdefault((rope, head_dim), RopeTable(rope, head_dim, offset))
 
-    def cache(self, bytes_per_page: int) -> int:
-        self.cache_bytes_per_page += bytes_per_page
-        return self.cache_bytes_per_page - bytes_per_page
+    def paging(self, layer_bytes: int, windows: Sequence[int | None]) -> Paging:
+        """`windows` has, for each layer, how many of the latest positions a token reads, or None for all."""
+        cache, windowed = self.cache, tuple(window is not None for window in windows)
+        paging = Paging(round_up(layer_bytes, ALIGNMENT), windowed, cache.page_bytes, cache.window_page_bytes)
+        self.cache = replace(
+            cache,
+            page_bytes=cache.page_bytes + paging.page_bytes,
+            window_page_bytes=cache.window_page_bytes + paging.window_page_bytes,
+            window=max([cache.window, *filter(None, windows)]),
+        )
+        return paging
 
-    def history(self, layers: int, owner: Owner, row_bytes: int, every: int = 1) -> History:
-        page = round_up(ceil_div(self._lanes * row_bytes, every), ALIGNMENT)
-        return History(self.cache(layers * page), page, layers, owner, row_bytes, every)
+    def history(self, windows: Sequence[int | None], owner: Owner, row_bytes: int, every: int = 1) -> History:
+        return History(owner, self.paging(ceil_div(PAGE_TOKENS, every) * row_bytes, windows), row_bytes, every)
 
-    def recurrent(self, layers: int, owner: Owner, layer_bytes: int, snapshots: int, form: str) -> Recurrent:
+    def scratch(self, row_bytes: int, every: int) -> Scratch:
+        offset, size = self.cache.scratch_bytes, round_up(ceil_div(PAGE_TOKENS * row_bytes, every), ALIGNMENT)
+        self.cache = replace(self.cache, scratch_bytes=offset + size)
+        return Scratch("readers", offset, size, row_bytes, every)
+
+    def recurrent(
+        self, layers: int, owner: Owner, layer_bytes: int, snapshots: int, form: str, place: SnapshotPlace
+    ) -> Recurrent:
         offset, self.recurrent_bytes = self.recurrent_bytes, self.recurrent_bytes + layers * layer_bytes
-        return Recurrent(offset, 0, layers, owner, layer_bytes, snapshots, form)
+        return Recurrent(owner, offset, layers, layer_bytes, snapshots, form, place)
 
     def trace(self, floats: int) -> int:
         self.trace_floats += floats

@@ -10,6 +10,7 @@ from kogen.ir.encoding import Encoding
 from kogen.ir.formula import terms_of
 from kogen.ir.geometry import ELEMENT_BYTES, QUAD, is_scaled, packing, stored_bytes, tile_bytes
 from kogen.ir.head_filter import HeadFilter
+from kogen.ir.state import CacheLayout
 from kogen.ir.task import Router, Task, all_states
 from kogen.ir.values import Exchange, Link, Packed, RopeTable, Value
 from kogen.target.isa import Strategy
@@ -203,7 +204,7 @@ class Schedule:
     weight_bytes: int
     exchange_bytes: int  # Of those with one copy.
     copied_bytes: int  # Of all copies of the others.
-    cache_bytes_per_page: int
+    cache: CacheLayout
     trace_floats: int
     embedded: int  # The token ids that it can read. They may be more than it can write.
     printer: Callable[[Schedule], str] = field(compare=False, repr=False)
@@ -233,7 +234,7 @@ class Schedule:
     def shares_pages(self) -> bool:
         """Whether a block reads KV pages that another wrote in the same launch, which takes two fences a step."""
         read_by_others = any(state.owner == "readers" for task in self.all_tasks for state in task.states)
-        return read_by_others or (self.grid.rows > 1 and self.cache_bytes_per_page > 0)
+        return read_by_others or (self.grid.rows > 1 and self.cache.is_paged)
 
     @property
     def needs_snapshots(self) -> bool:

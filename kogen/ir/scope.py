@@ -14,7 +14,7 @@ from kogen.ir.graph import Node, Region, ordered
 from kogen.ir.knobs import Knobs
 from kogen.ir.memory import DeviceMemory, Names
 from kogen.ir.schedule import Grid, Placement
-from kogen.ir.state import SNAPSHOTS, History, Owner, Recurrent
+from kogen.ir.state import SNAPSHOTS, History, Owner, Paging, Recurrent, Scratch, SnapshotPlace
 from kogen.ir.task import Router, Task
 from kogen.ir.terms import Kept, Received
 from kogen.ir.values import Exchange, Link, Packed, Parts, Value
@@ -174,18 +174,29 @@ class Scope:
             self.context.places[key] = take()
         return cast(_Place, self.context.places[key])
 
-    def history(self, owner: Owner, row_bytes: int, every: int = 1) -> History:
+    def paging(self, layer_bytes: int, windows: Sequence[int | None] = ()) -> Paging:
+        """`layer_bytes` of a page for each layer of the class. A token reads the latest `windows` positions of each."""
+        return self.once(lambda: self.memory.paging(layer_bytes, self._windows(windows)))
+
+    def history(self, owner: Owner, row_bytes: int, every: int = 1, windows: Sequence[int | None] = ()) -> History:
         """With a table for each layer of the class."""
-        return self.once(lambda: self.memory.history(self.layers, owner, row_bytes, every))
+        return self.once(lambda: self.memory.history(self._windows(windows), owner, row_bytes, every))
+
+    def _windows(self, windows: Sequence[int | None]) -> Sequence[int | None]:
+        """A draft model may fall far behind the model, so it keeps all positions."""
+        return windows if windows and not self.context.prefix else [None] * self.layers
+
+    def scratch(self, row_bytes: int, every: int) -> Scratch:
+        return self.once(lambda: self.memory.scratch(row_bytes, every))
 
     @property
     def snapshots(self) -> int:
         """Of each recurrent state. A draft model has none, since the host orders them for the model's positions."""
         return 0 if self.context.prefix else SNAPSHOTS
 
-    def recurrent(self, form: str, owner: Owner, layer_bytes: int) -> Recurrent:
+    def recurrent(self, form: str, owner: Owner, layer_bytes: int, place: SnapshotPlace) -> Recurrent:
         """`layer_bytes` include the snapshots."""
-        return self.once(lambda: self.memory.recurrent(self.layers, owner, layer_bytes, self.snapshots, form))
+        return self.once(lambda: self.memory.recurrent(self.layers, owner, layer_bytes, self.snapshots, form, place))
 
     def builder(self, bound: Mapping[Node, Term] | None = None, by_owner: bool = False) -> FormulaBuilder:
         """The `bound` nodes have the terms given. A formula that runs `by_owner` may read the owner's copies."""

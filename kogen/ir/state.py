@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
-from kogen.ir.geometry import ALIGNMENT, LANE_BYTES, MAX_ROWS
+from kogen.ir.geometry import ALIGNMENT, LANE_BYTES, MAX_ROWS, PAGE_TOKENS
 from kogen.ir.library import Library
 
 if TYPE_CHECKING:
@@ -20,18 +20,63 @@ Owner = Literal["block_of_span", "block_of_column", "unit", "readers"]
 Rollback = Literal["truncate", "snapshot"]
 SNAPSHOTS = LANE_BYTES // 4  # Of each batch slot. One load brings a kernel the host's order for each.
 ORDER_BYTES = ALIGNMENT
+HISTORY = Library(10, "core/history.j2")
+_MASK_BITS = 32
+
+
+@dataclass(frozen=True)
+class CacheLayout:
+    """The sizes of a rank's cache, each for PAGE_TOKENS positions.
+
+    A full page has the layers that read all positions. A window page has those that read only the latest `window`.
+    """
+
+    page_bytes: int = 0
+    window_page_bytes: int = 0
+    window: int = 0
+    scratch_bytes: int = 0  # In each batch slot.
+
+    @property
+    def is_paged(self) -> bool:
+        return self.page_bytes + self.window_page_bytes > 0
+
+
+@dataclass(frozen=True)
+class Paging:
+    """Where the layers of a state lie in pages. Each takes `layer_bytes`.
+
+    Those that are `windowed` follow each other from `window_offset` in window pages, and the rest from `offset` in
+    full pages.
+    """
+
+    layer_bytes: int
+    windowed: tuple[bool, ...]
+    offset: int = 0
+    window_offset: int = 0
+
+    @property
+    def layers(self) -> int:
+        return len(self.windowed)
+
+    @property
+    def page_bytes(self) -> int:
+        return self.layer_bytes * self.windowed.count(False)
+
+    @property
+    def window_page_bytes(self) -> int:
+        return self.layer_bytes * self.windowed.count(True)
+
+    @property
+    def masks(self) -> list[int]:
+        """`windowed` as the bits of words."""
+        words = (self.windowed[first : first + _MASK_BITS] for first in range(0, self.layers, _MASK_BITS))
+        return [sum(bit << place for place, bit in enumerate(word)) for word in words]
 
 
 @dataclass(frozen=True)
 class State(ABC):
-    """A part of a request's cache.
+    """A part of a request's cache."""
 
-    For each page of context, earlier parts take `offset` bytes, and each of its `layers` takes `page_bytes`.
-    """
-
-    offset: int
-    page_bytes: int
-    layers: int
     owner: Owner
 
     @property
@@ -41,7 +86,12 @@ class State(ABC):
 
     @property
     @abstractmethod
-    def rollback(self) -> Rollback: ...
+    def size(self) -> str:
+        """As a schedule spells it."""
+
+    @property
+    def rollback(self) -> Rollback:
+        return "truncate"
 
     @property
     @abstractmethod
@@ -52,14 +102,21 @@ class State(ABC):
         """In a kernel whose blocks share pages, any block of a unit may read what the block of a span wrote."""
         return "unit" if shared_pages and self.owner == "block_of_span" else self.owner
 
-    def size(self, lanes: int) -> str:
-        """As a schedule spells it. A page has as many positions as a warp has `lanes`."""
-        return f"bytes_per_position={self.layers * self.page_bytes // lanes}"
+
+@dataclass(frozen=True)
+class PagedState(State):
+    paging: Paging
+
+    @property
+    def size(self) -> str:
+        paging = self.paging
+        windowed = f" window_bytes_per_position={paging.window_page_bytes // PAGE_TOKENS}" * any(paging.windowed)
+        return f"bytes_per_position={paging.page_bytes // PAGE_TOKENS}{windowed}"
 
 
 @dataclass(frozen=True)
-class History(State):
-    """A table with a row of `row_bytes` for `every` positions."""
+class History(PagedState):
+    """A table with a row of `row_bytes` for `every` positions. A row lies in the page of the last of them."""
 
     row_bytes: int
     every: int = 1
@@ -69,30 +126,69 @@ class History(State):
         return f"rows append every={self.every}"
 
     @property
-    def rollback(self) -> Rollback:
-        return "truncate"
+    def libraries(self) -> Sequence[Library]:
+        return (HISTORY,)
+
+    def faults(self, row_bytes: int, layers: int) -> Iterator[str]:
+        """For the checker, if `layers` each write rows of `row_bytes`."""
+        paging = self.paging
+        short = paging.layer_bytes // self.row_bytes * self.every < PAGE_TOKENS or paging.layers < layers
+        askew = (paging.offset | paging.window_offset | paging.layer_bytes) % LANE_BYTES
+        if self.row_bytes < row_bytes or short or askew:
+            yield "a row of its cache overlaps the next, or starts amid a load"
+
+
+@dataclass(frozen=True)
+class Scratch(State):
+    """A row of `row_bytes` for `every` positions, which does not outlive its task. It lies in the batch slot, unpaged.
+
+    For each page of the context it takes `page_bytes`, and earlier ones take `offset`.
+    """
+
+    offset: int
+    page_bytes: int
+    row_bytes: int
+    every: int
+
+    @property
+    def layout(self) -> str:
+        return f"rows scratch every={self.every}"
+
+    @property
+    def size(self) -> str:
+        return f"bytes_per_position={self.page_bytes // PAGE_TOKENS}"
 
     @property
     def libraries(self) -> Sequence[Library]:
-        return (Library(10, "core/history.j2"),)
+        return (HISTORY,)
 
-    def faults(self, row_bytes: int, layers: int, lanes: int) -> Iterator[str]:
-        """For the checker, if `layers` each write rows of `row_bytes`."""
-        short = self.page_bytes * self.every < lanes * self.row_bytes or self.layers < layers
-        if self.row_bytes < row_bytes or short or (self.offset | self.page_bytes) % LANE_BYTES:
+    def faults(self, row_bytes: int) -> Iterator[str]:
+        if self.row_bytes < row_bytes or self.page_bytes * self.every < PAGE_TOKENS * self.row_bytes:
             yield "a row of its cache overlaps the next, or starts amid a load"
+
+
+@dataclass(frozen=True)
+class SnapshotPlace:
+    """A recurrent state consists of pieces of `pitch` bytes. In each, snapshots of `size` follow from `first`."""
+
+    pitch: int
+    first: int
+    size: int
 
 
 @dataclass(frozen=True)
 class Recurrent(State):
     """It has no pages. Each layer takes `layer_bytes` with its `snapshots`, and earlier such states take `offset`.
 
-    These lie downwards from the start of the request's cache, so a draft model moves neither them nor the pages.
+    These lie downwards from the start of the request's page table, so a draft model moves neither them nor that.
     """
 
+    offset: int
+    layers: int
     layer_bytes: int
     snapshots: int
     form: str
+    snapshot_place: SnapshotPlace
 
     @property
     def layout(self) -> str:
@@ -107,8 +203,13 @@ class Recurrent(State):
         values = {"snapshots": SNAPSHOTS, "step_positions": MAX_ROWS, "order_bytes": ORDER_BYTES}
         return (Library(11, "core/recurrent.j2", values),)
 
-    def size(self, lanes: int) -> str:
+    @property
+    def size(self) -> str:
         return f"snapshots={self.snapshots} bytes={self.layers * self.layer_bytes}"
+
+    @property
+    def pieces(self) -> int:
+        return self.layers * self.layer_bytes // self.snapshot_place.pitch
 
     def faults(self, layer_bytes: int, routine: Routine) -> Iterator[str]:
         """For the checker, if each layer of the routine writes `layer_bytes`."""

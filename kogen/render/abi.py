@@ -9,7 +9,7 @@ from enum import IntEnum
 from functools import cache
 from typing import Any
 
-from kogen.ir.geometry import MAX_BATCH_VOCABULARY
+from kogen.ir.geometry import MAX_BATCH_VOCABULARY, MAX_ROWS
 
 _SCALARS: dict[str, Any] = {
     "int": ctypes.c_int32,
@@ -130,7 +130,7 @@ _SAMPLING = (
 _MEMORY = (
     Field("const char* weights"),
     Field("const float* rope", "Each table as [context][pair][cos, sin]."),
-    Field("char* cache"),
+    Field("char* cache", "The first batch slot's page table."),
     Field("u32* exchanges", "Zero at launch, as are the next four."),
     Field("u32* copies", "The exchanges that have a copy in each IOD, from the start of a page."),
     Field("u32* tickets", "One count for each XCD."),
@@ -157,6 +157,7 @@ LAUNCH = Struct(
     Field("u64 seed"),
     Field("u32 mark_room"),
     Field("int context"),
+    Field("int pause", "The kernel leaves at this position, since a further step might lack pages."),
     Field("int keep_from", "Keep the logits of every position from this one; -1 for none."),
     Field("int scores_prompt", "Whether the prompt's log-probabilities are wanted, so that each step needs the head."),
     Field("int end_count"),
@@ -187,9 +188,10 @@ BATCH_LAUNCH = Struct(
     *_LOGPROBS,
     Field("Mark* marks", "Null, or `mark_room` for each block, interleaved."),
     Field("u32* mask_boards", "Mapped host memory, with kBoardWords for each batch slot."),
-    Field("u64 slot_bytes", "From one batch slot's KV cache to the next."),
+    Field("u64 slot_bytes", "From one batch slot's page table to the next."),
     Field("u32 mark_room"),
     Field("int context"),
+    Field(f"int pauses[{MAX_ROWS}]", "The kernel leaves when a request is there, since a step might lack pages."),
     Field("int token_pitch"),
     Field("u32 masked_slots", "A bit for each batch slot whose request has a grammar."),
     Field("int draft_reads", "Passes of the draft model that only read, after the model's."),

@@ -13,7 +13,7 @@ import jinja2
 import numpy as np
 from jinja2.bccache import Bucket
 
-from kogen.ir.geometry import TILE_ROWS, ceil_div
+from kogen.ir.geometry import PAGE_TOKENS, TILE_ROWS, ceil_div
 from kogen.ir.task import View
 from kogen.resources import TEMPLATES
 from kogen.target.isa import MMA_COLUMNS, MMA_ROWS, Language, Strategy
@@ -97,6 +97,7 @@ def prelude_view(prelude: Prelude, target: Target, strategy: Strategy, linked: b
         "linked": linked,
         "lanes": target.compute.lanes,
         "tile_rows": TILE_ROWS,
+        "page_tokens": PAGE_TOKENS,
         "mma_tile_rows": MMA_ROWS,
         "mma_tile_columns": MMA_COLUMNS,
         "ticks_per_ms": ceil_div(target.compute.timer_mhz * 1000, 1024),

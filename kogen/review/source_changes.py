@@ -18,7 +18,7 @@ _NAMES = (
     r"[^=(]*?(operator\S+?|\w+)(?:\[\w*\] =| =|\()",
 )
 # Numbers that only say where something lies: weights, exchanges, traces and KV pages.
-_OFFSETS = re.compile(r"(/\*(?:base|offset|id|kOffset)=\*/|_TRACE = |kCacheOffset = )\d+")
+_OFFSETS = re.compile(r"(/\*(?:base|offset|id|kOffset|kWindowOffset)=\*/|_TRACE = )\d+")
 
 
 def source_changes(before: str, after: str) -> Iterator[Change]:

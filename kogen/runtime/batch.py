@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -59,9 +59,10 @@ class ResidentBatch(Launcher):
             ends[order.slot, : len(order.end_tokens)] = order.end_tokens
         states = np.frombuffer(b"".join(map(bytes, requests)), np.int32)
         histories = {order.slot: np.asarray(order.tokens, np.int32) for order in orders}
+        pauses = {order.slot: order.pause for order in orders}
         boards = next((order.boards for order in orders if order.boards), None)
 
-        def fields(rank: RankMemory) -> dict[str, float]:
+        def fields(rank: RankMemory) -> dict[str, Any]:
             tokens_at, requests_at = self._at[rank]["request"], self._requests_at(rank)
             for slot, history in histories.items():
                 rank.device.upload(tokens_at + 4 * pitch * slot, history)
@@ -82,6 +83,7 @@ class ResidentBatch(Launcher):
                 "marks": marks[0],
                 "mark_room": 0 if rank.number else marks[1],
                 "slot_bytes": self.memory.slot_bytes,
+                "pauses": tuple(pauses.get(slot, 0) for slot in range(slots)),
                 "token_pitch": pitch,
                 "draft_reads": draft_reads,
                 "reads": reads,

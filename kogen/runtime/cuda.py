@@ -149,6 +149,16 @@ class CudaDevice(GpuDevice):
     def follow(self, peer: Self) -> None:
         self.call(driver.cuStreamWaitEvent, self._stream, peer._event, 0)  # A later signal does not move this wait.
 
+    def copy(self, to: int, source: int, size: int, rows: int = 1, pitches: tuple[int, int] | None = None) -> None:
+        if not pitches:
+            self.call(driver.cuMemcpyDtoDAsync, to, source, rows * size, self._stream)
+            return
+        order = driver.CUDA_MEMCPY2D()
+        order.dstMemoryType = order.srcMemoryType = driver.CUmemorytype.CU_MEMORYTYPE_DEVICE
+        order.dstDevice, order.srcDevice, order.WidthInBytes, order.Height = to, source, size, rows
+        order.dstPitch, order.srcPitch = pitches
+        self.call(driver.cuMemcpy2DAsync, order, self._stream)
+
     def busy(self) -> bool:
         def query() -> tuple[Any, bool]:
             (status,) = driver.cuStreamQuery(self._stream)

@@ -66,6 +66,9 @@ class Device(Protocol):
     def follow(self, peer: Self) -> None:
         """Later work waits for the peer's work up to its latest signal, and sees what that wrote. The host goes on."""
 
+    def copy(self, to: int, source: int, size: int, rows: int = 1, pitches: tuple[int, int] | None = None) -> None:
+        """`rows` of `size` bytes. `pitches` are the distances between them where they go and where they come from."""
+
     def busy(self) -> bool: ...
 
     def wait(self, limit_s: float) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from kogen.errors import DeviceError
-from kogen.ir.geometry import ALIGNMENT, QUAD, ceil_div, round_up
+from kogen.ir.geometry import ALIGNMENT, PAGE_TOKENS, QUAD, ceil_div, round_up
 from kogen.ir.schedule import Schedule
 from kogen.ir.state import ORDER_BYTES
 from kogen.render import abi
@@ -15,6 +15,7 @@ from kogen.runtime.device import Device
 
 # A kernel's control buffer has the alarm and the tickets on a line each, then the faults, then the exchanges.
 TICKETS_AT, FAULTS_AT = ALIGNMENT, 2 * ALIGNMENT
+_ENTRY_BYTES = 16  # Of a page table: where a full page and a window page lie.
 
 
 def exchanges_at(schedule: Schedule) -> int:
@@ -26,9 +27,14 @@ def bytes_below_cache(schedule: Schedule) -> int:
     return schedule.recurrent_bytes and schedule.recurrent_bytes + ORDER_BYTES
 
 
+def table_entries(context: int) -> int:
+    """Of each kind in a page table, as in templates/core/history.j2. Kernels may look a page beyond the context."""
+    return (context // (8 * PAGE_TOKENS) + 2) * 8
+
+
 def slot_bytes(schedule: Schedule, context: int) -> int:
-    """Of one request's recurrent state and KV cache."""
-    return bytes_below_cache(schedule) + ceil_div(context, schedule.grid.lanes) * schedule.cache_bytes_per_page
+    """Of one batch slot's recurrent state, page table and scratch."""
+    return bytes_below_cache(schedule) + table_entries(context) * (_ENTRY_BYTES + schedule.cache.scratch_bytes)
 
 
 def rope_bytes(schedule: Schedule, context: int) -> int:
@@ -79,7 +85,8 @@ def footprint(kernels: Sequence[Schedule], context: int, scratch_bytes: int = 0)
     """`kernels` share the weights and caches of the last of them, which has the most."""
     largest = kernels[-1]
     other = rope_bytes(largest, context) + sum(sum(kernel_buffers(kernel, context).values()) for kernel in kernels)
-    cache = largest.slots * slot_bytes(largest, context)
+    pages = ceil_div(context, PAGE_TOKENS) * (largest.cache.page_bytes + largest.cache.window_page_bytes)
+    cache = largest.slots * (slot_bytes(largest, context) + pages)
     copies = sum(kernel.head_filter.copy_bytes(kernel.grid.lanes) for kernel in kernels if kernel.head_filter)
     sizes = (largest.weight_bytes, cache, other + scratch_bytes, copies)
     return Footprint(context, largest.slots, *(largest.ranks.hosted * size for size in sizes))

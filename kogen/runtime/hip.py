@@ -129,6 +129,10 @@ class HipDevice(GpuDevice):
     def follow(self, peer: Self) -> None:
         self.call(hip.hipStreamWaitEvent, self._stream, peer._event, 0)
 
+    def copy(self, to: int, source: int, size: int, rows: int = 1, pitches: tuple[int, int] | None = None) -> None:
+        (to_pitch, source_pitch), kind = pitches or (size, size), hip.hipMemcpyKind.hipMemcpyDeviceToDevice
+        self.call(hip.hipMemcpy2DAsync, to, to_pitch, source, source_pitch, size, rows, kind, self._stream)
+
     def busy(self) -> bool:
         def query() -> tuple[Any, bool]:
             (status,) = _status(hip.hipStreamQuery, self._stream)

@@ -5,11 +5,12 @@ from __future__ import annotations
 import ctypes
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
 from kogen.errors import DeviceError
-from kogen.ir.geometry import round_up
+from kogen.ir.geometry import MAX_ROWS, round_up
 from kogen.ir.schedule import Schedule
 from kogen.render import abi
 from kogen.runtime.device import Device, Kernel
@@ -78,6 +79,16 @@ class Order:
     unscored: int = 0  # How many of the last of `tokens` need log-probabilities too, as `sampling.logprobs` says.
     boards: MaskBoards | None = None  # With them, each token waits for a mask on the slot's board.
     snapshots: Sequence[int] = ()  # Of a recurrent state: the orders that kogen/engine/snapshots.py gives.
+    granted: int | None = None  # The kernel leaves before it would write from here on. None stands for `limit`.
+
+    @property
+    def end(self) -> int:
+        """Of the positions that the launch may write."""
+        return min(self.limit, self.granted or self.limit)
+
+    @property
+    def pause(self) -> int:
+        return self.limit if self.end == self.limit else self.end - MAX_ROWS + 1
 
     @property
     def logprobs_from(self) -> int:
@@ -135,6 +146,8 @@ class Launcher:
         for order in orders:
             assert order.position < len(order.tokens) <= order.limit <= memory.context and order.slot < memory.slots
             assert len(order.end_tokens) <= abi.MAX_END_TOKENS
+            assert order.position < order.pause
+            memory.map_pages(order.slot, order.position, order.end)
             memory.expect_tokens(order.slot, len(order.tokens), order.limit)
             if order.sampling.logprobs is not None:
                 assert order.position < order.logprobs_from
@@ -164,7 +177,7 @@ class Launcher:
             "host_logprobs": self.memory.logprobs.address(first_slot),
         }
 
-    def _launch(self, slot: int, fields: Callable[[RankMemory], Mapping[str, float]]) -> None:
+    def _launch(self, slot: int, fields: Callable[[RankMemory], Mapping[str, Any]]) -> None:
         """`slot` is the one that the kernel takes for its first. `fields` gives the rest of a rank's argument."""
         memory, hosted = self.memory, self.schedule.ranks.hosted
         arguments = [self._argument(rank, slot, fields(rank)) for rank in memory.ranks]
@@ -175,7 +188,7 @@ class Launcher:
             kernel.launch(own, hosted * self.schedule.grid.blocks, together=True)
         memory.launches += 1
 
-    def _argument(self, rank: RankMemory, slot: int, fields: Mapping[str, float]) -> ctypes.Structure:
+    def _argument(self, rank: RankMemory, slot: int, fields: Mapping[str, Any]) -> ctypes.Structure:
         memory, control, count = self.memory, self._at[rank]["control"], self.schedule.ranks.count
         linked = {}
         if count > 1:

@@ -10,13 +10,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kogen.errors import DeviceError
+from kogen.ir.geometry import PAGE_TOKENS, ceil_div
 from kogen.ir.schedule import Schedule
 from kogen.ir.state import ORDER_BYTES, SNAPSHOTS
 from kogen.ir.weights import Weight
 from kogen.runtime.device import Device
-from kogen.runtime.footprint import bytes_below_cache, rope_bytes, slot_bytes
+from kogen.runtime.footprint import bytes_below_cache, rope_bytes, slot_bytes, table_entries
 from kogen.runtime.logprobs import LogprobRecords
 from kogen.runtime.packing import DeviceWeights, read_back
+from kogen.runtime.pages import KINDS, Kind, PagePool, PageTable
 
 _UNWRITTEN = -1
 
@@ -27,6 +29,8 @@ class RankMemory:
         self.weights = DeviceWeights(device, schedule, rank=number)
         self._slot_bytes, self._below_cache = slot_bytes(schedule, context), bytes_below_cache(schedule)
         self._slots = device.allocate(schedule.slots * self._slot_bytes)
+        self._garbage = device.allocate(max(schedule.cache.page_bytes, schedule.cache.window_page_bytes))
+        self._entries = np.zeros((schedule.slots, table_entries(context), 2), np.int64)  # As the device has them.
         self.rope = device.allocate(rope_bytes(schedule, context))
         for table in schedule.rope_tables:
             device.upload(self.rope + 4 * context * table.offset, table.rope.table(table.head_dim, context))
@@ -37,6 +41,17 @@ class RankMemory:
 
     def cache(self, slot: int) -> int:
         return self.slot(slot) + self._below_cache
+
+    def write_table(self, slot: int, table: PageTable) -> None:
+        """As templates/core/pages.j2 reads it."""
+        entries = np.full_like(self._entries[slot], self._garbage)
+        for column, pages in enumerate((table.pages["full"], table.pages["window"])):
+            entries[list(pages), column] = [page.addresses[self.number] for page in pages.values()]
+        entries -= self.cache(slot)
+        if not np.array_equal(entries, self._entries[slot]):
+            self._entries[slot] = 0
+            self.device.upload(self.cache(slot), entries)
+            self._entries[slot] = entries
 
     def order_snapshots(self, slot: int, orders: Sequence[int]) -> None:
         """Before each kernel that reads into the slot, as in templates/core/recurrent.j2."""
@@ -61,9 +76,30 @@ class ModelMemory:
         self.draft_needs_snapshots = bool(schedule.draft and schedule.draft.needs_snapshots)
         ranks = schedule.ranks
         self.ranks = [RankMemory(devices[n // ranks.hosted], schedule, context, n) for n in range(ranks.present)]
+        cache = schedule.cache
+        sizes: dict[Kind, int] = {"full": cache.page_bytes, "window": cache.window_page_bytes, "snapshot": 0}
+        limits = dict.fromkeys(KINDS, self.slots * ceil_div(context, PAGE_TOKENS))
+        self.pool = PagePool([rank.device for rank in self.ranks], sizes, limits)
+        self.tables = [self.pool.new_table() for _ in range(self.slots)]
         self._host_tokens, self._host_tokens_at = self.device.allocate_mapped(self.slots * context)
         self._cancel, self.cancel_at = self.device.allocate_mapped(1)
         self.logprobs = LogprobRecords(self.device, self.slots, context)
+
+    def map_pages(self, slot: int, start: int, end: int) -> None:
+        """Before each kernel that writes these positions of the slot's table."""
+        if self.pool.cover(self.tables[slot], start, end):
+            raise DeviceError(f"the KV cache has no room for positions {start:,} to {end:,}; raise its size")
+        for rank in self.ranks:
+            rank.write_table(slot, self.tables[slot])
+
+    def extents(self, slot: int, rank: RankMemory) -> list[tuple[int, int]]:
+        """The address and size of each of the slot's pages."""
+        table, sizes = self.tables[slot], self.pool.sizes
+        return [
+            (page.addresses[rank.number], sizes[kind])
+            for kind in self.pool.kinds
+            for _, page in sorted(table.pages[kind].items())
+        ]
 
     def host_tokens(self, slot: int) -> int:
         return self._host_tokens_at + 4 * slot * self.context

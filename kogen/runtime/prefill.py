@@ -55,6 +55,7 @@ class Prefiller:
                 f"token ids must be from 0 to {vocabulary - 1:,}, not {min(tokens):,} to {max(tokens):,}"
             )
         memory, limit_s = self.memory, _SLOWEST_S + count
+        memory.map_pages(slot, start, start + count)
         for rank in memory.ranks:
             rank.order_snapshots(slot, snapshots)
         arguments = {rank: self._argument(rank, tokens, start, slot) for rank in memory.ranks}

@@ -153,6 +153,12 @@ class SimulatedDevice:
         self.wait()
         ctypes.memset(address, 0, size)
 
+    def copy(self, to: int, source: int, size: int, rows: int = 1, pitches: tuple[int, int] | None = None) -> None:
+        self.wait()
+        to_pitch, source_pitch = pitches or (size, size)
+        for row in range(rows):
+            ctypes.memmove(to + row * to_pitch, source + row * source_pitch, size)
+
     def start(self, kernel: SimulatedKernel, argument: ctypes.Structure, blocks: int, together: bool) -> None:
         self.wait()
         self._queued = _Launch(kernel, type(argument).from_buffer_copy(argument), blocks, together)

@@ -124,7 +124,7 @@ def _task(task: Task, routine: Routine, schedule: Schedule, exposed: dict[tuple[
     yield from (f"  {line}" for line in details)
     for state in all_states(task):
         owner = state.owner_in(schedule.shares_pages)
-        yield f"  state {state.layout} owner={owner} rollback={state.rollback} {state.size(grid.lanes)}"
+        yield f"  state {state.layout} owner={owner} rollback={state.rollback} {state.size}"
     for one in (one for formula in task.formulas for one in formula.find(AllReduced)):
         link_ns = message_ns(grid.rows * one.width, schedule)
         late = link_ns if routine is schedule.routines[-1] else min(link_ns, exposed[routine.name, task.name])

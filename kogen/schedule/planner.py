@@ -93,7 +93,7 @@ def _plan(
     placement = place(grid, target, ranks.hosted)
     memory, count = DeviceMemory(lanes, placement), sum(len(tasks) for _, tasks in (*fused, *drafted))
     recall_bytes = round_up(graph.prologue.result.width * ELEMENT_BYTES, LANE_BYTES)
-    recall = memory.history(1, "block_of_column", recall_bytes) if graph.recalled else None
+    recall = memory.history([None], "block_of_column", recall_bytes) if graph.recalled else None
     contexts: list[Context] = []
 
     def lower(model: Graph, regions: _Fused, knobs: Knobs) -> tuple[tuple[Routine, ...], tuple[Packed, ...]]:
@@ -144,7 +144,7 @@ def _plan(
         weight_bytes=memory.weight_bytes,
         exchange_bytes=memory.exchange_bytes,
         copied_bytes=memory.copied_bytes,
-        cache_bytes_per_page=memory.cache_bytes_per_page,
+        cache=memory.cache,
         trace_floats=memory.trace_floats,
         embedded=graph.table_rows("tokens") or 0,
         printer=listing,

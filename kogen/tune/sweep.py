@@ -122,7 +122,7 @@ class TuningSweep:
         default = self.workload.default
         settings = read_knobs({**knobs, **self.workload.fixed})
         schedule = plan(self.model.graph, default.target, default.weight_type, settings)
-        if (schedule.packed, schedule.cache_bytes_per_page) != (default.packed, default.cache_bytes_per_page):
+        if (schedule.packed, schedule.cache) != (default.packed, default.cache):
             raise ScheduleError(
                 "these knobs lay out the weights or the KV cache anew, so they cannot share the default's"
             )

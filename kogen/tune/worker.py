@@ -53,7 +53,7 @@ class Worker:
     """Every kernel starts from a copy of the KV cache as the default filled it, so none has to read a long prompt."""
 
     _default: TrialKernel
-    _cache: NDArray[np.uint8]
+    _cache: dict[int, NDArray[np.uint8]]  # By address.
     _expected: Array
     _default_reply: list[int]
     _default_us: float
@@ -74,11 +74,16 @@ class Worker:
         """Run the default kernel, and keep its results as the reference."""
         self._default = TrialKernel(self._workload.default, code)
         with self._loaded(self._default) as resident:
-            self._device.zero(self._rank.slot(0), self._memory.slot_bytes)
+            self._memory.map_pages(0, 0, self._memory.context)
+            state = (self._rank.slot(0), self._rank.cache(0) - self._rank.slot(0))
+            extents = [extent for extent in (state, *self._memory.extents(0, self._rank)) if extent[1]]
+            for address, size in extents:
+                self._device.zero(address, size)
             resident.start(Order(self._history, 0, len(self._history), snapshots=[len(self._history)]))
             resident.outcome()
-            self._cache = np.empty(self._memory.slot_bytes, np.uint8)
-            self._device.download(self._rank.slot(0), self._cache)
+            self._cache = {address: np.empty(size, np.uint8) for address, size in extents}
+            for address, copy in self._cache.items():
+                self._device.download(address, copy)
             self._expected = self._logits(resident)
             self._warm(resident)
             _, self._default_reply = self._reply(resident, None)
@@ -120,8 +125,12 @@ class Worker:
         yield resident
         resident.free()
 
+    def _restore_cache(self) -> None:
+        for address, copy in self._cache.items():
+            self._device.upload(address, copy)
+
     def _logits(self, resident: Resident) -> Array:
-        self._device.upload(self._rank.slot(0), self._cache)
+        self._restore_cache()
         logits = np.empty((len(self._positions), resident.schedule.vocabulary), np.float32)
         for window in self._workload.windows:
             rows = logits[self._positions.index(window.start) :][: len(window)]
@@ -135,7 +144,7 @@ class Worker:
         return logits
 
     def _warm(self, resident: Resident) -> None:
-        self._device.upload(self._rank.slot(0), self._cache)
+        self._restore_cache()
         order = self._order(1)
         resident.start(order)
         self._tokens(resident, order)

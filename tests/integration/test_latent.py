@@ -109,7 +109,7 @@ def test_ranks_share_heads_and_groups_and_all_keep_the_entries(tmp_path):
 
 def test_a_cache_has_the_latent_vector_alone_and_a_choice_bounds_what_is_read():
     lite = plan(open_model("deepseek-v2-lite", None, False).graph, H200, "bf16", Knobs())
-    assert lite.cache_bytes_per_page == 27 * (512 + 64) * 2 * lite.grid.lanes
+    assert lite.cache.page_bytes == 27 * (512 + 64) * 2 * 256
     assert lite.bytes_per_token(1100) - lite.bytes_per_token(100) == 1000 * 27 * (512 + 64) * 2
     assert SOUND.bytes_per_token(8191) - SOUND.bytes_per_token(4095) == 1024 * 128 * 2  # Only the selection's keys.
     assert predict(SOUND, 100).us_per_token < predict(SOUND, 2000).us_per_token < predict(SOUND, 60000).us_per_token
@@ -201,8 +201,10 @@ POOL, TAKE = (find_terms(TASKS[name].formulas, GatherTerm)[0] for name in ("pool
     [
         (ATTENTION.cache, {"row_bytes": 512}, "row of its cache overlaps the next"),
         (ATTENTION.compressed, {"every": 2}, "row of its cache overlaps the next"),
-        (ATTENTION.compressed, {"offset": ATTENTION.cache.offset}, "KV cache: .* overlaps"),
-        (POOL.history, {"layers": 0}, "row of its cache overlaps the next"),
+        (ATTENTION.compressed.paging, {"offset": SELECT.keys.paging.offset}, "KV cache: .* overlaps"),
+        (ATTENTION.cache.paging, {"window_offset": 16}, "KV cache of windows: .* overlaps"),
+        (SELECT.scores, {"offset": 16}, "scratch: .* overlaps the end"),
+        (POOL.history.paging, {"windowed": ()}, "row of its cache overlaps the next"),
         (SELECT.scores, {"row_bytes": 4}, "row of its cache overlaps the next"),
         (ATTENTION, {"splits": ATTENTION.splits + 1}, "partial results have too little room"),
         (ATTENTION, {"partials": SELECT.tallies}, "it has 2 writers"),

@@ -48,7 +48,7 @@ def test_the_neighbours_are_valid_knobs_that_share_the_default_weights(target):
             assert "must be an integer" not in str(error)
             continue
         assert other != work.default, knobs
-        assert (other.packed, other.cache_bytes_per_page) == (work.default.packed, work.default.cache_bytes_per_page)
+        assert (other.packed, other.cache) == (work.default.packed, work.default.cache)
         planned.update(knobs)
     assert planned >= {"warps", "blocks", "ring_stages", "copies_in_flight", "poll_delay_cycles", "attention_splits"}
     assert "rows" not in planned

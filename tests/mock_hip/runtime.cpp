@@ -377,6 +377,18 @@ hipError_t hipMemcpyDtoHAsync(void* to, hipDeviceptr_t from, size_t size, hipStr
   return copy(__func__, to, from, from, size, stream);
 }
 
+hipError_t hipMemcpy2DAsync(void* to, size_t to_pitch, const void* from, size_t from_pitch, size_t size, size_t rows,
+                            hipMemcpyKind kind, hipStream_t stream) {
+  Lock lock(mutex);
+  const bool inside = allocated(to, (rows - 1) * to_pitch + size) && allocated((void*)from, (rows - 1) * from_pitch + size);
+  if (!inside || kind != hipMemcpyDeviceToDevice || size > to_pitch || size > from_pitch) return fail(hipErrorInvalidValue);
+  expect_device(__func__, allocated(to, size)->device);
+  return enqueue(stream, [=] {
+    for (size_t row = 0; row < rows; ++row) std::memcpy((char*)to + row * to_pitch, (const char*)from + row * from_pitch, size);
+    return 0;
+  });
+}
+
 hipError_t hipMemsetD8Async(hipDeviceptr_t to, unsigned char value, size_t size, hipStream_t stream) {
   Lock lock(mutex);
   if (!allocated(to, size)) return fail(hipErrorInvalidValue);

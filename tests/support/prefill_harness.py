@@ -47,16 +47,19 @@ class Harness:
         else:
             binary = compile_prefill(source, self.plan).code
         self.prefiller = Prefiller(runner.memory, self.plan, binary)
-        self.cache_at = runner.memory.ranks[0].cache(0)
+        runner.memory.map_pages(0, 0, runner.memory.context)
+        self.extents = runner.memory.extents(0, runner.memory.ranks[0])
         self.forget()
 
     def forget(self):
-        self.device.upload(self.cache_at, np.full(self.runner.memory.slot_bytes // 2, UNWRITTEN, "u2"))
+        for address, size in self.extents:
+            self.device.upload(address, np.full(size // 2, UNWRITTEN, "u2"))
 
     def cache(self):
-        bits = np.empty(self.runner.memory.slot_bytes // 2, np.uint16)
-        self.device.download(self.cache_at, bits)
-        return bits
+        pages = [np.empty(size // 2, np.uint16) for _, size in self.extents]
+        for (address, _), bits in zip(self.extents, pages, strict=True):
+            self.device.download(address, bits)
+        return np.concatenate(pages)
 
     def read(self, ids, start=0):
         for first in range(start, len(ids), self.plan.chunk):

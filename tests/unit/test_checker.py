@@ -68,7 +68,10 @@ MUTANTS = {
     "tiles overlap": (lambda: changed(SOUND, TASKS[QKV].outputs[1], first_tile=1), "not every element is written once"),
     "a tile left out": (lambda: with_task(OUT, tiles=TASKS[OUT].tiles - 1), "not every element is written once"),
     "a group too large": (lambda: with_task(OUT, group_tiles=33), "never written"),
-    "the cache too short": (lambda: with_task(ATTENTION, cache_offset=16), "KV cache: .* overlaps the end"),
+    "a short cache": (
+        lambda: changed(SOUND, TASKS[ATTENTION].paging, offset=16),
+        "KV cache: .* overlaps the end",
+    ),
     "too many splits": (lambda: with_task(ATTENTION, splits=17), "a cycle of waits"),
     "a reduction left out": (lambda: changed(SOUND, TASKS[QKV].sweeps[0], reductions=()), "sum0 before its sweep"),
     "the workspace too small": (lambda: changed(SOUND, SOUND.shared, workspace_bytes=128), "operand overlaps"),
@@ -122,7 +125,7 @@ MUTANTS |= {
         "another stream",
     ),
     "a draft over the model's cache": (
-        lambda: changed(BATCHED, DRAFT_TASKS[ATTENTION], cache_offset=0),
+        lambda: changed(BATCHED, DRAFT_TASKS[ATTENTION].paging, offset=0),
         "KV cache: .* over",
     ),
     "a draft over the model's weights": (

@@ -90,7 +90,7 @@ def test_any_pattern_of_delays_gets_enough_buffers_and_no_more(pattern):
 def test_a_rank_has_its_share_of_the_weights_and_the_whole_embedding():
     table = 2 * 128256 * 4096
     assert TP.weight_bytes - table == pytest.approx((planned("llama-3.1-8b").weight_bytes - table) / 8, rel=1e-3)
-    assert TP.cache_bytes_per_page == planned("llama-3.1-8b").cache_bytes_per_page / 8
+    assert TP.cache.page_bytes == planned("llama-3.1-8b").cache.page_bytes / 8
 
 
 @pytest.mark.parametrize(("rows", "gathered"), [(1024, False), (16384, True)])

@@ -12,7 +12,7 @@ from schedules import changed, schedule_of, with_phases
 import kogen.dsl as kg
 from kogen.errors import ScheduleError
 from kogen.ir.formula import Site, Step, Term
-from kogen.ir.state import History
+from kogen.ir.state import History, Paging
 from kogen.ir.values import Value
 from kogen.ops.attention.task import AttentionTask
 from kogen.ops.experts.phases import Choose, Sort
@@ -113,7 +113,7 @@ def with_term(formula, term):
     return replace(formula, steps=(*formula.steps, Step(term)))
 
 
-RECALL = History(0, 128, 1, "block_of_column", 4)
+RECALL = History("block_of_column", Paging(1024, (False,)), 4)
 
 
 def new_in_output(task):
@@ -146,7 +146,7 @@ def test_what_prefill_does_not_know_is_refused(plan, name, change, message):
 FIELDS = {
     Projection: "name sweeps weights matrices outputs tiles group_tiles held_stages route poll_delay_cycles",
     Sweep: "width stages chunk_stages reductions operand formula poll_rows together groups",
-    AttentionTask: "name heads kv_heads head_dim window scale sources value splits partials layers cache_offset "
+    AttentionTask: "name heads kv_heads head_dim window scale sources value splits partials layers paging "
     "page_bytes units_per_l2 slices run_tokens windows sinks most_unit_heads chunked soft_cap shares_kv",
     RouteTask: "name experts chosen value formula",
     Value: "name width role exchange kept node trace link choices recall",

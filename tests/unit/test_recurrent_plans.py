@@ -11,7 +11,7 @@ from kogen.dsl.tracing import trace
 from kogen.ir.knobs import Knobs
 from kogen.ir.schedule import Ranks
 from kogen.ops.convolution.term import ConvolutionTerm
-from kogen.runtime.footprint import slot_bytes
+from kogen.runtime.footprint import bytes_below_cache
 from kogen.schedule.check.kernel import check
 from kogen.schedule.planner import plan
 from kogen.schedule.prefill import plan_prefill
@@ -39,7 +39,7 @@ PROJECTION, RECURRENCE, JOIN, _ = SOUND.routines[1].tasks
 
 
 def test_the_state_does_not_grow_with_the_context_and_no_knob_moves_it():
-    assert slot_bytes(SOUND, 1) == slot_bytes(SOUND, 100_000) > 0
+    assert bytes_below_cache(SOUND) > 0 and not SOUND.cache.is_paged
     other = schedule_of(blocks=3, warps=4)
     assert other.routines[1].tasks[1].state == RECURRENCE.state and other.recurrent_bytes == SOUND.recurrent_bytes
 

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kogen.errors import ScheduleError
-from kogen.ir.geometry import ELEMENT_BYTES, SET_ROWS, TILE_ROWS, ceil_div, round_up
+from kogen.ir.geometry import ELEMENT_BYTES, PAGE_TOKENS, SET_ROWS, TILE_ROWS, ceil_div, round_up
 from kogen.ir.graph import Node
 from kogen.ir.meaning import Interpreter
 from kogen.ir.op import Array, Bound, Op
@@ -139,7 +139,7 @@ class Attention(Attending):
             splits=splits,
             partials=partials,
             layers=scope.layers,
-            cache_offset=scope.once(lambda: scope.memory.cache(scope.layers * units * page_bytes)),
+            paging=scope.paging(units * PAGE_TOKENS // grid.lanes * page_bytes, windows),
             page_bytes=page_bytes,
             units_per_l2=units_per_l2,
             slices=_slice_values(head_dim, splits, window, grid, knobs.attention_slices),

@@ -66,7 +66,7 @@ class Append(PrefillPhase):
 
     def facts(self, lanes: int) -> Iterable[str]:
         yield f"template=heads heads={self.task.heads}/{self.task.kv_heads}x{self.task.head_dim}"
-        yield f"units={self.task.units} cache_offset={self.task.cache_offset}"
+        yield f"units={self.task.units} cache_offset={self.task.paging.offset}"
 
     def equations(self) -> list[str]:
         return self.task.equations()

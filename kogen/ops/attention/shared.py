@@ -26,7 +26,7 @@ from kogen.ops.heads.op import OnHeads
 from kogen.ops.heads.sharing import Origin, Provider, find_origin, find_provider
 
 # With these alike, a block reads only the pages that it wrote itself in the earlier layer.
-_LAYOUT = ("heads", "kv_heads", "head_dim", "units", "units_per_l2", "splits", "slices", "cache_offset", "page_bytes")
+_LAYOUT = ("heads", "kv_heads", "head_dim", "units", "units_per_l2", "splits", "slices", "paging", "page_bytes")
 
 
 def shared_attention(q: Tensor, name: str) -> Tensor:

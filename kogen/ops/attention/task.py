@@ -10,12 +10,22 @@ from math import ceil
 
 from kogen.ir.clock import Clock
 from kogen.ir.formula import Formula
-from kogen.ir.geometry import ELEMENT_BYTES, LANE_BYTES, QUAD, SET_ROWS, TILE_ROWS, ceil_div, round_up, share_of
+from kogen.ir.geometry import (
+    ELEMENT_BYTES,
+    LANE_BYTES,
+    PAGE_TOKENS,
+    QUAD,
+    SET_ROWS,
+    TILE_ROWS,
+    ceil_div,
+    round_up,
+    share_of,
+)
 from kogen.ir.library import Library
 from kogen.ir.prefill import PrefillPhase
 from kogen.ir.prefill_scope import PrefillScope
 from kogen.ir.schedule import Grid, Routine, Schedule
-from kogen.ir.state import Rollback, State
+from kogen.ir.state import PagedState, Paging, State
 from kogen.ir.task import Description, HeadLayout, Reads, SharedNeeds, Task, TaskCode, View, Writes
 from kogen.ir.terms import Received
 from kogen.ir.values import Exchange, Packed, Value
@@ -28,14 +38,10 @@ _MOST_LANE_ELEMENTS = 8  # Of a head that a warp makes while its registers also 
 
 
 @dataclass(frozen=True)
-class KvPages(State):
+class KvPages(PagedState):
     """For each unit, a page has the keys of its positions and then their values, as fragments."""
 
     layout = "kv append bf16"
-
-    @property
-    def rollback(self) -> Rollback:
-        return "truncate"
 
     @property
     def libraries(self) -> Sequence[Library]:
@@ -54,8 +60,8 @@ def attention_bytes(head_dim: int, unit_heads: int, tokens: int, grid: Grid) -> 
 class AttentionTask(Task):
     """A unit is a KV head with up to `most_unit_heads` of its query heads. `splits` blocks share its positions.
 
-    All of a unit's blocks are behind one L2. With one row, a page's only reader is its writer. `cache_offset` counts
-    the bytes that earlier tasks take for each page of context, and `page_bytes` is one unit's in one of the `layers`.
+    All of a unit's blocks are behind one L2. With one row, a page's only reader is its writer. `page_bytes` is one
+    unit's in one of the `layers`, for as many positions as a warp has lanes.
     """
 
     heads: int
@@ -68,7 +74,7 @@ class AttentionTask(Task):
     splits: int
     partials: Exchange | None
     layers: int
-    cache_offset: int
+    paging: Paging
     page_bytes: int
     units_per_l2: int
     slices: int  # While blocks are to spare, this many share a span, each with a slice of the values' dimensions.
@@ -110,7 +116,7 @@ class AttentionTask(Task):
 
     @property
     def states(self) -> Sequence[State]:
-        return (KvPages(self.cache_offset, self.units * self.page_bytes, self.layers, "block_of_span"),)
+        return (KvPages("block_of_span", self.paging),)
 
     @property
     def stream(self) -> None:
@@ -197,7 +203,8 @@ class AttentionTask(Task):
         if not 1 <= self.run_tokens <= TILE_ROWS // self.unit_heads:
             yield "a run has more query heads than a matrix instruction has rows, so some are never written"
         page_bytes = 2 * grid.lanes * ceil(self.head_dim / grid.lanes) * grid.lanes * ELEMENT_BYTES
-        if self.page_bytes < page_bytes or self.layers < len(routine.regions):
+        short = self.paging.layer_bytes * grid.lanes < self.units * PAGE_TOKENS * page_bytes
+        if self.page_bytes < page_bytes or short or self.layers < len(routine.regions):
             yield "a page of its cache overlaps the next"
 
     @property

@@ -15,6 +15,7 @@ from kogen.ir.graph import Node
 from kogen.ir.meaning import Interpreter
 from kogen.ir.op import Array, Surroundings
 from kogen.ir.scope import Scope
+from kogen.ir.state import SnapshotPlace
 from kogen.ir.weights import Share
 from kogen.ops.convolution.term import FLOAT_BYTES, ConvolutionTerm
 from kogen.ops.core.tensor import Parameter, Tensor, flat, make, natural, plain, positive, refuse, weight_of
@@ -69,9 +70,10 @@ class Convolution(Fused):
     def term(self, node: Node, scope: Scope) -> Term:
         taps, rows = node.own_weight.shape[-1], scope.grid.rows
         kept = MAX_ROWS + (1 + scope.snapshots) * (taps - 1)
-        state = scope.recurrent(
-            "inputs ring f32", "block_of_column", round_up(FLOAT_BYTES * kept * node.width, ALIGNMENT)
-        )
+        input_bytes = FLOAT_BYTES * node.width
+        layer_bytes = round_up(kept * input_bytes, ALIGNMENT)
+        place = SnapshotPlace(layer_bytes, (MAX_ROWS + taps - 1) * input_bytes, (taps - 1) * input_bytes)
+        state = scope.recurrent("inputs ring f32", "block_of_column", layer_bytes, place)
         exchange = scope.private_exchange("earlier_rows", QUAD * rows * node.width) if rows > 1 else None
         bias = scope.pack_weight(node.inputs[1]) if node.inputs[1:] else None
         return ConvolutionTerm(node.width, taps, scope.pack_weight(node), bias, state, exchange)

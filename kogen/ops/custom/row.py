@@ -19,7 +19,7 @@ from kogen.ir.op import Surroundings
 from kogen.ir.prefill import LANE_COLUMNS
 from kogen.ir.schedule import Routine, Schedule
 from kogen.ir.scope import Scope
-from kogen.ir.state import History
+from kogen.ir.state import HISTORY, History
 from kogen.ir.terms import GatherTerm
 from kogen.ir.values import Packed, Value
 from kogen.ops.core.elementwise import times_one
@@ -166,7 +166,7 @@ class CustomRowTerm(GatherTerm):
 
     @property
     def prefill_libraries(self) -> Sequence[Library]:
-        return (Library(94, "ops/custom/table.j2"), Library(95, "ops/custom/prefill_row.j2"), self.library)
+        return (HISTORY, Library(94, "ops/custom/table.j2"), Library(95, "ops/custom/prefill_row.j2"), self.library)
 
     @property
     def loads(self) -> int:
@@ -177,4 +177,4 @@ class CustomRowTerm(GatherTerm):
 
     def faults(self, routine: Routine, schedule: Schedule) -> Iterable[str]:
         for history in self.states:
-            yield from history.faults(_FLOAT_BYTES * self.width, len(routine.regions), schedule.grid.lanes)
+            yield from history.faults(_FLOAT_BYTES * self.width, len(routine.regions))

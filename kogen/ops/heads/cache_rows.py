@@ -22,12 +22,12 @@ CACHE_SPAN = 64  # The rows that a block reads at a time, and the dimensions tha
 CACHE_ROWS = Library(80, "ops/heads/cache_rows.j2", {"cache_span": CACHE_SPAN})
 
 
-def cache_rows(width: int, scope: Scope, every: int = 1) -> History:
-    return scope.history("readers", round_up(width, CACHE_SPAN) * ELEMENT_BYTES, every)
+def cache_rows(width: int, scope: Scope, every: int = 1, windows: Sequence[int | None] = ()) -> History:
+    return scope.history("readers", round_up(width, CACHE_SPAN) * ELEMENT_BYTES, every, windows)
 
 
 def cache_row_faults(rows: History, width: int, routine: Routine, grid: Grid) -> Iterator[str]:
-    return rows.faults(ceil(width / CACHE_SPAN) * CACHE_SPAN * ELEMENT_BYTES, len(routine.regions), grid.lanes)
+    return rows.faults(ceil(width / CACHE_SPAN) * CACHE_SPAN * ELEMENT_BYTES, len(routine.regions))
 
 
 def whole_groups(count: int, every: int) -> NDArray[np.bool_]:

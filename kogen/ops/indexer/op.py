@@ -101,6 +101,6 @@ class Indexer(OnHeads):
             scorers=scorers,
             tallies=scope.private_exchange("tallies", scope.grid.rows * TALLY_ROUNDS * scorers * TALLY_BINS * 2),
             keys=cache_rows(query.width, scope, self.every),
-            scores=scope.once(lambda: scope.memory.history(1, "readers", 4 * SET_ROWS, self.every)),
+            scores=scope.scratch(4 * SET_ROWS, self.every),
         )
         return provide(task, self.shared_as, scope)

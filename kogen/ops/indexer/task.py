@@ -13,7 +13,7 @@ from kogen.ir.geometry import ELEMENT_BYTES, LANE_BYTES, SET_ROWS, TILE_ROWS, ce
 from kogen.ir.library import Library
 from kogen.ir.prefill_scope import PrefillScope
 from kogen.ir.schedule import Grid, Routine, Schedule
-from kogen.ir.state import History, State
+from kogen.ir.state import History, Scratch, State
 from kogen.ir.task import Description, Reads, SharedNeeds, Task, TaskCode, Writes
 from kogen.ir.terms import Received
 from kogen.ir.values import Exchange, Value
@@ -45,7 +45,7 @@ class IndexerTask(Task):
     scorers: int
     tallies: Exchange
     keys: History
-    scores: History
+    scores: Scratch
 
     def seen(self, position: int) -> int:
         """While all are chosen, none is scored."""
@@ -128,7 +128,7 @@ class IndexerTask(Task):
     def faults(self, routine: Routine, schedule: Schedule) -> Iterable[str]:
         grid = schedule.grid
         yield from cache_row_faults(self.keys, self.head_dim, routine, grid)
-        yield from self.scores.faults(_WORD_BYTES * min(grid.rows, SET_ROWS), 1, grid.lanes)
+        yield from self.scores.faults(_WORD_BYTES * min(grid.rows, SET_ROWS))
         if not 1 <= self.scorers <= grid.blocks:
             yield f"it waits for {self.scorers} scorers, but there are {grid.blocks} blocks"
         if self.tallies.words < 2 * grid.rows * TALLY_ROUNDS * self.scorers * TALLY_BINS:

@@ -185,7 +185,7 @@ class LatentAttention(Attending):
             value=scope.store(node, "attended"),
             splits=splits,
             partials=partials,
-            cache=cache_rows(sum(widths), scope),
+            cache=cache_rows(sum(widths), scope, windows=[self.window] * scope.layers),
             compressed=cache_rows(sum(widths), scope, self.every) if self.every else None,
             chosen=chosen,
             unturn=table_of(self.unturn, widths[0], scope) if self.unturn else None,

@@ -60,7 +60,9 @@ class Pool(Gather):
 
     def term(self, node: Node, scope: Scope) -> Term:
         # A value and its gate share a word.
-        history = scope.history("block_of_column", 2 * ELEMENT_BYTES * node.inputs[0].width)
+        width = node.inputs[0].width
+        windows = [width // node.width * node.own_weight.shape[0]] * scope.layers
+        history = scope.history("block_of_column", 2 * ELEMENT_BYTES * width, windows=windows)
         return PoolTerm(node.width, self.sources(node, scope), scope.pack_weight(node), history)
 
 
@@ -105,4 +107,4 @@ class PoolTerm(GatherTerm):
         return (GATHERS, Library(22, "ops/pool/library.j2"))
 
     def faults(self, routine: Routine, schedule: Schedule) -> Iterable[str]:
-        return self.history.faults(_WORD_BYTES * self.sources[0].width, len(routine.regions), schedule.grid.lanes)
+        return self.history.faults(_WORD_BYTES * self.sources[0].width, len(routine.regions))

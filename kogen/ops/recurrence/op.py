@@ -14,6 +14,7 @@ from kogen.ir.graph import Node
 from kogen.ir.meaning import Interpreter
 from kogen.ir.op import Array
 from kogen.ir.scope import Cut, Scope
+from kogen.ir.state import SnapshotPlace
 from kogen.ir.task import Task
 from kogen.ops.core.tensor import Tensor, headed, make, node_of, refuse
 from kogen.ops.heads.formulas import head_formula
@@ -95,8 +96,9 @@ class Recurrence(ByWarps):
         columns = 1 << (_MATRIX_REGISTERS // lane_rows).bit_length() - 1
         matrix, entry = columns * lane_rows, lane_rows * (2 if decay.width > 1 else 1) + 1
         unit_bytes = ALIGNMENT + FLOAT_BYTES * lanes * ((1 + scope.snapshots) * matrix + MAX_ROWS * entry)
-        state = scope.recurrent(
-            "matrices logged f32", "unit", value.heads * ceil_div(value.width, columns) * unit_bytes
-        )
+        snapshot_bytes = FLOAT_BYTES * lanes * matrix
+        place = SnapshotPlace(unit_bytes, unit_bytes - scope.snapshots * snapshot_bytes, snapshot_bytes)
+        layer_bytes = value.heads * ceil_div(value.width, columns) * unit_bytes
+        state = scope.recurrent("matrices logged f32", "unit", layer_bytes, place)
         name, result = scope.task_names.new(self.name), scope.store(node, "recalled")
         return RecurrenceTask(name, sources, result, self.delta, columns, unit_bytes, state)

@@ -8,7 +8,7 @@ from math import ceil
 
 from kogen.ir.geometry import EXCHANGE_BUFFERS, QUAD, TILE_ROWS
 from kogen.ir.schedule import Schedule
-from kogen.ir.state import Recurrent, State
+from kogen.ir.state import PagedState, Recurrent, Scratch, State
 from kogen.ir.task import all_states
 from kogen.ir.values import Parts
 from kogen.ir.weights import Weight
@@ -75,8 +75,15 @@ def _cache_faults(schedule: Schedule) -> Faults:
     owned: list[tuple[State, str]] = [(state, "the last layer's result") for state in recalled]
     for routine, task in (pair for model in schedule.models for pair in model.tasks()):
         owned += ((state, f"{routine.name}.{task.name}") for state in all_states(task) if state not in recalled)
-    paged = ((x.offset, x.layers * x.page_bytes, owner) for x, owner in owned if not isinstance(x, Recurrent))
-    yield from overlaps("KV cache", paged, schedule.cache_bytes_per_page)
+    paged = [(x.paging, owner) for x, owner in owned if isinstance(x, PagedState)]
+    full = ((x.offset, x.page_bytes, owner) for x, owner in paged if x.page_bytes)
+    yield from overlaps("KV cache", full, schedule.cache.page_bytes)
+    windowed = ((x.window_offset, x.window_page_bytes, owner) for x, owner in paged if x.window_page_bytes)
+    yield from overlaps("KV cache of windows", windowed, schedule.cache.window_page_bytes)
+    if max(schedule.cache.page_bytes, schedule.cache.window_page_bytes) >= 1 << 32:
+        yield "KV cache: a page is too large for offsets of 32 bits"
+    scratch = ((x.offset, x.page_bytes, owner) for x, owner in owned if isinstance(x, Scratch))
+    yield from overlaps("a batch slot's scratch", scratch, schedule.cache.scratch_bytes)
     fixed = ((x.offset, x.layers * x.layer_bytes, owner) for x, owner in owned if isinstance(x, Recurrent))
     yield from overlaps("recurrent state", fixed, schedule.recurrent_bytes)
 

@@ -100,4 +100,4 @@ def _write_faults(task: Task, grid: Grid) -> Faults:
         if value.exchange and value.exchange.arrivals > writers:
             yield f"readers of {value.name} wait for {value.exchange.arrivals} arrivals, but there are {writers}"
         if value.recall:
-            yield from value.recall.faults(ELEMENT_BYTES * value.width, 1, grid.lanes)
+            yield from value.recall.faults(ELEMENT_BYTES * value.width, 1)

@@ -14,6 +14,7 @@ from kogen.ir.memory import DeviceMemory, part_bytes
 from kogen.ir.prefill import WAY_OUT
 from kogen.ir.schedule import Schedule
 from kogen.ir.scope import Context, Cut, RegionClass
+from kogen.ir.state import CacheLayout
 from kogen.ir.task import all_states
 from kogen.ir.values import Packed, Parts
 from kogen.ir.weights import Weight
@@ -37,7 +38,7 @@ def lower_plainly(graph: Graph, decoding: Context, lent: Sequence[Packed], sched
         routines.append(lower_region(kind, tasks, context, last in kind.members))
     plain = replace(schedule, routines=tuple(routines), packed=tuple(memory.packed.values()), plain=None, draft=None)
     theirs, own = ({state for _, task in one.tasks() for state in all_states(task)} for one in (schedule, plain))
-    if own != theirs or memory.cache_bytes_per_page or memory.recurrent_bytes:
+    if own != theirs or memory.cache != CacheLayout() or memory.recurrent_bytes:
         raise ScheduleError(f"prefill would not find the cache as the decode kernel keeps it; {WAY_OUT}")
     return plain
 

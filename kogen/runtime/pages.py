@@ -1,0 +1,120 @@
+"""The pool of pages that all requests' caches are made of."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Mapping, Sequence
+from typing import Literal, NamedTuple, get_args
+
+from kogen.errors import DeviceError
+from kogen.ir.geometry import PAGE_TOKENS, ceil_div
+from kogen.runtime.device import Device
+
+# A snapshot page has a recurrent state as it was before one position.
+Kind = Literal["full", "window", "snapshot"]
+KINDS: tuple[Kind, ...] = get_args(Kind)
+_GROWTH = 4  # A pool grows by at least a quarter, so that it takes few allocations.
+
+
+class Page(NamedTuple):
+    """Its address in each rank."""
+
+    addresses: tuple[int, ...]
+
+
+class PageTable:
+    """The pages of one sequence. Snapshots are keyed on their position, and the others on their number."""
+
+    def __init__(self) -> None:
+        self.pages: dict[Kind, dict[int, Page]] = {kind: {} for kind in KINDS}
+
+    def clear(self) -> None:
+        for pages in self.pages.values():
+            pages.clear()
+
+
+def numbers_of(start: int, end: int) -> range:
+    """The pages that have the positions from `start` up to `end`."""
+    return range(max(0, start) // PAGE_TOKENS, ceil_div(end, PAGE_TOKENS)) if end > start else range(0)
+
+
+class PagePool:
+    """It takes device memory when it first needs it, up to `limits` pages of each kind, and never gives any back.
+
+    A page is free if no table has it. Nothing is counted, so an interrupt can neither lose a page nor free it twice.
+    """
+
+    def __init__(self, devices: Sequence[Device], sizes: Mapping[Kind, int], limits: Mapping[Kind, int]) -> None:
+        """`devices` has the GPU of each rank."""
+        self._devices, self.sizes, self.limits = devices, sizes, dict(limits)
+        self.kinds = [kind for kind in KINDS if sizes[kind] and kind != "snapshot"]  # Those that kernels address.
+        self._tables = weakref.WeakSet[PageTable]()
+        self._pages: dict[Kind, list[Page]] = {kind: [] for kind in KINDS}
+        self._free: dict[Kind, list[Page]] = {kind: [] for kind in KINDS}
+
+    @property
+    def allocated_bytes(self) -> int:
+        """In each rank."""
+        return sum(len(pages) * self.sizes[kind] for kind, pages in self._pages.items())
+
+    def new_table(self) -> PageTable:
+        self._tables.add(table := PageTable())
+        return table
+
+    def cover(self, table: PageTable, start: int, end: int, kinds: Sequence[Kind] = KINDS) -> Kind | None:
+        """Gives the table pages of its own for writing these positions, or returns the kind that has too few.
+
+        A page that it shares is copied. No kernel may be running.
+        """
+        others = [other for other in self._tables if other is not table]
+        for kind in (kind for kind in self.kinds if kind in kinds):
+            own = table.pages[kind]
+            wanted = [
+                number
+                for number in numbers_of(start, end)
+                if number not in own or any(other.pages[kind].get(number) is own[number] for other in others)
+            ]
+            if (fresh := self.take(kind, len(wanted))) is None:
+                return kind
+            for number, page in zip(wanted, fresh, strict=True):
+                if shared := own.get(number):
+                    for device, to, source in zip(self._devices, page.addresses, shared.addresses, strict=True):
+                        device.copy(to, source, self.sizes[kind])
+                own[number] = page
+        return None
+
+    def take(self, kind: Kind, count: int) -> list[Page] | None:
+        """They must be in a table before the next are taken."""
+        if len(self._free[kind]) < count:
+            used = {page for table in self._tables for page in table.pages[kind].values()}
+            self._free[kind] = [page for page in self._pages[kind] if page not in used]
+        free = self._free[kind]
+        if len(free) < count and not self._grow(kind, count - len(free)):
+            return None
+        taken, free[:] = free[:count], free[count:]
+        return taken
+
+    def _grow(self, kind: Kind, least: int) -> bool:
+        """If a GPU has run out of memory, as to another process, the pool settles for what it has."""
+        pages, size = self._pages[kind], self.sizes[kind]
+        room = self.limits[kind] - len(pages)
+        if least > room:
+            return False
+        for count in dict.fromkeys([min(room, max(least, len(pages) // _GROWTH)), least]):
+            if starts := self._allocate(count * size):
+                fresh = [Page(tuple(start + number * size for start in starts)) for number in range(count)]
+                pages += fresh
+                self._free[kind] += fresh
+                return True
+        return False
+
+    def _allocate(self, size: int) -> list[int]:
+        starts: list[int] = []
+        try:
+            for device in self._devices:
+                starts.append(device.allocate(size))
+        except DeviceError:
+            for device, start in zip(self._devices, starts, strict=False):
+                device.free(start)
+            return []
+        return starts

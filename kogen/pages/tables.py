@@ -45,15 +45,19 @@ def task_table(
 ) -> ReportTable:
     """A row for one run of each task, a sum for one layer of each class, and a sum for the token.
 
-    `columns` divides each task's time in a token otherwise than by kind.
+    `columns` divides each task's time in a token otherwise than by kind. The time of a task that runs beside the others
+    has a last column of its own, and is in no sum.
     """
     parts = columns or [{kind: task.us.get(kind, 0.0) for kind in ACTIVITIES} for task in tasks]
     total = sum(sum(part.values()) for part in parts)
 
+    overlaps = any(task.beside_us for task in tasks)
+
     def row(name: str, members: Sequence[int], repeats: int, is_sum: bool) -> Row:
         sums = [sum(parts[member][key] for member in members) for key in parts[0]]
         once = (_us(us / repeats, 2) for us in (*sums, sum(sums)))
-        return Row((name, *once, f"x{repeats}", _us(sum(sums), 1), f"{sum(sums) / total:.1%}"), is_sum)
+        beside = [_us(0.0 if is_sum else tasks[members[0]].beside_us / repeats, 2)] if overlaps else []
+        return Row((name, *once, f"x{repeats}", _us(sum(sums), 1), f"{sum(sums) / total:.1%}", *beside), is_sum)
 
     rows = []
     for routine, group in groupby(range(len(tasks)), lambda number: tasks[number].routine):
@@ -63,10 +67,12 @@ def task_table(
         if routine not in (tasks[0].routine, tasks[-1].routine):
             rows.append(row(f"one {routine}", members, repeats, True))
     rows.append(row("token", range(len(tasks)), 1, True))
-    return ReportTable(title, ("task", *parts[0], "once", "runs", "a token", "part"), tuple(rows))
+    header = ("task", *parts[0], "once", "runs", "a token", "part", *(["beside"] if overlaps else []))
+    return ReportTable(title, header, tuple(rows))
 
 
 def task_figures(task: TaskTime) -> dict[str, Any]:
     """For JSON. Times are those of all repeats in one token."""
     names = {"routine": task.routine, "task": task.task, "repeats": task.repeats}
-    return {**names, "us": sum(task.us.values()), "us_by_kind": {kind: task.us.get(kind, 0.0) for kind in ACTIVITIES}}
+    kinds = {kind: task.us.get(kind, 0.0) for kind in ACTIVITIES}
+    return {**names, "us": sum(task.us.values()), "us_by_kind": kinds, "beside_us": task.beside_us}

@@ -87,8 +87,10 @@ def _draw_sides(sheet: Sheet, sides: Sequence[Side], chip: Chip) -> None:
 def _draw_layer(sheet: Sheet, tasks: Sequence[TaskTime]) -> None:
     repeats, total = tasks[0].repeats, sum(sum(task.us.values()) for task in tasks)
     sheet.write("heading", f"Predicted time of one {tasks[0].routine}: {total / repeats:,.1f} us, {repeats} in a token")
+    if beside := [task.task for task in tasks if task.beside_us]:
+        sheet.write("note", f"Beside this critical path: {', '.join(beside)}.")
     x, top = float(MARGIN), sheet.y + 4
-    for task in tasks:
+    for task in (task for task in tasks if not task.beside_us):
         start, us = x, sum(task.us.values()) / repeats
         for kind in sorted(ACTIVITIES, key=lambda kind: kind != "waiting"):  # A task waits for its input first.
             if width := INNER * task.us.get(kind, 0.0) / total:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import string
+import textwrap
 from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
@@ -13,6 +14,7 @@ from kogen.models.quantising import describe
 from kogen.pages.tables import kind_table, task_figures, task_table
 from kogen.plan.chip import Block, Chip
 from kogen.plan.forecast import CALIBRATED_ON, Forecast
+from kogen.schedule.cost import Prediction
 from kogen.target.isa import SM_NAMES
 
 _BOTTLENECKS = {
@@ -23,6 +25,7 @@ _BOTTLENECKS = {
     "attention": "attention; memory idles while blocks work through the KV cache",
     "link": "link; memory idles while ranks wait for each other's sums",
 }
+_LINE_LENGTH = 116
 _HEAD_LETTERS = string.digits + string.ascii_letters
 
 
@@ -154,10 +157,24 @@ def _drawing(plan: Forecast, chip: Chip) -> str:
     return "\n".join([*lines, *(f"  {note}" for note in chip.notes)])
 
 
+def _critical_paths(plan: Forecast, prediction: Prediction) -> str:
+    lines = ["Predicted critical path"]
+    for routine in plan.schedule.routines[1:-1]:
+        tasks = [task for task in prediction.tasks if task.routine == routine.name]
+        path = [task for task in tasks if not task.beside_us]
+        us = sum(sum(task.us.values()) for task in path) / len(routine.regions)
+        words = f"{routine.name}, {len(path)} tasks in {us:,.1f} us: {' > '.join(task.task for task in path)}"
+        if beside := [task.task for task in tasks if task.beside_us]:
+            words += f"; beside it: {', '.join(beside)}"
+        lines += textwrap.wrap(words, _LINE_LENGTH, initial_indent="  ", subsequent_indent="    ")
+    return "\n".join(lines)
+
+
 def as_text(plan: Forecast, chip: Chip) -> str:
     parts = ["\n  ".join([title(plan), *headlines(plan)])]
     if plan.prediction:
         parts.append(str(kind_table("Predicted time of a token by kind", plan.prediction)))
+        parts.append(_critical_paths(plan, plan.prediction))
         parts.append(str(task_table("Predicted time by task, in us", plan.prediction.tasks)))
     return "\n\n".join([*parts, _drawing(plan, chip)])
 

@@ -4,6 +4,7 @@ from contextlib import closing
 
 import numpy as np
 import pytest
+from branching import arrange_at_random, branching
 from checkpoints import random_ids
 from runners import open_runner
 
@@ -58,3 +59,18 @@ def test_readers_wait_for_the_counter(tiny, device, plant):
         engine._runner.resident.timeout_s = 0.5
         with pytest.raises(kogen.DeviceError, match="waited for exchange residual"):
             engine.generate([1], 2)
+
+
+@pytest.mark.full_on_cpu
+def test_a_task_that_block_0_passes_by_is_timed_on_its_own_blocks(tmp_path, device, monkeypatch):
+    arrange_at_random(monkeypatch, 1)
+    (tmp_path / "config.json").write_text("{}")
+    _, runner, _ = open_runner(tmp_path / "config.json", device=device, arch=branching(1), context=32, profile=True)
+    with closing(runner):
+        timeline = record(runner, 3, 2, Sampling())
+    passed = {task.name for _, task in timeline.schedule.tasks() if task.own_blocks and task.own_blocks.start}
+    times = breakdown(timeline)
+    assert passed and passed == {task.task for task in times.tasks if task.beside_us}
+    assert not any(sum(task.us.values()) for task in times.tasks if task.beside_us)
+    own = timeline.spans[timeline.spans["block"] == 0]
+    assert times.us_per_token == pytest.approx((own["end"][-1] - own["start"][0]) / 2)

@@ -1,16 +1,21 @@
 """Random shapes, targets and knobs match transformers in the simulator, under a random order and placement."""
 
 import tempfile
+from contextlib import closing
 from pathlib import Path
 
 import pytest
 import yaml
+from branching import arrange_at_random, branching
 from checkpoints import accuracy, assert_greedy, random_ids, save_checkpoint
+from combinations import on_machines
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from plans import machines, model_sizes
+from runners import open_runner
 
 import kogen
+from kogen.bench.verify import verify
 
 simulations = st.builds(
     kogen.Simulation, st.just(True), st.integers(1), st.integers(0, 7), st.integers(0, 3), st.booleans()
@@ -96,3 +101,43 @@ def test_random_plans_on_several_ranks_match_transformers():
             assert_greedy(folder, ids, greedy.token_ids)
 
     matches()
+
+
+def _matches_its_meaning(folder, seed, **options):
+    """Gives the logits' bits."""
+    (folder / "config.json").write_text("{}")
+    model, runner, _ = open_runner(folder / "config.json", arch=branching(seed), context=32, **options)
+    with closing(runner):
+        verdict = verify(model, runner, 12)
+        assert verdict.passed and verdict.first_difference is None
+        return runner.logits(list(range(12))).tobytes(), runner.resident.schedule
+
+
+@on_machines(
+    ["seed", "knobs"],
+    [(1, {}), (2, {"rows": 3, "operand": "relayed"})],
+    quick=[("h200", 2, {"rows": 3, "operand": "relayed"})],
+)
+def test_a_branching_layer_matches_its_meaning_side_by_side(machine, tmp_path, monkeypatch, seed, knobs):
+    arrange_at_random(monkeypatch, seed)
+    _, schedule = _matches_its_meaning(tmp_path, seed, knobs=knobs, **machine)
+    assert len({task.own_blocks for _, task in schedule.tasks() if task.stream}) > 2
+
+
+@pytest.mark.timeout(3600)
+@pytest.mark.full
+def test_random_graphs_have_the_same_bits_in_any_arrangement():
+    @settings(max_examples=12, phases=[Phase.generate])
+    @given(st.integers(0, 10**6), machines(most_blocks=12), simulations, st.sampled_from(["merged", "apart"]))
+    def same(seed, machine, simulation, projections):
+        target, knobs = machine
+        knobs = {name: value for name, value in knobs.items() if name != "blocks"} | {"projections": projections}
+        with tempfile.TemporaryDirectory() as name, pytest.MonkeyPatch.context() as patch:
+            folder, descriptor = Path(name), Path(name) / "target.yaml"
+            descriptor.write_text(yaml.safe_dump(target))
+            options = {"target": descriptor, "device": "sim", "simulation": simulation}
+            searched, _ = _matches_its_meaning(folder, seed, knobs=knobs, **options)
+            arrange_at_random(patch, seed)
+            assert _matches_its_meaning(folder, seed, knobs=knobs, **options)[0] == searched
+
+    same()

@@ -16,6 +16,8 @@ from runners import open_runner
 import kogen
 from kogen.bench.accuracy import relative_error
 from kogen.bench.together import run_together
+from kogen.compiler.pipeline import render
+from kogen.compiler.spec import BuildSpec
 from kogen.engine.jobs import Job
 from kogen.profile.recording import record
 from kogen.render.abi import Phase
@@ -135,8 +137,8 @@ def test_products_that_are_sharded_and_gathered(tiny, machine, monkeypatch):
     folder = tiny("deepseek-v3")
     ids = random_ids(folder, 10)
     with kogen.load(folder, **sharded(machine, 2)) as engine:
-        assert "place(" in str(engine.schedule)
         assert accuracy(engine.logits(ids), folder, ids).passed
+    assert "place(" in str(render(BuildSpec.of(folder, target="h200", tp=2)).schedule)
 
 
 @pytest.mark.full

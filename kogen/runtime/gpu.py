@@ -60,6 +60,7 @@ class GpuDevice(ABC):
     @abstractmethod
     def follow(self, peer: Self) -> None: ...
 
+    @abstractmethod
     def copy(self, to: int, source: int, size: int, rows: int = 1, pitches: tuple[int, int] | None = None) -> None: ...
 
     @abstractmethod

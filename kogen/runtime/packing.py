@@ -17,6 +17,8 @@ from kogen.ir.encoding import ScaledEncoding
 from kogen.ir.geometry import QUAD, tile_bytes
 from kogen.ir.memory import expert_bytes
 from kogen.ir.schedule import Schedule
+from kogen.ir.task import awaited
+from kogen.ir.values import Value
 from kogen.ir.weights import Weight
 from kogen.render import abi
 from kogen.render.support import SUPPORT_THREADS, render_support
@@ -158,13 +160,13 @@ def _damped(schedule: Schedule) -> set[tuple[str, ...]]:
     names: set[tuple[str, ...]] = set()
     if not any(routine.router for routine in schedule.routines):
         return names
-    attended = False
+    attended: set[Value] = set()
     for _, task in schedule.tasks():
-        if task.head_layout(schedule, 0):
-            attended = True
-        elif attended and task.stream:
+        follows = not attended.isdisjoint(awaited(task))
+        if follows and task.stream:
             names.update(weight.names for parts in task.stream.weights.copies for part in parts for weight in part)
-            attended = False
+        elif follows or task.head_layout(schedule, 0):
+            attended.update(task.values)
     return names
 
 

@@ -231,6 +231,8 @@ _MATRIX = (
     Field("char* to"),
     Field("u64 tile_stride"),
     Field("u64 seed"),
+    Field("u64 expert_stride"),
+    Field("u32 last_expert"),
     Field("u32 first_row"),
     Field("u32 last_row", "Later rows repeat it."),
     Field("u32 first_column"),

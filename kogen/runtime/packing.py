@@ -39,20 +39,26 @@ class Placed:
     size: int
 
 
-def placements(schedule: Schedule) -> Iterator[Placed]:
+def parts_of(schedule: Schedule) -> Iterator[Placed]:
+    """Experts come as one, with the size of each. They lie end to end."""
     for packed in schedule.packed:
         for member, parts in enumerate(packed.copies):
             offset = packed.base + member * packed.stride
             for weights in parts:
                 size = expert_bytes(weights, schedule.grid.lanes)
-                for own in zip(*(weight.each_expert for weight in weights), strict=True):
-                    yield Placed(own, offset, size)
-                    offset += size
+                yield Placed(weights, offset, size)
+                offset += size * (weights[0].experts or 1)
+
+
+def placements(schedule: Schedule) -> Iterator[Placed]:
+    for part in parts_of(schedule):
+        for expert, own in enumerate(zip(*(weight.each_expert for weight in part.weights), strict=True)):
+            yield Placed(own, part.offset + expert * part.size, part.size)
 
 
 def pack_vector(placed: Placed, values: NDArray[Any]) -> NDArray[np.float32]:
-    padded = np.zeros(placed.size // 4, np.float32)
-    padded[: len(values)] = values
+    padded = np.zeros((*values.shape[:-1], placed.size // 4), np.float32)
+    padded[..., : values.shape[-1]] = values
     return padded
 
 
@@ -78,7 +84,8 @@ class DeviceWeights:
             device.load(binary, name, SUPPORT_THREADS) for name in ("fill_random", "fill_codes", "fill_lossless")
         )
         blocks, damped = _FILL_BLOCKS_PER_SM * device.sms, _damped(self.schedule)
-        for placed in placements(self.schedule):
+        for placed in parts_of(self.schedule):
+            experts = placed.weights[0].experts or 1
             for number, weight in enumerate(weight.on(self.rank) for weight in placed.weights):
                 if weight.role != "matrix":
                     device.upload(self.address + placed.offset, pack_vector(placed, self._random_vector(weight)))
@@ -88,6 +95,8 @@ class DeviceWeights:
                     "to": self.address + placed.offset + number * size,
                     "tile_stride": len(placed.weights) * size,
                     "seed": (_seed(weight) + (self.rank * bool(weight.model_lanes) << 32)) % 2**64,
+                    "expert_stride": placed.size,
+                    "last_expert": experts - 1,
                     "first_row": rows.start,
                     "last_row": rows[-1],
                     "first_column": weight.read_columns.start,
@@ -107,7 +116,7 @@ class DeviceWeights:
                 else:
                     fp16 = self.schedule.weight_type == "fp16"
                     fill.launch(abi.FILL.native(**matrix, fp16=fp16, bound=bound), blocks)
-            advance(placed.size)
+            advance(experts * placed.size)
 
     def _random_vector(self, weight: Weight) -> NDArray[Any]:
         random, rows = np.random.default_rng(_seed(weight) + self.rank * bool(weight.model_lanes)), weight.read_rows
@@ -117,8 +126,8 @@ class DeviceWeights:
             count, listed = weight.shape
             steps = random.integers(1, max(2, weight.bound // listed), (count, listed)).cumsum(axis=1)
             return np.asarray((random.integers(weight.bound, size=(count, 1)) + steps).reshape(-1) % weight.bound)
-        drawn = random.normal(weight.role == "gain", _VECTOR_SPREAD, weight.all_rows)
-        own: NDArray[Any] = drawn[np.minimum(rows.start + np.arange(weight.rows), rows[-1])]
+        drawn = random.normal(weight.role == "gain", _VECTOR_SPREAD, (weight.experts or 1, weight.all_rows))
+        own: NDArray[Any] = drawn[:, np.minimum(rows.start + np.arange(weight.rows), rows[-1])]
         return own.astype(WEIGHT_TYPES[self.schedule.weight_type])
 
     def read(self, weight: Weight) -> NDArray[Any]:

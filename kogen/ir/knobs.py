@@ -12,6 +12,7 @@ from kogen.ir.geometry import MAX_ROWS
 from kogen.target.isa import Strategy
 
 KnobSettings = Mapping[str, int | str]
+MAX_RING_STAGES = 64
 
 
 # The knobs that can differ between tasks, each with the tasks that take it. The others shape the whole kernel.
@@ -52,13 +53,17 @@ class Knobs:
     stream: Strategy | None = field(default=None, metadata={"choices": get_args(Strategy)})
     warps: int | None = _knob(4, 16)
     blocks: int | None = _knob(1, 1024)
-    ring_stages: int | None = _knob(1, 64)
+    ring_stages: int | None = _knob(1, MAX_RING_STAGES)
     copies_in_flight: int | None = _knob(1, 64)
     prefetch_stages: int | None = _knob(0, 256)
+    expert_prefetch_stages: int | None = _knob(0, 32)
     held_fragments: int | None = _knob(1, 64)
     exchange: Literal["tags", "counter"] = field(default="tags", metadata={"choices": ("tags", "counter")})
     operand: Literal["auto", "polled", "relayed"] = field(
         default="auto", metadata={"choices": ("auto", "polled", "relayed")}
+    )
+    mixture: Literal["auto", "columns", "experts"] = field(
+        default="auto", metadata={"choices": ("auto", "columns", "experts")}
     )
     poll_delay_cycles: int | None = _knob(0, 100_000)
     prefetch_gap_cycles: int | None = _knob(1, 100_000)

@@ -31,6 +31,7 @@ class WeightStream:
     route: Router | None
     mixes: bool
     filter: HeadFilter | None = None  # Most steps stream its copy in place of the weights.
+    place_tiles: int = 1  # Of one expert, that share a place in the ring and one copy.
     blocks: range | None = None  # That share its tiles, if not all do.
 
     @property

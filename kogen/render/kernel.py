@@ -126,6 +126,7 @@ def _constants(schedule: Schedule) -> list[dict[str, int]]:
             for name in ("ring_stages", "copies_in_flight", "taken_together", "poll_delay_cycles")
         },
         {name: getattr(stream, name) for name in ahead},
+        *([{"expert_prefetch_stages": stream.expert_prefetch_stages}] if schedule.routes else []),
         {"shared_bytes": shared.total_bytes, "workspace_bytes": shared.workspace_bytes},
         {name: getattr(shared, name) for name in ("dot_tiles", "reductions", "kept_floats")},
         *({f"finish_{finish.name}": finish.value for finish in list(abi.Finish)[n : n + 4]} for n in (0, 4)),
@@ -199,6 +200,7 @@ def _segment_view(name: str, stream: WeightStream, grid: Grid) -> View:
         "weights": stream.weights,
         "sizes": sizes,
         "blocks": stream.blocks or range(grid.blocks),
+        "place_tiles": stream.place_tiles,
         "routing": stream.route and ("mixture" if stream.mixes else "experts"),
     }
 

@@ -216,6 +216,9 @@ def test_a_draft_model_may_have_experts_too(tiny, machine):
     ["knobs"],
     [
         ({"rows": 8},),
+        ({"rows": 16, "blocks": 2, "ring_stages": 3},),
+        ({"ring_stages": 1},),
+        ({"taken_together": 3, "blocks": 2, "expert_prefetch_stages": 0},),
         ({"rows": 3, "blocks": 1},),
         ({"blocks": 12},),
         ({"blocks": 3, "ring_stages": 2, "copies_in_flight": 1},),
@@ -227,6 +230,18 @@ def test_the_work_split_does_not_change_the_bits(tiny, machine, knobs):
     ids = random_ids(folder, 9)
     with kogen.load(folder, **machine) as plain, kogen.load(folder, knobs=knobs, **machine) as engine:
         np.testing.assert_array_equal(engine.logits(ids), plain.logits(ids))
+
+
+@on_machines(["case"], [("gpt-oss",), ("qwen3-moe",)], quick=[])
+def test_warps_that_divide_an_experts_columns_match_transformers_with_any_rows(tiny, machine, case):
+    folder, logits = tiny(case), []
+    ids = random_ids(folder, 9)
+    for rows in (1, 3, 9):
+        with kogen.load(folder, knobs={"mixture": "columns", "rows": rows}, **machine) as engine:
+            assert "teams count" not in str(engine._runner.resident.schedule)
+            assert rows > 1 or routed_accuracy(engine, folder, ids).passed
+            logits.append(engine.logits(ids))
+        np.testing.assert_array_equal(logits[-1], logits[0])
 
 
 WIDTH, INNER, TOKENS, MANY, LISTED = 96, 24, 16, 96, 3

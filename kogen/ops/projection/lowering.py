@@ -17,6 +17,7 @@ from kogen.ir.task import Output, Task
 from kogen.ir.terms import Received, VectorLoad
 from kogen.ops.projection.filtered_head import with_filter
 from kogen.ops.projection.relay_lowering import is_relayed, with_relay
+from kogen.ops.projection.small_experts import has_small_experts, with_teams
 from kogen.ops.projection.sweep import Sweep
 from kogen.ops.projection.task import Projection
 from kogen.ops.projection.terms import Dot, Reduction
@@ -48,6 +49,8 @@ class Fused(Op):
         task = lower_projection(cuts, scope)
         if scope.context.plain:
             return task
+        if has_small_experts(task, scope):
+            return with_teams(task, scope)
         if is_relayed(task, scope):
             return with_relay(task, scope)
         filtered = scope.context.knobs.head_filter == "int8" and task.values[0].role == "logits"

@@ -7,13 +7,12 @@ from dataclasses import replace
 
 from kogen.errors import ScheduleError
 from kogen.ir.geometry import LANE_BYTES, QUAD, ceil_div, is_four_bit, packing
-from kogen.ir.knobs import Knobs
+from kogen.ir.knobs import MAX_RING_STAGES, Knobs
 from kogen.ir.schedule import Grid, Routine, Stream
 from kogen.ir.weight_stream import WeightStream
 from kogen.target.isa import BARRIER_BYTES, Strategy
 from kogen.target.schema import Target
 
-_MAX_RING_STAGES = 64
 _DEEP_RING_STAGES = 12
 _CURSOR_REGISTERS = 40  # What a producer warp needs beside the stage that it holds.
 
@@ -62,7 +61,7 @@ def plan_stream(
 def _ring_stages(fixed: int, room: int, grid: Grid, target: Target, knobs: Knobs) -> int:
     """As many as fit in `room`; but two if the hardware's own limit allows that."""
     limit, stage = target.compute.shared_bytes_per_block, ring_bytes(1, grid)
-    fitting = min(max(2, (room - fixed) // stage), (limit - fixed) // stage, _MAX_RING_STAGES)
+    fitting = min(max(2, (room - fixed) // stage), (limit - fixed) // stage, MAX_RING_STAGES)
     ring = knobs.ring_stages or max(1, fitting)
     if fixed + ring * stage > limit:
         raise ScheduleError(
@@ -119,12 +118,15 @@ def _tma(
     # With experts, finding a stage takes one producer warp longer than memory takes to bring it.
     in_turns = routed and 1 < in_flight <= min(grid.producer_warps, ring - 1)
     gap = knobs.prefetch_gap_cycles or round(gap)
-    return Stream("bulk", ring, in_flight, prefetch, gap, delay, 0, 0, together, in_turns)
+    # Enough to keep memory busy until the producer warps have caught up with the route.
+    chosen = 2 * in_flight if knobs.expert_prefetch_stages is None else knobs.expert_prefetch_stages
+    return Stream("bulk", ring, in_flight, prefetch, gap, delay, 0, 0, together, in_turns, chosen if routed else 0)
 
 
 def _direct(fixed: int, delay: int, grid: Grid, target: Target, knobs: Knobs) -> Stream:
-    if knobs.prefetch_stages:
-        raise ScheduleError("the direct stream prefetches into registers, not L2; leave out prefetch_stages")
+    for name in ("prefetch_stages", "expert_prefetch_stages"):
+        if getattr(knobs, name):
+            raise ScheduleError(f"the direct stream prefetches into registers, not L2; leave out {name}")
     fragments, most = ceil_div(grid.stage_bytes, grid.lanes * LANE_BYTES), (grid.registers - _CURSOR_REGISTERS) // QUAD
     sharers = next((n for n in (1, 2, 4, 8, 16) if fragments <= n * most), fragments)
     held = grid.producer_warps // sharers

@@ -1,0 +1,61 @@
+"""Teams of warps that take small experts in turn, at sizes where they share columns and come round the ring."""
+
+import ml_dtypes
+import numpy as np
+import torch
+from combinations import on_machines
+from quantised_checkpoints import save_tensors
+
+import kogen
+import kogen.dsl as kg
+from kogen.bench.accuracy import judge
+from kogen.bench.trace import trace
+from kogen.ir.meaning import Interpreter
+
+WIDTH, TOKENS, EXPERTS = 72, 10, 72
+
+
+def architecture(inner, chosen):
+    def forward(tokens, w, c):
+        """The scores are the token's embedding. Groups have 8 experts, so their members are neighbouring lanes."""
+
+        def block(x, _):
+            def expert(e):
+                return kg.linear(kg.silu(kg.linear(x, w.experts[e].up, inner)), w.experts[e].down, WIDTH)
+
+            scores = kg.linear(x, w.router, EXPERTS)
+            mask = kg.top_k(kg.where(kg.top_groups(scores, 9, 3, best=2), scores, -1e30), chosen)
+            return x + kg.experts(expert, mask, kg.sigmoid(scores))
+
+        return kg.linear(kg.layers(block, kg.embedding(tokens, w.embed, TOKENS, WIDTH), 1), w.head, TOKENS)
+
+    return forward
+
+
+def checkpoint(folder, inner):
+    random = np.random.default_rng(0)
+
+    def matrix(*shape):
+        return torch.from_numpy(random.normal(size=shape) / shape[-1] ** 0.5).bfloat16()
+
+    embed = random.normal(size=(TOKENS, WIDTH))
+    embed[:3], embed[4] = embed[:3].round(), embed[3]  # Ties, and two rows with the same experts.
+    tensors = {"embed": torch.from_numpy(embed).bfloat16(), "head": matrix(TOKENS, WIDTH), "router": torch.eye(WIDTH)}
+    for n in range(EXPERTS):
+        tensors |= {f"experts.{n}.up": matrix(inner, WIDTH), f"experts.{n}.down": matrix(WIDTH, inner)}
+    return save_tensors(folder, tensors)
+
+
+@on_machines(["inner", "chosen"], [(602, 2), (300, 10)], quick=[("h200", 602, 2)])
+def test_teams_match_the_interpreter_with_the_same_bits_for_any_rows(tmp_path, machine, inner, chosen):
+    folder, ids, logits = checkpoint(tmp_path, inner), list(range(TOKENS)), []
+    for rows in (1, 5):
+        knobs = {"rows": rows, "blocks": 2, "head_filter": "none"}
+        with kogen.load(folder, arch=architecture(inner, chosen), knobs=knobs, **machine) as engine:
+            assert "teams count" in str(engine._runner.resident.schedule)
+            model, traced = engine._model, trace(engine._model.graph, engine._runner, ids)
+        logits.append(traced.logits)
+    np.testing.assert_array_equal(*logits)
+    exact, rounded = (Interpreter(ids, model.files.read, storage) for storage in (np.float32, ml_dtypes.bfloat16))
+    result = judge(logits[0], exact.logits(model.graph), rounded.logits(model.graph))
+    assert result.passed and result.bf16_error < 0.02, result

@@ -58,9 +58,10 @@ weights = click.option(
     help="Quantise or compress 16-bit weights at load. [as stored]",
 )
 device = click.option("--device", type=click.Choice(DEVICES, case_sensitive=False), default="auto", show_default=True)
+tp = click.option("--tp", type=int, default=1, metavar="N", help="The GPUs to shard the model over: 1, 2, 4 or 8.")
 compiling = _all(
     target,
-    click.option("--tp", type=int, default=1, metavar="N", help="The GPUs to shard the model over: 1, 2, 4 or 8."),
+    tp,
     click.option("--shared-gpu", is_flag=True, help="With --tp: one GPU plays them all, each on a part of its SMs."),
     arch,
     weights,
@@ -83,15 +84,17 @@ emulated_link = click.option(
     help="With --tp: one GPU alone, which gets its own messages back after this many microseconds.",
 )
 _drafts = ", ".join(f"{drafter}: {count}" for drafter, count in DEFAULT_DRAFT_TOKENS.items())
+batch = click.option("--batch", type=int, default=1, metavar="N", help=f"Requests that run together, up to {MAX_ROWS}.")
+draft_tokens = click.option("--draft-tokens", type=int, metavar="N", help=f"The most drafts a step. [{_drafts}]")
 batching = _all(
-    click.option("--batch", type=int, default=1, metavar="N", help=f"Requests that run together, up to {MAX_ROWS}."),
+    batch,
     click.option(
         "--speculate",
         type=click.Choice(SPECULATIONS, case_sensitive=False),
         help="Check drafts from the context, or from the model's own MTP layer.",
     ),
     click.option("--draft", metavar="MODEL", help="Check drafts from this smaller model."),
-    click.option("--draft-tokens", type=int, metavar="N", help=f"The most drafts a step. [{_drafts}]"),
+    draft_tokens,
     click.option("--prefill/--no-prefill", default=None, help="Use the prefill kernels. [run, chat, serve: on a GPU]"),
 )
 force = click.option("--force", is_flag=True, help="Replace files that kogen did not write, or that were edited since.")

@@ -10,13 +10,14 @@ import time
 from collections import Counter
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from kogen.cli import options
+from kogen.compiler.parallelism import link_latency_ns
 from kogen.compiler.pipeline import find_model
-from kogen.compiler.scheduling import plan_single
+from kogen.compiler.scheduling import Planned, kernel_of, plan_batch, plan_single
 from kogen.compiler.spec import BuildSpec
 from kogen.compiler.tuned_file import Measured, TunedFor, Winner, read_winner, shapes_of, winner_text, write_winner
 from kogen.compiler.tuned_lookup import PROJECT_FOLDER, find_tuning
@@ -26,6 +27,7 @@ from kogen.extras import require_extra
 from kogen.io.outputs import check_file
 from kogen.io.terminal import printable
 from kogen.ir.knobs import KnobSettings, knob_of
+from kogen.models.compressing import where_it_pays
 from kogen.models.quantising import describe
 from kogen.models.source import Model
 from kogen.runtime.cards import choose_card, find_card
@@ -53,9 +55,16 @@ _log = logging.getLogger("kogen")
 )
 @click.option("--storage", metavar="URL", help="A database that holds the study. [a SQLite file of this user's]")
 @click.option("--jobs", type=click.IntRange(1, 256), help=f"Compilers at a time. [cores less 2, up to {_MOST_JOBS}]")
-@options.output("The file to write. [tuned/MODEL-TARGET.yaml]")
+@options.output("The file to write. [tuned/MODEL-TARGET[-tpN][-rowsN].yaml]")
 @options.force
 @options.target
+@options.tp
+@options.emulated_link
+@options.batch
+@click.option(
+    "--speculate", type=click.Choice(["lookup"], case_sensitive=False), help="Tune the kernel that checks drafts."
+)
+@options.draft_tokens
 @options.arch
 @options.weights
 @options.device
@@ -68,45 +77,43 @@ def tune(
     jobs: int | None,
     output: Path | None,
     force: bool,
-    target: str | None,
-    arch: str | None,
-    weights: str | None,
     device: str,
     as_json: bool,
+    **given: Any,
 ) -> None:
     """Search the scheduler's knobs on the GPU, and write the fastest to a file that other commands pick up.
 
     Every candidate's logits are checked before it is timed. Run the command again to go on with the same study.
+
+    With --tp it needs only one GPU, and emulates the link. With --batch or --speculate, it tunes the kernel for several
+    tokens a step. Each kernel has a file of its own.
     """
     start = time.monotonic()
     if not 0 < budget < math.inf:
         raise click.BadParameter(f"expected a positive number of seconds, not {budget:g}", param_hint="--budget")
-    harness, chosen = _choose_harness(device, target)
+    harness, chosen = _choose_harness(device, given["target"])
     require_extra("tune", "kogen tune")
     from kogen.tune.study import Study, study_name
     from kogen.tune.sweep import TuningSweep
 
-    spec = BuildSpec(model, chosen, arch=arch, weights=weights, tuned=False)
-    opened = find_model(spec, weights=False).describe()
-    name, title = spec.name, describe(opened.name, weights)
-    if opened.graph.model_lanes > 1:
-        raise KogenError(
-            f"tune takes models of one rank, and {opened.name} has lanes; try knobs with `kogen bench --set`"
-        )
-    output = output or PROJECT_FOLDER / f"{name}.yaml"
+    if given["tp"] != 1 and given["emulated_link_us"] is None:
+        given["emulated_link_us"] = link_latency_ns(chosen) / 1e3
+    spec = BuildSpec.of(model, **{**given, "target": chosen})
+    opened, kernel, weights = find_model(spec, weights=False).describe(), kernel_of(spec), spec.weights
+    title = describe(opened.name, weights)
+    output = output or PROJECT_FOLDER / f"{kernel.file_name(spec.name)}.yaml"
     check_file(output, force)
-    in_use = _incumbent(opened, chosen, name)
+    in_use = _incumbent(opened, spec)
     incumbent = {knob: value for knob, value in in_use.items() if knob_of(knob) == knob}
     if fixed := {knob: value for knob, value in (_knobs_in(output) or in_use).items() if knob_of(knob) != knob}:
         _say(f"keeping {spell_settings(fixed)}; remove them from the tuned file to search without")
-    default = plan_single(replace(spec, knobs=fixed), opened).schedule
-    workload = replace(plan_workload(opened.graph, default, position), fixed=fixed)
+    planned = _default(spec, opened, fixed)
+    graph = where_it_pays(opened.graph, planned.schedule.ranks.gpus, note=False)
+    workload = replace(plan_workload(graph, planned.schedule, position), fixed=planned.knobs)
     study = Study(storage, study_name(opened.graph, workload, harness.name))
     _say(f"{title} on {harness.name}: study {study.name} in {study.shown}, with {len(study.trials())} trials so far")
     jobs = jobs or max(1, min(_MOST_JOBS, len(os.sched_getaffinity(0)) - _SPARE_CORES))
-    sweep = TuningSweep(
-        opened, workload, derive_space(workload), harness, study, start + budget, jobs, incumbent, _show
-    )
+    sweep = TuningSweep(graph, workload, derive_space(workload), harness, study, start + budget, jobs, incumbent, _show)
     try:
         result = sweep.run()
     except KeyboardInterrupt:
@@ -116,8 +123,10 @@ def tune(
     timed = sum(trial.outcome == "timed" and bool(trial.knobs) for trial in result.trials)
     failure = None
     if written := bool(timed or result.finalists):
-        words = ["kogen", "tune", opened.name, "--target", chosen.name, *(["--arch", Path(arch).name] if arch else [])]
+        words = ["kogen", "tune", opened.name, "--target", chosen.name]
+        words += ["--arch", Path(given["arch"]).name] if spec.arch else []
         words += ["--weights", weights] if weights else []
+        words += [*spec.parallel.flags, *spec.batching.flags()]
         measured = Measured(
             card=harness.name,
             command=shlex.join([*words, "--position", str(position), "--budget", f"{budget:g}"]),
@@ -126,7 +135,11 @@ def tune(
             candidates_timed=timed,
         )
         subject = TunedFor(
-            shapes=shapes_of(opened.graph), weight_type=opened.weight_type, sms=chosen.compute.sms, position=position
+            shapes=shapes_of(opened.graph),
+            weight_type=opened.weight_type,
+            sms=chosen.compute.sms,
+            position=position,
+            **asdict(kernel),
         )
         knobs = dict(sorted({**result.winner.knobs, **fixed}.items()))
         winner = Winner(
@@ -145,11 +158,14 @@ def tune(
             "target": chosen.name,
             "card": harness.name,
             "position": position,
+            **asdict(kernel),
         }
         ending = {"study": study.name, "file": str(output) if written else None, "seconds": time.monotonic() - start}
         options.print_json({**about, "tokens": workload.tokens, "fixed": fixed, **ending, **asdict(result)})
     else:
         click.echo(printable(f"{title} on {harness.name}, positions {position}-{position + workload.tokens - 1}"))
+        if spec.parallel.caveat:
+            click.echo(f"  {spec.parallel.caveat}")
         _report(result, fixed, output if written else None)
     if failure:
         raise failure
@@ -176,9 +192,17 @@ def _choose_harness(device: str, target: str | None) -> tuple[Harness, Target]:
     return GpuHarness(card), target_on(card, named)
 
 
-def _incumbent(model: Model, target: Target, name: str) -> KnobSettings:
+def _default(spec: BuildSpec, model: Model, fixed: KnobSettings) -> Planned:
+    """A kernel with several rows follows the one for a single request, as that has been tuned."""
+    untuned = replace(spec, knobs=fixed, tuned=False)
+    if spec.batching.plan:
+        return plan_batch(untuned, model, None, plan_single(spec, model))
+    return plan_single(untuned, model)
+
+
+def _incumbent(model: Model, spec: BuildSpec) -> KnobSettings:
     try:
-        tuning = find_tuning(model, target, name, {})
+        tuning = find_tuning(model, spec.chosen_target, spec.name, {}, kernel_of(spec))
     except KogenError as error:
         _log.warning("%s", str(error).rpartition("; ")[0])
         return {}

@@ -15,6 +15,10 @@ LONGEST_LINK_US = 1000
 _WORD_BYTES = 4
 
 
+def link_latency_ns(target: Target) -> float:
+    return target.link.latency_ns or load_target(DEFAULT_TARGET).link.latency_ns or 0.0
+
+
 @dataclass(frozen=True)
 class Parallelism:
     """`tp` and `shared_gpu` are the keywords of `kogen.load`.
@@ -64,8 +68,7 @@ class Parallelism:
             return Ranks(count, hosted, 1e3 * self.emulated_link_us, emulated=True, word_ns=word_ns)
         if link.peers is not None and link.peers < self.tp - 1:
             raise ScheduleError(f"tp is {self.tp}, but a {target.name} has links to {link.peers} peers; lower tp")
-        latency_ns = link.latency_ns or load_target(DEFAULT_TARGET).link.latency_ns or 0.0
-        return Ranks(count, hosted, latency_ns, word_ns=word_ns)
+        return Ranks(count, hosted, link_latency_ns(target), word_ns=word_ns)
 
     @property
     def labels(self) -> list[str]:

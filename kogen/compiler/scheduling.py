@@ -9,7 +9,7 @@ from typing import TypeVar
 
 from kogen.compiler.batching import Batching
 from kogen.compiler.spec import BuildSpec
-from kogen.compiler.tuned_lookup import Tuning, find_tuning
+from kogen.compiler.tuned_lookup import Kernel, Tuning, find_tuning
 from kogen.compiler.yaml_knobs import spell_settings
 from kogen.errors import KogenError, ScheduleError, SpillError
 from kogen.ir.graph import Graph
@@ -22,7 +22,7 @@ from kogen.schedule.passes.sharding import shard
 from kogen.schedule.planner import plan
 
 # The first three decide the order of sums, and the last where the weights lie.
-_SHARED_KNOBS = ("warps", "blocks", "attention_splits", "stream", "projections")
+SHARED_KNOBS = ("warps", "blocks", "attention_splits", "stream", "projections")
 TUNED_COMMENT = "  # tuned: "  # In a banner, between the command and the tuned knobs.
 _Result = TypeVar("_Result")
 _log = logging.getLogger("kogen")
@@ -80,24 +80,38 @@ class Planned:
 
 def plan_single(spec: BuildSpec, model: Model) -> Planned:
     """The kernel for one request. `model` is what the spec's name opened."""
-    return _plan(replace(spec.with_target(), batching=Batching()), model, None)
+    spec = replace(spec.with_target(), batching=Batching())
+    return _plan(spec, model, None, _tuning(spec, model))
 
 
 def plan_batch(spec: BuildSpec, model: Model, draft: Model | None, single: Planned) -> Planned:
     """The kernel for several tokens a step, which gives the same bits as `single`.
 
-    It takes the spec's knobs. Of those that were tuned for one token a step, it takes only what it must.
+    It takes the spec's knobs. Of those that were tuned for one token a step, it takes only what it must. It may
+    have tuned knobs of its own, unless it holds a draft model.
     """
     knobs = {name: value for name, value in spec.knobs.items() if name != "rows"}
-    knobs |= {name: value for name, value in single.knobs.items() if knob_of(name) in _SHARED_KNOBS}
-    batching = replace(spec.batching, prefill=None)
-    return _plan(
-        replace(spec, target=single.schedule.target, knobs=knobs, tuned=False, batching=batching), model, draft
-    )
+    knobs |= {name: value for name, value in single.knobs.items() if knob_of(name) in SHARED_KNOBS}
+    spec = replace(spec, target=single.schedule.target, knobs=knobs, batching=replace(spec.batching, prefill=None))
+    tuning = None if draft else _tuning(spec, model)
+    if tuning and (shared := [name for name in tuning.knobs if knob_of(name) in SHARED_KNOBS]):
+        _log.warning("not using %s: %s must be as in the kernel for one request", tuning.origin, ", ".join(shared))
+        tuning = None
+    return _plan(replace(spec, tuned=bool(tuning and tuning.knobs)), model, draft, tuning)
 
 
-def _plan(spec: BuildSpec, model: Model, draft: Model | None) -> Planned:
-    """If the spec allows, knobs that a sweep found for the model go under its own."""
+def kernel_of(spec: BuildSpec) -> Kernel:
+    return Kernel(int(spec.parallel.tp), spec.batching.plan.rows if spec.batching.plan else 1)
+
+
+def _tuning(spec: BuildSpec, model: Model) -> Tuning | None:
+    if not spec.tuned or spec.parallel.shared_gpu:
+        return None
+    return find_tuning(model, spec.chosen_target, spec.name, spec.knobs, kernel_of(spec))
+
+
+def _plan(spec: BuildSpec, model: Model, draft: Model | None, tuning: Tuning | None) -> Planned:
+    """Knobs that a sweep found for the model go under the spec's own."""
     target, explicit, batch = spec.chosen_target, spec.knobs, spec.batching.plan
     ranks = spec.parallel.ranks(model.graph.model_lanes, target)
     graph = where_it_pays(model.graph, ranks.gpus, note=not batch)
@@ -106,7 +120,6 @@ def _plan(spec: BuildSpec, model: Model, draft: Model | None) -> Planned:
         drafter = in_16_bits(drafter)
     if not batch:
         _note_cut_scales(graph, ranks.count)
-    tuning = find_tuning(model, target, spec.name, explicit) if spec.tuned and ranks.count == 1 else None
 
     def planned(asked: BuildSpec, knobs: KnobSettings) -> Planned:
         schedule = plan(graph, target, model.weight_type, read_knobs(knobs), batch, drafter, ranks)

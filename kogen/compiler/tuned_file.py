@@ -33,6 +33,8 @@ class TunedFor(_Section):
     weight_type: Annotated[Literal["bf16", "fp16"], _ANY_CASE]
     sms: _Count
     position: _Count
+    tp: _Count = 1
+    rows: _Count = 1
 
 
 class Measured(_Section):
@@ -80,7 +82,7 @@ def read_winner(path: Path) -> Winner:
 
 def winner_text(winner: Winner) -> str:
     header = "# Written by `kogen tune`. --set overrides a knob, and --no-tuned ignores the file.\n"
-    text = yaml.safe_dump(winner.model_dump(exclude_none=True), sort_keys=False, allow_unicode=True, width=1000)
+    text = yaml.safe_dump(winner.model_dump(exclude_defaults=True), sort_keys=False, allow_unicode=True, width=1000)
     return with_digest(header + text, "hash")
 
 

@@ -6,7 +6,7 @@ import logging
 import os
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from kogen import resources
@@ -26,12 +26,26 @@ class Tuning:
     knobs: KnobSettings
 
 
-def find_tuning(model: Model, target: Target, name: str, explicit: KnobSettings) -> Tuning | None:
-    """The first file that is for these shapes and fits. In each folder, the one called `name` comes first.
+@dataclass(frozen=True)
+class Kernel:
+    """Which of a model's kernels is tuned: that of `tp` GPUs, for one request or with several `rows`."""
+
+    tp: int = 1
+    rows: int = 1
+
+    def file_name(self, name: str) -> str:
+        return "-".join([name, *(f"{key}{count}" for key, count in asdict(self).items() if count > 1)])
+
+    def __str__(self) -> str:
+        return f"tp={self.tp} rows={self.rows}"
+
+
+def find_tuning(model: Model, target: Target, name: str, explicit: KnobSettings, kernel: Kernel) -> Tuning | None:
+    """The first file that is for these shapes and fits. In each folder, the one named after the kernel comes first.
 
     A fault in that one is an error. Any other may be for another model, so a fault there is only a note.
     """
-    shapes = shapes_of(model.graph)
+    shapes, name = shapes_of(model.graph), kernel.file_name(name)
     for path, origin in _files(name):
         expected = path.stem.lower() == name.lower()
         try:
@@ -41,7 +55,7 @@ def find_tuning(model: Model, target: Target, name: str, explicit: KnobSettings)
                 raise KogenError(f"{error}; correct or delete the file, or pass --no-tuned") from None
             _log.warning("%s; the file is passed over", error)
             continue
-        if other := _other_subject(winner, shapes, model, target):
+        if other := _other_subject(winner, shapes, model, target, kernel):
             if expected and path.parent == PROJECT_FOLDER:
                 _log.warning("not using %s: it is for %s", origin, other)
         elif misfit := _misfit(winner, target, explicit):
@@ -64,13 +78,15 @@ def _files(name: str) -> Iterator[tuple[Path, str]]:
             yield path, prefix + path.name
 
 
-def _other_subject(winner: Winner, shapes: str, model: Model, target: Target) -> str | None:
+def _other_subject(winner: Winner, shapes: str, model: Model, target: Target, kernel: Kernel) -> str | None:
     if winner.target.lower() != target.name.lower():
         return f"target {winner.target}, not {target.name}"
     if "".join(winner.tuned_for.shapes.lower().split()) != "".join(shapes.split()):
         return f"other shapes than this model's ({shapes})"
     if winner.tuned_for.weight_type != model.weight_type:
         return f"{winner.tuned_for.weight_type} weights, not {model.weight_type}"
+    if (tuned := Kernel(winner.tuned_for.tp, winner.tuned_for.rows)) != kernel:
+        return f"{tuned}, not {kernel}"
     return None
 
 

@@ -8,7 +8,7 @@ from typing import Literal
 
 from kogen.ir.encoding import Encoding
 from kogen.ir.formula import terms_of
-from kogen.ir.geometry import ELEMENT_BYTES, QUAD, is_scaled, packing, stored_bytes, tile_bytes
+from kogen.ir.geometry import ELEMENT_BYTES, MAX_ROWS, QUAD, is_scaled, packing, stored_bytes, tile_bytes
 from kogen.ir.head_filter import HeadFilter
 from kogen.ir.state import CacheLayout
 from kogen.ir.task import Router, Task, all_states
@@ -181,6 +181,10 @@ class Batch:
     slots: int
     drafter: Drafter | None = None
     drafts: int = 0
+
+    @property
+    def rows(self) -> int:
+        return min(MAX_ROWS, self.slots * (1 + self.drafts))
 
 
 @dataclass(frozen=True)

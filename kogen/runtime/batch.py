@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from kogen.render import abi
 from kogen.runtime.footprint import token_pitch
@@ -101,6 +102,16 @@ class ResidentBatch(Launcher):
         self.device.download(self._requests_at(self.memory.ranks[0]), requests)
         states = (abi.BATCH_REQUEST.native.from_buffer_copy(request.tobytes()) for request in requests)
         return [Outcome(state.position, abi.Finish(state.finish), state.draft_position) for state in states]
+
+    def clear_logits(self) -> None:
+        for rank, at in self._at.items():
+            rank.device.zero(at["logits"], self._sizes["logits"])
+
+    def last_logits(self) -> NDArray[np.float32]:
+        """Those of each row of the last step. A row that it left idle has what it had before."""
+        schedule, addresses = self.schedule, [at["logits"] for at in self._at.values()]
+        ranks = self.memory.gather(addresses, (schedule.grid.rows, schedule.logit_pitch))
+        return np.hstack(list(ranks[:, :, : schedule.own_logits]))[:, : schedule.sampled_vocabulary]
 
     def _requests_at(self, rank: RankMemory) -> int:
         """Tokens come first, since the kernel reads them 16 bytes at a time."""

@@ -12,7 +12,6 @@ from kogen.ir.geometry import (
     EXCHANGE_BUFFERS,
     LANE_BYTES,
     MAX_BATCH_VOCABULARY,
-    MAX_ROWS,
     QUAD,
     TILE_ROWS,
     ceil_div,
@@ -79,7 +78,7 @@ def _plan(
     graph = align_sends(shard_for(graph, ranks, target))
     draft = draft and align_sends(shard_for(draft, ranks, target))
     if batch:
-        knobs = replace(knobs, rows=min(MAX_ROWS, batch.slots * (1 + batch.drafts)))
+        knobs = replace(knobs, rows=batch.rows)
     lanes, fused = target.compute.lanes, _fuse(graph, knobs)
     drafted = _fuse(draft, knobs) if draft else []
     work = [_work(cuts, len(kind.members), lanes) for kind, tasks in fused for cuts in tasks]

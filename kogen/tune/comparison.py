@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
@@ -15,12 +16,15 @@ BOUND = 0.02
 
 
 def same_sums(candidate: Schedule, default: Schedule, position: int) -> bool:
-    """Whether the two add in one order up to `position`, and so must give the same bits."""
+    """Whether the two add in one order up to `position`, and so must give the same bits.
 
-    def splits(schedule: Schedule) -> list[int]:
-        return [task.partial_sums(position, schedule.grid) for _, task in schedule.tasks()]
+    Kernels with several rows always must, since each gives the bits of the kernel for one request.
+    """
 
-    return candidate.grid.warps == default.grid.warps and splits(candidate) == splits(default)
+    def splits(schedule: Schedule) -> Counter[tuple[type, int]]:
+        return Counter((type(task), task.partial_sums(position, schedule.grid)) for _, task in schedule.tasks())
+
+    return bool(default.batch) or (candidate.grid.warps == default.grid.warps and splits(candidate) == splits(default))
 
 
 def compare_logits(

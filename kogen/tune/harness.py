@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import ClassVar, Protocol
+from typing import Any, ClassVar, Protocol
 
 from kogen.errors import DeviceError
 from kogen.ir.schedule import Schedule
@@ -13,9 +14,9 @@ from kogen.runtime.cards import find_card, open_device
 from kogen.runtime.device import Device
 from kogen.runtime.gpu import DRAIN_S
 from kogen.runtime.launcher import Order
-from kogen.runtime.resident import Resident
 from kogen.target.card import Card
 from kogen.toolchain.kernels import compile_kernel
+from kogen.tune.runs import Runs
 
 _SPIN_S = 10.0
 
@@ -32,8 +33,8 @@ class Harness(Protocol):
 
     def open(self) -> Device: ...
 
-    def seconds(self, resident: Resident, order: Order) -> float:
-        """Start `order`, and time it."""
+    def seconds(self, runs: Runs[Any], orders: Sequence[Order]) -> float:
+        """Start `orders`, and time them."""
 
 
 def source_of(schedule: Schedule) -> str:
@@ -58,11 +59,11 @@ class GpuHarness:
             raise DeviceError(f"{self.card.name} is no longer there; `kogen doctor` says which GPUs are")
         return open_device(card)
 
-    def seconds(self, resident: Resident, order: Order) -> float:
+    def seconds(self, runs: Runs[Any], orders: Sequence[Order]) -> float:
         """It spins, because the sleeps of `Device.wait` are as long as the differences that a sweep looks for."""
-        start = time.perf_counter()
-        resident.start(order)
-        while resident.device.busy() and time.perf_counter() < start + _SPIN_S:
+        start, device = time.perf_counter(), runs.launcher.device
+        runs.start(orders)
+        while device.busy() and time.perf_counter() < start + _SPIN_S:
             pass
-        resident.device.wait(DRAIN_S)
+        device.wait(DRAIN_S)
         return time.perf_counter() - start

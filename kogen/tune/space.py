@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import Field, dataclass
 from typing import Any
 
+from kogen.compiler.scheduling import SHARED_KNOBS
 from kogen.ir.geometry import SET_ROWS, ceil_div
 from kogen.ir.knobs import KNOBS, KnobSettings
 from kogen.tune.workload import Workload
@@ -32,6 +33,8 @@ def derive_space(workload: Workload) -> Space:
         fixed.add("expert_prefetch_stages")
     if not 1 < workload.default.grid.rows <= SET_ROWS:  # One row is never relayed, and more than a set always are.
         fixed.add("operand")
+    if workload.default.batch:
+        fixed.update(SHARED_KNOBS)
     axes = {knob.name: _axis(knob, workload) for knob in KNOBS if knob.name not in fixed}
     return {name: axis for name, axis in axes.items() if len(axis.values) > 1}
 
@@ -79,8 +82,9 @@ def _around(name: str, default: int, workload: Workload) -> list[int]:
     if name == "warps":
         return [default // 2, default * 2]
     if name == "blocks":
+        most = target.compute.sms // workload.default.ranks.hosted
         counts = (int(default * share) // target.xcds * target.xcds for share in (0.5, 0.75, 0.875, 0.9375))
-        return [*counts, target.compute.sms]
+        return [*counts, most]
     if name == "attention_splits":
         # As many splits as spans, or more, all time alike here. One of them would win by chance, and slow long prompts.
         spans = ceil_div(workload.position + workload.tokens, grid.consumers)

@@ -13,12 +13,11 @@ from typing import Any
 
 from kogen.errors import DeviceError, KogenError, ScheduleError
 from kogen.ir.geometry import ceil_div
+from kogen.ir.graph import Graph
 from kogen.ir.knobs import KnobSettings, read_knobs
 from kogen.ir.schedule import Schedule
-from kogen.models.source import Model
 from kogen.schedule.cost import predict
 from kogen.schedule.planner import plan
-from kogen.tune.comparison import same_sums
 from kogen.tune.finals import Standing, choose, standing
 from kogen.tune.harness import Harness
 from kogen.tune.outcomes import FAULTS, Failure, Outcome, Trial
@@ -52,7 +51,7 @@ class Result:
 class TuningSweep:
     """`deadline` is on the monotonic clock. `incumbent`, the knobs in use so far, always reaches the finals."""
 
-    model: Model
+    graph: Graph
     workload: Workload
     space: Space
     harness: Harness
@@ -121,15 +120,10 @@ class TuningSweep:
     def _plan(self, knobs: KnobSettings) -> Schedule:
         default = self.workload.default
         settings = read_knobs({**knobs, **self.workload.fixed})
-        schedule = plan(self.model.graph, default.target, default.weight_type, settings)
+        schedule = plan(self.graph, default.target, default.weight_type, settings, default.batch, None, default.ranks)
         if (schedule.packed, schedule.cache) != (default.packed, default.cache):
             raise ScheduleError(
                 "these knobs lay out the weights or the KV cache anew, so they cannot share the default's"
-            )
-        if default.routes and not same_sums(schedule, default, self.workload.context - 1):
-            raise ScheduleError(
-                "these knobs add in another order, which changes the experts at near-ties, so the logits cannot be "
-                "checked against the default's; try them with `kogen verify` and `kogen bench`"
             )
         return schedule
 
@@ -145,7 +139,8 @@ class TuningSweep:
         alike = (other for other in self.study.trials() if other.schedule == trial.schedule)
         original = next((other for other in alike if other.outcome not in ("unfinished", "duplicate")), trial)
         position = self.workload.position + self.workload.tokens // 2
-        ratio = predict(schedule, position).us_per_token / predict(self.workload.default, position).us_per_token
+        own, default = (predict(one, position, one.grid.rows) for one in (schedule, self.workload.default))
+        ratio = own.us_per_token / default.us_per_token
         if original.number < trial.number:
             self._finish(trial, "duplicate", f"the schedule of trial {original.number}")
         elif ratio > PREDICTED_LIMIT:

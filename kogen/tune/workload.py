@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from itertools import groupby
 
 from kogen.errors import RequestError
-from kogen.ir.graph import Graph
+from kogen.ir.graph import Graph, Node, ordered
 from kogen.ir.knobs import KnobSettings
 from kogen.ir.schedule import Schedule
 
@@ -20,7 +20,8 @@ _SPAN_WARPS = (4, 8, 16)
 class Workload:
     """A timed reply decodes `tokens` from `position`. Logits are checked over `windows`, which are in order.
 
-    The `fixed` knobs are those of single tasks. The default and every candidate have them.
+    The default and every candidate have the `fixed` knobs: those of single tasks, and those that a kernel with several
+    rows shares with the one for a single request. `routers` names the matrices that rate experts.
     """
 
     default: Schedule
@@ -28,6 +29,7 @@ class Workload:
     tokens: int
     windows: tuple[range, ...]
     fixed: KnobSettings = field(default_factory=dict, hash=False)
+    routers: frozenset[tuple[str, ...]] = frozenset()
 
     @property
     def context(self) -> int:
@@ -51,4 +53,11 @@ def plan_workload(graph: Graph, default: Schedule, position: int) -> Workload:
         if tokens < 1:
             raise RequestError(f"position is {position:,}, but the model has learned {table:,} positions; lower it")
     runs = ([place for _, place in run] for _, run in groupby(enumerate(sorted(checked)), lambda at: at[1] - at[0]))
-    return Workload(default, position, tokens, tuple(range(run[0], run[-1] + 1) for run in runs))
+    windows = tuple(range(run[0], run[-1] + 1) for run in runs)
+    ratings = ordered((source for route in graph.routes for source in route.op.sensitive_inputs(route)), _is_product)
+    routers = frozenset(node.own_weight.names for node in ratings if _is_product(node))
+    return Workload(default, position, tokens, windows, routers=routers)
+
+
+def _is_product(node: Node) -> bool:
+    return node.op.kind.streams_weights

@@ -131,7 +131,29 @@ def test_sound_knobs_pass_the_check_across_spans(tune, monkeypatch):
     assert "logits within" in details["warps"]
 
 
+@pytest.mark.parametrize(
+    ("words", "name"),
+    [
+        pytest.param(("--tp", "2"), "tp2", marks=pytest.mark.full),
+        pytest.param(("--batch", "2"), "rows2", marks=pytest.mark.full),
+        (("--tp", "2", "--speculate", "lookup", "--draft-tokens", "2"), "tp2-rows3"),
+    ],
+)
+def test_ranks_and_rows_have_files_of_their_own(tune, words, name):
+    figures = tune(*words, poll_delay_cycles=(GOOD, sweeps.WRONG))
+    assert by_delay(figures)[sweeps.WRONG]["outcome"] == "wrong"
+    assert read_winner(Path(f"tuned/small-h200-{name}.yaml")).knobs == {"poll_delay_cycles": GOOD}
+
+
 @pytest.mark.full
+def test_another_order_of_sums_is_checked_where_no_router_decides(tune, tmp_path):
+    experts = {"model_type": "mixtral", "num_local_experts": 8, "num_experts_per_tok": 2, "sliding_window": 6}
+    save_config(tmp_path / "small.json", **experts)
+    trials = tune(warps=(4,), poll_delay_cycles=(sweeps.NAN,))["trials"]
+    outcomes = {tuple(trial["knobs"]): trial["outcome"] for trial in trials}
+    assert (outcomes["warps",], outcomes["poll_delay_cycles",]) == ("timed", "wrong")
+
+
 def test_pruned_candidates_are_never_compiled(tune, monkeypatch):
     compiled, compile_it = [], sweep.Processes.compile
     monkeypatch.setattr(sweep.Processes, "compile", lambda *given: compiled.append(given[1]) or compile_it(*given))

@@ -53,8 +53,9 @@ class SimulatedHarness:
         (self.folder / f"worker-{os.getpid()}").touch()
         return SimulatedDevice(target(), Simulation())
 
-    def seconds(self, resident, order):
-        resident.start(order)
+    def seconds(self, runs, orders):
+        resident, order = runs.launcher, orders[0]
+        runs.start(orders)
         resident.device.wait(DRAIN_S)
         delay = resident.schedule.stream.poll_delay_cycles
         self.flaky_replies += delay == FLAKY

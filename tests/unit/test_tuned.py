@@ -11,6 +11,7 @@ from kogen import resources
 from kogen.compiler import pipeline
 from kogen.compiler.spec import BuildSpec
 from kogen.compiler.tuned_file import Measured, TunedFor, Winner, read_winner, shapes_of, write_winner
+from kogen.compiler.tuned_lookup import Kernel
 from kogen.models.shapes import SHAPES
 from kogen.models.source import open_model
 from kogen.target.loading import load_target
@@ -28,9 +29,9 @@ def project(tmp_path, monkeypatch):
     save_config(Path("small.json"))
 
 
-def save_winner(path=FILE, knobs=KNOBS, model="small.json", sms=132):
+def save_winner(path=FILE, knobs=KNOBS, model="small.json", sms=132, **kernel):
     subject = TunedFor(
-        shapes=shapes_of(open_model(model, None, False).graph), weight_type="bf16", sms=sms, position=128
+        shapes=shapes_of(open_model(model, None, False).graph), weight_type="bf16", sms=sms, position=128, **kernel
     )
     measured = Measured(
         card="a card", command="kogen tune", us_per_token=9, default_us_per_token=10, candidates_timed=3
@@ -63,6 +64,16 @@ def test_the_project_comes_before_the_shipped_files(caplog):
     assert delay() == 77
     save_winner(knobs={})
     assert delay() == delay(tuned=False)
+
+
+def test_each_kernel_takes_only_its_own_file(caplog):
+    kernels = {1: {}, 2: {"tp": 2}, 3: {"rows": 4}, 4: {"tp": 2, "rows": 4}}
+    for cycles, kernel in kernels.items():
+        save_winner(f"tuned/{cycles}.yaml", {"poll_delay_cycles": cycles}, **kernel)
+    assert [delay(), delay(tp=2), delay(batch=4), delay(tp=2, speculate="lookup", draft_tokens=3)] == [*kernels]
+    assert not {delay(tp=4), delay(batch=2), delay(tp=2, shared_gpu=True), delay(batch=4, tuned=False)} & {*kernels}
+    save_winner("tuned/0.yaml", {"poll_delay_cycles": 5, "warps": 4}, rows=2)
+    assert delay(batch=2) != 5 and "warps must be as in the kernel for one request" in caplog.text
 
 
 def test_shapes_decide_and_names_do_not():
@@ -188,7 +199,9 @@ def test_the_shipped_files_are_for_bundled_shapes_and_fit(monkeypatch, caplog):
     for path in (Path("shipped/llama-3.2-1b-h200.yaml"), *SHIPPED):
         monkeypatch.setattr(resources, "TUNED", path.parent)
         winner, target = read_winner(path), load_target(read_winner(path).target)
-        tuning = pipeline.render(BuildSpec(winner.model, target)).planned.tuning
-        assert path.stem == f"{winner.model}-{target.name}" and winner.measured
+        kernel = Kernel(winner.tuned_for.tp, winner.tuned_for.rows)
+        spec = BuildSpec.of(winner.model, target=target, tp=kernel.tp, batch=kernel.rows)
+        tuning = pipeline.render(spec).planned.tuning
+        assert path.stem == kernel.file_name(spec.name) and winner.measured
         assert (tuning.knobs if tuning else {}) == winner.knobs
     assert "not using" not in caplog.text

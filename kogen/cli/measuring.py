@@ -22,7 +22,7 @@ from kogen.models.quantising import describe
 from kogen.runtime.cards import find_card
 
 _count = click.IntRange(min=1)
-_PREFILL_PROMPT = 2048
+PREFILL_PROMPT = 2048
 
 
 def require_gpu(load: LoadOptions, command: str) -> None:
@@ -43,7 +43,7 @@ def fit_context(load: LoadOptions, tokens: int) -> LoadOptions:
 @click.option("--position", type=click.IntRange(min=0), default=128, show_default=True, help="The first one timed.")
 @click.option("--tokens", type=_count, default=128, show_default=True, help="Tokens in each reply.")
 @click.option("--repeats", type=_count, default=9, show_default=True, help="Replies to take the median of.")
-@click.option("--prompt", type=_count, help=f"Also time reading this many tokens. [{_PREFILL_PROMPT} with --prefill]")
+@click.option("--prompt", type=_count, help=f"Also time reading this many tokens. [{PREFILL_PROMPT} with --prefill]")
 @options.emulated_link
 @sampling
 @options.as_json
@@ -67,7 +67,7 @@ def bench(
     require_gpu(load, "bench")
     note_if_greedy(sampling)
     parallel = spec.parallel
-    prompt = prompt or (_PREFILL_PROMPT if spec.batching.prefill else 0)
+    prompt = prompt or (PREFILL_PROMPT if spec.batching.prefill else 0)
     load = fit_context(load, max(position + tokens, prompt) + 1)
     opened, runner, _ = open_runner(spec, load)
     with closing(runner):

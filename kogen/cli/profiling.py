@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
+from contextlib import closing
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import click
 
 from kogen.cli import options
-from kogen.cli.measuring import fit_context, require_gpu
+from kogen.cli.measuring import PREFILL_PROMPT, fit_context, require_gpu
 from kogen.cli.sampling import note_if_greedy, sampling
 from kogen.compiler.spec import BuildSpec
 from kogen.engine.load_options import LoadOptions
+from kogen.engine.loading import open_runner
 from kogen.errors import RequestError
 from kogen.io.outputs import check_files
 from kogen.io.terminal import printable
-from kogen.profile import measurement, report
+from kogen.profile import measurement, phases, report
 from kogen.profile.files import PAGE, TRACE, write_profile
 
 _PARENT = Path("profiles")
@@ -25,6 +28,7 @@ _PARENT = Path("profiles")
 @click.argument("model")
 @click.option("--position", type=click.IntRange(min=0), default=128, show_default=True, help="The first one recorded.")
 @click.option("--tokens", type=click.IntRange(1, 64), default=2, show_default=True, help="Tokens to record.")
+@click.option("--prompt", type=click.IntRange(min=1), help=f"With --prefill, its tokens. [{PREFILL_PROMPT}]")
 @options.emulated_link
 @sampling
 @options.output("The folder to write. [profiles/MODEL-TARGET]")
@@ -36,6 +40,7 @@ def profile(
     spec: BuildSpec,
     position: int,
     tokens: int,
+    prompt: int | None,
     output: Path | None,
     force: bool,
     as_json: bool,
@@ -44,15 +49,21 @@ def profile(
 ) -> None:
     """Show where a token's time goes on the GPU, and write a Perfetto trace and an HTML timeline.
 
-    With --batch or --speculate lookup, it shows a step with all of those rows.
+    With --batch or --speculate lookup, it shows a step with all of those rows. With --prefill, it times each
+    phase of reading a prompt instead, and writes no files.
     """
     batching = spec.batching
-    if batching.draft is not None or batching.mtp or batching.prefill:
+    if batching.draft is not None or batching.mtp:
         raise RequestError(
-            "profile has no marks for a draft model, an MTP layer or prefill; time it with `kogen bench`, or "
+            "profile has no marks for a draft model or an MTP layer; time it with `kogen bench`, or "
             "give --speculate lookup for a step with drafts"
         )
+    if prompt and not batching.prefill:
+        raise RequestError("--prompt is the length of the prompt that --prefill profiles; add --prefill")
     require_gpu(load, "profile")
+    if batching.prefill:
+        _profile_prompt(spec, load, prompt or PREFILL_PROMPT, as_json)
+        return
     note_if_greedy(sampling)
     load = fit_context(load, measurement.context_needed(position, tokens, batching.plan.drafts if batching.plan else 0))
     folder = output or _PARENT / spec.folder_name
@@ -65,3 +76,13 @@ def profile(
         options.print_json({**report.as_figures(found), "trace": str(folder / TRACE), "timeline": str(folder / PAGE)})
     else:
         click.echo("\n" + printable(f"Open {folder / PAGE} in a browser, or {folder / TRACE} in Perfetto."))
+
+
+def _profile_prompt(spec: BuildSpec, load: LoadOptions, tokens: int, as_json: bool) -> None:
+    opened, runner, _ = open_runner(spec, fit_context(load, tokens + 1))
+    with closing(runner):
+        found = phases.profile_prompt(runner, tokens)
+    if as_json:
+        options.print_json({"model": opened.name, **asdict(found)})
+    else:
+        click.echo(phases.as_text(opened.name, found))

@@ -26,7 +26,10 @@ Element = Literal["f32", "i32", "bf16", "fp16"]
 
 @dataclass(frozen=True)
 class Buffer:
-    """[rows, pitch] elements of the scratch memory. If other ranks read it, it has several `versions`, used in turn."""
+    """[rows, pitch] elements of the scratch memory. If other ranks read it, it has several `versions`, used in turn.
+
+    With `panels`, it is an operand for warpgroups, as templates/core/prefill/panels.j2 lays it out.
+    """
 
     name: str
     offset: int
@@ -34,6 +37,7 @@ class Buffer:
     pitch: int
     element: Element
     versions: int = 1
+    panels: bool = False
 
     @property
     def version_bytes(self) -> int:
@@ -72,6 +76,15 @@ class Routing:
     weights: Buffer
     lists: Buffer
     counts: Buffer
+
+
+@dataclass(frozen=True)
+class SortedPicks:
+    """The picks in the order of their experts. `order` has each sorted row's pick, and `table` the tiles of rows."""
+
+    order: Buffer
+    table: Buffer
+    tile_rows: int
 
 
 class Accesses(NamedTuple):

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from dataclasses import replace
 
 from kogen.ir.formula import Formula, Term, find_terms, terms_of
 from kogen.ir.geometry import ALIGNMENT, ceil_div, round_up
 from kogen.ir.memory import Names
-from kogen.ir.prefill import LANE_COLUMNS, PREFILL_THREADS, STEP_COLUMNS, Buffer, Element, Routing
+from kogen.ir.prefill import LANE_COLUMNS, PREFILL_THREADS, STEP_COLUMNS, Buffer, Buffers, Element, Routing, SortedPicks
 from kogen.ir.schedule import Routine, Schedule
+from kogen.ir.task import Task, awaited
 from kogen.ir.terms import AllReduced, Kept
 from kogen.ir.values import Link, Value
+from kogen.ir.warpgroups import TOKEN_STEP
 from kogen.target.isa import MMA_ROWS
 
 
@@ -26,6 +29,8 @@ class PrefillScope:
         self.warps = PREFILL_THREADS // self.lanes
         self.buffers: list[Buffer] = []
         self.routing: Routing | None = None
+        self.sorted_picks: SortedPicks | None = None
+        self.operands: dict[Hashable, tuple[Buffer, Buffers]] = {}  # With their totals, by the sweeps that made them.
         self._values: dict[Value, Buffer] = {}
 
     @property
@@ -44,6 +49,27 @@ class PrefillScope:
         self.buffers.append(Buffer(self.names.new(wish), offset, rows or self.chunk, pitch, element))
         return self.buffers[-1]
 
+    def panels(self, wish: str, width: int, rows: int | None = None) -> Buffer:
+        """An operand for warpgroups."""
+        pitch, rows = round_up(width, STEP_COLUMNS), rows or round_up(self.chunk, TOKEN_STEP)
+        self.buffers[-1] = replace(self.buffer(wish, pitch, self.schedule.weight_type, rows), panels=True)
+        return self.buffers[-1]
+
+    def name_of(self, value: Value) -> str:
+        return f"{self._routine.name}_{value.name}"
+
+    def give(self, value: Value, buffer: Buffer) -> None:
+        """In place of the rows of floats that the value would get."""
+        self._values[value] = buffer
+
+    def readers_of(self, value: Value) -> list[Task]:
+        return [task for task in self._routine.tasks if value in (*awaited(task), *self.values_in(task.formulas))]
+
+    @staticmethod
+    def values_in(formulas: Sequence[Formula]) -> list[Value]:
+        values = [value for term in terms_of(formulas) for value in term.awaited]
+        return values + [term.value for term in find_terms(formulas, Kept)]
+
     def buffer_of(self, value: Value) -> Buffer:
         """The residual changes in place: its last reader is the task that writes the next."""
         if value.link:
@@ -51,7 +77,7 @@ class PrefillScope:
         if value.role != "local":
             return self._residual
         if value not in self._values:
-            name = f"{self._routine.name}_{value.name}"
+            name = self.name_of(value)
             if value.choices:  # An expert's hidden row is the operand of its next product as it is.
                 pitch, rows = round_up(value.width, STEP_COLUMNS), self.chunk * value.choices
                 self._values[value] = self.buffer(name, pitch, self.schedule.weight_type, rows)
@@ -64,6 +90,5 @@ class PrefillScope:
 
     def reads(self, formulas: Sequence[Formula]) -> dict[Value | Term, Buffer]:
         """The buffers of the values and the all-reduces in the formulas."""
-        values = [value for term in terms_of(formulas) for value in term.awaited]
-        values += (term.value for term in find_terms(formulas, Kept))
-        return self.buffers_of(values) | {term: self._sent[term.link] for term in find_terms(formulas, AllReduced)}
+        sums = {term: self._sent[term.link] for term in find_terms(formulas, AllReduced)}
+        return self.buffers_of(self.values_in(formulas)) | sums

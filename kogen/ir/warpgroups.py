@@ -10,6 +10,7 @@ from kogen.ir.library import Library
 WARPGROUP_WARPS = 4
 WGMMA_ROWS = 64
 WGMMA_MOST_COLUMNS = 256
+TOKEN_STEP = 64  # What a product's tiles of tokens grow by. Each length is one more loop to compile.
 
 
 class Wgmma(NamedTuple):

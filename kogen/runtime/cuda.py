@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, Self
 
 from cuda.bindings import driver
@@ -90,6 +90,19 @@ def read_card(ordinal: int) -> Card:
     )
 
 
+@lru_cache(maxsize=1024)
+def _dependent_launch(blocks: int, threads: int, shared_bytes: int, stream: int) -> Any:
+    """Filling one in takes as long as a launch."""
+    attribute = driver.CUlaunchAttribute()
+    attribute.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+    attribute.value.programmaticStreamSerializationAllowed = 1
+    config = driver.CUlaunchConfig()
+    config.gridDimX, config.blockDimX, config.sharedMemBytes = blocks, threads, shared_bytes
+    config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = config.numAttrs = 1
+    config.hStream, config.attrs = driver.CUstream(stream), [attribute]
+    return config
+
+
 class CudaDevice(GpuDevice):
     prelude: Prelude = "cuda"
 
@@ -112,7 +125,7 @@ class CudaDevice(GpuDevice):
         finally:
             driver.cuCtxPopCurrent()
 
-    def load(self, binary: bytes, name: str, threads: int, shared_bytes: int = 0) -> GpuKernel:
+    def load(self, binary: bytes, name: str, threads: int, shared_bytes: int = 0, early: bool = False) -> GpuKernel:
         module = self._module(binary, driver.cuModuleLoadData, driver.cuModuleUnload)
         # This ends lazy loading, which at the launch could wait for a peer's kernel.
         function = self.call(driver.cuModuleGetFunction, module, name.encode())
@@ -122,12 +135,15 @@ class CudaDevice(GpuDevice):
         registers = self.call(
             driver.cuFuncGetAttribute, driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_NUM_REGS, function
         )
-        return GpuKernel(self, function, threads, shared_bytes, per_sm * self.sms, registers)
+        return GpuKernel(self, function, threads, shared_bytes, per_sm * self.sms, registers, early)
 
     def start(self, kernel: GpuKernel, blocks: int, parameters: int, together: bool) -> None:
         shape = (kernel.function, blocks, 1, 1, kernel.threads, 1, 1, kernel.shared_bytes, self._stream)
         if together:
             self.call(driver.cuLaunchCooperativeKernel, *shape, parameters)
+        elif kernel.early:
+            config = _dependent_launch(blocks, kernel.threads, kernel.shared_bytes, int(self._stream))
+            self.call(driver.cuLaunchKernelEx, config, kernel.function, parameters, 0)
         else:
             self.call(driver.cuLaunchKernel, *shape, parameters, 0)
 
@@ -158,6 +174,15 @@ class CudaDevice(GpuDevice):
         order.dstDevice, order.srcDevice, order.WidthInBytes, order.Height = to, source, size, rows
         order.dstPitch, order.srcPitch = pitches
         self.call(driver.cuMemcpy2DAsync, order, self._stream)
+
+    def stamp(self) -> Any:
+        event = self.call(driver.cuEventCreate, driver.CUevent_flags.CU_EVENT_DEFAULT)
+        self._releases.append((driver.cuEventDestroy, event))
+        self.call(driver.cuEventRecord, event, self._stream)
+        return event
+
+    def seconds_between(self, first: Any, second: Any) -> float:
+        return float(self.call(driver.cuEventElapsedTime, first, second)) / 1e3
 
     def busy(self) -> bool:
         def query() -> tuple[Any, bool]:

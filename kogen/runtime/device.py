@@ -34,7 +34,8 @@ class Device(Protocol):
 
     def compile(self, source: str, architecture: str) -> bytes: ...
 
-    def load(self, binary: bytes, name: str, threads: int, shared_bytes: int = 0) -> Kernel: ...
+    def load(self, binary: bytes, name: str, threads: int, shared_bytes: int = 0, early: bool = False) -> Kernel:
+        """An `early` kernel may start before the one ahead of it has ended, and must wait for that itself."""
 
     def free_bytes(self) -> int: ...
 

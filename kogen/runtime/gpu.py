@@ -42,7 +42,7 @@ class GpuDevice(ABC):
         """A driver call on this device, from any thread, leaving that thread's own device as it was."""
 
     @abstractmethod
-    def load(self, binary: bytes, name: str, threads: int, shared_bytes: int = 0) -> GpuKernel: ...
+    def load(self, binary: bytes, name: str, threads: int, shared_bytes: int = 0, early: bool = False) -> GpuKernel: ...
 
     @abstractmethod
     def start(self, kernel: GpuKernel, blocks: int, parameters: int, together: bool) -> None:
@@ -62,6 +62,14 @@ class GpuDevice(ABC):
 
     @abstractmethod
     def copy(self, to: int, source: int, size: int, rows: int = 1, pitches: tuple[int, int] | None = None) -> None: ...
+
+    @abstractmethod
+    def stamp(self) -> Any:
+        """A new event, which takes the time when the work so far has ended."""
+
+    @abstractmethod
+    def seconds_between(self, first: Any, second: Any) -> float:
+        """Of two stamps that have been waited for."""
 
     @abstractmethod
     def busy(self) -> bool: ...
@@ -216,6 +224,7 @@ class GpuKernel:
     shared_bytes: int
     resident_blocks: int
     registers: int
+    early: bool = False
 
     def launch(self, argument: ctypes.Structure, blocks: int, together: bool = False) -> None:
         if together and blocks > self.resident_blocks:

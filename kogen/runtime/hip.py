@@ -93,7 +93,7 @@ class HipDevice(GpuDevice):
         finally:
             hip.hipSetDevice(own)
 
-    def load(self, binary: bytes, name: str, threads: int, shared_bytes: int = 0) -> GpuKernel:
+    def load(self, binary: bytes, name: str, threads: int, shared_bytes: int = 0, early: bool = False) -> GpuKernel:
         module = self._module(binary, hip.hipModuleLoadData, hip.hipModuleUnload)
         function = self.call(hip.hipModuleGetFunction, module, name.encode())
         # All of the LDS is open to a launch, with no attribute to set.
@@ -132,6 +132,15 @@ class HipDevice(GpuDevice):
     def copy(self, to: int, source: int, size: int, rows: int = 1, pitches: tuple[int, int] | None = None) -> None:
         (to_pitch, source_pitch), kind = pitches or (size, size), hip.hipMemcpyKind.hipMemcpyDeviceToDevice
         self.call(hip.hipMemcpy2DAsync, to, to_pitch, source, source_pitch, size, rows, kind, self._stream)
+
+    def stamp(self) -> Any:
+        event = self.call(hip.hipEventCreateWithFlags, hip.hipEventDefault)
+        self._releases.append((hip.hipEventDestroy, event))
+        self.call(hip.hipEventRecord, event, self._stream)
+        return event
+
+    def seconds_between(self, first: Any, second: Any) -> float:
+        return float(self.call(hip.hipEventElapsedTime, first, second)) / 1e3
 
     def busy(self) -> bool:
         def query() -> tuple[Any, bool]:

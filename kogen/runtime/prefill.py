@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import pairwise
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,22 +16,45 @@ from kogen.ir.prefill import Prefill, PrefillPhase
 from kogen.ir.values import Value
 from kogen.render.prefill import pass_struct
 from kogen.runtime.device import meet
+from kogen.runtime.gpu import GpuDevice
 from kogen.runtime.memory import ModelMemory, RankMemory
 
 _SLOWEST_S = 60.0
 Record = dict[tuple[int, Value], list[NDArray[np.float32]]]
 
 
+class Launched(NamedTuple):
+    phase: PrefillPhase
+    tokens: int
+    seconds: float
+
+
 class Prefiller:
     def __init__(self, memory: ModelMemory, prefill: Prefill, binary: bytes) -> None:
         self.memory, self.prefill, self.context = memory, prefill, memory.context
+        early = prefill.schedule.target.isa.launches_early
         self._kernels = {
-            device: {p.name: device.load(binary, p.name, p.threads, p.shared_bytes) for p in prefill.phases}
+            device: {p.name: device.load(binary, p.name, p.threads, p.shared_bytes, early) for p in prefill.phases}
             for device in memory.devices
         }
         self._launches = list(prefill.launches())
         self._scratches = tuple(rank.device.allocate(prefill.scratch_bytes) for rank in memory.ranks)
         self._record: Record | None = None
+        self._mark: Callable[[PrefillPhase | None, int], None] = lambda phase, tokens: None
+
+    @contextmanager
+    def timing(self, device: GpuDevice) -> Iterator[list[Launched]]:
+        """The list is filled at the end, with every launch on that device."""
+        marks: list[tuple[PrefillPhase | None, int, Any]] = []
+        launched: list[Launched] = []
+        plain, self._mark = self._mark, lambda phase, tokens: marks.append((phase, tokens, device.stamp()))
+        try:
+            yield launched
+        finally:
+            self._mark = plain
+        for (*_, start), (phase, tokens, end) in pairwise(marks):
+            if phase:
+                launched.append(Launched(phase, tokens, device.seconds_between(start, end)))
 
     @contextmanager
     def recording(self) -> Iterator[Record]:
@@ -59,12 +84,14 @@ class Prefiller:
         for rank in memory.ranks:
             rank.order_snapshots(slot, snapshots)
         arguments = {rank: self._argument(rank, tokens, start, slot) for rank in memory.ranks}
+        self._mark(None, count)
         for phase, region, member in self._launches:
             if phase.reads_peers:
                 meet(memory.devices)
             for rank, argument in arguments.items():
                 argument.member, argument.region = member, region  # A launch copies its argument.
                 self._kernels[rank.device][phase.name].launch(argument, phase.split.blocks(count))
+            self._mark(phase, count)
             if self._record is not None and phase.picks_experts:
                 memory.wait(limit_s)
                 for value, found in self._route(phase, count):

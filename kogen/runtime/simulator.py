@@ -100,7 +100,9 @@ class SimulatedDevice:
     def compile(self, source: str, architecture: str) -> bytes:
         return compile_simulated(source, render_machine(self._lanes)).code
 
-    def load(self, binary: bytes, name: str, threads: int, shared_bytes: int = 0) -> SimulatedKernel:
+    def load(
+        self, binary: bytes, name: str, threads: int, shared_bytes: int = 0, early: bool = False
+    ) -> SimulatedKernel:
         # A file of its own gives each loaded kernel its own globals.
         with scratch_folder({"kernel.so": binary}) as folder:
             try:

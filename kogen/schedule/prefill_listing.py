@@ -38,4 +38,5 @@ def listing(prefill: Prefill) -> str:
 
 def _buffer(buffer: Buffer) -> str:
     slots = f" slots={buffer.versions}" if buffer.versions > 1 else ""
+    slots += " panels" if buffer.panels else ""
     return f"buffer {buffer.name} [{buffer.rows},{buffer.pitch}] {buffer.element} offset={buffer.offset}{slots}"

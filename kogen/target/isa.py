@@ -65,6 +65,7 @@ class Templates:
     weight_product: tuple[str, ...]  # The product that has the weights as its first operand.
     set_product: str  # The same for a set of 8 tokens. It follows `weight_product`.
     warpgroups: str | None = None  # wgmma, with the barriers and TMA copies that prefill needs around it.
+    early_launch: str | None = None  # How a phase of prefill that may have started early waits for those before it.
     converts_e4m3: bool = False  # Whether `quantised` declares `kConvertsE4m3` and `convert_e4m3`.
     sees_through_opaque: bool = False  # The assembler undoes `opaque`, so only a shuffle hides a thread's number.
     hoists_fault_records: bool = False  # Unless it is stopped, each wait's record keeps registers for a whole launch.
@@ -76,6 +77,7 @@ class BinaryRules:
 
     matrix_opcode: str
     warpgroup_opcode: str | None = None  # What a phase of prefill may multiply with instead.
+    early_launch_opcode: str | None = None  # The wait of a kernel that may start early.
     weight_load_opcode: str | None = None  # If weight loads must be told from polls by their opcode and cache bits.
     copy_waits: tuple[tuple[str, str], ...] = ()  # Each asynchronous copy, and a pattern for what waits for it.
 
@@ -103,6 +105,10 @@ class Isa:
     @property
     def has_warpgroups(self) -> bool:
         return self.on_card.warpgroups is not None
+
+    @property
+    def launches_early(self) -> bool:
+        return self.on_card.early_launch is not None
 
 
 # From NVIDIA's PTX ISA: the fragments of mma.m16n8k16, cp.async, cp.async.bulk and setmaxnreg.
@@ -151,11 +157,12 @@ HOPPER = replace(
     SM90A,
     architectures="sm_90a",
     described="sm_90a with wgmma",
-    on_card=replace(SM90A.on_card, warpgroups="ptx/warpgroups.j2"),
-    simulated=replace(SM90A.simulated, warpgroups="sim/ptx_warpgroups.j2"),
+    on_card=replace(SM90A.on_card, warpgroups="ptx/warpgroups.j2", early_launch="ptx/early_launch.j2"),
+    simulated=replace(SM90A.simulated, warpgroups="sim/ptx_warpgroups.j2", early_launch="sim/early_launch.j2"),
     binary=replace(
         SM90A.binary,
         warpgroup_opcode="HGMMA",
+        early_launch_opcode="ACQBULK",
         copy_waits=(*SM90A.binary.copy_waits, ("HGMMA", r"WARPGROUP\.DEPBAR")),
     ),
 )

@@ -49,3 +49,5 @@ def _code_faults(prefill: Prefill, phase: PrefillPhase, listing: str) -> Iterato
     products = (matrix, isa.binary.warpgroup_opcode or matrix)
     if phase.multiplies and not any(one.opcode.startswith(products) for one in code):
         yield f"it has no {matrix} instruction; multiply through the prelude's mma_product"
+    if (wait := isa.binary.early_launch_opcode) and not any(one.opcode.startswith(wait) for one in code):
+        yield f"it has no {wait} instruction, so it may run ahead of the phase before it; begin it with a Block"

@@ -78,6 +78,39 @@ def test_sizes_at_the_edge_of_a_step_and_a_strip(tmp_path, device, size):
         assert harness.accuracy(folder, random_ids(folder, 18 + FOLLOWING)).passed
 
 
+@pytest.mark.full
+def test_a_card_without_warpgroups_matches_transformers(tiny):
+    folder = tiny("qwen3-two-classes")
+    with load(folder, "sim", "a100") as harness:
+        assert harness.accuracy(folder, random_ids(folder, 71 + FOLLOWING)).passed
+
+
+@pytest.mark.full
+def test_blocks_with_many_tiles_of_every_length(tmp_path, device):
+    folder = save_checkpoint(tmp_path, "llama", hidden_size=192, intermediate_size=640, num_hidden_layers=2)
+    ids = random_ids(folder, 900 + FOLLOWING)
+    with load(folder, device, chunk=900, context=920) as harness:
+        assert "layer_down_proj_sweeps" not in str(harness.plan) or "warpgroup" not in str(harness.plan)
+        assert harness.accuracy(folder, ids).passed
+        assert_cuts_change_no_bit(harness, ids[:900], (63, 190, 383, 640))
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    ("pattern", "replacement", "message"),
+    [
+        (r"wgmma_wait<0>\(\);\n( *if .*empty.*\n)", r"\1 wgmma_wait<0>();\n", "overwrites an operand"),
+        (r"arrive_as_warp\(shared.sums_full\);", "", "timed out"),
+    ],
+)
+def test_the_simulator_sees_a_warpgroups_missing_wait_or_arrival(tmp_path, pattern, replacement, message):
+    with (
+        load(save_checkpoint(tmp_path, "llama", hidden_size=320), "sim", fault=(pattern, replacement)) as harness,
+        pytest.raises(kogen.DeviceError, match=message),
+    ):
+        harness.read([1, 2])
+
+
 @BOTH_VENDORS
 def test_cuts_change_no_bit(tiny, target):
     folder = tiny("qwen3-two-classes")
@@ -113,16 +146,23 @@ FAULTS = {
     "a token that sees the next": (r"first \+ i <= own", "first + i <= own + 1"),
     "unwritten values": (r"value.at\[n\].at\[i\] &= written.at\[i\]", ""),
     "positions from 0 in each pass": (r"launch.start \+ row", "row"),
+    "a panel's padding": (r"x = at.clip\(x, 0.0f\)", "x = at.clip(x, INFINITE)"),
+    "a panel with no swizzle": (r" \^ row % 8\);", ");"),
+    "a panel that is not awaited": (r"barrier_wait\(shared.full", r"if (first) \g<0>"),
+}
+PORTABLE_FAULTS = {
     "an operand's padding": (r"clip\(piece\[token\], 0.0f\)", "clip(piece[token], INFINITE)"),
     "a step that is not awaited": (r"copies.template land", r"if (step) \g<0>"),
     "no barrier between steps": (r"sync_block\(\);  // This step", "// This step"),
 }
+FAULTS |= PORTABLE_FAULTS
 
 
-@pytest.mark.parametrize("fault", cases(FAULTS, ("a step that is not awaited",)))
+@pytest.mark.parametrize("fault", cases(FAULTS, ("a panel that is not awaited",)))
 def test_a_planted_fault_fails_the_accuracy_rule(tiny, fault):
     folder = tiny("qwen3-two-classes")
-    with load(folder, "sim", chunk=21, fault=FAULTS[fault]) as harness:
+    target = "a100" if fault in PORTABLE_FAULTS else "h200"
+    with load(folder, "sim", target, chunk=21, fault=FAULTS[fault]) as harness:
         assert not harness.accuracy(folder, random_ids(folder, 30 + FOLLOWING)).passed
 
 
@@ -145,7 +185,7 @@ def test_the_cache_comparisons_can_fail(tiny):
 @pytest.mark.full
 def test_the_simulator_sees_copies_that_are_never_awaited(tiny):
     with (
-        load(tiny("llama"), "sim", fault=(r"land<kStages - 2>", "land<kStages - 1>")) as harness,
+        load(tiny("llama"), "sim", "a100", fault=(r"land<kStages - 2>", "land<kStages - 1>")) as harness,
         pytest.raises(kogen.DeviceError, match="copy still in flight"),
     ):
         harness.read([1, 2])

@@ -90,10 +90,12 @@ def test_other_graphs_pass_the_binary_check(tmp_path, target):
 @pytest.mark.parametrize(
     ("target", "pattern", "replacement", "message"),
     [
-        ("h200", r"copies.template land.*;", "", "layer_o_proj_product: copies that nothing waits for"),
-        ("h200", r"if \(!idle\(output\)\)", "if (false)", "layer_o_proj_product: it has no HMMA"),
+        ("a100", r"copies.template land.*;", "", "layer_o_proj_product: copies that nothing waits for"),
+        ("a100", r"if \(!idle\(output\)\)", "if (false)", "layer_o_proj_product: it has no HMMA"),
         ("mi300x", r"if \(!idle\(output\)\)", "if (false)", "layer_o_proj_product: it has no v_mfma"),
-        ("h200", r"threads, 1\)", "threads, 2)", "layer_o_proj_product: it spills"),
+        ("a100", r"threads, 1\)", "threads, 2)", "layer_o_proj_product: it spills"),
+        ("h200", r"\^= b.launch.count >> 31", "^= 0", "layer_o_proj_product: its wgmma are serialised"),
+        ("h200", r"    await_earlier_kernels\(\);", "", "layer_o_proj_product: it has no ACQBULK"),
         (
             "h200",
             r"DEVICE float reduce_quarters",

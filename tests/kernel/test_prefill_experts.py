@@ -245,11 +245,16 @@ FAULTS = {
     "no sinks": (r"add_sink\(Task::sink\(b, head\)", "add_sink(-INFINITE"),
     "another choice's weight": (r"\[pick % kChosen\]", "[0]"),
     "one expert's bias": (r"experts\[choice\] \* pitch", "0"),
-    "another token's operand": (r"own : own / T::kChosen", "own : 0"),
+    "another token's operand": (r"u32\(pick\) / kChosen", "0"),
+    "a row with its token's swizzle": (r"\[word \^ row % 8\]", "[word ^ token % 8]"),
     "a scale of another fragment": (r"from.scale, fragment \+ n", "from.scale, n"),
-    "rows that are not swapped back": (r" \^ swizzle\(kLaneRows \* group_of\(b.lane\)\)", ""),
     "no barrier in the sort": (r"(totals\[b.warp\] = scan.total;\s+)sync_block\(\);", r"\1"),
 }
+PORTABLE_FAULTS = {
+    "another token's copy": (r"own : own / T::kChosen", "own : 0"),
+    "rows that are not swapped back": (r" \^ swizzle\(kLaneRows \* group_of\(b.lane\)\)", ""),
+}
+FAULTS |= PORTABLE_FAULTS
 
 
 def plant_in_prefill(monkeypatch, pattern, replacement):
@@ -262,7 +267,7 @@ def plant_in_prefill(monkeypatch, pattern, replacement):
 def test_a_planted_fault_fails_the_accuracy_rule(tiny_quantised, monkeypatch, fault):
     folder, twin = tiny_quantised("mxfp4")
     plant_in_prefill(monkeypatch, *FAULTS[fault])
-    with prefilling(folder, "sim") as engine:
+    with prefilling(folder, "sim", target="a100" if fault in PORTABLE_FAULTS else "h200") as engine:
         assert not judged(engine, twin)[0].passed
 
 

@@ -28,7 +28,7 @@ from kogen.schedule.prefill import plan_prefill
 
 @pytest.fixture(scope="module")
 def plan():
-    return plan_prefill(schedule_of("qwen3-30b-a3b"))
+    return plan_prefill(schedule_of("qwen3-30b-a3b", "a100"))
 
 
 def gathers(phase):

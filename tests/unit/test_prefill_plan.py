@@ -33,7 +33,7 @@ def test_a_pass_ends_with_the_last_append(plan):
 
 
 @pytest.mark.parametrize(
-    ("target", "expected"), [("h200", (128, 256, 3)), ("rtx4090", (128, 256, 2)), ("mi300x", (128, 128, 2))]
+    ("target", "expected"), [("a100", (128, 256, 3)), ("rtx4090", (128, 256, 2)), ("mi300x", (128, 128, 2))]
 )
 def test_tiles_follow_the_descriptor(target, expected):
     tilings = [phase.tiling for phase in plan_prefill(schedule_of(target=target)).phases if isinstance(phase, Product)]
@@ -87,7 +87,7 @@ def with_operand(plan, **changes):
         (lambda plan: with_phases(plan, lambda phases: phases[1:]), "reads layer_q_k_v_operand before it is written"),
         (lambda plan: with_phases(plan, lambda phases: (*phases, phases[0])), "overwrites the residual"),
         (lambda plan: replace(plan, last_region=15), "fills the cache of 15 layers, not 16"),
-        (lambda plan: replace(plan, schedule=schedule_of(target="rtx4090")), "147,456 bytes of shared memory"),
+        (lambda plan: replace(plan, schedule=schedule_of(target="rtx4090")), "229,440 bytes of shared memory"),
     ],
 )
 def test_the_check_rejects(plan, spoil, message):

@@ -20,19 +20,20 @@ if TYPE_CHECKING:
     from kogen.ops.projection.task import Projection
 
 _TEMPLATE = "ops/projection/phases.j2"
-_LIBRARIES = (
+LIBRARIES = (
     Library(10, "ops/projection/prefill_sweeps.j2"),
     Library(11, "ops/projection/prefill_tile.j2"),
     Library(12, "ops/projection/prefill_product.j2"),
 )
-_QUANTISED_LIBRARIES = (Library(20, "encodings/codes.j2"), Library(21, "ops/projection/prefill_quantised.j2"))
+QUANTISED_LIBRARIES = (Library(20, "encodings/codes.j2"), Library(21, "ops/projection/prefill_quantised.j2"))
+BARE_PRODUCT = Formula((Step(Dot(0)),), (0,))  # The rest of a mixture's formula is left to `Combine`.
 
 
-def _print(formula: Formula, phase: PrefillPhase, parts: Buffer | None = None) -> Printed:
+def print_row(formula: Formula, phase: PrefillPhase, parts: Buffer | None = None) -> Printed:
     return print_formula(formula, Site.PREFILL_ROW, reads=phase.reads, routing=phase.routing, parts=parts)
 
 
-def _picks(phase: PrefillPhase) -> list[Buffer]:
+def picks_of(phase: PrefillPhase) -> list[Buffer]:
     return [phase.routing.picks, phase.routing.weights] if phase.routing else []
 
 
@@ -53,7 +54,7 @@ class Sweeps(PrefillPhase):
         return bool(all_states(self.task)) and not trailing
 
     def other_accesses(self) -> Accesses:
-        return Accesses(_picks(self), [self.operand] if self.operand else [])
+        return Accesses(picks_of(self), [self.operand] if self.operand else [])
 
     def faults(self, chunk: int) -> Iterable[str]:
         return ()
@@ -65,13 +66,14 @@ class Sweeps(PrefillPhase):
         return self.task.equations()[: len(self.batches)]
 
     def code(self, lanes: int) -> PhaseCode:
+        makes = "map" if self.operand and self.operand.panels else "make_rows" if self.task.route else "make_operand"
         passes = [
             {
                 "width": sweep.width,
-                "action": "reduce" if not sweep.operand else "make_rows" if self.task.route else "make_operand",
+                "action": makes if sweep.operand else "reduce",
                 "buffer": self.operand if sweep.operand else None,
                 "reductions": sweep.reductions,
-                "formula": _print(sweep.formula, self),
+                "formula": print_row(sweep.formula, self),
             }
             for sweep in self.task.sweeps
         ]
@@ -79,7 +81,7 @@ class Sweeps(PrefillPhase):
             passes += (_map_view(output, self) for output in self.task.outputs)
         totals = list(self.writes.items()) if self.operand else []
         view = {"name": self.name, "passes": list(zip(passes, self.batches, strict=True)), "totals": totals}
-        return PhaseCode(_TEMPLATE, "sweeps", view, _LIBRARIES)
+        return PhaseCode(_TEMPLATE, "sweeps", view, LIBRARIES)
 
 
 def _batch_facts(split: Split, batches: Sequence[int]) -> str:
@@ -92,7 +94,7 @@ def _map_view(output: Output, phase: PrefillPhase, parts: Buffer | None = None) 
         "action": "map",
         "buffer": phase.writes[output.value],
         "reductions": (),
-        "formula": _print(output.formula, phase, parts),
+        "formula": print_row(output.formula, phase, parts),
     }
 
 
@@ -105,7 +107,7 @@ class Combine(PrefillPhase):
     batch: int
 
     def other_accesses(self) -> Accesses:
-        return Accesses([self.parts, *_picks(self)], ())
+        return Accesses([self.parts, *picks_of(self)], ())
 
     def faults(self, chunk: int) -> Iterable[str]:
         if not self.routing:
@@ -120,7 +122,12 @@ class Combine(PrefillPhase):
 
     def code(self, lanes: int) -> PhaseCode:
         passes = [(_map_view(output, self, self.parts), self.batch) for output in self.task.outputs]
-        return PhaseCode(_TEMPLATE, "sweeps", {"name": self.name, "passes": passes, "totals": ()}, _LIBRARIES)
+        return PhaseCode(_TEMPLATE, "sweeps", {"name": self.name, "passes": passes, "totals": ()}, LIBRARIES)
+
+
+def product_equations(task: Projection) -> list[str]:
+    lines, sweeps = task.equations(), len(task.sweeps)
+    return [*lines[:sweeps], "part = dot0"] if task.mixes else lines[sweeps:]
 
 
 @dataclass(frozen=True)
@@ -139,7 +146,7 @@ class Product(PrefillPhase):
 
     def other_accesses(self) -> Accesses:
         lists = [self.routing.lists, self.routing.counts] if self.routing and self.task.route else []
-        return Accesses([self.operand, *_picks(self), *lists], ())
+        return Accesses([self.operand, *picks_of(self), *lists], ())
 
     def faults(self, chunk: int) -> Iterable[str]:
         task, tokens = self.task, self.tiling.tokens
@@ -175,13 +182,11 @@ class Product(PrefillPhase):
         yield f"shared_bytes={tiling.shared_bytes}"
 
     def equations(self) -> list[str]:
-        lines, sweeps = self.task.equations(), len(self.task.sweeps)
-        return [*lines[:sweeps], "part = dot0"] if self.task.mixes else lines[sweeps:]
+        return product_equations(self.task)
 
     def code(self, lanes: int) -> PhaseCode:
         task, tiling = self.task, self.tiling
         strips = list(accumulate(map(tiling.strips, task.outputs), initial=0))
-        bare_product = Formula((Step(Dot(0)),), (0,))  # The rest of a mixture's formula is left to `Combine`.
         outputs = [
             {
                 "first_strip": first,
@@ -190,7 +195,7 @@ class Product(PrefillPhase):
                 "width": output.value.width,
                 "made_columns": made_columns(output.value),
                 "buffer": self.writes[output.value],
-                "formula": _print(bare_product if task.mixes else output.formula, self),
+                "formula": print_row(BARE_PRODUCT if task.mixes else output.formula, self),
             }
             for output, (first, end) in zip(task.outputs, pairwise(strips), strict=True)
         ]
@@ -210,4 +215,4 @@ class Product(PrefillPhase):
             "expert_stride": task.expert_stride(lanes),
             "outputs": outputs,
         }
-        return PhaseCode(_TEMPLATE, "product", view, _LIBRARIES + _QUANTISED_LIBRARIES if task.encoding else _LIBRARIES)
+        return PhaseCode(_TEMPLATE, "product", view, LIBRARIES + QUANTISED_LIBRARIES if task.encoding else LIBRARIES)

@@ -6,20 +6,26 @@ from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from kogen.ir.formula import Formula, Site, find_terms, terms_of
-from kogen.ir.geometry import ceil_div, round_up
-from kogen.ir.prefill import LANE_COLUMNS, STEP_COLUMNS, Buffer, Buffers, PrefillPhase, Routing, Split
+from kogen.ir.geometry import QUAD, ceil_div, round_up
+from kogen.ir.prefill import LANE_COLUMNS, STEP_COLUMNS, Buffer, Buffers, PrefillPhase, Routing, SortedPicks, Split
 from kogen.ir.prefill_scope import PrefillScope
 from kogen.ir.task import Output, unfit_terms
 from kogen.ir.terms import AllReduced, Received
+from kogen.ir.values import Value
+from kogen.ops.projection.operands import bare_operand, result_of, warpgroup_tiling
 from kogen.ops.projection.phases import Combine, Product, Sweeps
 from kogen.ops.projection.terms import Reduction, Trailing
 from kogen.ops.projection.tiling import ExpertSplit, choose_tiling
+from kogen.ops.projection.warpgroup_phases import Gather, WarpgroupProduct
+from kogen.ops.projection.warpgroup_tiling import UNIT_ROWS, Persistent, WarpgroupTiling
 from kogen.target.isa import MMA_COLUMNS, MMA_ROWS
 
 if TYPE_CHECKING:
     from kogen.ops.projection.task import Projection
 
 _MAX_BATCH = 4
+_EPILOGUE_BATCHES = (8, 4, 2, 1)
+_EPILOGUE_SPARE_REGISTERS = 32
 
 
 def obstacles(task: Projection) -> Iterator[str]:
@@ -44,9 +50,13 @@ def phases(task: Projection, name: str, scope: PrefillScope) -> Iterator[Prefill
     yield from (kind.phase(task, name, inputs, scope) for kind, inputs in trailing.items())
 
 
-def _writes(task: Projection, early: Buffers, scope: PrefillScope) -> Buffers:
-    """`early` has the buffers of the outputs that a later phase finishes."""
-    return {**scope.buffers_of(task.values), **early}
+def _writes(task: Projection, early: Buffers, scope: PrefillScope, panels: bool = True) -> Buffers:
+    """`early` has the buffers of outputs that a later phase finishes. With `panels`, this one can store those."""
+
+    def buffer(value: Value) -> Buffer:
+        return result_of(value, scope) if panels and value not in early else scope.buffer_of(value)
+
+    return {**{value: buffer(value) for value in task.values}, **early}
 
 
 def _plain(task: Projection, name: str, early: Buffers, scope: PrefillScope) -> Iterator[PrefillPhase]:
@@ -58,13 +68,47 @@ def _plain(task: Projection, name: str, early: Buffers, scope: PrefillScope) -> 
         name, writes = scope.names.new(name), _writes(task, early, scope)
         yield Sweeps(name, split, reads, writes, task, None, batches, routing=routing)
         return
+    formulas, tiling = [output.formula for output in task.outputs], warpgroup_tiling(task, scope)
+    work = tuple((sweep.formula, sweep.reductions, sweep.width) for sweep in task.sweeps)
+    needed = find_terms(formulas, Reduction)
+    operand, totals = scope.operands.get(work, (None, {})) if tiling else (None, {})
+    if (value := bare_operand(task)) and scope.buffer_of(value).panels:
+        operand = scope.buffer_of(value)
+    elif not operand or not all(term in totals for term in needed):
+        operand = _operand(task, f"{name}_operand", scope)
+        totals = {term: scope.buffer(f"{name}_{term.name}", 1, "f32") for term in needed}
+        if tiling:
+            scope.operands[work] = operand, totals
+        yield Sweeps(scope.names.new(f"{name}_sweeps"), split, reads, totals, task, operand, batches, routing=routing)
+    reads = {**scope.reads(formulas), **totals}
+    if tiling and task.route:
+        gather, (hidden,) = _gather(task, name, operand, tiling, scope), task.values
+        scope.give(hidden, scope.panels(scope.name_of(hidden), hidden.width, gather.to.rows))
+        operand = gather.to
+        yield gather
+    yield _product(task, name, reads, _writes(task, early, scope, bool(tiling) and not task.route), operand, scope)
+
+
+def _operand(task: Projection, name: str, scope: PrefillScope) -> Buffer:
+    if warpgroup_tiling(task, scope):
+        return scope.panels(name, task.operand.width)
     tiling = choose_tiling(task.name, task.matrices, task.encoding, scope, routed=bool(task.route))
-    formulas = [output.formula for output in task.outputs]
     pitch, rows = round_up(task.operand.width, STEP_COLUMNS), round_up(scope.chunk, tiling.tokens)
-    operand = scope.buffer(f"{name}_operand", pitch, scope.schedule.weight_type, rows)
-    totals: Buffers = {term: scope.buffer(f"{name}_{term.name}", 1, "f32") for term in find_terms(formulas, Reduction)}
-    yield Sweeps(scope.names.new(f"{name}_sweeps"), split, reads, totals, task, operand, batches, routing=routing)
-    yield _product(task, name, {**scope.reads(formulas), **totals}, _writes(task, early, scope), operand, scope)
+    return scope.buffer(name, pitch, scope.schedule.weight_type, rows)
+
+
+def _gather(task: Projection, name: str, operand: Buffer, tiling: WarpgroupTiling, scope: PrefillScope) -> Gather:
+    """Its buffers do for the worst routing, which pads every expert's last unit of rows and its last tile."""
+    assert task.route is not None
+    split = ExpertSplit(UNIT_ROWS, experts=task.route.experts, chosen=task.route.chosen)
+    picks = scope.chunk * split.chosen
+    used = min(split.experts, picks)
+    rows, tiles = round_up(picks + used * (UNIT_ROWS - 1), UNIT_ROWS), used + picks // tiling.tokens
+    order = scope.buffer(f"{name}_order", 1, "i32", rows)
+    table = scope.buffer(f"{name}_tiles", QUAD, "i32", max(1 + tiles, scope.chunk))
+    scope.sorted_picks = by_expert = SortedPicks(order, table, tiling.tokens)
+    to = scope.panels(f"{name}_sorted", task.operand.width, rows)
+    return Gather(scope.names.new(f"{name}_gather"), split, {}, {}, task, operand, to, by_expert, routing=scope.routing)
 
 
 def _mixture(task: Projection, name: str, early: Buffers, scope: PrefillScope) -> Iterator[PrefillPhase]:
@@ -80,14 +124,33 @@ def _mixture(task: Projection, name: str, early: Buffers, scope: PrefillScope) -
 
 def _product(
     task: Projection, name: str, reads: Buffers, writes: Buffers, operand: Buffer, scope: PrefillScope
-) -> Product:
-    tiling = choose_tiling(task.name, task.matrices, task.encoding, scope, routed=bool(task.route))
+) -> PrefillPhase:
+    name, route = scope.names.new(f"{name}_product"), task.route
+    routing = scope.routing if route else _routing_of([output.formula for output in task.outputs], scope)
+    if operand.panels and (own := warpgroup_tiling(task, scope)):
+        sms, by_expert = scope.target.compute.sms, scope.sorted_picks if route else None
+        tokens, rows = (1, route.chosen) if route else (own.token_step, 1)
+        blocks = Persistent(tokens, sum(map(own.strips, task.outputs)), rows=rows, most=sms)
+        batches = tuple(_epilogue_batch(task, output.formula, own, scope) for output in task.outputs)
+        return WarpgroupProduct(
+            name, blocks, reads, writes, task, operand, own, by_expert, sms, batches, routing=routing
+        )
+    tiling = choose_tiling(task.name, task.matrices, task.encoding, scope, routed=bool(route))
     split = Split(tiling.tokens, groups=sum(map(tiling.strips, task.outputs)))
-    routing = _routing_of([output.formula for output in task.outputs], scope)
-    if task.route:
-        split = ExpertSplit(split.tokens, split.groups, experts=task.route.experts, chosen=task.route.chosen)
-        routing = scope.routing
-    return Product(scope.names.new(f"{name}_product"), split, reads, writes, task, operand, tiling, routing=routing)
+    if route:
+        split = ExpertSplit(split.tokens, split.groups, experts=route.experts, chosen=route.chosen)
+    return Product(name, split, reads, writes, task, operand, tiling, routing=routing)
+
+
+def _epilogue_batch(task: Projection, formula: Formula, tiling: WarpgroupTiling, scope: PrefillScope) -> int:
+    """The tokens whose sums and loads fit in the registers of an epilogue warp together."""
+    quads = task.matrices + (0 if task.mixes else _loads(formula, scope))
+    room = (tiling.epilogue_registers - _EPILOGUE_SPARE_REGISTERS) // (QUAD * quads)
+    return next(batch for batch in _EPILOGUE_BATCHES if batch <= max(room, 1))
+
+
+def _loads(formula: Formula, scope: PrefillScope) -> int:
+    return sum(term.loads for term in formula.terms) + scope.schedule.ranks.count * len(formula.find(AllReduced))
 
 
 def _sweep_split(scope: PrefillScope) -> Split:
@@ -100,7 +163,6 @@ def _routing_of(formulas: Sequence[Formula], scope: PrefillScope) -> Routing | N
 
 def _batch(formula: Formula, width: int, scope: PrefillScope, parts: int = 0) -> int:
     """The pieces of a row whose loads fit in a thread's registers together."""
-    from_ranks = scope.schedule.ranks.count * len(formula.find(AllReduced))
-    loads = parts + sum(term.loads for term in formula.terms) + from_ranks
+    loads = parts + _loads(formula, scope)
     room = scope.held_registers // (2 * scope.mma_registers * max(1, loads))
     return max(1, min(room, _MAX_BATCH, ceil_div(width, LANE_COLUMNS * scope.lanes)))

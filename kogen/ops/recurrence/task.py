@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from math import ceil
 
 from kogen.ir.clock import Clock
-from kogen.ir.geometry import ALIGNMENT, LANE_BYTES, MAX_ROWS, ceil_div, round_up
+from kogen.ir.geometry import ALIGNMENT, LANE_BYTES, MAX_ROWS, QUAD, ceil_div, round_up
 from kogen.ir.library import Library
 from kogen.ir.prefill import LANE_COLUMNS, Accesses, Buffer, PhaseCode, PrefillPhase, Split
 from kogen.ir.prefill_scope import PrefillScope
@@ -20,6 +20,8 @@ from kogen.ops.heads.storing import plan_stored_heads
 
 PARTS = ("query", "key", "value", "log_decay", "strength", "skip")
 FLOAT_BYTES = 4
+_MOST_STAGE_TOKENS = 16
+_STAGE_KEY_FLOATS = 2048  # A stage waits in the block's registers while the one before it is read.
 _TEMPLATE = "ops/recurrence/task.j2"
 _UNIT = Library(75, "ops/recurrence/unit.j2")
 
@@ -114,8 +116,13 @@ class RecurrenceTask(WarpTask):
         pitches = {source.name: round_up(source.heads * source.width, LANE_COLUMNS) for source in self.sources}
         buffers = tuple(scope.buffer(f"{name}_{part}", pitch, "f32") for part, pitch in pitches.items())
         yield plan_stored_heads(self, f"{name}_heads", self.sources, buffers, scope)
-        split = Split(scope.chunk, jobs=self.units, block_jobs=scope.warps)
-        yield Scan(scope.names.new(name), split, {}, scope.buffers_of(self.values), self, buffers)
+        split = Split(scope.chunk, self.heads, self.units // self.heads, scope.warps)
+        rows = round_up(self.key_dim, 2 * scope.lanes)
+        floats = 2 * rows + (rows if self.decays_rows else 1) + scope.warps * self.columns + 2  # Of a token.
+        room = scope.target.compute.shared_bytes_per_block // (2 * FLOAT_BYTES * floats)
+        tokens = max(QUAD, min(room, _MOST_STAGE_TOKENS, _STAGE_KEY_FLOATS // rows) // QUAD * QUAD)
+        writes, shared_bytes = scope.buffers_of(self.values), 2 * FLOAT_BYTES * floats * tokens
+        yield Scan(scope.names.new(name), split, {}, writes, self, buffers, tokens, shared_bytes)
 
 
 @dataclass(frozen=True)
@@ -124,23 +131,30 @@ class Scan(PrefillPhase):
 
     task: RecurrenceTask
     sources: tuple[Buffer, ...]
+    stage_tokens: int
+    both_stages_bytes: int
 
     fills_state = True
+
+    @property
+    def shared_bytes(self) -> int:
+        return self.both_stages_bytes
 
     def other_accesses(self) -> Accesses:
         return Accesses(self.sources, ())
 
     def faults(self, chunk: int) -> Iterable[str]:
-        if self.split.tokens < chunk or self.split.jobs != self.task.units:
+        if self.split.tokens < chunk or self.split.groups * self.split.jobs != self.task.units:
             yield f"{self.name} does not give each unit one warp"
 
     def facts(self, lanes: int) -> Iterable[str]:
-        return ["template=scan", self.task.sizes]
+        return ["template=scan", self.task.sizes, f"stage_tokens={self.stage_tokens} shared_bytes={self.shared_bytes}"]
 
     def equations(self) -> list[str]:
         return [f"{self.task.value.name} = recurrence({', '.join(source.name for source in self.task.sources)})"]
 
     def code(self, lanes: int) -> PhaseCode:
-        view = {"name": self.name, "task": self.task, "sources": self.sources, "result": self.writes[self.task.value]}
+        view = {"name": self.name, "task": self.task, "buffers": (self.writes[self.task.value], *self.sources)}
+        view |= {"stage_tokens": self.stage_tokens, "shared_bytes": self.shared_bytes}
         libraries = [*self.task.state.libraries, HEADS, _UNIT, Library(76, "ops/recurrence/prefill_recurrence.j2")]
         return PhaseCode(_TEMPLATE, "scan", view, libraries)

@@ -88,7 +88,8 @@ class Layer:
 
 class Decoder:
     def __init__(self, model: Model, context: int, dtype: Any, device: str) -> None:
-        weights, c, context = Weights(model, dtype, device), _settings(model), round_up(context, CHUNK)
+        weights, c = Weights(model, dtype, device), dense_settings(model, "pass --no-baseline")
+        context = round_up(context, CHUNK)
         self.layers = [Layer(weights, f"model.layers.{n}", c, context) for n in range(c.num_hidden_layers)]
         self.embedding = weights("model.embed_tokens")
         self.head = self.embedding if c.tie_word_embeddings else weights("lm_head")
@@ -112,7 +113,7 @@ class Decoder:
         at.add_(1)
 
 
-def _settings(model: Model) -> DecoderSettings:
+def dense_settings(model: Model, way_out: str) -> DecoderSettings:
     c = model.config.parse(DecoderSettings)
     nodes = [node for region in model.graph.layers for node in region.nodes]
     lacking = {
@@ -123,5 +124,5 @@ def _settings(model: Model) -> DecoderSettings:
         c.hidden_act: c.hidden_act not in ("silu", "swish"),
     }
     if found := [feature for feature, used in lacking.items() if used]:
-        raise KogenError(f"{model.name} has {' and '.join(found)}, which the baseline lacks; pass --no-baseline")
+        raise KogenError(f"{model.name} has {' and '.join(found)}, which the baseline lacks; {way_out}")
     return c

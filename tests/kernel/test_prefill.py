@@ -142,15 +142,15 @@ def test_goes_on_from_a_prefix_that_decode_wrote_and_leaves_it_alone(tiny, devic
 
 
 FAULTS = {
-    "a window off by one": (r"first \+ i > own - Task::window", "first + i >= own - Task::window"),
-    "a token that sees the next": (r"first \+ i <= own", "first + i <= own + 1"),
-    "unwritten values": (r"value.at\[n\].at\[i\] &= written.at\[i\]", ""),
     "positions from 0 in each pass": (r"launch.start \+ row", "row"),
     "a panel's padding": (r"x = at.clip\(x, 0.0f\)", "x = at.clip(x, INFINITE)"),
     "a panel with no swizzle": (r" \^ row % 8\);", ");"),
     "a panel that is not awaited": (r"barrier_wait\(shared.full", r"if (first) \g<0>"),
 }
 PORTABLE_FAULTS = {
+    "a window off by one": (r"first \+ i > own - Task::window", "first + i >= own - Task::window"),
+    "a token that sees the next": (r"first \+ i <= own", "first + i <= own + 1"),
+    "unwritten values": (r"value.at\[n\].at\[i\] &= written.at\[i\]", ""),
     "an operand's padding": (r"clip\(piece\[token\], 0.0f\)", "clip(piece[token], INFINITE)"),
     "a step that is not awaited": (r"copies.template land", r"if (step) \g<0>"),
     "no barrier between steps": (r"sync_block\(\);  // This step", "// This step"),
@@ -171,12 +171,12 @@ def test_the_cache_comparisons_can_fail(tiny):
     folder = tiny("qwen3-two-classes")
     ids = random_ids(folder, 70)
     with (
-        load(folder, "sim", fault=(r"if \(kDim \+ b.lane < kEnd\)", "if (false)")) as harness,
+        load(folder, "sim", fault=(r"\*address\(kDim \+ layout.b.lane\) = 0", "")) as harness,
         pytest.raises(AssertionError, match="not equal"),
     ):
         harness.assert_cache_like_decodes(ids[:3])
     with (
-        load(folder, "sim", fault=(r"Task::kScale \* kLog2E", r"\g<0> * (kEdge ? 1.001f : 1.0f)")) as harness,
+        load(folder, "sim", "a100", fault=(r"Task::kScale \* kLog2E", r"\g<0> * (kEdge ? 1.001f : 1.0f)")) as harness,
         pytest.raises(AssertionError, match="not equal"),
     ):
         assert_cuts_change_no_bit(harness, ids, (1, 34, 63))

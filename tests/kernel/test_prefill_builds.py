@@ -97,7 +97,7 @@ def test_other_graphs_pass_the_binary_check(tmp_path, target):
         ("h200", r"\^= b.launch.count >> 31", "^= 0", "layer_o_proj_product: its wgmma are serialised"),
         ("h200", r"    await_earlier_kernels\(\);", "", "layer_o_proj_product: it has no ACQBULK"),
         (
-            "h200",
+            "a100",
             r"DEVICE float reduce_quarters",
             "__device__ __noinline__ float reduce_quarters",
             "layer_attention: calls",

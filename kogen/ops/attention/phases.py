@@ -7,10 +7,12 @@ from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from typing import TYPE_CHECKING
 
+from kogen.ir.formula import Formula
 from kogen.ir.geometry import ceil_div, round_up
 from kogen.ir.library import Library
-from kogen.ir.prefill import Accesses, Buffer, PhaseCode, PrefillPhase, Split
+from kogen.ir.prefill import Accesses, Buffer, Buffers, PhaseCode, PrefillPhase, Split
 from kogen.ir.prefill_scope import PrefillScope
+from kogen.ir.task import View
 from kogen.ops.heads.attending import sink_libraries
 from kogen.ops.heads.formulas import prefill_head_view
 from kogen.target.isa import MMA_COLUMNS, MMA_ROWS
@@ -18,26 +20,37 @@ from kogen.target.isa import MMA_COLUMNS, MMA_ROWS
 if TYPE_CHECKING:
     from kogen.ops.attention.task import AttentionTask
 
-_TEMPLATE = "ops/attention/phases.j2"
+TEMPLATE = "ops/attention/phases.j2"
+APPEND = Library(90, "ops/attention/prefill_append.j2")
+_PARTS = ("query", "key", "value")
 
 
-def _libraries(task: AttentionTask, holds_queries: bool = True) -> list[Library]:
-    values = {**task.features, "reloaded_queries": not holds_queries}
-    return [Library(90, "ops/attention/prefill_append.j2"), Library(91, "ops/attention/prefill_attention.j2", values)]
+def _warp_heads(head_dim: int, lanes: int) -> int:
+    """How many heads a warp makes together, within 64 registers."""
+    return next((count for count in (8, 4, 2) if count * ceil_div(head_dim, lanes) <= 64), 1)
 
 
-def plan_append(task: AttentionTask, name: str, scope: PrefillScope) -> Append:
-    queries = scope.buffer(f"{name}_queries", task.heads * round_up(task.head_dim, scope.lanes), "bf16")
-    split = Split(scope.warps, groups=task.heads + 2 * task.kv_heads)
-    return Append(scope.names.new(f"{name}_heads"), split, scope.reads(task.formulas), {}, task, queries)
+def sizes_view(task: AttentionTask, lanes: int) -> View:
+    return {"warp_heads": _warp_heads(task.head_dim, lanes)}
 
 
-def plan_attend(append: Append, name: str, scope: PrefillScope) -> Attend:
-    task = append.task
+def head_maker(part: str, formula: Formula, reads: Buffers, head_dim: int) -> View:
+    return {"part": part, **prefill_head_view("head", formula, reads, head_dim)}
+
+
+def plan_append(task: AttentionTask, name: str, scope: PrefillScope, makes_queries: bool) -> Append:
+    pitch = task.heads * round_up(task.head_dim, scope.lanes)
+    queries = scope.buffer(f"{name}_queries", pitch, "bf16") if makes_queries else None
+    tokens, heads = scope.warps * _warp_heads(task.head_dim, scope.lanes), task.heads if queries else 0
+    reads = scope.reads(task.sources if queries else task.sources[1:])
+    return Append(scope.names.new(f"{name}_heads"), Split(tokens, heads + 2 * task.kv_heads), reads, {}, task, queries)
+
+
+def plan_attend(task: AttentionTask, queries: Buffer, name: str, scope: PrefillScope) -> Attend:
     token_tiles, slices, holds_queries = _shape_of_warp(task.head_dim, scope)
     split = Split(token_tiles * MMA_ROWS, task.kv_heads, task.heads // task.kv_heads * slices, scope.warps)
     name, writes = scope.names.new(name), scope.buffers_of(task.values)
-    return Attend(name, split, {}, writes, task, append.name, append.queries, token_tiles, slices, holds_queries)
+    return Attend(name, split, {}, writes, task, queries, token_tiles, slices, holds_queries)
 
 
 def _shape_of_warp(head_dim: int, scope: PrefillScope) -> tuple[int, int, bool]:
@@ -51,15 +64,15 @@ def _shape_of_warp(head_dim: int, scope: PrefillScope) -> tuple[int, int, bool]:
 
 @dataclass(frozen=True)
 class Append(PrefillPhase):
-    """Makes the queries, and appends the keys and values to the cache."""
+    """Appends the keys and values to the cache. It also makes the `queries`, if attention does not."""
 
     task: AttentionTask
-    queries: Buffer
+    queries: Buffer | None
 
     fills_state = True
 
     def other_accesses(self) -> Accesses:
-        return Accesses((), [self.queries])
+        return Accesses((), [self.queries] if self.queries else [])
 
     def faults(self, chunk: int) -> Iterable[str]:
         return ()
@@ -69,28 +82,26 @@ class Append(PrefillPhase):
         yield f"units={self.task.units} cache_offset={self.task.paging.offset}"
 
     def equations(self) -> list[str]:
-        return self.task.equations()
+        return self.task.equations()[0 if self.queries else 1 :]
 
     def code(self, lanes: int) -> PhaseCode:
         task = self.task
-        bounds = pairwise(accumulate((task.heads, task.kv_heads, task.kv_heads), initial=0))
+        parts = list(zip(_PARTS, task.sources, (task.heads, task.kv_heads, task.kv_heads), strict=True))
+        parts = parts if self.queries else parts[1:]
+        bounds = pairwise(accumulate((heads for _, _, heads in parts), initial=0))
         sources = [
-            {"part": part, "first": first, "end": end, **prefill_head_view("head", formula, self.reads, task.head_dim)}
-            for part, formula, (first, end) in zip(("query", "key", "value"), task.sources, bounds, strict=True)
+            {"first": first, "end": end, **head_maker(part, formula, self.reads, task.head_dim)}
+            for (part, formula, _), (first, end) in zip(parts, bounds, strict=True)
         ]
-        view = {"name": self.name, "task": task, "queries": self.queries, "sources": sources}
-        return PhaseCode(_TEMPLATE, "append", view, [*sink_libraries(None), *_libraries(task)])
+        view = {"name": self.name, "task": task, "queries": self.queries, "sources": sources, **sizes_view(task, lanes)}
+        return PhaseCode(TEMPLATE, "append", view, [*sink_libraries(None), APPEND])
 
 
 @dataclass(frozen=True)
 class Attend(PrefillPhase):
-    """A warp has `token_tiles` MMA tiles of tokens of one head, and one of `slices` slices of its dimensions.
-
-    `append` names the phase that made its queries.
-    """
+    """A warp has `token_tiles` MMA tiles of tokens of one head, and one of `slices` slices of its dimensions."""
 
     task: AttentionTask
-    append: str
     queries: Buffer
     token_tiles: int
     slices: int
@@ -112,6 +123,8 @@ class Attend(PrefillPhase):
         return [f"{self.task.value.name} = attention(query, cache)"]
 
     def code(self, lanes: int) -> PhaseCode:
-        view = {"phase": self, **self.task.window_view, "result": self.writes[self.task.value]}
-        libraries = [*sink_libraries(self.task.sinks), *_libraries(self.task, self.holds_queries)]
-        return PhaseCode(_TEMPLATE, "attend", view, libraries)
+        task = self.task
+        view = {"phase": self, **task.window_view, **sizes_view(task, lanes), "result": self.writes[task.value]}
+        values = {**task.features, "reloaded_queries": not self.holds_queries}
+        own = Library(91, "ops/attention/prefill_attention.j2", values)
+        return PhaseCode(TEMPLATE, "attend", view, [*sink_libraries(task.sinks), own])

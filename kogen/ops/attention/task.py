@@ -29,7 +29,7 @@ from kogen.ir.state import PagedState, Paging, State
 from kogen.ir.task import Description, HeadLayout, Reads, SharedNeeds, Task, TaskCode, View, Writes
 from kogen.ir.terms import Received
 from kogen.ir.values import Exchange, Packed, Value
-from kogen.ops.attention import phases
+from kogen.ops.attention.prefill import plan_phases
 from kogen.ops.heads.attending import LONGEST_WINDOW, MERGING, sink_libraries, unit_shape
 from kogen.ops.heads.formulas import MARKS_FOR_A_HEAD, head_obstacles, head_view
 
@@ -254,5 +254,4 @@ class AttentionTask(Task):
         return head_obstacles(self.sources)
 
     def prefill(self, name: str, scope: PrefillScope, only_state: bool) -> Iterable[PrefillPhase]:
-        append = phases.plan_append(self, name, scope)
-        return [append] if only_state else [append, phases.plan_attend(append, name, scope)]
+        return plan_phases(self, name, scope, only_state)

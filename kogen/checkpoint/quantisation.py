@@ -7,17 +7,18 @@ from __future__ import annotations
 
 import logging
 import re
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from functools import cached_property
-from itertools import combinations
+from itertools import accumulate, combinations
+from typing import Annotated
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from kogen.checkpoint.config import Config
 from kogen.checkpoint.expressions import linear_matcher
-from kogen.checkpoint.stored import Declared, StoredFormat
+from kogen.checkpoint.stored import Declared, Form, StoredFormat
 
 MAX_EXPRESSION_CHARACTERS = 100_000
 _KEY = "quantization_config"
@@ -25,7 +26,7 @@ _REGULAR = "re:"  # How compressed-tensors marks a regular expression.
 _EXCLUDED = "-:"  # How GPTQModel's `dynamic` marks one whose modules stay in 16 bits.
 _TRANSFORMS = ("transform_config", "rotation")  # Of compressed-tensors and of GPTQModel. No tensor need show them.
 _WILDCARDS = frozenset("*?[")
-_MODELOPT = "modelopt"
+_MODELOPT, _MIXED = "modelopt", "MIXED_PRECISION"
 _log = logging.getLogger("kogen")
 
 
@@ -49,12 +50,27 @@ class _ModelOpt(BaseModel):
     ignore: list[str] | None = None
 
 
+class _Layer(BaseModel):
+    quant_algo: str
+    group_size: int | None = None
+
+
+class _Mixed(BaseModel):
+    quantized_layers: Annotated[dict[str, _Layer], Field(min_length=1)]
+
+
 @dataclass(frozen=True)
 class Quantisation:
-    """`skipped` are patterns of the modules that stay in 16 bits."""
+    """`skipped` are patterns of the modules that stay in 16 bits. With mixed precision, the others are `listed`."""
 
     declared: Declared
     skipped: tuple[str, ...]
+    listed: Mapping[str, Form | None] = field(default_factory=dict)
+
+    def listed_form(self, name: str) -> Form | None:
+        """That of the tensor's module, or of one that contains it, such as a layer's experts."""
+        modules = accumulate(name.split("."), lambda module, part: f"{module}.{part}")
+        return next(filter(None, map(self.listed.get, modules)), None)
 
     @cached_property
     def _patterns(self) -> tuple[set[str], list[str], Callable[[str], bool] | None]:
@@ -120,17 +136,28 @@ def _read_modelopt(config: Config, formats: Sequence[StoredFormat], *keys: str) 
     settings, blamed = config.parse(_ModelOpt, *keys), keys[0] if keys else "quant_algo"
     if settings.quant_algo is None:
         return None
-    algorithm = settings.quant_algo.upper()
-    if not (reading := [one for one in formats if algorithm in one.modelopt_algorithms]):
-        known = ", ".join(name for one in formats for name in one.modelopt_algorithms)
-        raise config.fault(
-            blamed,
-            f"weights quantised by ModelOpt to {settings.quant_algo!r:.60} are not supported; known: "
-            f"{known}. Use the model's FP8 checkpoint, or its 16-bit one with --weights fp8",
-        )
     skipped = (*(settings.exclude_modules or ()), *(settings.ignore or ()))
     _check_patterns(config, blamed, skipped)
-    return Quantisation(_declared(reading, config, keys, algorithm), skipped)
+
+    def declared(algorithm: str, *inner: str) -> Declared:
+        if not (reading := [one for one in formats if algorithm.upper() in one.modelopt_algorithms]):
+            known = ", ".join(name for one in formats for name in one.modelopt_algorithms)
+            raise config.fault(
+                blamed,
+                f"weights quantised by ModelOpt to {algorithm!r:.60} are not supported; known: "
+                f"{known}. Use the model's FP8 checkpoint, or its 16-bit one with --weights fp8",
+            )
+        return _declared(reading, config, (*keys, *inner), algorithm.upper())
+
+    if settings.quant_algo.upper() != _MIXED:
+        return Quantisation(declared(settings.quant_algo), skipped)
+    layers = config.parse(_Mixed, *keys).quantized_layers
+    examples = {(layer.quant_algo, layer.group_size): module for module, layer in layers.items()}
+    kinds = {kind: declared(kind[0], "quantized_layers", module) for kind, module in examples.items()}
+    if len(blocks := {one.block for one in kinds.values() if one.block}) > 1:
+        raise config.fault(blamed, "its scales have blocks of several sizes; kogen reads one")
+    listed = {module: kinds[layer.quant_algo, layer.group_size].dense for module, layer in layers.items()}
+    return Quantisation(Declared(None, None, next(iter(blocks), None)), skipped, listed)
 
 
 def _check_patterns(config: Config, key: str, patterns: tuple[str, ...]) -> None:

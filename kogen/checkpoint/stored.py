@@ -111,7 +111,7 @@ class Declared:
     """
 
     dense: Form | None
-    experts: Form
+    experts: Form | None
     block: tuple[int, int] | None
     reader: Reader | None = None
 

@@ -64,9 +64,11 @@ def choose_encodings(
             if not at_load and any(isinstance(one, Merged) and one.base.encoding for one in each):
                 left_16_bit[_ADAPTED].append(weight)
             return {_form_of(one) if isinstance(one, Stored) else None for one in each}
-        if not stored or weight.names not in ordinary or any(map(stored.skips, text_spellings(weight.names[0]))):
+        if not stored:
             return {None}
-        form = stored.declared.experts if weight.experts else stored.declared.dense
+        form = next(filter(None, map(stored.listed_form, text_spellings(weight.stored_names[0]))), None)
+        if not form and weight.names in ordinary and not any(map(stored.skips, text_spellings(weight.names[0]))):
+            form = stored.declared.experts if weight.experts else stored.declared.dense
         if form and adapted(weight):
             if not at_load:
                 left_16_bit[_ADAPTED].append(weight)

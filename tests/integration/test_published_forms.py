@@ -222,8 +222,9 @@ def test_other_modelopt_formats_are_refused_by_name(tiny, tmp_path, monkeypatch,
     stale = modelopt_file(
         copy_with(tiny("llama"), tmp_path / "a", quantization_config={"quant_method": "fp8"}), "NVFP4_AWQ"
     )
-    inside = copy_with(tiny("llama"), tmp_path / "b", quantization_config={"quant_algo": "MIXED_PRECISION"})
-    for folder, named in ((stale, r"hf_quant_config.json:\d+: .*'NVFP4_AWQ'"), (inside, "'MIXED_PRECISION'")):
+    mixed = {"quant_algo": "MIXED_PRECISION", "quantized_layers": {"lm_head": {"quant_algo": "INT8"}}}
+    inside = copy_with(tiny("llama"), tmp_path / "b", quantization_config=mixed)
+    for folder, named in ((stale, r"hf_quant_config.json:\d+: .*'NVFP4_AWQ'"), (inside, "'INT8'")):
         result = invoke(command, folder, *["Hello"] * (command == "run"))
         assert result.exit_code == 1 and re.search(f"{named} are not supported", result.stderr), result.output
 

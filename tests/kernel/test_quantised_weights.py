@@ -20,7 +20,11 @@ SIZE = 256
 COLUMNS = list(range(0, SIZE, 17))  # Each place in a lane's words, in every fragment.
 NAN_BYTES = (0x7F, 0xFF)
 BOTH_VENDORS = [("h200",), ("mi300x",)]
-ENCODINGS = {"fp8-blocks": {"fp8_blocks"}, "fp8-with-fp4-experts": {"fp8_blocks", "mxfp4"}}
+ENCODINGS = {
+    "mixed-precision": {"fp8", "nvfp4"},
+    "fp8-blocks": {"fp8_blocks"},
+    "fp8-with-fp4-experts": {"fp8_blocks", "mxfp4"},
+}
 
 
 def encodings(engine):

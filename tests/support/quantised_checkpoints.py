@@ -99,6 +99,10 @@ def _fp8_and_pairs(name, matrix):
     return {name: codes, name.replace(".weight", ".scale"): scales}, values
 
 
+def _mixed(name, matrix):
+    return (_whole if ".self_attn." in name else _modelopt_nvfp4)(name, matrix)
+
+
 _HEADS = {"num_attention_heads": 4, "num_key_value_heads": 2}
 _QWEN = {
     "family": "qwen3_moe",
@@ -123,6 +127,16 @@ _COMPRESSED = {
 }
 _MXFP4 = {"quant_method": "mxfp4", "modules_to_not_convert": ["model.layers.*.self_attn", "lm_head"]}
 _NVFP4 = {"quant_method": "modelopt", "quant_algo": "NVFP4", "ignore": ["lm_head"], "kv_cache_scheme": {"num_bits": 8}}
+_FP8_LAYER, _NVFP4_LAYER = {"quant_algo": "FP8"}, {"quant_algo": "W4A16_NVFP4", "group_size": 16}
+_MIXED = {
+    "quant_method": "modelopt",
+    "quant_algo": "MIXED_PRECISION",
+    "quantized_layers": {
+        **{f"model.layers.{n}.self_attn.{part}_proj": _FP8_LAYER for n in range(3) for part in "qkvo"},
+        **{f"model.layers.{n}.mlp.{part}_proj": _NVFP4_LAYER for n in range(3) for part in ("gate", "up", "down")},
+        "lm_head": _NVFP4_LAYER,
+    },
+}
 _PACKED_NVFP4 = {
     "quant_method": "compressed-tensors",
     "format": "nvfp4-pack-quantized",
@@ -142,6 +156,7 @@ QUANTISED_CASES = {
     "mxfp4-several-stages": ({**EXPERT_CASES["gpt-oss"], **_LONG}, _stacked_mxfp4, _MXFP4),
     "fp8-with-fp4-experts": (_QWEN, _fp8_and_pairs, {**_FP8, "scale_fmt": "ue8m0", "expert_dtype": "fp4"}),
     "nvfp4-modelopt": (_QWEN, _modelopt_nvfp4, _NVFP4),
+    "mixed-precision": ({**_LLAMA, "tie_word_embeddings": False}, _mixed, _MIXED),
     "nvfp4-stacked": (EXPERT_CASES["gpt-oss"], _modelopt_nvfp4, _NVFP4),
     "nvfp4-several-stages": ({**_LLAMA, **_LONG, "intermediate_size": 4240}, _compressed_nvfp4, _PACKED_NVFP4),
 }
@@ -180,6 +195,7 @@ def save_quantised(folder, case):
         for name, tensor in tensors.items():
             parts = {name: tensor}
             is_matrix = ".layers." in name and tensor.ndim > 1 and tensor.is_floating_point()
+            is_matrix |= name == "lm_head.weight" and settings is _MIXED
             if is_matrix and not name.endswith(left_alone) and not any(module in name for module in _16_BIT_MODULES):
                 parts, tensor = store(name, tensor)
             stored.update(parts)

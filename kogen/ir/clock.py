@@ -102,9 +102,14 @@ class Clock:
         self.sent[link, self.region] = max(self.now, self.sent.get((link, self.region), 0.0))
 
     def all_reduce(self, term: AllReduced) -> None:
+        """With the first look at its words, and the stores' way to this block's cache."""
+        self._written, begun = None, self.now
+        self.until("waiting", self.arrival(1))
+        self.await_message(term, begun)
+
+    def await_message(self, term: AllReduced, begun: float | None = None) -> None:
         how = self._sums if self.region <= self.schedule.layers else "as written"
-        sent = self.now if how == "awaited" else self.sent[term.link, self.region - term.delay]
+        sent = (begun or self.now) if how == "awaited" else self.sent[term.link, self.region - term.delay]
         arrived = 0.0 if how == "delayed" else sent + message_ns(self.rows * term.width, self.schedule)
         self._written = None
-        self.until("waiting", self.arrival(1))
         self.await_link("waiting", arrived + self.target.latency.store_to_load_ns)

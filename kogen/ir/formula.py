@@ -43,7 +43,7 @@ class Term(ABC):
     template: ClassVar[str]
     sites: ClassVar[Collection[Site]]
     reads_route: ClassVar[bool] = False  # Its address depends on a token's experts.
-    # Whether it reads only weights, which its macro `MACRO_ahead` then loads before a projection's products.
+    # Whether it reads only what is there when its task begins, which its macro `MACRO_ahead` then loads at once.
     loads_ahead: ClassVar[bool] = False
 
     @property
@@ -81,6 +81,11 @@ class Term(ABC):
     def loads(self) -> int:
         """Those that a thread has in flight for it."""
         return 0
+
+    @property
+    def ahead_type(self) -> str:
+        """The C++ type of what it loads ahead."""
+        return f"Pack<{self.loads or 1}>"
 
     def weight_bytes(self, experts: float) -> float:
         """What it reads in a step that takes so many `experts`."""

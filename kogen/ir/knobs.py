@@ -13,6 +13,7 @@ from kogen.target.isa import Strategy
 
 KnobSettings = Mapping[str, int | str]
 MAX_RING_STAGES = 64
+MAX_SLICES = 32  # Of a matrix with split-K.
 
 
 # The knobs that can differ between tasks, each with the tasks that take it. The others shape the whole kernel.
@@ -75,6 +76,8 @@ class Knobs:
     projections: Literal["merged", "apart"] = field(default="merged", metadata={"choices": ("merged", "apart")})
     task_order: Literal["auto", "written"] = field(default="auto", metadata={"choices": ("auto", "written")})
     task_blocks: Literal["auto", "all"] = field(default="auto", metadata={"choices": ("auto", "all")})
+    split_k: int | None = _knob(1, MAX_SLICES)
+    all_reduce: Literal["fused", "apart"] = field(default="fused", metadata={"choices": ("fused", "apart")})
     of_tasks: tuple[TaskSetting, ...] = ()
 
     def settings_of(self, routine: str, task: str) -> list[TaskSetting]:

@@ -132,6 +132,11 @@ class Op(ABC):
         """Its value, if it is a constant."""
         return None
 
+    @property
+    def adds(self) -> bool:
+        """Whether its result is the sum of its two inputs."""
+        return False
+
     # What it means.
 
     @abstractmethod
@@ -213,6 +218,10 @@ class Op(ABC):
     def stored_inputs(self, node: Node) -> Sequence[Node]:
         """The nodes that it reads from exchanges, and that earlier tasks must therefore store."""
         return ()
+
+    def polls_links(self, node: Node) -> bool:
+        """Whether its term can take a stored input that is an all-reduce from the link, so that none need store it."""
+        return False
 
     def swept_inputs(self, node: Node) -> Sequence[Node]:
         """The nodes that every block of its task computes for itself, over the whole row."""

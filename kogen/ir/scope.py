@@ -13,11 +13,12 @@ from kogen.ir.geometry import TILE_ROWS, ceil_div
 from kogen.ir.graph import Node, Region, ordered
 from kogen.ir.knobs import Knobs
 from kogen.ir.memory import DeviceMemory, Names
-from kogen.ir.schedule import Grid, Placement
+from kogen.ir.schedule import Grid, Placement, Ranks
 from kogen.ir.state import SNAPSHOTS, History, Owner, Paging, Recurrent, Scratch, SnapshotPlace
 from kogen.ir.task import Router, Task
 from kogen.ir.terms import Kept, Received
 from kogen.ir.values import Exchange, Link, Packed, Parts, Value
+from kogen.target.schema import Costs, Target
 
 _Place = TypeVar("_Place")
 
@@ -39,10 +40,14 @@ class RegionClass:
 
 @dataclass(frozen=True)
 class Cut:
-    """A value that is stored, and the matrix products, all of one input, that its task computes for it."""
+    """A value that is stored, and the matrix products, all of one input, that its task computes for it.
+
+    If a node is `sent`, the task computes that on its way, and other ranks get it in place of the value.
+    """
 
     node: Node
     products: tuple[Node, ...]
+    sent: Node | None = None
 
 
 @dataclass(frozen=True)
@@ -61,10 +66,18 @@ class Context:
     recall: History | None  # The result of the first model's last layer.
     tasks: int  # Of the whole kernel.
     block_shared_bytes: int
+    target: Target
+    costs: Costs
+    ranks: Ranks
     # The tasks that later layers share, by the name that the model gave them and the regions in which they run.
     shared: dict[tuple[str, tuple[int, ...]], Task] = field(default_factory=dict)
     plain: bool = False  # Whether the tasks are those from which prefill is planned.
     places: dict[tuple[Node, int], Any] = field(default_factory=dict)  # See `Scope.once`.
+
+    @property
+    def most_blocks(self) -> int:
+        """That a rank could have."""
+        return self.target.compute.sms // self.ranks.hosted
 
     @property
     def relay_bytes(self) -> int:
@@ -116,7 +129,7 @@ class Scope:
     def is_set_for(self, task: str, knob: str) -> bool:
         return any(one.knob == knob for one in self.context.knobs.settings_of(self.kind.name, task))
 
-    def store(self, node: Node, wish: str, counted: bool = False) -> Value:
+    def store(self, node: Node, wish: str, counted: bool = False, sent: Node | None = None) -> Value:
         """Gives a node's result a name like `wish`, and a place wherever later tasks read it.
 
         From here on, formulas read the node instead of computing it. Only a task's one output can be `counted`.
@@ -139,8 +152,20 @@ class Scope:
             value = replace(value, name="logits", role="logits", exchange=None, kept=None)
         elif self._recalled:
             value = replace(value, recall=self.context.recall)
-        self.values[node] = replace(value, link=self.context.links.get(node))
+        self.values[node] = replace(value, link=self.context.links.get(sent or node))
         return self.values[node]
+
+    def store_in_blocks(self, node: Node, wish: str) -> Value:
+        """As `store`, for a result that every block makes for itself."""
+        trace, name = self.memory.trace(node.width * self.layers), self._names.new(wish)
+        value = Value(name, node.width, "local", None, None, self._number[node], trace, in_blocks=self._kept_floats)
+        self._kept_floats += self.grid.rows * value.pitch
+        self.values[node] = value
+        return value
+
+    def partials_exchange(self, name: str, words: int) -> Exchange:
+        """Through which the blocks of a task hand their partial sums to all."""
+        return self.memory.exchange(self._exchange_name(f"{name}_partials"), words, "f24+tag8", broadcast=True)
 
     def private_exchange(self, name: str, words: int) -> Exchange:
         """For the blocks of one task. Its words keep all 32 bits."""

@@ -29,7 +29,10 @@ View = dict[str, Any]
 
 @dataclass(frozen=True)
 class Output:
-    """A value whose elements the owners of the tiles from `first_tile` on compute."""
+    """A value whose elements the owners of the tiles from `first_tile` on compute.
+
+    If the formula has a second result, that goes through the value's link in place of the first.
+    """
 
     value: Value
     first_tile: int

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import ClassVar, Literal
 
 from kogen.ir.formula import Site, Term
 from kogen.ir.geometry import stored_bytes
@@ -52,11 +52,25 @@ class AllReduced(Term):
     delay: int
     own: bool
 
-    kind, template, sites = "ranks", _TEMPLATE, (Site.OUTPUT, Site.PREFILL_ROW)
+    kind, template = "ranks", _TEMPLATE
+    sites: ClassVar[Collection[Site]] = (Site.OUTPUT, Site.PREFILL_ROW)
+    # The blocks that poll an element: its owner, any whose work every block of the task then awaits, or just any.
+    readers: ClassVar[Literal["owner", "awaited", "any"]] = "owner"
 
     def text(self, arguments: Sequence[str]) -> str:
         delay = f", -{self.delay}" if self.delay else ""
         return f"{'all' if self.own else 'other'}_ranks({self.link.name}{delay})"
+
+
+@dataclass(frozen=True)
+class DelayedSum(AllReduced):
+    """One with a delay, whose words have nearly always come before its task begins."""
+
+    loads_ahead = True
+
+    @property
+    def ahead_type(self) -> str:
+        return "RankParts<u32>"
 
 
 @dataclass(frozen=True)

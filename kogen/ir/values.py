@@ -91,7 +91,8 @@ class Value:
     An `exchange` replicates it to other blocks; `kept` is the offset of the owner's own fp32 copy in shared memory.
     `node` is its place among its region's nodes, and `trace` its offset in a trace of one position. A `link` takes each
     element to its owner in every rank. With `choices`, each row has that many: one for each of its experts. In the
-    last layer, owners also put it in `recall`, for an MTP layer.
+    last layer, owners also put it in `recall`, for an MTP layer. A value that every block makes for itself has no
+    exchange and no owner. It lies at `in_blocks` among the copies in shared memory, laid out as in an exchange.
     """
 
     name: str
@@ -104,6 +105,7 @@ class Value:
     link: Link | None = None
     choices: int = 0
     recall: History | None = None
+    in_blocks: int | None = None
 
     @property
     def size(self) -> int:

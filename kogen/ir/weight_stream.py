@@ -33,6 +33,7 @@ class WeightStream:
     filter: HeadFilter | None = None  # Most steps stream its copy in place of the weights.
     place_tiles: int = 1  # Of one expert, that share a place in the ring and one copy.
     blocks: range | None = None  # That share its tiles, if not all do.
+    sliced: bool = False  # Its tiles are slices of the columns of the matrix's tiles.
 
     @property
     def encoding(self) -> Encoding | None:

@@ -20,7 +20,7 @@ from kogen.ir.schedule import Schedule
 from kogen.ir.task import Task
 from kogen.schedule.dependencies import RESIDUAL, Inputs, inputs_of
 from kogen.target.loading import DEFAULT_TARGET, load_target
-from kogen.target.schema import Costs
+from kogen.target.schema import Costs, Target
 
 ACTIVITIES: tuple[Activity, ...] = get_args(Activity)
 TYPICAL_POSITION = 192  # The middle of what `kogen bench` times.
@@ -100,7 +100,11 @@ class _Run(NamedTuple):
 
 
 def costs_of(schedule: Schedule) -> Costs:
-    costs = schedule.target.costs or load_target(DEFAULT_TARGET).costs
+    return costs_for(schedule.target)
+
+
+def costs_for(target: Target) -> Costs:
+    costs = target.costs or load_target(DEFAULT_TARGET).costs
     assert costs is not None
     return costs
 

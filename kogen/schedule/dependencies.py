@@ -43,6 +43,10 @@ def inputs_of(routine: Routine, position: int, rows: int) -> list[Inputs]:
         linked = (senders[term.link] for term in find_terms(formulas, AllReduced) if not term.delay)
         local = [writers[term.value] for term in find_terms(formulas, Kept) if term.value in writers]
         local += (writers[value] for value in awaited(task) if not value.exchange)
+        sums = {(term.link, term.delay) for term in find_terms(formulas, AllReduced)}
+        for number, other in enumerate(routine.tasks[: routine.tasks.index(task)] if sums else ()):
+            # A message's owners come first: the barrier with which they begin shows a block that it has sent its part.
+            local += (number for term in find_terms(other.formulas, AllReduced) if (term.link, term.delay) in sums)
         if (task.stream and task.stream.route) or any(term.reads_route for term in terms_of(formulas)):
             local += routers
         return Inputs(tuple(exchanged.items()), tuple(linked), tuple(local))

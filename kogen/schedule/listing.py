@@ -132,6 +132,7 @@ def _task(task: Task, routine: Routine, schedule: Schedule, exposed: dict[tuple[
         yield (
             f"  reduce {one.link.name} delay={one.delay} own={'yes' if one.own else 'no'} link_ns={link_ns:.0f} "
             f"hidden_by_stream_ns={link_ns - late:.0f} exposed_ns={late:.0f}"
+            + ("" if one.readers == "owner" else " polled_by=readers")
         )
     yield from (f"  {line}" for line in (*task.equations(), *routine.settings_of(task)))
     yield from (f"  {_value(value, grid.rows)}" for value in task.values if not task.router)
@@ -139,7 +140,8 @@ def _task(task: Task, routine: Routine, schedule: Schedule, exposed: dict[tuple[
 
 def _value(value: Value, rows: int) -> str:
     places = {
-        "sharded(blocks)": True,
+        "sharded(blocks)": value.in_blocks is None,
+        "made_by_every_block": value.in_blocks is not None,
         "owner_copy": value.kept is not None,
         "replicated(blocks)": value.exchange is not None,
         "partial(ranks)": value.link is not None,

@@ -26,7 +26,9 @@ from kogen.ir.schedule import Batch, Ranks, Routine, Schedule
 from kogen.ir.scope import Context, Cut, RegionClass, arrivals
 from kogen.ir.values import Packed
 from kogen.schedule.check.kernel import check
+from kogen.schedule.cost import costs_for
 from kogen.schedule.listing import listing
+from kogen.schedule.passes.all_reduces import fuse_all_reduces, gathered_sums
 from kogen.schedule.passes.arrangement import arrange
 from kogen.schedule.passes.classes import align_sends, classify
 from kogen.schedule.passes.fusion import fuse
@@ -97,7 +99,7 @@ def _plan(
 
     def lower(model: Graph, regions: _Fused, knobs: Knobs) -> tuple[tuple[Routine, ...], tuple[Packed, ...]]:
         prefix, first_region = ("", 0) if regions is fused else ("draft_", len(graph.regions))
-        links = plan_links(model, grid.rows, memory, prefix, first_region)
+        links = plan_links(model, grid.rows, memory, prefix, first_region, gathered_sums(regions))
         width = regions[0][0].region.result.width
         words = grid.rows * round_up(width, QUAD)
         writers = arrivals(width, grid) if knobs.exchange == "counter" else 0
@@ -107,7 +109,21 @@ def _plan(
         longest = operand_stages(width, grid, target)
         room = target.compute.shared_bytes_per_block
         context = Context(
-            grid, placement, longest, memory, residual, defer_scales, knobs, prefix, links, recall, count, room
+            grid=grid,
+            placement=placement,
+            operand_stages=longest,
+            memory=memory,
+            residual=residual,
+            defer_scales=defer_scales,
+            knobs=knobs,
+            prefix=prefix,
+            links=links,
+            recall=recall,
+            tasks=count,
+            block_shared_bytes=room,
+            target=target,
+            costs=costs_for(target),
+            ranks=ranks,
         )
         contexts.append(context)
         last = len(model.layers) if model.recalled else None
@@ -196,4 +212,10 @@ def _work(cuts: list[Cut], layers: int, lanes: int) -> tuple[int, int]:
 
 def _fuse(graph: Graph, knobs: Knobs) -> _Fused:
     merges = knobs.projections == "merged"
-    return [(kind, fuse(kind.region, kind.region in graph.layers, merges)) for kind in classify(graph)]
+    fused = []
+    for kind in classify(graph):
+        tasks = fuse(kind.region, repeated := kind.region in graph.layers, merges)
+        fused.append(
+            (kind, fuse_all_reduces(tasks, kind.region) if repeated and knobs.all_reduce == "fused" else tasks)
+        )
+    return fused

@@ -32,7 +32,7 @@ def planned(model, target="h200", **options):
 
 TP, DTP = planned("llama-3.1-8b", tp=8), planned("laneformer-2b", tp=8)
 OUT, SUM = TP.routines[1].tasks[2:4]
-(NOW,), (LATE,) = (task.formulas[-1].find(AllReduced) for task in (SUM, DTP.routines[2].tasks[3]))
+(NOW,), (LATE,) = (task.formulas[-1].find(AllReduced) for task in (SUM, DTP.routines[2].tasks[2]))
 
 
 def reordered():

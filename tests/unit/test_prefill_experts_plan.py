@@ -149,7 +149,7 @@ FIELDS = {
     AttentionTask: "name heads kv_heads head_dim window scale sources value splits partials layers paging "
     "page_bytes units_per_l2 slices run_tokens windows sinks most_unit_heads chunked soft_cap shares_kv",
     RouteTask: "name experts chosen value formula",
-    Value: "name width role exchange kept node trace link choices recall",
+    Value: "name width role exchange kept node trace link choices recall in_blocks",
     kg.Rope: "theta pairs scaling factor original_context low_freq_factor high_freq_factor beta_fast beta_slow "
     "truncate amplitude last lag first proportion short_factors long_factors",
 }

@@ -82,6 +82,7 @@ BUILDS = (
     Build("laneformer-2b", "mi300x", batching=_PREFILL, parallel=Parallelism(8)),
     # Several ranks.
     Build("laneformer-2b", figures=(SPEED,)),
+    Build("gpt-oss-20b", figures=(GPUS,), parallel=Parallelism(8, emulated_link_us=3)),
     *_both_vendors(Build("laneformer-2b", parallel=Parallelism(8))),
     Build("laneformer-2b", figures=(GPUS,), parallel=Parallelism(8, emulated_link_us=3)),
     *_both_vendors(Build(_LLAMA, figures=(GPUS, ACCURACY), parallel=Parallelism(8, shared_gpu=True))),

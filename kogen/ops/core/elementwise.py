@@ -68,6 +68,10 @@ class Elementwise(Fused):
     def multiplies(self) -> bool:
         return self.function == "mul"
 
+    @property
+    def adds(self) -> bool:
+        return self.function == "add"
+
     def meaning(self, node: Node, inputs: Sequence[Any], run: Interpreter) -> Any:
         return _MEANINGS[self.function](*inputs)
 

@@ -88,6 +88,7 @@ class ScalarLoad(Term):
     packed: Packed
 
     kind, template, sites = "scalar", _TEMPLATE, frozenset(Site)
+    loads_ahead = True
 
     def text(self, arguments: Sequence[str]) -> str:
         return self.packed.name

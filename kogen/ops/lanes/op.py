@@ -13,7 +13,7 @@ from kogen.ir.graph import Message, Node
 from kogen.ir.meaning import Interpreter
 from kogen.ir.op import Kind
 from kogen.ir.scope import Scope
-from kogen.ir.terms import AllReduced
+from kogen.ir.terms import AllReduced, DelayedSum
 from kogen.ir.weights import Share
 from kogen.ops.projection.lowering import Fused
 
@@ -36,7 +36,8 @@ class AllReduce(Fused):
 
     def term(self, node: Node, scope: Scope) -> Term:
         message = _message(node)
-        return AllReduced(scope.context.links[message.source], node.width, message.delay, message.own)
+        kind = DelayedSum if message.delay else AllReduced
+        return kind(scope.context.links[message.source], node.width, message.delay, message.own)
 
 
 def _message(node: Node) -> Message:

@@ -25,9 +25,8 @@ def view(task: Projection, name: str, grid: Grid) -> View:
     deferred = task.operand.reductions if task.matrices else ()
     own_sweeps = task.sweeps[:-1] if task.mixes else task.sweeps
     sweeps = [sweep_view(task, sweep, number, rows, loaded) for number, sweep in enumerate(own_sweeps)]
-    terms = terms_of(output.formula for output in task.outputs)
-    loading = [term for term in terms if term.loads_ahead and task.matrices]
-    ahead = {term: f"ahead{number}" for number, term in enumerate(loading)}
+    ahead = loaded_ahead(task)
+    one_group = task.tiles <= task.group_tiles * task.own_grid(grid).blocks and task.input_groups == 1
     return {
         "name": name,
         "tiles": task.tiles,
@@ -49,8 +48,15 @@ def view(task: Projection, name: str, grid: Grid) -> View:
         "multiplies_held_first": task.held_stages > 0 and not sweeps[-1]["in_loop"],
         "kept_inputs": list(dict.fromkeys(term.value for term in find_terms(task.formulas, Kept))),
         "ahead": ahead,
+        "loads_ahead_first": one_group and bool(task.matrices) and not task.route,
         "outputs": [output_view(output, deferred, ahead) for output in task.outputs],
     }
+
+
+def loaded_ahead(task: Projection) -> dict[Term, str]:
+    """A name for each term of its outputs that is loaded before it waits."""
+    loading = (term for term in terms_of(output.formula for output in task.outputs) if term.loads_ahead)
+    return {term: f"ahead{number}" for number, term in enumerate(loading)}
 
 
 def _mixture_view(task: Projection) -> View:

@@ -67,7 +67,7 @@ def finish(task: Projection, clock: Clock, passes: int) -> None:
         clock.until("waiting", clock.arrival(1))
         clock.work("arithmetic", sum(gather.cycles(clock.costs) for gather in gathers))
     for term in find_terms(task.formulas, AllReduced):
-        clock.all_reduce(term)
+        (clock.await_message if term.loads_ahead and task.matrices else clock.all_reduce)(term)
     clock.work("arithmetic", clock.costs.task_cycles * passes)
     if any(term.reads_route for term in terms):
         clock.until("waiting", clock.now + passes * clock.costs.loaded_read_ns)

@@ -18,6 +18,7 @@ from kogen.ir.terms import Received, VectorLoad
 from kogen.ops.projection.filtered_head import with_filter
 from kogen.ops.projection.relay_lowering import is_relayed, with_relay
 from kogen.ops.projection.small_experts import has_small_experts, with_teams
+from kogen.ops.projection.split_lowering import choose_split, with_split
 from kogen.ops.projection.sweep import Sweep
 from kogen.ops.projection.task import Projection
 from kogen.ops.projection.terms import Dot, Reduction
@@ -47,7 +48,7 @@ class Fused(Op):
 
     def lower(self, cuts: Sequence[Cut], scope: Scope) -> Task:
         task = lower_projection(cuts, scope)
-        if scope.context.plain:
+        if scope.context.plain or task.values[0].in_blocks is not None:
             return task
         if has_small_experts(task, scope):
             return with_teams(task, scope)
@@ -73,7 +74,11 @@ def lower_projection(cuts: Sequence[Cut], scope: Scope) -> Projection:
     name = scope.task_names.new("_".join(dict.fromkeys(labels)))
     knobs = scope.knobs_of(name)
     counted = knobs.exchange == "counter" and len(cuts) == 1
-    values = [scope.store(cut.node, label, counted) for cut, label in zip(cuts, labels, strict=True)]
+    split = choose_split(cuts, sweeps, formulas, operand, reductions, scope)
+    values = [
+        scope.store_in_blocks(cut.node, label) if split else scope.store(cut.node, label, counted, cut.sent)
+        for cut, label in zip(cuts, labels, strict=True)
+    ]
 
     group = min(ceil_div(tiles * (cuts[0].node.choices or 1), grid.blocks), grid.consumers // (TILE_ROWS * grid.rows))
     if matrices and not (cuts[0].node.choices and grid.rows == 1 and group * matrices <= _EXPERT_DOT_TILES):
@@ -91,7 +96,8 @@ def lower_projection(cuts: Sequence[Cut], scope: Scope) -> Projection:
         held -= held % places if encoding else 0
     outputs = tuple(map(Output, values, firsts, formulas))
     own_delay = knobs.poll_delay_cycles if scope.is_set_for(name, "poll_delay_cycles") else None
-    return Projection(name, sweeps, weights, matrices, outputs, tiles, group, held, route, own_delay)
+    task = Projection(name, sweeps, weights, matrices, outputs, tiles, group, held, route, own_delay)
+    return with_split(task, split, scope) if split else task
 
 
 def _output_formula(cut: Cut, scale: Node | None, reductions: Mapping[Node, Reduction], scope: Scope) -> Formula:
@@ -99,7 +105,7 @@ def _output_formula(cut: Cut, scale: Node | None, reductions: Mapping[Node, Redu
     for number, product in enumerate(cut.products):
         dot = builder.step(Dot(number))
         builder.bind(product, builder.step(_TIMES, dot, builder.add(scale)) if scale else dot)
-    return builder.finish([cut.node])
+    return builder.finish([cut.node, cut.sent] if cut.sent else [cut.node])
 
 
 def _loads(formula: Formula, rows: int) -> int:
@@ -127,7 +133,8 @@ def _label(cut: Cut, scope: Scope, short: bool) -> str:
     if cut.node.op.stored:
         return cut.node.op.name
     cone = scope.cone([cut.node])
-    if not cut.products and (message := next((node.message for node in cone if node.message), None)):
+    gathered = [source for node in cone for source in node.op.stored_inputs(node) if source not in scope.values]
+    if not cut.products and (message := next((node.message for node in (*cone, *gathered) if node.message), None)):
         return f"sum_{scope.context.links[message.source].name.removeprefix(scope.context.prefix)}"
     named = cut.products or [node for node in cone if node.weight][:1]
     labels = (node.own_weight.label.removesuffix("_proj" if short else "") for node in named)

@@ -214,11 +214,14 @@ class Projection(Task):
         for sweep in self.sweeps:
             forms = [f"{reduction.name} = {reduction.rule}({{}})" for reduction in sweep.reductions]
             lines.append(sweep.formula.equation(*forms, *(["operand = {}"] if sweep.operand else [])))
-        return lines + [output.formula.equation(f"{output.value.name} = {{}}") for output in self.outputs]
+        return lines + [output.formula.equation(f"{output.value.name} = {{}}", "sent = {}") for output in self.outputs]
+
+    @property
+    def pause_libraries(self) -> Sequence[Library]:
+        return () if self.poll_delay_cycles is None else (_OWN_PAUSE,)
 
     def code(self, name: str, grid: Grid) -> TaskCode:
-        libraries = () if self.poll_delay_cycles is None else (_OWN_PAUSE,)
-        return TaskCode("ops/projection/task.j2", code.view(self, name, grid), libraries, early=False)
+        return TaskCode("ops/projection/task.j2", code.view(self, name, grid), self.pause_libraries, early=False)
 
     def prefill_obstacles(self) -> Iterable[str]:
         return prefill.obstacles(self)

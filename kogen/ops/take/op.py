@@ -10,12 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from kogen.ir.formula import Term
+from kogen.ir.formula import Site, Term
 from kogen.ir.graph import Node
 from kogen.ir.meaning import Interpreter
 from kogen.ir.schedule import Routine, Schedule
 from kogen.ir.scope import Scope
-from kogen.ir.terms import GatherTerm
+from kogen.ir.terms import AllReduced, GatherTerm
 from kogen.ops.core.gather import Gather
 from kogen.ops.core.tensor import Tensor, flat, make, natural, positive, refuse
 
@@ -53,13 +53,28 @@ class Take(Gather):
     def wraps(self) -> bool:
         return self.repeat * self.span < self.count
 
+    @property
+    def place(self) -> str:
+        """Of the nth element, as a schedule spells it."""
+        place = f"{self.first}+" if self.first else ""
+        place += f"(n-{self.at})" if self.at else "n"
+        place += f"/{self.repeat}" if self.repeat > 1 else ""
+        place += f"%{self.span}" if self.wraps else ""
+        return place if self.span > 1 else str(self.first)
+
     def meaning(self, node: Node, inputs: Sequence[Any], run: Interpreter) -> Any:
         taken = np.zeros((*inputs[0].shape[:-1], node.width), np.float32)
         places = self.first + np.arange(self.count) // self.repeat % self.span
         taken[..., self.at : self.at + self.count] = inputs[0][..., places]
         return taken
 
+    def polls_links(self, node: Node) -> bool:
+        return self.count == node.width
+
     def term(self, node: Node, scope: Scope) -> Term:
+        (source,) = node.inputs
+        if (message := source.message) and source not in scope.values:
+            return TakenSum(scope.context.links[message.source], source.width, message.delay, message.own, self)
         return TakeTerm(node.width, self.sources(node, scope), self)
 
 
@@ -75,13 +90,24 @@ class TakeTerm(GatherTerm):
         return self.take.count < self.width
 
     def text(self, arguments: Sequence[str]) -> str:
-        take = self.take
-        place = f"{take.first}+" if take.first else ""
-        place += f"(n-{take.at})" if take.at else "n"
-        place += f"/{take.repeat}" if take.repeat > 1 else ""
-        place += f"%{take.span}" if take.wraps else ""
-        return f"{self.sources[0].name}[{place if take.span > 1 else take.first}]"
+        return f"{self.sources[0].name}[{self.take.place}]"
 
     def faults(self, routine: Routine, schedule: Schedule) -> Iterable[str]:
         if self.take.first + self.take.span > self.sources[0].width:
             yield f"it waits for elements past the end of {self.sources[0].name}, which nothing writes"
+
+
+@dataclass(frozen=True)
+class TakenSum(AllReduced):
+    """Elements of an all-reduce, which their readers take from the link."""
+
+    take: Take
+
+    macro, template, sites, readers = "taken_ranks", "ops/take/terms.j2", (Site.OUTPUT,), "any"
+
+    def text(self, arguments: Sequence[str]) -> str:
+        return f"{super().text(arguments)}[{self.take.place}]"
+
+    def faults(self, routine: Routine, schedule: Schedule) -> Iterable[str]:
+        if self.take.first + self.take.span > self.width:
+            yield f"it waits for elements past the end of {self.link.name}, which no rank sends"

@@ -22,6 +22,12 @@ class _Access(NamedTuple):
     message: int
     link: Link
     width: int
+    by_any_block: bool = False
+
+    @property
+    def over(self) -> tuple[int, int]:
+        """A block that is past this knows that the access is. Of other blocks it knows that only two regions on."""
+        return (self.at[0] + 2, -1) if self.by_any_block else self.at
 
 
 def link_faults(schedule: Schedule) -> Iterator[str]:
@@ -58,12 +64,18 @@ def _find_accesses(model: Schedule, sends: list[_Access], reads: list[_Access]) 
             sums = find_terms(task.formulas, AllReduced)
             sent = [(value.link, value.width) for value in task.values if value.link]
             # Only then is an element in the same block on both sides.
-            by_owner = len(task.writes.outputs) == 1 and not find_terms(task.formulas[:-1], AllReduced)
-            if (sums or sent) and not (by_owner and all(one.width == task.values[0].width for one in sums)):
+            owned = [one for one in sums if one.readers == "owner"]
+            by_owner = len(task.writes.outputs) == 1 and not set(owned) & set(
+                find_terms(task.formulas[:-1], AllReduced)
+            )
+            if (owned or sent) and not (by_owner and all(one.width == task.values[0].width for one in owned)):
                 yield f"{routine.name}: {task.name}: it uses a link for elements that its blocks do not own"
             for region in routine.regions:
                 sends += (_Access((region, number), region, *message) for message in sent)
-                reads += (_Access((region, number), region - one.delay, one.link, one.width) for one in sums)
+                reads += (
+                    _Access((region, number), region - one.delay, one.link, one.width, one.readers == "any")
+                    for one in sums
+                )
 
 
 def _order_faults(link: Link, sends: list[_Access], reads: list[_Access]) -> Iterator[str]:
@@ -80,7 +92,8 @@ def _order_faults(link: Link, sends: list[_Access], reads: list[_Access]) -> Ite
         heard = (senders[read.message].at for read in reads if read.at < send.at and read.message in senders)
         peer_at = max(heard, default=(-1, 0))
         for read in reads:
-            if read.message < send.message and (send.message - read.message) % link.buffers == 0 and read.at >= peer_at:
+            reused = read.message < send.message and (send.message - read.message) % link.buffers == 0
+            if reused and read.over >= peer_at:
                 yield f"with {link.buffers} buffers, one is reused while a peer may still read it"
 
 

@@ -48,7 +48,8 @@ def routine_faults(routine: Routine, model: Schedule, kernel: Schedule) -> Fault
 
     # Each region's result replaces the residual in place, after the last read of it.
     kept = [model.routines[0].result, *(value for value in writers if value.role == "local" and value.kept is not None)]
-    yield from overlaps("owner's copies", map(extent, kept), kernel.shared.kept_floats)
+    whole = ((x.in_blocks, grid.rows * ceil(x.width / QUAD) * QUAD, x.name) for x in writers if x.in_blocks is not None)
+    yield from overlaps("owner's copies", [*map(extent, kept), *whole], kernel.shared.kept_floats)
     if routine in model.routines[1:-1]:
         yield from pacing_faults(routine, grid.blocks)
 
@@ -73,7 +74,7 @@ def _read_faults(task: Task, done: set[Value], writers: dict[Value, Task], first
         elif value not in done and (value.role != "residual_in" or first_routine):
             yield f"it reads {value.name}, which nothing writes"
     for value in awaited(task):
-        if value.exchange is None:
+        if value.exchange is None and value.in_blocks is None:
             yield f"it waits for {value.name}, which is never published"
 
     # Without a wait, a thread can only read an element that its own block made.
@@ -99,5 +100,7 @@ def _write_faults(task: Task, grid: Grid) -> Faults:
             yield f"{value.name} overlaps the next buffer of its exchange"
         if value.exchange and value.exchange.arrivals > writers:
             yield f"readers of {value.name} wait for {value.exchange.arrivals} arrivals, but there are {writers}"
+        if value.in_blocks is not None and not task.writes.exchanges:
+            yield f"readers take {value.name} from their own block, but no exchange brings it all there"
         if value.recall:
             yield from value.recall.faults(ELEMENT_BYTES * value.width, 1)

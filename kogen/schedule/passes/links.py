@@ -7,7 +7,7 @@ words in their order, so all ranks get the same bits.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from itertools import count
 
 from kogen.errors import ScheduleError
@@ -17,8 +17,13 @@ from kogen.ir.memory import DeviceMemory
 from kogen.ir.values import Link
 
 
-def plan_links(graph: Graph, rows: int, memory: DeviceMemory, prefix: str, first_region: int) -> dict[Node, Link]:
-    """The link of each node that is sent. Regions share one for each port and width."""
+def plan_links(
+    graph: Graph, rows: int, memory: DeviceMemory, prefix: str, first_region: int, gathered: Collection[Node] = ()
+) -> dict[Node, Link]:
+    """The link of each node that is sent. Regions share one for each port and width.
+
+    Any block may read the `gathered` sums. A peer's message shows only a region later that all its blocks have done so.
+    """
     if graph.model_lanes > 1 and len(graph.layers) > MAX_LINKED_LAYERS:
         raise ScheduleError(
             f"the model has {len(graph.layers)} layers; on several ranks the limit is {MAX_LINKED_LAYERS}"
@@ -28,14 +33,17 @@ def plan_links(graph: Graph, rows: int, memory: DeviceMemory, prefix: str, first
         for port, node in region.sent:
             sends[port, node.width, region is graph.epilogue][node] = index
     sums = [
-        (index, node.message) for index, region in enumerate(graph.regions) for node in region.nodes if node.message
+        (index - node.message.delay, index + (node in gathered), node.message.source)
+        for index, region in enumerate(graph.regions)
+        for node in region.nodes
+        if node.message
     ]
     links: dict[Node, Link] = {}
     for (_, width, last), senders in sends.items():
         first = next(iter(senders))
         name = prefix + (first.weight.label if first.weight else "sent")
         words = graph.model_lanes * round_up(rows * width, ALIGNMENT // 4)
-        reads = [(index - found.delay, index) for index, found in sums if found.source in senders]
+        reads = [(sent, read) for sent, read, source in sums if source in senders]
         regions = () if last else (len(graph.layers) + 1, first_region)
         links |= dict.fromkeys(
             senders, memory.link(name, words, _buffers(list(senders.values()), reads), "f24+tag8", *regions)

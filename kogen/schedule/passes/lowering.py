@@ -41,7 +41,7 @@ def _readers(region: Region, fused: Sequence[Sequence[Cut]]) -> Readers:
             near = ordered([cut.node], ends_element)
             reaching = (node for node in near if node not in stored and node.op.kind.reads_other_elements)
             whole_rows = [source for node in reaching for source in node.inputs]
-            received |= stored.intersection(ordered(whole_rows, stored.__contains__))
+            received |= stored.intersection(ordered(whole_rows, lambda node: node in stored or bool(node.message)))
             kept |= owned.intersection(near)
             received |= (stored - owned).intersection(near)
         stored.update(cut.node for cut in cuts)

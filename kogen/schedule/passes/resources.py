@@ -99,7 +99,8 @@ def size_buffers(tasks: Sequence[Task], grid: Grid, batch: Batch | None) -> Shar
     dot_tiles = max(1, *(need.dot_tiles for need in needs))
     reductions = max(1, *(need.reductions for need in needs))
     values = [value for task in tasks for value in task.values]
-    kept = round_up(max(v.kept + kept_floats(v.width, grid) for v in values if v.kept is not None), QUAD)
+    ends = [v.kept + kept_floats(v.width, grid) for v in values if v.kept is not None]
+    kept = round_up(max(ends + [v.in_blocks + grid.rows * v.pitch for v in values if v.in_blocks is not None]), QUAD)
     scratch = round_up(grid.warps * _FLOAT * (grid.rows * (dot_tiles * TILE_ROWS + reductions) + QUAD), 16)
     total = workspace + 2 * scratch + kept * _FLOAT + _CONTROL_BYTES
     if batch:

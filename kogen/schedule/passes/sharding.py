@@ -21,6 +21,7 @@ from kogen.ir.graph import Graph, Node, Region, ordered, rewired
 from kogen.ir.op import Kind
 from kogen.ir.schedule import Ranks
 from kogen.ir.weights import Share
+from kogen.schedule.passes.all_reduces import add_before_sending
 from kogen.target.schema import Target
 
 _GATHERING_EXCHANGES = 4  # Two more tasks, each of which takes about as long again as its exchange.
@@ -54,7 +55,8 @@ def shard(graph: Graph, ranks: int, pays: Callable[[Node], bool] = lambda produc
         replicated = _replicated(region, shares) if graph.model_lanes == 1 else ()
         gathered = {product: _even(product.width, ranks) for product in replicated if pays(product)}
         regions.append(_rewrite(region, shares, gathered, copies))
-    return Graph(regions[0], tuple(regions[1:-1]), regions[-1], ranks, graph.vocabulary, graph.recalled)
+    sharded = Graph(regions[0], tuple(regions[1:-1]), regions[-1], ranks, graph.vocabulary, graph.recalled)
+    return add_before_sending(sharded)
 
 
 def _varying(region: Region) -> set[Node]:

@@ -1,0 +1,136 @@
+"""Decides which projections have split-K, into how many slices, and whether these take an all-reduce from the link.
+
+The choice decides the order of sums. So it is made for one row and for all of the card's SMs, whatever the kernel has.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import fields, replace
+from typing import Any, NamedTuple
+
+from kogen.ir.formula import Formula, Site, Term, terms_of
+from kogen.ir.geometry import MAX_ROWS, TILE_ROWS, ceil_div
+from kogen.ir.graph import Node, ordered
+from kogen.ir.knobs import MAX_SLICES
+from kogen.ir.op import Kind
+from kogen.ir.scope import Cut, Scope
+from kogen.ir.terms import AllReduced, Received
+from kogen.ops.projection.split import SlicedSum, SplitProjection, adding_cycles, slice_cycles
+from kogen.ops.projection.sweep import Sweep
+from kogen.ops.projection.task import Projection
+from kogen.ops.projection.terms import Dot, Reduction
+
+_KEPT_SHARE = 12  # The results of the most rows may take one part in so many of a block's shared memory.
+_LEAST_SLICE_FRAGMENTS = 4  # What one warp multiplies at once.
+_HELD_STAGES = 6  # About as many as a projection takes from the ring before its input comes.
+
+
+class Split(NamedTuple):
+    slices: int
+    sweep: Sweep
+
+
+def choose_split(
+    cuts: Sequence[Cut],
+    sweeps: Sequence[Sweep],
+    outputs: Sequence[Formula],
+    operand: Node | None,
+    reductions: Mapping[Node, Reduction],
+    scope: Scope,
+) -> Split | None:
+    """For the projection of the `cuts`, of which nothing is stored yet."""
+    grid, wanted = scope.grid, scope.context.knobs.split_k
+    if scope.context.plain or wanted == 1 or not operand or not _can_split(cuts, sweeps, outputs, scope):
+        return None
+    (sweep,), tiles = sweeps, sum(ceil_div(cut.node.width, TILE_ROWS) for cut in cuts) * len(cuts[0].products)
+    most = wanted or min(MAX_SLICES, sweep.width // (_LEAST_SLICE_FRAGMENTS * grid.lanes))
+    counts = [n for n in range(2, most + 1) if sweep.width % (n * grid.lanes) == 0 and n >= sweep.stages]
+    node_of = {reduction: node for node, reduction in reductions.items()}
+    roots = [*(node_of[reduction].inputs[0] for reduction in sweep.reductions), operand]
+    anew = [replace(sweep, formula=formula) for formula in _from_the_link(roots, cuts, scope)]
+    if wanted:
+        return Split(counts[-1], [sweep, *anew][-1]) if counts else None
+
+    costs, blocks, target = scope.context.costs, scope.context.most_blocks, scope.context.target
+    exchange = target.latency.exchange_ns * target.compute.clock_mhz / 1e3
+
+    def cycles(split: Split) -> float:
+        """From when the input is published until a block has the result, without the exchange that both forms have."""
+        sums = len(split.sweep.formula.find(AllReduced))
+        loads = len(split.sweep.formula.find(Received)) + scope.context.ranks.count * sums
+        sliced = ceil_div(tiles * split.slices, blocks) * slice_cycles(sweep.width // split.slices, loads, grid, costs)
+        added = adding_cycles((tiles + bool(sweep.reductions)) * split.slices * TILE_ROWS, grid, costs)
+        return sliced + added - exchange * bool(sums)
+
+    stages = ceil_div(tiles, blocks) * sweep.stages
+    whole = costs.task_cycles + costs.poll_cycles * sweep.stages * len(sweep.formula.find(Received))
+    whole += costs.product_cycles * min(stages, _HELD_STAGES) + costs.stage_cycles * max(0, stages - _HELD_STAGES)
+    best = min((Split(n, one) for one in (sweep, *anew) for n in counts), key=cycles, default=None)
+    # It takes every block, where the whole projection leaves most to other tasks.
+    return best if best and cycles(best) + costs.task_cycles < whole else None
+
+
+def with_split(task: Projection, split: Split, scope: Scope) -> SplitProjection:
+    tiles = task.tiles * task.matrices + bool(split.sweep.reductions)
+    words = scope.grid.rows * tiles * split.slices * TILE_ROWS
+    same: dict[str, Any] = {field.name: getattr(task, field.name) for field in fields(task)}
+    same |= {"sweeps": (split.sweep,), "group_tiles": 1, "held_stages": 1}
+    return SplitProjection(**same, slices=split.slices, partials=scope.partials_exchange(task.name, words))
+
+
+def _can_split(cuts: Sequence[Cut], sweeps: Sequence[Sweep], outputs: Sequence[Formula], scope: Scope) -> bool:
+    context, region, product = scope.context, scope.kind.region, cuts[0].products[0]
+    if product.own_weight.encoding or product.own_weight.experts or product.groups > 1 or len(sweeps) > 1:
+        return False
+    if any(cut.node is region.result or cut.sent or cut.node in context.links for cut in cuts):
+        return False
+    elements = TILE_ROWS * sum(ceil_div(cut.node.width, TILE_ROWS) for cut in cuts)
+    sums = elements * len(cuts[0].products)
+    if elements > scope.grid.consumers or 4 * MAX_ROWS * sums * _KEPT_SHARE > context.block_shared_bytes:
+        return False
+    finishing = (term for term in terms_of(outputs) if not isinstance(term, Dot | Reduction))
+    return (
+        _all_blocks_keep_pace(scope)
+        and len(sweeps[0].reductions) <= TILE_ROWS
+        and all(reduction.rule == "sum" for reduction in sweeps[0].reductions)
+        and all(map(_fits_anywhere, sweeps[0].formula.terms))
+        and all(_fits_anywhere(term) and not term.awaited for term in finishing)
+    )
+
+
+def _fits_anywhere(term: Term) -> bool:
+    return set(Site) <= set(term.sites) and not term.states
+
+
+def _all_blocks_keep_pace(scope: Scope) -> bool:
+    """Every block reads the partial sums, so each must have a part of the region's result, or vote after it."""
+    region = scope.kind.region
+    if scope.kind.name in ("prologue", "epilogue"):
+        return scope.kind.name == "epilogue"
+    limits_blocks = any(node.op.routes or node.op.reads_parts(node) for node in region.nodes)
+    return limits_blocks or ceil_div(region.result.width, TILE_ROWS) >= scope.context.most_blocks
+
+
+def _from_the_link(roots: Sequence[Node], cuts: Sequence[Cut], scope: Scope) -> Iterator[Formula]:
+    """The formula of the `roots`, if it can compute the map of an all-reduce anew in place of waiting for it."""
+    products = {product for cut in cuts for product in cut.products}
+    needed_elsewhere = set(ordered([scope.kind.region.result], products.__contains__))
+    stored = [node for node in ordered(roots, scope.values.__contains__) if node in scope.values]
+    for node in stored if scope.context.knobs.all_reduce == "fused" else ():
+        cone = [node] if node.op.leaf else [*scope.cone(node.inputs), node]
+        sums = [one for one in cone if one.message]
+        rest = (one.op.kind is Kind.POINTWISE and not one.op.stored for one in cone if not one.message)
+        if not (sums and all(rest) and node in needed_elsewhere):
+            continue
+        builder = scope.builder()
+        for one in sums:
+            assert one.message is not None
+            link = scope.context.links[one.message.source]
+            builder.bind(one, builder.step(SlicedSum(link, one.width, one.message.delay, one.message.own)))
+        if node not in sums:
+            builder.bind(node, builder.step(node.op.term(node, scope), *map(builder.add, node.inputs)))
+        formula = builder.finish(roots)
+        fits = all(isinstance(term, SlicedSum) or _fits_anywhere(term) for term in formula.terms)
+        if fits and all(term.value.exchange for term in formula.find(Received)):
+            yield formula

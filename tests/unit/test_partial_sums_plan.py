@@ -1,0 +1,135 @@
+"""Split-K and fused all-reduces: what is planned, and what the checker rejects."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from functools import cache
+
+import pytest
+from schedules import changed, swapped
+
+import kogen
+from kogen.compiler.parallelism import Parallelism
+from kogen.ir.formula import find_terms
+from kogen.ir.knobs import Knobs
+from kogen.ir.terms import AllReduced
+from kogen.models.source import open_model
+from kogen.resources import TEMPLATES
+from kogen.schedule.check.kernel import check
+from kogen.schedule.cost import predict
+from kogen.schedule.planner import plan
+from kogen.schedule.prefill import plan_prefill
+from kogen.target.loading import load_target
+
+STREAMS = str(TEMPLATES.parent / "benchmarks/shapes/deepseek-v4-flash-8-layers.json")
+ROUTED, LANES = "qwen3-30b-a3b", "laneformer-2b"
+
+
+@cache
+def graph_of(model):
+    return open_model(model, None, weights=False).graph
+
+
+@cache
+def planned(model, tp=8, **knobs):
+    graph, target = graph_of(model), load_target("h200")
+    ranks = Parallelism(tp).ranks(graph.model_lanes, target)
+    return plan(graph, target, "bf16", Knobs(head_filter="none", **knobs), ranks=ranks)
+
+
+def splits(schedule):
+    """For each task with split-K, its slices and what they compute."""
+    return {
+        task.name: (task.slices, task.equations())
+        for _, task in schedule.tasks()
+        if hasattr(task, "slices") and task.stream
+    }
+
+
+def task_of(schedule, name):
+    return next(task for _, task in schedule.tasks() if task.name == name)
+
+
+def test_only_matrices_of_few_rows_are_split():
+    assert {"hc_attn_fn", "hc_ffn_fn", "hc_head_fn"} <= set(splits(planned(STREAMS)))
+    assert set(splits(planned(ROUTED))) == {"gate"}
+    assert not splits(planned("llama-3.2-1b", 1)) and not splits(planned("llama-3.2-1b"))
+
+
+def test_a_router_takes_its_all_reduce_from_the_link():
+    assert "all_ranks(o_proj)" in splits(planned(ROUTED))["gate"][1][0]
+    assert "all_ranks" not in splits(planned(ROUTED, all_reduce="apart", split_k=8))["gate"][1][0]
+
+
+def test_the_order_of_sums_depends_on_neither_rows_nor_blocks():
+    assert splits(planned(ROUTED)) == splits(planned(ROUTED, rows=16, blocks=40, held_stages=0))
+
+
+@pytest.mark.parametrize(
+    ("model", "off"), [(ROUTED, {"split_k": 1}), (STREAMS, {"split_k": 1}), (LANES, {"all_reduce": "apart"})]
+)
+def test_each_pass_is_predicted_to_gain_and_takes_no_memory_for_weights(model, off):
+    fused, plain = planned(model), planned(model, **off)
+    assert predict(fused, 1024).us_per_token < predict(plain, 1024).us_per_token
+    assert fused.weight_bytes == plain.weight_bytes and not splits(plain)
+
+
+def test_shared_and_routed_experts_are_added_before_they_are_sent():
+    for routine in planned(STREAMS).routines[1:-1]:
+        assert sum(bool(value.link) for task in routine.tasks for value in task.values) == 1
+
+
+@pytest.mark.parametrize("model", [ROUTED, LANES])
+def test_prefill_follows_neither_pass(model):
+    assert str(plan_prefill(planned(model))) == str(plan_prefill(planned(model, split_k=1, all_reduce="apart")))
+
+
+def gate(**changes):
+    return changed(planned(ROUTED), task_of(planned(ROUTED), "gate"), **changes)
+
+
+def part_of_gate(part, **changes):
+    return changed(planned(ROUTED), part(task_of(planned(ROUTED), "gate")), **changes)
+
+
+def before_the_map():
+    layer = planned(ROUTED).routines[1]
+    first, second = (task_of(planned(ROUTED), name) for name in ("sum_o_proj", "gate"))
+    tasks = tuple({first: second, second: first}.get(task, task) for task in layer.tasks)
+    return changed(planned(ROUTED), layer, tasks=tasks)
+
+
+def gathered(change):
+    (term,) = find_terms(planned(STREAMS).routines[1].tasks[-1].formulas, AllReduced)
+    return swapped(*change(term), planned(STREAMS))
+
+
+MUTANTS = {
+    "uneven slices": (lambda: gate(slices=7), "not every column is multiplied once"),
+    "slices of two stages": (lambda: gate(slices=1), "not every column is multiplied once"),
+    "too few partial sums": (lambda: part_of_gate(lambda x: x.partials, words=1024), "overlap the next buffer of"),
+    "no room to add them": (lambda: changed(gate(), gate().shared, workspace_bytes=512), "partial sums overlap"),
+    "a maximum in parts": (lambda: part_of_gate(lambda x: x.operand.reductions[0], rule="max"), "do not add up"),
+    "a result over an owner's copy": (lambda: part_of_gate(lambda x: x.values[0], in_blocks=0), "owner's copies: "),
+    "a result with no place": (lambda: part_of_gate(lambda x: x.values[0], in_blocks=None), "never published"),
+    "a whole projection's result in blocks": (
+        lambda: changed(planned(ROUTED), task_of(planned(ROUTED), "q_k_v").values[0], in_blocks=0),
+        "no exchange brings it all there",
+    ),
+    "slices before the owners": (before_the_map, "before their owners"),
+    "a gathered sum with an owner's buffers": (
+        lambda: gathered(lambda term: (term.link, replace(term.link, buffers=2))),
+        "with 2 buffers, one is reused",
+    ),
+    "a gather past the message": (
+        lambda: gathered(lambda term: (term, replace(term, take=replace(term.take, first=8)))),
+        "which no rank sends",
+    ),
+}
+
+
+@pytest.mark.parametrize("name", MUTANTS)
+def test_the_checker_rejects(name):
+    mutant, message = MUTANTS[name]
+    with pytest.raises(kogen.ScheduleError, match=message):
+        check(mutant())

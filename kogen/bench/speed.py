@@ -31,11 +31,17 @@ _WAIT_S = 60.0
 
 @dataclass(frozen=True)
 class DraftStep:
-    """A step of one request that makes and checks drafts. `tokens` counts them and the token before."""
+    """A step of one request that makes and checks drafts. `tokens` counts them and the token before.
+
+    The last two are for drafts that need no model: the distinct experts that the kernel counted in a layer, if it has
+    any, and the share of the read rate at which the step reads its bytes.
+    """
 
     tokens: int
     us_per_step: float
     plain_steps: float
+    experts_a_step: float | None
+    share: float | None
 
 
 @dataclass(frozen=True)
@@ -145,6 +151,17 @@ def time_reading(runner: Runner, tokens: int, repeats: int) -> Reading:
     return Reading(tokens, seconds, tokens / seconds)
 
 
+def _read_by_checking(runner: Runner, positions: range) -> tuple[float | None, float | None]:
+    """The experts of a layer, and the bytes, that a step of the last launch read."""
+    kernel = runner.launches.kernels.batch
+    if kernel is None or kernel.schedule.draft:
+        return None, None
+    schedule = kernel.schedule
+    experts = kernel.experts_a_route() if schedule.routes else None
+    taken = {routine.name: experts for routine in schedule.routines if experts}
+    return experts, statistics.mean(schedule.bytes_per_token(n, 1, taken) for n in positions)
+
+
 def measure(runner: Runner, position: int, tokens: int, repeats: int, sampling: Sampling, prompt: int = 0) -> Speed:
     """Of all the kernels that `runner` has. `prompt` is the length of one to read."""
     schedule, device = runner.resident.schedule, runner.resident.device
@@ -154,15 +171,17 @@ def measure(runner: Runner, position: int, tokens: int, repeats: int, sampling: 
     together = timed(batch) if batch > 1 else single
     alone, seconds = single.step_s, together.step_s
     choices = replay(runner, together.replies, position) if schedule.routes else {}
+    rate, positions = read_rate(device, schedule.target), range(position, position + tokens)
     draft_step = None
     if drafting:
         checking = timed(drafts=True).step_s
-        draft_step = DraftStep(1 + drafting.drafts, checking * 1e6, checking / alone)
+        experts, checked = _read_by_checking(runner, positions)
+        share = checked and checked / checking / rate
+        draft_step = DraftStep(1 + drafting.drafts, checking * 1e6, checking / alone, experts, share)
     reading = time_reading(runner, prompt, repeats) if prompt else None
-    taken, positions = distinct(choices), range(position, position + tokens)
+    taken = distinct(choices)
     filtered = runner.resident.filters(sampling)
     size = round(statistics.mean(schedule.bytes_per_token(n, batch, taken, filtered) for n in positions))
-    rate = read_rate(device, schedule.target)
     timing = (seconds * 1e6, 1 / seconds, size, rate / 1e9, size / seconds / rate)
     several = (batch, batch / seconds, 1 / alone, draft_step, reading)
     routing = summarise(schedule, choices) if choices else None

@@ -103,6 +103,9 @@ def bench(
             f"  a step of one request that drafts {step.tokens - 1} tokens and checks {step.tokens}: "
             f"{step.us_per_step:,.1f} us, {step.plain_steps:.2f} plain steps"
         )
+        if step.share:
+            experts = f" {step.experts_a_step:.1f} distinct experts a layer," if step.experts_a_step else ""
+            click.echo(f"  that step reads{experts} at {step.share:.1%} of the plain read rate")
     if read := result.prompt:
         click.echo(
             f"  a prompt of {read.tokens:,} tokens: {read.first_token_s * 1e3:,.1f} ms to the first token, "

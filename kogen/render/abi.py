@@ -188,6 +188,7 @@ BATCH_LAUNCH = Struct(
     *_LOGPROBS,
     Field("Mark* marks", "Null, or `mark_room` for each block, interleaved."),
     Field("u32* mask_boards", "Mapped host memory, with kBoardWords for each batch slot."),
+    Field("float* experts_a_route", "Where the kernel leaves how many experts its routes had on average."),
     Field("u64 slot_bytes", "From one batch slot's page table to the next."),
     Field("u32 mark_room"),
     Field("int context"),

@@ -9,12 +9,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kogen.render import abi
-from kogen.runtime.footprint import token_pitch
+from kogen.runtime.footprint import TICKETS_AT, token_pitch
 from kogen.runtime.launcher import Launcher, Order, Outcome
 from kogen.runtime.memory import RankMemory
 from kogen.runtime.token_states import token_states
 
 CREDIT_STEPS = 16  # The steps in a row that may accept nothing before the kernel gives drafts up.
+_EXPERTS_AT = TICKETS_AT // 2  # In the control buffer, behind the alarm.
 
 
 class Made(NamedTuple):
@@ -83,6 +84,7 @@ class ResidentBatch(Launcher):
                 "masked_slots": sum(1 << order.slot for order in orders if order.boards),
                 "marks": marks[0],
                 "mark_room": 0 if rank.number else marks[1],
+                "experts_a_route": self._at[rank]["control"] + _EXPERTS_AT,
                 "slot_bytes": self.memory.slot_bytes,
                 "pauses": tuple(pauses.get(slot, 0) for slot in range(slots)),
                 "token_pitch": pitch,
@@ -112,6 +114,12 @@ class ResidentBatch(Launcher):
         schedule, addresses = self.schedule, [at["logits"] for at in self._at.values()]
         ranks = self.memory.gather(addresses, (schedule.grid.rows, schedule.logit_pitch))
         return np.hstack(list(ranks[:, :, : schedule.own_logits]))[:, : schedule.sampled_vocabulary]
+
+    def experts_a_route(self) -> float:
+        """The distinct experts that a step of the last launch read in a layer with experts, on average."""
+        count = np.empty(1, np.float32)
+        self.device.download(self._at[self.memory.ranks[0]]["control"] + _EXPERTS_AT, count)
+        return float(count[0])
 
     def _requests_at(self, rank: RankMemory) -> int:
         """Tokens come first, since the kernel reads them 16 bytes at a time."""

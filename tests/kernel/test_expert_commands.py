@@ -52,6 +52,19 @@ def test_bench_counts_the_experts_that_its_replies_took(bench, device, tmp_path,
     assert figures["bytes_per_token"] == round(alone + 2 * (read - 2) * EXPERT_BYTES + cache)
 
 
+@pytest.mark.full
+def test_bench_counts_the_experts_of_a_step_that_checks_drafts(bench, device, tmp_path):
+    """With nothing to look up, the drafts are the prompt's first tokens. The last step has no room for any."""
+    config = save_config(tmp_path / "small.json", **SMALL)
+    output, (reply,) = bench(config, "--position", 9, "--tokens", 2, "--speculate", "lookup", "--json")
+    with kogen.load(config, device=device) as engine:
+        steps = choices(engine, reply[:10] + reply[:1])[:, 9:], choices(engine, reply[:11])[:, 10:]
+        alone = engine._runner.resident.schedule.bytes_per_token(10, filtered=False)
+    step, read = json.loads(output)["draft_step"], np.mean([len(set(layer.flat)) for one in steps for layer in one])
+    assert step["experts_a_step"] == pytest.approx(read) and read > 2
+    assert step["share"] * step["us_per_step"] * 1e3 == pytest.approx(alone + 2 * (read - 2) * EXPERT_BYTES, rel=0.01)
+
+
 def test_one_token_has_no_change_to_report(bench, tmp_path):
     output, _ = bench(save_config(tmp_path / "small.json", **SMALL), "--position", 0, "--tokens", 1)
     assert "a step reads 2.0 experts a layer" in output and "by chance" not in output

@@ -33,7 +33,7 @@ class Traced:
 
 @dataclass(frozen=True)
 class Trace:
-    """`graph` is the one that each rank runs. `prefilled` has what prefill's routes read, and their experts."""
+    """`graph` is the one that each rank runs. `prefilled` has prefill's choices, and what they were made of."""
 
     graph: Graph
     logits: Array
@@ -52,7 +52,7 @@ class Trace:
 
 
 def trace(graph: Graph, runner: Runner, tokens: Sequence[int], prefilled: int = 0) -> Trace:
-    """The first `prefilled` tokens have no logits, and no values but their experts' numbers.
+    """The first `prefilled` tokens have no logits, and no values but their choices.
 
     Those are -1 in the layers that prefill skips, where no later token depends on them.
     """
@@ -72,7 +72,7 @@ def trace(graph: Graph, runner: Runner, tokens: Sequence[int], prefilled: int = 
                 own = floats[:, :, value.trace + routine.regions.index(index) * value.size :][:, :, : value.size]
                 shape = (value.choices, value.width) if value.choices else (value.width,)
                 own = own.reshape(*own.shape[:2], *shape)
-                if nodes[value.node].op.routes and nodes[value.node] in known:
-                    own[:, :prefilled, : value.width // 2] = known[nodes[value.node]]
-                values.append(Traced(index, routine.name, task.name, nodes[value.node], own))
+                values.append(one := Traced(index, routine.name, task.name, nodes[value.node], own))
+                if one.node in known and (one.node.op.routes or one.node.op.choice(one.node)):
+                    one.numbers[:, :prefilled] = known[one.node]
     return Trace(ranks, logits, values, known)

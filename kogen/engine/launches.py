@@ -235,9 +235,11 @@ class Launches:
             slot.tokens += chunk
             passage.end(len(slot.tokens))
         drafts = drafts and len(prefills) > 1
-        while drafts and len(slot.draft_tokens) + SHORTEST_PREFILL < len(job.tokens) and not job.cancelled:
+        # An MTP layer recalls what the model made of the token before.
+        known = job.tokens[:-1][: len(slot.tokens) + 1 if drafts and prefills[1].prefill.lag else None]
+        while drafts and len(slot.draft_tokens) + SHORTEST_PREFILL <= len(known) and not job.cancelled:
             passage = slot.draft_state.begin(len(slot.draft_tokens))
-            slot.draft_tokens += self.read_chunk(prefills[1], slot, job.tokens[:-1], len(slot.draft_tokens))
+            slot.draft_tokens += self.read_chunk(prefills[1], slot, known, len(slot.draft_tokens))
             passage.end(len(slot.draft_tokens))
 
     def read_chunk(

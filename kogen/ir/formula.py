@@ -60,6 +60,14 @@ class Term(ABC):
         return f"{self.kind}({', '.join(arguments)})"
 
     @property
+    def by_element(self) -> bool:
+        """Whether prefill may run its code for `Site.OUTPUT` on one element after another, in any order of tokens."""
+        return False
+
+    def fits(self, site: Site) -> bool:
+        return site in self.sites or (site is Site.PREFILL_ROW and self.by_element)
+
+    @property
     def awaited(self) -> Sequence[Value]:
         """What it reads from exchanges."""
         return ()

@@ -37,6 +37,8 @@ class Buffer:
     pitch: int
     element: Element
     versions: int = 1
+    ranks: int = 1  # Which each have every nth token's row.
+    delay: int = field(default=0, compare=False)  # How many regions ago the version that is meant was written.
     panels: bool = False
 
     @property
@@ -116,7 +118,6 @@ class PrefillPhase(ABC):
     routing: Routing | None = field(default=None, kw_only=True)
 
     multiplies: ClassVar[bool] = False  # Then its machine code must use the tensor cores.
-    picks_experts: ClassVar[bool] = False
 
     @property
     def threads(self) -> int:
@@ -130,6 +131,11 @@ class PrefillPhase(ABC):
     def fills_state(self) -> bool:
         """Whether it writes its task's part of the cache."""
         return False
+
+    @property
+    def traced(self) -> Buffers:
+        """If it makes a choice, that and what it is made of, for `kogen verify`."""
+        return {}
 
     @property
     def reads_peers(self) -> bool:
@@ -179,6 +185,7 @@ class Prefill:
     tokens: Buffer
     residual: Buffer
     sent: tuple[Buffer, ...]
+    lasting: tuple[Buffer, ...]  # Other buffers that outlive their region.
     loops: tuple[Loop, ...]
     last_region: int
     last: PrefillPhase
@@ -192,6 +199,12 @@ class Prefill:
     @property
     def shared_bytes(self) -> int:
         return max(phase.shared_bytes for phase in self.phases)
+
+    @property
+    def lag(self) -> int:
+        """An MTP layer reads each token at the position before it, and has no use for the first."""
+        batch, main = self.schedule.batch, any(routine.result.recall for routine in self.schedule.routines)
+        return int(bool(batch and batch.drafter == "mtp" and not main))
 
     def launches(self) -> Iterator[tuple[PrefillPhase, int, int]]:
         """A pass's phases in order, each with its region and that one's number within its class."""

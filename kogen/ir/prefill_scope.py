@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterable, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 
 from kogen.ir.formula import Formula, Term, find_terms, terms_of
 from kogen.ir.geometry import ALIGNMENT, ceil_div, round_up
@@ -17,14 +17,25 @@ from kogen.ir.warpgroups import TOKEN_STEP
 from kogen.target.isa import MMA_ROWS
 
 
-class PrefillScope:
-    """The routine's `buffers` follow those that last, as every routine's do. `routing` is that of its router."""
+@dataclass
+class Scratch:
+    """What all routines share. `end` is that of all buffers so far."""
 
-    def __init__(
-        self, schedule: Schedule, routine: Routine, residual: Buffer, sent: Mapping[Link, Buffer], names: Names
-    ) -> None:
+    residual: Buffer
+    sent: Mapping[Link, Buffer]
+    names: Names
+    lasting: dict[Value | Term, Buffer] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self.start = self.end = [self.residual, *self.sent.values()][-1].end
+
+
+class PrefillScope:
+    """The routine's `buffers` take the same room as every other routine's. `routing` is that of its router."""
+
+    def __init__(self, schedule: Schedule, routine: Routine, scratch: Scratch) -> None:
         self.schedule, self.target, self._routine = schedule, schedule.target, routine
-        self._residual, self._sent, self.names, self.chunk = residual, sent, names, residual.rows
+        self.scratch, self.names, self.chunk = scratch, scratch.names, scratch.residual.rows
         self.lanes = schedule.target.compute.lanes
         self.warps = PREFILL_THREADS // self.lanes
         self.buffers: list[Buffer] = []
@@ -45,9 +56,27 @@ class PrefillScope:
         return MMA_ROWS * MMA_ROWS // self.lanes
 
     def buffer(self, wish: str, pitch: int, element: Element, rows: int | None = None) -> Buffer:
-        offset = round_up([self._residual, *self._sent.values(), *self.buffers][-1].end, ALIGNMENT)
-        self.buffers.append(Buffer(self.names.new(wish), offset, rows or self.chunk, pitch, element))
-        return self.buffers[-1]
+        offset = round_up(self.buffers[-1].end if self.buffers else self.scratch.start, ALIGNMENT)
+        buffer = Buffer(self.names.new(wish), offset, rows or self.chunk, pitch, element)
+        for other in self.scratch.lasting.values():
+            if buffer.offset < other.end and other.offset < buffer.end:
+                buffer = replace(buffer, offset=round_up(other.end, ALIGNMENT))
+        self.buffers.append(buffer)
+        self.scratch.end = max(self.scratch.end, buffer.end)
+        return buffer
+
+    def lasting_buffer(self, item: Value | Term, wish: str, pitch: int, element: Element, ranks: int = 1) -> Buffer:
+        """One that other routines or other ranks may read after its region has ended."""
+        scratch = self.scratch
+        if item not in scratch.lasting:
+            offset, rows = round_up(scratch.end, ALIGNMENT), ceil_div(self.chunk, ranks)
+            scratch.lasting[item] = Buffer(self.names.new(wish), offset, rows, pitch, element, ranks=ranks)
+            scratch.end = scratch.lasting[item].end
+        return scratch.lasting[item]
+
+    @property
+    def incoming_residual(self) -> Buffer:
+        return replace(self.scratch.residual, delay=1)
 
     def panels(self, wish: str, width: int, rows: int | None = None) -> Buffer:
         """An operand for warpgroups."""
@@ -71,11 +100,13 @@ class PrefillScope:
         return values + [term.value for term in find_terms(formulas, Kept)]
 
     def buffer_of(self, value: Value) -> Buffer:
-        """The residual changes in place: its last reader is the task that writes the next."""
+        """A residual with one version changes in place: its last reader is the task that writes the next."""
+        if value in self.scratch.lasting:
+            return self.scratch.lasting[value]
         if value.link:
-            return self._sent[value.link]
+            return self.scratch.sent[value.link]
         if value.role != "local":
-            return self._residual
+            return self.incoming_residual if value.role == "residual_in" else self.scratch.residual
         if value not in self._values:
             name = self.name_of(value)
             if value.choices:  # An expert's hidden row is the operand of its next product as it is.
@@ -90,5 +121,9 @@ class PrefillScope:
 
     def reads(self, formulas: Sequence[Formula]) -> dict[Value | Term, Buffer]:
         """The buffers of the values and the all-reduces in the formulas."""
-        sums = {term: self._sent[term.link] for term in find_terms(formulas, AllReduced)}
+        sums = {term: self._sums(term) for term in find_terms(formulas, AllReduced)}
         return self.buffers_of(self.values_in(formulas)) | sums
+
+    def _sums(self, term: AllReduced) -> Buffer:
+        """What a reduce-scatter has made of the ranks' parts, or without one, the parts."""
+        return self.scratch.lasting.get(term) or self.scratch.sent[term.link]

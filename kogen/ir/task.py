@@ -237,12 +237,16 @@ def awaited(task: Task) -> list[Value]:
     return list(dict.fromkeys([*values, *task.reads.others]))
 
 
+def own_states(task: Task) -> list[State]:
+    """With those of its terms."""
+    return [*task.states, *(state for term in terms_of(task.formulas) for state in term.states)]
+
+
 def all_states(task: Task) -> list[State]:
-    """With those of its terms and its values."""
-    of_terms = (state for term in terms_of(task.formulas) for state in term.states)
-    return [*task.states, *of_terms, *(value.recall for value in task.values if value.recall)]
+    """With those of its values too."""
+    return [*own_states(task), *(value.recall for value in task.values if value.recall)]
 
 
 def unfit_terms(formulas: Iterable[Formula], site: Site) -> Iterator[str]:
     """In words, the terms that cannot be evaluated at `site`."""
-    return (f"the operator `{term.kind}`" for term in terms_of(formulas) if site not in term.sites)
+    return (f"the operator `{term.kind}`" for term in terms_of(formulas) if not term.fits(site))

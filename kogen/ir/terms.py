@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar, Literal
 
 from kogen.ir.formula import Site, Term
@@ -90,11 +90,15 @@ class VectorLoad(Term):
 
 
 GATHERS = Library(20, "core/gathers.j2")
+PREFILL_GATHERS = Library(9, "core/prefill/gathers.j2")
 
 
 @dataclass(frozen=True)
 class GatherTerm(Term):
-    """An element of a vector of `width`, made from any elements of the `sources`, or from earlier tokens."""
+    """An element of a vector of `width`, made from any elements of the `sources`, or from earlier tokens.
+
+    Unless it has a state, prefill can take its code and libraries for the decode kernel as they are.
+    """
 
     width: int
     sources: tuple[Value, ...]
@@ -108,6 +112,15 @@ class GatherTerm(Term):
     @property
     def libraries(self) -> Sequence[Library]:
         return (GATHERS,)
+
+    @property
+    def by_element(self) -> bool:
+        return not self.states
+
+    @property
+    def prefill_libraries(self) -> Sequence[Library]:
+        own = (*self.libraries, *(library for state in self.states for library in state.libraries))
+        return (replace(PREFILL_GATHERS, values={"decode_forms": True}), *(one for one in own if one != GATHERS))
 
     def cycles(self, costs: Costs) -> float:
         """What its arithmetic takes, once its inputs have come."""

@@ -7,7 +7,7 @@ from functools import cache
 from typing import Any, NamedTuple
 
 from kogen.errors import ScheduleError
-from kogen.ir.formula import Formula, Infix, Site, Term
+from kogen.ir.formula import Formula, Infix, Site, Step, Term
 from kogen.render.sources import macros_of
 
 
@@ -32,12 +32,15 @@ def print_formula(formula: Formula, site: Site, prefix: str = "", **at: Any) -> 
     macros = cache(macros_of)
     alike: dict[str, list[Term]] = defaultdict(list)
     for term in formula.terms:
-        if site not in term.sites:
+        if not term.fits(site):
             raise ScheduleError(f"the operator `{term.kind}` cannot be computed at the site `{site}`")
-        if not isinstance(term, Infix):
+        if site in term.sites and not isinstance(term, Infix):
             alike[term.macro].append(term)
 
     def spell(term: Term, arguments: list[str]) -> str:
+        if site not in term.sites:
+            decoded = print_formula(Formula((Step(term),), (0,)), Site.OUTPUT)
+            return str(macros("core/terms.j2").by_element(term, decoded, at))
         own = macros(term.template)
         macro = getattr(own, f"{term.macro}_in_{site}", None) or getattr(own, term.macro)
         return str(macro(term, arguments, {**at, "alike": alike[term.macro]}))

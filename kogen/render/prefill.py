@@ -23,12 +23,13 @@ PASS = Struct(
     Field("int start", "The position of the first token."),
     Field("int count"),
     Field("int member", "The layer's number within its class."),
+    Field("int region"),
 )
 
 
 @cache
 def pass_struct(ranks: int) -> Struct:
-    linked = (Field(f"const char* scratches[{ranks}]", "Every rank's."), Field("int rank"), Field("int region"))
+    linked = (Field(f"const char* scratches[{ranks}]", "Every rank's."), Field("int rank"))
     return PASS.extended(*linked) if ranks > 1 else PASS
 
 
@@ -51,11 +52,17 @@ def render_prefill(prefill: Prefill, prelude: Prelude, command: str) -> str:
         weight_type=schedule.weight_type,
         structs=(pass_struct(schedule.ranks.count),),
         ranks=schedule.ranks.count,
+        recall=bool(schedule.batch and schedule.batch.drafter == "mtp"),
         used={term.kind for term in terms},
         libraries=libraries,
         encoding_templates=schedule.grid.encoding_templates,
         kernel=values,
-        buffers=(prefill.residual, *prefill.sent, *(buffer for loop in prefill.loops for buffer in loop.buffers)),
+        buffers=(
+            prefill.residual,
+            *prefill.sent,
+            *prefill.lasting,
+            *(buffer for loop in prefill.loops for buffer in loop.buffers),
+        ),
         routines=[
             {
                 "title": "prologue" if loop is prefill.loops[0] else f"layers {layers_of(loop.routine)}",

@@ -58,7 +58,7 @@ class Prefiller:
 
     @contextmanager
     def recording(self) -> Iterator[Record]:
-        """What each region's route reads, and the experts that it picks: [ranks, tokens, width] for each pass."""
+        """Each region's choices, and what they were made of: [ranks, tokens, width] for each pass."""
         self._record = {}
         try:
             yield self._record
@@ -67,6 +67,8 @@ class Prefiller:
 
     def read(self, tokens: Sequence[int], start: int, slot: int = 0, snapshots: Sequence[int] = ()) -> None:
         """One pass, which appends `tokens` to a batch slot's cache that holds the positions below `start`."""
+        if lag := self.prefill.lag:
+            tokens, start = tokens[max(0, lag - start) :], max(0, start - lag)
         count, chunk, vocabulary = len(tokens), self.prefill.chunk, self.prefill.schedule.embedded
         if count > chunk or not 0 <= start <= self.context - count:
             raise RequestError(
@@ -92,15 +94,14 @@ class Prefiller:
                 argument.member, argument.region = member, region  # A launch copies its argument.
                 self._kernels[rank.device][phase.name].launch(argument, phase.split.blocks(count))
             self._mark(phase, count)
-            if self._record is not None and phase.picks_experts:
+            if self._record is not None and phase.traced:
                 memory.wait(limit_s)
-                for value, found in self._route(phase, count):
+                for value, found in self._traced(phase, count):
                     self._record.setdefault((region, value), []).append(found)
         memory.wait(limit_s)
 
-    def _route(self, phase: PrefillPhase, rows: int) -> Iterator[tuple[Value, NDArray[np.float32]]]:
-        assert phase.routing is not None
-        for value, buffer in (*phase.reads.items(), (phase.routing.task.value, phase.routing.picks)):
+    def _traced(self, phase: PrefillPhase, rows: int) -> Iterator[tuple[Value, NDArray[np.float32]]]:
+        for value, buffer in phase.traced.items():
             assert isinstance(value, Value)
             words = self.memory.gather([scratch + buffer.offset for scratch in self._scratches], (rows, buffer.pitch))
             yield (

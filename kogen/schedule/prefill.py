@@ -5,14 +5,17 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from kogen.errors import ScheduleError
+from kogen.ir.formula import find_terms
 from kogen.ir.geometry import ALIGNMENT, round_up
 from kogen.ir.memory import Names
 from kogen.ir.prefill import LANE_COLUMNS, PREFILL_THREADS, WAY_OUT, Buffer, Loop, Prefill, PrefillPhase
-from kogen.ir.prefill_scope import PrefillScope
+from kogen.ir.prefill_scope import PrefillScope, Scratch
 from kogen.ir.schedule import Routine, Schedule
-from kogen.ir.task import all_states
+from kogen.ir.task import Task, own_states
+from kogen.ir.terms import GatherTerm
 from kogen.ir.values import Link
 from kogen.schedule.check.prefill import check
+from kogen.schedule.prefill_copies import plan_reduce_scatters, plan_remember
 from kogen.schedule.prefill_listing import listing
 
 DEFAULT_CHUNK = 2048
@@ -27,18 +30,18 @@ def plan_prefill(schedule: Schedule, chunk: int | None = None) -> Prefill:
     schedule = schedule.plain(schedule) if schedule.plain else schedule
     if obstacle := next(_obstacles(schedule), None):
         raise ScheduleError(f"prefill does not take {obstacle}; {WAY_OUT}")
-    caching = [routine for routine, task in schedule.tasks() if all_states(task)]
-    if not caching:
-        raise ScheduleError(f"the model has no attention, so prefill has no KV cache to fill; {WAY_OUT}")
-    last_region = max(routine.regions[-1] for routine in caching)
+    keeping = [routine for routine, task in schedule.tasks() if own_states(task)]
+    remembered = next((task for _, task in schedule.tasks() if task.values[0].recall), None)
+    keeping += [schedule.routines[-1]] if remembered else []
+    last_region = max((routine.regions[-1] for routine in keeping), default=0)
 
     tokens = Buffer("tokens", 0, chunk, 1, "i32")
-    width = schedule.routines[0].result.width
-    residual = Buffer("residual", round_up(tokens.end, ALIGNMENT), chunk, round_up(width, LANE_COLUMNS), "f32")
+    pitch = round_up(schedule.routines[0].result.width, LANE_COLUMNS)
+    residual = Buffer("residual", round_up(tokens.end, ALIGNMENT), chunk, pitch, "f32", _residual_versions(schedule))
     names = Names(tokens.name, residual.name)
-    sent = _sent_buffers(schedule, residual, names)
+    scratch = Scratch(residual, _sent_buffers(schedule, residual, names), names)
     loops = tuple(
-        _loop(routine, PrefillScope(schedule, routine, residual, sent, names), ends=routine.regions[0] == last_region)
+        _loop(routine, PrefillScope(schedule, routine, scratch), routine.regions[0] == last_region, remembered)
         for routine in schedule.routines
         if routine.regions[0] <= last_region
     )
@@ -49,11 +52,12 @@ def plan_prefill(schedule: Schedule, chunk: int | None = None) -> Prefill:
         threads=PREFILL_THREADS,
         tokens=tokens,
         residual=residual,
-        sent=tuple(sent.values()),
+        sent=tuple(scratch.sent.values()),
+        lasting=tuple(scratch.lasting.values()),
         loops=loops,
         last_region=last_region,
-        last=next(phase for phase in reversed(final.phases) if phase.fills_state),
-        scratch_bytes=max(buffer.end for loop in loops for buffer in (residual, *sent.values(), *loop.buffers)),
+        last=next((phase for phase in reversed(final.phases) if phase.fills_state), final.phases[-1]),
+        scratch_bytes=scratch.end,
         printer=listing,
     )
     check(prefill)
@@ -63,12 +67,15 @@ def plan_prefill(schedule: Schedule, chunk: int | None = None) -> Prefill:
 def _obstacles(schedule: Schedule) -> Iterator[str]:
     """No pass reaches the epilogue, so that counts only if it keeps something."""
     for routine, task in schedule.tasks():
-        if routine is schedule.routines[-1] and not all_states(task):
+        if routine is schedule.routines[-1] and not own_states(task):
             continue
-        found = list(task.prefill_obstacles())
-        if any(value.recall for value in task.values):
-            found.append("a result that is kept for an MTP layer")
-        yield from (f"{what}, in {task.name} of {routine.name}" for what in found)
+        yield from (f"{what}, in {task.name} of {routine.name}" for what in task.prefill_obstacles())
+
+
+def _residual_versions(schedule: Schedule) -> int:
+    """It can change in place, unless an element of the next is made of other elements of the last."""
+    gathers = find_terms((one for routine in schedule.routines for one in routine.tasks[-1].formulas), GatherTerm)
+    return 2 if any(value.role == "residual_in" for term in gathers for value in term.sources) else 1
 
 
 def _sent_buffers(schedule: Schedule, residual: Buffer, names: Names) -> dict[Link, Buffer]:
@@ -83,12 +90,17 @@ def _sent_buffers(schedule: Schedule, residual: Buffer, names: Names) -> dict[Li
     return sent
 
 
-def _loop(routine: Routine, scope: PrefillScope, ends: bool) -> Loop:
-    """If a pass `ends` in the routine's first region, nothing after its last write to the cache is ever needed."""
-    tasks = list(routine.tasks)
-    while ends and not all_states(tasks[-1]):
+def _loop(routine: Routine, scope: PrefillScope, ends: bool, remembered: Task | None) -> Loop:
+    """If a pass `ends` in the routine's first region, nothing after its last write to the cache is ever needed.
+
+    The epilogue starts by keeping the result of the `remembered` task. A model that keeps nothing has only a prologue.
+    """
+    tasks, routines = list(routine.tasks), scope.schedule.routines
+    while ends and routine is not routines[0] and tasks and not own_states(tasks[-1]):
         tasks.pop()
-    phases: list[PrefillPhase] = []
+    phases: list[PrefillPhase] = [plan_remember(remembered, scope)] if remembered and routine is routines[-1] else []
     for task in tasks:
-        phases += task.prefill(f"{routine.name}_{task.name}", scope, only_state=ends and task is tasks[-1])
+        name = f"{routine.name}_{task.name}"
+        phases += plan_reduce_scatters(task, name, scope)
+        phases += task.prefill(name, scope, only_state=ends and task is tasks[-1])
     return Loop(routine, tuple(phases), tuple(scope.buffers))

@@ -17,7 +17,7 @@ def listing(prefill: Prefill) -> str:
         f"shared bytes={prefill.shared_bytes}/{target.compute.shared_bytes_per_block}",
         f"scratch bytes={prefill.scratch_bytes}",
         "",
-        *map(_buffer, (prefill.tokens, prefill.residual, *prefill.sent)),
+        *map(_buffer, (prefill.tokens, prefill.residual, *prefill.sent, *prefill.lasting)),
     ]
     for loop in prefill.loops:
         lines += [
@@ -39,4 +39,5 @@ def listing(prefill: Prefill) -> str:
 def _buffer(buffer: Buffer) -> str:
     slots = f" slots={buffer.versions}" if buffer.versions > 1 else ""
     slots += " panels" if buffer.panels else ""
+    slots += f" ranks={buffer.ranks}" if buffer.ranks > 1 else ""
     return f"buffer {buffer.name} [{buffer.rows},{buffer.pitch}] {buffer.element} offset={buffer.offset}{slots}"

@@ -11,8 +11,6 @@ from kogen.bench.accuracy import judge, transformers_reference
 from kogen.bench.trace import trace
 from kogen.bench.verify import verify
 
-LATENT = ("kimi-k2", "deepseek-v32", "glm5", "kimi-linear")  # They have no prefill kernels.
-
 
 def load(folder, case, machine, tp=1, context=64, **options):
     return kogen.load(
@@ -33,8 +31,8 @@ def assert_verified(engine, count):
     quick=[("h200", "gpt-neox", 1), ("h200", "qwen3.5", 1)],
 )
 def test_matches_transformers_with_and_without_prefill(tiny, machine, case, tp):
-    with load(tiny(case), case, machine, tp, prefill=case not in LATENT) as engine:
-        assert (assert_verified(engine, 36).prefill is None) == (case in LATENT)
+    with load(tiny(case), case, machine, tp, prefill=True) as engine:
+        assert assert_verified(engine, 36).prefill
 
 
 @on_machines(

@@ -56,9 +56,9 @@ def last_drafts_logits(engine):
     return np.concatenate(parts)[: schedule.vocabulary]
 
 
-def drafts_accuracy(engine, folder):
+def drafts_accuracy(engine, folder, lengths=(1, 9)):
     found, expected = [], []
-    for length in (1, 9):
+    for length in lengths:
         prompt = random_ids(folder, length, seed=length)
         reply = tireless(engine).generate(prompt, 4)
         assert reply.drafted >= 2 and reply.accepted == 0  # So the layer's last pass had one row.
@@ -72,6 +72,16 @@ def test_drafts_are_those_of_transformers_also_after_rejections(folder, machine,
     with kogen.load(folder, speculate="mtp", **(sharded(machine, tp) if tp > 1 else machine)) as engine:
         result = drafts_accuracy(engine, folder)
     assert result.passed, result
+
+
+@on_machines(["tp"], [(1,), (2,)])
+def test_prefill_fills_the_layers_cache(folder, machine, tp):
+    with kogen.load(folder, speculate="mtp", prefill=True, **(sharded(machine, tp) if tp > 1 else machine)) as engine:
+        reader, reads = engine._runner.launches.kernels.prefills[1], []
+        read = reader.read
+        reader.read = lambda tokens, start, *rest: (reads.append((start, len(tokens))), read(tokens, start, *rest))
+        result = drafts_accuracy(engine, folder, (20, 41))
+    assert result.passed and reads == [(0, 19), (0, 40)], (result, reads)
 
 
 @on_machines([], [()])

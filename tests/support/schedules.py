@@ -18,8 +18,8 @@ from kogen.ops.rope.settings import Rope
 from kogen.target.loading import load_target
 
 
-def schedule_of(model="llama-3.2-1b", target="h200", arch=None):
-    return render(BuildSpec(model, load_target(target), arch=arch, tuned=False)).schedule
+def schedule_of(model="llama-3.2-1b", target="h200", arch=None, **options):
+    return render(BuildSpec(model, load_target(target), arch=arch, tuned=False, **options)).schedule
 
 
 def at_its_line(function, message, error=kogen.KogenError):

@@ -51,22 +51,18 @@ def test_a_chunk_that_does_not_fit_is_refused():
         plan_prefill(schedule_of("llama-3.1-8b", "rtx4090"), 1 << 16)
 
 
-@pytest.mark.parametrize(
-    ("head_dim", "matrices", "message"),
-    [(0, 1, "no attention"), (8, 17, "17 matrices")],
-)
-def test_graphs_that_prefill_cannot_take(tmp_path, head_dim, matrices, message):
+def test_a_task_with_too_many_matrices_is_refused(tmp_path):
     def forward(tokens, w, c):
         def block(x, i):
-            h = sum((kg.linear(x, w[i].up[n], 512) for n in range(1, matrices)), kg.linear(x, w[i].up[0], 512))
-            h = kg.attention(*[kg.heads(h, head_dim)] * 3) if head_dim else h
+            h = sum((kg.linear(x, w[i].up[n], 512) for n in range(1, 17)), kg.linear(x, w[i].up[0], 512))
+            h = kg.attention(*[kg.heads(h, 8)] * 3)
             return x + kg.linear(h, w[i].down, 16)
 
         return kg.linear(kg.layers(block, kg.embedding(tokens, w.table, 9, 16), 2), w.head, 9)
 
     (tmp_path / "config.json").write_text("{}")
     schedule = schedule_of(tmp_path / "config.json", arch=forward)
-    with pytest.raises(ScheduleError, match=f"{message}.* decode kernel"):
+    with pytest.raises(ScheduleError, match=r"17 matrices.* decode kernel"):
         plan_prefill(schedule)
 
 

@@ -20,7 +20,7 @@ from kogen.ir.prefill import LANE_COLUMNS
 from kogen.ir.schedule import Routine, Schedule
 from kogen.ir.scope import Scope
 from kogen.ir.state import HISTORY, History
-from kogen.ir.terms import GatherTerm
+from kogen.ir.terms import PREFILL_GATHERS, GatherTerm
 from kogen.ir.values import Packed, Value
 from kogen.ops.core.elementwise import times_one
 from kogen.ops.core.gather import Gather
@@ -166,7 +166,8 @@ class CustomRowTerm(GatherTerm):
 
     @property
     def prefill_libraries(self) -> Sequence[Library]:
-        return (HISTORY, Library(94, "ops/custom/table.j2"), Library(95, "ops/custom/prefill_row.j2"), self.library)
+        own = (Library(94, "ops/custom/table.j2"), Library(95, "ops/custom/prefill_row.j2"), self.library)
+        return (PREFILL_GATHERS, HISTORY, *own)
 
     @property
     def loads(self) -> int:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from kogen.ir.library import Library
-from kogen.ir.prefill import Accesses, PhaseCode, PrefillPhase, Routing, Split
+from kogen.ir.prefill import Accesses, Buffers, PhaseCode, PrefillPhase, Routing, Split
 from kogen.ir.prefill_scope import PrefillScope
 from kogen.ir.task import Router
 from kogen.ops.heads.formulas import HEADS, prefill_head_view
@@ -42,7 +42,9 @@ class Choose(PrefillPhase):
 
     task: Router
 
-    picks_experts = True
+    @property
+    def traced(self) -> Buffers:
+        return {**self.reads, self.task.value: self.routing.picks} if self.routing else {}
 
     def other_accesses(self) -> Accesses:
         return Accesses((), [self.routing.picks, self.routing.weights] if self.routing else [])

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from kogen.errors import ScheduleError
-from kogen.ir.formula import Formula, Site, find_terms
+from kogen.ir.formula import Formula, Site
 from kogen.ir.graph import Node
 from kogen.ir.library import Library
 from kogen.ir.prefill import Buffers
@@ -48,9 +48,7 @@ def prefill_head_view(name: str, formula: Formula, reads: Buffers, head_dim: int
 
 def head_obstacles(formulas: Sequence[Formula]) -> Iterator[str]:
     """What prefill cannot do with a head."""
-    yield from unfit_terms(formulas, Site.PREFILL_HEAD)
-    for term in find_terms(formulas, Rotation):
-        yield from term.prefill_obstacles()
+    return unfit_terms(formulas, Site.PREFILL_HEAD)
 
 
 def _pairing(formula: Formula) -> View:

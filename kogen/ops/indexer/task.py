@@ -4,13 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NoReturn
 
-from kogen.errors import ScheduleError
 from kogen.ir.clock import Clock
 from kogen.ir.formula import Formula, find_terms
 from kogen.ir.geometry import ELEMENT_BYTES, LANE_BYTES, SET_ROWS, TILE_ROWS, ceil_div, round_up
 from kogen.ir.library import Library
+from kogen.ir.prefill import PrefillPhase
 from kogen.ir.prefill_scope import PrefillScope
 from kogen.ir.schedule import Grid, Routine, Schedule
 from kogen.ir.state import History, Scratch, State
@@ -18,7 +17,8 @@ from kogen.ir.task import Description, Reads, SharedNeeds, Task, TaskCode, Write
 from kogen.ir.terms import Received
 from kogen.ir.values import Exchange, Value
 from kogen.ops.heads.cache_rows import CACHE_ROWS, CACHE_SPAN, cache_row_faults, vector_view
-from kogen.ops.heads.formulas import HEADS, MARKS_FOR_A_HEAD
+from kogen.ops.heads.formulas import HEADS, MARKS_FOR_A_HEAD, head_obstacles
+from kogen.ops.indexer.phases import plan_phases
 
 TALLY_ROUNDS, TALLY_BINS = 3, 256  # It finds the lowest score that is chosen a byte at a time.
 _WORD_BYTES = 4
@@ -147,7 +147,7 @@ class IndexerTask(Task):
         return TaskCode("ops/indexer/task.j2", view, _LIBRARIES, early=False)
 
     def prefill_obstacles(self) -> Iterable[str]:
-        return ["the operator `select`"]
+        return head_obstacles(self.formulas)
 
-    def prefill(self, name: str, scope: PrefillScope, only_state: bool) -> NoReturn:
-        raise ScheduleError("the indexer has no prefill phases")
+    def prefill(self, name: str, scope: PrefillScope, only_state: bool) -> Iterable[PrefillPhase]:
+        return plan_phases(self, name, scope)

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NoReturn
 
-from kogen.errors import ScheduleError
 from kogen.ir.clock import Clock
 from kogen.ir.formula import Formula, find_terms
 from kogen.ir.geometry import ELEMENT_BYTES, LANE_BYTES, QUAD, TILE_ROWS, ceil_div, round_up
 from kogen.ir.library import Library
+from kogen.ir.prefill import PrefillPhase
 from kogen.ir.prefill_scope import PrefillScope
 from kogen.ir.schedule import Grid, Routine, Schedule
 from kogen.ir.state import History
@@ -19,8 +18,9 @@ from kogen.ir.terms import Received
 from kogen.ir.values import Exchange, Packed, RopeTable, Value
 from kogen.ops.heads.attending import LONGEST_WINDOW, MERGING, sink_libraries, unit_shape
 from kogen.ops.heads.cache_rows import CACHE_ROWS, CACHE_SPAN, cache_row_faults, vector_view
-from kogen.ops.heads.formulas import MARKS_FOR_A_HEAD
+from kogen.ops.heads.formulas import MARKS_FOR_A_HEAD, head_obstacles
 from kogen.ops.heads.sharing import Provider
+from kogen.ops.latent_attention.phases import plan_phases
 
 
 @dataclass(frozen=True)
@@ -178,7 +178,7 @@ class LatentAttentionTask(Task):
         return TaskCode("ops/latent_attention/task.j2", view, libraries, early=True)
 
     def prefill_obstacles(self) -> Iterable[str]:
-        return ["the operator `latent_attention`"]
+        return head_obstacles(self.formulas)
 
-    def prefill(self, name: str, scope: PrefillScope, only_state: bool) -> NoReturn:
-        raise ScheduleError("latent attention has no prefill phases")
+    def prefill(self, name: str, scope: PrefillScope, only_state: bool) -> Iterable[PrefillPhase]:
+        return plan_phases(self, name, scope, only_state)

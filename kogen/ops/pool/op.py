@@ -9,12 +9,13 @@ from typing import Any
 import numpy as np
 
 from kogen.errors import ModelError
-from kogen.ir.formula import Term
+from kogen.ir.formula import Site, Term
 from kogen.ir.geometry import ELEMENT_BYTES
 from kogen.ir.graph import Node
 from kogen.ir.library import Library
 from kogen.ir.meaning import Interpreter
 from kogen.ir.op import COMPRESSION, Array, Onset, Surroundings
+from kogen.ir.prefill import LANE_COLUMNS
 from kogen.ir.schedule import Routine, Schedule
 from kogen.ir.scope import Scope
 from kogen.ir.state import History, State
@@ -84,7 +85,7 @@ class PoolTerm(GatherTerm):
     bias: Packed
     history: History
 
-    kind, template = "pool", "ops/pool/terms.j2"
+    kind, template, sites = "pool", "ops/pool/terms.j2", (Site.OUTPUT, Site.PREFILL_ROW)
 
     @property
     def every(self) -> int:
@@ -105,6 +106,14 @@ class PoolTerm(GatherTerm):
     @property
     def libraries(self) -> Sequence[Library]:
         return (GATHERS, Library(22, "ops/pool/library.j2"))
+
+    @property
+    def prefill_libraries(self) -> Sequence[Library]:
+        return (*self.history.libraries, Library(22, "ops/pool/prefill_pool.j2"))
+
+    @property
+    def loads(self) -> int:
+        return LANE_COLUMNS * self.halves
 
     def faults(self, routine: Routine, schedule: Schedule) -> Iterable[str]:
         return self.history.faults(_WORD_BYTES * self.sources[0].width, len(routine.regions))

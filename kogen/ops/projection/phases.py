@@ -75,11 +75,11 @@ class Sweeps(PrefillPhase):
                 "reductions": sweep.reductions,
                 "formula": print_row(sweep.formula, self),
             }
-            for sweep in self.task.sweeps
+            for sweep in self.task.sweeps[: len(self.batches)]
         ]
-        if not self.operand:
+        if not self.task.matrices:
             passes += (_map_view(output, self) for output in self.task.outputs)
-        totals = list(self.writes.items()) if self.operand else []
+        totals = list(self.writes.items()) if self.task.matrices else []
         view = {"name": self.name, "passes": list(zip(passes, self.batches, strict=True)), "totals": totals}
         return PhaseCode(_TEMPLATE, "sweeps", view, LIBRARIES)
 
@@ -209,6 +209,7 @@ class Product(PrefillPhase):
             "whole_strips": all(x.value.width == tiling.strips(x) * tiling.strip_rows for x in task.outputs),
             "encoding": task.encoding,
             "routing": self.routing if task.route else None,
+            "group": None,
             "mixes": task.mixes,
             "operand": self.operand,
             "weights": task.weights,

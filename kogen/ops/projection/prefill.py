@@ -12,6 +12,7 @@ from kogen.ir.prefill_scope import PrefillScope
 from kogen.ir.task import Output, unfit_terms
 from kogen.ir.terms import AllReduced, Received
 from kogen.ir.values import Value
+from kogen.ops.projection.grouped import GroupedProduct, GroupOperands
 from kogen.ops.projection.operands import bare_operand, result_of, warpgroup_tiling
 from kogen.ops.projection.phases import Combine, Product, Sweeps
 from kogen.ops.projection.terms import Reduction, Trailing
@@ -29,8 +30,6 @@ _EPILOGUE_SPARE_REGISTERS = 32
 
 
 def obstacles(task: Projection) -> Iterator[str]:
-    if task.input_groups > 1:
-        yield "a grouped projection"
     yield from unfit_terms(task.formulas, Site.PREFILL_ROW)
     matrices = (matrix for part in task.weights.copies[0] for matrix in part) if task.weights else ()
     if any(matrix.columns != task.operand.width for matrix in matrices):
@@ -46,7 +45,7 @@ def phases(task: Projection, name: str, scope: PrefillScope) -> Iterator[Prefill
             wish, pitch = f"{name}_{output.value.name}_input", round_up(output.value.width, LANE_COLUMNS)
             trailing.setdefault(type(term), []).append((output, scope.buffer(wish, pitch, "f32")))
     early: Buffers = {output.value: buffer for inputs in trailing.values() for output, buffer in inputs}
-    yield from (_mixture if task.mixes else _plain)(task, name, early, scope)
+    yield from (_mixture if task.mixes else _grouped if task.input_groups > 1 else _plain)(task, name, early, scope)
     yield from (kind.phase(task, name, inputs, scope) for kind, inputs in trailing.items())
 
 
@@ -109,6 +108,26 @@ def _gather(task: Projection, name: str, operand: Buffer, tiling: WarpgroupTilin
     scope.sorted_picks = by_expert = SortedPicks(order, table, tiling.tokens)
     to = scope.panels(f"{name}_sorted", task.operand.width, rows)
     return Gather(scope.names.new(f"{name}_gather"), split, {}, {}, task, operand, to, by_expert, routing=scope.routing)
+
+
+def _grouped(task: Projection, name: str, early: Buffers, scope: PrefillScope) -> Iterator[PrefillPhase]:
+    """Its input is always stored. Any other sweeps are for its output's formula."""
+    (*others, sweep), (output,), groups = task.sweeps, task.outputs, task.input_groups
+    totals: Buffers = {term: scope.buffer(f"{name}_{term.name}", 1, "f32") for term in output.formula.find(Reduction)}
+    if others:
+        reads = scope.reads([one.formula for one in others])
+        batches = tuple(_batch(one.formula, one.width, scope) for one in others)
+        yield Sweeps(scope.names.new(f"{name}_sweeps"), _sweep_split(scope), reads, totals, task, None, batches)
+    width, (source,) = output.value.width // groups, sweep.formula.find(Received)
+    tiling = choose_tiling(task.name, task.matrices, task.encoding, scope, routed=False, width=width)
+    pitch, rows = round_up(sweep.width, STEP_COLUMNS), groups * round_up(scope.chunk, tiling.tokens)
+    operands = scope.buffer(f"{name}_operands", pitch, scope.schedule.weight_type, rows)
+    split, batch = Split(_sweep_split(scope).tokens, groups), _batch(sweep.formula, sweep.width, scope)
+    reads, own = scope.reads([sweep.formula]), scope.names.new(f"{name}_groups")
+    yield GroupOperands(own, split, reads, {}, task, source.value, sweep.width, operands, batch)
+    split, own = Split(tiling.tokens, groups * ceil_div(width, tiling.strip_rows)), scope.names.new(f"{name}_product")
+    reads, writes = {**scope.reads([output.formula]), **totals}, {**scope.buffers_of(task.values), **early}
+    yield GroupedProduct(own, split, reads, writes, task, operands, tiling)
 
 
 def _mixture(task: Projection, name: str, early: Buffers, scope: PrefillScope) -> Iterator[PrefillPhase]:

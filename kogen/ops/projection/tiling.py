@@ -69,8 +69,13 @@ class Tiling:
         return ceil_div(made_columns(output.value), self.strip_rows)
 
 
-def choose_tiling(name: str, matrices: int, encoding: Encoding | None, scope: PrefillScope, routed: bool) -> Tiling:
-    """The most products for each byte that a block copies, and then for each that a warp reads."""
+def choose_tiling(
+    name: str, matrices: int, encoding: Encoding | None, scope: PrefillScope, routed: bool, width: int | None = None
+) -> Tiling:
+    """The most products for each byte that a block copies, and then for each that a warp reads.
+
+    Weight rows beyond an output's `width` do not count.
+    """
     target, warps, room = scope.target, scope.warps, scope.target.compute.shared_bytes_per_block
     copied_rows = PREFILL_THREADS * LANE_BYTES // (STEP_COLUMNS * ELEMENT_BYTES)  # When each thread makes one copy.
     depths = target.isa.prefill_stages
@@ -94,6 +99,7 @@ def choose_tiling(name: str, matrices: int, encoding: Encoding | None, scope: Pr
         def reuse(tokens: int, rows: int) -> float:
             return tokens * rows / (tokens + rows)
 
-        return reuse(t.tokens, t.weight_rows), reuse(t.token_tiles, t.row_tiles * t.matrices), t.stages, -t.tokens
+        copied = reuse(t.tokens, t.weight_rows) * (width / round_up(width, t.strip_rows) if width else 1)
+        return copied, reuse(t.token_tiles, t.row_tiles * t.matrices), t.stages, -t.tokens
 
     return max(fitting, key=merit)

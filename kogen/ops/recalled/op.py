@@ -58,6 +58,11 @@ class RecalledTerm(GatherTerm):
     def states(self) -> Sequence[State]:
         return (self.history,) if self.history else ()
 
+    @property
+    def by_element(self) -> bool:
+        """It only reads its state, which the model's own pass has written."""
+        return True
+
     def faults(self, routine: Routine, schedule: Schedule) -> Iterable[str]:
         last = next((one.result for one in schedule.routines if schedule.layers in one.regions), None)
         if not (self.history and last and (last.recall, last.width) == (self.history, self.width)):

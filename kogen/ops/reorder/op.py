@@ -14,6 +14,7 @@ import numpy as np
 from kogen.ir.formula import Site, Term
 from kogen.ir.geometry import stored_bytes
 from kogen.ir.graph import Node
+from kogen.ir.library import Library
 from kogen.ir.meaning import Interpreter
 from kogen.ir.scope import Scope
 from kogen.ir.terms import GatherTerm
@@ -55,6 +56,10 @@ class ReorderTerm(GatherTerm):
     order: Packed
 
     kind, template, sites, loads = "reorder", "ops/reorder/terms.j2", (Site.OUTPUT, Site.PREFILL_ROW), 2
+
+    @property
+    def prefill_libraries(self) -> Sequence[Library]:
+        return ()
 
     def text(self, arguments: Sequence[str]) -> str:
         return f"{self.sources[0].name}[{self.order.name}]"

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -86,9 +86,3 @@ class Rotation(Term):
     @property
     def prefill_libraries(self) -> Sequence[Library]:
         return self.libraries
-
-    def prefill_obstacles(self) -> Iterator[str]:
-        if self.rope.last:
-            yield "a partial rotation"
-        if self.rope.lag:
-            yield "a rotation with a lag"

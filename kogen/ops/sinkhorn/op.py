@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from kogen.ir.formula import Term
+from kogen.ir.formula import Site, Term
 from kogen.ir.graph import Node
 from kogen.ir.library import Library
 from kogen.ir.meaning import Interpreter
@@ -65,7 +65,7 @@ class Sinkhorn(Gather):
 class SinkhornTerm(GatherTerm):
     settings: Sinkhorn
 
-    kind, template = "sinkhorn", "ops/sinkhorn/terms.j2"
+    kind, template, sites = "sinkhorn", "ops/sinkhorn/terms.j2", (Site.OUTPUT, Site.PREFILL_ROW)
 
     def text(self, arguments: Sequence[str]) -> str:
         return f"sinkhorn({self.sources[0].name}; {self.settings.iterations}, {self.settings.eps:.7g})"

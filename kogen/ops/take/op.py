@@ -12,6 +12,7 @@ import numpy as np
 
 from kogen.ir.formula import Site, Term
 from kogen.ir.graph import Node
+from kogen.ir.library import Library
 from kogen.ir.meaning import Interpreter
 from kogen.ir.schedule import Routine, Schedule
 from kogen.ir.scope import Scope
@@ -82,7 +83,11 @@ class Take(Gather):
 class TakeTerm(GatherTerm):
     take: Take
 
-    kind, template = "take", "ops/take/terms.j2"
+    kind, template, sites, loads = "take", "ops/take/terms.j2", (Site.OUTPUT, Site.PREFILL_ROW), 1
+
+    @property
+    def prefill_libraries(self) -> Sequence[Library]:
+        return (Library(23, "ops/take/prefill_take.j2"),)
 
     @property
     def padded(self) -> bool:

@@ -10,10 +10,11 @@ from collections.abc import Iterator
 from itertools import pairwise
 
 from kogen.errors import ScheduleError
+from kogen.ir.formula import find_terms
 from kogen.ir.geometry import LANE_BYTES
 from kogen.ir.prefill import Accesses, Buffer, Loop, Prefill, PrefillPhase
-from kogen.ir.task import all_states
-from kogen.ir.terms import AllReduced
+from kogen.ir.task import own_states
+from kogen.ir.terms import AllReduced, GatherTerm
 from kogen.ir.values import Value
 
 
@@ -56,14 +57,14 @@ def _fit(prefill: Prefill) -> Iterator[str]:
 
 def _layout(prefill: Prefill, loop: Loop) -> Iterator[str]:
     used = (buffer for phase in loop.phases for buffers in _accesses(phase) for buffer in buffers)
-    buffers = sorted({prefill.tokens, prefill.residual, *used}, key=lambda buffer: (buffer.offset, buffer.name))
+    buffers = sorted({prefill.tokens, prefill.residual, *prefill.lasting, *used}, key=lambda x: (x.offset, x.name))
     yield from (f"{a.name} and {b.name} overlap" for a, b in pairwise(buffers) if a.end > b.offset)
     routings = [phase.routing for phase in loop.phases if phase.routing]
     by_expert = {buffer for routing in routings for buffer in (routing.lists, routing.counts)}
     for buffer in buffers:
         if buffer.offset % LANE_BYTES or not 0 <= buffer.offset < buffer.end <= prefill.scratch_bytes:
             yield f"{buffer.name}, at {buffer.offset:,}, is misaligned or outside {prefill.scratch_bytes:,} bytes"
-        if buffer.rows < prefill.chunk and buffer not in by_expert:
+        if buffer.rows * buffer.ranks < prefill.chunk and buffer not in by_expert:
             yield f"{buffer.name} has {buffer.rows} rows for {prefill.chunk} tokens"
     for phase in loop.phases:
         for item, buffer in (*phase.reads.items(), *phase.writes.items()):
@@ -72,14 +73,19 @@ def _layout(prefill: Prefill, loop: Loop) -> Iterator[str]:
 
 
 def _order(prefill: Prefill) -> Iterator[str]:
-    for number, loop in enumerate(prefill.loops):
-        written = {*prefill.sent, prefill.residual} if number else set(prefill.sent)
+    written = set(prefill.sent)
+    for loop in prefill.loops:
+        written &= {prefill.residual, *prefill.sent, *prefill.lasting}
         for phase in loop.phases:
             reads, writes = _accesses(phase)
             yield from (f"{phase.name} reads {x.name} before it is written" for x in reads if x not in written)
             if prefill.residual in writes and phase is not loop.phases[-1]:
                 yield f"{phase.name} overwrites the residual before the end of {loop.routine.name}"
             written.update(writes)
+            gathered = [value for term in find_terms(phase.task.formulas, GatherTerm) for value in term.sources]
+            in_place = prefill.residual in writes and prefill.residual.versions == 1
+            if in_place and any(phase.reads.get(value) == prefill.residual for value in gathered):
+                yield f"{phase.name} overwrites elements of the residual that it has yet to gather"
 
 
 def _sums(prefill: Prefill) -> Iterator[str]:
@@ -90,19 +96,22 @@ def _sums(prefill: Prefill) -> Iterator[str]:
         being_read = set() if phase.reads_peers else being_read
         for one, buffer in phase.reads.items():
             if isinstance(one, AllReduced):
-                being_read.add(version := (buffer, (region - one.delay) % buffer.versions))
-                if holds.get(version) != region - one.delay:
+                writer = region if buffer.ranks > 1 else region - one.delay  # Scattered sums are made just before.
+                being_read.add(version := (buffer, writer % buffer.versions))
+                if holds.get(version) != writer:
                     yield f"{phase.name} reads a version of {buffer.name} that holds nothing, or another layer's"
-        for buffer in set(prefill.sent).intersection(phase.writes.values()):
+        for buffer in (one for one in _accesses(phase).writes if one in prefill.sent or one.ranks > 1):
             holds[buffer, region % buffer.versions] = region
             if (buffer, region % buffer.versions) in being_read:
                 yield f"{phase.name} overwrites {buffer.name} while a peer may read it"
 
 
 def _appends(prefill: Prefill) -> Iterator[str]:
-    made = [(phase.task, member) for phase, _, member in prefill.launches() if phase.fills_state]
+    made = [(phase.task, region, member) for phase, region, member in prefill.launches() if phase.fills_state]
     for routine, task in prefill.schedule.tasks():
-        if all_states(task):
-            members = [member for appended, member in made if appended is task]
+        if task.values[0].recall and (task, prefill.schedule.layers + 1, 0) not in made:
+            yield f"the result of {routine.name} is not kept for the MTP layer"
+        if own_states(task):
+            members = [member for appended, region, member in made if appended is task and region in routine.regions]
             if members != list(range(layers := len(routine.regions))):
                 yield f"{task.name} of {routine.name} fills the cache of {len(members)} layers, not {layers}"

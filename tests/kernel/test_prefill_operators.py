@@ -1,0 +1,54 @@
+"""Prefill of operators in combinations that no family has, against their NumPy meaning."""
+
+from builds import save_config
+from combinations import on_machines
+from engines import sharded
+
+import kogen
+import kogen.dsl as kg
+from kogen.bench.verify import verify
+
+WIDTH = 24
+
+
+def attend(h, w, size=16):
+    q = kg.heads(kg.linear(h, w.q, 2 * size), size)
+    return kg.linear(kg.attention(q, q, q), w.o, WIDTH)
+
+
+def rotations(h, w):
+    q = kg.heads(kg.linear(h, w.q, 32), 16)
+    turned = [kg.rope(q, kg.Rope(pairs="adjacent", **more)) for more in ({"last": 4}, {"lag": 1})]
+    return kg.linear(kg.attention(*turned, q), w.o, WIDTH)
+
+
+def groups(h, w):
+    """Groups that end amid a tile, with two matrices and a norm's factor, and groups of whole tiles."""
+    x = kg.linear(h, w.up, 3 * 40)
+    gate, up = (kg.grouped_linear(x, matrix, 3 * 72, 3) for matrix in (w.gate, w.value))
+    x = kg.linear(kg.silu(gate) * up * kg.rsqrt(kg.row_sum(h * h)), w.across, 2 * 64)
+    return attend(kg.grouped_linear(kg.grouped_linear(x, w.wide, 2 * 128, 2), w.last, 2 * 128, 2), w)
+
+
+def gathers(h, w):
+    x = kg.linear(h, w.up, 37)
+    square = kg.sinkhorn(kg.take(x, 25, 3), 3, 1e-6)
+    pooled = kg.pool(kg.take(x, 22, 1, span=5, repeat=2), kg.take(x, 22, 15), w.bias, 3, overlap=True)
+    return attend(kg.concat(square, pooled, h, kg.take(h, 16, 8, span=8)), w)
+
+
+def no_attention(h, w):
+    return kg.linear(kg.silu(kg.linear(h, w.up, 40)), w.down, WIDTH)
+
+
+@on_machines(["mix", "tp"], [(rotations, 1), (groups, 1), (groups, 2), (gathers, 1), (no_attention, 1)])
+def test_prefill_gives_their_meaning(tmp_path, machine, mix, tp):
+    def forward(tokens, w, c):
+        x = kg.embedding(tokens, w.table, 50, WIDTH)
+        x = kg.layers(lambda x, n: x + mix(kg.rms_norm(x, None, 1e-6), w[n]), x, 2)
+        return kg.linear(x, w.head, 50)
+
+    options = sharded(machine, tp) if tp > 1 else machine
+    with kogen.load(save_config(tmp_path / "config.json"), arch=forward, context=64, prefill=True, **options) as engine:
+        verdict = verify(engine._model, engine._runner, 40)
+    assert verdict.prefill and verdict.passed, verdict

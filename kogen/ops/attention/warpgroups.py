@@ -13,6 +13,7 @@ from kogen.ir.prefill_scope import PrefillScope
 from kogen.ir.warpgroups import WARPGROUP_WARPS, WGMMA_MOST_COLUMNS, WGMMA_ROWS, Wgmma, warpgroup_library
 from kogen.ops.attention.phases import APPEND, TEMPLATE, head_maker, sizes_view
 from kogen.ops.heads.attending import sink_libraries
+from kogen.ops.projection.operands import result_of
 from kogen.target.isa import BARRIER_BYTES
 from kogen.target.schema import Target
 
@@ -68,8 +69,9 @@ def find_tiling(head_dim: int, target: Target) -> Tiling | None:
 
 def plan_attend(task: AttentionTask, tiling: Tiling, name: str, scope: PrefillScope) -> WarpgroupAttend:
     split = Split(1, task.kv_heads, task.heads // task.kv_heads, tiling.consumers * WGMMA_ROWS)
-    reads, writes = scope.reads(task.sources[:1]), scope.buffers_of(task.values)
-    return WarpgroupAttend(scope.names.new(name), split, reads, writes, task, tiling, scope.lanes)
+    result = scope.buffer_of(task.value) if task.head_dim % scope.lanes else result_of(task.value, scope)
+    reads = scope.reads(task.sources[:1])
+    return WarpgroupAttend(scope.names.new(name), split, reads, {task.value: result}, task, tiling, scope.lanes)
 
 
 @dataclass(frozen=True)
@@ -121,7 +123,9 @@ class WarpgroupAttend(PrefillPhase):
         forms = [Wgmma(self.tiling.positions, "bf16", False), Wgmma(round_up(task.head_dim, TILE_ROWS), "bf16", True)]
         own = [
             Library(92, "ops/attention/prefill_softmax.j2"),
-            Library(93, "ops/attention/prefill_warpgroups.j2", task.features),
+            Library(
+                93, "ops/attention/prefill_warpgroups.j2", {**task.features, "attended_panels": view["result"].panels}
+            ),
         ]
         libraries = [warpgroup_library(forms), *sink_libraries(task.sinks), APPEND, *own]
         return PhaseCode(TEMPLATE, "attend_by_warpgroups", view, libraries)

@@ -24,6 +24,7 @@ from kogen.ir.meaning import Interpreter, ReadWeight
 from kogen.models.source import Model
 from kogen.runtime.launcher import Sampling
 from kogen.schedule.prefill import DEFAULT_CHUNK
+from kogen.schedule.prefill_chunk import chunk_for
 
 # One task has too few roundings for the errors to average out as they do over a model, so it gets more room.
 _TASK_RATIO = 3.0
@@ -95,7 +96,7 @@ def verify(model: Model, runner: Runner, count: int | None = None) -> Verdict:
     graph, kernels = model.graph, runner.launches.kernels
     read: ReadWeight = model.files.read if model.files else runner.memory.read_weight
     transformers = Transformers(model)
-    chunk = DEFAULT_CHUNK if kernels.prefills else None
+    chunk = chunk_for(runner.resident.schedule, DEFAULT_CHUNK) if kernels.prefills else None
     thresholds = find_thresholds(graph, transformers.settings, runner.resident.schedule, chunk)
     if count is None:
         budget = kernel_budget(graph, runner)

@@ -15,6 +15,7 @@ from kogen.runtime.device import Device
 from kogen.runtime.memory import ModelMemory
 from kogen.runtime.prefill import Prefiller
 from kogen.schedule.prefill import DEFAULT_CHUNK, plan_prefill
+from kogen.schedule.prefill_chunk import chunk_for
 from kogen.target.card import Card
 
 _log = logging.getLogger("kogen")
@@ -27,7 +28,8 @@ def pays_on(card: Card | None) -> bool:
 
 def plan_all(spec: BuildSpec, largest: Planned, context: int, optional: bool) -> list[RenderedPrefill]:
     """One for each model of the largest kernel."""
-    chunk = DEFAULT_CHUNK if spec.edit_of("prefill") else min(DEFAULT_CHUNK, context)  # A build knows no context.
+    usual = chunk_for(largest.schedule, DEFAULT_CHUNK)
+    chunk = usual if spec.edit_of("prefill") else min(usual, context)  # A build knows no context.
     try:
         plans = [plan_prefill(model, chunk) for model in largest.schedule.models]
     except ScheduleError as error:

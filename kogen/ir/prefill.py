@@ -70,7 +70,7 @@ class Split:
 class Routing:
     """A pick is one of a row's chosen experts, and has the number row * chosen + choice.
 
-    `picks` and `weights` are [rows, chosen]. For each expert, `lists` has its picks in order, and `counts` how many.
+    `picks` and `weights` are [rows, chosen]. For each expert, `lists` has its picks, and `counts` how many.
     """
 
     task: Router

@@ -59,7 +59,7 @@ def profile_prompt(runner: Runner, tokens: int) -> PromptProfile:
     phases = (
         PhaseTime(name, counts[name], s * 1e6, operations[name] / s / 1e12 or None) for name, s in seconds.items()
     )
-    return PromptProfile(device.name, tokens, plain.seconds * 1e6, tuple(phases))
+    return PromptProfile(device.name, tokens, plain.first_token_s * 1e6, tuple(phases))
 
 
 def as_text(model: str, found: PromptProfile) -> str:

@@ -15,6 +15,7 @@ from kogen.ir.task import Task, own_states
 from kogen.ir.terms import GatherTerm
 from kogen.ir.values import Link
 from kogen.schedule.check.prefill import check
+from kogen.schedule.prefill_chunk import chunk_for
 from kogen.schedule.prefill_copies import plan_reduce_scatters, plan_remember
 from kogen.schedule.prefill_listing import listing
 
@@ -24,7 +25,7 @@ MAX_CHUNK = 1 << 16
 
 def plan_prefill(schedule: Schedule, chunk: int | None = None) -> Prefill:
     """`chunk` is the most tokens that one pass reads."""
-    chunk = DEFAULT_CHUNK if chunk is None else chunk
+    chunk = chunk_for(schedule, DEFAULT_CHUNK) if chunk is None else chunk
     if type(chunk) is not int or not 1 <= chunk <= MAX_CHUNK:
         raise ScheduleError(f"a prefill chunk is a number of tokens from 1 to {MAX_CHUNK:,}, not {chunk!r}")
     schedule = schedule.plain(schedule) if schedule.plain else schedule

@@ -101,6 +101,7 @@ def test_blocks_with_many_tiles_of_every_length(tmp_path, device):
     [
         (r"wgmma_wait<0>\(\);\n( *if .*empty.*\n)", r"\1 wgmma_wait<0>();\n", "overwrites an operand"),
         (r"arrive_as_warp\(shared.sums_full\);", "", "timed out"),
+        (r"barrier_wait\(shared.full.*", "", "copy still in flight|overwrites an operand|timed out"),
     ],
 )
 def test_the_simulator_sees_a_warpgroups_missing_wait_or_arrival(tmp_path, pattern, replacement, message):
@@ -145,7 +146,6 @@ FAULTS = {
     "positions from 0 in each pass": (r"launch.start \+ row", "row"),
     "a panel's padding": (r"x = at.clip\(x, 0.0f\)", "x = at.clip(x, INFINITE)"),
     "a panel with no swizzle": (r" \^ row % 8\);", ");"),
-    "a panel that is not awaited": (r"barrier_wait\(shared.full", r"if (first) \g<0>"),
 }
 PORTABLE_FAULTS = {
     "a window off by one": (r"first \+ i > own - Task::window", "first + i >= own - Task::window"),
@@ -158,7 +158,7 @@ PORTABLE_FAULTS = {
 FAULTS |= PORTABLE_FAULTS
 
 
-@pytest.mark.parametrize("fault", cases(FAULTS, ("a panel that is not awaited",)))
+@pytest.mark.parametrize("fault", cases(FAULTS, ("a panel with no swizzle",)))
 def test_a_planted_fault_fails_the_accuracy_rule(tiny, fault):
     folder = tiny("qwen3-two-classes")
     target = "a100" if fault in PORTABLE_FAULTS else "h200"

@@ -12,6 +12,7 @@ from kogen.ops.projection.warpgroup_phases import Gather, WarpgroupProduct
 from kogen.ops.projection.warpgroup_tiling import choose_warpgroup_tiling
 from kogen.schedule.check.prefill import check
 from kogen.schedule.prefill import plan_prefill
+from kogen.schedule.prefill_chunk import chunk_for
 from kogen.target.loading import load_target
 
 
@@ -63,3 +64,8 @@ def changing(name, field, **changes):
 def test_the_check_rejects(plan, spoil, message):
     with pytest.raises(ScheduleError, match=message):
         check(with_phases(plan, spoil))
+
+
+def test_only_large_experts_lengthen_the_chunk(plan):
+    schedules = (plan.schedule, schedule_of("qwen3-30b-a3b", "a100"), schedule_of())
+    assert [chunk_for(schedule, 2048) for schedule in schedules] == [8192, 2048, 2048]

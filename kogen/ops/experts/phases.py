@@ -85,12 +85,14 @@ class Sort(PrefillPhase):
             yield f"{self.name} has no routing"
         elif (blocks := self.split.blocks(chunk)) != self.routing.task.experts:
             yield f"{self.name} has {blocks} blocks for {self.routing.task.experts} experts"
+        elif self.routing.picks.pitch > self.routing.task.chosen:
+            yield f"{self.name} reads the picks as one row, but {self.routing.picks.name} has gaps"
 
     def facts(self, lanes: int) -> Iterable[str]:
         return [f"template=sort experts={self.task.chosen}/{self.task.experts}"]
 
     def equations(self) -> list[str]:
-        return ["lists[expert] = its picks, in the order of the rows"]
+        return ["lists[expert] = its picks"]
 
     def code(self, lanes: int) -> PhaseCode:
         return PhaseCode(_TEMPLATE, "sort", {"name": self.name, "routing": self.routing}, _LIBRARIES)

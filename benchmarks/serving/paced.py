@@ -9,6 +9,7 @@ import sys
 import time
 from collections.abc import Callable, Sequence
 from contextlib import closing
+from itertools import count
 from types import SimpleNamespace
 from typing import Any, cast
 
@@ -17,7 +18,10 @@ from kogen.engine.runner import Runner
 from kogen.engine.tokenizer_loading import TokenizerLoading
 from kogen.models.source import open_model
 from kogen.render.abi import Finish
+from kogen.runtime.cache_size import usual_tokens
 from kogen.runtime.launcher import Order, Outcome
+from kogen.runtime.pages import PagePool
+from kogen.runtime.pool_size import pool_pages
 from kogen.serve.local import LocalBackend
 from kogen.serve.server import Server, listen, url_of
 from kogen.serve.settings import ServerSettings
@@ -29,10 +33,16 @@ class PacedKernel:
     """Plays both kernels and their memory. Each batch slot gets `rate` tokens a second, and prompts take no time."""
 
     needs_snapshots = draft_needs_snapshots = False
+    window = 0
 
     def __init__(self, script: Script, rate: float, slots: int, context: int) -> None:
         self.script, self.rate, self.slots, self.context = script, rate, slots, context
         self.memory, self.device, self.devices = self, SimpleNamespace(name="a stand-in", prelude=None), ()
+        addresses = count(step=1 << 32)
+        memory: Any = SimpleNamespace(allocate=lambda size: next(addresses), copy=lambda *places: None)
+        pages = pool_pages(0, slots, usual_tokens(slots, context))
+        self.pool = PagePool([memory], {"full": 1, "window": 0, "snapshot": 0}, pages)
+        self.tables = [self.pool.new_table() for _ in range(slots)]
         self._orders: dict[int, tuple[Order, int]] = {}  # Each with its length at the start.
         self._start = self._end = 0.0
 
@@ -52,20 +62,30 @@ class PacedKernel:
         return tokens
 
     def busy(self) -> bool:
-        return any(self._length(slot) < order.limit for slot, (order, _) in self._orders.items())
+        lengths = [(self._length(slot), order) for slot, (order, _) in self._orders.items()]
+        return any(length < order.limit for length, order in lengths) and all(
+            length <= order.pause for length, order in lengths
+        )
 
     def stop(self) -> None:
         self._end = min(self._end, time.perf_counter())
 
     def outcomes(self) -> dict[int, Outcome]:
-        return {slot: Outcome(self._length(slot) - 1, Finish.LEFT) for slot in self._orders}
+        return {
+            slot: Outcome(min(order.pause, self._length(slot) - 1), Finish.LEFT)
+            for slot, (order, _) in self._orders.items()
+        }
 
     def outcome(self) -> Outcome:
         return next(iter(self.outcomes().values()))
 
     def _length(self, slot: int) -> int:
         order, length = self._orders[slot]
-        return min(order.limit, length + int((min(self._end, time.perf_counter()) - self._start) * self.rate))
+        return min(
+            order.limit,
+            max(length, order.pause + 1),
+            length + int((min(self._end, time.perf_counter()) - self._start) * self.rate),
+        )
 
 
 def paced_backend(model: str, kernel: PacedKernel) -> LocalBackend:

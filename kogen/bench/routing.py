@@ -49,6 +49,7 @@ def replay(runner: Runner, replies: Sequence[Sequence[int]], position: int) -> C
                 if start == position:
                     order = slot.order_to_reread(tokens[:stop], start, stop)
                 else:
+                    slot.prefix.release_behind(start)
                     order = Order(tokens[:stop], start, stop, slot=slot.number)
                 runner.resident.start(order, trace=origins)
                 runner.resident.outcome()

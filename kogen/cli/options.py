@@ -57,6 +57,12 @@ weights = click.option(
     type=click.Choice(AT_LOAD, case_sensitive=False),
     help="Quantise or compress 16-bit weights at load. [as stored]",
 )
+context = click.option(
+    "--context", type=int, help="The most tokens of prompt and reply. [the model's, as far as memory allows]"
+)
+cache_tokens = click.option(
+    "--cache-tokens", type=int, help="The most that the KV cache holds, for all requests. [4 contexts, if they fit]"
+)
 device = click.option("--device", type=click.Choice(DEVICES, case_sensitive=False), default="auto", show_default=True)
 tp = click.option("--tp", type=int, default=1, metavar="N", help="The GPUs to shard the model over: 1, 2, 4 or 8.")
 compiling = _all(
@@ -119,7 +125,8 @@ def loading(command: Command) -> Command:
     @click.option("--model", "moved", metavar="MODEL", help="With a build folder: its model. [where it was built from]")
     @compiling
     @device
-    @click.option("--context", type=int, help="The most tokens of prompt and reply. [the model's, up to 8192]")
+    @context
+    @cache_tokens
     @click.option("--sim-full-grid", is_flag=True, help="Simulate all of the target's blocks, not 8.")
     @click.option("--sim-seed", type=int, default=0, help="Shuffle simulated threads and delay copies, by this seed.")
     @click.option("--sim-xcd-rotation", type=int, default=0, help="The XCD that gets the first block.")
@@ -134,7 +141,8 @@ def loading(command: Command) -> Command:
             raise click.UsageError(f"--model gives the model of a build folder, and {model} is none; leave it out")
         else:
             spec = BuildSpec.of(model, **take_build_options(given))
-        command(spec=spec, load=LoadOptions(device, context, simulation, progress=True), **given)
+        load = LoadOptions(device, context, simulation, progress=True, cache_tokens=given.pop("cache_tokens"))
+        command(spec=spec, load=load, **given)
 
     return wrapped
 

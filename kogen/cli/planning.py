@@ -26,7 +26,8 @@ from kogen.plan.scaling import scale
 @options.emulated_link
 @click.option("--position", type=click.IntRange(min=0), default=128, show_default=True, help="The first one predicted.")
 @click.option("--tokens", type=click.IntRange(1, 4096), default=128, show_default=True, help="Positions to average.")
-@click.option("--context", type=int, help="The most tokens of prompt and reply. [the model's, up to 8192]")
+@options.context
+@options.cache_tokens
 @click.option("--scaling", is_flag=True, help="Compare 1, 2, 4 and 8 GPUs, for TP and DTP. -o plots that.")
 @options.output("Write the picture too.", metavar="FILE.svg")
 @options.force
@@ -36,6 +37,7 @@ def plan(
     position: int,
     tokens: int,
     context: int | None,
+    cache_tokens: int | None,
     scaling: bool,
     output: Path | None,
     force: bool,
@@ -52,11 +54,11 @@ def plan(
             raise KogenError(f"the picture is an SVG, so -o takes a name that ends in .svg, not {str(output)!r}")
         check_file(output, force)
     if scaling:
-        scaled = scale(lambda each: forecast(replace(spec, parallel=each), position, tokens, context))
+        scaled = scale(lambda each: forecast(replace(spec, parallel=each), position, tokens, context, cache_tokens))
         text, figures = scaling_report.as_text(scaled), scaling_report.as_figures(scaled)
         draw = partial(scaling_plot.draw, scaled)
     else:
-        found = forecast(spec, position, tokens, context)
+        found = forecast(spec, position, tokens, context, cache_tokens)
         chip = lay_out(found.schedule, found.positions[-1])
         text, figures = report.as_text(found, chip), report.as_figures(found, chip)
         draw = partial(picture.draw, found, chip)

@@ -1,96 +1,113 @@
-"""Batch slots: which request has which KV cache, and what each cache holds."""
+"""Batch slots: which request has which, and where its recurrent state stands.
+
+Unlike a KV cache, that state cannot forget its last tokens. A request goes on either exactly where the state stands, or
+from a snapshot that a kernel took as it passed a position, or from the start.
+"""
 
 from __future__ import annotations
 
 import math
 import time
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from kogen.engine.jobs import Job
-from kogen.engine.reuse import Turn, common_prefix, continues, reusable
-from kogen.engine.snapshots import Rewinding, Truncating
+from kogen.engine.prefixes import Prefix
+from kogen.ir.state import SNAPSHOTS
 from kogen.runtime.launcher import Order
+from kogen.runtime.memory import ModelMemory
 
 _IDLE_S = 0.5  # A stream that has not been read for this long gives way to another thread's request.
 
 
-@dataclass(eq=False)
-class BatchSlot:
-    """`tokens` are in the cache, the first `prefilled` of them by prefill. `draft_tokens` are in the draft model's."""
+class Passage(NamedTuple):
+    """One run of a kernel over a slot.
 
-    number: int
-    job: Job | None = None
-    tokens: list[int] = field(default_factory=list)
-    prefilled: int = 0
-    draft_tokens: list[int] = field(default_factory=list)
-    used_at: float = 0.0
-    turn: Turn | None = None  # Whose the tokens are.
-    state: Rewinding = field(default_factory=Truncating)
-    draft_state: Rewinding = field(default_factory=Truncating)
+    `orders` are for the kernel, as templates/core/recurrent.j2 explains. `end` takes the position at which it left.
+    """
+
+    orders: Sequence[int]
+    end: Callable[[int], None]
+
+
+class BatchSlot:
+    """`prefix` is that of its latest job. Where a state stands is unknown while a kernel runs or was interrupted."""
+
+    def __init__(self, number: int, memory: ModelMemory, prefix: Prefix) -> None:
+        self.number, self._memory = number, memory
+        self.job: Job | None = None
+        self.prefix = prefix
+        self.stands_at: int | None = None
+        self.draft_stands_at: int | None = None
+        memory.tables[number] = prefix.table
 
     @property
     def taken(self) -> bool:
         return self.job is not None and self.job.live
 
-    def hand_to(self, turn: Turn | None) -> None:
-        """Forget what `turn` may not reuse, in the draft model's cache too."""
-        allowed = reusable(turn, self.turn)
-        del self.tokens[allowed:], self.draft_tokens[allowed:]
-        self.prefilled = min(self.prefilled, allowed)
-        if turn:
-            turn.follow(self.turn)
-        self.turn = turn
+    @property
+    def tokens(self) -> list[int]:
+        return self.prefix.tokens
 
-    def keep_for(self, tokens: Sequence[int], prefilled: int) -> None:
-        """Forget what a request with `tokens` cannot use. Its last token is always read again, for its logits.
-
-        Prefill and decode round differently. So a position is kept only if it was made as this request would make it,
-        and no reply depends on earlier ones.
-        """
-        kept = common_prefix(self.tokens, tokens[:-1])
-        if prefilled != self.prefilled:
-            kept = min(kept, prefilled, self.prefilled)
-        del self.tokens[kept:], self.draft_tokens[common_prefix(self.draft_tokens, tokens[:-1]) :]
-        self.state.branch_at(kept)
+    def take(self, prefix: Prefix, source: Prefix | None = None) -> None:
+        """`prefix` began as a copy of `source`."""
+        self.job = None
+        if source is not self.prefix:
+            self.stands_at = self.draft_stands_at = None
+        self._memory.tables[self.number], self.prefix = prefix.table, prefix
         self.rewind()
 
-    def rewind(self) -> None:
-        """Forget the tokens that a recurrent state cannot go on from."""
-        del self.tokens[self.state.rewind(len(self.tokens)) :]
-        del self.draft_tokens[self.draft_state.rewind(len(self.draft_tokens)) :]
-        self.prefilled = min(self.prefilled, len(self.tokens))
+    def rewind(self, length: int | None = None) -> None:
+        """Forgets all beyond `length` tokens, and those that it cannot go on from."""
+        prefix = self.prefix
+        length = len(prefix.tokens) if length is None else min(length, len(prefix.tokens))
+        if (start := prefix.last_start(length, self.stands_at)) < len(prefix.tokens):
+            prefix.cut(start)
+        if self.stands_at != start:
+            self.stands_at = None
+        if self._memory.draft_needs_snapshots and self.draft_stands_at != len(prefix.draft_tokens):
+            prefix.draft_tokens, self.draft_stands_at = [], None
+
+    def forget(self) -> None:
+        self.prefix.cut(0)
+        self.stands_at = self.draft_stands_at = None
+
+    def begin(self) -> Passage:
+        """For a kernel that reads on from the slot's tokens, which `rewind` has just allowed."""
+        memory, prefix, start, stood_at = self._memory, self.prefix, len(self.tokens), self.stands_at
+        if not prefix.recurrent:
+            return Passage((), lambda position: None)
+        orders, self.stands_at = list[int](), None
+        if start and start != stood_at:
+            memory.restore_snapshot(self.number, 0, prefix.table.pages["snapshot"][start])
+            orders.append(-start)
+        orders = [*orders, *(position for position in prefix.checkpoints if position > start)][:SNAPSHOTS]
+
+        def end(position: int) -> None:
+            for number, order in enumerate(orders):
+                if 0 < order <= position and (page := memory.pool.take_snapshot(prefix.table)):
+                    memory.save_snapshot(self.number, number, page)
+                    prefix.table.pages["snapshot"][order] = page
+            # A kernel that left where it began may not have restored its snapshot.
+            self.stands_at = position if position != start else stood_at
+
+        return Passage(orders, end)
 
     def order_to_reread(self, tokens: Sequence[int], position: int, limit: int) -> Order:
         """For a tool that runs the kernel itself, from the last token of the prompt that the slot has just answered."""
-        del self.tokens[position:], self.draft_tokens[:]
-        self.rewind()
-        assert len(self.tokens) == position, "the slot has no snapshot there"
-        return Order(tokens, position, limit, slot=self.number, snapshots=self.state.begin(position).orders)
-
-    def forget(self) -> None:
-        self.tokens, self.draft_tokens = [], []
-        self.rewind()
+        self.prefix.draft_tokens = []
+        self.rewind(position)
+        assert len(self.tokens) == position, "the slot has no checkpoint there"
+        return Order(tokens, position, limit, slot=self.number, snapshots=self.begin().orders)
 
 
-def find_slot(
-    slots: Sequence[BatchSlot], tokens: Sequence[int], reader: int, turn: Turn | None = None
-) -> BatchSlot | None:
-    """A free slot, or else that of a stream which nobody is reading. With None, the request must wait."""
-
-    def worth(slot: BatchSlot) -> tuple[int, float]:
-        # The prefix that a slot shares with the request saves work now. Its other tokens are lost, but may never be
-        # wanted again. If no slot saves any work, the one that has been unused the longest is taken.
-        shared = common_prefix(slot.tokens[: reusable(turn, slot.turn)], tokens)
-        lost = 0 if shared == len(tokens) or continues(turn, slot.turn) else len(slot.tokens) - shared
-        return max(0, 2 * shared - lost), -slot.used_at
-
-    if free := [slot for slot in slots if not slot.taken]:
-        return max(free, key=worth)
+def idle_slot(slots: Sequence[BatchSlot], reader: int) -> BatchSlot | None:
+    """That of a stream which nobody is reading, and which may so give way to a request of the `reader` thread."""
     now = time.monotonic()
     idle = {
         slot: job.read_at
         for slot in slots
-        if (job := slot.job) and job.read_at < math.inf and (job.reader == reader or now - job.read_at > _IDLE_S)
+        if (job := slot.job) and job.live and job.read_at < math.inf
+        if job.reader == reader or now - job.read_at > _IDLE_S
     }
     return min(idle, key=idle.__getitem__, default=None)

@@ -20,6 +20,7 @@ from kogen.engine.runner import Runner
 from kogen.engine.tickets import Ticket
 from kogen.errors import DeviceError, RequestError
 from kogen.grammar.grammars import Grammars
+from kogen.ir.geometry import PAGE_TOKENS
 from kogen.models.source import Model
 from kogen.text.tokenizer import Tokenizer
 
@@ -43,6 +44,11 @@ class Engine:
     def context(self) -> int:
         """The most tokens that a prompt and its reply can have together."""
         return self._runner.memory.context
+
+    @property
+    def cache_tokens(self) -> int:
+        """The most tokens that the KV cache holds, for all requests and the prefix cache together."""
+        return self._runner.memory.pool.limits["full"] * PAGE_TOKENS
 
     @property
     def batch(self) -> int:

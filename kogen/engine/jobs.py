@@ -33,7 +33,8 @@ class Job:
     scores: list[Scores] = field(default_factory=list)  # Of `made` at least, if it wants them.
     prompt_scores: list[Scores] = field(default_factory=list)  # From the second token to the dropped one.
     taken: int = 0  # Of `made`, by its reader.
-    reused: int = 0  # The positions that its batch slot held already.
+    reused: int = 0  # The positions that the prefix cache had already.
+    admitted_at: float | None = None  # When it first got a batch slot.
     grammar: Grammar | None = None
     turn: Turn | None = None  # A server sets this, to keep its clients apart in the prefix cache.
     cancelled: bool = False  # Any thread may set this. It cuts prefill short; the job must still be dismissed.
@@ -61,6 +62,11 @@ class Job:
     def needed_position(self) -> int:
         """The first whose logits it still needs."""
         return len(self.prompt_scores) if self.scoring else len(self.tokens) - 1
+
+    @property
+    def extent(self) -> int:
+        """The most tokens that a kernel gives it, with one that scoring drops."""
+        return max(self.limit, self.prompt_length + 1)
 
     @property
     def live(self) -> bool:

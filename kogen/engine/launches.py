@@ -3,24 +3,26 @@
 from __future__ import annotations
 
 import time
+import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from kogen.engine.batch_slots import BatchSlot
+from kogen.engine.batch_slots import BatchSlot, Passage
 from kogen.engine.drafting import Drafting
+from kogen.engine.grants import Grants, step_end
 from kogen.engine.jobs import Job, not_finite
 from kogen.engine.masks import Masks
-from kogen.engine.snapshots import Passage, rewinding
+from kogen.engine.prefix_cache import Match, PrefixCache
+from kogen.engine.prompt_reading import PromptReading
 from kogen.errors import DeviceError
-from kogen.ir.state import SNAPSHOTS
 from kogen.render.abi import Finish
 from kogen.runtime.batch import Made, ResidentBatch, read_word
-from kogen.runtime.launcher import Order, Sampling
+from kogen.runtime.launcher import Order, Outcome, Sampling
 from kogen.runtime.mask_boards import MaskBoards
 from kogen.runtime.prefill import Prefiller
 from kogen.runtime.resident import Resident
 
-SHORTEST_PREFILL = 16  # Fewer tokens are read sooner by the decode kernel.
+_REPLY_SHARE = 0.25  # Of the time that a chunk of a prompt took. Running replies then go on for this long.
 _STALL_S = 60.0
 
 
@@ -41,33 +43,47 @@ class Kernels:
 class Launches:
     """A request joins, or is cancelled, by the kernel's leaving at a token boundary and starting again.
 
-    A request alone, with no drafts to check, gets the kernel that was made for one.
+    A request alone, with no drafts to check, gets the kernel that was made for one. Prompts and running replies
+    take turns, a chunk of one prompt at a time.
     """
 
     def __init__(self, kernels: Kernels, drafting: Drafting | None, check_open: Callable[[], None]) -> None:
         self.kernels, self.drafting, self.memory = kernels, drafting, kernels.single.memory
-        model, draft = self.memory.needs_snapshots, self.memory.draft_needs_snapshots
-        self.slots = [
-            BatchSlot(number, state=rewinding(model, SNAPSHOTS), draft_state=rewinding(draft, 0))
-            for number in range(self.memory.slots)
-        ]
+        self.slots: list[BatchSlot] = []
+        self.cache = PrefixCache(self.memory, lambda: [slot.prefix for slot in self.slots if slot.taken])
+        self.slots += (BatchSlot(n, self.memory, self.cache.empty_prefix()) for n in range(self.memory.slots))
+        self.grants = Grants(self.memory.pool, self.slots, self._give_way)
+        self.prompts = PromptReading(kernels.prefills, kernels.always_prefill, self.grants, check_open)
+        # The jobs that lost their batch slot for lack of pages, each with the jobs that stayed.
+        self.gave_way = weakref.WeakKeyDictionary[Job, list[Job]]()
         self.reused = 0  # The positions that the request which was admitted last did not have to read.
-        self._check_open = check_open
         self._masks = Masks(self.memory.devices, self.memory.slots)
         self._running: dict[BatchSlot, Job] = {}
-        self._passages: dict[BatchSlot, tuple[Passage, Passage]] = {}  # The model's and the draft model's.
+        self._passages: dict[BatchSlot, Passage] = {}
         self._scoring: set[Job] = set()  # Those of them that were scoring when the launch began.
         self._batched, self._drafts = False, 0
         self._deadline = 0.0
+        self._chunk_s = self._started_at = 0.0  # How long the last chunk took, if no launch has ended since.
+        self._has_made = False
+
+    @property
+    def running(self) -> bool:
+        return bool(self._running)
 
     def serves(self, job: Job) -> bool:
         return job in self._running.values()
 
-    def admit(self, job: Job, slot: BatchSlot) -> None:
+    def admit(self, job: Job, slot: BatchSlot, match: Match) -> None:
         """The launch must have ended."""
-        slot.keep_for(job.tokens[: job.needed_position + 1], self._prefilled(job))
-        slot.job, slot.used_at, self.reused = job, time.monotonic(), len(slot.tokens)
-        job.reused = self.reused
+        for other in self.slots:
+            if not other.taken:
+                other.prefix.release_beyond(len(other.tokens))
+        slot.take(self.cache.open(job, match), match.source)
+        slot.job, self.reused = job, len(slot.tokens)
+        self.grants.require(slot, len(slot.tokens))
+
+    def _give_way(self, job: Job) -> None:
+        self.gave_way[job] = list(self._live().values())
 
     def collect(self) -> bool:
         """Give the jobs what the launch has made since the last call, and say if there was any."""
@@ -92,18 +108,42 @@ class Launches:
             self._masks.keep(self._live())
 
     def _keep_going(self) -> None:
-        while (jobs := self._live()) or self._running:
-            if not self._running:
-                try:
-                    return self._start(jobs)
-                except DeviceError as error:
-                    return self._fail(jobs, error)
-            served = {slot: job for slot, job in self._running.items() if job.finish in (Finish.NONE, Finish.LEFT)}
-            scored = any(job.live and not job.scoring for job in self._scoring)
-            if jobs and served == jobs and not scored and self._choice(jobs) == (self._batched, self._drafts):
-                return None
-            self.end()
-        return None
+        if self._running and self._goes_on():
+            return
+        self.end()
+        for slot, job in self._live().items():
+            slot.rewind()
+            if job.cancelled:
+                job.finish = Finish.LEFT
+        ready, reading = self._sorted()
+        try:
+            if reading and not (ready and self._chunk_s):
+                start = time.monotonic()
+                self.memory.stop()  # An interrupt may have left a launch running.
+                self.prompts.read_next(reading, self._choice(self._live())[1] > 0)
+                self._chunk_s, (ready, reading) = time.monotonic() - start, self._sorted()
+            if ready:
+                self._start(ready)
+        except DeviceError as error:
+            self._fail(self._live(), error)
+
+    def _sorted(self) -> tuple[dict[BatchSlot, Job], dict[BatchSlot, Job]]:
+        """The live jobs that are ready for a launch, and those that wait for prefill."""
+        live = self._live()
+        reading = {slot: job for slot, job in live.items() if self.prompts.unread(slot, job)}
+        return {slot: job for slot, job in live.items() if slot not in reading}, reading
+
+    def _goes_on(self) -> bool:
+        """Whether the launch is the right one still."""
+        ready, reading = self._sorted()
+        served = {slot: job for slot, job in self._running.items() if job.finish in (Finish.NONE, Finish.LEFT)}
+        scored = any(job.live and not job.scoring for job in self._scoring)
+        if not ready or served != ready or scored or self._choice(ready) != (self._batched, self._drafts):
+            return False
+        # Replies get a token at least, unless that takes as long as the chunk did.
+        return not reading or time.monotonic() - self._started_at < self._chunk_s * (
+            _REPLY_SHARE if self._has_made else 1
+        )
 
     def end(self) -> None:
         """Have the launch leave, if it has not, and note where each job stands."""
@@ -119,19 +159,26 @@ class Launches:
         self._collect()
         for slot, job in running.items():
             outcome = outcomes[slot.number if self._batched else 0]
-            slot.tokens = job.tokens[: outcome.position]
-            if self._batched:
-                slot.draft_tokens = job.tokens[: outcome.draft_position]
-            passage, draft_passage = self._passages[slot]
-            passage.end(outcome.position)
-            draft_passage.end(outcome.draft_position if self._batched else len(slot.draft_tokens))
-            if job in self._scoring and not job.scoring:
-                slot.keep_for(job.tokens, self._prefilled(job))
+            self._note(slot, job, outcome)
             if outcome.finish == Finish.BACKED_OFF and self.drafting:
                 self.drafting.give_up(job)
             elif outcome.finish == Finish.NOT_FINITE:
                 self._doubt(slot, job)
-        self._running = {}
+        self._running, self._chunk_s = {}, 0.0
+
+    def _note(self, slot: BatchSlot, job: Job, outcome: Outcome) -> None:
+        prefix = slot.prefix
+        prefix.tokens = job.tokens[: outcome.position]
+        if self._batched:
+            prefix.draft_tokens = job.tokens[: outcome.draft_position]
+        slot.draft_stands_at = len(prefix.draft_tokens)
+        self._passages[slot].end(outcome.position)
+        if job in self._scoring and not job.scoring:
+            slot.rewind(min(len(job.tokens) - 1, prefix.made_alike(self.prompts.prefilled(job))))
+        prefix.release_behind()
+        if not job.live:
+            prefix.release_beyond(len(prefix.tokens))
+        self.cache.touch(prefix)
 
     def _fail(self, jobs: dict[BatchSlot, Job], error: DeviceError) -> None:
         """A reply that is whole stands, unless there is no other to report the fault."""
@@ -177,6 +224,7 @@ class Launches:
                 job.scores[len(job.made) :], words = scores, words[: len(scores)]
             job.extend([read_word(word) if self._batched else Made(word) for word in words])
             found |= bool(words)
+            self._has_made |= bool(words)
             if words and self.drafting:
                 self.drafting.reconsider(job)
         return found
@@ -189,33 +237,26 @@ class Launches:
     def _renew_deadline(self) -> None:
         self._deadline = time.monotonic() + _STALL_S + max(len(job.tokens) for job in self._running.values())
 
-    def _prefilled(self, job: Job) -> int:
-        """Prefill has no head, so it cannot read a prompt that is to be scored."""
-        pays = job.prompt_length > SHORTEST_PREFILL or self.kernels.always_prefill
-        return job.prompt_length - 1 if self.kernels.prefills and pays and not job.scoring else 0
-
     def _start(self, jobs: dict[BatchSlot, Job]) -> None:
+        """If a job drops out meanwhile, the next look starts the others."""
         kernels, (batched, drafts) = self.kernels, self._choice(jobs)
         self.memory.stop()  # An interrupt may have left a launch running.
+        for slot, job in jobs.items():
+            if slot.job is not job or not self.grants.require(slot, step_end(slot, job)):
+                return
         self._masks.keep(jobs)
         boards = {}
         for slot, job in jobs.items():
-            slot.rewind()
             boards[slot] = self._masks.follow(slot, job)
-            if not job.live:  # Its grammar has failed. The next look starts the others.
+            if drafts:
+                self.prompts.read_for_draft(slot, job, len(slot.tokens))
+            if slot.job is not job or not job.live or job.cancelled:
                 return
-            self._prefill(slot, job, drafts > 0)
-            if job.cancelled:  # The next look starts the others.
-                job.finish = Finish.LEFT
-                return
-        self._passages = {
-            slot: (
-                slot.state.begin(len(slot.tokens), job.prompt_length),
-                slot.draft_state.begin(len(slot.draft_tokens)),
-            )
-            for slot, job in jobs.items()
-        }
-        orders = [_order(slot, job, boards[slot], self._passages[slot][0].orders) for slot, job in jobs.items()]
+        granted = {slot: self.grants.grant(slot, job) for slot, job in jobs.items()}
+        self._passages = {slot: slot.begin() for slot in jobs}
+        orders = [_order(slot, job, boards[slot], self._passages[slot], granted[slot]) for slot, job in jobs.items()]
+        for slot in jobs:
+            slot.draft_stands_at = None
         if kernels.batch and batched:
             kernels.batch.start(
                 orders, drafts, self.drafting.break_even * drafts / self.drafting.drafts if self.drafting else 0.0
@@ -225,35 +266,10 @@ class Launches:
         self._scoring = {job for job in jobs.values() if job.scoring}
         self._batched, self._drafts, self._running = batched, drafts, jobs
         self._renew_deadline()
-
-    def _prefill(self, slot: BatchSlot, job: Job, drafts: bool) -> None:
-        prefills = self.kernels.prefills
-        while len(slot.tokens) < (end := self._prefilled(job)) and not job.cancelled:
-            passage = slot.state.begin(len(slot.tokens), job.prompt_length)
-            chunk = self.read_chunk(prefills[0], slot, job.tokens[:end], len(slot.tokens), passage.orders)
-            slot.prefilled = len(slot.tokens) + len(chunk)
-            slot.tokens += chunk
-            passage.end(len(slot.tokens))
-        drafts = drafts and len(prefills) > 1
-        # An MTP layer recalls what the model made of the token before.
-        known = job.tokens[:-1][: len(slot.tokens) + 1 if drafts and prefills[1].prefill.lag else None]
-        while drafts and len(slot.draft_tokens) + SHORTEST_PREFILL <= len(known) and not job.cancelled:
-            passage = slot.draft_state.begin(len(slot.draft_tokens))
-            slot.draft_tokens += self.read_chunk(prefills[1], slot, known, len(slot.draft_tokens))
-            passage.end(len(slot.draft_tokens))
-
-    def read_chunk(
-        self, prefiller: Prefiller, slot: BatchSlot, tokens: list[int], start: int, snapshots: Sequence[int] = ()
-    ) -> list[int]:
-        """Returns the tokens that it read. A draft model reads a token that it lacks as its last."""
-        self._check_open()
-        plan = prefiller.prefill
-        chunk, last = tokens[start : start + plan.chunk], plan.schedule.embedded - 1
-        prefiller.read([min(token, last) for token in chunk], start, slot.number, snapshots)
-        return chunk
+        self._started_at, self._has_made = time.monotonic(), False
 
 
-def _order(slot: BatchSlot, job: Job, boards: MaskBoards | None, snapshots: Sequence[int]) -> Order:
+def _order(slot: BatchSlot, job: Job, boards: MaskBoards | None, passage: Passage, granted: int) -> Order:
     return Order(
         job.tokens,
         position=len(slot.tokens),
@@ -261,9 +277,10 @@ def _order(slot: BatchSlot, job: Job, boards: MaskBoards | None, snapshots: Sequ
         sampling=Sampling(logprobs=job.sampling.prompt_logprobs) if job.scoring else job.sampling,
         end_tokens=job.stop_tokens,
         slot=slot.number,
-        draft_position=len(slot.draft_tokens),
+        draft_position=len(slot.prefix.draft_tokens),
         prompt_length=job.prompt_length,
         unscored=len(job.tokens) - 1 - job.needed_position,
         boards=boards,
-        snapshots=snapshots,
+        snapshots=passage.orders,
+        granted=granted,
     )

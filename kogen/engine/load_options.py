@@ -25,6 +25,7 @@ class LoadOptions:
     chat_template: TemplateName | None = None
     first_prompt: Prompt | None = None
     generation_config: bool = True
+    cache_tokens: int | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.simulation, Simulation):

@@ -2,28 +2,32 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 
 from kogen.compiler.pipeline import Rendered, RenderedPrefill, compile_for, find_model
 from kogen.compiler.scheduling import Planned, plan_batch, plan_single
 from kogen.compiler.spec import BuildSpec
 from kogen.engine import prefills
-from kogen.engine.context import choose_context
+from kogen.engine.context import check_cache_tokens, choose_context
 from kogen.engine.drafting import plan_drafting
 from kogen.engine.engine import Engine
 from kogen.engine.hardware import Hardware
-from kogen.engine.launches import SHORTEST_PREFILL, Kernels
+from kogen.engine.launches import Kernels
 from kogen.engine.load_options import LoadOptions
+from kogen.engine.prompt_reading import SHORTEST_PREFILL
 from kogen.engine.prompts import Prompt
 from kogen.engine.runner import Runner
 from kogen.engine.tokenizer_loading import TokenizerLoading
 from kogen.engine.weight_loading import fetch_models, load_weights
 from kogen.models.source import Architecture, Model, ModelName
 from kogen.runtime.batch import ResidentBatch
+from kogen.runtime.cache_size import fit_cache
 from kogen.runtime.device import Device, Kernel
-from kogen.runtime.footprint import footprint, require_room
+from kogen.runtime.footprint import Footprint, require_room
 from kogen.runtime.launcher import load_monokernel
 from kogen.runtime.memory import ModelMemory
 from kogen.runtime.peers import close_devices
@@ -32,6 +36,8 @@ from kogen.runtime.simulator import Simulation
 from kogen.target.loading import TargetName
 from kogen.text.files import TemplateName, read_chat_template
 from kogen.text.tokenizer import Tokenizer
+
+_log = logging.getLogger("kogen")
 
 
 def load(
@@ -56,6 +62,7 @@ def load(
     chat_template: TemplateName | None = None,
     first_prompt: Prompt | None = None,
     generation_config: bool = True,
+    cache_tokens: int | None = None,
 ) -> Engine:
     """Compile `model` and load it. Use the engine in a `with` block, or close it.
 
@@ -69,6 +76,9 @@ def load(
     Up to `batch` requests share each pass over the weights. With `speculate` (lookup or mtp) or a `draft` model, a
     pass also checks up to `draft_tokens` guesses. Neither changes a reply. `prefill` reads prompts in large chunks; by
     default a GPU does that if the model and its memory allow.
+
+    `context` is by default the model's own, as far as memory allows. The KV cache, which all requests and the prefix
+    cache share, grows on demand up to `cache_tokens`.
 
     `chat_template` is a Jinja file, or its source, to use in place of the checkpoint's. If `first_prompt` would be
     refused, that happens before the weights are loaded. `generation_config=False` ignores the checkpoint's sampling
@@ -97,6 +107,7 @@ def load(
         chat_template=chat_template,
         first_prompt=first_prompt,
         generation_config=generation_config,
+        cache_tokens=cache_tokens,
     )
     return open_engine(spec, options)
 
@@ -136,6 +147,7 @@ class _Load:
         self._spec, self._options, self._hardware = replace(spec, target=self._target), options, hardware
         self._model, self._draft = model, draft
         self.context = choose_context(model, options.context, draft)
+        self._cache_tokens = check_cache_tokens(options.cache_tokens, options.context and self.context)
 
     def require_room(self) -> None:
         """For the kernels that were asked for. It needs no weights."""
@@ -157,7 +169,11 @@ class _Load:
         readers = self._plan_prefill(plans, optional) if asked or optional else []
         devices = self._hardware.open(self._target)
         try:
-            readers = self._fit(devices, plans, readers, optional)
+            own, (readers, need) = self.context, self._fit(devices, plans, readers, optional)
+            self.context = need.context
+            if need.context < own:
+                why = "the KV cache was given no more" if self._cache_tokens else "memory allows no more"
+                _log.warning("the context is %s tokens, not the model's %s: %s", f"{need.context:,}", f"{own:,}", why)
             if text:
                 text.start()
             with ThreadPoolExecutor(1) as beside:
@@ -168,7 +184,7 @@ class _Load:
                 batch, batch_kernels = _load_kernel(devices, plans[1]) if len(plans) > 1 else (None, [])
             tokenizer = text.check(options.first_prompt, self.context, self._draft) if text else None
             largest = (batch or single).schedule
-            memory = ModelMemory(devices, largest, self.context)
+            memory = ModelMemory(devices, largest, self.context, need.pages)
             kernels = Kernels(
                 batch=ResidentBatch(memory, largest, batch_kernels) if batch else None,
                 single=Resident(memory, single.schedule, single_kernels),
@@ -195,14 +211,16 @@ class _Load:
 
     def _fit(
         self, devices: Sequence[Device], plans: Sequence[Planned], readers: list[RenderedPrefill], optional: bool
-    ) -> list[RenderedPrefill]:
+    ) -> tuple[list[RenderedPrefill], Footprint]:
         """Refuses what the devices cannot hold. It returns the prefill kernels, less optional ones without room."""
-        schedules = [planned.schedule for planned in plans]
-        need = footprint(schedules, self.context, sum(reader.prefill.scratch_bytes for reader in readers))
-        lacks_room = optional and any(need.needed_bytes > device.free_bytes() for device in devices)
+        schedules, free = [planned.schedule for planned in plans], min(device.free_bytes() for device in devices)
+        fit = partial(fit_cache, schedules, self.context, self._options.context is not None, self._cache_tokens, free)
+        need = fit(sum(reader.prefill.scratch_bytes for reader in readers))
+        if lacks_room := optional and need.needed_bytes > free:
+            need = fit(0)
         for device in devices:
-            require_room(device, footprint(schedules, self.context) if lacks_room else need)
-        return prefills.do_without("its buffers do not fit in memory") if lacks_room else readers
+            require_room(device, need)
+        return prefills.do_without("its buffers do not fit in memory") if lacks_room else readers, need
 
 
 def _load_kernel(devices: Sequence[Device], first: Planned) -> tuple[Planned, list[Kernel]]:

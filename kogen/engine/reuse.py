@@ -2,7 +2,8 @@
 
 Reuse shows in `cached_tokens`, in time and in which cache is evicted. If it grew with each token that two clients'
 prompts share, one could guess the other's text a token at a time. So unless they name the same scope, a request
-reuses only prompts and replies that it repeats whole. Nothing else about an earlier request's text may steer it.
+reuses only system prompts, prompts and replies that it repeats whole. Nothing else about an earlier request's text may
+steer it.
 
 A client can also send its guess first, and watch whether another's prompt takes over that cache. So a reply counts
 only if it ends where a turn ends, or if its client could not have chosen it.
@@ -18,7 +19,10 @@ import sys
 from array import array
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import Any
+
+from kogen.text.chats import INSTRUCTING_ROLES
 
 ANY_PREFIX = sys.maxsize
 # Tokens. A greedy reply follows from its prompt. A client can try seeds until a short sampled reply is its guess.
@@ -61,15 +65,25 @@ def common_prefix(a: Sequence[int], b: Sequence[int]) -> int:
     return length if a[:length] == b[:length] else next(n for n in range(length) if a[n] != b[n])
 
 
+def system_messages(messages: Sequence[Mapping[str, Any]]) -> list[Mapping[str, Any]]:
+    return list(takewhile(lambda message: message["role"] in INSTRUCTING_ROLES, messages))
+
+
+def system_digest(messages: Sequence[Mapping[str, Any]], setting: Any) -> bytes:
+    """Of a chat's system prompt, with whatever else the client gave the template, such as tools."""
+    return hashlib.sha256(json.dumps([setting, system_messages(messages)]).encode()).digest()
+
+
 class Turn:
     """One request to a server, and its reply once that is whole. Requests of the Python API have none."""
 
     def __init__(self, scope: CacheScope, tokens: Sequence[int]) -> None:
         self.scope, self.tokens = scope, array("i", tokens)
         self.reply = TurnReply()
+        self.system_length = 0  # The tokens that all chats with its system prompt start with.
 
     def follow(self, last: Turn | None) -> None:
-        """This takes over the cache of `last`."""
+        """This goes on from the cache of `last`."""
 
     def repeats(self, last: Turn) -> int:
         """How many positions of `last` this request shows that it knows."""
@@ -112,17 +126,23 @@ class ChatTurn(Turn):
     """It continues a chat if it starts with all of that one's messages, however the template renders them now."""
 
     def __init__(
-        self, scope: CacheScope, tokens: Sequence[int], messages: Sequence[Mapping[str, Any]], setting: Any
+        self,
+        scope: CacheScope,
+        tokens: Sequence[int],
+        messages: Sequence[Mapping[str, Any]],
+        setting: Any,
+        system_length: int = 0,
     ) -> None:
         """`setting` is whatever else the client gave the template."""
         super().__init__(scope, tokens)
+        self.system_length, self._system = system_length, system_digest(messages, setting)
         running = hashlib.sha256(json.dumps(setting).encode())
         self._answers: dict[bytes, str] = {}  # By the digest of each chat that this one continues, what came next.
         for message, following in zip(messages, [*messages[1:], None], strict=True):
             running.update(json.dumps(message).encode())
             if following and following["role"] == "assistant":
                 self._answers[running.digest()] = (following.get("content") or "").strip()
-            elif message["role"] not in ("system", "developer"):  # A system prompt alone is no turn.
+            elif message["role"] not in INSTRUCTING_ROLES:  # A system prompt alone is no turn.
                 self._answers[running.digest()] = ""
         self._digest = running.digest()
         self._earlier: dict[bytes, int] = {}  # The positions that this conversation's earlier turns have in the cache.
@@ -140,7 +160,8 @@ class ChatTurn(Turn):
             return super().repeats(last)
         if (answer := self._answers.get(last._digest)) is None:
             earlier = (positions for digest, positions in last._earlier.items() if digest in self._answers)
-            return max(super().repeats(last), max(earlier, default=0))
+            system = last.system_length if _same(self._system, last._system) else 0
+            return max(super().repeats(last), system, *earlier)
         # A reply that its client chose could go on into the next message, in tokens that have no text.
         has_text = answer != "" and last.reply.shortest < math.inf and _same(answer.encode(), last.reply.text.encode())
         return last._length if has_text or self._has_tokens_of(last) else len(last.tokens)
@@ -148,9 +169,9 @@ class ChatTurn(Turn):
 
 def reusable(turn: Turn | None, last: Turn | None) -> int:
     """The most positions that `turn` may reuse of the cache that `last` left, as far as their tokens agree."""
-    if turn is None or last is None:
-        return ANY_PREFIX if turn is last else 0
-    if turn.scope != last.scope:
+    if turn is last:
+        return ANY_PREFIX
+    if turn is None or last is None or turn.scope != last.scope:
         return 0
     return turn.repeats(last) if turn.scope.name is None else ANY_PREFIX
 

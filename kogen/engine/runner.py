@@ -13,7 +13,8 @@ from contextlib import contextmanager
 import numpy as np
 from numpy.typing import NDArray
 
-from kogen.engine.batch_slots import find_slot
+from kogen.engine.admission import Admission
+from kogen.engine.batch_slots import BatchSlot, idle_slot
 from kogen.engine.drafting import Drafting
 from kogen.engine.jobs import Job
 from kogen.engine.launches import Kernels, Launches
@@ -21,6 +22,7 @@ from kogen.errors import DeviceError, RequestError
 from kogen.render.abi import Finish
 from kogen.runtime.launcher import Order
 from kogen.runtime.memory import ModelMemory
+from kogen.runtime.pages import STEP_TOKENS
 from kogen.runtime.peers import close_devices
 
 _POLL_S, _FOLLOW_S = 5e-5, 0.02
@@ -46,6 +48,7 @@ class Runner:
 
         self._check_open = check_open
         self.launches = Launches(kernels, drafting, check_open)
+        self._admission = Admission(self.launches)
         self._turn = threading.Condition()
         self._waiting: list[Sequence[Job]] = []
         self._inside = False
@@ -120,6 +123,8 @@ class Runner:
         with self.alone():
             for slot in self.launches.slots:
                 slot.forget()
+            for prefix in self.launches.cache.prefixes:
+                prefix.cut(0)
 
     def logits(self, tokens: list[int], trace: Sequence[int] = (), prefilled: int = 0) -> NDArray[np.float32]:
         """The logits after each of `tokens` but the first `prefilled`, which prefill reads. They may not be finite.
@@ -128,22 +133,38 @@ class Runner:
         """
         schedule, launches = self.resident.schedule, self.launches
         logits = np.empty((len(tokens), schedule.vocabulary), np.float32)
-        step = min(len(tokens), max(1, _LOGIT_BYTES // (4 * schedule.vocabulary)))
+        step = min(len(tokens), STEP_TOKENS, max(1, _LOGIT_BYTES // (4 * schedule.vocabulary)))
         with self.alone(), self.memory.borrow(4 * step * schedule.own_logits) as addresses:
-            slot = find_slot(launches.slots, tokens, threading.get_ident()) or launches.slots[0]
-            slot.job = slot.turn = None
-            slot.forget()
-            read = 0
-            while read < prefilled:
-                read += len(launches.read_chunk(launches.kernels.prefills[0], slot, tokens[:prefilled], read))
+            slot = self._slot_for(len(tokens))
+            chunk = min(STEP_TOKENS, launches.kernels.prefills[0].prefill.chunk) if prefilled else 1
+            for start in range(0, prefilled, chunk):
+                slot.prefix.release_behind(start)
+                launches.prompts.read_chunk(
+                    launches.kernels.prefills[0], slot, tokens[:prefilled][start:][:chunk], start
+                )
             for start in range(prefilled, len(tokens), step):
                 known, rows = tokens[: start + step], logits[start : start + step]
+                slot.prefix.release_behind(start)
                 self.resident.start(Order(known, start, len(known), slot=slot.number), addresses, trace)
                 self.resident.outcome()
                 shares = self.memory.gather(addresses, (len(rows), schedule.own_logits))
                 rows[:] = shares.transpose(1, 0, 2).reshape(len(rows), -1)[:, : schedule.vocabulary]
-            slot.prefilled, slot.tokens = prefilled, list(tokens)
+            slot.prefix.prefilled, slot.prefix.tokens = prefilled, list(tokens)
         return logits[prefilled:]
+
+    def _slot_for(self, length: int) -> BatchSlot:
+        """With an empty prefix that has full pages for so many tokens. Jobs that are in its way resume later."""
+        launches = self.launches
+        slots = sorted(launches.slots, key=lambda slot: slot.taken)
+        slot = (slots[0].taken and idle_slot(slots, threading.get_ident())) or slots[0]
+        slot.take(launches.cache.empty_prefix())
+        slot.prefix.prompt_length = length
+        launches.cache.add(slot.prefix)
+        while not self.memory.pool.cover(slot.prefix.table, 0, {"full": length, "window": 0}):
+            if not (taken := [other for other in slots if other.taken]):
+                break
+            taken[-1].job = None
+        return slot
 
     @contextmanager
     def _working(self) -> Iterator[None]:
@@ -160,14 +181,7 @@ class Runner:
         with self._working():
             launches = self.launches
             news = launches.collect()
-            admitted = [slot.job for slot in launches.slots]
-            for job in [job for waiter in self._waiting for job in waiter if not job.has_news and job not in admitted]:
-                if find_slot(launches.slots, job.tokens, job.reader, job.turn):
-                    launches.end()  # Only then is it known what each batch slot holds.
-                    news = True
-                    if slot := find_slot(launches.slots, job.tokens, job.reader, job.turn):
-                        slot.hand_to(job.turn)
-                        launches.admit(job, slot)
+            news |= self._admission.admit(job for waiter in self._waiting for job in waiter if not job.has_news)
             launches.keep_going()
             if news:
                 self._turn.notify_all()

@@ -35,8 +35,8 @@ class Packed:
 
 
 class Rotary(Protocol):
-    def table(self, head_dim: int, count: int) -> NDArray[np.float32]:
-        """The cosines and sines of `count` positions."""
+    def table(self, head_dim: int, count: int, rows: range | None = None) -> NDArray[np.float32]:
+        """The cosines and sines of `count` positions, or only of the `rows` among them."""
 
 
 @dataclass(frozen=True)

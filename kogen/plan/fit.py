@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 from bisect import bisect_right
+from contextlib import suppress
 from dataclasses import dataclass
 
+from kogen.errors import ScheduleError
 from kogen.ir.schedule import Schedule
+from kogen.runtime.cache_size import fit_cache
 from kogen.runtime.footprint import Footprint, footprint
+from kogen.schedule.prefill import plan_prefill
 
 
 @dataclass(frozen=True)
@@ -25,8 +29,19 @@ class Fit(Footprint):
         return self.needed_bytes + self.filter_bytes <= self.memory_bytes
 
 
-def find_fit(schedule: Schedule, context: int, memory_bytes: int, most_context: int) -> Fit:
-    """`most_context` is the limit that holds whatever the memory."""
+def find_fit(
+    schedule: Schedule, context: int, least: int, cache_tokens: int | None, memory_bytes: int, most_context: int
+) -> Fit:
+    """As a load would, it cuts the `context` to what fits, but not below `least`.
+
+    `most_context` is the limit that holds whatever the memory.
+    """
     contexts = range(1, most_context + 1)
     longest = bisect_right(contexts, memory_bytes, key=lambda length: footprint([schedule], length).needed_bytes)
-    return Fit(**vars(footprint([schedule], context)), memory_bytes=memory_bytes, longest_context=longest)
+    need = fit_cache([schedule], context, least == context, cache_tokens, memory_bytes)
+    if need.context < context:  # Then prefill's buffers matter too.
+        with suppress(ScheduleError):
+            room = memory_bytes - plan_prefill(schedule).scratch_bytes * schedule.ranks.hosted
+            context = fit_cache([schedule], context, False, cache_tokens, room).context
+        need = fit_cache([schedule], max(least, min(context, need.context)), True, cache_tokens, memory_bytes)
+    return Fit(**vars(need), memory_bytes=memory_bytes, longest_context=longest)

@@ -11,7 +11,7 @@ from kogen.compiler.pipeline import find_model
 from kogen.compiler.scheduling import Planned, plan_single
 from kogen.compiler.spec import BuildSpec
 from kogen.compiler.tuned_lookup import Tuning
-from kogen.engine.context import MAX_CONTEXT, choose_context
+from kogen.engine.context import MAX_CONTEXT, check_cache_tokens, choose_context
 from kogen.errors import RequestError, ScheduleError
 from kogen.ir.clock import Sums
 from kogen.ir.schedule import Schedule
@@ -61,13 +61,17 @@ class Forecast:
         return self.prediction.bottleneck if self.prediction else None
 
 
-def forecast(spec: BuildSpec, position: int, tokens: int, context: int | None = None) -> Forecast:
+def forecast(
+    spec: BuildSpec, position: int, tokens: int, context: int | None = None, cache_tokens: int | None = None
+) -> Forecast:
     """A reply ends with the context. The default context is that of `kogen.load`, or as long as the reply needs."""
     model, target, parallel = find_model(spec, weights=False).describe(), spec.chosen_target, spec.parallel
     most = min(MAX_CONTEXT, model.graph.table_rows("positions") or MAX_CONTEXT)
-    length = choose_context(model, context)
+    length = least = choose_context(model, context)
     if context is None:
-        length = max(length, min(most, position + tokens + 1))
+        least = min(most, position + tokens + 1)
+        length = max(length, least)
+    cache_tokens = check_cache_tokens(cache_tokens, least)
     if position >= length:
         raise RequestError(f"position {position:,} is beyond a context of {length:,} tokens; lower --position")
     positions = range(position, min(length, position + tokens))
@@ -79,7 +83,7 @@ def forecast(spec: BuildSpec, position: int, tokens: int, context: int | None = 
 
     def spread(spec: BuildSpec) -> tuple[Planned, Fit]:
         planned = plan_single(spec, model)
-        return planned, find_fit(planned.schedule, length, target.memory.bytes, most)
+        return planned, find_fit(planned.schedule, length, least, cache_tokens, target.memory.bytes, most)
 
     def fits(gpus: int) -> bool:
         try:

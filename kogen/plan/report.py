@@ -59,15 +59,18 @@ def _per_gpu(plan: Forecast) -> str:
 
 def _fit_lines(plan: Forecast) -> list[str]:
     fit = plan.fit
+    tokens = fit.cache_tokens if fit.cache_bytes == fit.most_cache_bytes else fit.context
     verdict = "fits" if fit.fits else f"does not fit, by {size(fit.needed_bytes - fit.memory_bytes)}"
     lines = [
         f"{verdict}: {size(fit.needed_bytes)} of {size(fit.memory_bytes)}{_per_gpu(plan)} (weights "
-        f"{size(fit.weight_bytes)}, KV cache {size(fit.cache_bytes)} for {fit.context:,} tokens, other "
+        f"{size(fit.weight_bytes)}, KV cache {size(fit.cache_bytes)} for {tokens:,} tokens, other "
         f"{size(fit.other_bytes)})"
     ]
     if fit.fits and fit.filter_bytes:
         without = "" if fit.filter_fits else ", which do not fit, so the full head runs"
         lines.append(f"the head filter takes {size(fit.filter_bytes)} more{without}")
+    if fit.fits and fit.most_cache_bytes > fit.cache_bytes:
+        lines.append(f"the KV cache grows on demand to {size(fit.most_cache_bytes)}, for {fit.cache_tokens:,} tokens")
     if fit.longest_context:
         trained = f" (the model's own is {plan.trained_context:,})" if plan.trained_context else ""
         lines.append(f"longest context that fits: {fit.longest_context:,} tokens{trained}")

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 
 from kogen.errors import DeviceError
 from kogen.ir.geometry import ALIGNMENT, PAGE_TOKENS, QUAD, ceil_div, round_up
@@ -12,6 +12,8 @@ from kogen.ir.state import ORDER_BYTES
 from kogen.render import abi
 from kogen.render.mask_board import PAYLOAD_BITS
 from kogen.runtime.device import Device
+from kogen.runtime.pages import Kind
+from kogen.runtime.pool_size import least_pages, page_sizes, pool_pages
 
 # A kernel's control buffer has the alarm and the tickets on a line each, then the faults, then the exchanges.
 TICKETS_AT, FAULTS_AT = ALIGNMENT, 2 * ALIGNMENT
@@ -35,6 +37,11 @@ def table_entries(context: int) -> int:
 def slot_bytes(schedule: Schedule, context: int) -> int:
     """Of one batch slot's recurrent state, page table and scratch."""
     return bytes_below_cache(schedule) + table_entries(context) * (_ENTRY_BYTES + schedule.cache.scratch_bytes)
+
+
+def garbage_bytes(schedule: Schedule) -> int:
+    """Of the page to which a table leads where its request has none."""
+    return max(schedule.cache.page_bytes, schedule.cache.window_page_bytes)
 
 
 def rope_bytes(schedule: Schedule, context: int) -> int:
@@ -67,6 +74,8 @@ class Footprint:
     """On each GPU. `other_bytes` are RoPE tables, token ids, logits, exchanges and a prefill's values.
 
     `filter_bytes` are the head filter's copy. They are not needed, since a kernel does without if they do not fit.
+    `cache_bytes` are those of one request of the whole context. The KV cache grows on demand up to `most_cache_bytes`,
+    which hold `cache_tokens` in `pages`.
     """
 
     context: int
@@ -75,31 +84,54 @@ class Footprint:
     cache_bytes: int
     other_bytes: int
     filter_bytes: int
+    most_cache_bytes: int
+    cache_tokens: int
+    pages: Mapping[Kind, int]
+
+    def in_full(self) -> Footprint:
+        """With the KV cache grown to its limit."""
+        return replace(self, cache_bytes=self.most_cache_bytes)
 
     @property
     def needed_bytes(self) -> int:
         return self.weight_bytes + self.cache_bytes + self.other_bytes
 
 
-def footprint(kernels: Sequence[Schedule], context: int, scratch_bytes: int = 0) -> Footprint:
-    """`kernels` share the weights and caches of the last of them, which has the most."""
-    largest = kernels[-1]
+def footprint(
+    kernels: Sequence[Schedule], context: int, scratch_bytes: int = 0, cache_tokens: int | None = None
+) -> Footprint:
+    """`kernels` share the weights and caches of the last of them, which has the most.
+
+    Without `cache_tokens`, the KV cache has only what one request needs.
+    """
+    largest, window = kernels[-1], kernels[-1].cache.window
     other = rope_bytes(largest, context) + sum(sum(kernel_buffers(kernel, context).values()) for kernel in kernels)
-    pages = ceil_div(context, PAGE_TOKENS) * (largest.cache.page_bytes + largest.cache.window_page_bytes)
-    cache = largest.slots * (slot_bytes(largest, context) + pages)
+    least, page_bytes = least_pages(window, context), page_sizes(largest)
+    most = pool_pages(window, largest.slots, cache_tokens) if cache_tokens else least
+    fixed = largest.slots * slot_bytes(largest, context) + garbage_bytes(largest)
+    cache, most_cache = (fixed + sum(page_bytes[kind] * n for kind, n in pages.items()) for pages in (least, most))
     copies = sum(kernel.head_filter.copy_bytes(kernel.grid.lanes) for kernel in kernels if kernel.head_filter)
-    sizes = (largest.weight_bytes, cache, other + scratch_bytes, copies)
-    return Footprint(context, largest.slots, *(largest.ranks.hosted * size for size in sizes))
+    hosted = largest.ranks.hosted
+    return Footprint(
+        context=context,
+        slots=largest.slots,
+        weight_bytes=hosted * largest.weight_bytes,
+        cache_bytes=hosted * cache,
+        other_bytes=hosted * (other + scratch_bytes),
+        filter_bytes=hosted * copies,
+        most_cache_bytes=hosted * most_cache,
+        cache_tokens=cache_tokens or context,
+        pages=most,
+    )
 
 
 def require_room(device: Device, need: Footprint) -> None:
     if need.needed_bytes <= (free := device.free_bytes()):
         return
-    requests, lower = (
-        (f"{need.slots} requests of ", "the batch or the context") if need.slots > 1 else ("", "the context")
-    )
+    whole = need.cache_bytes == need.most_cache_bytes and need.cache_tokens > need.context
+    tokens, lower = (need.cache_tokens, "the cache's tokens") if whole else (need.context, "the context")
     raise DeviceError(
         f"the model needs {need.needed_bytes / 1e9:,.2f} GB ({need.weight_bytes / 1e9:,.2f} of weights and "
-        f"{need.cache_bytes / 1e9:,.2f} of KV cache for {requests}{need.context:,} tokens), but the {device.name} has "
-        f"{free / 1e9:,.2f} GB free; lower {lower}, or free memory"
+        f"{need.cache_bytes / 1e9:,.2f} of KV cache for {tokens:,} tokens), but the {device.name} has "
+        f"{free / 1e9:,.2f} GB free; lower {'the batch or ' * (need.slots > 1)}{lower}, or free memory"
     )

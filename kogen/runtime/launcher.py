@@ -78,7 +78,7 @@ class Order:
     prompt_length: int = 0  # The tokens after these are the reply so far.
     unscored: int = 0  # How many of the last of `tokens` need log-probabilities too, as `sampling.logprobs` says.
     boards: MaskBoards | None = None  # With them, each token waits for a mask on the slot's board.
-    snapshots: Sequence[int] = ()  # Of a recurrent state: the orders that kogen/engine/snapshots.py gives.
+    snapshots: Sequence[int] = ()  # Of a recurrent state: the orders that kogen/engine/batch_slots.py gives.
     granted: int | None = None  # The kernel leaves before it would write from here on. None stands for `limit`.
 
     @property
@@ -147,11 +147,13 @@ class Launcher:
             assert order.position < len(order.tokens) <= order.limit <= memory.context and order.slot < memory.slots
             assert len(order.end_tokens) <= abi.MAX_END_TOKENS
             assert order.position < order.pause
-            memory.map_pages(order.slot, order.position, order.end)
-            memory.expect_tokens(order.slot, len(order.tokens), order.limit)
+            known = len(order.tokens)
+            memory.map_pages(order.slot, order.position, order.end, min(order.limit, known + MAX_ROWS))
+            unwritten = min(order.limit, max(order.end, known) + 2)  # The host reads up to the first that is.
+            memory.expect_tokens(order.slot, known, unwritten)
             if order.sampling.logprobs is not None:
                 assert order.position < order.logprobs_from
-                memory.logprobs.expect(order.slot, order.logprobs_from, order.limit, order.sampling.logprobs)
+                memory.logprobs.expect(order.slot, order.logprobs_from, unwritten, order.sampling.logprobs)
         memory.limit_s = 60.0 + 2 * self.timeout_s + steps  # A second a step is far too slow.
         for rank, at in self._at.items():
             for name in {"control", "inbox"}.intersection(at):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -15,12 +15,14 @@ from kogen.ir.schedule import Schedule
 from kogen.ir.state import ORDER_BYTES, SNAPSHOTS
 from kogen.ir.weights import Weight
 from kogen.runtime.device import Device
-from kogen.runtime.footprint import bytes_below_cache, rope_bytes, slot_bytes, table_entries
+from kogen.runtime.footprint import bytes_below_cache, garbage_bytes, rope_bytes, slot_bytes, table_entries
 from kogen.runtime.logprobs import LogprobRecords
 from kogen.runtime.packing import DeviceWeights, read_back
-from kogen.runtime.pages import KINDS, Kind, PagePool, PageTable
+from kogen.runtime.pages import KINDS, Kind, Page, PagePool, PageTable
+from kogen.runtime.pool_size import page_sizes, snapshot_states
 
 _UNWRITTEN = -1
+_ROPE_ROWS = 8192  # RoPE tables are filled as requests reach their positions, so many at a time.
 
 
 class RankMemory:
@@ -29,11 +31,9 @@ class RankMemory:
         self.weights = DeviceWeights(device, schedule, rank=number)
         self._slot_bytes, self._below_cache = slot_bytes(schedule, context), bytes_below_cache(schedule)
         self._slots = device.allocate(schedule.slots * self._slot_bytes)
-        self._garbage = device.allocate(max(schedule.cache.page_bytes, schedule.cache.window_page_bytes))
+        self._garbage = device.allocate(garbage_bytes(schedule))
         self._entries = np.zeros((schedule.slots, table_entries(context), 2), np.int64)  # As the device has them.
         self.rope = device.allocate(rope_bytes(schedule, context))
-        for table in schedule.rope_tables:
-            device.upload(self.rope + 4 * context * table.offset, table.rope.table(table.head_dim, context))
 
     def slot(self, slot: int) -> int:
         """Where all that a batch slot keeps begins."""
@@ -67,7 +67,10 @@ class ModelMemory:
     Only the first rank meets the host. `device` is its GPU.
     """
 
-    def __init__(self, devices: Sequence[Device], schedule: Schedule, context: int) -> None:
+    def __init__(
+        self, devices: Sequence[Device], schedule: Schedule, context: int, pages: Mapping[Kind, int] | None = None
+    ) -> None:
+        """`pages` are the pool's limits. By default each batch slot can have the whole context in each kind."""
         self.devices, self.device, self.context, self.slots = devices, devices[0], context, schedule.slots
         self.launches = 0
         self.limit_s = 60.0  # How long the latest launch may take.
@@ -76,21 +79,62 @@ class ModelMemory:
         self.draft_needs_snapshots = bool(schedule.draft and schedule.draft.needs_snapshots)
         ranks = schedule.ranks
         self.ranks = [RankMemory(devices[n // ranks.hosted], schedule, context, n) for n in range(ranks.present)]
-        cache = schedule.cache
-        sizes: dict[Kind, int] = {"full": cache.page_bytes, "window": cache.window_page_bytes, "snapshot": 0}
-        limits = dict.fromkeys(KINDS, self.slots * ceil_div(context, PAGE_TOKENS))
-        self.pool = PagePool([rank.device for rank in self.ranks], sizes, limits)
+        limits = pages or dict.fromkeys(KINDS, self.slots * ceil_div(context, PAGE_TOKENS))
+        self.pool = PagePool([rank.device for rank in self.ranks], page_sizes(schedule), limits)
+        self.window, self._states = schedule.cache.window, snapshot_states(schedule)
+        self._rope_tables, self._rope_rows = schedule.rope_tables, 0
         self.tables = [self.pool.new_table() for _ in range(self.slots)]
         self._host_tokens, self._host_tokens_at = self.device.allocate_mapped(self.slots * context)
         self._cancel, self.cancel_at = self.device.allocate_mapped(1)
         self.logprobs = LogprobRecords(self.device, self.slots, context)
 
-    def map_pages(self, slot: int, start: int, end: int) -> None:
-        """Before each kernel that writes these positions of the slot's table."""
-        if self.pool.cover(self.tables[slot], start, end):
-            raise DeviceError(f"the KV cache has no room for positions {start:,} to {end:,}; raise its size")
+    def map_pages(self, slot: int, start: int, end: int, known: int = 0) -> None:
+        """Before each kernel that writes these positions of the slot's table.
+
+        A draft model may read further, up to the `known` tokens. It has only full pages, and writes even those that are
+        shared: they have the same tokens, and nothing that it writes can change a reply.
+        """
+        if not self.pool.cover(self.tables[slot], start, {"full": max(end, known), "window": end}):
+            raise DeviceError(f"the KV cache has no room for positions {start:,} to {end:,}; give it more tokens")
+        self._fill_rope(max(end, known) + PAGE_TOKENS)
         for rank in self.ranks:
             rank.write_table(slot, self.tables[slot])
+
+    def _fill_rope(self, end: int) -> None:
+        while (first := self._rope_rows) < min(end, self.context):
+            rows = range(first, min(self.context, first + _ROPE_ROWS))
+            for table in self._rope_tables:
+                angles = table.rope.table(table.head_dim, self.context, rows)
+                for rank in self.ranks:
+                    rank.device.upload(rank.rope + 4 * (self.context * table.offset + first * table.head_dim), angles)
+            self._rope_rows = rows.stop
+
+    def save_snapshot(self, slot: int, number: int, page: Page) -> None:
+        """Kernels take and read snapshots in their batch slot, from where they are copied to a page and back."""
+        for rank, in_slot, in_page, size, rows, pitch in self._snapshot_parts(slot, number, page):
+            rank.device.copy(in_page, in_slot, size, rows, (size, pitch))
+
+    def restore_snapshot(self, slot: int, number: int, page: Page) -> None:
+        for rank, in_slot, in_page, size, rows, pitch in self._snapshot_parts(slot, number, page):
+            rank.device.copy(in_slot, in_page, size, rows, (pitch, size))
+
+    def _snapshot_parts(
+        self, slot: int, number: int, page: Page
+    ) -> Iterator[tuple[RankMemory, int, int, int, int, int]]:
+        for rank, in_page in zip(self.ranks, page.addresses, strict=True):
+            for state in self._states:
+                place = state.snapshot_place
+                start = rank.cache(slot) - ORDER_BYTES - state.offset - state.layers * state.layer_bytes
+                if place.size:
+                    yield (
+                        rank,
+                        start + place.first + number * place.size,
+                        in_page,
+                        place.size,
+                        state.pieces,
+                        place.pitch,
+                    )
+                in_page += state.pieces * place.size
 
     def extents(self, slot: int, rank: RankMemory) -> list[tuple[int, int]]:
         """The address and size of each of the slot's pages."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Literal, NamedTuple, get_args
 
 from kogen.errors import DeviceError
@@ -13,6 +13,7 @@ from kogen.runtime.device import Device
 # A snapshot page has a recurrent state as it was before one position.
 Kind = Literal["full", "window", "snapshot"]
 KINDS: tuple[Kind, ...] = get_args(Kind)
+STEP_TOKENS = 2048  # A request can count on window pages for so many new positions at a time.
 _GROWTH = 4  # A pool grows by at least a quarter, so that it takes few allocations.
 
 
@@ -27,10 +28,6 @@ class PageTable:
 
     def __init__(self) -> None:
         self.pages: dict[Kind, dict[int, Page]] = {kind: {} for kind in KINDS}
-
-    def clear(self) -> None:
-        for pages in self.pages.values():
-            pages.clear()
 
 
 def numbers_of(start: int, end: int) -> range:
@@ -48,6 +45,9 @@ class PagePool:
         """`devices` has the GPU of each rank."""
         self._devices, self.sizes, self.limits = devices, sizes, dict(limits)
         self.kinds = [kind for kind in KINDS if sizes[kind] and kind != "snapshot"]  # Those that kernels address.
+        # It takes pages of a kind from some table other than the given one, and says whether it could.
+        self.evict: Callable[[Kind, PageTable], bool] = lambda kind, table: False
+        self.lacking: Kind | None = None  # The kind that last ran out.
         self._tables = weakref.WeakSet[PageTable]()
         self._pages: dict[Kind, list[Page]] = {kind: [] for kind in KINDS}
         self._free: dict[Kind, list[Page]] = {kind: [] for kind in KINDS}
@@ -61,30 +61,38 @@ class PagePool:
         self._tables.add(table := PageTable())
         return table
 
-    def cover(self, table: PageTable, start: int, end: int, kinds: Sequence[Kind] = KINDS) -> Kind | None:
-        """Gives the table pages of its own for writing these positions, or returns the kind that has too few.
+    def cover(self, table: PageTable, start: int, ends: Mapping[Kind, int]) -> bool:
+        """Gives the table pages of its own for writing from `start` up to each kind's end, and says whether it could.
 
         A page that it shares is copied. No kernel may be running.
         """
-        others = [other for other in self._tables if other is not table]
-        for kind in (kind for kind in self.kinds if kind in kinds):
-            own = table.pages[kind]
-            wanted = [
-                number
-                for number in numbers_of(start, end)
-                if number not in own or any(other.pages[kind].get(number) is own[number] for other in others)
-            ]
-            if (fresh := self.take(kind, len(wanted))) is None:
-                return kind
-            for number, page in zip(wanted, fresh, strict=True):
-                if shared := own.get(number):
-                    for device, to, source in zip(self._devices, page.addresses, shared.addresses, strict=True):
-                        device.copy(to, source, self.sizes[kind])
-                own[number] = page
-        return None
+        for kind in self.kinds:
+            while not self._cover(table, kind, numbers_of(start, ends[kind])):
+                if not self.evict(kind, table):
+                    self.lacking = kind
+                    return False
+        return True
 
-    def take(self, kind: Kind, count: int) -> list[Page] | None:
-        """They must be in a table before the next are taken."""
+    def take_snapshot(self, table: PageTable) -> Page | None:
+        """It must be in the table before the next is taken."""
+        while not (pages := self._take("snapshot", 1)):
+            if not self.evict("snapshot", table):
+                return None
+        return pages[0]
+
+    def _cover(self, table: PageTable, kind: Kind, numbers: range) -> bool:
+        own, others = table.pages[kind], [other.pages[kind] for other in self._tables if other is not table]
+        wanted = [n for n in numbers if n not in own or any(other.get(n) is own[n] for other in others)]
+        if (fresh := self._take(kind, len(wanted))) is None:
+            return False
+        for number, page in zip(wanted, fresh, strict=True):
+            if shared := own.get(number):
+                for device, to, source in zip(self._devices, page.addresses, shared.addresses, strict=True):
+                    device.copy(to, source, self.sizes[kind])
+            own[number] = page
+        return True
+
+    def _take(self, kind: Kind, count: int) -> list[Page] | None:
         if len(self._free[kind]) < count:
             used = {page for table in self._tables for page in table.pages[kind].values()}
             self._free[kind] = [page for page in self._pages[kind] if page not in used]
@@ -95,7 +103,7 @@ class PagePool:
         return taken
 
     def _grow(self, kind: Kind, least: int) -> bool:
-        """If a GPU has run out of memory, as to another process, the pool settles for what it has."""
+        """A GPU may have run out of memory below the limit, as to another process."""
         pages, size = self._pages[kind], self.sizes[kind]
         room = self.limits[kind] - len(pages)
         if least > room:

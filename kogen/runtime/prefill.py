@@ -65,8 +65,13 @@ class Prefiller:
         finally:
             self._record = None
 
-    def read(self, tokens: Sequence[int], start: int, slot: int = 0, snapshots: Sequence[int] = ()) -> None:
-        """One pass, which appends `tokens` to a batch slot's cache that holds the positions below `start`."""
+    def read(
+        self, tokens: Sequence[int], start: int, slot: int = 0, snapshots: Sequence[int] = (), draft: bool = False
+    ) -> None:
+        """One pass, which appends `tokens` to a batch slot's cache that holds the positions below `start`.
+
+        A `draft` model writes into the pages that the slot has already.
+        """
         if lag := self.prefill.lag:
             tokens, start = tokens[max(0, lag - start) :], max(0, start - lag)
         count, chunk, vocabulary = len(tokens), self.prefill.chunk, self.prefill.schedule.embedded
@@ -82,7 +87,7 @@ class Prefiller:
                 f"token ids must be from 0 to {vocabulary - 1:,}, not {min(tokens):,} to {max(tokens):,}"
             )
         memory, limit_s = self.memory, _SLOWEST_S + count
-        memory.map_pages(slot, start, start + count)
+        memory.map_pages(slot, start + count if draft else start, start + count)
         for rank in memory.ranks:
             rank.order_snapshots(slot, snapshots)
         arguments = {rank: self._argument(rank, tokens, start, slot) for rank in memory.ranks}

@@ -22,6 +22,7 @@ from kogen.toolchain.scratch import scratch_folder
 SCALED_DOWN_SMS = 8
 _POISON = 0xFF
 _GUARD_BYTES = 256
+_MOST_POISONED = 32 << 20  # Bytes of an allocation. The host provides the rest only as it is used.
 _ADDRESS_BITS = 64
 
 
@@ -116,8 +117,9 @@ class SimulatedDevice:
         return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
     def allocate(self, size: int) -> int:
-        memory = np.full(size + 3 * _GUARD_BYTES, _POISON, np.uint8)
+        memory = np.empty(size + 3 * _GUARD_BYTES, np.uint8)
         memory = memory[-memory.ctypes.data % _GUARD_BYTES :][: size + 2 * _GUARD_BYTES]
+        memory[: _GUARD_BYTES + _MOST_POISONED] = memory[-_GUARD_BYTES:] = _POISON
         address = memory.ctypes.data + _GUARD_BYTES
         self._allocations[address] = memory
         return address

@@ -14,8 +14,9 @@ from kogen.compiler.spec import BuildSpec
 from kogen.engine.jobs import Job
 from kogen.engine.load_options import LoadOptions
 from kogen.engine.loading import open_runner
+from kogen.engine.prompts import PromptEncoder
 from kogen.engine.replies import Piece, Writer
-from kogen.engine.reuse import ChatTurn, PlainTurn, Turn, TurnReply, shortest_reply
+from kogen.engine.reuse import TurnReply, shortest_reply
 from kogen.engine.runner import Runner
 from kogen.engine.tickets import Ticket
 from kogen.errors import DeviceError
@@ -23,6 +24,7 @@ from kogen.models.source import Model
 from kogen.serve.backend import About, Ask, Health, Update
 from kogen.serve.driver import ServingDriver
 from kogen.serve.prompts import Prompts
+from kogen.serve.turns import Turns
 from kogen.serve.workers import Workers
 from kogen.text.chats import Conversation
 from kogen.text.deltas import CallArguments, Delta, Reasoning, Text
@@ -39,6 +41,7 @@ class LocalBackend:
         self.about = About(model.name, memory.device.name, memory.context, memory.slots, tokenizer is not None)
         self._devices = [device for device in memory.devices if device.prelude != "sim"]
         self._prompts, self._gather_s = Prompts(model, tokenizer, memory.context), gather_s
+        self._turns = Turns(PromptEncoder(model, tokenizer, memory.context))
         self._preparing = Workers(_PREPARING, "kogen-prompts")
         self._driver = ServingDriver(runner)
 
@@ -92,7 +95,7 @@ class LocalBackend:
 
     def _prepare(self, ask: Ask) -> tuple[Writer, str]:
         writer = self._prompts.prepare(ask)
-        writer.job.turn = _turn(ask, writer.job)
+        writer.job.turn = self._turns.of(ask, writer.job.tokens)
         return writer, self._prompts.text_of(ask.prompt) if ask.echo else ""
 
 
@@ -125,15 +128,6 @@ def _joined(deltas: list[Delta]) -> list[Delta]:
         else:
             joined += run
     return joined
-
-
-def _turn(ask: Ask, job: Job) -> Turn:
-    prompt = ask.prompt
-    if isinstance(prompt, Conversation):
-        # A switch such as `enable_thinking` holds no text to guess, and may change between turns.
-        variables = {name: value for name, value in prompt.variables.items() if not isinstance(value, bool)}
-        return ChatTurn(ask.cache_scope, job.tokens, prompt.messages, [prompt.tools, variables])
-    return PlainTurn(ask.cache_scope, job.tokens, prompt if isinstance(prompt, str) else None)
 
 
 @dataclass

@@ -77,7 +77,7 @@ def test_a_hundred_replies_give_the_same_bits(gpu):
         prompt = list(range(100, 140))
         replies, digests = set(), set()
         for _ in range(100):
-            engine.logits([7])  # Empties the KV cache, so that each repeat reads its prompt.
+            engine._runner.forget()  # So that each repeat reads its prompt.
             reply = engine.generate(prompt, max_tokens=256).token_ids
             replies.add(tuple(reply))
             digests.add(hash(engine.logits(prompt + reply).tobytes()))

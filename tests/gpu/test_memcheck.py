@@ -16,14 +16,14 @@ pytestmark = [
 SCRIPT = """
 import sys
 import kogen
-from kogen.engine import loading
+from kogen.compiler import pipeline
 from kogen.runtime import launcher
 
 launcher.TIMEOUT_S = 120.0
 if sys.argv[2] == "planted":
     def planted(*given, render=pipeline.render_kernel):
-        before, after = render(*given).split("return launch.cache")
-        return f"{before}return launch.cache - 256{after}"
+        before, after = render(*given).split("return cache + ")
+        return f"{before}return cache - 256 + {after}"
     pipeline.render_kernel = planted
 with kogen.load(sys.argv[1], device="cuda", context=40, knobs={"blocks": 4}, batch=2) as engine:
     print(len(engine.generate(list(range(30)), 10, temperature=0.8, top_k=5, top_p=0.9, seed=1).token_ids))

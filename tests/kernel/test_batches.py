@@ -125,7 +125,7 @@ def test_a_stream_that_nobody_reads_gives_way_to_another_thread(alone):
 
 
 @quick_on("h200")
-def test_each_conversation_finds_its_own_slot_again(engine):
+def test_each_conversation_finds_its_own_prefix_again(engine):
     prompts = [[40, 41, 42, 43], [40, 51, 52, 53], [60, 61, 62, 63]]
     histories = [prompt + engine.generate(prompt, 3).token_ids for prompt in prompts]
     for history in histories:
@@ -221,9 +221,9 @@ def test_one_bad_request_and_none_runs(engine, prompts, options, message):
     assert engine._runner.memory.launches == before
 
 
-def test_a_batch_that_cannot_fit_is_refused_before_allocation(monkeypatch):
+def test_a_cache_that_cannot_fit_is_refused_before_allocation(monkeypatch):
     monkeypatch.setattr(SimulatedDevice, "free_bytes", lambda _: 80 * 10**9)
     monkeypatch.setattr(SimulatedDevice, "allocate", lambda *_: pytest.fail("it allocated"))
-    numbers = r"needs 153\.\d+ GB \(16\.06 of weights and 137\.44 of KV cache for 8 requests of 131,072 tokens\)"
-    with pytest.raises(kogen.DeviceError, match=numbers + r".* 80\.00 GB free; lower the batch or the context"):
-        kogen.load("llama-3.1-8b", device="sim", batch=8, context=131_072)
+    numbers = r"needs 153\.\d+ GB \(16\.06 of weights and 137\.47 of KV cache for 1,048,576 tokens\)"
+    with pytest.raises(kogen.DeviceError, match=numbers + r".* 80\.00 GB free; lower the batch or the cache's"):
+        kogen.load("llama-3.1-8b", device="sim", batch=8, cache_tokens=1 << 20)

@@ -10,7 +10,7 @@ from combinations import quick_on
 import kogen
 from kogen.compiler import pipeline
 from kogen.engine import prefills
-from kogen.engine.launches import SHORTEST_PREFILL
+from kogen.engine.prompt_reading import SHORTEST_PREFILL
 from kogen.errors import DeviceError, ScheduleError, ToolchainError
 from kogen.runtime.prefill import Prefiller
 from kogen.runtime.simulator import SimulatedDevice
@@ -68,6 +68,7 @@ def test_a_turn_goes_on_from_the_last_prompt_and_earlier_requests_change_no_bit(
     assert engine.generate(second, 3, 1.0, seed=1) == reply
     assert passes == [(0, 19), (19, 7)]
     reused = cached_bits(engine, second)
+    engine._runner.forget()
     engine.logits(second)  # Fills the cache by decode.
     assert engine.generate(second, 3, 1.0, seed=1) == reply
     assert passes[2:] == [(0, CHUNK), (CHUNK, 2)]
@@ -89,8 +90,8 @@ def test_slots_and_a_draft_model_are_prefilled(engine, tiny, machine, passes):
 def test_its_buffers_count_before_allocation(monkeypatch):
     monkeypatch.setattr(SimulatedDevice, "free_bytes", lambda _: 2_800_000_000)  # Enough without them.
     monkeypatch.setattr(SimulatedDevice, "allocate", lambda *_: pytest.fail("it allocated"))
-    with pytest.raises(kogen.DeviceError, match=r"needs 2\.96 GB \(2\.47 of weights and 0\.27 of KV"):
-        kogen.load("llama-3.2-1b", device="sim", prefill=True)
+    with pytest.raises(kogen.DeviceError, match=r"needs 2\.[89]\d GB \(2\.47 of weights and 0\.28 of KV"):
+        kogen.load("llama-3.2-1b", device="sim", prefill=True, context=8192)
 
 
 @pytest.mark.parametrize(("asked", "expected"), [(None, [(0, 19)]), (False, [])])

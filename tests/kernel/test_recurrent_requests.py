@@ -14,7 +14,7 @@ from grammars import PERSON, add_tokenizer
 
 import kogen
 from kogen.bench.speed import measure
-from kogen.engine.snapshots import PROMPT_TAIL, Truncating
+from kogen.engine.prefixes import PROMPT_TAIL
 from kogen.runtime.launcher import Sampling
 from kogen.runtime.resident import Resident
 
@@ -219,7 +219,7 @@ def test_each_rank_keeps_its_own_snapshots(folder, device, ids):
 
 
 def test_a_state_that_stands_elsewhere_fails_its_request(plain, ids, monkeypatch):
-    monkeypatch.setattr(plain._runner.launches.slots[0], "state", Truncating())
+    monkeypatch.setattr(plain._runner.memory, "needs_snapshots", False)
     afresh(plain, request(ids[:20]))
     with pytest.raises(kogen.DeviceError, match="not finite"):
         reply(plain, request(ids[:10]))

@@ -25,7 +25,7 @@ def engine(tiny, device):
 
 
 def fresh(engine, prompt, *arguments, **options):
-    engine.logits([0])
+    engine._runner.forget()
     return engine.generate(prompt, *arguments, **options)
 
 

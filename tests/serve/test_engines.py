@@ -76,7 +76,7 @@ def test_a_disconnect_cuts_prefill_short(folder, device, monkeypatch):
     monkeypatch.setattr(prefills, "DEFAULT_CHUNK", 32)
     backend = LocalBackend.load(*split_options(str(folder), device=device, prefill=True))
     launches, calls = backend._driver._runner.launches, []
-    read_chunk = launches.read_chunk
+    read_chunk = launches.prompts.read_chunk
 
     def once_the_client_has_left(*arguments):
         calls.append(launches.slots[0].job)
@@ -86,9 +86,9 @@ def test_a_disconnect_cuts_prefill_short(folder, device, monkeypatch):
     with serving(backend) as site:
         ask = {"prompt": list(range(40)), "max_tokens": 3, "temperature": 0, "extra_body": IDS}
         expected = site.complete(**ask).choices[0].token_ids
-        site.complete("a", max_tokens=1)  # Else the prompt would still be in the cache.
+        backend._driver._runner.forget()  # Else the prompt would still be in the cache.
         with monkeypatch.context() as patch:
-            patch.setattr(launches, "read_chunk", once_the_client_has_left)
+            patch.setattr(launches.prompts, "read_chunk", once_the_client_has_left)
             with closing(site.send("/v1/completions", {"prompt": list(range(200)) * 5, "max_tokens": 1000})):
                 until(lambda: calls)
             until(lambda: not calls[0].live)

@@ -6,15 +6,18 @@ from checkpoints import copy_with
 from click.testing import CliRunner
 from hypothesis import given
 from hypothesis import strategies as st
+from paged_machine import PagedMachine
 from runners import split_options
 from servers import serving, speaking, until
 from tokenizer_files import BOS, add_tokenizer
 
+from kogen.bench.together import run_together
 from kogen.cli import main
 from kogen.cli import serving as command
-from kogen.engine import prefills
-from kogen.engine.batch_slots import BatchSlot, find_slot
-from kogen.engine.reuse import CacheScope, ChatTurn, PlainTurn, TurnReply
+from kogen.engine import prefills, prefix_cache
+from kogen.engine.jobs import Job
+from kogen.engine.reuse import CacheScope, ChatTurn, PlainTurn, TurnReply, reusable
+from kogen.runtime.launcher import Sampling
 from kogen.serve.local import LocalBackend
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # What the client says of /v1/completions.
@@ -37,8 +40,7 @@ def server(tiny, tmp_path_factory):
 @pytest.fixture
 def site(server):
     server.kernel.say("Hello")
-    for filler in "xy":
-        cached(server, filler)
+    server.forget()
     return server
 
 
@@ -79,11 +81,13 @@ FORMS = {
 @pytest.mark.parametrize("form", FORMS.values(), ids=FORMS)
 def test_no_guess_reuses_a_secret_and_no_secret_reuses_a_planted_guess(site, form):
     for guess in GUESSES:
-        assert (cached(site, **form(SECRET)), cached(site, **form(guess))) == (0, 0)
-        cached(site, "x")
+        for first, second in [(SECRET, guess), (guess, SECRET)]:
+            assert (cached(site, **form(first)), cached(site, **form(second))) == (0, 0)
+            site.forget()
 
 
-def test_a_planted_guess_is_evicted_whether_it_is_right_or_wrong(site):
+def test_a_planted_guess_is_evicted_whether_it_is_right_or_wrong(site, monkeypatch):
+    monkeypatch.setattr(prefix_cache, "MOST_PREFIXES", 2)
     for older, newer in [("pin=4", "pin=5"), ("pin=5", "pin=4")]:
         for prompt in ("x", "y", older, newer, SECRET):
             cached(site, prompt)
@@ -108,7 +112,7 @@ def test_a_reply_that_its_client_could_choose_is_no_guess_at_what_follows(site, 
     for prompt in ("pin=5", "pin=4"):
         cached(site, prompt, **fields)
     assert cached(site, f"{SECRET} and so on") == 0
-    assert cached(site, "pin=4", **fields) == len("pin=4")  # The older guess was evicted, though this one was right.
+    assert cached(site, "pin=4", **fields) == len("pin=4")  # It was not taken over, though it was right.
 
 
 def test_a_reply_that_is_cut_short_is_no_guess_at_a_later_chats_messages(site):
@@ -128,6 +132,7 @@ def test_a_known_prompt_does_not_give_away_its_reply_or_later_turns(site):
     site.kernel.say(SECRET)
     first = len("user:Hi;assistant:")
     for guess in GUESSES[:-1]:
+        site.forget()
         cached(site, [user("Hi")])
         assert cached(site, [user("Hi"), assistant(guess), user("?")]) == first
         cached(site, [user("Hi")])
@@ -147,11 +152,22 @@ def test_a_cancelled_request_tells_no_more(site):
 def test_a_named_scope_shares_any_prefix_and_only_within_itself(site, field):
     other = FIELDS[FIELDS.index(field) - 1]
     for outsider in [{}, {field: "b"}, {other: "a"}, {field: "a", other: "a"}, {field: "a", "key": "two"}]:
+        site.forget()
         cached(site, SECRET, **{field: "a"})
         assert cached(site, SECRET, **outsider) == 0
         assert cached(site, "pin=48", **{field: "a"}) == len("pin=4") + 1
     cached(site, "other=1", **{field: ""})
     assert cached(site, "other=2", **{field: ""}) == 0
+
+
+SYSTEM = {"role": "system", "content": "Be brief"}
+
+
+def test_chats_share_a_system_prompt_that_they_repeat_whole_and_none_of_their_messages(site):
+    assert cached(site, [SYSTEM, user(SECRET)]) == 0
+    assert {cached(site, [SYSTEM, user(guess)]) for guess in GUESSES} == {len("system:Be brief;user:") - 2}
+    assert cached(site, [SYSTEM, user("pin")], key="two") == cached(site, [SYSTEM, user("pin")], user="a") == 0
+    assert cached(site, [SYSTEM, user("pin=4")], tools=with_tool("f")["tools"]) == 0
 
 
 def test_keys_share_nothing(site):
@@ -195,11 +211,6 @@ def test_any_reply_counts_together_with_its_end_token(site):
     assert cached(site, [1, 2, site.kernel.reply[0], BOS, 3]) == 3
 
 
-def filled(turn, number=0):
-    tokens = list(turn.tokens)
-    return BatchSlot(number, tokens=tokens, prefilled=len(tokens) - 1, draft_tokens=list(tokens), turn=turn)
-
-
 def test_a_reply_that_is_tokenised_anew_keeps_what_still_agrees():
     scope, messages = CacheScope(), [user("a"), assistant("bcde"), user("f")]
     pairs = [
@@ -208,31 +219,26 @@ def test_a_reply_that_is_tokenised_anew_keeps_what_still_agrees():
     ]
     for last, turn in pairs:
         last.reply = TurnReply(tokens=[3, 4, 5, 6], text="bcde", text_tokens=4, shortest=4)
-        slot = BatchSlot(0, tokens=[1, 2, 3, 4, 5], turn=last)
-        slot.hand_to(turn)
-        slot.keep_for(list(turn.tokens), 0)
-        assert slot.tokens == [1, 2, 3]
+        assert reusable(turn, last) == 6
 
 
 def test_a_later_turn_that_a_template_moves_forward_is_not_exposed():
     scope, first = CacheScope(), [user("a")]
-    slot = filled(ChatTurn(scope, [1, 2, 3, 4], first, None))
-    slot.hand_to(ChatTurn(scope, [1, 7, 7, 7, 7], [*first, assistant(SECRET)], None))
-    slot.tokens = [1, 7, 7, 7, 7]
-    slot.hand_to(ChatTurn(scope, [1, 7, 7, 8], [*first, assistant("pin=48")], None))
-    assert slot.tokens == [1]
+    second = ChatTurn(scope, [1, 7, 7, 7, 7], [*first, assistant(SECRET)], None)
+    second.follow(ChatTurn(scope, [1, 2, 3, 4], first, None))
+    assert reusable(ChatTurn(scope, [1, 7, 7, 8], [*first, assistant("pin=48")], None), second) == 1
 
 
 _ids = st.lists(st.integers(0, 1), min_size=1, max_size=6)
 
 
 @given(st.lists(_ids, min_size=2, max_size=2), _ids)
-def test_the_slot_and_the_work_do_not_depend_on_other_prompts(secrets, guess):
-    slots = [filled(PlainTurn(CacheScope(), [*ids, 2], None), number) for number, ids in enumerate(secrets)]
-    slots[0].used_at, turn = 1.0, PlainTurn(CacheScope(), guess, None)
-    slot = find_slot(slots, guess, 0, turn)
-    slot.hand_to(turn)
-    assert (slot.number, slot.tokens, slot.prefilled, slot.draft_tokens) == (1, [], 0, [])
+def test_the_work_and_the_order_of_eviction_do_not_depend_on_other_prompts(secrets, guess):
+    runner, jobs = PagedMachine().runner, []
+    for ids in [[*secrets[0], 2], [*secrets[1], 3], guess]:
+        jobs.append(Job(list(ids), len(ids) + 1, Sampling(), (), turn=PlainTurn(CacheScope(), ids, None)))
+        run_together(runner, jobs[-1:])
+    assert jobs[-1].reused == 0 and [x.turn for x in runner.launches.cache.prefixes] == [job.turn for job in jobs]
 
 
 @pytest.mark.parametrize(
@@ -259,9 +265,9 @@ def test_with_prefill_a_chat_goes_on_from_its_last_prompt_and_a_guess_is_read_wh
     monkeypatch.setattr(prefills, "DEFAULT_CHUNK", 32)
     folder = add_tokenizer(copy_with(tiny("llama"), tmp_path / "m"))
     backend = LocalBackend.load(*split_options(str(folder), device=device, prefill=True))
-    launches, starts = backend._driver._runner.launches, []
-    read_chunk = launches.read_chunk
-    monkeypatch.setattr(launches, "read_chunk", lambda *given: starts.append(given[3]) or read_chunk(*given))
+    prompts, starts = backend._driver._runner.launches.prompts, []
+    read_chunk = prompts.read_chunk
+    monkeypatch.setattr(prompts, "read_chunk", lambda *given: starts.append(given[3]) or read_chunk(*given))
 
     def ask(messages, **fields):
         starts.clear()

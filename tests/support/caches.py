@@ -37,6 +37,12 @@ def cached_bits(engine, tokens):
         fragments = words.reshape(units, pages, 2, -1, lanes, 8)[..., np.lexsort((places, rows)), :]
         keys = fragments[:, :, 0].reshape(units, pages, -1, parts, parts, dots, lanes).transpose(0, 1, 4, 3, 5, 2, 6)
         values = fragments[:, :, 1].reshape(units, pages, -1, lanes).transpose(0, 1, 3, 2)
+        if schedule.target.isa.has_warpgroups:
+            plain = words.reshape(units, pages, 2, -1, parts, 8)
+            row = np.arange(plain.shape[3])[:, None]
+            plain = plain[:, :, :, row, np.arange(parts) ^ row % 8 // 2]
+            keys = plain[:, :, 0].reshape(units, pages, -1, lanes, lanes).transpose(0, 1, 3, 2, 4)
+            values = plain[:, :, 1].reshape(units, pages, -1, lanes).transpose(0, 1, 3, 2)
         both = np.stack([x.reshape(units, pages * lanes, -1) for x in (keys, values)], axis=1)
         found += list(both[:, :, : len(tokens), : task.head_dim])
     return found

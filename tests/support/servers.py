@@ -135,6 +135,7 @@ def speaking(checkpoint, folder, template=TOOL_TEMPLATE, slots=2, **settings):
     """A site whose `kernel` is a `Speaker`."""
     folder = add_tokenizer(copy_with(checkpoint, folder / "m", eos_token_id=BOS), template)
     kernel = Speaker(folder, slots)
-    with serving(paced_backend(str(folder), kernel), **settings) as site:
-        site.kernel = kernel
+    backend = paced_backend(str(folder), kernel)
+    with serving(backend, **settings) as site:
+        site.kernel, site.forget = kernel, backend._driver._runner.forget
         yield site

@@ -100,8 +100,8 @@ class Rope:
         """In a longer context than this, every position has other angles."""
         return self.original_context if self.long_factors not in ((), self.short_factors) else None
 
-    def table(self, head_dim: int, count: int) -> NDArray[np.float32]:
-        """[count, head_dim / 2, (cos, sin)]. Angles are products in fp32, as in the models' training code."""
+    def table(self, head_dim: int, count: int, rows: range | None = None) -> NDArray[np.float32]:
+        """[rows, head_dim / 2, (cos, sin)]. Angles are products in fp32, as in the models' training code."""
         rates = self.theta ** -(np.arange(0, head_dim, 2) / head_dim)
         slowed = self._slowed_share(rates)
         rates = rates * (1 - slowed) + rates / self.factor * slowed
@@ -109,7 +109,9 @@ class Rope:
             rates /= self.long_factors if count > (self.short_context or count) else self.short_factors
         if self.proportion is not None:
             rates[int(self.proportion * head_dim // 2) :] = 0
-        angles = np.arange(-self.lag, count - self.lag, dtype=np.float32)[:, None] * rates.astype(np.float32)
+        rows = rows or range(count)
+        positions = np.arange(rows.start - self.lag, rows.stop - self.lag).astype(np.float32)
+        angles = positions[:, None] * rates.astype(np.float32)
         grown = 0.1 * math.log(self.factor) + 1 if self.scaling == "yarn" and self.factor > 1 else 1.0
         table: NDArray[np.float32] = np.stack([np.cos(angles), np.sin(angles)], axis=-1)
         return table * np.float32(self.amplitude or grown)

@@ -1,0 +1,66 @@
+"""Real kernels over a pool that is too small for their requests."""
+
+import random
+
+import pytest
+from engines import sharded
+
+import kogen
+from kogen.bench.together import run_together
+from kogen.engine.jobs import Job
+from kogen.runtime.launcher import Sampling
+
+pytestmark = pytest.mark.usefixtures("few_blocks")
+CONTEXT = 560
+CASES = {
+    "attention": ("llama", {}),
+    "drafts": ("llama", {"draft": "itself"}),
+    "ranks": ("llama", {"tp": 2}),
+    "no prefill": ("llama", {"prefill": False}),
+    "windows": ("gpt-oss", {}),
+    "compressed": ("deepseek-v4", {"prefill": None}),
+    "hybrid": ("qwen3.5", {}),
+}
+
+
+def job_of(prompt, tokens, seed):
+    return Job(list(prompt), len(prompt) + tokens, Sampling(temperature=1.0, seed=seed, logprobs=0), ())
+
+
+def crowd(runner, draw, count):
+    """Prompts end near the ends of pages, and start with a part of an earlier request."""
+    running, jobs = [], []
+    while len(jobs) < count or running:
+        while len(jobs) < count and len(running) < 4 and (not running or draw.random() < 0.5):
+            earlier = draw.choice(jobs).tokens if jobs else []
+            start = earlier[: draw.choice([0, 200, 256, CONTEXT, CONTEXT])]
+            length = draw.choice([30, 236, 254, 270, 270, 500])
+            prompt = (start + draw.choices(range(200), k=length))[:length]
+            jobs.append(job_of(prompt, draw.choice([3, 12, 24]), len(jobs)))
+            running.append(jobs[-1])
+        runner.wait(running)
+        if len(jobs) % 4 == 0 and draw.random() < 0.1:
+            runner.dismiss([draw.choice(running)])
+        for job in running:
+            job.take()
+        running = [job for job in running if job.live]
+    return jobs
+
+
+@pytest.mark.full_on_cpu
+@pytest.mark.parametrize(("case", "options"), CASES.values(), ids=CASES)
+def test_random_joins_cancels_and_evictions_give_each_request_its_reply_alone(tiny, device, case, options, monkeypatch):
+    monkeypatch.setattr("kogen.engine.prefills.DEFAULT_CHUNK", 200)
+    options = {"device": device, "prefill": True, **options} | ({"draft": tiny(case)} if "draft" in options else {})
+    options = sharded(options, 2) if "tp" in options else options
+    with kogen.load(tiny(case), context=CONTEXT, cache_tokens=5 * 256, batch=3, **options) as engine:
+        runner = engine._runner
+        monkeypatch.setattr(runner.launches, "_doubt", lambda *_: pytest.fail("the logits were not finite"))
+        jobs = crowd(runner, random.Random(1), 10 if device == "sim" else 60)
+        assert not any(job.error for job in jobs) and any(job.reused >= 200 for job in jobs)
+        assert len(runner.launches.cache.prefixes) <= 5
+        for job in (job for job in jobs if job.made):
+            runner.forget()
+            alone = job_of(job.tokens[: job.prompt_length], len(job.made), job.sampling.seed)
+            run_together(runner, [alone])
+            assert (job.tokens, job.scores[: len(job.made)]) == (alone.tokens, alone.scores)

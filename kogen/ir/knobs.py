@@ -57,7 +57,6 @@ class Knobs:
     ring_stages: int | None = _knob(1, MAX_RING_STAGES)
     copies_in_flight: int | None = _knob(1, 64)
     prefetch_stages: int | None = _knob(0, 256)
-    expert_prefetch_stages: int | None = _knob(0, 32)
     held_fragments: int | None = _knob(1, 64)
     exchange: Literal["tags", "counter"] = field(default="tags", metadata={"choices": ("tags", "counter")})
     operand: Literal["auto", "polled", "relayed"] = field(

@@ -139,7 +139,6 @@ class Stream:
     stage_loads: int
     taken_together: int = 1  # Of the stages that a task holds.
     in_turns: bool = False  # Whether each TMA copy in flight has a producer warp of its own.
-    expert_prefetch_stages: int = 0  # Of the chosen experts, that a block asks L2 for as soon as it has the route.
 
 
 @dataclass(frozen=True)

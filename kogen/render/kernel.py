@@ -126,7 +126,6 @@ def _constants(schedule: Schedule) -> list[dict[str, int]]:
             for name in ("ring_stages", "copies_in_flight", "taken_together", "poll_delay_cycles")
         },
         {name: getattr(stream, name) for name in ahead},
-        *([{"expert_prefetch_stages": stream.expert_prefetch_stages}] if schedule.routes else []),
         {"shared_bytes": shared.total_bytes, "workspace_bytes": shared.workspace_bytes},
         {name: getattr(shared, name) for name in ("dot_tiles", "reductions", "kept_floats")},
         *({f"finish_{finish.name}": finish.value for finish in list(abi.Finish)[n : n + 4]} for n in (0, 4)),

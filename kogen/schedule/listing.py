@@ -94,7 +94,6 @@ def _stream(schedule: Schedule) -> Iterator[str]:
     ) + (f" feeders={stream.copies_in_flight}" if stream.in_turns else "")
     if stream.strategy == "bulk":
         ahead = f"into=l2 stages={stream.prefetch_stages} gap_cycles={stream.prefetch_gap_cycles}"
-        ahead += f" expert_stages={stream.expert_prefetch_stages}" if schedule.routes else ""
     else:
         ahead = (
             f"into=registers stages={stream.copies_in_flight} warps_per_stage={stream.stage_warps} "

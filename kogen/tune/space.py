@@ -28,9 +28,7 @@ Space = Mapping[str, Axis]
 
 def derive_space(workload: Workload) -> Space:
     # What the head filter gains depends on the weights, and a sweep's are random.
-    fixed = {"rows", "head_filter", "mixture"}  # The last changes the order of a sum.
-    if not workload.default.stream.expert_prefetch_stages:
-        fixed.add("expert_prefetch_stages")
+    fixed = {"rows", "head_filter"}
     if not 1 < workload.default.grid.rows <= SET_ROWS:  # One row is never relayed, and more than a set always are.
         fixed.add("operand")
     if workload.default.batch:

@@ -218,7 +218,7 @@ def test_a_draft_model_may_have_experts_too(tiny, machine):
         ({"rows": 8},),
         ({"rows": 16, "blocks": 2, "ring_stages": 3},),
         ({"ring_stages": 1},),
-        ({"taken_together": 3, "blocks": 2, "expert_prefetch_stages": 0},),
+        ({"taken_together": 3, "blocks": 2},),
         ({"rows": 3, "blocks": 1},),
         ({"blocks": 12},),
         ({"blocks": 3, "ring_stages": 2, "copies_in_flight": 1},),

@@ -46,6 +46,12 @@ def checkpoint(folder, inner):
     return save_tensors(folder, tensors)
 
 
+def assert_right(model, logits, ids):
+    exact, rounded = (Interpreter(ids, model.files.read, storage) for storage in (np.float32, ml_dtypes.bfloat16))
+    result = judge(logits, exact.logits(model.graph), rounded.logits(model.graph))
+    assert result.passed and result.bf16_error < 0.02, result
+
+
 @on_machines(["inner", "chosen"], [(602, 2), (300, 10)], quick=[("h200", 602, 2)])
 def test_teams_match_the_interpreter_with_the_same_bits_for_any_rows(tmp_path, machine, inner, chosen):
     folder, ids, logits = checkpoint(tmp_path, inner), list(range(TOKENS)), []
@@ -56,6 +62,17 @@ def test_teams_match_the_interpreter_with_the_same_bits_for_any_rows(tmp_path, m
             model, traced = engine._model, trace(engine._model.graph, engine._runner, ids)
         logits.append(traced.logits)
     np.testing.assert_array_equal(*logits)
-    exact, rounded = (Interpreter(ids, model.files.read, storage) for storage in (np.float32, ml_dtypes.bfloat16))
-    result = judge(logits[0], exact.logits(model.graph), rounded.logits(model.graph))
-    assert result.passed and result.bf16_error < 0.02, result
+    assert_right(model, logits[0], ids)
+
+
+LATE_TEAM = r"for (int n = 0; b.warp == 0 && n < 80; ++n) relax();\n\g<0>"
+
+
+@on_machines([], [()], quick=[("h200",)], machines=["h200"])
+def test_a_late_team_lets_no_producer_mistake_a_pass_over_the_ring(tmp_path, machine, plant):
+    """The other teams free their places meanwhile, so one producer gets far ahead of the one that waits for this."""
+    folder, knobs = checkpoint(tmp_path, 602), {"blocks": 9, "ring_stages": 7, "head_filter": "none"}
+    plant(r"Pick pick = first_pick", LATE_TEAM)
+    with kogen.load(folder, arch=architecture(602, 16), knobs=knobs, **machine) as engine:
+        assert "feeders=3" in str(engine._runner.resident.schedule)
+        assert_right(engine._model, engine.logits([5, 6]), [5, 6])

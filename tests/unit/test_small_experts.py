@@ -43,7 +43,7 @@ def test_experts_that_are_too_large_for_teams_are_refused():
         ("task", {"group_tiles": 33}, "never written"),
         ("stream", {"ring_stages": 1}, "more places at once than the ring has"),
         ("shared", {"dot_tiles": 1}, "down_proj: its partial sums overlap"),
-        ("shared", {"workspace_bytes": 12288}, "down_proj: its operand overlaps"),
+        ("shared", {"workspace_bytes": 12280}, "down_proj: its operand overlaps"),
     ],
 )
 def test_the_checker_finds_a_fault(part, changes, fault):

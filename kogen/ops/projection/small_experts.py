@@ -10,7 +10,6 @@ from typing import Any
 from kogen.errors import ScheduleError
 from kogen.ir.clock import Clock
 from kogen.ir.geometry import ELEMENT_BYTES, QUAD, TILE_ROWS, ceil_div, is_scaled, packing, tile_bytes
-from kogen.ir.knobs import MAX_RING_STAGES
 from kogen.ir.library import Library
 from kogen.ir.schedule import Grid, Routine, Schedule
 from kogen.ir.scope import Scope
@@ -20,8 +19,7 @@ from kogen.ir.weight_stream import WeightStream
 from kogen.ops.projection import checks, cost
 from kogen.ops.projection.task import Projection
 
-_LIBRARY = Library(86, "ops/experts/small.j2")
-_FLAG_BYTES = 4
+_LIBRARY = Library(86, "ops/experts/small.j2", {"teams": True})
 _PIECES_TOGETHER = 6  # Enough independent products to hide their latency. More only lengthen the code.
 _RING_PARTS = 4  # An expert's places take up to one such part of shared memory, so that several teams have work.
 
@@ -54,7 +52,7 @@ class SmallMixture(Projection):
         operands = self._warp_pieces(grid) * grid.stage_columns * ELEMENT_BYTES
         sums = ceil_div(self.group_tiles * self._route.chosen * self.team_warps, grid.warps)
         whole = super().shared_memory(grid)
-        return whole._replace(workspace_bytes=operands + MAX_RING_STAGES * _FLAG_BYTES, dot_tiles=sums)
+        return whole._replace(workspace_bytes=operands, dot_tiles=sums)
 
     def cost(self, clock: Clock, position: int, member: int) -> None:
         costs, grid, stream = clock.costs, clock.grid, self.stream
@@ -92,7 +90,7 @@ class SmallMixture(Projection):
         if shares > shared.dot_tiles * grid.warps or reductions > shared.reductions:
             yield "its partial sums overlap the next buffer"
         columns = ceil(self.operand.width / (4 * grid.lanes * self.team_warps)) * 4 * grid.consumers
-        if 2 * columns + 4 * schedule.stream.ring_stages > shared.workspace_bytes:
+        if 2 * columns > shared.workspace_bytes:
             yield "its operand overlaps the next buffer"
 
     def describe(self, schedule: Schedule) -> Description:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from kogen.errors import ScheduleError
 from kogen.ir.geometry import QUAD, SET_ROWS, TILE_ROWS, ceil_div, round_up
-from kogen.ir.knobs import Knobs
+from kogen.ir.knobs import MAX_RING_STAGES, Knobs
 from kogen.ir.schedule import Batch, Grid, SharedMemory
 from kogen.ir.scope import kept_floats
 from kogen.ir.task import Task
@@ -21,7 +21,7 @@ _WORKING_REGISTERS = 144  # What attention needs beside the fragments that it ho
 _CONTROL_BYTES = 64
 _BATCH_SLOT_BYTES = 112
 _ROW_BYTES = 48
-_ROUTING_BYTES = 64
+_ROUTING_BYTES = 48 + MAX_RING_STAGES  # Its counts, and a byte for each stage.
 _NEAR_BEST = 1.02
 
 
@@ -107,5 +107,5 @@ def size_buffers(tasks: Sequence[Task], grid: Grid, batch: Batch | None) -> Shar
         slot = _BATCH_SLOT_BYTES + round_up(_FLOAT * max(0, grid.rows - SET_ROWS), 8)  # It has room for drafts.
         total += batch.slots * slot + grid.rows * _ROW_BYTES
     if picks := grid.rows * max((task.router.chosen for task in tasks if task.router), default=0):
-        total += round_up(picks * (3 * _FLOAT + grid.rows + 1) + _ROUTING_BYTES, 16)
+        total += round_up(picks * (3 * _FLOAT + grid.rows) + _ROUTING_BYTES, 16)
     return SharedMemory(workspace, dot_tiles, reductions, kept, total)

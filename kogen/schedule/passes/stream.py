@@ -118,15 +118,12 @@ def _tma(
     # With experts, finding a stage takes one producer warp longer than memory takes to bring it.
     in_turns = routed and 1 < in_flight <= min(grid.producer_warps, ring - 1)
     gap = knobs.prefetch_gap_cycles or round(gap)
-    # Enough to keep memory busy until the producer warps have caught up with the route.
-    chosen = 2 * in_flight if knobs.expert_prefetch_stages is None else knobs.expert_prefetch_stages
-    return Stream("bulk", ring, in_flight, prefetch, gap, delay, 0, 0, together, in_turns, chosen if routed else 0)
+    return Stream("bulk", ring, in_flight, prefetch, gap, delay, 0, 0, together, in_turns)
 
 
 def _direct(fixed: int, delay: int, grid: Grid, target: Target, knobs: Knobs) -> Stream:
-    for name in ("prefetch_stages", "expert_prefetch_stages"):
-        if getattr(knobs, name):
-            raise ScheduleError(f"the direct stream prefetches into registers, not L2; leave out {name}")
+    if knobs.prefetch_stages:
+        raise ScheduleError("the direct stream prefetches into registers, not L2; leave out prefetch_stages")
     fragments, most = ceil_div(grid.stage_bytes, grid.lanes * LANE_BYTES), (grid.registers - _CURSOR_REGISTERS) // QUAD
     sharers = next((n for n in (1, 2, 4, 8, 16) if fragments <= n * most), fragments)
     held = grid.producer_warps // sharers

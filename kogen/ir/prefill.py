@@ -40,6 +40,7 @@ class Buffer:
     ranks: int = 1  # Which each have every nth token's row.
     delay: int = field(default=0, compare=False)  # How many regions ago the version that is meant was written.
     panels: bool = False
+    rounded: bool = False  # It has a value's rows in bf16.
 
     @property
     def version_bytes(self) -> int:

@@ -55,9 +55,9 @@ class PrefillScope:
         """Of a thread, for one MMA tile or for the sums of one product of two."""
         return MMA_ROWS * MMA_ROWS // self.lanes
 
-    def buffer(self, wish: str, pitch: int, element: Element, rows: int | None = None) -> Buffer:
+    def buffer(self, wish: str, pitch: int, element: Element, rows: int | None = None, rounded: bool = False) -> Buffer:
         offset = round_up(self.buffers[-1].end if self.buffers else self.scratch.start, ALIGNMENT)
-        buffer = Buffer(self.names.new(wish), offset, rows or self.chunk, pitch, element)
+        buffer = Buffer(self.names.new(wish), offset, rows or self.chunk, pitch, element, rounded=rounded)
         for other in self.scratch.lasting.values():
             if buffer.offset < other.end and other.offset < buffer.end:
                 buffer = replace(buffer, offset=round_up(other.end, ALIGNMENT))

@@ -1,6 +1,6 @@
 """The interface of a task: one step of a routine, which every block of the persistent kernel enters in turn.
 
-Only the methods that let it run beside others have defaults, which keep it on all blocks. So a new kind of task cannot
+Only the methods that make it faster, such as by running beside others, have defaults. So a new kind of task cannot
 silently be taken for free, stateless or sound.
 """
 
@@ -208,6 +208,10 @@ class Task(ABC):
     @abstractmethod
     def prefill_obstacles(self) -> Iterable[str]:
         """What it has that its phases do not follow, in words. With any, prompts go through the decode kernel."""
+
+    def only_rounds(self, value: Value) -> bool:
+        """Whether its phases can take the value in rows of bf16, because they would only round it."""
+        return False
 
     @abstractmethod
     def prefill(self, name: str, scope: PrefillScope, only_state: bool) -> Iterable[PrefillPhase]:

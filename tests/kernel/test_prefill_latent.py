@@ -1,5 +1,7 @@
 """Prefill of MLA, compressed KV, the indexer and hyper-connections. test_families.py has the other families."""
 
+import json
+
 import pytest
 from checkpoints import DEEPSEEK_CASES, copy_with, random_ids, save_checkpoint
 from combinations import on_machines
@@ -8,6 +10,7 @@ from prefill_harness import assert_cuts_change_no_bit, load
 
 import kogen
 from kogen.bench.verify import verify
+from kogen.models.shapes import SHAPES
 
 V2, V3, V4 = DEEPSEEK_CASES
 
@@ -47,6 +50,16 @@ def test_cuts_change_no_bit_and_the_cache_is_like_decodes(tiny, machine, tmp_pat
     with load(folder, machine["device"], machine.get("target")) as harness:
         assert_cuts_change_no_bit(harness, ids, (1, 3, 34, 63, 64, *(129, 255, 257) * bool(changes)))
         harness.assert_cache_like_decodes(ids[:7])
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("target", ["h200", "mi300x"])
+@pytest.mark.parametrize(("shape", "tp"), [("deepseek-v4-flash", 8), ("deepseek-v4-flash", 1), ("deepseek_v32", 4)])
+def test_published_shapes_pass_the_binary_check(tmp_path, shape, tp, target):
+    sizes = SHAPES.get(shape) or SHAPES["deepseek-v3"] | {"model_type": shape, "first_k_dense_replace": 2}
+    few = {"num_hidden_layers": 2, "compress_ratios": [4, 4], "num_hash_layers": 0}
+    (path := tmp_path / "config.json").write_text(json.dumps(sizes | few))
+    assert kogen.build(path, target, tp, prefill=True).resources.spill_bytes == 0
 
 
 @pytest.mark.full

@@ -16,13 +16,13 @@ def attend(h, w, size=16):
     return kg.linear(kg.attention(q, q, q), w.o, WIDTH)
 
 
-def rotations(h, w):
+def rotations(h, w, layer):
     q = kg.heads(kg.linear(h, w.q, 32), 16)
     turned = [kg.rope(q, kg.Rope(pairs="adjacent", **more)) for more in ({"last": 4}, {"lag": 1})]
     return kg.linear(kg.attention(*turned, q), w.o, WIDTH)
 
 
-def groups(h, w):
+def groups(h, w, layer):
     """Groups that end amid a tile, with two matrices and a norm's factor, and groups of whole tiles."""
     x = kg.linear(h, w.up, 3 * 40)
     gate, up = (kg.grouped_linear(x, matrix, 3 * 72, 3) for matrix in (w.gate, w.value))
@@ -30,22 +30,30 @@ def groups(h, w):
     return attend(kg.grouped_linear(kg.grouped_linear(x, w.wide, 2 * 128, 2), w.last, 2 * 128, 2), w)
 
 
-def gathers(h, w):
+def gathers(h, w, layer):
     x = kg.linear(h, w.up, 37)
     square = kg.sinkhorn(kg.take(x, 25, 3), 3, 1e-6)
     pooled = kg.pool(kg.take(x, 22, 1, span=5, repeat=2), kg.take(x, 22, 15), w.bias, 3, overlap=True)
     return attend(kg.concat(square, pooled, h, kg.take(h, 16, 8, span=8)), w)
 
 
-def no_attention(h, w):
+def sharing(h, w, layer):
+    """Two layers read the second of two shared caches, and the last has its own."""
+    q = kg.heads(kg.linear(h, w.q, 32), 16)
+    if layer in (2, 3):
+        return kg.linear(kg.shared_attention(q, "kv"), w.o, WIDTH)
+    return kg.linear(kg.attention(q, q, q, shared_as="kv" if layer < 2 else None), w.o, WIDTH)
+
+
+def no_attention(h, w, layer):
     return kg.linear(kg.silu(kg.linear(h, w.up, 40)), w.down, WIDTH)
 
 
-@on_machines(["mix", "tp"], [(rotations, 1), (groups, 1), (groups, 2), (gathers, 1), (no_attention, 1)])
+@on_machines(["mix", "tp"], [(rotations, 1), (groups, 1), (groups, 2), (gathers, 1), (sharing, 1), (no_attention, 1)])
 def test_prefill_gives_their_meaning(tmp_path, machine, mix, tp):
     def forward(tokens, w, c):
         x = kg.embedding(tokens, w.table, 50, WIDTH)
-        x = kg.layers(lambda x, n: x + mix(kg.rms_norm(x, None, 1e-6), w[n]), x, 2)
+        x = kg.layers(lambda x, n: x + mix(kg.rms_norm(x, None, 1e-6), w[n], n), x, 5 if mix is sharing else 2)
         return kg.linear(x, w.head, 50)
 
     options = sharded(machine, tp) if tp > 1 else machine

@@ -39,8 +39,7 @@ def test_layers_that_share_a_cache_add_none():
     alone, sharing = schedule_of(own()), schedule_of(own(shared_as="kv"), shared, shared)
     assert sharing.cache == alone.cache
     assert plan_prefill(sharing).last_region == 1
-    with pytest.raises(kogen.KogenError, match="shared_attention before a layer with its own cache"):
-        plan_prefill(schedule_of(own(shared_as="kv"), shared, own()))
+    assert plan_prefill(schedule_of(own(shared_as="kv"), shared, own())).last_region == 3
 
 
 @pytest.mark.parametrize(

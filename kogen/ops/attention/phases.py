@@ -43,7 +43,8 @@ def plan_append(task: AttentionTask, name: str, scope: PrefillScope, makes_queri
     queries = scope.buffer(f"{name}_queries", pitch, "bf16") if makes_queries else None
     tokens, heads = scope.warps * _warp_heads(task.head_dim, scope.lanes), task.heads if queries else 0
     reads = scope.reads(task.sources if queries else task.sources[1:])
-    return Append(scope.names.new(f"{name}_heads"), Split(tokens, heads + 2 * task.kv_heads), reads, {}, task, queries)
+    split = Split(tokens, heads + len(task.sources[1:]) * task.kv_heads)
+    return Append(scope.names.new(f"{name}_heads"), split, reads, {}, task, queries)
 
 
 def plan_attend(task: AttentionTask, queries: Buffer, name: str, scope: PrefillScope) -> Attend:
@@ -86,7 +87,7 @@ class Append(PrefillPhase):
 
     def code(self, lanes: int) -> PhaseCode:
         task = self.task
-        parts = list(zip(_PARTS, task.sources, (task.heads, task.kv_heads, task.kv_heads), strict=True))
+        parts = list(zip(_PARTS, task.sources, (task.heads, task.kv_heads, task.kv_heads), strict=False))
         parts = parts if self.queries else parts[1:]
         bounds = pairwise(accumulate((heads for _, _, heads in parts), initial=0))
         sources = [

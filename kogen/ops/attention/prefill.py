@@ -15,7 +15,9 @@ if TYPE_CHECKING:
 
 def plan_phases(task: AttentionTask, name: str, scope: PrefillScope, only_state: bool) -> Iterator[PrefillPhase]:
     tiling = warpgroups.find_tiling(task.head_dim, scope.target)
-    yield (append := phases.plan_append(task, name, scope, makes_queries=not tiling and not only_state))
+    append = phases.plan_append(task, name, scope, makes_queries=not tiling and not only_state)
+    if append.queries or task.states:  # A layer that shares another's cache has only queries.
+        yield append
     if append.queries:
         yield phases.plan_attend(task, append.queries, name, scope)
     elif tiling and not only_state:

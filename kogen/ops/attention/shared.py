@@ -4,18 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
-from typing import Any, NoReturn
+from typing import Any
 
 from kogen.errors import ModelError, ScheduleError
 from kogen.ir.graph import Node
 from kogen.ir.meaning import Interpreter
 from kogen.ir.op import HeadShape, Op, Surroundings
-from kogen.ir.prefill import WAY_OUT
-from kogen.ir.prefill_scope import PrefillScope
 from kogen.ir.schedule import Grid, Routine, Schedule
 from kogen.ir.scope import Cut, Scope
 from kogen.ir.state import State
-from kogen.ir.task import Description, Task, TaskCode
+from kogen.ir.task import Description, Task, TaskCode, View
 from kogen.ops.attention.op import Attention
 from kogen.ops.attention.task import AttentionTask
 from kogen.ops.core.elementwise import times_one
@@ -115,6 +113,6 @@ class SharedAttentionTask(AttentionTask):
         own = super().code(name, grid)
         return own._replace(view=own.view | {"kv_layers": self.provider.members})
 
-    def prefill(self, name: str, scope: PrefillScope, only_state: bool) -> NoReturn:
-        """A pass ends at the last append to a cache, so it never comes to such layers at the end of a model."""
-        raise ScheduleError(f"prefill does not take shared_attention before a layer with its own cache; {WAY_OUT}")
+    @property
+    def window_view(self) -> View:
+        return super().window_view | {"kv_layers": self.provider.members}

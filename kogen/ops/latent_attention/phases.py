@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import product
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from kogen.errors import ScheduleError
 from kogen.ir.geometry import ELEMENT_BYTES, ceil_div, round_up
@@ -20,6 +20,7 @@ from kogen.target.isa import MMA_COLUMNS, MMA_ROWS
 if TYPE_CHECKING:
     from kogen.ops.latent_attention.task import LatentAttentionTask
 
+QUERIES = Library(91, "ops/latent_attention/prefill_queries.j2")
 _FLOAT_BYTES = 4
 
 
@@ -33,12 +34,38 @@ def plan_phases(task: LatentAttentionTask, name: str, scope: PrefillScope, only_
     if only_state:
         yield plan_vectors(task, name, cached, scope)
         return
-    queries = scope.buffer(f"{name}_queries", task.heads * pitch, "bf16")
-    yield plan_vectors(task, name, [Vector("query", parts["query"], task.widths, task.heads, queries), *cached], scope)
+    queries, made = _plan_queries(task, name, scope)
+    yield plan_vectors(task, name, [*made, *cached], scope)
     tile = _choose_tile(task, pitch, scope)
     split = Split(1, ceil_div(task.heads, tile.lines)) if task.chosen else Split(1, 1, task.heads, tile.lines)
     reads, writes = scope.buffers_of([task.chosen] if task.chosen else []), scope.buffers_of(task.values)
     yield Attend(scope.names.new(name), split, reads, writes, task, queries, tile)
+
+
+class Queries(NamedTuple):
+    """The phase before may have left each head's first `given_width` elements in `given`. The rest are `made`."""
+
+    given: Buffer | None
+    given_width: int
+    made: Buffer | None
+
+    @property
+    def buffers(self) -> list[Buffer]:
+        return [buffer for buffer in (self.given, self.made) if buffer]
+
+    def faults(self, phase: PrefillPhase, chunk: int, heads: int, pitch: int) -> Iterator[str]:
+        for buffer, width in ((self.given, self.given_width), (self.made, pitch - self.given_width)):
+            if width and not (buffer and buffer.rows >= chunk and buffer.pitch == heads * width):
+                yield f"{phase.name} does not find {width} elements for each of {heads} heads, end to end"
+
+
+def _plan_queries(task: LatentAttentionTask, name: str, scope: PrefillScope) -> tuple[Queries, list[Vector]]:
+    given = next((buffer for buffer in scope.reads(task.sources[:1]).values() if buffer.rounded), None)
+    first, given_width = (1, task.widths[0]) if given else (0, 0)
+    if not (widths := task.widths[first:]):
+        return Queries(given, given_width, None), []
+    made = scope.buffer(f"{name}_queries", task.heads * round_up(sum(widths), CACHE_SPAN), "bf16")
+    return Queries(given, given_width, made), [Vector("query", task.parts["query"][first:], widths, task.heads, made)]
 
 
 @dataclass(frozen=True)
@@ -86,7 +113,7 @@ class Attend(PrefillPhase):
     """A block has consecutive heads of consecutive tokens or, if each token has chosen its entries, of one."""
 
     task: LatentAttentionTask
-    queries: Buffer
+    queries: Queries
     tile: Tile
 
     multiplies = True
@@ -96,11 +123,11 @@ class Attend(PrefillPhase):
         return self.tile.shared_bytes
 
     def other_accesses(self) -> Accesses:
-        return Accesses([self.queries], ())
+        return Accesses(self.queries.buffers, ())
 
     def faults(self, chunk: int) -> Iterable[str]:
         task, lines = self.task, self.tile.line_tiles * MMA_ROWS
-        yield from self.size_faults(self.queries, chunk, task.heads * self.tile.pitch)
+        yield from self.queries.faults(self, chunk, task.heads, self.tile.pitch)
         needed = chunk * -(-task.heads // lines) if task.chosen else -(-chunk * task.heads // lines)
         if (blocks := self.split.blocks(chunk)) != needed:
             yield f"{self.name} has {blocks} blocks for {needed} tiles of heads"
@@ -116,5 +143,5 @@ class Attend(PrefillPhase):
     def code(self, lanes: int) -> PhaseCode:
         view = {"phase": self, "window": min(self.task.window or 0, LONGEST_WINDOW)}
         own = Library(92, "ops/latent_attention/prefill_attention.j2")
-        libraries = [*sink_libraries(self.task.sinks), VECTORS, own]
+        libraries = [*sink_libraries(self.task.sinks), VECTORS, QUERIES, own]
         return PhaseCode("ops/latent_attention/phases.j2", "attend", view, libraries)

@@ -180,5 +180,11 @@ class LatentAttentionTask(Task):
     def prefill_obstacles(self) -> Iterable[str]:
         return head_obstacles(self.formulas)
 
+    def only_rounds(self, value: Value) -> bool:
+        """The first part of the queries, if it is made of whole spans."""
+        first, *others = self.sources
+        bare = [step.term for step in first.steps] == [Received(value)]
+        return bare and self.widths[0] % CACHE_SPAN == 0 and Received(value) not in find_terms(others, Received)
+
     def prefill(self, name: str, scope: PrefillScope, only_state: bool) -> Iterable[PrefillPhase]:
         return plan_phases(self, name, scope, only_state)

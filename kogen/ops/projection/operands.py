@@ -9,7 +9,7 @@ from kogen.ir.prefill_scope import PrefillScope
 from kogen.ir.task import Task
 from kogen.ir.terms import Received
 from kogen.ir.values import Value
-from kogen.ops.projection.warpgroup_tiling import WarpgroupTiling, choose_warpgroup_tiling
+from kogen.ops.projection.warpgroup_tiling import STRIP_ROWS, WarpgroupTiling, choose_warpgroup_tiling
 
 if TYPE_CHECKING:
     from kogen.ops.projection.task import Projection
@@ -17,8 +17,12 @@ if TYPE_CHECKING:
 
 def warpgroup_tiling(task: Projection, scope: PrefillScope) -> WarpgroupTiling | None:
     """None if the task has no product, or the portable one."""
-    if not task.matrices or task.input_groups > 1:
+    if not task.matrices:
         return None
+    if (groups := task.input_groups) > 1:  # Each must have whole panels and whole strips.
+        rows = task.values[0].width // groups * task.matrices
+        if task.operand.width % STEP_COLUMNS or rows % STRIP_ROWS:
+            return None
     return choose_warpgroup_tiling(task.matrices, bool(task.route), scope.target)
 
 
@@ -42,4 +46,13 @@ def result_of(value: Value, scope: PrefillScope) -> Buffer:
     whole = value.role == "local" and not value.link and value.width % STEP_COLUMNS == 0
     if whole and readers and all(map(multiplies, readers)):
         scope.give(value, scope.panels(scope.name_of(value), value.width))
+    return scope.buffer_of(value)
+
+
+def rounded_rows(value: Value, scope: PrefillScope) -> Buffer | None:
+    """Rows of bf16 for the value, if that is all that its readers would make of it."""
+    readers = scope.readers_of(value)
+    if value.role != "local" or value.link or not readers or not all(task.only_rounds(value) for task in readers):
+        return None
+    scope.give(value, scope.buffer(scope.name_of(value), value.width, "bf16", rounded=True))
     return scope.buffer_of(value)

@@ -69,7 +69,7 @@ class Sweeps(PrefillPhase):
         makes = "map" if self.operand and self.operand.panels else "make_rows" if self.task.route else "make_operand"
         passes = [
             {
-                "width": sweep.width,
+                "width": sweep.columns,
                 "action": makes if sweep.operand else "reduce",
                 "buffer": self.operand if sweep.operand else None,
                 "reductions": sweep.reductions,

@@ -13,7 +13,7 @@ from kogen.ir.task import Output, unfit_terms
 from kogen.ir.terms import AllReduced, Received
 from kogen.ir.values import Value
 from kogen.ops.projection.grouped import GroupedProduct, GroupOperands
-from kogen.ops.projection.operands import bare_operand, result_of, warpgroup_tiling
+from kogen.ops.projection.operands import bare_operand, result_of, rounded_rows, warpgroup_tiling
 from kogen.ops.projection.phases import Combine, Product, Sweeps
 from kogen.ops.projection.terms import Reduction, Trailing
 from kogen.ops.projection.tiling import ExpertSplit, choose_tiling
@@ -45,7 +45,8 @@ def phases(task: Projection, name: str, scope: PrefillScope) -> Iterator[Prefill
             wish, pitch = f"{name}_{output.value.name}_input", round_up(output.value.width, LANE_COLUMNS)
             trailing.setdefault(type(term), []).append((output, scope.buffer(wish, pitch, "f32")))
     early: Buffers = {output.value: buffer for inputs in trailing.values() for output, buffer in inputs}
-    yield from (_mixture if task.mixes else _grouped if task.input_groups > 1 else _plain)(task, name, early, scope)
+    grouped = task.input_groups > 1 and not warpgroup_tiling(task, scope)
+    yield from (_mixture if task.mixes else _grouped if grouped else _plain)(task, name, early, scope)
     yield from (kind.phase(task, name, inputs, scope) for kind, inputs in trailing.items())
 
 
@@ -53,13 +54,15 @@ def _writes(task: Projection, early: Buffers, scope: PrefillScope, panels: bool 
     """`early` has the buffers of outputs that a later phase finishes. With `panels`, this one can store those."""
 
     def buffer(value: Value) -> Buffer:
-        return result_of(value, scope) if panels and value not in early else scope.buffer_of(value)
+        if not panels or value in early:
+            return scope.buffer_of(value)
+        return rounded_rows(value, scope) or result_of(value, scope)
 
     return {**{value: buffer(value) for value in task.values}, **early}
 
 
 def _plain(task: Projection, name: str, early: Buffers, scope: PrefillScope) -> Iterator[PrefillPhase]:
-    swept = [(sweep.formula, sweep.width) for sweep in task.sweeps]
+    swept = [(sweep.formula, sweep.columns) for sweep in task.sweeps]
     swept += [(output.formula, output.value.width) for output in task.outputs if not task.matrices]
     formulas, batches = [formula for formula, _ in swept], tuple(_batch(*pair, scope) for pair in swept)
     reads, split, routing = scope.reads(formulas), _sweep_split(scope), _routing_of(formulas, scope)
@@ -68,7 +71,7 @@ def _plain(task: Projection, name: str, early: Buffers, scope: PrefillScope) -> 
         yield Sweeps(name, split, reads, writes, task, None, batches, routing=routing)
         return
     formulas, tiling = [output.formula for output in task.outputs], warpgroup_tiling(task, scope)
-    work = tuple((sweep.formula, sweep.reductions, sweep.width) for sweep in task.sweeps)
+    work = tuple((sweep.formula, sweep.reductions, sweep.columns) for sweep in task.sweeps)
     needed = find_terms(formulas, Reduction)
     operand, totals = scope.operands.get(work, (None, {})) if tiling else (None, {})
     if (value := bare_operand(task)) and scope.buffer_of(value).panels:
@@ -90,7 +93,7 @@ def _plain(task: Projection, name: str, early: Buffers, scope: PrefillScope) -> 
 
 def _operand(task: Projection, name: str, scope: PrefillScope) -> Buffer:
     if warpgroup_tiling(task, scope):
-        return scope.panels(name, task.operand.width)
+        return scope.panels(name, task.operand.columns)
     tiling = choose_tiling(task.name, task.matrices, task.encoding, scope, routed=bool(task.route))
     pitch, rows = round_up(task.operand.width, STEP_COLUMNS), round_up(scope.chunk, tiling.tokens)
     return scope.buffer(name, pitch, scope.schedule.weight_type, rows)

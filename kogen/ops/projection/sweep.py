@@ -29,5 +29,10 @@ class Sweep:
     groups: int = 1
 
     @property
+    def columns(self) -> int:
+        """Of all groups."""
+        return self.width * self.groups
+
+    @property
     def chunks(self) -> int:
         return ceil_div(self.stages, self.chunk_stages)

@@ -130,8 +130,12 @@ class WarpgroupProduct(PrefillPhase):
         panels = [self.operand, *(buffer for buffer in self.writes.values() if buffer.panels)]
         if not self.operand.panels:
             yield f"{self.name} needs an operand in panels, which {self.operand.name} is not"
-        yield from self.size_faults(self.operand, 1, ceil(task.operand.width / STEP_COLUMNS) * STEP_COLUMNS)
+        yield from self.size_faults(self.operand, 1, ceil(task.operand.columns / STEP_COLUMNS) * STEP_COLUMNS)
         yield from (f"{x.name} has {x.rows} rows, which a swizzle of 8 does not divide" for x in panels if x.rows % 8)
+        if (groups := task.input_groups) > 1 and (
+            task.operand.width % STEP_COLUMNS or task.values[0].width * task.matrices % (groups * STRIP_ROWS)
+        ):
+            yield f"a panel or a strip of {self.name} lies in two groups"
         if not self.by_expert:
             yield from self.size_faults(self.operand, ceil(chunk / step) * step, 1)
             return
@@ -151,6 +155,8 @@ class WarpgroupProduct(PrefillPhase):
         yield f"matrices={task.matrices}"
         if task.route:
             yield "rows=picks"
+        if task.input_groups > 1:
+            yield f"input_groups={task.input_groups}"
         yield f"tile={tiling.tokens}x{STRIP_ROWS}x{STEP_COLUMNS} threads={tiling.threads} stages={tiling.stages}"
         yield f"shared_bytes={tiling.shared_bytes}"
 
@@ -182,6 +188,7 @@ class WarpgroupProduct(PrefillPhase):
             "tiles": task.tiles,
             "matrices": task.matrices,
             "strips": strips[-1],
+            "groups": task.input_groups,
             "plan": tiling,
             "blocks": self.sms,
             "band": isqrt(self.sms) + 1,

@@ -47,8 +47,12 @@ class Buffer:
         return self.rows * self.pitch * _ELEMENT_BYTES[self.element]
 
     @property
+    def size(self) -> int:
+        return self.versions * self.version_bytes
+
+    @property
     def end(self) -> int:
-        return self.offset + self.versions * self.version_bytes
+        return self.offset + self.size
 
 
 Buffers = Mapping[Value | Term, Buffer]
@@ -145,7 +149,11 @@ class PrefillPhase(ABC):
 
     @abstractmethod
     def other_accesses(self) -> Accesses:
-        """For the checker: the buffers that are in neither `reads` nor `writes`."""
+        """All its buffers beside `reads` and `writes`. A buffer has its memory only for the phases that name it."""
+
+    def accesses(self) -> Accesses:
+        others = self.other_accesses()
+        return Accesses([*self.reads.values(), *others.reads], [*self.writes.values(), *others.writes])
 
     @abstractmethod
     def faults(self, chunk: int) -> Iterable[str]:

@@ -6,7 +6,7 @@ from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from kogen.ir.formula import Formula, Term, find_terms, terms_of
-from kogen.ir.geometry import ALIGNMENT, ceil_div, round_up
+from kogen.ir.geometry import ceil_div, round_up
 from kogen.ir.memory import Names
 from kogen.ir.prefill import LANE_COLUMNS, PREFILL_THREADS, STEP_COLUMNS, Buffer, Buffers, Element, Routing, SortedPicks
 from kogen.ir.schedule import Routine, Schedule
@@ -19,15 +19,13 @@ from kogen.target.isa import MMA_ROWS
 
 @dataclass
 class Scratch:
-    """What all routines share. `end` is that of all buffers so far."""
+    """What all routines share. `offsets` are those of the buffers by name, once it is known how long each lives."""
 
     residual: Buffer
     sent: Mapping[Link, Buffer]
     names: Names
+    offsets: Mapping[str, int]
     lasting: dict[Value | Term, Buffer] = field(default_factory=dict)
-
-    def __post_init__(self) -> None:
-        self.start = self.end = [self.residual, *self.sent.values()][-1].end
 
 
 class PrefillScope:
@@ -56,22 +54,17 @@ class PrefillScope:
         return MMA_ROWS * MMA_ROWS // self.lanes
 
     def buffer(self, wish: str, pitch: int, element: Element, rows: int | None = None, rounded: bool = False) -> Buffer:
-        offset = round_up(self.buffers[-1].end if self.buffers else self.scratch.start, ALIGNMENT)
-        buffer = Buffer(self.names.new(wish), offset, rows or self.chunk, pitch, element, rounded=rounded)
-        for other in self.scratch.lasting.values():
-            if buffer.offset < other.end and other.offset < buffer.end:
-                buffer = replace(buffer, offset=round_up(other.end, ALIGNMENT))
-        self.buffers.append(buffer)
-        self.scratch.end = max(self.scratch.end, buffer.end)
-        return buffer
+        name = self.names.new(wish)
+        offset = self.scratch.offsets.get(name, 0)
+        self.buffers.append(Buffer(name, offset, rows or self.chunk, pitch, element, rounded=rounded))
+        return self.buffers[-1]
 
     def lasting_buffer(self, item: Value | Term, wish: str, pitch: int, element: Element, ranks: int = 1) -> Buffer:
         """One that other routines or other ranks may read after its region has ended."""
         scratch = self.scratch
         if item not in scratch.lasting:
-            offset, rows = round_up(scratch.end, ALIGNMENT), ceil_div(self.chunk, ranks)
-            scratch.lasting[item] = Buffer(self.names.new(wish), offset, rows, pitch, element, ranks=ranks)
-            scratch.end = scratch.lasting[item].end
+            name, rows = self.names.new(wish), ceil_div(self.chunk, ranks)
+            scratch.lasting[item] = Buffer(name, scratch.offsets.get(name, 0), rows, pitch, element, ranks=ranks)
         return scratch.lasting[item]
 
     @property

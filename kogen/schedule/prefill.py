@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from kogen.errors import ScheduleError
 from kogen.ir.formula import find_terms
@@ -18,6 +18,7 @@ from kogen.schedule.check.prefill import check
 from kogen.schedule.prefill_chunk import chunk_for
 from kogen.schedule.prefill_copies import plan_reduce_scatters, plan_remember
 from kogen.schedule.prefill_listing import listing
+from kogen.schedule.prefill_places import place
 
 DEFAULT_CHUNK = 2048
 MAX_CHUNK = 1 << 16
@@ -31,6 +32,14 @@ def plan_prefill(schedule: Schedule, chunk: int | None = None) -> Prefill:
     schedule = schedule.plain(schedule) if schedule.plain else schedule
     if obstacle := next(_obstacles(schedule), None):
         raise ScheduleError(f"prefill does not take {obstacle}; {WAY_OUT}")
+    unplaced = _plan(schedule, chunk, {})
+    start = max(buffer.end for buffer in (unplaced.residual, *unplaced.sent))
+    prefill = _plan(schedule, chunk, place(start, unplaced.lasting, unplaced.loops))
+    check(prefill)
+    return prefill
+
+
+def _plan(schedule: Schedule, chunk: int, offsets: Mapping[str, int]) -> Prefill:
     keeping = [routine for routine, task in schedule.tasks() if own_states(task)]
     remembered = next((task for _, task in schedule.tasks() if task.values[0].recall), None)
     keeping += [schedule.routines[-1]] if remembered else []
@@ -40,14 +49,15 @@ def plan_prefill(schedule: Schedule, chunk: int | None = None) -> Prefill:
     pitch = round_up(schedule.routines[0].result.width, LANE_COLUMNS)
     residual = Buffer("residual", round_up(tokens.end, ALIGNMENT), chunk, pitch, "f32", _residual_versions(schedule))
     names = Names(tokens.name, residual.name)
-    scratch = Scratch(residual, _sent_buffers(schedule, residual, names), names)
+    scratch = Scratch(residual, _sent_buffers(schedule, residual, names), names, offsets)
     loops = tuple(
         _loop(routine, PrefillScope(schedule, routine, scratch), routine.regions[0] == last_region, remembered)
         for routine in schedule.routines
         if routine.regions[0] <= last_region
     )
     final = next(loop for loop in loops if last_region in loop.routine.regions)
-    prefill = Prefill(
+    buffers = [residual, *scratch.sent.values(), *scratch.lasting.values(), *(x for one in loops for x in one.buffers)]
+    return Prefill(
         schedule=schedule,
         chunk=chunk,
         threads=PREFILL_THREADS,
@@ -58,11 +68,9 @@ def plan_prefill(schedule: Schedule, chunk: int | None = None) -> Prefill:
         loops=loops,
         last_region=last_region,
         last=next((phase for phase in reversed(final.phases) if phase.fills_state), final.phases[-1]),
-        scratch_bytes=scratch.end,
+        scratch_bytes=max(buffer.end for buffer in buffers),
         printer=listing,
     )
-    check(prefill)
-    return prefill
 
 
 def _obstacles(schedule: Schedule) -> Iterator[str]:

@@ -1,5 +1,6 @@
 """Schedules of checkpoints that transformers wrote."""
 
+import re
 from dataclasses import fields, replace
 
 import pytest
@@ -8,6 +9,7 @@ from schedules import schedule_of
 from kogen.compiler.parallelism import Parallelism
 from kogen.errors import ScheduleError
 from kogen.ir.prefill import Buffer, Loop, Prefill, PrefillPhase
+from kogen.render.prefill import render_prefill
 from kogen.schedule.check.prefill import check
 from kogen.schedule.prefill import plan_prefill
 from kogen.schedule.prefill_copies import ReduceScatter
@@ -32,7 +34,7 @@ def swapped_in(item, old, new):
     if isinstance(item, dict):
         return {key: swapped_in(value, old, new) for key, value in item.items()}
     if isinstance(item, tuple):
-        return tuple(swapped_in(part, old, new) for part in item)
+        return getattr(item, "_make", tuple)(swapped_in(part, old, new) for part in item)
     if isinstance(item, Prefill | Loop | PrefillPhase):
         return replace(item, **{one.name: swapped_in(getattr(item, one.name), old, new) for one in fields(item)})
     return item
@@ -47,13 +49,26 @@ def without(plan, kind):
     ("case", "spoil", "message"),
     [
         ("deepseek-v4", lambda plan: with_buffer(plan, plan.residual, versions=1), "has yet to gather"),
+        ("glm5", lambda plan: with_buffer(plan, plan.loops[1].buffers[0], pitch=1 << 12), "overlap"),
         ("glm5", lambda plan: replace(plan, lasting=()), "reads .*chosen before it is written"),
-        ("glm5", lambda plan: with_buffer(plan, plan.lasting[0], offset=plan.residual.end), "overlap"),
+        ("glm5", lambda plan: with_buffer(plan, plan.lasting[0], offset=plan.loops[1].buffers[0].offset), "overlap"),
     ],
 )
 def test_the_check_of_prefill_rejects(tiny, case, spoil, message):
     with pytest.raises(ScheduleError, match=message):
         check(spoil(plan_prefill(schedule_of(tiny(case)))))
+
+
+@pytest.mark.parametrize("target", ["h200", "mi300x"])
+@pytest.mark.parametrize("case", ["deepseek-v4", "glm5", "kimi-linear", "gemma4-moe", "gpt-oss"])
+def test_each_phase_declares_the_buffers_that_its_code_names(tiny, case, target):
+    """Any other may lie where these do."""
+    plan = plan_prefill(schedule_of(tiny(case), target))
+    _, *codes = re.split(r"\n\n(?=// (?!-))", render_prefill(plan, "sim", "a test").split("// ---- Buffers ----")[1])
+    names = {buffer.name.upper() for loop in plan.loops for buffer in loop.buffers}
+    for phase, code in zip(plan.phases, codes, strict=True):
+        declared = {buffer.name.upper() for buffers in phase.accesses() for buffer in buffers}
+        assert f"KERNEL({phase.name}," in code and names & set(re.findall(r"\w+", code)) <= declared, phase.name
 
 
 @pytest.mark.parametrize(("ranks", "scatters"), [(2, False), (4, True)])

@@ -11,6 +11,9 @@ from kogen.bench.accuracy import judge, transformers_reference
 from kogen.bench.trace import trace
 from kogen.bench.verify import verify
 
+DENSE = ("llama", "mistral-window", "qwen2-14-over-2", "qwen3-two-classes")
+ROUTED = ("mixtral", "qwen3-moe", "granitemoe", "gpt-oss")
+
 
 def load(folder, case, machine, tp=1, context=64, **options):
     return kogen.load(
@@ -31,6 +34,12 @@ def assert_verified(engine, count):
     quick=[("h200", "gpt-neox", 1), ("h200", "qwen3.5", 1)],
 )
 def test_matches_transformers_with_and_without_prefill(tiny, machine, case, tp):
+    with load(tiny(case), case, machine, tp, prefill=True) as engine:
+        assert assert_verified(engine, 36).prefill
+
+
+@on_machines(["case", "tp"], [(case, tp) for case in DENSE + ROUTED for tp in (1, 2)])
+def test_prefill_of_the_families_that_have_tests_of_their_own(tiny, machine, case, tp):
     with load(tiny(case), case, machine, tp, prefill=True) as engine:
         assert assert_verified(engine, 36).prefill
 

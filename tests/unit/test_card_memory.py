@@ -84,7 +84,7 @@ def test_llama_70b_has_room_on_one_h200_with_prefill_and_the_default_context(mon
         kogen.load("llama-3.1-70b", datasheet_h200 if named else None)
     (need,) = stopped.value.args
     assert 16_384 < need.context < 24_576 and need.in_full().needed_bytes < Device().free_bytes()
-    assert need.weight_bytes > 141e9 and need.other_bytes > 500e6  # Prefill's buffers.
+    assert need.weight_bytes > 141e9 and need.other_bytes > 250e6  # Prefill's buffers.
 
 
 def test_tuned_knobs_and_studies_hold_whatever_size_the_driver_reports(datasheet_h200):

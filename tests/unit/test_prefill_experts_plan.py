@@ -79,7 +79,7 @@ def mixes(phase):
         (with_routing("lists", pitch=2047), r"layer_route_lists is \[128,2047\], but .* may use \[128,2048\]"),
         (with_routing("counts", rows=127), r"layer_route_counts is \[127,1\]"),
         (with_routing("picks", pitch=7), r"layer_route_picks is \[2048,7\]"),
-        (with_routing("weights", pitch=9), "layer_route_weights and layer_route_lists overlap"),
+        (with_routing("weights", pitch=9), r"layer_route_weights and layer_route_\w+ overlap"),
         (changing(combines, lambda phase: {"parts": replace(phase.parts, rows=2048)}), r"may use \[16384,2048\]"),
         (changing(mixes, lambda phase: {"operand": replace(phase.operand, rows=2048)}), r"may use \[16384,768\]"),
         (changing(gathers, lambda phase: {"split": replace(phase.split, experts=1)}), "but a routing may need 1530"),

@@ -47,8 +47,9 @@ def test_a_bad_chunk_is_refused(plan, chunk):
 
 
 def test_a_chunk_that_does_not_fit_is_refused():
+    schedule = schedule_of("llama-3.1-8b", "rtx4090")
     with pytest.raises(ScheduleError, match=r"chunks of 65,536 tokens take [\d,]+ bytes .* lower the chunk"):
-        plan_prefill(schedule_of("llama-3.1-8b", "rtx4090"), 1 << 16)
+        plan_prefill(replace(schedule, weight_bytes=schedule.target.memory.bytes - 10**9), 1 << 16)
 
 
 def test_a_task_with_too_many_matrices_is_refused(tmp_path):

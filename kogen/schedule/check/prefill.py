@@ -7,7 +7,7 @@ fields. The rest is its own arithmetic.
 from __future__ import annotations
 
 from collections.abc import Iterator
-from itertools import pairwise
+from itertools import chain, pairwise
 
 from kogen.errors import ScheduleError
 from kogen.ir.formula import find_terms
@@ -27,8 +27,7 @@ def check(prefill: Prefill) -> None:
 
 
 def _accesses(phase: PrefillPhase) -> Accesses:
-    others = phase.other_accesses()
-    return Accesses([*phase.reads.values(), *others.reads], [*phase.writes.values(), *others.writes])
+    return phase.accesses()
 
 
 def _routing(prefill: Prefill, phase: PrefillPhase) -> Iterator[str]:
@@ -56,9 +55,14 @@ def _fit(prefill: Prefill) -> Iterator[str]:
 
 
 def _layout(prefill: Prefill, loop: Loop) -> Iterator[str]:
-    used = (buffer for phase in loop.phases for buffers in _accesses(phase) for buffer in buffers)
-    buffers = sorted({prefill.tokens, prefill.residual, *prefill.lasting, *used}, key=lambda x: (x.offset, x.name))
-    yield from (f"{a.name} and {b.name} overlap" for a, b in pairwise(buffers) if a.end > b.offset)
+    """At each phase, the buffers that are needed must lie apart: those that it, or phases on both sides of it, use."""
+    used = [{*chain(*phase.accesses()), *phase.traced.values()} for phase in loop.phases]
+    always = {prefill.tokens, prefill.residual, *prefill.sent, *prefill.lasting, *loop.phases[-1].accesses().writes}
+    for number in range(len(used)):
+        needed = always | (set[Buffer]().union(*used[: number + 1]) & set[Buffer]().union(*used[number:]))
+        in_order = sorted(needed, key=lambda buffer: (buffer.offset, buffer.name))
+        yield from (f"{a.name} and {b.name} overlap" for a, b in pairwise(in_order) if a.end > b.offset)
+    buffers = sorted(always.union(*used), key=lambda buffer: buffer.name)
     routings = [phase.routing for phase in loop.phases if phase.routing]
     by_expert = {buffer for routing in routings for buffer in (routing.lists, routing.counts)}
     for buffer in buffers:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import pairwise
 
 from kogen.errors import ScheduleError
 from kogen.ir.geometry import LANE_BYTES, QUAD, ceil_div, is_four_bit, packing
@@ -55,7 +56,8 @@ def plan_stream(
         return _direct(fixed_bytes, delay, grid, target, knobs)
     sizes = (sum(one.step_bytes(grid.lanes) for one in layer) for layer in streamed)
     every = [one for layer in streamed for one in layer]
-    return _tma(fixed_bytes, delay, hosted * max(sizes, default=0), every, grid, target, knobs)
+    pauses = any(not (one.stream or other.stream) for layer in layers for one, other in pairwise(layer.tasks))
+    return _tma(fixed_bytes, delay, hosted * max(sizes, default=0), every, pauses, grid, target, knobs)
 
 
 def _ring_stages(fixed: int, room: int, grid: Grid, target: Target, knobs: Knobs) -> int:
@@ -96,8 +98,16 @@ def _stages_in_l2(grid: Grid, target: Target) -> int:
 
 
 def _tma(
-    fixed: int, delay: int, layer_bytes: int, streams: Sequence[WeightStream], grid: Grid, target: Target, knobs: Knobs
+    fixed: int,
+    delay: int,
+    layer_bytes: int,
+    streams: Sequence[WeightStream],
+    pauses: bool,
+    grid: Grid,
+    target: Target,
+    knobs: Knobs,
 ) -> Stream:
+    """With `pauses`, a layer has two tasks in a row that take no weights, which is longer than the ring lasts."""
     routed = any(one.route for one in streams)
     # Slow products leave the ring full however large the layers are.
     slow = not routed and any(is_four_bit(one.encoding) for one in streams)
@@ -109,6 +119,7 @@ def _tma(
         raise ScheduleError(f"copies_in_flight is {in_flight}, but the ring has {ring} stages; lower copies_in_flight")
     # Layers that are larger than the L2 seldom leave the ring full, and lose more by prefetches than they gain.
     prefetch = min(_stages_in_l2(grid, target), 2 * ring) if slow or layer_bytes <= target.l2.bytes else 0
+    prefetch = prefetch or 2 * ring * (pauses and not routed)
     prefetch = prefetch if knobs.prefetch_stages is None else knobs.prefetch_stages
     # Prefetches leave a little faster than memory can serve them, so that no queue builds up before the exchanges.
     gap = 0.8 * grid.blocks * grid.stage_bytes / target.memory.read_bytes_per_s * target.compute.clock_mhz * 1e6

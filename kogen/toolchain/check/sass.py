@@ -16,7 +16,7 @@ _GLOBAL_ACCESS = re.compile(r"(LDG?|STG?)(\.|$)")
 # An acquire at device scope shows as an invalidation of L1, a release as a barrier.
 _FENCE = re.compile(r"MEMBAR(?!.*\.CTA)|CCTL.*\.IVALL")
 # The assembler spells some long jumps as calls to a label, and re-joins a diverged warp in routines of its own.
-_NO_REAL_CALL = re.compile(r"`\(\.L_|__cuda_sm\d+_(shflsync|warpsync|votesync|matchsync|barrier)")
+_NO_REAL_CALL = re.compile(r"`\(\.L_|__cuda_sm\d+_(shflsync|warpsync|votesync|matchsync|barrier)|__cuda_reduxsync")
 
 
 def parse(listing: str) -> list[Instruction]:

@@ -121,6 +121,7 @@ class PrefillPhase(ABC):
     writes: Buffers
     task: Task
     routing: Routing | None = field(default=None, kw_only=True)
+    first_layer_only: bool = field(default=False, kw_only=True)  # Each layer then does its work for the next.
 
     multiplies: ClassVar[bool] = False  # Then its machine code must use the tensor cores.
 
@@ -221,7 +222,8 @@ class Prefill:
         for region in range(self.last_region + 1):
             loop, member = places[region]
             for phase in loop.phases:
-                yield phase, region, member
+                if not (phase.first_layer_only and member):
+                    yield phase, region, member
                 if region == self.last_region and phase is self.last:
                     return
 

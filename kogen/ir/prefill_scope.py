@@ -32,7 +32,7 @@ class PrefillScope:
     """The routine's `buffers` take the same room as every other routine's. `routing` is that of its router."""
 
     def __init__(self, schedule: Schedule, routine: Routine, scratch: Scratch) -> None:
-        self.schedule, self.target, self._routine = schedule, schedule.target, routine
+        self.schedule, self.target, self.routine = schedule, schedule.target, routine
         self.scratch, self.names, self.chunk = scratch, scratch.names, scratch.residual.rows
         self.lanes = schedule.target.compute.lanes
         self.warps = PREFILL_THREADS // self.lanes
@@ -78,14 +78,14 @@ class PrefillScope:
         return self.buffers[-1]
 
     def name_of(self, value: Value) -> str:
-        return f"{self._routine.name}_{value.name}"
+        return f"{self.routine.name}_{value.name}"
 
     def give(self, value: Value, buffer: Buffer) -> None:
         """In place of the rows of floats that the value would get."""
         self._values[value] = buffer
 
     def readers_of(self, value: Value) -> list[Task]:
-        return [task for task in self._routine.tasks if value in (*awaited(task), *self.values_in(task.formulas))]
+        return [task for task in self.routine.tasks if value in (*awaited(task), *self.values_in(task.formulas))]
 
     @staticmethod
     def values_in(formulas: Sequence[Formula]) -> list[Value]:

@@ -29,6 +29,7 @@ def listing(prefill: Prefill) -> str:
         for phase in loop.phases:
             facts = " ".join(phase.facts(target.compute.lanes))
             after = " after=all_ranks" if phase.reads_peers else ""
+            after += " only=first_layer" if phase.first_layer_only else ""
             lines.append(f"  phase {phase.name} blocks<={phase.split.blocks(prefill.chunk)} {facts}{after}")
             lines += (f"    {line}" for line in phase.equations())
             if phase is last_phases[phase.task.name]:

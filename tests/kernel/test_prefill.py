@@ -87,12 +87,21 @@ def test_a_card_without_warpgroups_matches_transformers(tiny):
 
 @pytest.mark.full
 def test_blocks_with_many_tiles_of_every_length(tmp_path, device):
-    folder = save_checkpoint(tmp_path, "llama", hidden_size=192, intermediate_size=640, num_hidden_layers=2)
+    folder = save_checkpoint(tmp_path, "llama", hidden_size=192, intermediate_size=640, num_hidden_layers=3)
     ids = random_ids(folder, 900 + FOLLOWING)
     with load(folder, device, chunk=900, context=920) as harness:
-        assert "layer_down_proj_sweeps" not in str(harness.plan) or "warpgroup" not in str(harness.plan)
         assert harness.accuracy(folder, ids).passed
         assert_cuts_change_no_bit(harness, ids[:900], (63, 190, 383, 640))
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    "fault", [(r"lesser\(b.member \+ 1", "lesser(b.member"), (r"own < from.pitch \?", "own < 1 ?")]
+)
+def test_a_fused_norm_needs_the_next_layers_weights_and_every_strip(tmp_path, fault):
+    folder = save_checkpoint(tmp_path, "llama", hidden_size=192, num_hidden_layers=3)
+    with load(folder, "sim", fault=fault) as harness:
+        assert not harness.accuracy(folder, random_ids(folder, 20 + FOLLOWING)).passed
 
 
 @pytest.mark.full

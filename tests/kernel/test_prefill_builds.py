@@ -110,6 +110,12 @@ def test_the_binary_check_names_the_phase(target, pattern, replacement, message)
         build("llama-3.2-1b", target, fault=(pattern, replacement))
 
 
+@pytest.mark.full
+@pytest.mark.parametrize("hidden", [36, 128])
+def test_products_of_one_or_two_steps_do_not_spill(tmp_path, hidden):
+    build(save_checkpoint(tmp_path, "llama", hidden_size=hidden, intermediate_size=16, head_dim=64), "h200")
+
+
 class Argument(ctypes.Structure):
     _fields_ = (("words", ctypes.c_uint64),)
 

@@ -25,7 +25,6 @@ def test_a_pass_ends_with_the_last_append(plan):
     launches = [(phase, member) for phase, _, member in plan.launches()]
     assert [member for phase, member in launches if isinstance(phase, Append)] == list(range(16))
     assert [phase.name for phase, member in launches if member == 15] == [
-        "layer_q_k_v_sweeps",
         "layer_q_k_v_product",
         "layer_attention_heads",
     ]

@@ -23,14 +23,25 @@ def plan():
 
 def test_experts_gather_once_and_share_the_routers_operand(plan):
     phases = [phase for phase, region, _ in plan.launches() if region == 1]
-    kinds = [Sweeps, WarpgroupProduct, Choose, Sort, Gather, WarpgroupProduct, WarpgroupProduct, Combine]
+    kinds = [WarpgroupProduct, WarpgroupProduct, Choose, Sort, Gather, WarpgroupProduct, WarpgroupProduct, Combine]
     assert list(map(type, phases[-8:])) == kinds
-    assert phases[-4].source == phases[-7].operand
+    assert phases[-4].source == phases[-7].operand == phases[-8].fused.operand
 
 
 def test_a_hidden_row_is_written_as_the_next_operand():
     *_, first, second = plan_prefill(schedule_of()).phases
     assert list(first.writes.values()) == [second.operand] and second.operand.panels
+
+
+def test_norms_run_in_the_product_before_them_but_for_the_first():
+    dense = plan_prefill(schedule_of())
+    sweeps = [
+        (phase.name, member) for phase, region, member in dense.launches() if region and isinstance(phase, Sweeps)
+    ]
+    assert sweeps == [("layer_q_k_v_sweeps", 0)]
+    unfused = with_phases(dense, lambda phases: (*phases[:-1], replace(phases[-1], fused=None)))
+    with pytest.raises(ScheduleError, match="writes layer_q_k_v_operand for the first layer, and nothing for the next"):
+        check(unfused)
 
 
 def test_tiles_follow_the_descriptor():

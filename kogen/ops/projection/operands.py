@@ -26,6 +26,13 @@ def warpgroup_tiling(task: Projection, scope: PrefillScope) -> WarpgroupTiling |
     return choose_warpgroup_tiling(task.matrices, bool(task.route), scope.target)
 
 
+def with_warpgroups(task: Task, scope: PrefillScope) -> Projection | None:
+    """The task, if it is a projection that multiplies with warpgroups."""
+    from kogen.ops.projection.task import Projection
+
+    return task if isinstance(task, Projection) and warpgroup_tiling(task, scope) else None
+
+
 def bare_operand(task: Projection) -> Value | None:
     """The value that the task multiplies as it is, if its sweeps do nothing else."""
     terms = [step.term for sweep in task.sweeps for step in sweep.formula.steps]
@@ -35,10 +42,9 @@ def bare_operand(task: Projection) -> Value | None:
 
 def result_of(value: Value, scope: PrefillScope) -> Buffer:
     """For a writer that can store panels. It gets them if the value is only ever multiplied as it is."""
-    from kogen.ops.projection.task import Projection
 
-    def multiplies(task: Task) -> bool:
-        if not isinstance(task, Projection) or not warpgroup_tiling(task, scope) or bare_operand(task) != value:
+    def multiplies(reader: Task) -> bool:
+        if not (task := with_warpgroups(reader, scope)) or bare_operand(task) != value:
             return False
         return value not in scope.values_in([output.formula for output in task.outputs])
 

@@ -12,6 +12,7 @@ from kogen.ir.prefill_scope import PrefillScope
 from kogen.ir.task import Output, unfit_terms
 from kogen.ir.terms import AllReduced, Received
 from kogen.ir.values import Value
+from kogen.ops.projection.fused_sweeps import fuse_sweep, fused_reader, share_operand, work_of
 from kogen.ops.projection.grouped import GroupedProduct, GroupOperands
 from kogen.ops.projection.operands import bare_operand, result_of, rounded_rows, warpgroup_tiling
 from kogen.ops.projection.phases import Combine, Product, Sweeps
@@ -71,17 +72,17 @@ def _plain(task: Projection, name: str, early: Buffers, scope: PrefillScope) -> 
         yield Sweeps(name, split, reads, writes, task, None, batches, routing=routing)
         return
     formulas, tiling = [output.formula for output in task.outputs], warpgroup_tiling(task, scope)
-    work = tuple((sweep.formula, sweep.reductions, sweep.columns) for sweep in task.sweeps)
-    needed = find_terms(formulas, Reduction)
-    operand, totals = scope.operands.get(work, (None, {})) if tiling else (None, {})
+    totals: Buffers = {}
     if (value := bare_operand(task)) and scope.buffer_of(value).panels:
         operand = scope.buffer_of(value)
-    elif not operand or not all(term in totals for term in needed):
-        operand = _operand(task, f"{name}_operand", scope)
-        totals = {term: scope.buffer(f"{name}_{term.name}", 1, "f32") for term in needed}
-        if tiling:
-            scope.operands[work] = operand, totals
-        yield Sweeps(scope.names.new(f"{name}_sweeps"), split, reads, totals, task, operand, batches, routing=routing)
+    elif tiling and work_of(task) in scope.operands:
+        operand, totals = scope.operands[work_of(task)]
+    else:
+        reader = fused_reader(scope.routine.tasks[-1], scope) if tiling else None
+        fused = reader is not None and work_of(reader) == work_of(task)
+        operand, totals = share_operand(task, name, scope, fused) if tiling else _operand(task, name, scope)
+        own = scope.names.new(f"{name}_sweeps")
+        yield Sweeps(own, split, reads, totals, task, operand, batches, routing=routing, first_layer_only=fused)
     reads = {**scope.reads(formulas), **totals}
     if tiling and task.route:
         gather, (hidden,) = _gather(task, name, operand, tiling, scope), task.values
@@ -91,12 +92,13 @@ def _plain(task: Projection, name: str, early: Buffers, scope: PrefillScope) -> 
     yield _product(task, name, reads, _writes(task, early, scope, bool(tiling) and not task.route), operand, scope)
 
 
-def _operand(task: Projection, name: str, scope: PrefillScope) -> Buffer:
-    if warpgroup_tiling(task, scope):
-        return scope.panels(name, task.operand.columns)
+def _operand(task: Projection, name: str, scope: PrefillScope) -> tuple[Buffer, Buffers]:
+    """Of a portable product, with the totals that its outputs need."""
     tiling = choose_tiling(task.name, task.matrices, task.encoding, scope, routed=bool(task.route))
     pitch, rows = round_up(task.operand.width, STEP_COLUMNS), round_up(scope.chunk, tiling.tokens)
-    return scope.buffer(name, pitch, scope.schedule.weight_type, rows)
+    operand = scope.buffer(f"{name}_operand", pitch, scope.schedule.weight_type, rows)
+    needed = find_terms([output.formula for output in task.outputs], Reduction)
+    return operand, {term: scope.buffer(f"{name}_{term.name}", 1, "f32") for term in needed}
 
 
 def _gather(task: Projection, name: str, operand: Buffer, tiling: WarpgroupTiling, scope: PrefillScope) -> Gather:
@@ -154,8 +156,9 @@ def _product(
         tokens, rows = (1, route.chosen) if route else (own.token_step, 1)
         blocks = Persistent(tokens, sum(map(own.strips, task.outputs)), rows=rows, most=sms)
         batches = tuple(_epilogue_batch(task, output.formula, own, scope) for output in task.outputs)
+        fused = fuse_sweep(task, scope)
         return WarpgroupProduct(
-            name, blocks, reads, writes, task, operand, own, by_expert, sms, batches, routing=routing
+            name, blocks, reads, writes, task, operand, own, by_expert, sms, batches, fused, routing=routing
         )
     tiling = choose_tiling(task.name, task.matrices, task.encoding, scope, routed=bool(route))
     split = Split(tiling.tokens, groups=sum(map(tiling.strips, task.outputs)))

@@ -8,11 +8,13 @@ from itertools import accumulate, pairwise
 from math import ceil, isqrt
 from typing import TYPE_CHECKING
 
-from kogen.ir.formula import Formula
+from kogen.ir.formula import Formula, Site
 from kogen.ir.geometry import LANE_BYTES, QUAD, tile_bytes
 from kogen.ir.library import Library
 from kogen.ir.prefill import STEP_COLUMNS, Accesses, Buffer, PhaseCode, PrefillPhase, SortedPicks
+from kogen.ir.terms import Kept, Received
 from kogen.ir.warpgroups import Wgmma, warpgroup_library
+from kogen.ops.projection.fused_sweeps import FusedSweep
 from kogen.ops.projection.phases import (
     BARE_PRODUCT,
     LIBRARIES,
@@ -22,6 +24,7 @@ from kogen.ops.projection.phases import (
     product_equations,
 )
 from kogen.ops.projection.warpgroup_tiling import STRIP_ROWS, TILE_COST_TOKENS, UNIT_ROWS, WarpgroupTiling
+from kogen.render.formulas import print_formula
 
 if TYPE_CHECKING:
     from kogen.ops.projection.task import Projection
@@ -106,6 +109,7 @@ class WarpgroupProduct(PrefillPhase):
     by_expert: SortedPicks | None
     sms: int
     batches: tuple[int, ...]
+    fused: FusedSweep | None
 
     multiplies = True
 
@@ -123,7 +127,8 @@ class WarpgroupProduct(PrefillPhase):
 
     def other_accesses(self) -> Accesses:
         tables = [self.by_expert.order, self.by_expert.table] if self.by_expert else []
-        return Accesses([self.operand, *picks_of(self), *tables], ())
+        made = [self.fused.operand, *self.fused.totals.values()] if self.fused else []
+        return Accesses([self.operand, *picks_of(self), *tables], made)
 
     def faults(self, chunk: int) -> Iterable[str]:
         task, step = self.task, self.tiling.token_step
@@ -136,6 +141,13 @@ class WarpgroupProduct(PrefillPhase):
             task.operand.width % STEP_COLUMNS or task.values[0].width * task.matrices % (groups * STRIP_ROWS)
         ):
             yield f"a panel or a strip of {self.name} lies in two groups"
+        if fused := self.fused:
+            yield from self.size_faults(fused.operand, chunk, task.values[0].width)
+            for buffer in fused.totals.values():
+                if buffer.pitch != (strips := ceil(task.values[0].width / STRIP_ROWS)):
+                    yield f"{buffer.name} has {buffer.pitch} partial results for the {strips} strips of {self.name}"
+            if {fused.operand, *fused.totals.values()} & {self.operand, *self.reads.values()}:
+                yield f"{self.name} overwrites its own operand or totals"
         if not self.by_expert:
             yield from self.size_faults(self.operand, ceil(chunk / step) * step, 1)
             return
@@ -161,7 +173,11 @@ class WarpgroupProduct(PrefillPhase):
         yield f"shared_bytes={tiling.shared_bytes}"
 
     def equations(self) -> list[str]:
-        return product_equations(self.task)
+        if not (fused := self.fused):
+            return product_equations(self.task)
+        forms = [f"{term.name} = {term.rule}({{}})" for term in fused.sweep.reductions]
+        line = fused.sweep.formula.equation(*forms, f"{fused.operand.name} = {{}}")
+        return [*product_equations(self.task), f"for the next layer: {line}" if fused.layers else line]
 
     def code(self, lanes: int) -> PhaseCode:
         task, tiling = self.task, self.tiling
@@ -176,6 +192,7 @@ class WarpgroupProduct(PrefillPhase):
                 "batch": batch,
                 "buffer": self.writes[output.value],
                 "formula": print_row(formula, self),
+                "prefetched": [self.reads[term.value] for term in formula.terms if isinstance(term, Received | Kept)],
             }
             for output, formula, batch, (first, end) in zip(
                 task.outputs, formulas, self.batches, pairwise(strips), strict=True
@@ -201,6 +218,8 @@ class WarpgroupProduct(PrefillPhase):
             "tile_words": tile_bytes(task.operand.width, lanes, task.encoding) // LANE_BYTES,
             "expert_words": task.expert_stride(lanes) // LANE_BYTES if task.route else 0,
             "outputs": outputs,
+            "fused": self.fused,
+            "swept": self.fused and print_formula(self.fused.sweep.formula, Site.PREFILL_ROW, reads=self.fused.reads),
         }
         forms = warpgroup_library(Wgmma(length, self.operand.element, True) for length in tiling.lengths)
         libraries = [forms, *_LIBRARIES, *(_QUANTISED_LIBRARIES if task.encoding else ())]

@@ -19,7 +19,7 @@ from kogen.ir.values import Value
 
 
 def check(prefill: Prefill) -> None:
-    faults = [*_fit(prefill), *_order(prefill), *_appends(prefill), *_sums(prefill)]
+    faults = [*_fit(prefill), *_order(prefill), *_handovers(prefill), *_appends(prefill), *_sums(prefill)]
     faults += (fault for loop in prefill.loops for fault in _layout(prefill, loop))
     faults += (fault for phase in prefill.phases for fault in (*_routing(prefill, phase), *phase.faults(prefill.chunk)))
     if faults:
@@ -90,6 +90,16 @@ def _order(prefill: Prefill) -> Iterator[str]:
             in_place = prefill.residual in writes and prefill.residual.versions == 1
             if in_place and any(phase.reads.get(value) == prefill.residual for value in gathered):
                 yield f"{phase.name} overwrites elements of the residual that it has yet to gather"
+
+
+def _handovers(prefill: Prefill) -> Iterator[str]:
+    """What a phase writes only in its routine's first layer, the last phase of the layer just before must write."""
+    for loop in prefill.loops:
+        follow = all(later == earlier + 1 for earlier, later in pairwise(loop.routine.regions))
+        for phase in (phase for phase in loop.phases if phase.first_layer_only):
+            handed = _accesses(loop.phases[-1]).writes if follow else ()
+            stale = (buffer for buffer in _accesses(phase).writes if buffer not in handed)
+            yield from (f"{phase.name} writes {x.name} for the first layer, and nothing for the next" for x in stale)
 
 
 def _sums(prefill: Prefill) -> Iterator[str]:

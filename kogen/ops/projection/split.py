@@ -8,7 +8,7 @@ from math import ceil
 
 from kogen.ir.clock import Clock
 from kogen.ir.formula import Site, Term, find_terms
-from kogen.ir.geometry import ELEMENT_BYTES, QUAD, TILE_ROWS, ceil_div
+from kogen.ir.geometry import ELEMENT_BYTES, QUAD, TILE_ROWS, ceil_div, round_up
 from kogen.ir.library import Library
 from kogen.ir.schedule import Grid, Routine, Schedule
 from kogen.ir.task import Description, SharedNeeds, TaskCode, View, Writes
@@ -16,11 +16,10 @@ from kogen.ir.terms import AllReduced, Kept, Received
 from kogen.ir.values import Exchange
 from kogen.ir.weight_stream import WeightStream
 from kogen.ops.projection import checks, code
-from kogen.ops.projection.task import Projection
+from kogen.ops.projection.task import OWN_PAUSE, Projection
 from kogen.render.formulas import print_formula
 from kogen.target.schema import Costs
 
-_SUM_BYTES = 4
 _LIBRARY = Library(9, "ops/projection/split/library.j2", {"in_blocks": True})
 
 
@@ -35,6 +34,11 @@ class SlicedSum(AllReduced):
 def slice_cycles(columns: int, loads: int, grid: Grid, costs: Costs) -> float:
     """For one row of a slice, with `loads` for each thread that has some of its `columns`."""
     return costs.task_cycles + costs.poll_cycles * loads * columns / grid.stage_columns
+
+
+def row_words(all_slices: int, slices: int, reductions: int, sharers: int) -> int:
+    """Of the partial sums. A lane polls its slices of a reduction four at a time."""
+    return all_slices * TILE_ROWS + reductions * round_up(slices, QUAD * sharers)
 
 
 def adding_cycles(words: int, grid: Grid, costs: Costs) -> float:
@@ -52,15 +56,16 @@ class SplitProjection(Projection):
 
     slices: int
     partials: Exchange
+    sharers: int  # The lanes that add the slices of one element.
+    sum_delay_cycles: int  # From a block's own partial sums to its first poll for all.
 
     @property
     def all_slices(self) -> int:
         return self.tiles * self.matrices * self.slices
 
     @property
-    def row_tiles(self) -> int:
-        """Those of sums. The reductions have one of their own."""
-        return self.tiles * self.matrices + bool(self.operand.reductions)
+    def row_words(self) -> int:
+        return row_words(self.all_slices, self.slices, len(self.operand.reductions), self.sharers)
 
     @property
     def pauses(self) -> bool:
@@ -78,12 +83,14 @@ class SplitProjection(Projection):
         return WeightStream(self.weights, self.all_slices, 1, columns, 1, 1, 1, route=None, mixes=False, sliced=True)
 
     def shared_memory(self, grid: Grid) -> SharedNeeds:
-        sums = grid.rows * self.row_tiles * TILE_ROWS * _SUM_BYTES
-        return SharedNeeds(max(sums, grid.stage_columns * ELEMENT_BYTES), 1, len(self.operand.reductions))
+        return SharedNeeds(grid.stage_columns * ELEMENT_BYTES, 1, len(self.operand.reductions))
 
     def _turns(self, grid: Grid, rows: int) -> int:
         """In which the warps take the rows of a slice."""
         return ceil_div(rows, grid.warps // ceil_div(self.stream.columns, QUAD * grid.lanes))
+
+    def _adding_turns(self, grid: Grid, rows: int) -> int:
+        return ceil_div(rows, grid.consumers // (self.tiles * self.sharers * TILE_ROWS))
 
     def cost(self, clock: Clock, position: int, member: int) -> None:
         grid, costs, stream = clock.grid, clock.costs, self.stream
@@ -98,11 +105,11 @@ class SplitProjection(Projection):
         clock.work("arithmetic", each)
         clock.take_stages(stages - 1, clock.read(stream.step_bytes(grid.lanes) / stages), each)
         clock.until("waiting", clock.arrival(0))
-        clock.work("arithmetic", adding_cycles(clock.rows * self.row_tiles * self.slices * TILE_ROWS, grid, costs))
+        clock.work("arithmetic", self._adding_turns(grid, clock.rows) * adding_cycles(self.row_words, grid, costs))
 
     def most_marks(self, grid: Grid) -> int:
         waits = self._turns(grid, grid.rows) * len(find_terms(self.formulas, AllReduced))
-        return ceil_div(self.all_slices, grid.blocks) * (3 + waits) + 2
+        return ceil_div(self.all_slices, grid.blocks) * (3 + waits) + self._adding_turns(grid, grid.rows) + 1
 
     @property
     def knobs(self) -> Mapping[str, int | str | None]:
@@ -116,15 +123,15 @@ class SplitProjection(Projection):
         yield from checks.faults(self, routine, schedule)
         if sweep.width % (self.slices * grid.lanes) or sweep.width > self.slices * grid.stage_columns:
             yield "its slices are not whole fragments within one stage, so not every column is multiplied once"
-        if len(self.sweeps) > 1 or len(sweep.reductions) > TILE_ROWS or any(x.rule != "sum" for x in sweep.reductions):
+        if len(self.sweeps) > 1 or any(x.rule != "sum" for x in sweep.reductions):
             yield "a row's reduction is split among blocks, and their parts do not add up to it"
-        tiles = grid.rows * (self.tiles * self.matrices + ceil(len(sweep.reductions) / TILE_ROWS))
-        if self.partials.words < tiles * self.slices * TILE_ROWS:
+        totals = len(sweep.reductions) * QUAD * self.sharers * ceil(self.slices / (QUAD * self.sharers))
+        if self.partials.words < grid.rows * (self.tiles * self.matrices * self.slices * TILE_ROWS + totals):
             yield "its partial sums overlap the next buffer of their exchange"
-        if 4 * tiles * TILE_ROWS > shared.workspace_bytes or len(sweep.reductions) > shared.reductions:
-            yield "its partial sums overlap the next buffer"
-        if self.tiles * TILE_ROWS > grid.consumers:
-            yield "a row has more elements than the block has threads, so some are never written"
+        if ELEMENT_BYTES * grid.stage_columns > shared.workspace_bytes or len(sweep.reductions) > shared.reductions:
+            yield "its operand or its partial sums overlap the next buffer"
+        if self.tiles * TILE_ROWS * self.sharers > grid.consumers or grid.lanes % (TILE_ROWS * self.sharers):
+            yield "its threads do not cover a row's elements and slices, so some are never added"
         if self.own_blocks or any(value.in_blocks is None for value in self.values) or find_terms(self.formulas, Kept):
             yield "every block finishes all of its elements, so none has an owner and no block may pass it by"
         earlier = find_terms(
@@ -142,7 +149,7 @@ class SplitProjection(Projection):
         grid, stream = schedule.grid, self.stream
         facts = f"blocks={min(grid.blocks, stream.tiles)} tiles={self.tiles} slices={self.slices}"
         streamed = f"stream {self.weight_address(grid.lanes)} {schedule.weight_type} matrices={self.matrices}"
-        words = grid.rows * self.row_tiles * self.slices * TILE_ROWS
+        words = grid.rows * self.row_words
         details = [
             f"{streamed} columns={self.operand.width}",
             f"partial_sums {self.partials.name} slice_columns={stream.columns} words={words} added_by=every_block",
@@ -157,18 +164,18 @@ class SplitProjection(Projection):
             | {"formula": print_formula(output.formula, Site.OUTPUT, ahead=ahead, added=totals)}
             for output in self.outputs
         ]
-        sizes = (sweep.width, self.slices, self.tiles, self.matrices, len(totals))
+        layout = {"kColumns": sweep.width, "kSlices": self.slices, "kTiles": self.tiles, "kMatrices": self.matrices}
+        first_delay = "kPollDelayCycles" if self.poll_delay_cycles is None else self.poll_delay_cycles
         view = {
             "name": name,
-            "layout": dict(zip(("kColumns", "kSlices", "kTiles", "kMatrices", "kTotals"), sizes, strict=True)),
+            "layout": layout | {"kTotals": len(totals), "kSharers": self.sharers},
             "tiles": self.tiles,
-            "slices": self.all_slices,
             "partials": self.partials,
             "sweep": code.sweep_view(self, replace(sweep, chunk_stages=sweep.stages), 0, 1, set[Term]()),
-            "pauses": not sweep.formula.find(AllReduced),
-            "own_delay": self.poll_delay_cycles,
+            "first_delay": 0 if sweep.formula.find(AllReduced) else first_delay,
+            "sum_delay": self.sum_delay_cycles,
             "choices": False,
             "ahead": ahead,
             "outputs": outputs,
         }
-        return TaskCode("ops/projection/split/task.j2", view, [*self.pause_libraries, _LIBRARY], early=False)
+        return TaskCode("ops/projection/split/task.j2", view, (OWN_PAUSE, _LIBRARY), early=False)

@@ -16,13 +16,14 @@ from kogen.ir.knobs import MAX_SLICES
 from kogen.ir.op import Kind
 from kogen.ir.scope import Cut, Scope
 from kogen.ir.terms import AllReduced, Received
-from kogen.ops.projection.split import SlicedSum, SplitProjection, adding_cycles, slice_cycles
+from kogen.ops.projection.split import SlicedSum, SplitProjection, adding_cycles, row_words, slice_cycles
 from kogen.ops.projection.sweep import Sweep
 from kogen.ops.projection.task import Projection
 from kogen.ops.projection.terms import Dot, Reduction
 
 _KEPT_SHARE = 12  # The results of the most rows may take one part in so many of a block's shared memory.
 _LEAST_SLICE_FRAGMENTS = 4  # What one warp multiplies at once.
+_SLICES_OF_A_LANE = 8  # To add fewer saves less than a shuffle costs.
 _HELD_STAGES = 6  # About as many as a projection takes from the ring before its input comes.
 
 
@@ -60,7 +61,7 @@ def choose_split(
         sums = len(split.sweep.formula.find(AllReduced))
         loads = len(split.sweep.formula.find(Received)) + scope.context.ranks.count * sums
         sliced = ceil_div(tiles * split.slices, blocks) * slice_cycles(sweep.width // split.slices, loads, grid, costs)
-        added = adding_cycles((tiles + bool(sweep.reductions)) * split.slices * TILE_ROWS, grid, costs)
+        added = adding_cycles(row_words(tiles * split.slices, split.slices, len(sweep.reductions), 1), grid, costs)
         return sliced + added - exchange * bool(sums)
 
     stages = ceil_div(tiles, blocks) * sweep.stages
@@ -72,11 +73,16 @@ def choose_split(
 
 
 def with_split(task: Projection, split: Split, scope: Scope) -> SplitProjection:
-    tiles = task.tiles * task.matrices + bool(split.sweep.reductions)
-    words = scope.grid.rows * tiles * split.slices * TILE_ROWS
+    grid, target, slices = scope.grid, scope.context.target, split.slices
+    fitting = (n for n in (1, 2, 4) if task.tiles * TILE_ROWS * n <= grid.consumers)
+    sharers = min(fitting, key=lambda n: max(_SLICES_OF_A_LANE, ceil_div(slices, n)))
+    words = grid.rows * row_words(task.tiles * task.matrices * slices, slices, len(split.sweep.reductions), sharers)
+    # A poll that leaves before the other blocks' sums have arrived only delays the one that would find them.
+    delay = round(target.latency.store_to_load_ns * target.compute.clock_mhz / 1e3)
     same: dict[str, Any] = {field.name: getattr(task, field.name) for field in fields(task)}
     same |= {"sweeps": (split.sweep,), "group_tiles": 1, "held_stages": 1}
-    return SplitProjection(**same, slices=split.slices, partials=scope.partials_exchange(task.name, words))
+    partials = scope.partials_exchange(task.name, words)
+    return SplitProjection(**same, slices=slices, partials=partials, sharers=sharers, sum_delay_cycles=delay)
 
 
 def _can_split(cuts: Sequence[Cut], sweeps: Sequence[Sweep], outputs: Sequence[Formula], scope: Scope) -> bool:
@@ -92,7 +98,6 @@ def _can_split(cuts: Sequence[Cut], sweeps: Sequence[Sweep], outputs: Sequence[F
     finishing = (term for term in terms_of(outputs) if not isinstance(term, Dot | Reduction))
     return (
         _all_blocks_keep_pace(scope)
-        and len(sweeps[0].reductions) <= TILE_ROWS
         and all(reduction.rule == "sum" for reduction in sweeps[0].reductions)
         and all(map(_fits_anywhere, sweeps[0].formula.terms))
         and all(_fits_anywhere(term) and not term.awaited for term in finishing)

@@ -22,7 +22,7 @@ from kogen.ir.weight_stream import WeightStream
 from kogen.ops.projection import checks, code, cost, prefill
 from kogen.ops.projection.sweep import Sweep
 
-_OWN_PAUSE = Library(5, "core/task_pause.j2")
+OWN_PAUSE = Library(5, "core/task_pause.j2")
 
 
 @dataclass(frozen=True)
@@ -216,12 +216,9 @@ class Projection(Task):
             lines.append(sweep.formula.equation(*forms, *(["operand = {}"] if sweep.operand else [])))
         return lines + [output.formula.equation(f"{output.value.name} = {{}}", "sent = {}") for output in self.outputs]
 
-    @property
-    def pause_libraries(self) -> Sequence[Library]:
-        return () if self.poll_delay_cycles is None else (_OWN_PAUSE,)
-
     def code(self, name: str, grid: Grid) -> TaskCode:
-        return TaskCode("ops/projection/task.j2", code.view(self, name, grid), self.pause_libraries, early=False)
+        libraries = () if self.poll_delay_cycles is None else (OWN_PAUSE,)
+        return TaskCode("ops/projection/task.j2", code.view(self, name, grid), libraries, early=False)
 
     def prefill_obstacles(self) -> Iterable[str]:
         return prefill.obstacles(self)

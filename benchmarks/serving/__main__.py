@@ -8,6 +8,7 @@ import click
 
 import kogen
 from benchmarks.rows import POSITION, REPEATS, TOKENS
+from benchmarks.serving.agents import take_turns
 from benchmarks.serving.client import started
 from benchmarks.serving.schema import under_a_schema
 from benchmarks.serving.soak import soak
@@ -23,7 +24,7 @@ _count = click.IntRange(min=1)
 @click.option(
     "--part",
     "parts",
-    type=click.Choice(["speed", "schema", "soak", "ceiling"]),
+    type=click.Choice(["speed", "schema", "soak", "ceiling", "agents"]),
     multiple=True,
     default=["speed", "soak"],
 )
@@ -53,6 +54,7 @@ def main(
 
     `speed` compares one streamed request with `kogen bench`. `schema` compares a chat under a JSON schema with a free
     one. `soak` sends mixed requests from many clients. `ceiling` puts a stand-in in the kernel's place, with no GPU.
+    `agents` counts the prompt tokens that are read for four agents with one system prompt, under default settings.
     """
     figures: dict[str, Any] = {"model": model}
     try:
@@ -62,6 +64,9 @@ def main(
             figures["schema"] = under_a_schema(model, device, max(tokens), repeats)
         if "ceiling" in parts:
             figures["ceiling"] = ceiling(model, position, tokens, repeats, batch)
+        if "agents" in parts:
+            with started("kogen", "serve", model, "--port=0", f"--device={device}") as (_, port):
+                figures["agents"] = take_turns(port)
         if "soak" in parts:
             vocabulary = open_model(model, None, weights=False).graph.vocabulary
             with started("kogen", "serve", model, "--port=0", f"--device={device}", f"--batch={batch}") as (_, port):

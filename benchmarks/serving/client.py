@@ -35,12 +35,17 @@ class Received:
     logprobs: list[float | None] = field(default_factory=list)
     later_choices: dict[int, list[int]] = field(default_factory=dict)  # The token ids of each but the first.
     events: int = field(default=0, compare=False)
+    prompt_tokens: int = field(default=0, compare=False)
+    cached_tokens: int = field(default=0, compare=False)
     first_s: float = field(default=0.0, compare=False)
     total_s: float = field(default=0.0, compare=False)
 
     def add(self, data: Mapping[str, Any]) -> None:
         self.events += 1
         self.error = data["error"]["message"] if data.get("error") else self.error
+        usage = data.get("usage") or {}
+        self.prompt_tokens = usage.get("prompt_tokens", data.get("input_tokens", self.prompt_tokens))
+        self.cached_tokens = usage.get("prompt_tokens_details", {}).get("cached_tokens", self.cached_tokens)
         if "choices" not in data:
             return self._add_blocks(data)
         for choice in data["choices"]:

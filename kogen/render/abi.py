@@ -32,6 +32,7 @@ class Finish(IntEnum):
 
 
 MAX_END_TOKENS = 256
+FIRST_PAGES = 8  # With more, the arguments of eight ranks would not fit in one launch.
 MAX_TOP_LOGPROBS = 20  # As in OpenAI's API.
 IN_PROMPT = 1 << 30  # In the `uses` of a TokenState.
 GUESSED_BIT = (MAX_BATCH_VOCABULARY - 1).bit_length()  # Of a token for the host. Above it is a count of drafts.
@@ -154,6 +155,7 @@ LAUNCH = Struct(
     Field("u32* mask_copy"),
     Field("float* trace", "Null, or room for every stored value at every position."),
     Field("Mark* marks", "Null, or `mark_room` for each block, interleaved."),
+    Field(f"u64 first_pages[{2 * FIRST_PAGES}]", "A copy of the page table's first entries."),
     Field("u64 seed"),
     Field("u32 mark_room"),
     Field("int context"),

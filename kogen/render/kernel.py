@@ -64,6 +64,7 @@ def render_kernel(schedule: Schedule, prelude: Prelude, command: str, profile: b
         constants=_constants(schedule),
         loop_folder="loop/batch" if schedule.batch else "loop/single",
         batch=schedule.batch,
+        first_pages=abi.FIRST_PAGES,
         draft=schedule.draft is not None,
         structs=(request, abi.FAULT, abi.MARK, abi.TOKEN_STATE, abi.LOGPROB_ORDER, launch),
         phases=[phase.name.lower() for phase in abi.Phase],

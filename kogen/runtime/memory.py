@@ -53,6 +53,9 @@ class RankMemory:
             self.device.upload(self.cache(slot), entries)
             self._entries[slot] = entries
 
+    def first_entries(self, slot: int, pages: int) -> tuple[int, ...]:
+        return tuple(self._entries[slot, :pages].ravel().tolist())
+
     def order_snapshots(self, slot: int, orders: Sequence[int]) -> None:
         """Before each kernel that reads into the slot, as in templates/core/recurrent.j2."""
         if self._below_cache:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -52,7 +53,7 @@ class Resident(Launcher):
         listed = token_states(order, self.schedule.sampled_vocabulary)
         filtered = self.filters(order.sampling) and not logits and not trace
 
-        def fields(rank: RankMemory) -> dict[str, float]:
+        def fields(rank: RankMemory) -> dict[str, Any]:
             at = self._at[rank]["request"]
             rank.device.upload(at, words)
             if len(listed):
@@ -66,6 +67,7 @@ class Resident(Launcher):
                 "marks": marks[0],
                 "mark_room": 0 if rank.number else marks[1],
                 "keep_from": order.position if logits else -1,
+                "first_pages": rank.first_entries(order.slot, abi.FIRST_PAGES),
                 "pause": order.pause,
                 "end_count": len(order.end_tokens),
                 "listed_states": self._at[rank]["listed_states"],

@@ -18,7 +18,7 @@ CASES = {
     "ranks": ("llama", {"tp": 2}),
     "no prefill": ("llama", {"prefill": False}),
     "windows": ("gpt-oss", {}),
-    "compressed": ("deepseek-v4", {"prefill": None}),
+    "compressed": ("deepseek-v4", {}),
     "hybrid": ("qwen3.5", {}),
 }
 
@@ -50,6 +50,8 @@ def crowd(runner, draw, count):
 @pytest.mark.full_on_cpu
 @pytest.mark.parametrize(("case", "options"), CASES.values(), ids=CASES)
 def test_random_joins_cancels_and_evictions_give_each_request_its_reply_alone(tiny, device, case, options, monkeypatch):
+    if device == "sim" and case == "deepseek-v4":
+        pytest.skip("the simulator takes minutes over it")
     monkeypatch.setattr("kogen.engine.prefills.DEFAULT_CHUNK", 200)
     options = {"device": device, "prefill": True, **options} | ({"draft": tiny(case)} if "draft" in options else {})
     options = sharded(options, 2) if "tp" in options else options

@@ -11,6 +11,7 @@ from runners import split_options
 from servers import serving, speaking, until
 from tokenizer_files import BOS, add_tokenizer
 
+from benchmarks.serving import agents
 from kogen.bench.together import run_together
 from kogen.cli import main
 from kogen.cli import serving as command
@@ -168,6 +169,13 @@ def test_chats_share_a_system_prompt_that_they_repeat_whole_and_none_of_their_me
     assert {cached(site, [SYSTEM, user(guess)]) for guess in GUESSES} == {len("system:Be brief;user:") - 2}
     assert cached(site, [SYSTEM, user("pin")], key="two") == cached(site, [SYSTEM, user("pin")], user="a") == 0
     assert cached(site, [SYSTEM, user("pin=4")], tools=with_tool("f")["tools"]) == 0
+
+
+@pytest.mark.parametrize("scale", [10, pytest.param(1, marks=pytest.mark.full)])
+def test_four_agents_with_one_system_prompt_read_at_most_82000_tokens(tiny, tmp_path, scale):
+    with speaking(tiny("llama"), tmp_path, TEMPLATE, slots=1, context=32_768 // scale) as site:
+        figures = agents.take_turns(site.port, agents.SYSTEM_TOKENS // scale, agents.TURN_TOKENS // scale)
+    assert figures["prompt_tokens"] * scale > 600_000 and 74_000 < figures["read_tokens"] * scale <= 82_000
 
 
 def test_keys_share_nothing(site):

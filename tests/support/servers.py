@@ -96,8 +96,8 @@ def serving(backend, api_key=None, **settings):
 class Speaker(PacedKernel):
     """It answers every prompt with the text given to `say`, a byte a token, and then ends."""
 
-    def __init__(self, folder, slots):
-        super().__init__(self._token, 0, slots, 4096)
+    def __init__(self, folder, slots, context=4096):
+        super().__init__(self._token, 0, slots, context)
         self.folder, self._tokenizer, self._prompts = folder, Tokenizer(folder), {}
         self.say("Hello")
 
@@ -131,10 +131,10 @@ class Speaker(PacedKernel):
 
 
 @contextmanager
-def speaking(checkpoint, folder, template=TOOL_TEMPLATE, slots=2, **settings):
+def speaking(checkpoint, folder, template=TOOL_TEMPLATE, slots=2, context=4096, **settings):
     """A site whose `kernel` is a `Speaker`."""
     folder = add_tokenizer(copy_with(checkpoint, folder / "m", eos_token_id=BOS), template)
-    kernel = Speaker(folder, slots)
+    kernel = Speaker(folder, slots, context)
     backend = paced_backend(str(folder), kernel)
     with serving(backend, **settings) as site:
         site.kernel, site.forget = kernel, backend._driver._runner.forget

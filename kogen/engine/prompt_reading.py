@@ -66,4 +66,4 @@ class PromptReading:
         """A draft model reads a token that it lacks as its last."""
         self._check_open()
         last, draft = prefiller.prefill.schedule.embedded - 1, prefiller is not self._prefills[0]
-        prefiller.read([min(token, last) for token in chunk], start, slot.number, snapshots, draft)
+        prefiller.read([min(token, last) for token in chunk] if draft else chunk, start, slot.number, snapshots, draft)

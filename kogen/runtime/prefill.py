@@ -82,7 +82,8 @@ class Prefiller:
             )
         if not count:
             return
-        if min(tokens) < 0 or max(tokens) >= vocabulary:
+        ids = np.asarray(tokens)
+        if ids.min() < 0 or ids.max() >= vocabulary:
             raise RequestError(
                 f"token ids must be from 0 to {vocabulary - 1:,}, not {min(tokens):,} to {max(tokens):,}"
             )
@@ -90,7 +91,7 @@ class Prefiller:
         memory.map_pages(slot, start + count if draft else start, start + count)
         for rank in memory.ranks:
             rank.order_snapshots(slot, snapshots)
-        arguments = {rank: self._argument(rank, tokens, start, slot) for rank in memory.ranks}
+        arguments = {rank: self._argument(rank, ids, start, slot) for rank in memory.ranks}
         self._mark(None, count)
         for phase, region, member in self._launches:
             if phase.reads_peers:
@@ -114,7 +115,7 @@ class Prefiller:
                 words.view(np.int32).astype(np.float32) if buffer.element == "i32" else words[..., : value.width],
             )
 
-    def _argument(self, rank: RankMemory, tokens: Sequence[int], start: int, slot: int) -> ctypes.Structure:
+    def _argument(self, rank: RankMemory, tokens: NDArray[Any], start: int, slot: int) -> ctypes.Structure:
         scratch, ranks = self._scratches[rank.number], len(self._scratches)
         ids = scratch + self.prefill.tokens.offset
         rank.device.upload(ids, np.asarray(tokens, np.int32))

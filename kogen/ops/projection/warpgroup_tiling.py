@@ -16,7 +16,7 @@ STRIP_ROWS = CONSUMERS * WGMMA_ROWS
 MOST_MATRICES = 2  # A consumer warp has two packed tiles.
 PANEL_ROW_BYTES = STEP_COLUMNS * ELEMENT_BYTES
 UNIT_ROWS = PREFILL_THREADS * WIDEST_LOAD_BYTES // PANEL_ROW_BYTES  # What a block gathers, and tiles of picks grow by.
-TILE_COST_TOKENS = 48  # Loading a tile's weights and staging its sums cost as much as this many more tokens.
+TILE_COST_TOKENS = 80  # Loading a tile's weights and staging its sums cost as much as this many more tokens.
 _FEWEST_STAGES, _MOST_STAGES = 3, 6
 _CONSUMER_SPARE_REGISTERS = 72  # Beside the sums: two steps of weights, two fragments in flight, and addresses.
 

@@ -15,6 +15,7 @@ from kogen.cli.sampling import note_if_greedy, sampling
 from kogen.compiler.spec import BuildSpec
 from kogen.engine.load_options import LoadOptions
 from kogen.engine.loading import open_runner
+from kogen.engine.prompt_reading import SHORTEST_PREFILL
 from kogen.errors import RequestError
 from kogen.io.outputs import check_files
 from kogen.io.terminal import printable
@@ -60,6 +61,10 @@ def profile(
         )
     if prompt and not batching.prefill:
         raise RequestError("--prompt is the length of the prompt that --prefill profiles; add --prefill")
+    if batching.prefill and output:
+        raise RequestError("a profile of prefill is only printed; leave out -o, and use --json to keep it")
+    if batching.prefill and prompt and prompt <= SHORTEST_PREFILL:
+        raise RequestError(f"prefill reads only prompts of over {SHORTEST_PREFILL} tokens, not of {prompt}")
     require_gpu(load, "profile")
     if batching.prefill:
         _profile_prompt(spec, load, prompt or PREFILL_PROMPT, as_json)

@@ -191,3 +191,21 @@ def test_a_step_with_several_rows_has_a_profile(tiny, device, tmp_path, monkeypa
 def test_a_draft_model_has_no_profile():
     result = invoke("profile", "llama-3.1-8b", "--draft", "llama-3.2-1b")
     assert result.exit_code and "give --speculate lookup" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [(("--prompt", 99), "add --prefill"), (("--prefill", "--prompt", 16), "over 16"), (("--prefill", "-o", "x"), "-o")],
+)
+def test_a_profile_of_prefill_refuses_what_it_cannot_use(words, message):
+    result = invoke("profile", "llama-3.2-1b", *words)
+    assert result.exit_code and message in result.stderr
+
+
+@pytest.mark.gpu
+def test_prefill_has_a_time_for_each_phase(tiny, gpu):
+    found = json.loads(invoke("profile", tiny("llama"), "--prefill", "--prompt", 40, "--json").stdout)
+    times = {phase["name"]: phase for phase in found["phases"]}
+    assert found["tokens"] == 40 and all(phase["total_us"] > 0 for phase in times.values())
+    assert times["layer_q_k_v_product"]["launches"] == times["layer_o_proj_product"]["launches"] + 1
+    assert times["layer_q_k_v_product"]["tflops"] > 0 and times["layer_attention"]["tflops"] is None

@@ -141,9 +141,8 @@ class Launches:
         if not ready or served != ready or scored or self._choice(ready) != (self._batched, self._drafts):
             return False
         # Replies get a token at least, unless that takes as long as the chunk did.
-        return not reading or time.monotonic() - self._started_at < self._chunk_s * (
-            _REPLY_SHARE if self._has_made else 1
-        )
+        share = _REPLY_SHARE if self._has_made else 1
+        return not reading or time.monotonic() - self._started_at < share * self._chunk_s
 
     def end(self) -> None:
         """Have the launch leave, if it has not, and note where each job stands."""
@@ -189,7 +188,7 @@ class Launches:
         self._running = {}
 
     def _doubt(self, slot: BatchSlot, job: Job) -> None:
-        """A NaN spreads to the earlier tokens of its pass, so it may come from a draft or the slot's last request."""
+        """A NaN spreads to the earlier tokens of its pass, so it may come from a draft or an earlier request."""
         kernels = self.kernels
         slot.forget()
         if job.rerun or not (kernels.batch or kernels.prefills or kernels.single.schedule.grid.rows > 1):

@@ -10,10 +10,12 @@ import numpy as np
 from kogen.engine.jobs import Job
 from kogen.engine.prefixes import PROMPT_TAIL, Prefix
 from kogen.engine.reuse import common_prefix, continues, reusable
+from kogen.ir.geometry import PAGE_TOKENS
 from kogen.runtime.memory import ModelMemory
 from kogen.runtime.pages import Kind, PageTable
 
 MOST_PREFIXES = 256  # Each is compared with each request.
+MOST_TOKENS = 1 << 23  # Pages that are shared cost the GPU nothing, but the host lists each prefix's tokens.
 
 
 class Match(NamedTuple):
@@ -76,11 +78,15 @@ class PrefixCache:
 
     def add(self, prefix: Prefix, replaced: Collection[Prefix] = ()) -> None:
         in_use = self._in_use()
-        for other in [other for other in self.prefixes if other not in in_use]:
+        idle = [other for other in self.prefixes if other not in in_use]
+        for other in idle:
             if other in replaced or not other.tokens:
                 self.drop(other)
-        if len(self.prefixes) >= MOST_PREFIXES:
-            self.drop(next(other for other in self.prefixes if other not in in_use))
+        most_tokens = max(MOST_TOKENS, self._memory.pool.limits["full"] * PAGE_TOKENS)
+        for other in (other for other in idle if other.tokens):
+            if len(self.prefixes) < MOST_PREFIXES and sum(len(one.tokens) for one in self.prefixes) <= most_tokens:
+                break
+            self.drop(other)
         self.prefixes.append(prefix)
 
     def touch(self, prefix: Prefix) -> None:

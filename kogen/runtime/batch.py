@@ -42,7 +42,7 @@ class ResidentBatch(Launcher):
         reads = min((order.logprobs_from - 1 - order.position) // rows for order in orders)
         behind = sum(len(order.tokens) - 1 - order.draft_position for order in orders)
         draft_reads = behind // rows if self.schedule.draft and drafts else 0
-        self._prepare(orders, draft_reads + (1 + drafts) * max(order.limit - order.position for order in orders))
+        self._prepare(orders, draft_reads + (1 + drafts) * max(order.end - order.position for order in orders))
 
         requests = [abi.BATCH_REQUEST.native(finish=abi.Finish.LEFT)] * slots
         ends = np.zeros((slots, abi.MAX_END_TOKENS), np.int32)

@@ -45,7 +45,7 @@ class Resident(Launcher):
 
         `marks` are for the first rank of a profiling kernel: an address, and the marks that each block has room for.
         """
-        self._prepare([order], order.limit - order.position)
+        self._prepare([order], order.end - order.position)
         ends = np.zeros(abi.MAX_END_TOKENS, np.int32)
         ends[: len(order.end_tokens)] = order.end_tokens
         request = np.frombuffer(bytes(abi.REQUEST.native(order.position, len(order.tokens), order.limit)), np.int32)

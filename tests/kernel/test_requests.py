@@ -90,6 +90,15 @@ def test_a_next_turn_reads_only_what_is_new(engine):
     assert reply == fresh(engine, [*history, 8, 8], 4)
 
 
+def test_a_reply_goes_on_across_grants_and_parts_of_the_rope_table(engine, tiny, device, monkeypatch):
+    prompt = [n % 200 for n in range(236)]
+    monkeypatch.setattr("kogen.runtime.memory._ROPE_ROWS", 100)
+    with kogen.load(tiny("llama"), device=device, context=1000, cache_tokens=1000) as small:
+        reply = small.generate(prompt, 30, logprobs=0, min_tokens=30, **SAMPLED)
+        assert small._runner.memory.launches == 2 and small._runner.memory._rope_rows < 1000
+    assert reply == fresh(engine, prompt, 30, logprobs=0, min_tokens=30, **SAMPLED)
+
+
 def test_any_end_token_stops(engine, tiny, tmp_path, device):
     tokens = engine.generate(PROMPT, 8, **SAMPLED).token_ids
     assert len(set(tokens)) == 8

@@ -149,6 +149,13 @@ def test_the_prefixes_are_bounded_in_number():
     assert len(machine.runner.launches.cache.prefixes) == MOST_PREFIXES
 
 
+def test_prefixes_that_share_their_pages_are_bounded_in_tokens(monkeypatch):
+    monkeypatch.setattr("kogen.engine.prefix_cache.MOST_TOKENS", 1)
+    machine = PagedMachine(tokens=4096)
+    assert [serve(machine, [0] * 2048 + [number + 1], 1).reused for number in range(5)] == [0, *[2048] * 4]
+    assert len(machine.runner.launches.cache.prefixes) == 2
+
+
 def test_a_hybrids_chat_whose_template_rewrites_each_prompts_end_rereads_little():
     machine, history = PagedMachine(recurrent=True, chunk=0), [0] * 100
     serve(machine, [*history, 1, 1], 50)

@@ -23,6 +23,7 @@ TASK_KNOBS = {
     "exchange": "projections and maps whose one output other blocks read, unless it is the residual or an expert's",
     "operand": "projections, in a kernel with several rows",
     "attention_splits": "attention",
+    "attention_sharers": "attention, but not latent attention",
     "attention_slices": "attention, but not latent attention",
 }
 
@@ -70,6 +71,7 @@ class Knobs:
     held_stages: int | None = _knob(0, 12)
     taken_together: int | None = _knob(1, 12)
     attention_slices: int | None = _knob(1, 8)
+    attention_sharers: int | None = _knob(1, 1024)
     attention_splits: int | None = _knob(1, 1024)
     head_filter: Literal["auto", "int8", "none"] = field(default="auto", metadata={"choices": ("auto", "int8", "none")})
     projections: Literal["merged", "apart"] = field(default="merged", metadata={"choices": ("merged", "apart")})

@@ -241,6 +241,12 @@ class Schedule:
         return read_by_others or (self.grid.rows > 1 and self.cache.is_paged)
 
     @property
+    def fence_period(self) -> int:
+        """The positions from one pair of fences to the next, or 0. With one row, only full spans change hands."""
+        in_spans = any(state.owner == "block_of_span" for task in self.all_tasks for state in task.states)
+        return 1 if self.shares_pages else self.grid.lanes if in_spans else 0
+
+    @property
     def needs_snapshots(self) -> bool:
         """Whether this model, its draft model apart, has a state that cannot be truncated."""
         return any(state.rollback == "snapshot" for _, task in self.tasks() for state in all_states(task))

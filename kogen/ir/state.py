@@ -13,8 +13,9 @@ from kogen.ir.library import Library
 if TYPE_CHECKING:
     from kogen.ir.schedule import Routine
 
-# The blocks that read what a step wrote. With `readers`, they are others than the writer, which takes fences.
-Owner = Literal["block_of_span", "block_of_column", "unit", "readers"]
+# The blocks that read what a step wrote. With `readers`, they are others than the writer, which takes fences. So it
+# does with `block_of_span`, but only once a span is full.
+Owner = Literal["block_of_span", "block_of_head", "block_of_column", "unit", "readers"]
 # How a request goes back to an earlier position. With `truncate`, it only forgets the later ones. With `snapshot`, it
 # can do that within its last step, and otherwise needs a copy that was taken at that position.
 Rollback = Literal["truncate", "snapshot"]
@@ -100,7 +101,7 @@ class State(ABC):
 
     def owner_in(self, shared_pages: bool) -> Owner:
         """In a kernel whose blocks share pages, any block of a unit may read what the block of a span wrote."""
-        return "unit" if shared_pages and self.owner == "block_of_span" else self.owner
+        return "unit" if shared_pages and self.owner in ("block_of_span", "block_of_head") else self.owner
 
 
 @dataclass(frozen=True)

@@ -133,6 +133,15 @@ class Task(ABC):
     def router(self) -> Router | None:
         """Itself, if it chooses the layer's experts."""
 
+    @property
+    def cache_stage_bytes(self) -> int:
+        """Of a stage, if the producer warps bring it its cache. Its template then says which stages, and from where."""
+        return 0
+
+    def with_cache_stream(self, schedule: Schedule) -> Task:
+        """Itself with such stages, if it can take them from this ring."""
+        return self
+
     # What it takes.
 
     @abstractmethod

@@ -11,7 +11,7 @@ from kogen.ir.geometry import ceil_div, tile_bytes
 from kogen.ir.head_filter import FULL_HEAD_STEPS
 from kogen.ir.library import Library, join_libraries
 from kogen.ir.schedule import Grid, Routine, Schedule
-from kogen.ir.task import View, all_states
+from kogen.ir.task import Task, View, all_states
 from kogen.ir.weight_stream import WeightStream
 from kogen.render import abi
 from kogen.render.mask_board import board_constants
@@ -27,8 +27,10 @@ def render_kernel(schedule: Schedule, prelude: Prelude, command: str, profile: b
     streamed = [
         [
             _segment_view(f"{routine.name}_{task.name}", task.stream, schedule.grid)
-            for task in routine.tasks
             if task.stream
+            else _cache_segment_view(f"{routine.name}_{task.name}", task, schedule.grid)
+            for task in routine.tasks
+            if _has_segment(task)
         ]
         for _, routine in every
     ]
@@ -43,7 +45,7 @@ def render_kernel(schedule: Schedule, prelude: Prelude, command: str, profile: b
     needed = [library for routine in routines for task in routine["tasks"] for library in task["code"].libraries]
     needed += (library for term in terms for library in term.libraries)
     needed += (library for task in tasks for state in all_states(task) for library in state.libraries)
-    libraries, values = join_libraries([*needed, _PAGE_FENCES] if schedule.shares_pages else needed)
+    libraries, values = join_libraries([*needed, _PAGE_FENCES] if schedule.fence_period else needed)
     own = len(schedule.routines)
     models = [{"prefix": "", "first_region": 0, "layers": "kLayers", "classes": routines[1 : own - 1]}]
     if schedule.draft:
@@ -76,6 +78,7 @@ def render_kernel(schedule: Schedule, prelude: Prelude, command: str, profile: b
         exchanges=schedule.exchanges,
         packed=[packed for model in schedule.models for packed in model.packed],
         segments=[segment for segments in streamed for segment in segments],
+        streams_caches=any(task.cache_stage_bytes for task in tasks),
         first_segments=[0, *accumulate(map(len, streamed))],
         regions=[places[region] for region in sorted(places)],
         used={term.kind for term in terms},
@@ -88,7 +91,7 @@ def render_kernel(schedule: Schedule, prelude: Prelude, command: str, profile: b
         routed=bool(schedule.routes),
         head_filter=schedule.head_filter,
         in_turns=schedule.stream.in_turns,
-        shares_pages=schedule.shares_pages,
+        fence_period=schedule.fence_period,
         routines=routines,
         models=models,
     )
@@ -148,7 +151,7 @@ def _rank_constants(schedule: Schedule) -> Iterator[dict[str, int]]:
 
 def _filter_constants(schedule: Schedule) -> Iterator[dict[str, int]]:
     if head := schedule.head_filter:
-        last = sum(task.stream is not None for task in schedule.all_tasks) - 1
+        last = sum(map(_has_segment, schedule.all_tasks)) - 1
         yield {"head_segment": last, "head_columns": head.columns, "full_head_steps": FULL_HEAD_STEPS}
 
 
@@ -203,6 +206,19 @@ def _segment_view(name: str, stream: WeightStream, grid: Grid) -> View:
         "place_tiles": stream.place_tiles,
         "routing": stream.route and ("mixture" if stream.mixes else "experts"),
     }
+
+
+def _has_segment(task: Task) -> bool:
+    return bool(task.stream or task.cache_stage_bytes)
+
+
+def _cache_segment_view(name: str, task: Task, grid: Grid) -> View:
+    """It has no tiles, and its stages are one group."""
+    size = task.cache_stage_bytes
+    sizes = {"tiles": 0, "matrices": 1, "group_tiles": 1 << 24, "tile_bytes": size, "chunk_bytes": size}
+    sizes |= {"stage_bytes": size} if grid.quantised else {}
+    view = {"name": name, "weights": None, "sizes": sizes, "blocks": range(grid.blocks), "place_tiles": 1}
+    return view | {"routing": None, "code": task.code(name, grid)}
 
 
 def _routine_view(routine: Routine, kind: int, model: Schedule) -> View:

@@ -30,6 +30,7 @@ from kogen.schedule.cost import costs_for
 from kogen.schedule.listing import listing
 from kogen.schedule.passes.all_reduces import fuse_all_reduces, gathered_sums
 from kogen.schedule.passes.arrangement import arrange
+from kogen.schedule.passes.cache_stream import stream_caches
 from kogen.schedule.passes.classes import align_sends, classify
 from kogen.schedule.passes.fusion import fuse
 from kogen.schedule.passes.head_filter import choose_filter
@@ -182,7 +183,7 @@ def _plan(
             f"the vocabulary has {schedule.vocabulary:,} tokens; with a batch or drafts the limit is "
             f"{MAX_BATCH_VOCABULARY:,}"
         )
-    schedule = arrange(schedule, knobs)
+    schedule = stream_caches(arrange(schedule, knobs))
     require_heeded(knobs, schedule)
     check(schedule)
     return schedule

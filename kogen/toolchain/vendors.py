@@ -43,7 +43,7 @@ class Toolchain(Protocol):
 
 
 def _fenced_steps(schedule: Schedule) -> int:
-    return len(schedule.models) if schedule.shares_pages else 0
+    return len(schedule.models) if schedule.fence_period else 0
 
 
 class _Cuda:

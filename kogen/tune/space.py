@@ -66,7 +66,7 @@ def _default_of(knob: Field[Any], workload: Workload) -> int | str | None:
     tasks = [task for _, task in schedule.tasks()]
     if knob.name == "stream":
         return schedule.stream.strategy
-    if knob.name in ("attention_splits", "attention_slices", "held_stages"):
+    if knob.name in ("attention_splits", "attention_sharers", "attention_slices", "held_stages"):
         value = schedule.knob(knob.name)
         return 1 if value is None else value
     parts = (schedule.grid, schedule.stream, schedule.placement, schedule.shared, schedule, *tasks)
@@ -87,6 +87,9 @@ def _around(name: str, default: int, workload: Workload) -> list[int]:
         # As many splits as spans, or more, all time alike here. One of them would win by chance, and slow long prompts.
         spans = ceil_div(workload.position + workload.tokens, grid.consumers)
         return [default, *(n for n in (default // 4, default // 2, default * 3 // 4) if n < spans)]
+    if name == "attention_sharers":  # They share nothing while one block reads the whole context.
+        shared = workload.position + workload.tokens > 2 * grid.consumers
+        return [default // 4, default // 2, default] if shared else [default]
     if name == "ring_stages":
         return [default // 2, default * 3 // 4, default - 2, default - 1, default + 1]
     if name == "attention_slices":

@@ -55,7 +55,7 @@ def test_the_neighbours_are_valid_knobs_that_share_the_default_weights(target):
 
 
 def test_splits_are_left_alone_where_they_make_no_difference():
-    assert "attention_splits" not in derive_space(workload(128))
+    assert not {"attention_splits", "attention_sharers"} & set(derive_space(workload(128)))
 
 
 def test_a_new_knob_gets_an_axis(monkeypatch):
@@ -112,8 +112,9 @@ def test_the_search_finds_a_gain_that_no_single_knob_shows():
     ("knobs", "position", "factor", "fault"),
     [
         ({"ring_stages": 4}, 300, 1 + 2**-22, "same bits"),
-        ({"attention_splits": 2}, 255, 1 + 2**-22, "same bits"),
-        ({"attention_splits": 2}, 256, 1.019, None),
+        ({"attention_splits": 2}, 511, 1 + 2**-22, "same bits"),
+        ({"attention_splits": 2}, 512, 1.019, None),
+        ({"attention_sharers": 2}, 900, 1 + 2**-22, "same bits"),
         ({"warps": 4}, 0, 1.019, None),
         ({"warps": 4}, 0, 1.021, "the limit is 0.02"),
         ({"warps": 4}, 0, np.nan, "not finite"),

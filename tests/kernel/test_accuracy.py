@@ -85,7 +85,7 @@ def test_the_work_split_does_not_change_the_bits(tiny, device, knobs):
 
 @pytest.mark.parametrize("rows", [8, pytest.param(1, marks=pytest.mark.full)])
 def test_slices_and_held_stages_do_not_change_the_bits(tmp_path, device, rows):
-    """Slices end at position 256 here, when their blocks get spans of their own."""
+    """Slices end at position 128 here, when their blocks get spans of their own."""
     folder = save_checkpoint(tmp_path, "llama", hidden_size=32, num_hidden_layers=1, num_key_value_heads=1, head_dim=48)
     ids, common = random_ids(folder, 300), {"warps": 4, "blocks": 7, "rows": rows}
     logits = logits_of(folder, ids, device, knobs={**common, "attention_slices": 3})

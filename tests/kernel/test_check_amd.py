@@ -10,6 +10,8 @@ from combinations import cases
 
 import kogen
 from kogen import ToolchainError
+from kogen.compiler.pipeline import render
+from kogen.compiler.spec import BuildSpec
 from kogen.target import isa
 from kogen.toolchain import code_object
 from kogen.toolchain.kernels import compile_kernel
@@ -63,9 +65,15 @@ def real():
     return kogen.build("qwen3-0.6b", target="mi300x")
 
 
+@cache
+def unfenced():
+    """For the small kernel. Where one block has a whole head, no fence is needed or allowed."""
+    return render(BuildSpec.of("qwen3-0.6b", target="mi300x", knobs={"attention_splits": 1})).schedule
+
+
 def check(source=SOURCE, warps=4, shared_bytes=4096, **target):
     """Four producer waves come on top of `warps`."""
-    schedule = real().schedule
+    schedule = unfenced()
     schedule = replace(
         schedule,
         target=schedule.target.model_copy(update=target),

@@ -8,6 +8,8 @@ from combinations import cases
 
 import kogen
 from kogen import ToolchainError
+from kogen.compiler.pipeline import render
+from kogen.compiler.spec import BuildSpec
 from kogen.toolchain import nvdisasm, nvrtc
 from kogen.toolchain.check import sass
 from kogen.toolchain.check.accessors import find_accessors
@@ -40,6 +42,12 @@ extern "C" __global__ void generate(u32* data, u32 n) {
 @pytest.fixture(scope="module")
 def built():
     return kogen.build("qwen3-0.6b", target="h200")
+
+
+@pytest.fixture(scope="module")
+def unfenced():
+    """For the small kernels. Where one block has a whole head, no fence is needed or allowed."""
+    return render(BuildSpec.of("qwen3-0.6b", target="h200", knobs={"attention_splits": 1})).schedule
 
 
 def planted(statements, functions=""):
@@ -87,21 +95,19 @@ def test_a_weak_access_in_any_one_function_fails(built, name, spelling):
 @pytest.mark.parametrize("architecture", ["sm_80", "sm_89", "sm_90a"])
 @pytest.mark.parametrize("spelling", [".global", ".global.cg", ".relaxed.cta.global", ".volatile.global"])
 @pytest.mark.parametrize("name", ["poll", "publish"])
-def test_other_accesses_fail_on_every_architecture(built, name, spelling, architecture):
-    assert "relaxed.gpu`" in sole_fault(weakened(SMALL, name, spelling), on(built.schedule, architecture))
+def test_other_accesses_fail_on_every_architecture(unfenced, name, spelling, architecture):
+    assert "relaxed.gpu`" in sole_fault(weakened(SMALL, name, spelling), on(unfenced, architecture))
 
 
 @pytest.mark.parametrize("load", ["*from", "__ldcg(from)", "*(const volatile u32*)from"])
-def test_a_poll_written_in_cpp_fails(built, load):
+def test_a_poll_written_in_cpp_fails(unfenced, load):
     source = re.sub(r'asm volatile\("ld.*', f"word = {load};", SMALL)
     with pytest.raises(ToolchainError, match=r"poll .*`ld\.relaxed\.gpu`"):
-        compile_kernel(source, built.schedule)
+        compile_kernel(source, unfenced)
 
 
-def test_a_kernel_whose_polls_cannot_be_found_fails(built):
-    assert "no instruction comes from a function named poll" in sole_fault(
-        SMALL.replace("poll", "peek"), built.schedule
-    )
+def test_a_kernel_whose_polls_cannot_be_found_fails(unfenced):
+    assert "no instruction comes from a function named poll" in sole_fault(SMALL.replace("poll", "peek"), unfenced)
 
 
 @pytest.mark.parametrize("architecture", ["sm_80", "sm_90a"])
@@ -117,38 +123,38 @@ def test_a_kernel_whose_polls_cannot_be_found_fails(built):
         ('asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" :: "r"(address), "l"(data));', "nothing waits"),
     ],
 )
-def test_a_planted_fault_is_named(built, architecture, statements, fault):
-    assert fault in sole_fault(planted(statements), on(built.schedule, architecture))
+def test_a_planted_fault_is_named(unfenced, architecture, statements, fault):
+    assert fault in sole_fault(planted(statements), on(unfenced, architecture))
 
 
-def test_a_call_fails(built):
+def test_a_call_fails(unfenced):
     source = planted("x = triple(x);", "__device__ __noinline__ u32 triple(u32 x) { return 3 * x; }")
-    assert "triple" in sole_fault(source, built.schedule)
+    assert "triple" in sole_fault(source, unfenced)
 
 
-def test_a_tma_copy_that_nothing_waits_for_fails(built):
+def test_a_tma_copy_that_nothing_waits_for_fails(unfenced):
     copy = "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0+16], [%1], 64, [%0];"
-    assert "UBLKCP" in sole_fault(planted(f'asm volatile("{copy}" :: "r"(address), "l"(data));'), built.schedule)
+    assert "UBLKCP" in sole_fault(planted(f'asm volatile("{copy}" :: "r"(address), "l"(data));'), unfenced)
 
 
 @pytest.mark.parametrize("architecture", ["sm_80", "sm_89", "sm_90a"])
-def test_order_within_a_block_and_awaited_copies_pass(built, architecture):
+def test_order_within_a_block_and_awaited_copies_pass(unfenced, architecture):
     statements = """
       asm volatile("cp.async.cg.shared.global [%0+16], [%1], 16; cp.async.wait_all;" :: "r"(address), "l"(data));
       asm volatile("red.release.cta.shared.add.u32 [%0], 1;" :: "r"(address) : "memory");
       do asm volatile("ld.acquire.cta.shared.u32 %0, [%1];" : "=r"(x) : "r"(address) : "memory"); while (x < n);
       if (x > 7) x = __shfl_xor_sync(~0u, x, 1);
     """
-    assert "MEMBAR.ALL.CTA" in compile_kernel(planted(statements), on(built.schedule, architecture)).listing
+    assert "MEMBAR.ALL.CTA" in compile_kernel(planted(statements), on(unfenced, architecture)).listing
 
 
-def test_a_spill_fails_and_names_the_knobs(built):
+def test_a_spill_fails_and_names_the_knobs(unfenced):
     each = '_Pragma("unroll") for (int i = 0; i < 300; ++i)'
     source = planted(f"u32 held[300]; {each} held[i] = poll(data + i); {each} publish(data + i, held[i]);")
     with pytest.raises(
         ToolchainError, match=r"it spills [\d,]+ bytes .* lower warps \(now 8\), rows .* held_fragments"
     ):
-        compile_kernel(source, built.schedule)
+        compile_kernel(source, unfenced)
 
 
 def test_registers_must_fit_the_block(built):
@@ -158,11 +164,11 @@ def test_registers_must_fit_the_block(built):
     assert f"takes {built.resources.registers} registers, but h200 has 85" in fault
 
 
-def test_static_and_planned_shared_memory_must_fit_together(built):
+def test_static_and_planned_shared_memory_must_fit_together(unfenced):
     source = planted("__shared__ u32 more[256]; more[x % 256] = x; __syncthreads(); x = more[n];")
 
     def planning(size):
-        return replace(built.schedule, shared=replace(built.schedule.shared, total_bytes=size))
+        return replace(unfenced, shared=replace(unfenced.shared, total_bytes=size))
 
     assert compile_kernel(source, planning(232_448 - 1024)).usage.static_shared_bytes == 1024
     assert "232,449 bytes of shared memory" in sole_fault(source, planning(232_448 - 1023))
@@ -191,8 +197,9 @@ def test_the_binary_does_not_depend_on_the_working_folder(tmp_path, monkeypatch)
     assert codes[0] == codes[1]
 
 
-def test_a_kernel_whose_rows_share_pages_must_fence(built):
-    several = replace(built.schedule, grid=replace(built.schedule.grid, rows=2))
+@pytest.mark.parametrize("rows", [1, 2])
+def test_a_kernel_whose_blocks_share_a_cache_must_fence(built, unfenced, rows):
+    several = built.schedule if rows == 1 else replace(unfenced, grid=replace(unfenced.grid, rows=rows))
     with pytest.raises(ToolchainError, match="0 fences wider than a block, but sharing the KV cache takes 4"):
         compile_kernel(SMALL, several)
     compile_kernel(

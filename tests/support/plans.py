@@ -27,6 +27,7 @@ def machines(draw, most_blocks):
         "prefetch_stages": st.integers(0, 9 if stream == "bulk" else 0),
         "held_stages": st.integers(0, 8),
         "taken_together": st.integers(1, 8),
+        "attention_sharers": st.integers(1, 40),
         "attention_slices": st.integers(1, 8),
         "exchange": st.sampled_from(["tags", "counter"]),
         "held_fragments": st.integers(1, 20),

@@ -80,7 +80,14 @@ MUTANTS = {
     "too many blocks": (lambda: changed(SOUND, SOUND.grid, blocks=133), "only 132 can be resident"),
     "too many registers": (lambda: changed(SOUND, SOUND.grid, registers=232), "more registers"),
     "too many stages held": (lambda: with_task(OUT, held_stages=3), "wait for ones that never come"),
-    "slices under a window": (lambda: with_task(ATTENTION, window=9), "keys that they never wrote"),
+    "a cache's stage too large": (lambda: with_task(ATTENTION, stage_spans=2), "overlaps the next, or crosses"),
+    "a cache's turn longer than the ring": (lambda: changed(SOUND, SOUND.stream, ring_stages=7), "a turn needs more"),
+    "a shared cache in the ring": (lambda: with_task(ATTENTION, shares_kv=True), "before the newest keys are stored"),
+    "more slices than blocks": (lambda: with_task(ATTENTION, slices=17), "leave dimensions unwritten"),
+    "slices under a long window": (
+        lambda: with_task(ATTENTION, window=226, short_window=True),
+        "keys that they never wrote",
+    ),
     "a count never reached": (
         lambda: changed(SOUND, HIDDEN.exchange, counter=0, arrivals=129),
         "wait for 129 arrivals",
@@ -108,7 +115,8 @@ MUTANTS |= {
     ),
     "splits beyond one L2": (lambda: changed(AMD, AMD_ATTENTION, splits=39), "a cycle of waits"),
     "heads without an L2": (lambda: changed(AMD, AMD.placement, l2s=4), "some heads have no block"),
-    "pages overlap": (lambda: changed(AMD, AMD_ATTENTION, page_bytes=16384), "a page of its cache overlaps"),
+    "a cache without producers": (lambda: changed(AMD, AMD_ATTENTION, stage_spans=1), "no producer warp brings"),
+    "pages overlap": (lambda: changed(AMD, AMD_ATTENTION, span_bytes=16384), "a page of its cache overlaps"),
     "too many threads": (lambda: changed(AMD, AMD.grid, warps=16), "1280 threads exceed 1024"),
 }
 

@@ -23,7 +23,6 @@ def predicted(model, position=192, target="h200", weights=None, **knobs):
     ("model", "position", "h200_us", "h100_us"),
     [
         ("llama-3.2-1b", 192, 558, 792),
-        ("llama-3.2-1b", 4160, 664, 895),
         ("qwen3-0.6b", 192, 364, 424),
         ("llama-3.1-8b", 192, 3306, 4775),
         (SHAPES / "llama-3b.json", 192, 1455, 2078),

@@ -100,18 +100,15 @@ def test_blocks_share_all_matrices_and_a_kv_head_stays_on_one_xcd(config):
     assert sum(block.weight_bytes for block in chip.blocks) == 2 * 2 * layer + 4096 * (2048 + 8)  # An int8 head.
     for head, xcd in enumerate(cluster for side in chip.sides for cluster in side.clusters):
         assert {block.kv_heads for block in xcd.blocks} <= {(head,), ()}
-        assert [n for n, block in enumerate(xcd.blocks) if block.attends] == [0, 1, 2]
+        assert [n for n, block in enumerate(xcd.blocks) if block.attends] == list(range(5))
 
 
-@pytest.mark.parametrize(
-    ("spans", "extra", "splits"),
-    [(0, 0, [0, 3]), (1, 0, [0, 1, 3, 4]), (3, -1, range(6)), (3, 0, range(4)), (9, 0, range(7))],
-)
-def test_spare_blocks_attend_to_slices_while_spans_are_few(config, spans, extra, splits):
+@pytest.mark.parametrize(("position", "blocks"), [(0, 2), (255, 2), (256, 3), (895, 7), (896, 4), (9000, 7)])
+def test_a_context_goes_to_slices_then_to_a_few_blocks_and_then_to_all(config, position, blocks):
     knobs = {"attention_splits": 7, "attention_slices": 2}
     schedule = forecast(BuildSpec(config(), load_target("mi300x"), knobs=knobs), 0, 1).schedule
-    xcd = lay_out(schedule, spans * schedule.grid.consumers + extra).sides[0].clusters[0]
-    assert [block.index for block in xcd.blocks if block.attends] == list(splits)
+    xcd = lay_out(schedule, position).sides[0].clusters[0]
+    assert [block.index for block in xcd.blocks if block.attends] == list(range(blocks))
 
 
 @pytest.mark.parametrize(

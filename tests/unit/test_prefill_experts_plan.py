@@ -141,7 +141,8 @@ FIELDS = {
     Projection: "name sweeps weights matrices outputs tiles group_tiles held_stages route poll_delay_cycles",
     Sweep: "width stages chunk_stages reductions operand formula poll_rows together groups",
     AttentionTask: "name heads kv_heads head_dim window scale sources value splits partials layers paging "
-    "page_bytes units_per_l2 slices run_tokens windows sinks most_unit_heads chunked soft_cap shares_kv",
+    "span_bytes units_per_l2 sharers slices short_window turns_ahead stage_spans run_tokens "
+    "windows sinks chunked soft_cap shares_kv",
     RouteTask: "name experts chosen value formula",
     Value: "name width role exchange kept node trace link choices recall in_blocks",
     kg.Rope: "theta pairs scaling factor original_context low_freq_factor high_freq_factor beta_fast beta_slow "

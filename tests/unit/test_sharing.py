@@ -81,8 +81,6 @@ def test_the_checker_refuses_a_reader_that_is_out_of_step(mutate, message):
         check(replace(schedule, routines=(prologue, writer, replace(reader, tasks=tasks), epilogue)))
 
 
-@pytest.mark.parametrize(
-    ("target", "dim", "units"), [("h200", 256, 1), ("h200", 512, 2), ("mi300x", 128, 1), ("mi300x", 512, 4)]
-)
-def test_large_heads_come_fewer_to_a_unit(target, dim, units):
-    assert f"split units={units} " in str(schedule_of(own(), dim=dim, target=target))
+@pytest.mark.parametrize("target", ["h200", "mi300x"])
+def test_large_heads_are_cached_once(target):
+    assert "split units=1 " in str(schedule_of(own(), dim=512, target=target))

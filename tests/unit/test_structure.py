@@ -108,6 +108,7 @@ def test_such_a_ladder_would_be_found(text):
 
 def test_only_the_methods_that_move_a_task_have_defaults():
     moving = {"own_grid", "blocks", "on_blocks", "undelayed", "wait_shares"}
+    moving |= {"cache_stage_bytes", "with_cache_stream"}  # These move its cache into the ring.
     members = {
         name for name, member in vars(Task).items() if inspect.isfunction(member) or isinstance(member, property)
     }

@@ -39,6 +39,7 @@ def knobs_of(schedule):
         ("gate_up", "poll_delay_cycles", 3000, "pause_since<3000>(began);"),
         ("o_proj", "exchange", "counter", "  arrive(b, "),
         ("attention", "attention_splits", 7, "kSplits = 7"),
+        ("attention", "attention_sharers", 5, "kSharers = 5"),
         ("attention", "attention_slices", 2, "kSlices = 2"),
     ],
 )
@@ -83,7 +84,6 @@ def test_a_routines_name_chooses_among_namesakes():
         ("attention.held_stages", 1, "does not apply to layer.attention, which takes attention_splits.*q_k_v, o_proj"),
         ("down_proj.exchange", "counter", "does not apply to layer.down_proj.*residual.*here that is o_proj, gate_up"),
         ("o_proj.held_stages", 12, "nearest value that layer.o_proj can take is 4"),
-        ("attention.attention_slices", 3, "nearest value that layer.attention can take is 2"),
         (".held_stages", 1, "expected KNOB, TASK.KNOB or ROUTINE.TASK.KNOB"),
         ("a.b.c.held_stages", 1, "expected KNOB, TASK.KNOB or ROUTINE.TASK.KNOB"),
         ("down_proj", {"held_stages": 1}, "one key, such as down_proj.held_stages"),

@@ -18,17 +18,16 @@ from kogen.ir.op import Array, Bound, Op
 from kogen.ir.schedule import Grid, Placement
 from kogen.ir.scope import Context, Cut, Scope
 from kogen.ir.task import Task
+from kogen.ops.attention.shares import most_spans, turn_spans, unit_pairs
 from kogen.ops.attention.task import AttentionTask, attention_bytes
 from kogen.ops.core.tensor import Parameter, Tensor, headed, make, positive, refuse
-from kogen.ops.heads.attending import Attending, attend, partials_exchange, unit_shape
+from kogen.ops.heads.attending import MOST_SHARERS, Attending, attend, partials_exchange, unit_shape
 from kogen.ops.heads.formulas import head_formula
 from kogen.ops.heads.op import scale_of, sinks_of
 from kogen.ops.heads.sharing import provide, share
 
 _VALUE_SLICES = 4
-_KEYS_OVER_HELD = 3
-_WORKSPACE_SHARE = 2 / 5  # Of a block's shared memory. The ring needs the rest.
-_USUAL_CONSUMERS = 256
+_MOST_TURNS_AHEAD = 4
 _BENT = 0.5  # From here on, tanh is 8% or more from a straight line.
 
 
@@ -119,14 +118,15 @@ class Attention(Attending):
         node, grid, context = cuts[0].node, scope.grid, scope.context
         heads, kv_heads, head_dim = self.head_shape(node)
         sources, sinks = tuple(head_formula(source, scope) for source in node.inputs[:3]), node.inputs[3:]
-        most_heads = _most_unit_heads(head_dim, grid, context.block_shared_bytes)
-        units, unit_heads = unit_shape(heads, kv_heads, most_heads)
+        units, unit_heads = unit_shape(heads, kv_heads)
         knobs = scope.knobs_of(name := scope.task_names.new("attention"))
         units_per_l2, splits = _split(units, grid, context.placement, knobs.attention_splits)
         windows = tuple(twin.op.window for twin in scope.kind.twins[node] if isinstance(twin.op, Attention))
         window = min(filter(None, windows), default=None)
-        partials = partials_exchange(units, unit_heads, head_dim, splits, scope)
-        page_bytes = 2 * grid.lanes * round_up(head_dim, grid.lanes) * ELEMENT_BYTES
+        partials = (
+            partials_exchange(units, unit_pairs(head_dim, unit_heads, grid), splits, scope) if splits > 1 else None
+        )
+        span_bytes = 2 * grid.lanes * round_up(head_dim, grid.lanes) * ELEMENT_BYTES
         task = AttentionTask(
             name=name,
             heads=heads,
@@ -139,29 +139,22 @@ class Attention(Attending):
             splits=splits,
             partials=partials,
             layers=scope.layers,
-            paging=scope.paging(units * PAGE_TOKENS // grid.lanes * page_bytes, windows),
-            page_bytes=page_bytes,
+            paging=scope.paging(units * PAGE_TOKENS // grid.lanes * span_bytes, windows),
+            span_bytes=span_bytes,
             units_per_l2=units_per_l2,
-            slices=_slice_values(head_dim, splits, window, grid, knobs.attention_slices),
+            sharers=_sharers(splits, grid, knobs.attention_sharers),
+            slices=_slice_values(head_dim, splits, grid, knobs.attention_slices),
+            short_window=all(one and most_spans(one, grid) <= turn_spans(grid) for one in windows),
+            turns_ahead=_turns_ahead(span_bytes, context),
+            stage_spans=0,
             run_tokens=_run_tokens(head_dim, unit_heads, grid, context),
             windows=windows if len(set(windows)) > 1 else (),
             sinks=scope.pack("sinks", [sinks]) if sinks else None,
-            most_unit_heads=most_heads,
             chunked=self.chunked,
             soft_cap=self.soft_cap,
             shares_kv=bool(self.shared_as),
         )
         return provide(task, self.shared_as, scope)
-
-
-def _most_unit_heads(head_dim: int, grid: Grid, shared_bytes: int) -> int:
-    """Each warp keeps sums for each query head of a unit, so large heads come fewer to a unit.
-
-    Each unit has its own copy of the KV cache, whose layout no knob may change. So this counts the usual warps.
-    """
-    usual = replace(grid, rows=1, warps=_USUAL_CONSUMERS // grid.lanes)
-    sizes = {n: attention_bytes(head_dim, n, 1, usual) for n in range(1, TILE_ROWS + 1)}
-    return max(n for n, size in sizes.items() if n == 1 or size <= _WORKSPACE_SHARE * shared_bytes)
 
 
 def _split(units: int, grid: Grid, placement: Placement, wanted: int | None) -> tuple[int, int]:
@@ -176,14 +169,21 @@ def _split(units: int, grid: Grid, placement: Placement, wanted: int | None) -> 
     return units_per_l2, wanted or room
 
 
-def _slice_values(head_dim: int, splits: int, window: int | None, grid: Grid, wanted: int | None) -> int:
-    """A block can only help with a span whose keys it has written itself, which rules out a window that moves.
+def _slice_values(head_dim: int, splits: int, grid: Grid, wanted: int | None) -> int:
+    """With several rows, spare blocks go to other rows, and a key that is rolled back must have had one writer."""
+    return 1 if grid.rows > 1 else min(wanted or _VALUE_SLICES, splits, ceil_div(head_dim, TILE_ROWS))
 
-    With several rows, spare blocks go to other rows, and a key that is rolled back must have had one writer.
-    """
-    cramped = head_dim > _KEYS_OVER_HELD * grid.held_fragments * TILE_ROWS  # Slices take a few more registers.
-    counts = range(1, min(wanted or (1 if cramped else _VALUE_SLICES), splits) + 1)
-    return 1 if window or grid.rows > 1 else max(n for n in counts if n == 1 or head_dim % (n * TILE_ROWS) == 0)
+
+def _sharers(splits: int, grid: Grid, wanted: int | None) -> int:
+    """More of them read their spans sooner, but take longer to merge."""
+    return wanted or (MOST_SHARERS if grid.rows == 1 else max(1, min(MOST_SHARERS, splits // grid.rows)))
+
+
+def _turns_ahead(span_bytes: int, context: Context) -> int:
+    """The turns on their way get half of what L2 can be counted on to hold."""
+    turn_bytes = context.grid.blocks // context.placement.l2s * turn_spans(context.grid) * span_bytes
+    l2 = context.target.l2
+    return max(1, min(_MOST_TURNS_AHEAD, round(l2.bytes / l2.partitions / 2 / turn_bytes)))
 
 
 def _run_tokens(head_dim: int, unit_heads: int, grid: Grid, context: Context) -> int:

@@ -15,6 +15,7 @@ from kogen.ir.scope import Cut, Scope
 from kogen.ir.state import State
 from kogen.ir.task import Description, Task, TaskCode, View
 from kogen.ops.attention.op import Attention
+from kogen.ops.attention.shares import unit_pairs
 from kogen.ops.attention.task import AttentionTask
 from kogen.ops.core.elementwise import times_one
 from kogen.ops.core.tensor import Tensor, headed, make, refuse
@@ -23,8 +24,8 @@ from kogen.ops.heads.formulas import head_formula
 from kogen.ops.heads.op import OnHeads
 from kogen.ops.heads.sharing import Origin, Provider, find_origin, find_provider
 
-# With these alike, a block reads only the pages that it wrote itself in the earlier layer.
-_LAYOUT = ("heads", "kv_heads", "head_dim", "units", "units_per_l2", "splits", "slices", "paging", "page_bytes")
+# With these alike, a block reads only the fresh keys that it stored itself in the earlier layer.
+_LAYOUT = ("heads", "kv_heads", "head_dim", "units", "units_per_l2", "splits", "slices", "short_window", "paging")
 
 
 def shared_attention(q: Tensor, name: str) -> Tensor:
@@ -73,10 +74,11 @@ class SharedAttention(OnHeads):
                 f"{node.where}: a rank has {node.inputs[0].heads} query heads here, but {theirs.heads} in the layer "
                 "that shares its KV cache; make the queries of both in the same way"
             )
+        pairs = unit_pairs(theirs.head_dim, theirs.unit_heads, scope.grid)
         own: dict[str, Any] = {
             "name": scope.task_names.new("attention"),
             "sources": (head_formula(node.inputs[0], scope),),
-            "partials": partials_exchange(theirs.units, theirs.unit_heads, theirs.head_dim, theirs.splits, scope),
+            "partials": partials_exchange(theirs.units, pairs, theirs.splits, scope) if theirs.partials else None,
             "value": scope.store(node, "attended"),
             "layers": scope.layers,
             "windows": theirs.windows and tuple(theirs.windows[member] for member in provider.members),

@@ -4,17 +4,13 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby
-from math import ceil
 
 from kogen.ir.clock import Clock
 from kogen.ir.formula import Formula
 from kogen.ir.geometry import (
     ELEMENT_BYTES,
-    LANE_BYTES,
-    PAGE_TOKENS,
-    QUAD,
     SET_ROWS,
     TILE_ROWS,
     ceil_div,
@@ -29,17 +25,22 @@ from kogen.ir.state import PagedState, Paging, State
 from kogen.ir.task import Description, HeadLayout, Reads, SharedNeeds, Task, TaskCode, View, Writes
 from kogen.ir.terms import Received
 from kogen.ir.values import Exchange, Packed, Value
+from kogen.ops.attention import cost
+from kogen.ops.attention.checks import attention_faults
 from kogen.ops.attention.prefill import plan_phases
+from kogen.ops.attention.shares import share_spans, turn_spans, turn_stages
 from kogen.ops.heads.attending import LONGEST_WINDOW, MERGING, sink_libraries, unit_shape
 from kogen.ops.heads.formulas import MARKS_FOR_A_HEAD, head_obstacles, head_view
 
+_SPARE_STAGES = 2  # That memory can fill while a turn is weighed.
+_SHARING = (Library(70, "ops/attention/share.j2"), Library(71, "ops/attention/loads.j2"))
 _PARTS = ("query", "key", "value")
-_MOST_LANE_ELEMENTS = 8  # Of a head that a warp makes while its registers also hold a part of a page.
+_MOST_LANE_ELEMENTS = (8, 4)  # Of a head that a warp makes while its registers hold keys, and values too.
 
 
 @dataclass(frozen=True)
 class KvPages(PagedState):
-    """For each unit, a page has the keys of its positions and then their values, as fragments."""
+    """For each unit, a page has its spans, each with the keys and then the values, as fragments."""
 
     layout = "kv append bf16"
 
@@ -49,19 +50,19 @@ class KvPages(PagedState):
 
 
 def attention_bytes(head_dim: int, unit_heads: int, tokens: int, grid: Grid) -> int:
-    """In shared memory: each token's queries, the step's keys and values, and each warp's sums."""
+    """In shared memory: each token's queries, the step's keys and values, and the weights of two turns."""
     padded = round_up(head_dim, grid.lanes)
     values = padded * (1 if grid.rows == 1 else round_up(grid.rows, SET_ROWS))
     heads = ((tokens * unit_heads + grid.rows) * (padded + grid.lanes) + values) * ELEMENT_BYTES
-    return heads + tokens * grid.warps * unit_heads * (padded + TILE_ROWS + 2) * 4
+    return heads + 2 * turn_spans(grid) * tokens * unit_heads * (grid.lanes * ELEMENT_BYTES + 2 * 4)
 
 
 @dataclass(frozen=True)
 class AttentionTask(Task):
-    """A unit is a KV head with up to `most_unit_heads` of its query heads. `splits` blocks share its positions.
+    """A unit is a KV head with up to `TILE_ROWS` of its query heads. `splits` blocks share its positions.
 
-    All of a unit's blocks are behind one L2. With one row, a page's only reader is its writer. `page_bytes` is one
-    unit's in one of the `layers`, for as many positions as a warp has lanes.
+    All of a unit's blocks are behind one L2. A span has as many positions as a warp has lanes, and `span_bytes` is one
+    unit's in one of the `layers`.
     """
 
     heads: int
@@ -75,13 +76,18 @@ class AttentionTask(Task):
     partials: Exchange | None
     layers: int
     paging: Paging
-    page_bytes: int
+    span_bytes: int
     units_per_l2: int
-    slices: int  # While blocks are to spare, this many share a span, each with a slice of the values' dimensions.
+    sharers: int  # The most blocks that share the positions while each has less than a turn.
+    slices: (
+        int  # While all spans are one turn, this many blocks read them, each with a slice of the values' dimensions.
+    )
+    short_window: bool  # Whether they always are.
+    turns_ahead: int  # That are prefetched into L2.
+    stage_spans: int  # In a stage of the ring, or 0 if the consumer warps load all spans themselves.
     run_tokens: int  # Consecutive tokens of a request that share one pass over the cache.
     windows: tuple[int | None, ...]  # Each layer's, if they differ. Then `window` is the shortest.
     sinks: Packed | None
-    most_unit_heads: int
     chunked: bool  # Whether a window starts at a multiple of its length.
     soft_cap: float | None
     shares_kv: bool  # Whether several layers read its KV cache.
@@ -92,11 +98,11 @@ class AttentionTask(Task):
 
     @property
     def units(self) -> int:
-        return unit_shape(self.heads, self.kv_heads, self.most_unit_heads)[0]
+        return unit_shape(self.heads, self.kv_heads)[0]
 
     @property
     def unit_heads(self) -> int:
-        return unit_shape(self.heads, self.kv_heads, self.most_unit_heads)[1]
+        return unit_shape(self.heads, self.kv_heads)[1]
 
     @property
     def values(self) -> tuple[Value, ...]:
@@ -116,7 +122,7 @@ class AttentionTask(Task):
 
     @property
     def states(self) -> Sequence[State]:
-        return (KvPages("block_of_span", self.paging),)
+        return (KvPages("block_of_span" if self.splits > 1 else "block_of_head", self.paging),)
 
     @property
     def stream(self) -> None:
@@ -126,6 +132,18 @@ class AttentionTask(Task):
     def router(self) -> None:
         return None
 
+    @property
+    def cache_stage_bytes(self) -> int:
+        return self.stage_spans * self.span_bytes
+
+    def with_cache_stream(self, schedule: Schedule) -> Task:
+        """A later layer that shares the cache would need this step's keys in its copies."""
+        grid, turn = schedule.grid, turn_spans(schedule.grid)
+        spans = max((n for n in (1, 2, 4, 8) if n <= turn and n * self.span_bytes <= grid.stage_bytes), default=0)
+        one_job = self.units_per_l2 * self.splits <= grid.blocks // schedule.placement.l2s
+        fits = spans and turn_stages(spans, grid) + _SPARE_STAGES <= schedule.stream.ring_stages
+        return replace(self, stage_spans=spans) if fits and one_job and not self.shares_kv else self
+
     def shared_memory(self, grid: Grid) -> SharedNeeds:
         workspace = attention_bytes(self.head_dim, self.unit_heads, self.run_tokens, grid)
         return SharedNeeds(workspace, dot_tiles=0, reductions=0)
@@ -133,24 +151,14 @@ class AttentionTask(Task):
     def state_bytes_read(self, position: int, member: int) -> int:
         return 2 * self.kv_heads * self.head_dim * self.seen(position, member) * ELEMENT_BYTES
 
+    def spans(self, position: int, member: int, grid: Grid) -> int:
+        return position // grid.lanes - (position + 1 - self.seen(position, member)) // grid.lanes + 1
+
+    def busy_slices(self, position: int, member: int, grid: Grid) -> int:
+        return self.slices if self.short_window or position // grid.lanes < turn_spans(grid) else 1
+
     def cost(self, clock: Clock, position: int, member: int) -> None:
-        grid, seen = clock.grid, self.seen(position, member)
-        spans = ceil_div(seen, grid.consumers)
-        jobs = ceil_div(self.units_per_l2 * self.splits, grid.blocks // clock.schedule.placement.l2s)
-        pages, sharers = ceil_div(spans, self.splits), min(spans, self.splits)
-        if spans * grid.rows > self.splits:  # Else each row has blocks to itself.
-            jobs *= ceil_div(ceil_div(clock.rows, self.run_tokens) * sharers, self.splits)
-        slices = self.slices if spans <= self.splits // self.slices else 1
-        fragments = self.page_bytes / (grid.lanes * LANE_BYTES) * (1 + 1 / slices) / 2
-        page_ns = fragments * clock.costs.fragment_cycles * clock.cycle
-        cache_ns = clock.read(self.units * ceil_div(seen, grid.lanes) * self.page_bytes)
-        clock.served += cache_ns
-        clock.until("waiting", clock.arrival(1))
-        clock.until("attention", clock.now + cache_ns / pages)  # Polls queue behind the first pages.
-        clock.work("attention", jobs * clock.costs.attention_cycles)
-        clock.until("attention", clock.now + max(jobs * pages * page_ns, cache_ns * (pages - 1) / pages))
-        if sharers > 1:
-            clock.until("attention", clock.arrival(sharers))
+        cost.attend(self, clock, position, member)
 
     def most_marks(self, grid: Grid) -> int:
         waits = sum(len(formula.find(Received)) for formula in self.formulas)
@@ -161,7 +169,7 @@ class AttentionTask(Task):
 
     def head_layout(self, schedule: Schedule, position: int) -> HeadLayout:
         heads: dict[int, set[int]] = defaultdict(set)
-        attending, busy = set(), self._busy_splits(position, schedule.grid.consumers)
+        attending, busy = set(), self._busy_splits(position, schedule.grid)
         for unit in range(self.units):
             l2, place = divmod(unit, self.units_per_l2)
             peers = share_of(schedule.grid.blocks, l2, schedule.placement.l2s)
@@ -172,40 +180,20 @@ class AttentionTask(Task):
                     attending.add(block)
         return HeadLayout(self.kv_heads, dict(heads), attending)
 
-    def _busy_splits(self, position: int, span: int) -> set[int]:
-        """While spans are few, the splits are cut into one group for each slice, and each attends to all spans."""
-        spans = range((position + 1 - self.seen(position, 0)) // span, position // span + 1)
-        group = self.splits // self.slices
-        if self.slices > 1 and len(spans) <= group:
-            return {part * group + number for part in range(self.slices) for number in spans}
-        return {number % self.splits for number in spans[: self.splits]}
+    def _busy_splits(self, position: int, grid: Grid) -> range:
+        sharers, _ = share_spans(self.spans(position, 0, grid), self.splits, self.sharers, grid)
+        return range(max(sharers, self.busy_slices(position, 0, grid)))
 
     @property
     def knobs(self) -> Mapping[str, int | str | None]:
-        return {"attention_splits": self.splits, "attention_slices": self.slices}
+        return {"attention_splits": self.splits, "attention_sharers": self.sharers, "attention_slices": self.slices}
 
     def partial_sums(self, position: int, grid: Grid) -> int:
-        return 1 if position < grid.consumers else self.splits
+        """Up to a turn for each block, the sums are one tree however many share it."""
+        return 0 if position // grid.lanes < self.splits * turn_spans(grid) else self.splits
 
     def faults(self, routine: Routine, schedule: Schedule) -> Iterable[str]:
-        grid, l2s = schedule.grid, schedule.placement.l2s
-        words = grid.rows * self.units * self.splits * self.unit_heads * self.head_dim * QUAD
-        if self.splits > 1 and (self.partials is None or self.partials.words < words):
-            yield "its partial results have too little room"
-        if self.splits > 1 and self.units_per_l2 * self.splits > grid.blocks // l2s:
-            yield "a block would merge a part that it has yet to make: a cycle of waits"
-        if self.units_per_l2 * l2s < self.units or l2s > grid.blocks:
-            yield "some heads have no block, so they are never written"
-        if self.slices > 1 and (self.window or self.slices > self.splits or self.head_dim % (self.slices * TILE_ROWS)):
-            yield "its slices would read keys that they never wrote, or leave dimensions unwritten"
-        if self.slices > 1 and grid.rows > 1:
-            yield "its slices would each write a key that may be rolled back, and an old one could land last"
-        if not 1 <= self.run_tokens <= TILE_ROWS // self.unit_heads:
-            yield "a run has more query heads than a matrix instruction has rows, so some are never written"
-        page_bytes = 2 * grid.lanes * ceil(self.head_dim / grid.lanes) * grid.lanes * ELEMENT_BYTES
-        short = self.paging.layer_bytes * grid.lanes < self.units * PAGE_TOKENS * page_bytes
-        if self.page_bytes < page_bytes or short or self.layers < len(routine.regions):
-            yield "a page of its cache overlaps the next"
+        return attention_faults(self, routine, schedule)
 
     @property
     def window_facts(self) -> str:
@@ -221,10 +209,11 @@ class AttentionTask(Task):
             f"blocks={min(grid.blocks, self.units * self.splits)} heads={self.heads}/{self.kv_heads}x{self.head_dim}"
         )
         split = (
-            f"split units={self.units} units_per_l2={self.units_per_l2} splits={self.splits} slices={self.slices} "
-            f"held_fragments={grid.held_fragments} every={grid.consumers}_positions"
+            f"split units={self.units} units_per_l2={self.units_per_l2} splits={self.splits} sharers={self.sharers} "
+            f"slices={self.slices} held_fragments={grid.held_fragments} every={grid.lanes}_positions"
         )
         split += f" merge={self.partials.name} when=positions_span_blocks" if self.partials else ""
+        split += f" stage_spans={self.stage_spans}" if self.stage_spans else ""
         split += f" run_tokens={self.run_tokens}" if grid.rows > 1 else ""
         return Description("attention", f"{facts} {self.window_facts}", [split])
 
@@ -242,13 +231,20 @@ class AttentionTask(Task):
         return {"chunks": self.chunked, "soft_caps": bool(self.soft_cap), "shared_kv": self.shares_kv}
 
     def code(self, name: str, grid: Grid) -> TaskCode:
-        query, *fresh = (head_view(x, formula, f"{x}_") for x, formula in zip(_PARTS, self.sources, strict=False))
+        query, *fresh = (
+            head_view(part, formula, f"{part}_", "index" if part == "query" else "kv_head")
+            for part, formula in zip(_PARTS, self.sources, strict=False)
+        )
         # One warp makes the heads of a list, after one wait for all that they need.
-        view = {"name": name, "task": self, **self.window_view, "makers": [[query], fresh], "kv_layers": ()}
-        view["large"] = self.head_dim > _MOST_LANE_ELEMENTS * grid.lanes
-        own = Library(70, "ops/attention/library.j2", {**self.features, "large_heads": view["large"]})
-        libraries = [*sink_libraries(self.sinks), MERGING, own]
-        return TaskCode("ops/attention/task.j2", view, libraries, early=True)
+        holds_keys, holds_values = (self.head_dim <= most * grid.lanes for most in _MOST_LANE_ELEMENTS)
+        at_once = bool(fresh) and grid.rows == 1 and self.unit_heads == grid.warps and holds_keys
+        makers = [[query], fresh, [query, *fresh] if at_once else []]
+        view = {"name": name, "task": self, **self.window_view, "makers": makers, "kv_layers": ()}
+        view |= {"holds_keys": holds_keys, "holds_values": holds_values, "at_once": at_once}
+        own = Library(73, "ops/attention/library.j2", self.features)
+        libraries = [*sink_libraries(self.sinks), *MERGING, *_SHARING, own]
+        libraries += [Library(72, "ops/attention/ring.j2")] if self.stage_spans else []
+        return TaskCode("ops/attention/task.j2", view, libraries, early=not self.stage_spans)
 
     def prefill_obstacles(self) -> Iterable[str]:
         return head_obstacles(self.sources)

@@ -14,6 +14,7 @@ from kogen.ir.geometry import QUAD, TILE_ROWS, ceil_div
 from kogen.ir.graph import Node
 from kogen.ir.library import Library
 from kogen.ir.op import WINDOW, Array, HeadShape, Onset, Surroundings
+from kogen.ir.schedule import Grid
 from kogen.ir.scope import Scope
 from kogen.ir.values import Exchange, Packed
 from kogen.ops.core.elementwise import times_one
@@ -22,7 +23,7 @@ from kogen.ops.heads.op import OnHeads
 
 LONGEST_WINDOW = 1 << 30
 MOST_SHARERS = 32  # Each block hears from all the others, which takes longer than more of them would save.
-MERGING = Library(60, "ops/heads/merging.j2")
+MERGING = (Library(60, "ops/heads/merging.j2"), Library(61, "ops/heads/parts.j2"))
 
 
 @dataclass(frozen=True)
@@ -60,16 +61,20 @@ def attend(scores: NDArray[Any], seen: NDArray[np.bool_], values: Array, sink: A
     return np.asarray(weights[:, : len(values)] / weights.sum(axis=1, keepdims=True) @ values)
 
 
-def unit_shape(heads: int, kv_heads: int, most: int = TILE_ROWS) -> tuple[int, int]:
+def unit_shape(heads: int, kv_heads: int) -> tuple[int, int]:
     """The number of attention units, and the most query heads in one."""
-    per_kv_head = ceil_div(heads // kv_heads, most)
+    per_kv_head = ceil_div(heads // kv_heads, TILE_ROWS)
     return kv_heads * per_kv_head, ceil_div(heads // kv_heads, per_kv_head)
 
 
-def partials_exchange(units: int, unit_heads: int, head_dim: int, splits: int, scope: Scope) -> Exchange | None:
-    """Where the blocks of a unit leave their parts, as in split-K, if there are several."""
-    words = scope.grid.rows * units * splits * unit_heads * head_dim * QUAD
-    return scope.private_exchange("partials", words) if splits > 1 else None
+def partials_exchange(units: int, pairs: int, splits: int, scope: Scope) -> Exchange:
+    """Where the blocks of a unit leave their parts: `pairs` of sums, and each head's peak and mass."""
+    return scope.private_exchange("partials", scope.grid.rows * units * splits * (pairs + TILE_ROWS) * QUAD)
+
+
+def part_faults(partials: Exchange | None, units: int, splits: int, pairs: int, grid: Grid) -> Iterable[str]:
+    if partials is None or partials.words // QUAD // splits < grid.rows * units * (pairs + TILE_ROWS):
+        yield "its partial results have too little room"
 
 
 def sink_libraries(sinks: Packed | None) -> list[Library]:

@@ -18,7 +18,7 @@ from kogen.ir.state import History
 from kogen.ir.task import View
 from kogen.ops.heads.formulas import head_view
 
-CACHE_SPAN = 64  # The rows that a block reads at a time, and the dimensions that a warp takes of them.
+CACHE_SPAN = 64  # The dimensions of a row that a warp weighs. Rows are padded to this.
 CACHE_ROWS = Library(80, "ops/heads/cache_rows.j2", {"cache_span": CACHE_SPAN})
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kogen.errors import ScheduleError
-from kogen.ir.geometry import ceil_div
+from kogen.ir.geometry import ceil_div, round_up
 from kogen.ir.graph import Node
 from kogen.ir.meaning import Interpreter
 from kogen.ir.op import COMPRESSION, Array, Onset, Op
@@ -18,7 +18,7 @@ from kogen.ir.schedule import Grid
 from kogen.ir.scope import Cut, Scope
 from kogen.ir.task import Task
 from kogen.ops.core.tensor import Parameter, Tensor, headed, make, node_of, positive, refuse
-from kogen.ops.heads.attending import MOST_SHARERS, Attending, attend, partials_exchange, unit_shape
+from kogen.ops.heads.attending import Attending, attend, partials_exchange, unit_shape
 from kogen.ops.heads.cache_rows import CACHE_SPAN, cache_rows, whole_groups
 from kogen.ops.heads.formulas import head_formula
 from kogen.ops.heads.op import Sinks, scale_of, sinks_of
@@ -30,6 +30,8 @@ from kogen.ops.rope.settings import Rope
 
 MAX_ENTRY = 1024
 TensorParts = Tensor | Sequence[Tensor]
+
+_MOST_SPLITS = 64  # Each leaves a part of every head, and more would take longer to merge than they save.
 
 
 def latent_attention(
@@ -174,7 +176,7 @@ class LatentAttention(Attending):
         units, unit_heads = unit_shape(heads, 1)
         name = scope.task_names.new("attention")
         splits = _split(units, most_seen, scope.grid, scope.knobs_of(name).attention_splits)
-        partials = partials_exchange(units, unit_heads, widths[0], splits, scope)
+        partials = partials_exchange(units, unit_heads * round_up(widths[0], CACHE_SPAN) // 2, splits, scope)
         return LatentAttentionTask(
             name=name,
             heads=heads,
@@ -209,4 +211,4 @@ def _split(units: int, most_seen: int | None, grid: Grid, wanted: int | None) ->
             f"attention_splits is {wanted}, but {grid.blocks} blocks give each of {units} groups of heads at most "
             f"{room}; lower attention_splits, or raise blocks (the simulator has 8 without --sim-full-grid)"
         )
-    return wanted or min(room, MOST_SHARERS, ceil_div(most_seen, CACHE_SPAN) if most_seen else room)
+    return wanted or min(room, _MOST_SPLITS, ceil_div(most_seen, grid.lanes) if most_seen else room)

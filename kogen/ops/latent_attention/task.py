@@ -16,7 +16,7 @@ from kogen.ir.state import History
 from kogen.ir.task import Description, HeadLayout, Reads, SharedNeeds, Task, TaskCode, Writes
 from kogen.ir.terms import Received
 from kogen.ir.values import Exchange, Packed, RopeTable, Value
-from kogen.ops.heads.attending import LONGEST_WINDOW, MERGING, sink_libraries, unit_shape
+from kogen.ops.heads.attending import LONGEST_WINDOW, MERGING, part_faults, sink_libraries, unit_shape
 from kogen.ops.heads.cache_rows import CACHE_ROWS, CACHE_SPAN, cache_row_faults, vector_view
 from kogen.ops.heads.formulas import MARKS_FOR_A_HEAD, head_obstacles
 from kogen.ops.heads.sharing import Provider
@@ -38,7 +38,7 @@ class LatentAttentionTask(Task):
     sources: tuple[Formula, ...]
     value: Value
     splits: int
-    partials: Exchange | None
+    partials: Exchange
     cache: History
     compressed: History | None
     chosen: Value | None
@@ -89,7 +89,7 @@ class LatentAttentionTask(Task):
 
     @property
     def writes(self) -> Writes:
-        return Writes(outputs=(), tiles=0, exchanges=[self.partials] if self.partials else [])
+        return Writes(outputs=(), tiles=0, exchanges=[self.partials])
 
     @property
     def states(self) -> Sequence[History]:
@@ -104,21 +104,20 @@ class LatentAttentionTask(Task):
         return None
 
     def shared_memory(self, grid: Grid) -> SharedNeeds:
-        """The queries, two spans' places and scores, and the sums."""
+        """The queries, and the places, masks and scores of three spans."""
         queries = TILE_ROWS * (round_up(sum(self.widths), CACHE_SPAN) + grid.lanes) * ELEMENT_BYTES
-        spans = 2 * CACHE_SPAN * (8 + 4 + 4 * TILE_ROWS)
-        sums = TILE_ROWS * (round_up(self.widths[0], CACHE_SPAN) + TILE_ROWS + 2) * 4
-        return SharedNeeds(queries + spans + sums, dot_tiles=0, reductions=0)
+        scores = CACHE_SPAN // grid.lanes * TILE_ROWS * (grid.lanes + QUAD) * 4
+        return SharedNeeds(queries + 3 * (grid.lanes * (8 + 4) + scores), dot_tiles=0, reductions=0)
 
     def state_bytes_read(self, position: int, member: int) -> int:
         return sum(self.widths) * self.seen(position) * ELEMENT_BYTES
 
     def cost(self, clock: Clock, position: int, member: int) -> None:
         grid, seen = clock.grid, self.seen(position)
-        spans = ceil_div(seen, CACHE_SPAN)
+        spans = ceil_div(seen, grid.lanes)
         sharers = min(spans, self.splits)
         jobs = ceil_div(clock.rows * self.units * sharers, grid.blocks)
-        fragments = self.cache.row_bytes * CACHE_SPAN / (grid.consumers * LANE_BYTES)
+        fragments = self.cache.row_bytes * grid.lanes / (grid.consumers * LANE_BYTES)
         clock.until("waiting", clock.arrival(1))
         clock.work("attention", jobs * clock.costs.attention_cycles)
         clock.read_cache(2 * jobs * ceil_div(spans, sharers), fragments, seen * self.cache.row_bytes)
@@ -132,7 +131,8 @@ class LatentAttentionTask(Task):
 
     def head_layout(self, schedule: Schedule, position: int) -> HeadLayout:
         heads = {block: {0} for block in range(min(schedule.grid.blocks, self.units * self.splits))}
-        return HeadLayout(1, heads, range(self.units * min(self.splits, ceil_div(self.seen(position), CACHE_SPAN))))
+        sharers = min(self.splits, ceil_div(self.seen(position), schedule.grid.lanes))
+        return HeadLayout(1, heads, range(self.units * sharers))
 
     def blocks(self, schedule: Schedule) -> range:
         return range(min(schedule.grid.blocks, schedule.grid.rows * self.units * self.splits))
@@ -152,9 +152,8 @@ class LatentAttentionTask(Task):
         for rows in self.states:
             yield from cache_row_faults(rows, sum(self.widths), routine, schedule.grid)
         yield from self.provider.faults(routine, schedule) if self.provider else ()
-        words = schedule.grid.rows * self.units * self.splits * self.unit_heads * self.widths[0] * QUAD
-        if self.splits > 1 and (self.partials is None or self.partials.words < words):
-            yield "its partial results have too little room"
+        pairs = self.unit_heads * ceil_div(self.widths[0], CACHE_SPAN) * CACHE_SPAN // 2
+        yield from part_faults(self.partials, self.units, self.splits, pairs, schedule.grid)
 
     def describe(self, schedule: Schedule) -> Description:
         facts = f"blocks={min(schedule.grid.blocks, self.units * self.splits)}"
@@ -162,8 +161,8 @@ class LatentAttentionTask(Task):
         facts += " sinks=yes" if self.sinks else ""
         facts += " unturn=yes" if self.unturn else ""
         facts += " chosen=shared" if self.provider else ""
-        split = f"split units={self.units} splits={self.splits} every={CACHE_SPAN}_entries"
-        split += f" merge={self.partials.name} when=entries_span_blocks" if self.partials else ""
+        split = f"split units={self.units} splits={self.splits} every={schedule.grid.lanes}_entries"
+        split += f" merge={self.partials.name}"
         return Description("latent", facts, [split])
 
     def equations(self) -> list[str]:
@@ -174,7 +173,7 @@ class LatentAttentionTask(Task):
         vectors = {part: vector_view(formulas, self.widths) for part, formulas in self.parts.items()}
         view = {"name": name, "task": self, "window": min(self.window or 0, LONGEST_WINDOW), "vectors": vectors}
         own = Library(81, "ops/latent_attention/library.j2", {"chosen_tokens": self.chooses_tokens})
-        libraries = [*sink_libraries(self.sinks), MERGING, CACHE_ROWS, own]
+        libraries = [*sink_libraries(self.sinks), *MERGING, CACHE_ROWS, own]
         return TaskCode("ops/latent_attention/task.j2", view, libraries, early=True)
 
     def prefill_obstacles(self) -> Iterable[str]:

@@ -1,0 +1,68 @@
+"""Decode attention in each way that blocks share a context: one block, a tree of several, and turns of all."""
+
+import numpy as np
+import pytest
+from checkpoints import random_ids, save_checkpoint
+
+import kogen
+from kogen.bench.accuracy import judge, transformers_logits
+from kogen.engine import hardware
+
+SHUFFLED = kogen.Simulation(seed=1)
+ONE_HEAD = {
+    "hidden_size": 32,
+    "num_hidden_layers": 1,
+    "num_key_value_heads": 1,
+    "head_dim": 24,
+    "intermediate_size": 72,
+}
+# A turn has 128 positions on NVIDIA and 256 on AMD, so the last positions take each of three blocks several turns.
+FEW = {"warps": 4, "blocks": 3}
+SHORT_RING = {"ring_stages": 5}  # A step has more stages of weights than this, so the cache may take the ring too.
+
+
+def logits_of(folder, ids, device, streamed=False, **knobs):
+    with kogen.load(folder, device=device, simulation=SHUFFLED, prefill=False, knobs=knobs) as engine:
+        schedule = engine._runner.resident.schedule
+        assert not streamed or schedule.stream.strategy == "direct" or "stage_spans=" in str(schedule)
+        return engine.logits(ids)
+
+
+def assert_right(logits, folder, ids, step=100):
+    """Part by part, so that a few wrong positions do not drown."""
+    reference = transformers_logits(folder, ids)
+    for first in range(0, len(ids), step):
+        own = slice(first, first + step)
+        assert judge(logits[own], *(part[own] for part in reference)).passed, own
+
+
+def test_every_way_of_sharing_is_right_and_has_the_same_bits_with_several_rows(tmp_path, device):
+    folder = save_checkpoint(tmp_path, "llama", **ONE_HEAD)
+    ids, ring = random_ids(folder, 840), {} if hardware.DEFAULT_TARGET == "mi300x" else SHORT_RING
+    logits = logits_of(folder, ids, device, streamed=True, **FEW, **ring)
+    assert_right(logits, folder, ids)
+    np.testing.assert_array_equal(logits, logits_of(folder, ids, device, **FEW, rows=7))
+
+
+@pytest.mark.full_on_cpu
+@pytest.mark.parametrize("window", [None, 90, 97, 300])
+def test_the_number_of_sharers_does_not_change_the_bits(tmp_path, device, window):
+    folder = save_checkpoint(tmp_path, "mistral", **ONE_HEAD, sliding_window=window)
+    ids = random_ids(folder, 600)
+    logits = logits_of(folder, ids, device, warps=4, blocks=20)
+    assert_right(logits, folder, ids)
+    for knobs in ({"warps": 4, "attention_sharers": 1, "attention_slices": 1}, {"warps": 4, "rows": 8}):
+        np.testing.assert_array_equal(logits, logits_of(folder, ids, device, blocks=20, **knobs))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("heads", "kv_heads", "head_dim"), [(8, 1, 128), (20, 2, 64)])
+def test_a_long_context_on_the_whole_card(tmp_path, gpu, heads, kv_heads, head_dim):
+    sizes = {"num_attention_heads": heads, "num_key_value_heads": kv_heads, "head_dim": head_dim}
+    sizes |= {"hidden_size": 80, "intermediate_size": 4096, "max_position_embeddings": 8192}
+    folder = save_checkpoint(tmp_path, "llama", **sizes)
+    ids = random_ids(folder, 4500)
+    knobs = {"attention_splits": 16} if kv_heads > 1 else {}
+    logits = logits_of(folder, ids, gpu, streamed=True, **knobs)
+    assert_right(logits, folder, ids, step=500)
+    np.testing.assert_array_equal(logits, logits_of(folder, ids, gpu, **knobs, rows=4))

@@ -54,7 +54,8 @@ def test_the_real_library_has_every_function_and_the_same_error_codes():
             elif not callable(getattr(hip, name)) or hip.has_symbol(name):
                 print(name)
     """
-    names = sorted(set(re.findall(r"(?:hip|_Status)\.(hip[A-Z]\w+)", source)) - {"hipError_t", "hipFunction_attribute"})
+    types = {"hipError_t", "hipFunction_attribute", "hipMemcpyKind"}
+    names = sorted(set(re.findall(r"(?:hip|_Status)\.(hip[A-Z]\w+)", source)) - types)
     assert {"hipModuleLaunchCooperativeKernel", "hipErrorNotReady"} <= set(names)
     assert python("-c", script, *names, ROCM_PATH=require_rocm().folder).split() == names
 

@@ -169,6 +169,15 @@ def test_a_kernel_writes_on_the_mask_board_of_its_batch_slot(card, load):
     assert boards.words[:, 2].tolist() == [0, 77]
 
 
+def test_rows_are_copied_within_a_card(card):
+    source, to, back = card.allocate(24), card.allocate(16), np.empty(4, np.int32)
+    card.upload(source, np.arange(6, dtype=np.int32))
+    card.copy(to, source + 4, 4, 2, (8, 12))
+    card.copy(to + 4, source + 20, 4)
+    card.download(to, back)
+    assert back[:3].tolist() == [1, 5, 4]
+
+
 def test_copies_and_frees_come_after_a_running_kernel(card, load):
     def kernel(given):
         time.sleep(0.05)

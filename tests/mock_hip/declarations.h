@@ -43,3 +43,4 @@ struct hipDeviceProp_tR0600 {
   int cooperativeLaunch;
   char gap6[1160 - 692], gcnArchName[256], gap7[1472 - 1416];
 };
+enum hipMemcpyKind { hipMemcpyDeviceToDevice = 3 };

@@ -162,7 +162,9 @@ def test_a_device_error_ends_a_stream_so_that_its_client_raises(server, kind, mo
     until(lambda: server.fetch("/health")[0] == 200)
 
 
-def test_only_the_same_user_shares_a_partial_prefix(whole):
+def test_only_the_same_user_shares_a_partial_prefix(whole, server):
+    server.forget()
+
     def cached(text, user):
         return whole.ask([{"role": "user", "content": text}], **whole.effort("low"), **whole.user(user)).cached
 

@@ -11,8 +11,10 @@ from prefill_harness import assert_cuts_change_no_bit, load
 import kogen
 from kogen.bench.verify import verify
 from kogen.models.shapes import SHAPES
+from kogen.runtime import prefill
 
 V2, V3, V4 = DEEPSEEK_CASES
+EVERY = {"num_experts_per_tok": 12, "n_group": 1, "topk_group": 1}  # So that no near-tie is in the way.
 
 
 def assert_verified(folder, count, **options):
@@ -30,6 +32,17 @@ def test_matches_transformers(tiny, machine, case, tp):
     assert_verified(tiny(case), 30, **(sharded(machine, tp) if tp > 1 else machine))
 
 
+@pytest.mark.full
+def test_the_host_waits_only_at_the_end_of_a_pass(tiny, monkeypatch):
+    with kogen.load(tiny(V4), prefill=True, **sharded({"device": "sim"}, 2)) as engine:
+        (reader,), memory, calls = engine._runner.launches.kernels.prefills, engine._runner.memory, []
+        for owner, name in ((memory, "wait"), (prefill, "meet")):
+            real = getattr(owner, name)
+            monkeypatch.setattr(owner, name, lambda given, real=real, name=name: (calls.append(name), real(given)))
+        reader.read([1, 2, 3], 0)
+        assert calls == ["meet"] * 4 + ["wait"]
+
+
 @on_machines(["case"], [(V3,), (V4,)])
 def test_entries_of_the_published_width(machine, tmp_path, case):
     sizes = {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "qk_nope_head_dim": 128, "v_head_dim": 128}
@@ -42,14 +55,14 @@ def test_entries_of_the_published_width(machine, tmp_path, case):
 
 @on_machines(
     ["case", "changes"],
-    [(V2, {}), (V4, {}), (V4, {"sliding_window": 70, "index_topk": 66}), ("glm5", {"index_topk": 70})],
+    [(V2, {}), (V4, {}), (V4, {"sliding_window": 70, "index_topk": 66}), ("glm5", {"index_topk": 70, **EVERY})],
 )
 def test_cuts_change_no_bit_and_the_cache_is_like_decodes(tiny, machine, tmp_path, case, changes):
     folder = copy_with(tiny(case), tmp_path / case, **changes)
     ids = random_ids(folder, 290 if changes else 70)
     with load(folder, machine["device"], machine.get("target")) as harness:
         assert_cuts_change_no_bit(harness, ids, (1, 3, 34, 63, 64, *(129, 255, 257) * bool(changes)))
-        harness.assert_cache_like_decodes(ids[:7])
+        harness.assert_cache_like_decodes(random_ids(folder, 13))
 
 
 @pytest.mark.full

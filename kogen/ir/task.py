@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from kogen.ir.formula import Formula, Site, find_terms, terms_of
 from kogen.ir.library import Library
 from kogen.ir.state import State
-from kogen.ir.terms import Received
+from kogen.ir.terms import GatherTerm, Received
 from kogen.ir.values import Exchange, Value
 
 if TYPE_CHECKING:
@@ -248,6 +248,11 @@ def awaited(task: Task) -> list[Value]:
     values = [term.value for term in find_terms(task.formulas, Received)]
     values += (value for term in terms_of(task.formulas) for value in term.awaited)
     return list(dict.fromkeys([*values, *task.reads.others]))
+
+
+def gathered(task: Task) -> list[Value]:
+    """The values of which an element of its results may need any other."""
+    return [value for term in terms_of(task.formulas) if isinstance(term, GatherTerm) for value in term.sources]
 
 
 def own_states(task: Task) -> list[State]:

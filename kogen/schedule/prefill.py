@@ -5,14 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 
 from kogen.errors import ScheduleError
-from kogen.ir.formula import find_terms
 from kogen.ir.geometry import ALIGNMENT, round_up
 from kogen.ir.memory import Names
 from kogen.ir.prefill import LANE_COLUMNS, PREFILL_THREADS, WAY_OUT, Buffer, Loop, Prefill, PrefillPhase
 from kogen.ir.prefill_scope import PrefillScope, Scratch
 from kogen.ir.schedule import Routine, Schedule
-from kogen.ir.task import Task, own_states
-from kogen.ir.terms import GatherTerm
+from kogen.ir.task import Task, gathered, own_states
 from kogen.ir.values import Link
 from kogen.schedule.check.prefill import check
 from kogen.schedule.prefill_chunk import chunk_for
@@ -83,8 +81,8 @@ def _obstacles(schedule: Schedule) -> Iterator[str]:
 
 def _residual_versions(schedule: Schedule) -> int:
     """It can change in place, unless an element of the next is made of other elements of the last."""
-    gathers = find_terms((one for routine in schedule.routines for one in routine.tasks[-1].formulas), GatherTerm)
-    return 2 if any(value.role == "residual_in" for term in gathers for value in term.sources) else 1
+    sources = (value for routine in schedule.routines for value in gathered(routine.tasks[-1]))
+    return 2 if any(value.role == "residual_in" for value in sources) else 1
 
 
 def _sent_buffers(schedule: Schedule, residual: Buffer, names: Names) -> dict[Link, Buffer]:

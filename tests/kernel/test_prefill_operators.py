@@ -34,7 +34,8 @@ def gathers(h, w, layer):
     x = kg.linear(h, w.up, 37)
     square = kg.sinkhorn(kg.take(x, 25, 3), 3, 1e-6)
     pooled = kg.pool(kg.take(x, 22, 1, span=5, repeat=2), kg.take(x, 22, 15), w.bias, 3, overlap=True)
-    return attend(kg.concat(square, pooled, h, kg.take(h, 16, 8, span=8)), w)
+    wide = kg.take(h, 2200, 8, span=8) * kg.take(x, 2200, repeat=64)  # Warps share its columns.
+    return attend(kg.concat(square, pooled, h, kg.linear(wide, w.down, 16)), w)
 
 
 def sharing(h, w, layer):

@@ -41,7 +41,8 @@ def picks_of(phase: PrefillPhase) -> list[Buffer]:
 class Sweeps(PrefillPhase):
     """A task's sweeps, which end in its `operand` or, for a map, in its outputs.
 
-    For each of the task's formulas that runs here, `batches` has the pieces that a lane loads together.
+    For each of the task's formulas that runs here, `batches` has the pieces that a lane loads together. In a map
+    without sweeps, each group of the split is a slice of the columns.
     """
 
     task: Projection
@@ -57,10 +58,12 @@ class Sweeps(PrefillPhase):
         return Accesses(picks_of(self), [self.operand] if self.operand else [])
 
     def faults(self, chunk: int) -> Iterable[str]:
-        return ()
+        if self.split.groups > 1 and self.task.sweeps:
+            yield f"{self.name} cuts rows into slices, but a sweep needs whole ones"
 
     def facts(self, lanes: int) -> Iterable[str]:
-        return ["template=sweeps", _batch_facts(self.split, self.batches)]
+        slices = [f"slices={self.split.groups}"] if self.split.groups > 1 else []
+        return ["template=sweeps", _batch_facts(self.split, self.batches), *slices]
 
     def equations(self) -> list[str]:
         return self.task.equations()[: len(self.batches)]
@@ -81,7 +84,7 @@ class Sweeps(PrefillPhase):
             passes += (_map_view(output, self) for output in self.task.outputs)
         totals = list(self.writes.items()) if self.task.matrices else []
         view = {"name": self.name, "passes": list(zip(passes, self.batches, strict=True)), "totals": totals}
-        return PhaseCode(_TEMPLATE, "sweeps", view, LIBRARIES)
+        return PhaseCode(_TEMPLATE, "sweeps", view | {"slices": self.split.groups}, LIBRARIES)
 
 
 def _batch_facts(split: Split, batches: Sequence[int]) -> str:
@@ -122,7 +125,8 @@ class Combine(PrefillPhase):
 
     def code(self, lanes: int) -> PhaseCode:
         passes = [(_map_view(output, self, self.parts), self.batch) for output in self.task.outputs]
-        return PhaseCode(_TEMPLATE, "sweeps", {"name": self.name, "passes": passes, "totals": ()}, LIBRARIES)
+        view = {"name": self.name, "passes": passes, "totals": (), "slices": 1}
+        return PhaseCode(_TEMPLATE, "sweeps", view, LIBRARIES)
 
 
 def product_equations(task: Projection) -> list[str]:

@@ -69,6 +69,9 @@ def _plain(task: Projection, name: str, early: Buffers, scope: PrefillScope) -> 
     reads, split, routing = scope.reads(formulas), _sweep_split(scope), _routing_of(formulas, scope)
     if not task.matrices:
         name, writes = scope.names.new(name), _writes(task, early, scope)
+        if len(swept) == 1:
+            turns = ceil_div(task.values[0].width, batches[0] * LANE_COLUMNS * scope.lanes)
+            split = Split(split.tokens, min(turns, scope.warps))
         yield Sweeps(name, split, reads, writes, task, None, batches, routing=routing)
         return
     formulas, tiling = [output.formula for output in task.outputs], warpgroup_tiling(task, scope)

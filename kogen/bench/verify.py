@@ -218,7 +218,8 @@ def _check_values(
     graph, known = traced.graph, dict[Node, Array]()
     for index, values in groupby(traced.values, lambda one: one.region):
         region, last = graph.regions[index], list(known.values())[-1:]
-        known = {node: known[node] for earlier in graph.regions[:index] for _, node in earlier.sent if node in known}
+        # A task that only sends a value does not trace it, so it is computed from those that were.
+        known = {node: exact.evaluate(node, known) for earlier in graph.regions[:index] for _, node in earlier.sent}
         known |= {region.residual: last[0]} if region.residual else {}
         for one in values:
             node, title = one.node, f"layer {index - 1}" if region in graph.layers else one.routine

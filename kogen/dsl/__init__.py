@@ -38,7 +38,7 @@ from kogen.ops.latent_attention.op import latent_attention
 from kogen.ops.linear.op import grouped_linear, linear
 from kogen.ops.linear.split import split
 from kogen.ops.pool.op import pool
-from kogen.ops.position.op import position
+from kogen.ops.position.op import layer_number, position
 from kogen.ops.recalled.op import recalled
 from kogen.ops.recurrence.op import recurrence
 from kogen.ops.reduction.op import row_max, row_sum
@@ -79,6 +79,7 @@ __all__ = [
     "join_heads",
     "latent_attention",
     "layer_norm",
+    "layer_number",
     "layers",
     "linear",
     "log",

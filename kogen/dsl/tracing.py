@@ -104,7 +104,7 @@ def _with_sends(regions: list[Region]) -> list[Region]:
     """Only what some region receives is sent."""
     sent: list[dict[int, Node]] = [{} for _ in regions]
     for index, region in enumerate(regions):
-        for found in (node.message for node in region.nodes if node.message):
+        for found in (node.message for node in region.nodes if node.message and not node.message.absent):
             sent[index - found.delay][found.port] = found.source
     return [replace(region, sent=tuple(sorted(ports.items()))) for region, ports in zip(regions, sent, strict=True)]
 

@@ -15,6 +15,8 @@ Activity = Literal["streaming", "waiting", "attention", "sampling", "arithmetic"
 # A layer's all-reduces: as the model has them, all awaited at once, or all delayed enough to cost no wait.
 Sums = Literal["as written", "awaited", "delayed"]
 
+_LINK_POLLS = 1.5  # The poll that is under way when a message comes misses it, by half a round trip on average.
+
 
 def message_ns(words: int, schedule: Schedule) -> float:
     """Until `words` from each rank have reached all others."""
@@ -102,14 +104,16 @@ class Clock:
         self.sent[link, self.region] = max(self.now, self.sent.get((link, self.region), 0.0))
 
     def all_reduce(self, term: AllReduced) -> None:
-        """With the first look at its words, and the stores' way to this block's cache."""
-        self._written, begun = None, self.now
-        self.until("waiting", self.arrival(1))
+        """With a first poll, which finds the words only if they have come long before."""
+        begun = self.now
+        self.until("waiting", begun + _LINK_POLLS * self.target.latency.store_to_load_ns)
         self.await_message(term, begun)
 
     def await_message(self, term: AllReduced, begun: float | None = None) -> None:
+        if term.is_absent_in(self.region):
+            return
         how = self._sums if self.region <= self.schedule.layers else "as written"
         sent = (begun or self.now) if how == "awaited" else self.sent[term.link, self.region - term.delay]
         arrived = 0.0 if how == "delayed" else sent + message_ns(self.rows * term.width, self.schedule)
         self._written = None
-        self.await_link("waiting", arrived + self.target.latency.store_to_load_ns)
+        self.await_link("waiting", arrived + _LINK_POLLS * self.target.latency.store_to_load_ns)

@@ -22,13 +22,16 @@ MAX_COUNT = 1 << 30  # The kernel adds such a number to a position in 32 bits.
 class Message:
     """What an all-reduce sums: `source` of every rank, with or without the rank's `own`.
 
-    `source` left through `port`, `delay` regions earlier. Without a delay it is also the node's input.
+    `source` left through `port`, `delay` regions earlier. Without a delay it is also the node's input. If it is
+    `optional`, the first layers ask for it too. There it is `absent`, its sum is zero, and its `source` means nothing.
     """
 
     port: int
     delay: int
     own: bool
     source: Node = field(compare=False, repr=False, metadata=UNLISTED)
+    optional: bool = False
+    absent: bool = field(default=False, compare=False, metadata=UNLISTED)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -123,7 +126,9 @@ class Region:
 
 def rewired(node: Node, copies: Mapping[Node, Node]) -> Node:
     """A copy of `node` that reads the `copies` of what it read."""
-    message = node.message and replace(node.message, source=copies[node.message.source])
+    message = node.message
+    if message and not message.absent:
+        message = replace(message, source=copies[message.source])
     return replace(node, inputs=tuple(copies[source] for source in node.inputs), message=message)
 
 

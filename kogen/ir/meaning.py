@@ -67,7 +67,7 @@ class Interpreter:
             for node in ordered([root], known.__contains__):
                 if node in known:
                     value = known[node]
-                elif node.message and node.message.delay:
+                elif node.message and node.message.delay and not node.message.absent:
                     value = node.op.meaning(node, [self.round(known[node.message.source])], self)
                 else:
                     value = node.op.meaning(node, [values[source] for source in node.inputs], self)

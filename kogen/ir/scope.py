@@ -155,6 +155,11 @@ class Scope:
         self.values[node] = replace(value, link=self.context.links.get(sent or node))
         return self.values[node]
 
+    def link_of(self, node: Node) -> Link | None:
+        """The one that an all-reduce reads, unless its message is absent in every layer of the class."""
+        messages = (twin.message for twin in self.kind.twins.get(node, (node,)))
+        return next((self.context.links[one.source] for one in messages if one and not one.absent), None)
+
     def store_in_blocks(self, node: Node, wish: str) -> Value:
         """As `store`, for a result that every block makes for itself."""
         trace, name = self.memory.trace(node.width * self.layers), self._names.new(wish)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import ClassVar, Literal
 
 from kogen.ir.formula import Site, Term
@@ -45,12 +45,16 @@ class Kept(Term):
 
 @dataclass(frozen=True)
 class AllReduced(Term):
-    """An all-reduce: the sum, in the ranks' order, of the `width` elements that each sent `delay` regions earlier."""
+    """An all-reduce: the sum, in the ranks' order, of the `width` elements that each sent `delay` regions earlier.
+
+    An `optional` one is zero where that would be before the first layer.
+    """
 
     link: Link
     width: int
     delay: int
     own: bool
+    optional: bool = field(default=False, kw_only=True)
 
     kind, template = "ranks", _TEMPLATE
     sites: ClassVar[Collection[Site]] = (Site.OUTPUT, Site.PREFILL_ROW)
@@ -59,7 +63,10 @@ class AllReduced(Term):
 
     def text(self, arguments: Sequence[str]) -> str:
         delay = f", -{self.delay}" if self.delay else ""
-        return f"{'all' if self.own else 'other'}_ranks({self.link.name}{delay})"
+        return f"{'all' if self.own else 'other'}_ranks({self.link.name}{delay}{', or 0' if self.optional else ''})"
+
+    def is_absent_in(self, region: int) -> bool:
+        return self.optional and region <= self.delay
 
 
 @dataclass(frozen=True)
@@ -104,6 +111,7 @@ class GatherTerm(Term):
     sources: tuple[Value, ...]
 
     sites: ClassVar[Collection[Site]] = (Site.OUTPUT,)
+    takes_staged: ClassVar[bool] = False  # Whether its macro can read a source that a map has put in shared memory.
 
     @property
     def awaited(self) -> Sequence[Value]:

@@ -119,6 +119,9 @@ def _mixer(lanes: kg.Lanes, c: LaneformerSettings, talks: bool | None) -> Callab
     delay, talks = c.broadcast_delay, c.use_comm if talks is None else talks
 
     def mix(output: kg.Tensor) -> kg.Tensor:
+        if delay and talks and not c.use_early_comm:  # Written so that all layers share their code.
+            gain = kg.where(kg.layer_number() < delay, math.sqrt(lanes.count), 1.0)
+            return output * gain + lanes.sum_of_others(output, delay)
         early = len(outputs) < delay
         outputs.append(output)
         if not (c.use_early_comm if early else talks):

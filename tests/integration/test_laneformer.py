@@ -92,7 +92,7 @@ def test_other_spellings_give_the_same_graph(saved, tmp_path, current, other):
 
 def test_layers_that_differ_only_in_weights_share_a_class():
     classes = classify(align_sends(shard(open_model("laneformer-2b", None, False).graph, 8)))[1:-1]
-    assert [len(kind.members) for kind in classes] == [2, 13]  # Those before the delay receive nothing.
+    assert [len(kind.members) for kind in classes] == [15]  # Even those before the delay, which receive nothing.
 
 
 @pytest.mark.parametrize(

@@ -46,6 +46,8 @@ MISTAKES = [
     (lambda x, w, lanes, old: x + lanes.sum(old["attention"]), "layer 0 can be summed later only if"),
     (lambda x, w, lanes, old: x + lanes.sum(old["unused"]), "layer 0 can be summed later only if"),
     (lambda x, w, lanes, old: x + lanes.sum(old["output"] + x), "layer 0 can be summed later only if"),
+    (lambda x, w, lanes, old: x + lanes.sum_of_others(x * 2, delay=1), "layer 0 has no such sum with a delay"),
+    (lambda x, w, lanes, old: x + lanes.sum_of_others(x * 2, delay=-1), "delay must be"),
     (lambda x, w, lanes, old: lanes.sum(old["output"]), "ignores the tensor"),
     (lambda x, w, lanes, old: x + kg.linear(lanes.concat(x), lanes.own(w.a), 12), "the result of `concat` may feed"),
     (lambda x, w, lanes, old: x * kg.row_max(lanes.concat(x)), "the result of `concat` may feed"),

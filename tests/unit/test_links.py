@@ -32,7 +32,7 @@ def planned(model, target="h200", **options):
 
 TP, DTP = planned("llama-3.1-8b", tp=8), planned("laneformer-2b", tp=8)
 OUT, SUM = TP.routines[1].tasks[2:4]
-(NOW,), (LATE,) = (task.formulas[-1].find(AllReduced) for task in (SUM, DTP.routines[2].tasks[2]))
+(NOW,), (LATE,) = (task.formulas[-1].find(AllReduced) for task in (SUM, DTP.routines[1].tasks[2]))
 
 
 def reordered():
@@ -44,7 +44,7 @@ MUTANTS = {
     "one buffer": (lambda: changed(TP, NOW.link, buffers=1), "reused while a peer may still read it"),
     "five buffers for a delay of two": (lambda: changed(DTP, LATE.link, buffers=5), "with 5 buffers"),
     "a dropped send": (lambda: changed(TP, OUT.values[0], link=None), "never sends"),
-    "a delay before the first layer": (lambda: changed(DTP, LATE, delay=3), "what region 0 never sends"),
+    "a delay before the first layer": (lambda: changed(DTP, LATE, optional=False), "what region 0 never sends"),
     "a sum before its send": (reordered, "before it sends it: a cycle of waits"),
     "two sends on one link": (lambda: swapped(TP.links[1], TP.links[0], TP), "writes it twice"),
     "links overlap": (lambda: changed(TP, TP.links[1], offset=8), "inbox: o_proj overlaps down_proj"),

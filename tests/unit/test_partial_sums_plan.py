@@ -84,6 +84,15 @@ def test_prefill_follows_neither_pass(model):
     assert str(plan_prefill(planned(model))) == str(plan_prefill(planned(model, split_k=1, all_reduce="apart")))
 
 
+def test_layers_before_a_delayed_sum_share_the_code_of_the_others():
+    assert [routine.name for routine in planned(LANES).routines] == ["prologue", "layer", "epilogue"]
+
+
+def test_a_map_stages_only_short_vectors_of_exchanges():
+    assert [value.name for value in planned(STREAMS).routines[1].tasks[-1].staged] == ["sinkhorn"]
+    assert not task_of(planned(STREAMS), "map").staged
+
+
 def gate(**changes):
     return changed(planned(ROUTED), task_of(planned(ROUTED), "gate"), **changes)
 
@@ -117,6 +126,8 @@ MUTANTS = {
         lambda: changed(planned(ROUTED), task_of(planned(ROUTED), "q_k_v").values[0], in_blocks=0),
         "no exchange brings it all there",
     ),
+    "too many rows at once": (lambda: part_of_gate(lambda x: x.operand, poll_rows=9), "too few rows"),
+    "no room to stage": (lambda: changed(planned(STREAMS), planned(STREAMS).shared, dot_tiles=0), "that it stages"),
     "slices before the owners": (before_the_map, "before their owners"),
     "a gathered sum with an owner's buffers": (
         lambda: gathered(lambda term: (term.link, replace(term.link, buffers=2))),

@@ -18,6 +18,7 @@ class Recording:
     model_lanes: int = 1
     ports: defaultdict[int, dict[Node, int]] = field(default_factory=lambda: defaultdict(dict))  # Of each region.
     sums: dict[Node, int] = field(default_factory=dict)  # The region in which each all-reduce was asked for.
+    delayed: defaultdict[int, list[Node]] = field(default_factory=lambda: defaultdict(list))  # For later layers' sums.
     shared: dict[str, tuple[int, Node]] = field(default_factory=dict)  # Under each name, the latest region and node.
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from kogen.ir.graph import MAX_LANES, Message, Node, ordered
 from kogen.ops.core.recording import Recording, recording
-from kogen.ops.core.tensor import Parameter, Tensor, make, names_of, node_of, plain, positive, refuse
+from kogen.ops.core.tensor import Parameter, Tensor, make, names_of, natural, node_of, plain, positive, refuse
 from kogen.ops.lanes.op import AllReduce, LaneConcat
 
 
@@ -34,16 +34,35 @@ class Lanes:
         """
         return self._sum(x, own=True)
 
-    def sum_of_others(self, x: Tensor) -> Tensor:
-        """As `sum`, without the lane's own `x`."""
-        return self._sum(x, own=False)
+    def sum_of_others(self, x: Tensor, delay: int = 0) -> Tensor:
+        """As `sum`, without the lane's own `x`.
+
+        With a `delay`, it sums the `x` that the same call had so many layers earlier, and is zero in the first layers.
+        All layers then have the same operators, so they can share their code.
+        """
+        if not natural(delay, "delay"):
+            return self._sum(x, own=False)
+        record, source = _recording(), _vector(x)
+        if not (now := len(record.regions)) or record.last:
+            refuse("a sum with a delay belongs inside kg.layers")
+        call, port = len(record.delayed[now]), record.ports[now].setdefault(source, len(record.ports[now]))
+        record.delayed[now].append(source)
+        if now <= delay:
+            return self._receive(Message(port, int(delay), False, source, optional=True, absent=True))
+        earlier = record.delayed[now - delay][call : call + 1]
+        if [node.width for node in earlier] != [source.width]:
+            refuse(f"layer {now - delay - 1} has no such sum with a delay, of {source.width} elements")
+        total = self._sum(Tensor(earlier[0]), own=False, optional=True)
+        if not total.node.message or total.node.message.delay != delay:
+            refuse("a sum with a delay takes a tensor that depends on its layer's input")
+        return total
 
     def concat(self, x: Tensor) -> Tensor:
         """Every lane's `x`, end to end. It may feed element-wise work and `kg.linear`, or be the logits."""
         source = _vector(x)
         return make(LaneConcat(), (source,), self.count * source.width)
 
-    def _sum(self, x: Tensor, own: bool) -> Tensor:
+    def _sum(self, x: Tensor, own: bool, optional: bool = False) -> Tensor:
         record, source = _recording(), _vector(x)
         under, now = set(ordered([source])), len(record.regions)
         then = next((index for index, region in enumerate(record.regions) if region.residual in under), now)
@@ -56,9 +75,12 @@ class Lanes:
                 "not the layer's input, its result or a bare kg.attention"
             )
         port = record.ports[then].setdefault(source, len(record.ports[then]))
-        inputs = (source,) if then == now else ()
-        total = make(AllReduce(), inputs, source.width, message=Message(port, now - then, own, source))
-        record.sums[total.node] = now
+        return self._receive(Message(port, now - then, own, source, optional))
+
+    def _receive(self, message: Message) -> Tensor:
+        record, inputs = _recording(), () if message.delay else (message.source,)
+        total = make(AllReduce(), inputs, message.source.width, message=message)
+        record.sums[total.node] = len(record.regions)
         return total
 
 

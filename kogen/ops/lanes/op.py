@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from kogen.ir.formula import Term
+from kogen.ir.formula import Constant, Term
 from kogen.ir.graph import Message, Node
 from kogen.ir.meaning import Interpreter
 from kogen.ir.op import Kind
@@ -25,6 +25,8 @@ class AllReduce(Fused):
     name, kind, leaf, shardable, principal = "lane_sum", Kind.ALL_REDUCE, True, False, True
 
     def meaning(self, node: Node, inputs: Sequence[Any], run: Interpreter) -> Any:
+        if _message(node).absent:
+            return np.zeros(run.shape(node), np.float32)
         kept = (inputs[0] if _message(node).own else np.delete(inputs[0], lane, 0) for lane in range(run.model_lanes))
         return np.stack([lanes.sum(axis=0) for lanes in kept])
 
@@ -37,7 +39,8 @@ class AllReduce(Fused):
     def term(self, node: Node, scope: Scope) -> Term:
         message = _message(node)
         kind = DelayedSum if message.delay else AllReduced
-        return kind(scope.context.links[message.source], node.width, message.delay, message.own)
+        link = scope.link_of(node)
+        return kind(link, node.width, message.delay, message.own, optional=message.optional) if link else Constant(0.0)
 
 
 def _message(node: Node) -> Message:

@@ -1,4 +1,4 @@
-"""A token's position, as a number for element-wise work."""
+"""A token's position and a layer's number, as numbers for element-wise work."""
 
 from __future__ import annotations
 
@@ -11,9 +11,10 @@ import numpy as np
 from kogen.ir.formula import Site, Term
 from kogen.ir.graph import Node
 from kogen.ir.meaning import Interpreter
-from kogen.ir.op import Onset
+from kogen.ir.op import Onset, Op
 from kogen.ir.scope import Scope
-from kogen.ops.core.tensor import Tensor, make, node_of, positive
+from kogen.ops.core.recording import recording
+from kogen.ops.core.tensor import Tensor, make, node_of, positive, refuse
 from kogen.ops.projection.lowering import Fused
 
 
@@ -48,3 +49,37 @@ class PositionTerm(Term):
 
     def text(self, arguments: Sequence[str]) -> str:
         return f"floor(position / {self.every})" if self.every > 1 else "position"
+
+
+def layer_number() -> Tensor:
+    """From 0. Layers that differ only in what they compute from it share their code, unlike with a Python number."""
+    record = recording.get(None)
+    if not (record and record.regions) or record.last:
+        refuse("layer_number belongs inside kg.layers")
+    return make(LayerNumber(len(record.regions) - 1), (), 0)
+
+
+@dataclass(frozen=True)
+class LayerNumber(Fused):
+    number: int
+
+    name, leaf, exact = "layer_number", True, True
+
+    def meaning(self, node: Node, inputs: Sequence[Any], run: Interpreter) -> Any:
+        return float(self.number)
+
+    def common_form(self) -> Op:
+        return LayerNumber(0)
+
+    def term(self, node: Node, scope: Scope) -> Term:
+        return LayerTerm(of_draft=bool(scope.context.prefix))
+
+
+@dataclass(frozen=True)
+class LayerTerm(Term):
+    of_draft: bool
+
+    kind, template, sites = "layer_number", "ops/position/terms.j2", frozenset(Site)
+
+    def text(self, arguments: Sequence[str]) -> str:
+        return "layer"

@@ -67,6 +67,8 @@ def size_faults(task: Projection, grid: Grid, shared: SharedMemory) -> Iterator[
     reductions = max((len(sweep.reductions) for sweep in task.sweeps), default=0)
     if task.group_tiles * task.matrices > shared.dot_tiles or reductions > shared.reductions:
         yield "its partial sums overlap the next buffer"
+    if sum(value.width for value in task.staged) > shared.dot_tiles * grid.warps * TILE_ROWS:
+        yield "the vectors that it stages overlap the next buffer"
     for sweep in task.sweeps:
         if not 1 <= sweep.poll_rows <= grid.rows:
             yield "it polls rows that nothing writes, or none"

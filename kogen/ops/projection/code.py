@@ -9,6 +9,7 @@ from kogen.ir.formula import Site, Term, find_terms, terms_of
 from kogen.ir.schedule import Grid
 from kogen.ir.task import Output, View
 from kogen.ir.terms import Kept, Received, VectorLoad
+from kogen.ir.values import Value
 from kogen.ops.projection.sweep import Sweep
 from kogen.ops.projection.terms import Reduction
 from kogen.render.formulas import print_formula
@@ -49,7 +50,8 @@ def view(task: Projection, name: str, grid: Grid) -> View:
         "kept_inputs": list(dict.fromkeys(term.value for term in find_terms(task.formulas, Kept))),
         "ahead": ahead,
         "loads_ahead_first": one_group and bool(task.matrices) and not task.route,
-        "outputs": [output_view(output, deferred, ahead) for output in task.outputs],
+        "staged": task.staged,
+        "outputs": [output_view(output, deferred, ahead, task.staged) for output in task.outputs],
     }
 
 
@@ -99,9 +101,13 @@ def sweep_view(
     }
 
 
-def output_view(output: Output, deferred: Sequence[Reduction], ahead: Mapping[Term, str]) -> View:
+def output_view(
+    output: Output, deferred: Sequence[Reduction], ahead: Mapping[Term, str], staged: Mapping[Value, int] | None = None
+) -> View:
     """`ahead` names what is loaded before the products."""
     places = {reduction: place for place, reduction in enumerate(deferred)}
-    formula = print_formula(output.formula, Site.OUTPUT, width=output.value.width, deferred=places, ahead=ahead)
+    formula = print_formula(
+        output.formula, Site.OUTPUT, width=output.value.width, deferred=places, ahead=ahead, staged=staged or {}
+    )
     own = [term for term in output.formula.terms if term in ahead]
     return {"first_tile": output.first_tile, "value": output.value, "formula": formula, "ahead": own}

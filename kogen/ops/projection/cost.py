@@ -43,7 +43,7 @@ def advance(task: Projection, clock: Clock) -> None:
     polls = sum(sweep.stages * len(sweep.formula.find(Received)) for sweep in task.sweeps)
     polls *= task.route.chosen if task.route and task.mixes else 1
     counted = any(value.exchange and value.exchange.arrivals for value in task.reads.whole)
-    arrival = clock.arrival(polls * clock.rows, counted)
+    arrival = clock.arrival(polls * clock.rows, counted) if polls else 0.0
     delay = clock.schedule.stream.poll_delay_cycles if task.poll_delay_cycles is None else task.poll_delay_cycles
     first_poll = clock.now + delay * clock.cycle
     clock.take_stages(task.held_stages, interval, costs.hold_cycles)
@@ -64,7 +64,8 @@ def _ring_places(task: Projection, grid: Grid) -> int:
 def finish(task: Projection, clock: Clock, passes: int) -> None:
     terms = terms_of(task.formulas)
     if gathers := [term for term in terms if isinstance(term, GatherTerm)]:
-        clock.until("waiting", clock.arrival(1))
+        if any(source.exchange for gather in gathers for source in gather.sources):
+            clock.until("waiting", clock.arrival(passes))
         clock.work("arithmetic", sum(gather.cycles(clock.costs) for gather in gathers))
     for term in find_terms(task.formulas, AllReduced):
         (clock.await_message if term.loads_ahead and task.matrices else clock.all_reduce)(term)

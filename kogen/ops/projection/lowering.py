@@ -134,8 +134,8 @@ def _label(cut: Cut, scope: Scope, short: bool) -> str:
         return cut.node.op.name
     cone = scope.cone([cut.node])
     gathered = [source for node in cone for source in node.op.stored_inputs(node) if source not in scope.values]
-    if not cut.products and (message := next((node.message for node in (*cone, *gathered) if node.message), None)):
-        return f"sum_{scope.context.links[message.source].name.removeprefix(scope.context.prefix)}"
+    if not cut.products and (link := next(filter(None, map(scope.link_of, (*cone, *gathered))), None)):
+        return f"sum_{link.name.removeprefix(scope.context.prefix)}"
     named = cut.products or [node for node in cone if node.weight][:1]
     labels = (node.own_weight.label.removesuffix("_proj" if short else "") for node in named)
     return "_".join(dict.fromkeys(labels)) or "map"

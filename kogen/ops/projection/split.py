@@ -8,7 +8,7 @@ from math import ceil
 
 from kogen.ir.clock import Clock
 from kogen.ir.formula import Site, Term, find_terms
-from kogen.ir.geometry import ELEMENT_BYTES, QUAD, TILE_ROWS, ceil_div, round_up
+from kogen.ir.geometry import ELEMENT_BYTES, QUAD, SET_ROWS, TILE_ROWS, ceil_div, round_up
 from kogen.ir.library import Library
 from kogen.ir.schedule import Grid, Routine, Schedule
 from kogen.ir.task import Description, SharedNeeds, TaskCode, View, Writes
@@ -31,6 +31,11 @@ class SlicedSum(AllReduced):
     readers = "awaited"
 
 
+def teams(columns: int, grid: Grid) -> int:
+    """The groups of a block's warps that each cover a slice of so many `columns`."""
+    return grid.warps // ceil_div(columns, QUAD * grid.lanes)
+
+
 def slice_cycles(columns: int, loads: int, grid: Grid, costs: Costs) -> float:
     """For one row of a slice, with `loads` for each thread that has some of its `columns`."""
     return costs.task_cycles + costs.poll_cycles * loads * columns / grid.stage_columns
@@ -38,7 +43,7 @@ def slice_cycles(columns: int, loads: int, grid: Grid, costs: Costs) -> float:
 
 def row_words(all_slices: int, slices: int, reductions: int, sharers: int) -> int:
     """Of the partial sums. A lane polls its slices of a reduction four at a time."""
-    return all_slices * TILE_ROWS + reductions * round_up(slices, QUAD * sharers)
+    return all_slices * TILE_ROWS + all_slices // slices * reductions * round_up(slices, QUAD * sharers)
 
 
 def adding_cycles(words: int, grid: Grid, costs: Costs) -> float:
@@ -58,6 +63,7 @@ class SplitProjection(Projection):
     partials: Exchange
     sharers: int  # The lanes that add the slices of one element.
     sum_delay_cycles: int  # From a block's own partial sums to its first poll for all.
+    idle_delay_cycles: int  # What a block without a slice waits in place of making any.
 
     @property
     def all_slices(self) -> int:
@@ -83,11 +89,11 @@ class SplitProjection(Projection):
         return WeightStream(self.weights, self.all_slices, 1, columns, 1, 1, 1, route=None, mixes=False, sliced=True)
 
     def shared_memory(self, grid: Grid) -> SharedNeeds:
-        return SharedNeeds(grid.stage_columns * ELEMENT_BYTES, 1, len(self.operand.reductions))
+        return SharedNeeds(self.operand.poll_rows * grid.stage_columns * ELEMENT_BYTES, 1, len(self.operand.reductions))
 
     def _turns(self, grid: Grid, rows: int) -> int:
         """In which the warps take the rows of a slice."""
-        return ceil_div(rows, grid.warps // ceil_div(self.stream.columns, QUAD * grid.lanes))
+        return ceil_div(rows, self.operand.poll_rows * teams(self.stream.columns, grid))
 
     def _adding_turns(self, grid: Grid, rows: int) -> int:
         return ceil_div(rows, grid.consumers // (self.tiles * self.sharers * TILE_ROWS))
@@ -101,6 +107,7 @@ class SplitProjection(Projection):
         for term in sums:
             clock.await_message(term)
         loads = len(self.operand.formula.find(Received)) + clock.schedule.ranks.count * len(sums)
+        loads *= min(clock.rows, self.operand.poll_rows)
         each = self._turns(grid, clock.rows) * slice_cycles(stream.columns, loads, grid, costs)
         clock.work("arithmetic", each)
         clock.take_stages(stages - 1, clock.read(stream.step_bytes(grid.lanes) / stages), each)
@@ -126,9 +133,12 @@ class SplitProjection(Projection):
         if len(self.sweeps) > 1 or any(x.rule != "sum" for x in sweep.reductions):
             yield "a row's reduction is split among blocks, and their parts do not add up to it"
         totals = len(sweep.reductions) * QUAD * self.sharers * ceil(self.slices / (QUAD * self.sharers))
-        if self.partials.words < grid.rows * (self.tiles * self.matrices * self.slices * TILE_ROWS + totals):
+        if self.partials.words < grid.rows * self.tiles * self.matrices * (self.slices * TILE_ROWS + totals):
             yield "its partial sums overlap the next buffer of their exchange"
-        if ELEMENT_BYTES * grid.stage_columns > shared.workspace_bytes or len(sweep.reductions) > shared.reductions:
+        operand = sweep.poll_rows * ELEMENT_BYTES * grid.stage_columns
+        if not 1 <= sweep.poll_rows <= SET_ROWS:
+            yield "its products have too few rows, so some are never written"
+        if operand > shared.workspace_bytes or len(sweep.reductions) > shared.reductions:
             yield "its operand or its partial sums overlap the next buffer"
         if self.tiles * TILE_ROWS * self.sharers > grid.consumers or grid.lanes % (TILE_ROWS * self.sharers):
             yield "its threads do not cover a row's elements and slices, so some are never added"
@@ -168,12 +178,13 @@ class SplitProjection(Projection):
         first_delay = "kPollDelayCycles" if self.poll_delay_cycles is None else self.poll_delay_cycles
         view = {
             "name": name,
-            "layout": layout | {"kTotals": len(totals), "kSharers": self.sharers},
+            "layout": layout | {"kTotals": len(totals), "kTogether": sweep.poll_rows, "kSharers": self.sharers},
             "tiles": self.tiles,
             "partials": self.partials,
             "sweep": code.sweep_view(self, replace(sweep, chunk_stages=sweep.stages), 0, 1, set[Term]()),
             "first_delay": 0 if sweep.formula.find(AllReduced) else first_delay,
             "sum_delay": self.sum_delay_cycles,
+            "idle_delay": self.idle_delay_cycles,
             "choices": False,
             "ahead": ahead,
             "outputs": outputs,

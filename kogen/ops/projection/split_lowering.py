@@ -16,14 +16,16 @@ from kogen.ir.knobs import MAX_SLICES
 from kogen.ir.op import Kind
 from kogen.ir.scope import Cut, Scope
 from kogen.ir.terms import AllReduced, Received
-from kogen.ops.projection.split import SlicedSum, SplitProjection, adding_cycles, row_words, slice_cycles
+from kogen.ops.projection.split import SlicedSum, SplitProjection, adding_cycles, row_words, slice_cycles, teams
 from kogen.ops.projection.sweep import Sweep
 from kogen.ops.projection.task import Projection
 from kogen.ops.projection.terms import Dot, Reduction
+from kogen.target.schema import Target
 
 _KEPT_SHARE = 12  # The results of the most rows may take one part in so many of a block's shared memory.
 _LEAST_SLICE_FRAGMENTS = 4  # What one warp multiplies at once.
 _SLICES_OF_A_LANE = 8  # To add fewer saves less than a shuffle costs.
+_ROWS_TOGETHER = 4  # More would only lengthen the code.
 _HELD_STAGES = 6  # About as many as a projection takes from the ring before its input comes.
 
 
@@ -53,8 +55,7 @@ def choose_split(
     if wanted:
         return Split(counts[-1], [sweep, *anew][-1]) if counts else None
 
-    costs, blocks, target = scope.context.costs, scope.context.most_blocks, scope.context.target
-    exchange = target.latency.exchange_ns * target.compute.clock_mhz / 1e3
+    costs, blocks, exchange = scope.context.costs, scope.context.most_blocks, _exchange_cycles(scope.context.target)
 
     def cycles(split: Split) -> float:
         """From when the input is published until a block has the result, without the exchange that both forms have."""
@@ -80,9 +81,22 @@ def with_split(task: Projection, split: Split, scope: Scope) -> SplitProjection:
     # A poll that leaves before the other blocks' sums have arrived only delays the one that would find them.
     delay = round(target.latency.store_to_load_ns * target.compute.clock_mhz / 1e3)
     same: dict[str, Any] = {field.name: getattr(task, field.name) for field in fields(task)}
-    same |= {"sweeps": (split.sweep,), "group_tiles": 1, "held_stages": 1}
+    # Each row's all-reduce is a wait of its own.
+    most = 1 if split.sweep.formula.find(AllReduced) else _ROWS_TOGETHER
+    rows = min(most, ceil_div(grid.rows, teams(split.sweep.width // slices, grid)))
+    same |= {"sweeps": (replace(split.sweep, poll_rows=rows),), "group_tiles": 1, "held_stages": 1}
     partials = scope.partials_exchange(task.name, words)
-    return SplitProjection(**same, slices=slices, partials=partials, sharers=sharers, sum_delay_cycles=delay)
+    # With an all-reduce, the map before has already waited for the input.
+    idle = (
+        0 if split.sweep.formula.find(AllReduced) else round(_exchange_cycles(target) + scope.context.costs.task_cycles)
+    )
+    return SplitProjection(
+        **same, slices=slices, partials=partials, sharers=sharers, sum_delay_cycles=delay, idle_delay_cycles=idle
+    )
+
+
+def _exchange_cycles(target: Target) -> float:
+    return target.latency.exchange_ns * target.compute.clock_mhz / 1e3
 
 
 def _can_split(cuts: Sequence[Cut], sweeps: Sequence[Sweep], outputs: Sequence[Formula], scope: Scope) -> bool:
@@ -124,8 +138,8 @@ def _from_the_link(roots: Sequence[Node], cuts: Sequence[Cut], scope: Scope) -> 
     stored = [node for node in ordered(roots, scope.values.__contains__) if node in scope.values]
     for node in stored if scope.context.knobs.all_reduce == "fused" else ():
         cone = [node] if node.op.leaf else [*scope.cone(node.inputs), node]
-        sums = [one for one in cone if one.message]
-        rest = (one.op.kind is Kind.POINTWISE and not one.op.stored for one in cone if not one.message)
+        sums = [one for one in cone if one.message and not one.message.optional]
+        rest = (one.op.kind is Kind.POINTWISE and not one.op.stored for one in cone if one not in sums)
         if not (sums and all(rest) and node in needed_elsewhere):
             continue
         builder = scope.builder()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import accumulate
 
 from kogen.ir.clock import Clock
 from kogen.ir.encoding import Encoding
@@ -22,6 +23,7 @@ from kogen.ir.weight_stream import WeightStream
 from kogen.ops.projection import checks, code, cost, prefill
 from kogen.ops.projection.sweep import Sweep
 
+_MOST_STAGED = 64
 OWN_PAUSE = Library(5, "core/task_pause.j2")
 
 
@@ -73,6 +75,17 @@ class Projection(Task):
     def input_groups(self) -> int:
         return max((sweep.groups for sweep in self.sweeps), default=1)
 
+    @property
+    def staged(self) -> dict[Value, int]:
+        """The short vectors that a map's threads gather from, and where it first puts each in shared memory.
+
+        If every thread polled them, all would queue for the same few lines of L2.
+        """
+        gathers = (term for term in find_terms(self.formulas, GatherTerm) if term.takes_staged and not self.sweeps)
+        sources = dict.fromkeys(value for term in gathers for value in term.sources if value.exchange)
+        short = [value for value in sources if value.width <= _MOST_STAGED and value.width < self.tiles]
+        return dict(zip(short, accumulate((value.width for value in short), initial=0), strict=False))
+
     def shared_tiles(self, rows: int = 1) -> int:
         """The tiles that blocks share in a step."""
         return self.stream.shared_tiles(rows) if self.stream else self.tiles
@@ -123,7 +136,8 @@ class Projection(Task):
     def shared_memory(self, grid: Grid) -> SharedNeeds:
         stages = self.operand.together * self.operand.chunk_stages if self.matrices else 0
         reductions = max((len(sweep.reductions) for sweep in self.sweeps), default=0)
-        return SharedNeeds(stages * grid.operand_stage_bytes, self.group_tiles * self.matrices, reductions)
+        staged = ceil_div(sum(value.width for value in self.staged), grid.warps * TILE_ROWS)
+        return SharedNeeds(stages * grid.operand_stage_bytes, self.group_tiles * self.matrices + staged, reductions)
 
     def state_bytes_read(self, position: int, member: int) -> int:
         return 0

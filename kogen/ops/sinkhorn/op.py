@@ -21,6 +21,7 @@ from kogen.ops.core.tensor import Tensor, flat, make, positive, refuse
 from kogen.target.schema import Costs
 
 MAX_SINKHORN_SIZE = 8
+_CHOICES_AN_ITERATION = 0.75  # Either is a chain of instructions that each wait for the one before.
 
 
 def sinkhorn(x: Tensor, iterations: int, eps: float) -> Tensor:
@@ -75,6 +76,4 @@ class SinkhornTerm(GatherTerm):
         return (GATHERS, Library(21, "ops/sinkhorn/library.j2"))
 
     def cycles(self, costs: Costs) -> float:
-        return (
-            self.settings.iterations * costs.choice_cycles
-        )  # Each pass waits for the one before, as each choice does.
+        return self.settings.iterations * _CHOICES_AN_ITERATION * costs.choice_cycles

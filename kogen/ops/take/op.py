@@ -83,6 +83,7 @@ class Take(Gather):
 class TakeTerm(GatherTerm):
     take: Take
 
+    takes_staged = True
     kind, template, sites, loads = "take", "ops/take/terms.j2", (Site.OUTPUT, Site.PREFILL_ROW), 1
 
     @property

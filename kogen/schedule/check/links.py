@@ -75,6 +75,7 @@ def _find_accesses(model: Schedule, sends: list[_Access], reads: list[_Access]) 
                 reads += (
                     _Access((region, number), region - one.delay, one.link, one.width, one.readers == "any")
                     for one in sums
+                    if not one.is_absent_in(region)
                 )
 
 

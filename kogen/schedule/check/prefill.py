@@ -109,7 +109,7 @@ def _sums(prefill: Prefill) -> Iterator[str]:
     for phase, region, _ in prefill.launches():
         being_read = set() if phase.reads_peers else being_read
         for one, buffer in phase.reads.items():
-            if isinstance(one, AllReduced):
+            if isinstance(one, AllReduced) and not one.is_absent_in(region):
                 writer = region if buffer.ranks > 1 else region - one.delay  # Scattered sums are made just before.
                 being_read.add(version := (buffer, writer % buffer.versions))
                 if holds.get(version) != writer:

@@ -74,7 +74,12 @@ def _gather_from_links(tasks: Tasks, region: Region) -> Tasks:
     def is_gathered(node: Node) -> bool:
         readers = users[node]
         polls = all(user.op.polls_links(user) and user not in elsewhere for user in readers)
-        return bool(node.message and readers) and polls and node not in sent and node.width <= region.result.width
+        return (
+            bool(node.message and not node.message.optional and readers)
+            and polls
+            and node not in sent
+            and node.width <= region.result.width
+        )
 
     return tasks if tasks[-1][0].products else [cuts for cuts in tasks if not is_gathered(cuts[0].node)]
 

@@ -36,7 +36,7 @@ def plan_links(
         (index - node.message.delay, index + (node in gathered), node.message.source)
         for index, region in enumerate(graph.regions)
         for node in region.nodes
-        if node.message
+        if node.message and not node.message.absent
     ]
     links: dict[Node, Link] = {}
     for (_, width, last), senders in sends.items():

@@ -119,7 +119,8 @@ class Launcher:
 
     def __init__(self, memory: ModelMemory, schedule: Schedule, kernels: Sequence[Kernel]) -> None:
         self.memory, self.device, self.schedule, self._kernels = memory, memory.device, schedule, kernels
-        self.timeout_s = TIMEOUT_S
+        self.timeout_s, self.head_filter = TIMEOUT_S, schedule.head_filter
+        self._exchanges_at = exchanges_at(schedule)
         self._sizes = {name: size for name, size in kernel_buffers(schedule, memory.context).items() if size}
         self._at = {
             rank: {
@@ -196,11 +197,11 @@ class Launcher:
         if count > 1:
             inboxes = tuple(self._at[memory.ranks[n % len(memory.ranks)]]["inbox"] for n in range(count))
             linked = {"inbox": self._at[rank]["inbox"], "inboxes": inboxes, "rank": rank.number}
-        return abi.launch_struct(self.schedule.batch is not None, count, self.schedule.head_filter is not None).native(
+        return abi.launch_struct(self.schedule.batch is not None, count, self.head_filter is not None).native(
             weights=rank.weights.address,
             rope=rank.rope,
             cache=rank.cache(slot),
-            exchanges=control + exchanges_at(self.schedule),
+            exchanges=control + self._exchanges_at,
             copies=self._copies(rank),
             tickets=control + TICKETS_AT,
             alarm=control,

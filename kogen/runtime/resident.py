@@ -31,7 +31,7 @@ class Resident(Launcher):
 
     def filters(self, sampling: Sampling) -> bool:
         """Whether the head filter serves such a reply. Log-probabilities need every logit, as does top-p alone."""
-        head = self.schedule.head_filter
+        head = self.head_filter
         if not head or sampling.logprobs is not None or not all("head_copy" in at for at in self._at.values()):
             return False
         if sampling.temperature == 0:

@@ -5,14 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Mapping
 from typing import NamedTuple
 
-import numpy as np
-
 from kogen.engine.jobs import Job
 from kogen.engine.prefixes import PROMPT_TAIL, Prefix
 from kogen.engine.reuse import common_prefix, continues, reusable
 from kogen.ir.geometry import PAGE_TOKENS
 from kogen.runtime.memory import ModelMemory
 from kogen.runtime.pages import Kind, PageTable
+from kogen.runtime.token_ids import id_array
 
 MOST_PREFIXES = 256  # Each is compared with each request.
 MOST_TOKENS = 1 << 23  # Pages that are shared cost the GPU nothing, but the host lists each prefix's tokens.
@@ -47,7 +46,7 @@ class PrefixCache:
 
         The last token whose logits the job needs is always read again.
         """
-        tokens, best, continued = np.asarray(job.tokens, np.int32), Match(), []
+        tokens, best, continued = id_array(job.tokens), Match(), []
         for prefix in self.prefixes:
             agreed = prefix.shared_with(tokens[: reusable(job.turn, prefix.turn)])
             if agreed >= prefix.prompt_length or continues(job.turn, prefix.turn):

@@ -11,6 +11,7 @@ from kogen.engine.reuse import Turn
 from kogen.ir.geometry import PAGE_TOKENS
 from kogen.ir.state import SNAPSHOTS
 from kogen.runtime.pages import Kind, PageTable, numbers_of
+from kogen.runtime.token_ids import id_array
 
 # A chat template often renders the last few tokens of a prompt otherwise once the reply has become history.
 PROMPT_TAIL = 16
@@ -37,7 +38,7 @@ class Prefix:
         if not len(tokens):
             return 0
         if self._array[0] is not self.tokens:
-            self._array = self.tokens, np.asarray(self.tokens, np.int32)
+            self._array = self.tokens, id_array(self.tokens)
         own = self._array[1][: len(tokens)]
         differing = np.flatnonzero(own != tokens[: len(own)])
         return int(differing[0]) if len(differing) else len(own)

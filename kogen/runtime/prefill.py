@@ -18,6 +18,7 @@ from kogen.render.prefill import pass_struct
 from kogen.runtime.device import meet
 from kogen.runtime.gpu import GpuDevice
 from kogen.runtime.memory import ModelMemory, RankMemory
+from kogen.runtime.token_ids import id_array
 
 _SLOWEST_S = 60.0
 Record = dict[tuple[int, Value], list[NDArray[np.float32]]]
@@ -82,7 +83,7 @@ class Prefiller:
             )
         if not count:
             return
-        ids = np.asarray(tokens)
+        ids = id_array(tokens)
         if ids.min() < 0 or ids.max() >= vocabulary:
             raise RequestError(
                 f"token ids must be from 0 to {vocabulary - 1:,}, not {min(tokens):,} to {max(tokens):,}"
@@ -115,10 +116,10 @@ class Prefiller:
                 words.view(np.int32).astype(np.float32) if buffer.element == "i32" else words[..., : value.width],
             )
 
-    def _argument(self, rank: RankMemory, tokens: NDArray[Any], start: int, slot: int) -> ctypes.Structure:
+    def _argument(self, rank: RankMemory, tokens: NDArray[np.int32], start: int, slot: int) -> ctypes.Structure:
         scratch, ranks = self._scratches[rank.number], len(self._scratches)
         ids = scratch + self.prefill.tokens.offset
-        rank.device.upload(ids, np.asarray(tokens, np.int32))
+        rank.device.upload(ids, tokens)
         places = {"weights": rank.weights.address, "rope": rank.rope, "cache": rank.cache(slot), "scratch": scratch}
         linked = {"scratches": self._scratches, "rank": rank.number} if ranks > 1 else {}
         sizes = {"context": self.context, "start": start, "count": len(tokens)}

@@ -13,6 +13,7 @@ from kogen.render import abi
 from kogen.runtime.head_copy import make_head_copy
 from kogen.runtime.launcher import Launcher, Order, Outcome, Sampling
 from kogen.runtime.memory import RankMemory
+from kogen.runtime.token_ids import id_array
 from kogen.runtime.token_states import token_states
 
 _log = logging.getLogger("kogen")
@@ -49,7 +50,7 @@ class Resident(Launcher):
         ends = np.zeros(abi.MAX_END_TOKENS, np.int32)
         ends[: len(order.end_tokens)] = order.end_tokens
         request = np.frombuffer(bytes(abi.REQUEST.native(order.position, len(order.tokens), order.limit)), np.int32)
-        words = np.concatenate([request, ends, np.asarray(order.tokens, np.int32)])
+        words = np.concatenate([request, ends, id_array(order.tokens)])
         listed = token_states(order, self.schedule.sampled_vocabulary)
         filtered = self.filters(order.sampling) and not logits and not trace
 

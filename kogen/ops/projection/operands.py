@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 from kogen.ir.prefill import STEP_COLUMNS, Buffer
 from kogen.ir.prefill_scope import PrefillScope
@@ -27,10 +27,9 @@ def warpgroup_tiling(task: Projection, scope: PrefillScope) -> WarpgroupTiling |
 
 
 def with_warpgroups(task: Task, scope: PrefillScope) -> Projection | None:
-    """The task, if it is a projection that multiplies with warpgroups."""
-    from kogen.ops.projection.task import Projection
-
-    return task if isinstance(task, Projection) and warpgroup_tiling(task, scope) else None
+    """The task, if it is a projection that multiplies with warpgroups. No other plain task streams weights."""
+    projection = cast("Projection", task)
+    return projection if task.stream and warpgroup_tiling(projection, scope) else None
 
 
 def bare_operand(task: Projection) -> Value | None:

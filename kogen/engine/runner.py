@@ -131,20 +131,17 @@ class Runner:
 
         `trace` has an address in each rank for every stored value.
         """
-        schedule, launches = self.resident.schedule, self.launches
+        schedule = self.resident.schedule
         logits = np.empty((len(tokens), schedule.vocabulary), np.float32)
         step = min(len(tokens), STEP_TOKENS, max(1, _LOGIT_BYTES // (4 * schedule.vocabulary)))
         with self.alone(), self.memory.borrow(4 * step * schedule.own_logits) as addresses:
             slot = self._slot_for(len(tokens))
-            chunk = min(STEP_TOKENS, launches.kernels.prefills[0].prefill.chunk) if prefilled else 1
-            for start in range(0, prefilled, chunk):
-                slot.prefix.release_behind(start)
-                launches.prompts.read_chunk(
-                    launches.kernels.prefills[0], slot, tokens[:prefilled][start:][:chunk], start
-                )
+            read = 0
+            while read < prefilled:
+                read += self._prefill(slot, tokens[read:prefilled], read)
             for start in range(prefilled, len(tokens), step):
                 known, rows = tokens[: start + step], logits[start : start + step]
-                slot.prefix.release_behind(start)
+                self._make_room(slot, start, len(known))
                 self.resident.start(Order(known, start, len(known), slot=slot.number), addresses, trace)
                 self.resident.outcome()
                 shares = self.memory.gather(addresses, (len(rows), schedule.own_logits))
@@ -152,19 +149,33 @@ class Runner:
             slot.prefix.prefilled, slot.prefix.tokens = prefilled, list(tokens)
         return logits[prefilled:]
 
+    def _prefill(self, slot: BatchSlot, tokens: list[int], start: int) -> int:
+        """Reads a chunk of them, or less if window pages are short, and returns how many."""
+        prefiller = self.launches.kernels.prefills[0]
+        chunk = tokens[: prefiller.prefill.chunk]
+        if not self._make_room(slot, start, start + len(chunk)):
+            chunk = chunk[:STEP_TOKENS]
+        self.launches.prompts.read_chunk(prefiller, slot, chunk, start)
+        return len(chunk)
+
     def _slot_for(self, length: int) -> BatchSlot:
-        """With an empty prefix that has full pages for so many tokens. Jobs that are in its way resume later."""
+        """With an empty prefix for so many tokens. A job that it takes the slot from resumes later."""
         launches = self.launches
         slots = sorted(launches.slots, key=lambda slot: slot.taken)
         slot = (slots[0].taken and idle_slot(slots, threading.get_ident())) or slots[0]
         slot.take(launches.cache.empty_prefix())
         slot.prefix.prompt_length = length
         launches.cache.add(slot.prefix)
-        while not self.memory.pool.cover(slot.prefix.table, 0, {"full": length, "window": 0}):
-            if not (taken := [other for other in slots if other.taken]):
-                break
-            taken[-1].job = None
         return slot
+
+    def _make_room(self, slot: BatchSlot, start: int, end: int) -> bool:
+        """Pages for a slot without a job, for which jobs give way. It says whether it found them."""
+        slot.prefix.release_behind(start)
+        while not self.memory.pool.cover(slot.prefix.table, start, {"full": end, "window": end}):
+            if not (taken := [other for other in self.launches.slots if other.taken]):
+                return False
+            taken[-1].job = None
+        return True
 
     @contextmanager
     def _working(self) -> Iterator[None]:

@@ -66,3 +66,14 @@ def test_random_joins_cancels_and_evictions_give_each_request_its_reply_alone(ti
             alone = job_of(job.tokens[: job.prompt_length], len(job.made), job.sampling.seed)
             run_together(runner, [alone])
             assert (job.tokens, job.scores[: len(job.made)]) == (alone.tokens, alone.scores)
+
+
+@pytest.mark.full_on_cpu
+def test_logits_take_the_pages_of_a_stream_which_then_resumes(tiny, device):
+    with kogen.load(tiny("llama"), device=device, context=256, cache_tokens=256, batch=3) as engine:
+        options = {"max_tokens": 200, "min_tokens": 200, "temperature": 1.0, "seed": 1}
+        logits, reply = engine.logits([4, 5]), engine.generate([1, 2], **options)
+        stream = engine.stream([1, 2], **options)
+        first = next(stream)
+        assert (engine.logits([4, 5]) == logits).all()
+        assert kogen.Reply.of([first, *stream]).token_ids == reply.token_ids

@@ -57,7 +57,12 @@ def plan_stream(
     sizes = (sum(one.step_bytes(grid.lanes) for one in layer) for layer in streamed)
     every = [one for layer in streamed for one in layer]
     pauses = any(not (one.stream or other.stream) for layer in layers for one, other in pairwise(layer.tasks))
-    return _tma(fixed_bytes, delay, hosted * max(sizes, default=0), every, pauses, grid, target, knobs)
+    layer_bytes = hosted * max(sizes, default=0)
+    stream = _tma(fixed_bytes, delay, layer_bytes, every, pauses, grid, target, knobs)
+    # A rank waits so long that its ring is full in time, if that holds most of a layer or the rest awaits a route.
+    linked = any(value.link for layer in layers for task in layer.tasks for value in task.values)
+    held = any(one.route for one in every) or grid.blocks * stream.ring_stages * grid.stage_bytes > 2 / 3 * layer_bytes
+    return replace(stream, prefetch_stages=0) if linked and held and knobs.prefetch_stages is None else stream
 
 
 def _ring_stages(fixed: int, room: int, grid: Grid, target: Target, knobs: Knobs) -> int:

@@ -26,6 +26,7 @@ class Prefix:
 
     def __init__(self, table: PageTable, window: int, recurrent: bool) -> None:
         self.table, self.window, self.recurrent = table, window, recurrent
+        self._has_checkpoints = bool(window) or recurrent
         self.tokens: list[int] = []  # Replaced, never changed in place.
         self.draft_tokens: list[int] = []
         self.prefilled = self.prompt_length = 0
@@ -52,6 +53,8 @@ class Prefix:
 
     def last_start(self, length: int, stands_at: int | None = None) -> int:
         """The last position up to `length` from which it can go on. `stands_at` is that of a batch slot's state."""
+        if not self._has_checkpoints:
+            return length
         pages = self.table.pages
         if self.recurrent:
             starts = [*pages["snapshot"], stands_at or 0]
@@ -69,13 +72,16 @@ class Prefix:
 
     def cut(self, length: int) -> None:
         """Forgets all beyond so many tokens."""
-        self._keep("snapshot", (position for position in self.table.pages["snapshot"] if position <= length))
+        if self.recurrent:
+            self._keep("snapshot", (position for position in self.table.pages["snapshot"] if position <= length))
         self.prefilled, self.tokens = min(self.prefilled, length), self.tokens[:length]
         self.draft_tokens = self.draft_tokens[:length]
         self.release_beyond(length)
 
     def plan_checkpoints(self, wanted: Sequence[int]) -> None:
         """Of the earlier ones, those stay that save the most tokens over the one before them."""
+        if not self._has_checkpoints:
+            return
         own = list(dict.fromkeys(position for position in wanted if position > 0))
         earlier = [x for x in self.checkpoints if x <= len(self.tokens) and x not in own]
         every = [0, *own, *earlier]
@@ -86,10 +92,13 @@ class Prefix:
         """The pages that were granted for positions from `end` on. Window pages may have an end of their own."""
         ends: dict[Kind, int] = {"full": end, "window": end if window_end is None else window_end}
         for kind, own in ends.items():
-            self._keep(kind, (number for number in self.table.pages[kind] if number * PAGE_TOKENS < own))
+            if max(self.table.pages[kind], default=-1) * PAGE_TOKENS >= own:
+                self._keep(kind, (number for number in self.table.pages[kind] if number * PAGE_TOKENS < own))
 
     def release_behind(self, position: int | None = None) -> None:
         """The window pages and snapshots that neither `position`, by default the next, nor a checkpoint needs."""
+        if not self._has_checkpoints:
+            return
         position = len(self.tokens) if position is None else position
         kept, first = [position, *self.checkpoints], self._window_of(position).start
         needed = {number for one in kept for number in self._window_of(one)}

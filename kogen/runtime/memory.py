@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,6 +14,7 @@ from kogen.ir.geometry import PAGE_TOKENS, ceil_div
 from kogen.ir.schedule import Schedule
 from kogen.ir.state import ORDER_BYTES, SNAPSHOTS
 from kogen.ir.weights import Weight
+from kogen.render.abi import FIRST_PAGES
 from kogen.runtime.device import Device
 from kogen.runtime.footprint import bytes_below_cache, garbage_bytes, rope_bytes, slot_bytes, table_entries
 from kogen.runtime.logprobs import LogprobRecords
@@ -25,6 +26,13 @@ _UNWRITTEN = -1
 _ROPE_ROWS = 8192  # RoPE tables are filled as requests reach their positions, so many at a time.
 
 
+class _Written(NamedTuple):
+    """A page table as the device has it."""
+
+    columns: tuple[dict[int, Page], ...]
+    first_entries: tuple[int, ...]
+
+
 class RankMemory:
     def __init__(self, device: Device, schedule: Schedule, context: int, number: int) -> None:
         self.device, self.number = device, number
@@ -32,7 +40,7 @@ class RankMemory:
         self._slot_bytes, self._below_cache = slot_bytes(schedule, context), bytes_below_cache(schedule)
         self._slots = device.allocate(schedule.slots * self._slot_bytes)
         self._garbage = device.allocate(garbage_bytes(schedule))
-        self._entries = np.zeros((schedule.slots, table_entries(context), 2), np.int64)  # As the device has them.
+        self._entries, self._tables = table_entries(context), dict[int, _Written]()
         self.rope = device.allocate(rope_bytes(schedule, context))
 
     def slot(self, slot: int) -> int:
@@ -44,17 +52,19 @@ class RankMemory:
 
     def write_table(self, slot: int, table: PageTable) -> None:
         """As templates/core/pages.j2 reads it."""
-        entries = np.full_like(self._entries[slot], self._garbage)
-        for column, pages in enumerate((table.pages["full"], table.pages["window"])):
+        columns = table.pages["full"], table.pages["window"]
+        if slot in self._tables and self._tables[slot].columns == columns:
+            return
+        entries = np.full((self._entries, 2), self._garbage, np.int64)
+        for column, pages in enumerate(columns):
             entries[list(pages), column] = [page.addresses[self.number] for page in pages.values()]
         entries -= self.cache(slot)
-        if not np.array_equal(entries, self._entries[slot]):
-            self._entries[slot] = 0
-            self.device.upload(self.cache(slot), entries)
-            self._entries[slot] = entries
+        self._tables.pop(slot, None)
+        self.device.upload(self.cache(slot), entries)
+        self._tables[slot] = _Written(tuple(map(dict, columns)), tuple(entries[:FIRST_PAGES].ravel().tolist()))
 
-    def first_entries(self, slot: int, pages: int) -> tuple[int, ...]:
-        return tuple(self._entries[slot, :pages].ravel().tolist())
+    def first_entries(self, slot: int) -> tuple[int, ...]:
+        return self._tables[slot].first_entries
 
     def order_snapshots(self, slot: int, orders: Sequence[int]) -> None:
         """Before each kernel that reads into the slot, as in templates/core/recurrent.j2."""

@@ -48,7 +48,7 @@ class PagePool:
         # It takes pages of a kind from some table other than the given one, and says whether it could.
         self.evict: Callable[[Kind, PageTable], bool] = lambda kind, table: False
         self.lacking: Kind | None = None  # The kind that last ran out.
-        self._tables = weakref.WeakSet[PageTable]()
+        self._tables = list[weakref.ref[PageTable]]()  # A WeakSet is slow to go through.
         self._pages: dict[Kind, list[Page]] = {kind: [] for kind in KINDS}
         self._free: dict[Kind, list[Page]] = {kind: [] for kind in KINDS}
 
@@ -58,8 +58,12 @@ class PagePool:
         return sum(len(pages) * self.sizes[kind] for kind, pages in self._pages.items())
 
     def new_table(self) -> PageTable:
-        self._tables.add(table := PageTable())
+        table = PageTable()
+        self._tables = [*(ref for ref in self._tables if ref()), weakref.ref(table)]
         return table
+
+    def _pages_of_tables(self, kind: Kind) -> list[dict[int, Page]]:
+        return [table.pages[kind] for ref in self._tables if (table := ref())]
 
     def cover(self, table: PageTable, start: int, ends: Mapping[Kind, int]) -> bool:
         """Gives the table pages of its own for writing from `start` up to each kind's end, and says whether it could.
@@ -81,9 +85,10 @@ class PagePool:
         return pages[0]
 
     def _cover(self, table: PageTable, kind: Kind, numbers: range) -> bool:
-        own, others = table.pages[kind], [other.pages[kind] for other in self._tables if other is not table]
+        own = table.pages[kind]
+        others = [other for other in self._pages_of_tables(kind) if other and other is not own]
         wanted = [n for n in numbers if n not in own or any(other.get(n) is own[n] for other in others)]
-        if (fresh := self._take(kind, len(wanted))) is None:
+        if (fresh := self._take(kind, len(wanted)) if wanted else []) is None:
             return False
         for number, page in zip(wanted, fresh, strict=True):
             if shared := own.get(number):
@@ -94,7 +99,7 @@ class PagePool:
 
     def _take(self, kind: Kind, count: int) -> list[Page] | None:
         if len(self._free[kind]) < count:
-            used = {page for table in self._tables for page in table.pages[kind].values()}
+            used = {page for pages in self._pages_of_tables(kind) for page in pages.values()}
             self._free[kind] = [page for page in self._pages[kind] if page not in used]
         free = self._free[kind]
         if len(free) < count and not self._grow(kind, count - len(free)):

@@ -68,7 +68,7 @@ class Resident(Launcher):
                 "marks": marks[0],
                 "mark_room": 0 if rank.number else marks[1],
                 "keep_from": order.position if logits else -1,
-                "first_pages": rank.first_entries(order.slot, abi.FIRST_PAGES),
+                "first_pages": rank.first_entries(order.slot),
                 "pause": order.pause,
                 "end_count": len(order.end_tokens),
                 "listed_states": self._at[rank]["listed_states"],

@@ -23,7 +23,7 @@ def plan_reduce_scatters(task: Task, name: str, scope: PrefillScope) -> Iterator
     """
     ranks = scope.schedule.ranks.count
     for term in find_terms(task.formulas, AllReduced) if ranks > 2 else ():
-        if term.own:
+        if term.own and not term.optional:
             wish, pitch = f"sums_{term.link.name}", round_up(term.width, LANE_COLUMNS)
             sums, split = scope.lasting_buffer(term, wish, pitch, "f32", ranks), Split(ranks * scope.warps)
             reads: Buffers = {term: scope.scratch.sent[term.link]}

@@ -10,11 +10,10 @@ from collections.abc import Iterator
 from itertools import chain, pairwise
 
 from kogen.errors import ScheduleError
-from kogen.ir.formula import find_terms
 from kogen.ir.geometry import LANE_BYTES
-from kogen.ir.prefill import Accesses, Buffer, Loop, Prefill, PrefillPhase
-from kogen.ir.task import own_states
-from kogen.ir.terms import AllReduced, GatherTerm
+from kogen.ir.prefill import Buffer, Loop, Prefill, PrefillPhase
+from kogen.ir.task import gathered, own_states
+from kogen.ir.terms import AllReduced
 from kogen.ir.values import Value
 
 
@@ -24,10 +23,6 @@ def check(prefill: Prefill) -> None:
     faults += (fault for phase in prefill.phases for fault in (*_routing(prefill, phase), *phase.faults(prefill.chunk)))
     if faults:
         raise ScheduleError("\n  - ".join(["the prefill plan fails its check:", *dict.fromkeys(faults)]))
-
-
-def _accesses(phase: PrefillPhase) -> Accesses:
-    return phase.accesses()
 
 
 def _routing(prefill: Prefill, phase: PrefillPhase) -> Iterator[str]:
@@ -81,14 +76,13 @@ def _order(prefill: Prefill) -> Iterator[str]:
     for loop in prefill.loops:
         written &= {prefill.residual, *prefill.sent, *prefill.lasting}
         for phase in loop.phases:
-            reads, writes = _accesses(phase)
+            reads, writes = phase.accesses()
             yield from (f"{phase.name} reads {x.name} before it is written" for x in reads if x not in written)
             if prefill.residual in writes and phase is not loop.phases[-1]:
                 yield f"{phase.name} overwrites the residual before the end of {loop.routine.name}"
             written.update(writes)
-            gathered = [value for term in find_terms(phase.task.formulas, GatherTerm) for value in term.sources]
             in_place = prefill.residual in writes and prefill.residual.versions == 1
-            if in_place and any(phase.reads.get(value) == prefill.residual for value in gathered):
+            if in_place and any(phase.reads.get(value) == prefill.residual for value in gathered(phase.task)):
                 yield f"{phase.name} overwrites elements of the residual that it has yet to gather"
 
 
@@ -97,8 +91,8 @@ def _handovers(prefill: Prefill) -> Iterator[str]:
     for loop in prefill.loops:
         follow = all(later == earlier + 1 for earlier, later in pairwise(loop.routine.regions))
         for phase in (phase for phase in loop.phases if phase.first_layer_only):
-            handed = _accesses(loop.phases[-1]).writes if follow else ()
-            stale = (buffer for buffer in _accesses(phase).writes if buffer not in handed)
+            handed = loop.phases[-1].accesses().writes if follow else ()
+            stale = (buffer for buffer in phase.accesses().writes if buffer not in handed)
             yield from (f"{phase.name} writes {x.name} for the first layer, and nothing for the next" for x in stale)
 
 
@@ -114,7 +108,7 @@ def _sums(prefill: Prefill) -> Iterator[str]:
                 being_read.add(version := (buffer, writer % buffer.versions))
                 if holds.get(version) != writer:
                     yield f"{phase.name} reads a version of {buffer.name} that holds nothing, or another layer's"
-        for buffer in (one for one in _accesses(phase).writes if one in prefill.sent or one.ranks > 1):
+        for buffer in (one for one in phase.accesses().writes if one in prefill.sent or one.ranks > 1):
             holds[buffer, region % buffer.versions] = region
             if (buffer, region % buffer.versions) in being_read:
                 yield f"{phase.name} overwrites {buffer.name} while a peer may read it"

@@ -11,6 +11,7 @@ from family_cases import FAMILY_CASES, save_family
 from runners import open_runner
 
 import kogen
+import kogen.dsl as kg
 from kogen.bench.accuracy import judge, transformers_reference
 from kogen.bench.trace import trace
 from kogen.bench.verify import verify
@@ -88,3 +89,23 @@ def test_a_convolution_follows_quantised_weights(machine, tmp_path):
         assert any(weight.encoding for weight in engine._model.graph.weights if "in_proj_qkv" in weight.names[0])
         verdict = verify(engine._model, engine._runner, 36)
     assert verdict.passed and verdict.prefill, verdict
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("target", ["h200", "mi300x"])
+def test_the_scans_of_large_heads_do_not_spill(tmp_path, target):
+    """Each kind of recurrence has its key's and its value's size, and how many decays a head has."""
+    kinds = [(128, 128, 1), (128, 128, 128), (128, 64, 1), (256, 256, 256), (512, 30, 512), (64, 64, 1), (330, 40, 1)]
+
+    def forward(tokens, w, config):
+        def block(x, i):
+            for n, (key, value, decays) in enumerate(kinds):
+                sizes = enumerate((key, key, value, decays, 1))
+                heads = [kg.heads(kg.linear(x, w[i].inputs[n][part], 2 * size), size) for part, size in sizes]
+                x += kg.linear(kg.recurrence(*heads, delta=key == value), w[i].outputs[n], 64)
+            return x
+
+        return kg.linear(kg.layers(block, kg.embedding(tokens, w.table, 9, 64), 2), w.head, 9)
+
+    (path := tmp_path / "config.json").write_text("{}")
+    assert kogen.build(path, target, arch=forward, prefill=True).resources.spill_bytes == 0

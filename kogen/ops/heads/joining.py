@@ -26,6 +26,8 @@ from kogen.ops.core.tensor import Tensor, headed, make, refuse
 from kogen.ops.heads.formulas import HEADS, head_formula, head_obstacles, head_view
 from kogen.ops.heads.op import OnHeads
 from kogen.ops.heads.storing import HeadSource, plan_stored_heads
+from kogen.ops.projection.operands import result_of
+from kogen.ops.rope.op import Rotation
 
 MAX_JOINED_HEAD = 2048  # A warp holds a head in its registers.
 
@@ -153,4 +155,6 @@ class JoinTask(WarpTask):
         return TaskCode("ops/heads/joining.j2", view, [HEADS], early=False)
 
     def prefill(self, name: str, scope: PrefillScope, only_state: bool) -> Iterable[PrefillPhase]:
-        return [plan_stored_heads(self, name, self.sources, [scope.buffer_of(self.value)], scope)]
+        in_pairs = self.head_dim % 2 == 0 and not self.formulas[0].find(Rotation)  # A lane's elements are neighbours.
+        result = result_of(self.value, scope) if in_pairs else scope.buffer_of(self.value)
+        return [plan_stored_heads(self, name, self.sources, [result], scope)]

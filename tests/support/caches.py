@@ -41,7 +41,7 @@ def cached_bits(engine, tokens):
             plain = words.reshape(units, pages, 2, -1, parts, 8)
             row = np.arange(plain.shape[3])[:, None]
             plain = plain[:, :, :, row, np.arange(parts) ^ row % 8 // 2]
-            keys = plain[:, :, 0].reshape(units, pages, -1, lanes, lanes).transpose(0, 1, 3, 2, 4)
+            keys = plain[:, :, 0].reshape(units, pages, parts, -1, 8, lanes).transpose(0, 1, 2, 4, 3, 5)
             values = plain[:, :, 1].reshape(units, pages, -1, lanes).transpose(0, 1, 3, 2)
         both = np.stack([x.reshape(units, pages * lanes, -1) for x in (keys, values)], axis=1)
         found += list(both[:, :, : len(tokens), : task.head_dim])

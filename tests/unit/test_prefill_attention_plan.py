@@ -6,7 +6,8 @@ import pytest
 from schedules import schedule_of, with_phases
 
 from kogen.errors import ScheduleError
-from kogen.ops.attention.warpgroups import Registers, WarpgroupAttend, find_tiling
+from kogen.ops.attention.warpgroups import WarpgroupAttend, find_tiling
+from kogen.ops.heads.warpgroups import Registers
 from kogen.schedule.check.prefill import check
 from kogen.schedule.prefill import plan_prefill
 from kogen.target.loading import load_target

@@ -13,6 +13,7 @@ from kogen.ir.prefill_scope import PrefillScope
 from kogen.ir.warpgroups import WARPGROUP_WARPS, WGMMA_MOST_COLUMNS, WGMMA_ROWS, Wgmma, warpgroup_library
 from kogen.ops.attention.phases import APPEND, TEMPLATE, head_maker, sizes_view
 from kogen.ops.heads.attending import sink_libraries
+from kogen.ops.heads.warpgroups import Registers, scales_late, share_registers, softmax_library, softmax_registers
 from kogen.ops.projection.operands import result_of
 from kogen.target.isa import BARRIER_BYTES
 from kogen.target.schema import Target
@@ -23,15 +24,7 @@ if TYPE_CHECKING:
 _SHAPES = ((3, 128), (2, 128), (2, 64))  # Consumers and positions of a tile, the fastest first.
 _STAGES = (3, 2)
 _PRODUCER_REGISTERS = 24
-_PASSING_REGISTERS = 32  # Of a consumer, beside its scores, weights and sums.
-
-
-class Registers(NamedTuple):
-    """Of a thread: at the launch, and once the producers have handed theirs to the consumers."""
-
-    first: int
-    producer: int
-    consumer: int
+_CAP_REGISTERS = 16
 
 
 class Tiling(NamedTuple):
@@ -42,22 +35,14 @@ class Tiling(NamedTuple):
     shared_bytes: int
 
 
-def _registers(consumers: int, target: Target) -> Registers:
-    step, each = target.isa.register_step, target.compute.registers_per_sm // (WARPGROUP_WARPS * target.compute.lanes)
-    first = each // (consumers + 1) // step * step
-    most = min((first * (consumers + 1) - _PRODUCER_REGISTERS) // consumers, target.compute.max_registers_per_thread)
-    consumer = most // step * step
-    return Registers(first, min(first, first * (consumers + 1) - consumers * consumer), consumer)
-
-
-def find_tiling(head_dim: int, target: Target) -> Tiling | None:
+def find_tiling(head_dim: int, target: Target, soft_cap: bool = False) -> Tiling | None:
     """None if the target has no wgmma, or a head's sums or tiles have no room."""
     if not target.isa.has_warpgroups or head_dim > WGMMA_MOST_COLUMNS:
         return None
     padded, columns = round_up(head_dim, target.compute.lanes), round_up(head_dim, TILE_ROWS)
     for consumers, positions in _SHAPES:
-        registers = _registers(consumers, target)
-        if positions // 2 + positions // 4 + columns // 2 + _PASSING_REGISTERS > registers.consumer:
+        registers = share_registers(consumers, _PRODUCER_REGISTERS, target)
+        if softmax_registers(positions, columns) + (_CAP_REGISTERS if soft_cap else 0) > registers.consumer:
             continue
         for stages in _STAGES:
             elements = consumers * WGMMA_ROWS * padded + stages * positions * (padded + columns)
@@ -103,8 +88,7 @@ class WarpgroupAttend(PrefillPhase):
             yield f"a tile of {self.name}, of {positions} positions, is not a whole part of one page"
         if stages < 2:
             yield f"{self.name} awaits a tile's values while it holds those of the one before: a cycle of waits"
-        if registers.producer + consumers * registers.consumer > (consumers + 1) * registers.first:
-            yield f"the consumers of {self.name} wait for more registers than its producers hand back"
+        yield from registers.faults(consumers, self.name)
 
     def facts(self, lanes: int) -> Iterable[str]:
         yield f"template=warpgroup_attention {self.task.window_facts}"
@@ -118,14 +102,8 @@ class WarpgroupAttend(PrefillPhase):
         task = self.task
         view = {"phase": self, **task.window_view, **sizes_view(task, lanes), "result": self.writes[task.value]}
         view["query"] = head_maker("query", task.sources[0], self.reads, task.head_dim)
-        # A positive scale keeps the order of the scores, so it can wait for the exponent's multiplication.
-        view["scales_late"] = not task.soft_cap and 1e-9 < task.scale <= 1
+        view["scales_late"] = not task.soft_cap and scales_late(task.scale)
         forms = [Wgmma(self.tiling.positions, "bf16", False), Wgmma(round_up(task.head_dim, TILE_ROWS), "bf16", True)]
-        own = [
-            Library(92, "ops/attention/prefill_softmax.j2"),
-            Library(
-                93, "ops/attention/prefill_warpgroups.j2", {**task.features, "attended_panels": view["result"].panels}
-            ),
-        ]
+        own = [softmax_library(view["result"]), Library(93, "ops/attention/prefill_warpgroups.j2", task.features)]
         libraries = [warpgroup_library(forms), *sink_libraries(task.sinks), APPEND, *own]
         return PhaseCode(TEMPLATE, "attend_by_warpgroups", view, libraries)

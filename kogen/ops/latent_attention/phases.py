@@ -15,12 +15,17 @@ from kogen.ir.prefill_scope import PrefillScope
 from kogen.ops.heads.attending import LONGEST_WINDOW, sink_libraries
 from kogen.ops.heads.cache_rows import CACHE_SPAN
 from kogen.ops.heads.vectors import VECTORS, Vector, plan_vectors
+from kogen.ops.heads.warpgroups import scales_late, softmax_library
+from kogen.ops.latent_attention.warpgroups import WarpgroupTile, find_tile
+from kogen.ops.projection.operands import result_of
 from kogen.target.isa import MMA_COLUMNS, MMA_ROWS
 
 if TYPE_CHECKING:
     from kogen.ops.latent_attention.task import LatentAttentionTask
 
 QUERIES = Library(91, "ops/latent_attention/prefill_queries.j2")
+_LINES = Library(91, "ops/latent_attention/prefill_lines.j2")
+_TEMPLATE = "ops/latent_attention/phases.j2"
 _FLOAT_BYTES = 4
 
 
@@ -36,10 +41,11 @@ def plan_phases(task: LatentAttentionTask, name: str, scope: PrefillScope, only_
         return
     queries, made = _plan_queries(task, name, scope)
     yield plan_vectors(task, name, [*made, *cached], scope)
-    tile = _choose_tile(task, pitch, scope)
+    tile = find_tile(task, pitch, scope.target) or _choose_tile(task, pitch, scope)
     split = Split(1, ceil_div(task.heads, tile.lines)) if task.chosen else Split(1, 1, task.heads, tile.lines)
-    reads, writes = scope.buffers_of([task.chosen] if task.chosen else []), scope.buffers_of(task.values)
-    yield Attend(scope.names.new(name), split, reads, writes, task, queries, tile)
+    result = result_of(task.value, scope) if isinstance(tile, WarpgroupTile) else scope.buffer_of(task.value)
+    reads = scope.buffers_of([task.chosen] if task.chosen else [])
+    yield Attend(scope.names.new(name), split, reads, {task.value: result}, task, queries, tile)
 
 
 class Queries(NamedTuple):
@@ -114,9 +120,13 @@ class Attend(PrefillPhase):
 
     task: LatentAttentionTask
     queries: Queries
-    tile: Tile
+    tile: Tile | WarpgroupTile
 
     multiplies = True
+
+    @property
+    def threads(self) -> int:
+        return self.tile.threads if isinstance(self.tile, WarpgroupTile) else super().threads
 
     @property
     def shared_bytes(self) -> int:
@@ -126,14 +136,17 @@ class Attend(PrefillPhase):
         return Accesses(self.queries.buffers, ())
 
     def faults(self, chunk: int) -> Iterable[str]:
-        task, lines = self.task, self.tile.line_tiles * MMA_ROWS
+        task, lines = self.task, self.tile.lines
+        if isinstance(self.tile, WarpgroupTile):
+            yield from self.tile.faults(self.name)
         yield from self.queries.faults(self, chunk, task.heads, self.tile.pitch)
         needed = chunk * -(-task.heads // lines) if task.chosen else -(-chunk * task.heads // lines)
         if (blocks := self.split.blocks(chunk)) != needed:
             yield f"{self.name} has {blocks} blocks for {needed} tiles of heads"
 
     def facts(self, lanes: int) -> Iterable[str]:
-        yield f"template=latent window={self.task.window or '-'}"
+        template = "warpgroup_latent" if isinstance(self.tile, WarpgroupTile) else "latent"
+        yield f"template={template} window={self.task.window or '-'}"
         yield f"tile={self.tile.lines}x{self.tile.entries} stages={self.tile.stages} shared_bytes={self.shared_bytes}"
 
     def equations(self) -> list[str]:
@@ -142,6 +155,11 @@ class Attend(PrefillPhase):
 
     def code(self, lanes: int) -> PhaseCode:
         view = {"phase": self, "window": min(self.task.window or 0, LONGEST_WINDOW)}
-        own = Library(92, "ops/latent_attention/prefill_attention.j2")
-        libraries = [*sink_libraries(self.task.sinks), VECTORS, QUERIES, own]
-        return PhaseCode("ops/latent_attention/phases.j2", "attend", view, libraries)
+        libraries = [*sink_libraries(self.task.sinks), VECTORS, QUERIES, _LINES]
+        if not isinstance(self.tile, WarpgroupTile):
+            own = Library(92, "ops/latent_attention/prefill_attention.j2")
+            return PhaseCode(_TEMPLATE, "attend", view, [*libraries, own])
+        libraries += (softmax_library(self.writes[self.task.value]), *self.tile.libraries)
+        return PhaseCode(
+            _TEMPLATE, "attend_by_warpgroups", view | {"scales_late": scales_late(self.task.scale)}, libraries
+        )

@@ -43,6 +43,7 @@ TINY: dict[str, dict[str, Any]] = {
         "index_n_heads": 2,
         "indexer_types": ["full", "shared"],
     },
+    "tiny-olmo2": {"model_type": "olmo2", **_SIZES, **_HEADS},
     "tiny-qwen3.5": {
         "model_type": "qwen3_5_text",
         **_SIZES,

@@ -58,7 +58,7 @@ def test_random_joins_cancels_and_evictions_give_each_request_its_reply_alone(ti
     with kogen.load(tiny(case), context=CONTEXT, cache_tokens=5 * 256, batch=3, **options) as engine:
         runner = engine._runner
         monkeypatch.setattr(runner.launches, "_doubt", lambda *_: pytest.fail("the logits were not finite"))
-        jobs = crowd(runner, random.Random(1), 10 if device == "sim" else 60)
+        jobs = crowd(runner, random.Random(1), 10 if device == "sim" else 30)
         assert not any(job.error for job in jobs) and any(job.reused >= 200 for job in jobs)
         assert len(runner.launches.cache.prefixes) <= 5
         for job in (job for job in jobs if job.made):

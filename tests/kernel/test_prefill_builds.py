@@ -94,7 +94,12 @@ def test_other_graphs_pass_the_binary_check(tmp_path, target):
         ("a100", r"if \(!idle\(output\)\)", "if (false)", "layer_o_proj_product: it has no HMMA"),
         ("mi300x", r"if \(!idle\(output\)\)", "if (false)", "layer_o_proj_product: it has no v_mfma"),
         ("a100", r"threads, 1\)", "threads, 2)", "layer_o_proj_product: it spills"),
-        ("h200", r"\^= b.launch.count >> 31", "^= 0", "layer_o_proj_product: its wgmma are serialised"),
+        (
+            "h200",
+            r"kN>\(sums, a.at\[0\], tokens\);",
+            r"\g<0> sums[0] *= 2;",
+            "layer_o_proj_product: its wgmma are serialised",
+        ),
         ("h200", r"    await_earlier_kernels\(\);", "", "layer_o_proj_product: it has no ACQBULK"),
         (
             "a100",

@@ -47,9 +47,10 @@ def test_norms_run_in_the_product_before_them_but_for_the_first():
 def test_tiles_follow_the_descriptor():
     target = load_target("h200")
     small = target.model_copy(update={"compute": target.compute.model_copy(update={"shared_bytes_per_block": 130_000})})
-    tilings = [choose_warpgroup_tiling(1, False, each) for each in (target, small)]
-    assert [(tiling.tokens, tiling.stages) for tiling in tilings] == [(256, 3), (128, 3)]
-    assert choose_warpgroup_tiling(3, False, target) is choose_warpgroup_tiling(1, False, load_target("a100")) is None
+    tilings = [choose_warpgroup_tiling(1, False, *each) for each in ((target, 2048), (small, 2048), (target, 65))]
+    assert [(tiling.tokens, tiling.stages) for tiling in tilings] == [(256, 3), (128, 3), (128, 6)]
+    assert not choose_warpgroup_tiling(3, False, target, 2048)
+    assert not choose_warpgroup_tiling(1, False, load_target("a100"), 2048)
 
 
 def changing(name, field, **changes):

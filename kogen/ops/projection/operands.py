@@ -23,7 +23,7 @@ def warpgroup_tiling(task: Projection, scope: PrefillScope) -> WarpgroupTiling |
         rows = task.values[0].width // groups * task.matrices
         if task.operand.width % STEP_COLUMNS or rows % STRIP_ROWS:
             return None
-    return choose_warpgroup_tiling(task.matrices, bool(task.route), scope.target)
+    return choose_warpgroup_tiling(task.matrices, bool(task.route), scope.target, scope.chunk)
 
 
 def with_warpgroups(task: Task, scope: PrefillScope) -> Projection | None:

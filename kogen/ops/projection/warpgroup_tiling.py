@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from kogen.ir.geometry import ELEMENT_BYTES, TILE_ROWS, ceil_div
+from kogen.ir.geometry import ELEMENT_BYTES, TILE_ROWS, ceil_div, round_up
 from kogen.ir.prefill import PREFILL_THREADS, STEP_COLUMNS, Split
 from kogen.ir.task import Output
 from kogen.ir.warpgroups import TOKEN_STEP, WARPGROUP_WARPS, WGMMA_MOST_COLUMNS, WGMMA_ROWS
@@ -61,8 +61,8 @@ class Persistent(Split):
         return min(self.most, self.groups * ceil_div(count * self.rows, self.tokens))
 
 
-def choose_warpgroup_tiling(matrices: int, routed: bool, target: Target) -> WarpgroupTiling | None:
-    """The longest tile that fits, with the deepest ring."""
+def choose_warpgroup_tiling(matrices: int, routed: bool, target: Target, chunk: int) -> WarpgroupTiling | None:
+    """The longest tile that fits and that a chunk can fill, with the deepest ring."""
     if not target.isa.has_warpgroups or matrices > MOST_MATRICES:
         return None
     compute, step = target.compute, target.isa.register_step
@@ -73,7 +73,7 @@ def choose_warpgroup_tiling(matrices: int, routed: bool, target: Target) -> Warp
         return None
     tilings = (
         WarpgroupTiling(tokens, UNIT_ROWS if routed else TOKEN_STEP, stages, matrices, threads, launch, consumer)
-        for tokens in range(WGMMA_MOST_COLUMNS, 0, -TOKEN_STEP)
+        for tokens in range(min(WGMMA_MOST_COLUMNS, round_up(chunk, TOKEN_STEP)), 0, -TOKEN_STEP)
         for stages in range(_MOST_STAGES, _FEWEST_STAGES - 1, -1)
     )
     fitting = (t for t in tilings if t.shared_bytes <= compute.shared_bytes_per_block)

@@ -9,7 +9,7 @@ from math import ceil, isqrt
 from typing import TYPE_CHECKING
 
 from kogen.ir.formula import Formula, Site
-from kogen.ir.geometry import LANE_BYTES, QUAD, tile_bytes
+from kogen.ir.geometry import LANE_BYTES, QUAD, is_scaled, tile_bytes
 from kogen.ir.library import Library
 from kogen.ir.prefill import STEP_COLUMNS, Accesses, Buffer, PhaseCode, PrefillPhase, SortedPicks
 from kogen.ir.terms import Kept, Received
@@ -211,6 +211,7 @@ class WarpgroupProduct(PrefillPhase):
             "band": isqrt(self.sms) + 1,
             "tile_cost": TILE_COST_TOKENS,
             "encoding": task.encoding,
+            "bound_by_memory": bool(task.route) and not is_scaled(task.encoding),
             "sorted": self.by_expert,
             "chosen": self.chosen,
             "operand": self.operand,

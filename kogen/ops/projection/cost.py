@@ -68,7 +68,11 @@ def finish(task: Projection, clock: Clock, passes: int) -> None:
             clock.until("waiting", clock.arrival(passes))
         clock.work("arithmetic", sum(gather.cycles(clock.costs) for gather in gathers))
     for term in find_terms(task.formulas, AllReduced):
-        (clock.await_message if term.loads_ahead and task.matrices else clock.all_reduce)(term)
+        if term.loads_ahead and task.matrices:  # Its loads go with the input's polls, and the epilogue adds them.
+            clock.work("arithmetic", clock.costs.task_cycles + 2 * clock.costs.poll_cycles)
+            clock.await_message(term)
+        else:
+            clock.all_reduce(term)
     clock.work("arithmetic", clock.costs.task_cycles * passes)
     if any(term.reads_route for term in terms):
         clock.until("waiting", clock.now + passes * clock.costs.loaded_read_ns)

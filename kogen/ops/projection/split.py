@@ -63,7 +63,6 @@ class SplitProjection(Projection):
     partials: Exchange
     sharers: int  # The lanes that add the slices of one element.
     sum_delay_cycles: int  # From a block's own partial sums to its first poll for all.
-    idle_delay_cycles: int  # What a block without a slice waits in place of making any.
 
     @property
     def all_slices(self) -> int:
@@ -184,7 +183,6 @@ class SplitProjection(Projection):
             "sweep": code.sweep_view(self, replace(sweep, chunk_stages=sweep.stages), 0, 1, set[Term]()),
             "first_delay": 0 if sweep.formula.find(AllReduced) else first_delay,
             "sum_delay": self.sum_delay_cycles,
-            "idle_delay": self.idle_delay_cycles,
             "choices": False,
             "ahead": ahead,
             "outputs": outputs,

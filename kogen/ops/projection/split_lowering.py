@@ -20,12 +20,14 @@ from kogen.ops.projection.split import SlicedSum, SplitProjection, adding_cycles
 from kogen.ops.projection.sweep import Sweep
 from kogen.ops.projection.task import Projection
 from kogen.ops.projection.terms import Dot, Reduction
-from kogen.target.schema import Target
 
 _KEPT_SHARE = 12  # The results of the most rows may take one part in so many of a block's shared memory.
 _LEAST_SLICE_FRAGMENTS = 4  # What one warp multiplies at once.
 _SLICES_OF_A_LANE = 8  # To add fewer saves less than a shuffle costs.
 _ROWS_TOGETHER = 4  # More would only lengthen the code.
+_NEAR_BEST = (
+    0.1  # Within this part of a task's own cost, more slices are better, since they leave fewer blocks polling.
+)
 _HELD_STAGES = 6  # About as many as a projection takes from the ring before its input comes.
 
 
@@ -55,7 +57,8 @@ def choose_split(
     if wanted:
         return Split(counts[-1], [sweep, *anew][-1]) if counts else None
 
-    costs, blocks, exchange = scope.context.costs, scope.context.most_blocks, _exchange_cycles(scope.context.target)
+    costs, blocks, target = scope.context.costs, scope.context.most_blocks, scope.context.target
+    exchange = target.latency.exchange_ns * target.compute.clock_mhz / 1e3
 
     def cycles(split: Split) -> float:
         """From when the input is published until a block has the result, without the exchange that both forms have."""
@@ -68,9 +71,11 @@ def choose_split(
     stages = ceil_div(tiles, blocks) * sweep.stages
     whole = costs.task_cycles + costs.poll_cycles * sweep.stages * len(sweep.formula.find(Received))
     whole += costs.product_cycles * min(stages, _HELD_STAGES) + costs.stage_cycles * max(0, stages - _HELD_STAGES)
-    best = min((Split(n, one) for one in (sweep, *anew) for n in counts), key=cycles, default=None)
     # It takes every block, where the whole projection leaves most to other tasks.
-    return best if best and cycles(best) + costs.task_cycles < whole else None
+    splits = (Split(n, one) for one in (sweep, *anew) for n in counts)
+    gaining = [split for split in splits if cycles(split) + costs.task_cycles < whole]
+    near = (split for split in gaining if cycles(split) <= min(map(cycles, gaining)) + _NEAR_BEST * costs.task_cycles)
+    return max(near, key=lambda split: split.slices, default=None)
 
 
 def with_split(task: Projection, split: Split, scope: Scope) -> SplitProjection:
@@ -86,17 +91,7 @@ def with_split(task: Projection, split: Split, scope: Scope) -> SplitProjection:
     rows = min(most, ceil_div(grid.rows, teams(split.sweep.width // slices, grid)))
     same |= {"sweeps": (replace(split.sweep, poll_rows=rows),), "group_tiles": 1, "held_stages": 1}
     partials = scope.partials_exchange(task.name, words)
-    # With an all-reduce, the map before has already waited for the input.
-    idle = (
-        0 if split.sweep.formula.find(AllReduced) else round(_exchange_cycles(target) + scope.context.costs.task_cycles)
-    )
-    return SplitProjection(
-        **same, slices=slices, partials=partials, sharers=sharers, sum_delay_cycles=delay, idle_delay_cycles=idle
-    )
-
-
-def _exchange_cycles(target: Target) -> float:
-    return target.latency.exchange_ns * target.compute.clock_mhz / 1e3
+    return SplitProjection(**same, slices=slices, partials=partials, sharers=sharers, sum_delay_cycles=delay)
 
 
 def _can_split(cuts: Sequence[Cut], sweeps: Sequence[Sweep], outputs: Sequence[Formula], scope: Scope) -> bool:

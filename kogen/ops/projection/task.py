@@ -81,7 +81,9 @@ class Projection(Task):
 
         If every thread polled them, all would queue for the same few lines of L2.
         """
-        gathers = (term for term in find_terms(self.formulas, GatherTerm) if term.takes_staged and not self.sweeps)
+        gathers = (
+            x for x in terms_of(() if self.sweeps else self.formulas) if isinstance(x, GatherTerm) and x.takes_staged
+        )
         sources = dict.fromkeys(value for term in gathers for value in term.sources if value.exchange)
         short = [value for value in sources if value.width <= _MOST_STAGED and value.width < self.tiles]
         return dict(zip(short, accumulate((value.width for value in short), initial=0), strict=False))

@@ -66,7 +66,8 @@ def test_a_slow_link_is_exposed_at_every_sum_unless_they_are_delayed(config):
     instant, slow = (figures(config(), "--tp", 8, "--emulate-link", us) for us in (0, 100))
     assert slow["link"] == {"kind": "emulated", "latency_us": 100, "latency_assumed": False}
     instant, slow = instant["predicted"], slow["predicted"]
-    assert slow["link_exposed_us"] == pytest.approx(slow["us_per_token"] - instant["us_per_token"])
+    longer = slow["link_exposed_us"] - instant["link_exposed_us"]  # Bytes take time even without latency.
+    assert longer == pytest.approx(slow["us_per_token"] - instant["us_per_token"])
     assert slow["link_exposed_us"] == pytest.approx((2 * 2 + 1) * 100, rel=0.03)  # Two sums a layer, and the vote.
     assert slow["bottleneck"] == "link" != instant["bottleneck"]
     assert figures(config(LANES), "--tp", 8, "--emulate-link", 5)["predicted"]["link_exposed_us"] == pytest.approx(5)

@@ -146,7 +146,11 @@ def test_the_plan_counts_what_a_load_allocates(tiny, monkeypatch):
     monkeypatch.setattr(SimulatedDevice, "allocate_mapped", lambda _, words: (np.zeros(words, np.int32), 0))
     _, runner, _ = open_runner(tiny("qwen2-two-classes"), device="sim", context=20_000)
     with closing(runner):
-        assert find_fit(runner.resident.schedule, 20_000, 1, 1).needed_bytes == pytest.approx(sum(sizes), abs=4096)
+        fit, memory = find_fit(runner.resident.schedule, 20_000, 20_000, None, 1 << 40, 1), runner.memory
+        memory.pool.cover(memory.tables[0], 0, {"full": 20_000, "window": 11 * 256})  # A window and a step.
+        assert fit.needed_bytes == pytest.approx(sum(sizes), abs=4096)
+        memory.pool.cover(memory.tables[0], 0, {kind: 256 * pages for kind, pages in memory.pool.limits.items()})
+        assert fit.in_full().needed_bytes == pytest.approx(sum(sizes), abs=4096)
 
 
 @pytest.mark.full

@@ -46,7 +46,7 @@ def test_a_step_reads_the_copy_in_place_of_the_head():
 
 
 def test_a_plan_does_without_a_copy_that_does_not_fit(tmp_path):
-    fit = find_fit(SOUND, 512, 1 << 40, 512)
+    fit = find_fit(SOUND, 512, 512, None, 1 << 40, 512)
     assert fit.filter_bytes == ROWS * (COLUMNS + 8)
     target, path = H200.with_memory(fit.needed_bytes + fit.filter_bytes - 1), tmp_path / "small.yaml"
     path.write_text(target.model_dump_json())

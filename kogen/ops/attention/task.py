@@ -238,7 +238,7 @@ class AttentionTask(Task):
         # One warp makes the heads of a list, after one wait for all that they need.
         holds_keys, holds_values = (self.head_dim <= most * grid.lanes for most in _MOST_LANE_ELEMENTS)
         at_once = bool(fresh) and grid.rows == 1 and self.unit_heads == grid.warps and holds_keys
-        makers = [[query], fresh, [query, *fresh] if at_once else []]
+        makers = [[query, *fresh]] if at_once else [[query], fresh]
         view = {"name": name, "task": self, **self.window_view, "makers": makers, "kv_layers": ()}
         view |= {"holds_keys": holds_keys, "holds_values": holds_values, "at_once": at_once}
         own = Library(73, "ops/attention/library.j2", self.features)

@@ -19,6 +19,7 @@ from kogen.ir.task import View
 from kogen.ops.heads.formulas import head_view
 
 CACHE_SPAN = 64  # The dimensions of a row that a warp weighs. Rows are padded to this.
+_QUAD_WIDTH = 256  # A multiple of this gives every lane of any warp whole quads.
 CACHE_ROWS = Library(80, "ops/heads/cache_rows.j2", {"cache_span": CACHE_SPAN})
 
 
@@ -42,4 +43,6 @@ def vector_view(formulas: Sequence[Formula], widths: Sequence[int]) -> View:
         {**head_view(f"part{number}", formula, f"part{number}_"), "width": widths[number], "first": firsts[number]}
         for number, formula in enumerate(formulas)
     ]
+    for part in parts:
+        part["quads"] = not (part["halves"] or part["width"] % _QUAD_WIDTH or part["first"] % 2)
     return {"parts": parts, "width": width}

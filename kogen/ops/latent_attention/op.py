@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kogen.errors import ScheduleError
-from kogen.ir.geometry import ceil_div, round_up
+from kogen.ir.geometry import round_up
 from kogen.ir.graph import Node
 from kogen.ir.meaning import Interpreter
 from kogen.ir.op import COMPRESSION, Array, Onset, Op
@@ -18,7 +18,7 @@ from kogen.ir.schedule import Grid
 from kogen.ir.scope import Cut, Scope
 from kogen.ir.task import Task
 from kogen.ops.core.tensor import Parameter, Tensor, headed, make, node_of, positive, refuse
-from kogen.ops.heads.attending import Attending, attend, partials_exchange, unit_shape
+from kogen.ops.heads.attending import MOST_SHARERS, Attending, attend, partials_exchange, unit_shape
 from kogen.ops.heads.cache_rows import CACHE_SPAN, cache_rows, whole_groups
 from kogen.ops.heads.formulas import head_formula
 from kogen.ops.heads.op import Sinks, scale_of, sinks_of
@@ -170,12 +170,9 @@ class LatentAttention(Attending):
         origins = [op.origin for op in ops if isinstance(op, LatentAttention) and op.origin]
         provider = find_provider(node, origins, scope) if origins else None
         chosen = provider.task.values[0] if provider else chosen
-        most_seen = chosen.width if chosen and not self.every else None
-        if self.window and (chosen or not self.every):
-            most_seen = self.window + (chosen.width if chosen else 0)
         units, unit_heads = unit_shape(heads, 1)
         name = scope.task_names.new("attention")
-        splits = _split(units, most_seen, scope.grid, scope.knobs_of(name).attention_splits)
+        splits = _split(units, bool(self.every or self.window), scope.grid, scope.knobs_of(name).attention_splits)
         partials = partials_exchange(units, unit_heads * round_up(widths[0], CACHE_SPAN) // 2, splits, scope)
         return LatentAttentionTask(
             name=name,
@@ -203,12 +200,15 @@ def _listed(chosen: Array, count: int) -> NDArray[np.bool_]:
     return mask[:, :count]
 
 
-def _split(units: int, most_seen: int | None, grid: Grid, wanted: int | None) -> int:
-    """The blocks that share what a unit sees. All units read the same cache, so no L2 is any unit's own."""
+def _split(units: int, short: bool, grid: Grid, wanted: int | None) -> int:
+    """The blocks that share what a unit sees. All units read the same cache, so no L2 is any unit's own.
+
+    A list that a window or compression keeps `short` leaves more blocks to other tasks.
+    """
     room = max(1, grid.blocks // units)
     if wanted and wanted > room:
         raise ScheduleError(
             f"attention_splits is {wanted}, but {grid.blocks} blocks give each of {units} groups of heads at most "
             f"{room}; lower attention_splits, or raise blocks (the simulator has 8 without --sim-full-grid)"
         )
-    return wanted or min(room, _MOST_SPLITS, ceil_div(most_seen, grid.lanes) if most_seen else room)
+    return wanted or min(room, MOST_SHARERS if short else _MOST_SPLITS)

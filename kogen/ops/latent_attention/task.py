@@ -64,6 +64,11 @@ class LatentAttentionTask(Task):
         names = ("query", "entry", "summary")[: len(self.sources) // count]
         return {name: self.sources[n * count : (n + 1) * count] for n, name in enumerate(names)}
 
+    def spans(self, position: int, lanes: int) -> int:
+        """The newest entries have one to themselves, unless the indexer chooses among the tokens."""
+        seen = self.seen(position)
+        return ceil_div(seen, lanes) if self.chooses_tokens and seen <= position else 1 + ceil_div(seen - 1, lanes)
+
     def seen(self, position: int) -> int:
         if self.chosen and not self.compressed:
             return min(position + 1, self.chosen.width)
@@ -114,7 +119,7 @@ class LatentAttentionTask(Task):
 
     def cost(self, clock: Clock, position: int, member: int) -> None:
         grid, seen = clock.grid, self.seen(position)
-        spans = ceil_div(seen, grid.lanes)
+        spans = self.spans(position, grid.lanes)
         sharers = min(spans, self.splits)
         jobs = ceil_div(clock.rows * self.units * sharers, grid.blocks)
         fragments = self.cache.row_bytes * grid.lanes / (grid.consumers * LANE_BYTES)
@@ -131,7 +136,7 @@ class LatentAttentionTask(Task):
 
     def head_layout(self, schedule: Schedule, position: int) -> HeadLayout:
         heads = {block: {0} for block in range(min(schedule.grid.blocks, self.units * self.splits))}
-        sharers = min(self.splits, ceil_div(self.seen(position), schedule.grid.lanes))
+        sharers = min(self.splits, self.spans(position, schedule.grid.lanes))
         return HeadLayout(1, heads, range(self.units * sharers))
 
     def blocks(self, schedule: Schedule) -> range:

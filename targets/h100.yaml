@@ -57,6 +57,6 @@ costs:
   mxfp4_cycles: 220               # [assumed] the H200's: the same, of MXFP4
   choice_cycles: 300              # [assumed] the H200's: choosing one of a token's experts
   feeder_cycles: 2400             # [fitted] a direct producer warp's work between two stages
-  attention_cycles: 1550          # [fitted] making the heads, and joining the warps' sums
-  fragment_cycles: 140            # [fitted] one fragment of a KV page
+  attention_cycles: 1550          # [fitted] making the heads, and the softmax of a turn
+  fragment_cycles: 140            # [fitted] one fragment of the KV cache
   sampling_cycles: 18000          # [fitted] waiting for the slowest block's logits, and choosing

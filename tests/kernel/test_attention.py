@@ -55,6 +55,13 @@ def test_the_number_of_sharers_does_not_change_the_bits(tmp_path, device, window
         np.testing.assert_array_equal(logits, logits_of(folder, ids, device, blocks=20, **knobs))
 
 
+@pytest.mark.full_on_cpu
+def test_a_head_too_large_for_registers(tmp_path, device):
+    folder = save_checkpoint(tmp_path, "llama", **ONE_HEAD | {"head_dim": 264})
+    ids = random_ids(folder, 200)
+    assert_right(logits_of(folder, ids, device, warps=4, blocks=2), folder, ids)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(("heads", "kv_heads", "head_dim"), [(8, 1, 128), (20, 2, 64)])
 def test_a_long_context_on_the_whole_card(tmp_path, gpu, heads, kv_heads, head_dim):

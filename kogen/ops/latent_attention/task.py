@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from math import ceil
 
 from kogen.ir.clock import Clock
 from kogen.ir.formula import Formula, find_terms
@@ -123,12 +124,12 @@ class LatentAttentionTask(Task):
         sharers = min(spans, self.splits)
         jobs = ceil_div(clock.rows * self.units * sharers, grid.blocks)
         fragments = self.cache.row_bytes * grid.lanes / (grid.consumers * LANE_BYTES)
+        clock.work("attention", jobs * clock.costs.attention_cycles)  # The entry, or the first loads, precede the wait.
         clock.until("waiting", clock.arrival(1))
         clock.work("attention", jobs * clock.costs.attention_cycles)
         clock.read_cache(2 * jobs * ceil_div(spans, sharers), fragments, seen * self.cache.row_bytes)
-        if sharers > 1:
-            polls = sharers * ceil_div(self.unit_heads * self.widths[0], self.splits * grid.consumers)
-            clock.until("attention", clock.arrival(polls))
+        polls = sharers * self.unit_heads * self.widths[0] / (self.splits * grid.consumers)
+        clock.until("attention", clock.arrival(ceil(polls)))
 
     def most_marks(self, grid: Grid) -> int:
         jobs = ceil_div(grid.rows * self.units * self.splits, grid.blocks)

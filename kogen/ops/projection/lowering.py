@@ -27,7 +27,8 @@ from kogen.target.isa import REGISTER_BYTES
 # Partial sums wait in shared memory for their epilogue. More tiles than this would only shorten the ring.
 _DOT_TILE_ROWS = 16
 _MIN_DOT_TILES = 4
-_EXPERT_DOT_TILES = 24  # Experts cannot be read ahead, so a few more pay if they spare the block a second group.
+# Experts cannot be read ahead, so a few more pay if they spare the block a second group.
+_EXPERT_DOT_TILES, _EXPERT_DOT_ROWS = 24, 48
 _PROJECTION_REGISTERS = 104
 _MAX_HELD_STAGES = 6
 # Quantised weights meet a span of the operand that stays in registers. More held places cost more code than they gain.
@@ -81,8 +82,12 @@ def lower_projection(cuts: Sequence[Cut], scope: Scope) -> Projection:
     ]
 
     group = min(ceil_div(tiles * (cuts[0].node.choices or 1), grid.blocks), grid.consumers // (TILE_ROWS * grid.rows))
-    if matrices and not (cuts[0].node.choices and grid.rows == 1 and group * matrices <= _EXPERT_DOT_TILES):
+    if matrices:
         group = min(group, max(1, max(_DOT_TILE_ROWS // grid.rows, _MIN_DOT_TILES) // matrices))
+    if matrices and cuts[0].node.choices and scope.router:
+        usual = ceil_div(tiles * round(scope.router.distinct(grid.rows)), grid.blocks)
+        most = min(_EXPERT_DOT_TILES, _EXPERT_DOT_ROWS // grid.rows) // matrices
+        group = usual if usual <= min(most, grid.consumers // (TILE_ROWS * grid.rows)) else group
     span = span_stages(sweeps[-1].chunk_stages, encoding) if matrices else 0
     if groups > 1 and sweeps[-1].stages > span:  # The stream's order would have to follow the groups' edges.
         group = 1

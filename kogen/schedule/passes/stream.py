@@ -15,6 +15,7 @@ from kogen.target.isa import BARRIER_BYTES, Strategy
 from kogen.target.schema import Target
 
 _DEEP_RING_STAGES = 12
+_TILE_STAGES = 4  # The most of an operand that stay in registers while a warp takes whole tiles.
 _CURSOR_REGISTERS = 40  # What a producer warp needs beside the stage that it holds.
 
 
@@ -129,7 +130,7 @@ def _tma(
     # Prefetches leave a little faster than memory can serve them, so that no queue builds up before the exchanges.
     gap = 0.8 * grid.blocks * grid.stage_bytes / target.memory.read_bytes_per_s * target.compute.clock_mhz * 1e6
     # Where the ring is mostly full, stages are taken a few at a time: a turn has the same latency for one as for three.
-    together = ring // 4 if routed or layer_bytes <= target.l2.bytes else 1
+    together = min(ring // 2, _TILE_STAGES) if routed else ring // 4 if layer_bytes <= target.l2.bytes else 1
     together = min(ring, knobs.taken_together or max(1, together))
     # With experts, finding a stage takes one producer warp longer than memory takes to bring it.
     in_turns = routed and 1 < in_flight <= min(grid.producer_warps, ring - 1)

@@ -16,11 +16,12 @@ from kogen.ir.state import State
 from kogen.ir.task import Description, Reads, Router, SharedNeeds, TaskCode, Writes
 from kogen.ir.values import Value
 from kogen.ops.experts import phases
-from kogen.ops.experts.choices import HashedTerm
+from kogen.ops.experts.choices import HashedTerm, TopGroupsTerm
 from kogen.ops.heads.formulas import HEADS, head_obstacles, head_view
 from kogen.render.formulas import print_formula
 
 _WORD_BYTES = 4
+_ROUND = 0.15  # Of `choice_cycles`, which are those of several dependent reductions over a warp.
 
 
 @dataclass(frozen=True)
@@ -73,8 +74,13 @@ class RouteTask(Router):
 
     def cost(self, clock: Clock, position: int, member: int) -> None:
         clock.until("waiting", clock.arrival(1))
-        clock.work("arithmetic", clock.costs.task_cycles + self.chosen * clock.costs.choice_cycles)
+        clock.work("arithmetic", 2 * clock.costs.task_cycles + self._rounds(clock.grid) * clock.costs.choice_cycles)
         clock.routed_at = 0.0 if self.early_choice else clock.now
+
+    def _rounds(self, grid: Grid) -> float:
+        """A round of top-k is short, and about as long as the work on one of a lane's scores."""
+        groups = sum(4 * term.groups for term in self.formula.find(TopGroupsTerm))
+        return _ROUND * (self.chosen + 2 * ceil_div(self.experts, grid.lanes) + groups) * ceil_div(grid.rows, grid.warps)
 
     def most_marks(self, grid: Grid) -> int:
         return 2 + ceil_div(grid.rows, grid.warps)

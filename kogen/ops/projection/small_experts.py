@@ -20,7 +20,7 @@ from kogen.ops.projection import checks, cost
 from kogen.ops.projection.task import Projection
 
 _LIBRARY = Library(86, "ops/experts/small.j2", {"teams": True})
-_PIECES_TOGETHER = 6  # Enough independent products to hide their latency. More only lengthen the code.
+_PIECES_TOGETHER = 4  # Enough independent products to hide their latency. More only lengthen the code.
 _RING_PARTS = 4  # An expert's places take up to one such part of shared memory, so that several teams have work.
 
 

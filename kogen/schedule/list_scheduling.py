@@ -15,6 +15,8 @@ from typing import NamedTuple
 from kogen.schedule.dependencies import Inputs
 
 _CHANGE_NS = 100.0  # What a change must gain. Less is within the cost model's error.
+# What an exchange loses between a route and its experts, when its polls and its tasks' code queue behind their weights.
+_BEFORE_EXPERTS_NS = 3000.0
 
 
 class Times(NamedTuple):
@@ -64,6 +66,7 @@ def play(problem: Problem, plan: Plan) -> Outcome:
     jobs, lookahead = problem.jobs, problem.lookahead
     free, served, routed_at = [0.0] * problem.parts, [-lookahead] * problem.parts, -inf
     ends, slack = [0.0] * (len(jobs) + 1), [0.0] * len(jobs)  # The spare end is that of the layer before.
+    filling = False
     for number in plan.order:
         (exchanged, linked, _), _, choices, routes, routed = jobs[number]
         parts, (after_start, after_input, after_send, stream) = choices[plan.chosen[number]]
@@ -74,6 +77,8 @@ def play(problem: Problem, plan: Plan) -> Outcome:
             if share == 1:
                 written = max(written, ends[writer])
                 bound = max(bound, written + after_input)
+        filling = filling and not routed
+        bound += _BEFORE_EXPERTS_NS if filling and written > routed_at else 0.0
         last, slack[number] = 0.0, inf
         for part in parts:
             slack[number] = min(slack[number], free[part] - written)
@@ -88,7 +93,7 @@ def play(problem: Problem, plan: Plan) -> Outcome:
             free[part], last = end, max(last, end)
         ends[number] = last
         if routes:
-            routed_at = last
+            routed_at, filling = last, True
     return Outcome(max(*free, max(served) + lookahead), slack)
 
 

@@ -15,7 +15,7 @@ from kogen.ir.meaning import Interpreter
 WIDTH, TOKENS, EXPERTS = 72, 10, 72
 
 
-def architecture(inner, chosen):
+def architecture(inner, chosen, shared=0):
     def forward(tokens, w, c):
         """The scores are the token's embedding. Groups have 8 experts, so their members are neighbouring lanes."""
 
@@ -25,14 +25,15 @@ def architecture(inner, chosen):
 
             scores = kg.linear(x, w.router, EXPERTS)
             mask = kg.top_k(kg.where(kg.top_groups(scores, 9, 3, best=2), scores, -1e30), chosen)
-            return x + kg.experts(expert, mask, kg.sigmoid(scores))
+            y = x + kg.experts(expert, mask, kg.sigmoid(scores))
+            return y + kg.linear(kg.silu(kg.linear(x, w.up, shared)), w.down, WIDTH) if shared else y
 
         return kg.linear(kg.layers(block, kg.embedding(tokens, w.embed, TOKENS, WIDTH), 1), w.head, TOKENS)
 
     return forward
 
 
-def checkpoint(folder, inner):
+def checkpoint(folder, inner, shared=8):
     random = np.random.default_rng(0)
 
     def matrix(*shape):
@@ -43,7 +44,7 @@ def checkpoint(folder, inner):
     tensors = {"embed": torch.from_numpy(embed).bfloat16(), "head": matrix(TOKENS, WIDTH), "router": torch.eye(WIDTH)}
     for n in range(EXPERTS):
         tensors |= {f"experts.{n}.up": matrix(inner, WIDTH), f"experts.{n}.down": matrix(WIDTH, inner)}
-    return save_tensors(folder, tensors)
+    return save_tensors(folder, tensors | {"up": matrix(shared, WIDTH), "down": matrix(WIDTH, shared)})
 
 
 def assert_right(model, logits, ids):
@@ -75,4 +76,14 @@ def test_a_late_team_lets_no_producer_mistake_a_pass_over_the_ring(tmp_path, mac
     plant(r"Pick pick = first_pick", LATE_TEAM)
     with kogen.load(folder, arch=architecture(602, 16), knobs=knobs, **machine) as engine:
         assert "feeders=3" in str(engine._runner.resident.schedule)
+        assert_right(engine._model, engine.logits([5, 6]), [5, 6])
+
+
+@on_machines(["shared", "held"], [(2100, 4), (1100, 3), (5000, 2)], machines=["h200", "gpu"])
+def test_turns_of_several_stages_go_on_from_a_tile_that_is_partly_held(tmp_path, machine, shared, held):
+    """A turn has one tile of three stages, two of two, or four stages of a longer one. The last turn is short."""
+    folder, knobs = checkpoint(tmp_path, 24, shared), {"blocks": 2, "held_stages": held, "head_filter": "none"}
+    with kogen.load(folder, arch=architecture(24, 2, shared), knobs={**knobs, "split_k": 1}, **machine) as engine:
+        schedule = str(engine._runner.resident.schedule)
+        assert "taken_together=4" in schedule and f"columns={shared} chunks=1 held_stages={held}" in schedule
         assert_right(engine._model, engine.logits([5, 6]), [5, 6])

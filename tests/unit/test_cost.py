@@ -40,7 +40,6 @@ def test_it_is_within_a_tenth_of_the_card(model, position, h200_us, h100_us):
     [
         ("llama-3.1-8b", "fp8", 192, 1886),
         ("llama-3.2-1b", "fp8", 192, 415),
-        ("qwen3-30b-a3b", None, 1088, 1911),
         ("deepseek-v2-lite", None, 192, 1527),
         (SHAPES / "deepseek-v4-flash-8-layers.json", None, 192, 1160),
         (SHAPES / "deepseek-v4-flash-8-layers.json", None, 4160, 1242),
@@ -56,9 +55,10 @@ def test_experts_and_quantised_weights_are_within_a_tenth_of_the_card(model, wei
         ("llama-3.1-8b", "int4", 192, 1230),
         (SHAPES / "llama-8b-nvfp4.json", None, 192, 1597),
         ("gpt-oss-120b", None, 1088, 1520),
+        ("qwen3-30b-a3b", None, 1088, 1757),
     ],
 )
-def test_4_bit_weights_behind_the_head_filter_are_within_a_tenth_of_the_card(model, weights, position, h200_us):
+def test_4_bit_weights_and_experts_behind_the_head_filter_are_within_a_tenth_of_the_card(model, weights, position, h200_us):
     found = predicted(model, position, weights=weights, head_filter="int8")
     assert found.us_per_token == pytest.approx(h200_us, rel=0.1)
 

@@ -80,7 +80,9 @@ class RouteTask(Router):
     def _rounds(self, grid: Grid) -> float:
         """A round of top-k is short, and about as long as the work on one of a lane's scores."""
         groups = sum(4 * term.groups for term in self.formula.find(TopGroupsTerm))
-        return _ROUND * (self.chosen + 2 * ceil_div(self.experts, grid.lanes) + groups) * ceil_div(grid.rows, grid.warps)
+        return (
+            _ROUND * (self.chosen + 2 * ceil_div(self.experts, grid.lanes) + groups) * ceil_div(grid.rows, grid.warps)
+        )
 
     def most_marks(self, grid: Grid) -> int:
         return 2 + ceil_div(grid.rows, grid.warps)

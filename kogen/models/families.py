@@ -82,6 +82,11 @@ _OUTER_KEYS = (
     "transformers_weights",
 )
 _LACKING = {"kimi_k3": "attention residuals across layers, its activation and its variants of KDA and latent attention"}
+# Drafters have the model_type of their target. For each: its word in `architectures`, a key of its own, and what it is.
+_DRAFTERS = (
+    ("dflash", "dflash_config", "a DFlash drafter, which drafts a block with bidirectional attention"),
+    ("eagle3", "draft_vocab_size", "an EAGLE-3 drafter, which has a vocabulary of its own"),
+)
 
 
 def is_built_in(config: Config) -> bool:
@@ -105,6 +110,7 @@ def text_settings(config: Config, built_in: bool) -> Config:
 
 
 def find_family(config: Config) -> Forward:
+    _refuse_drafter(config)
     family = config.get("model_type")
     if isinstance(family, str) and family in FAMILIES:
         return FAMILIES[family]
@@ -114,3 +120,14 @@ def find_family(config: Config) -> Forward:
     raise config.fault(
         "model_type", f"{family!r} is not built in ({known}); write it in the DSL and pass --arch FILE.py"
     )
+
+
+def _refuse_drafter(config: Config) -> None:
+    for word, key, what in _DRAFTERS:
+        named = word in str(config.get("architectures")).lower()
+        if named or config.get(key) is not None:
+            raise config.fault(
+                "architectures" if named else key,
+                f"this is {what} and reads the hidden states of several of its target's layers; kogen has neither, so "
+                "draft with a whole small model, an MTP layer or prompt lookup",
+            )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from kogen.checkpoint.config import Config
+from kogen.dsl.settings import DecoderSettings
 from kogen.dsl.tracing import Forward
 from kogen.models import (
     deepseek,
@@ -81,6 +82,10 @@ _OUTER_KEYS = (
     "torch_dtype",
     "transformers_weights",
 )
+_OWN_CONTEXT: dict[str, type[DecoderSettings]] = {
+    "gemma3_text": gemma.Gemma3Settings,
+    "kimi_linear": kimi_linear.KimiSettings,
+}
 _LACKING = {"kimi_k3": "attention residuals across layers, its activation and its variants of KDA and latent attention"}
 # Drafters have the model_type of their target. For each: its word in `architectures`, a key of its own, and what it is.
 _DRAFTERS = (
@@ -98,7 +103,7 @@ def text_settings(config: Config, built_in: bool) -> Config:
     if not built_in:
         return config.merged_with("text_config", None) if isinstance(config.get("text_config"), dict) else config
     if not (usual := MULTIMODAL.get(str(config.get("model_type")))):
-        return config
+        return _with_context(config)
     if not isinstance(config.get("text_config"), dict):
         raise config.fault("text_config", "a multimodal checkpoint needs the settings of its text model here")
     text = config.merged_with("text_config", _OUTER_KEYS)
@@ -106,7 +111,13 @@ def text_settings(config: Config, built_in: bool) -> Config:
         raise text.fault(
             key, "transformers applies it to Gemma 3's text model alone, but not within this one; remove it"
         )
-    return text.changed("model_type", text.get("model_type", usual))
+    return _with_context(text.changed("model_type", text.get("model_type", usual)))
+
+
+def _with_context(config: Config) -> Config:
+    """Gemma 3's published settings leave the context to the default, and Kimi Linear's have another key for it."""
+    key, schema = "max_position_embeddings", _OWN_CONTEXT.get(str(config.get("model_type")))
+    return config.changed(key, getattr(config.parse(schema), key)) if schema else config
 
 
 def find_family(config: Config) -> Forward:

@@ -23,6 +23,9 @@ class KdaSettings(kg.Settings):
 
 class KimiSettings(V3Settings):
     hidden_act: Literal["silu"] = "silu"
+    max_position_embeddings: kg.Count = Field(
+        1 << 20, validation_alias=AliasChoices("model_max_length", "max_position_embeddings")
+    )
     rms_norm_eps: kg.Epsilon = 1e-5
     q_lora_rank: kg.Size | None = None
     mla_use_nope: Literal[True] = True

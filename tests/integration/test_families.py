@@ -5,6 +5,7 @@ import json
 import ml_dtypes
 import numpy as np
 import pytest
+import transformers
 from builds import save_config
 from checkpoints import copy_with, edit_tensors, random_ids
 from combinations import cases
@@ -139,6 +140,19 @@ def test_longrope_keeps_its_short_factors_unless_a_longer_context_is_asked_for(t
     assert choose_context(model, None) == choose_context(model, 16) == 16 and not caplog.text
     assert_same_model(tiny("phi4-mini"), count=16)
     assert choose_context(model, 17) == 17 and "long factors for every request" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("family", "outer", "published"),
+    [("gemma3_text", "gemma3", {}), ("kimi_linear", None, {}), ("kimi_linear", None, {"model_max_length": 99999})],
+)
+def test_the_default_context_is_that_of_transformers_without_its_usual_key(tmp_path, family, outer, published):
+    text = {key: value for key, value in CONFIGS[family].items() if key != "max_position_embeddings"} | published
+    (path := tmp_path / "config.json").write_text(
+        json.dumps({"model_type": outer, "text_config": text} if outer else text)
+    )
+    expected = published.get("model_max_length", transformers.AutoConfig.for_model(family).max_position_embeddings)
+    assert choose_context(open_model(path, None, weights=False), None) == expected
 
 
 def test_a_large_key_bias_costs_gpt_neox_no_precision(tiny, tmp_path):

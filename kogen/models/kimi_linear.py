@@ -19,6 +19,8 @@ class KdaSettings(kg.Settings):
     num_heads: kg.Heads | None = None
     short_conv_kernel_size: Taps | None = None
     full_attn_layers: list[kg.Layers] | None = None
+    gate_lower_bound: None = None
+    use_full_rank_gate: Literal[False] = False
 
 
 class KimiSettings(V3Settings):
@@ -29,6 +31,10 @@ class KimiSettings(V3Settings):
     rms_norm_eps: kg.Epsilon = 1e-5
     q_lora_rank: kg.Size | None = None
     mla_use_nope: Literal[True] = True
+    mla_use_output_gate: Literal[False] = False
+    attn_res_block_size: None = None
+    routed_expert_hidden_size: None = None
+    moe_router_activation_func: Literal["sigmoid"] = "sigmoid"
     first_k_dense_replace: NonNegativeInt = 1
     moe_intermediate_size: kg.Size = 1024
     n_routed_experts: Experts = experts_field(256, "num_experts")

@@ -20,6 +20,7 @@ class Qwen35Settings(kg.DecoderSettings):
     max_position_embeddings: kg.Count = 32768
     attention_bias: bool = False
     attn_output_gate: Literal[True] = True
+    output_gate_type: Literal["silu", "swish"] | None = None
     layer_types: HybridLayers | None = None
     full_attention_interval: kg.Count = 4
     linear_conv_kernel_dim: Taps = 4

@@ -212,7 +212,12 @@ def test_glm_5_2_has_an_indexer_in_every_fourth_layer(tmp_path):
         ("lfm2", {"conv_L_cache": 9}, "conv_L_cache"),
         ("nemotron_h", {"hybrid_override_pattern": "MX"}, "hybrid_override_pattern"),
         ("nemotron_h", {"mlp_hidden_act": "gelu"}, "mlp_hidden_act"),
+        ("qwen3_5_text", {"output_gate_type": "sigmoid"}, "output_gate_type"),
         ("kimi_linear", {"mla_use_nope": False}, "mla_use_nope"),
+        ("kimi_linear", {"mla_use_output_gate": True}, "mla_use_output_gate"),
+        ("kimi_linear", {"attn_res_block_size": 12}, "attn_res_block_size"),
+        ("kimi_linear", {"moe_router_activation_func": "softmax"}, "moe_router_activation_func"),
+        ("kimi_linear", {"linear_attn_config": {"gate_lower_bound": -5.0}}, "linear_attn_config.gate_lower_bound"),
     ],
 )
 def test_a_setting_that_would_be_misread_is_refused_by_name(tmp_path, family, changes, message):

@@ -14,6 +14,10 @@ from dataclasses import dataclass
 _RENAMED = {
     "mixtral": {"block_sparse_moe": "mlp"},
     "nemotron_h": {"backbone": "model"},
+    "kimi_linear": {
+        **{f"block_sparse_moe.{part}": f"mlp.{part}" for part in ("experts", "gate", "shared_experts")},
+        **{part: f"forget_gate.{part}" for part in ("f_a_proj", "f_b_proj", "dt_bias", "A_log")},
+    },
     "granitemoe": {
         "input_linear.weight": "experts.gate_up_proj",
         "output_linear.weight": "experts.down_proj",
@@ -53,6 +57,7 @@ _FUSED = {
     **dict.fromkeys(("down_proj", "w2"), (DOWN, 0, 1)),
 }
 _EXPERT_MATRIX = re.compile(r"((?:.*\.)?experts)\.\d+\.(\w+)\.weight")
+_FILTERS = re.compile(r"(.*\.)?([qkv])_conv1d\.weight")
 _OTHER_PART = re.compile(
     r"(model\.)?(vision_tower|vision_model|visual|audio_tower|embed_vision|embed_audio|multi_modal_projector)\."
 )
@@ -109,6 +114,18 @@ def fused(name: str) -> FusedTensor | None:
         return None
     tensor, part, parts = _FUSED[match[2]]
     return FusedTensor(f"{match[1]}.{tensor}", part, parts)
+
+
+def fused_without_gate(name: str) -> FusedTensor | None:
+    """The same, if the experts have no gate."""
+    match = _EXPERT_MATRIX.fullmatch(name)
+    return FusedTensor(f"{match[1]}.up_proj", 0, 1) if match and match[2] == "up_proj" else None
+
+
+def joined_filters(name: str) -> tuple[str, int, int] | None:
+    """The tensor in which transformers keeps the filters of q, k and v, this one's place there, and their count."""
+    match = _FILTERS.fullmatch(name)
+    return (f"{match[1] or ''}conv1d.weight", "qkv".index(match[2]), 3) if match else None
 
 
 def unfused(name: str, expert: int) -> list[str]:

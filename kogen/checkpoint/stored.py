@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kogen.checkpoint.config import Config
-from kogen.checkpoint.names import FusedTensor, fused, spellings, unfused
+from kogen.checkpoint.names import FusedTensor, fused, fused_without_gate, joined_filters, spellings, unfused
 from kogen.checkpoint.shards import FLOATS, INTEGERS, Entry
 from kogen.errors import CheckpointError
 from kogen.ir.encoding import QuantisedMatrix, ScaledEncoding
@@ -218,11 +218,12 @@ class Tensors:
         for spelling in spellings(self._family, name):
             if stored := self._find_named(spelling, weight):
                 return stored
-        for place in filter(None, map(fused, spellings(self._family, name))):
+        places = (form(x) for form in (fused, fused_without_gate) for x in spellings(self._family, name))
+        for place in filter(None, places):
             if stored := self._find_fused(place, weight):
                 return stored
         for spelling in spellings(self._family, name):
-            if stored := self._find_unfused(spelling, weight):
+            if stored := self._find_unfused(spelling, weight) or self._find_joined(spelling, weight):
                 return stored
         return None
 
@@ -268,3 +269,13 @@ class Tensors:
             return None
         stored = self._find_named(names[part], replace(weight, shape=(rows, weight.shape[1]), experts=0))
         return stored and replace(stored, first_row=-part * rows)
+
+    def _find_joined(self, name: str, weight: Weight) -> Stored | None:
+        """A convolution's filters, in a tensor that has those of several one after the other."""
+        if weight.role != "table" or not (joined := joined_filters(name)):
+            return None
+        whole, part, parts = joined
+        if not (stored := self._find_named(whole, replace(weight, shape=(parts * weight.shape[0], *weight.shape[1:])))):
+            return None
+        skipped = part * math.prod(weight.shape) * np.dtype(FLOATS[stored.entry.dtype]).itemsize
+        return replace(stored, entry=replace(stored.entry, shape=weight.shape, offset=stored.entry.offset + skipped))

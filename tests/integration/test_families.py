@@ -6,6 +6,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 import transformers
+from adapters import meaning_logits, peft_logits, save_adapter
 from builds import save_config
 from checkpoints import copy_with, edit_tensors, random_ids
 from combinations import cases
@@ -13,7 +14,7 @@ from configs import CONFIGS
 from family_cases import FAMILY_CASES, GLOBAL, LOCAL, LONGROPE, PORTS, save_family
 
 import kogen
-from kogen.bench.accuracy import judge, transformers_reference
+from kogen.bench.accuracy import judge, relative_error, transformers_reference
 from kogen.bench.port import Transformers, run_meaning
 from kogen.engine.context import choose_context
 from kogen.ir.meaning import Interpreter
@@ -133,6 +134,17 @@ def test_the_rule_would_catch_a_wrong_setting(tiny, tmp_path, case, mistake):
     meaning = run_meaning(wrong.graph, Interpreter(ids, wrong.files.read))
     reference = transformers_reference(folder, ids, meaning.choices)
     assert not judge(meaning.logits, reference.fp32, reference.bf16).passed
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    ("case", "modules"),
+    [("kimi-linear", ["f_a_proj", "f_b_proj", "q_proj", "o_proj"]), ("qwen3.5", "all-linear"), ("lfm2", "all-linear")],
+)
+def test_an_adapter_is_merged_into_a_hybrid(tiny, tmp_path, case, modules):
+    adapter, ids = save_adapter(tmp_path, tiny(case), target_modules=modules), random_ids(tiny(case), TOKENS)
+    logits = meaning_logits(open_model(adapter, None, weights=True), ids)
+    assert relative_error(logits, peft_logits(adapter, tiny(case), ids)) < 1e-4
 
 
 def test_longrope_keeps_its_short_factors_unless_a_longer_context_is_asked_for(tiny, caplog):

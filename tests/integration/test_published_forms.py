@@ -40,12 +40,12 @@ def assert_same_weights(folder, twin):
     return model
 
 
-@pytest.mark.parametrize("case", [*list(EXPERT_CASES)[:4], *DEEPSEEK_CASES])
+@pytest.mark.parametrize("case", [*list(EXPERT_CASES)[:4], *DEEPSEEK_CASES, "kimi-linear", "nemotron-h"])
 def test_transformers_own_names_and_fused_experts_load(tiny, tmp_path, case, caplog):
     model = transformers.AutoModelForCausalLM.from_pretrained(tiny(case))
     model.save_pretrained(tmp_path, save_original_format=False, max_shard_size="200KB")
     assert any(
-        name.endswith("experts.gate_up_proj") for file in tmp_path.glob("*.safetensors") for name in load_file(file)
+        name.endswith("experts.down_proj") for file in tmp_path.glob("*.safetensors") for name in load_file(file)
     )
     assert_same_weights(tmp_path, tiny(case))
     assert "does not use" not in caplog.text

@@ -163,10 +163,13 @@ def test_a_spill_in_an_edited_source_is_an_error_and_no_other_knobs_are_tried(bu
     assert compiled == [(folder / "kernel.cu").read_text()]
 
 
-@pytest.mark.parametrize("options", [{"batch": 2}, {"prefill": True}], ids=str)
-def test_only_the_kernel_for_one_request_has_a_profile(build, monkeypatch, options):
+def test_a_batch_kernels_folder_has_no_profile(build, monkeypatch):
     monkeypatch.setattr(profiling, "require_gpu", lambda *_: None)
-    assert "time it with `kogen bench`" in refusal("profile", build(**options))
+    assert "time it with `kogen bench`" in refusal("profile", build(batch=2))
+
+
+def test_a_prefill_folder_has_the_profile_of_a_prompt(build):
+    assert "prefill reads only prompts of over 16" in refusal("profile", build(prefill=True), "--prompt", "3")
 
 
 def test_a_checkpoint_with_a_build_in_it_stays_a_model(build, caplog):

@@ -67,6 +67,7 @@ class Templates:
     warpgroups: str | None = None  # wgmma, with the barriers and TMA copies that prefill needs around it.
     early_launch: str | None = None  # How a phase of prefill that may have started early waits for those before it.
     converts_e4m3: bool = False  # Whether `quantised` declares `kConvertsE4m3` and `convert_e4m3`.
+    outlined: str | None = None  # Declares a function that is really called, if that needs no stack.
     sees_through_opaque: bool = False  # The assembler undoes `opaque`, so only a shuffle hides a thread's number.
     indexes_argument: bool = False  # An array in the kernel's argument takes any index, with no copy on the stack.
     hoists_fault_records: bool = False  # Unless it is stopped, each wait's record keeps registers for a whole launch.
@@ -134,6 +135,7 @@ SM80 = Isa(
         weight_product=("ptx/weight_product.j2",),
         set_product="ptx/set_product.j2",
         converts_e4m3=True,
+        outlined="__device__ __noinline__",
         sees_through_opaque=True,
         indexes_argument=True,
     ),
@@ -147,6 +149,7 @@ SM80 = Isa(
         weight_product=("sim/ptx_mma.j2", "ptx/weight_product.j2"),
         set_product="ptx/set_product.j2",
         indexes_argument=True,
+        outlined="DEVICE",
     ),
     binary=BinaryRules(
         matrix_opcode="HMMA",

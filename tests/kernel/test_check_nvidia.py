@@ -132,6 +132,15 @@ def test_a_call_fails(unfenced):
     assert "triple" in sole_fault(source, unfenced)
 
 
+def test_only_consumers_may_call_a_shared_copy(unfenced):
+    functions = "__device__ __noinline__ u32 call_check_wait(u32 x) { return 3 * x; }\n"
+    compile_kernel(planted("x = call_check_wait(x);", functions), unfenced)
+    functions += "__device__ __forceinline__ void fill_ring(u32* b) { *b = call_check_wait(*b); }"
+    assert "call_check_wait" in sole_fault(
+        planted("u32* b = data; if (x > n) return fill_ring(b);", functions), unfenced
+    )
+
+
 def test_a_tma_copy_that_nothing_waits_for_fails(unfenced):
     copy = "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0+16], [%1], 64, [%0];"
     assert "UBLKCP" in sole_fault(planted(f'asm volatile("{copy}" :: "r"(address), "l"(data));'), unfenced)

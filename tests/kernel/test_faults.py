@@ -25,6 +25,23 @@ def test_a_lost_signal_names_the_wait_and_the_engine_lives_on(tiny, device, plan
         assert engine.generate([1, 2], 4, **options).token_ids == expected
 
 
+@pytest.mark.full_on_cpu
+@pytest.mark.parametrize(
+    ("pattern", "replacement", "message"),
+    [
+        (r"publish\(channel\(b, Q_EXCHANGE", r"if (b.position != 3) \g<0>", "exchange q in layer 0 at position 3"),
+        (r"!has_weights\(b\)", r"\g<0> || b.index == 1", "gave up after"),
+    ],
+    ids=["a lost signal", "a starved ring"],
+)
+def test_the_waits_of_a_kernel_with_experts_time_out(tiny, device, plant, pattern, replacement, message):
+    plant(pattern, replacement)
+    with kogen.load(tiny("mixtral"), device=device) as engine:
+        engine._runner.resident.timeout_s = 0.3
+        with pytest.raises(kogen.DeviceError, match=message):
+            engine.generate([1, 2], 9)
+
+
 def test_a_starved_ring_times_out(tiny, device, plant):
     plant(r"!has_weights\(b\)", r"\g<0> || b.index == 1")
     with kogen.load(tiny("llama"), device=device) as engine:

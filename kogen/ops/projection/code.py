@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, TypeVar
 
 from kogen.ir.formula import Site, Term, find_terms, terms_of
+from kogen.ir.geometry import ceil_div
 from kogen.ir.schedule import Grid
 from kogen.ir.task import Output, View
 from kogen.ir.terms import Kept, Received, VectorLoad
@@ -31,6 +32,7 @@ def view(task: Projection, name: str, grid: Grid) -> View:
     return {
         "name": name,
         "tiles": task.tiles,
+        "one_group": ceil_div(task.shared_tiles(), grid.blocks) <= task.group_tiles and (rows == 1 or not task.route),
         "own_blocks": task.own_blocks,
         "group_tiles": task.group_tiles,
         "part_tiles": task.tiles // task.input_groups if task.input_groups > 1 else 0,

@@ -43,6 +43,8 @@ class Clock:
         self.streamed = self.dequantising = 0.0  # Of the running task: memory's time, and that of quantised products.
         self._written: float | None = None
         self._quantised = False
+        tasks = sum(len(routine.tasks) for routine in schedule.routines[1:-1] if len(routine.regions) > 1)
+        self._fetch_cycles = costs.fetch_cycles or 0.0 if tasks > (costs.cached_tasks or 0) else 0.0
         residual = schedule.routines[0].result.exchange
         self._all_counted = bool(residual and residual.arrivals)
 
@@ -57,6 +59,12 @@ class Clock:
         self.grid = task.own_grid(self.schedule.grid) if task else self.schedule.grid
         self.spent, self.streamed, self.dequantising = defaultdict(float), 0.0, 0.0
         self._written, self._quantised = written, bool(task and task.stream and task.stream.encoding)
+
+    def run(self, task: Task, written: float, position: int, member: int) -> None:
+        """Code that the instruction cache cannot keep is fetched as it runs. Held stages have products of their own."""
+        self.begin(task, written)
+        task.cost(self, position, member)
+        self.work("arithmetic", self._fetch_cycles * (2 if task.stream and task.stream.held_stages else 1))
 
     def work(self, activity: Activity, cycles: float) -> None:
         self.until(activity, self.now + cycles * self.cycle)
@@ -102,6 +110,7 @@ class Clock:
 
     def send(self, link: Link) -> None:
         self.sent[link, self.region] = max(self.now, self.sent.get((link, self.region), 0.0))
+        self.work("arithmetic", self.costs.task_cycles)  # A store for each rank, while the first is on its way.
 
     def all_reduce(self, term: AllReduced) -> None:
         """With a first poll, which finds the words only if they have come long before."""

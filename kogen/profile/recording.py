@@ -92,7 +92,9 @@ def record(runner: Runner, position: int, tokens: int, sampling: Sampling) -> Ti
 def _spans(block: int, marks: NDArray[np.uint32], origin: np.uint32, schedule: Schedule) -> NDArray[np.void]:
     """A mark of the timer, before each step and after the last, places the block's cycles on the common clock."""
     compute = schedule.target.compute
-    cycles = np.concatenate([[0], np.cumsum(np.diff(marks[:, 0]), dtype=np.int64)])  # Both counts wrap.
+    # Both counts wrap. A mark of the products steps back by the waits for weights, which may lie before the last mark.
+    elapsed = np.cumsum(np.diff(marks[:, 0]).astype(np.int32), dtype=np.int64)
+    cycles = np.maximum.accumulate(np.concatenate([[0], elapsed]))
     timed = marks[:, 1] >= abi.TIMER_MARK
     anchors = ((marks[timed, 1] - origin) << 1).astype(np.int32) / 2 / compute.timer_mhz
     # The simulator's timer stands still while its threads work.

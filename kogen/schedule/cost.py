@@ -131,8 +131,7 @@ class _Ranges:
             cause = self.latest[number]
             if writer and writer.end > clock.now:
                 clock.now, cause = writer.end, writer
-            clock.begin(task, writer.end if writer else 0.0)
-            task.cost(clock, position, member)
+            clock.run(task, writer.end if writer else 0.0, position, member)
             late = max((share * (run.end - cause.end) for run, share in read), default=0.0)
             clock.until("waiting", clock.now + late)
             runs.append(_Run(key, clock.now, clock.spent, clock.dequantising, cause))

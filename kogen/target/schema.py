@@ -173,6 +173,8 @@ class Costs(Section):
     attention_cycles: Amount
     fragment_cycles: Amount
     sampling_cycles: Amount
+    cached_tasks: Amount | None = None  # The most tasks of all layers that the instruction cache holds.
+    fetch_cycles: Amount | None = None  # What each takes longer if there are more.
 
 
 class Target(Section):

@@ -97,6 +97,8 @@ def lower_projection(cuts: Sequence[Cut], scope: Scope) -> Projection:
         first_tiles = 1 if groups > 1 else min(group, max(1, tiles // grid.blocks))  # No block that has any has fewer.
         places = ceil_div(span, grid.packing(encoding))
         room = _room_for_stages(sweeps, encoding, scope.context) if knobs.held_stages is None else knobs.held_stages
+        if knobs.held_stages is None and encoding and _is_bound_by_code(scope):
+            room = 0
         held = min(first_tiles * matrices * places, room)
         held -= held % places if encoding else 0
     outputs = tuple(map(Output, values, firsts, formulas))
@@ -116,6 +118,11 @@ def _output_formula(cut: Cut, scale: Node | None, reductions: Mapping[Node, Redu
 def _loads(formula: Formula, rows: int) -> int:
     """The 16-byte loads that a thread holds for one stage."""
     return rows * len(formula.find(Received)) + len(formula.find(VectorLoad))
+
+
+def _is_bound_by_code(scope: Scope) -> bool:
+    """Then a second copy of the quantised products, for held stages, takes longer to fetch than it saves."""
+    return scope.context.ranks.count > 1 and any(node.choices for node in scope.kind.region.nodes)
 
 
 def _room_for_stages(sweeps: Sequence[Sweep], encoding: Encoding | None, context: Context) -> int:

@@ -56,6 +56,8 @@ def choose_split(
     anew = [replace(sweep, formula=formula) for formula in _from_the_link(roots, cuts, scope)]
     if wanted:
         return Split(counts[-1], [sweep, *anew][-1]) if counts else None
+    if _has_company(cuts, scope):
+        return None
 
     costs, blocks, target = scope.context.costs, scope.context.most_blocks, scope.context.target
     exchange = target.latency.exchange_ns * target.compute.clock_mhz / 1e3
@@ -76,6 +78,17 @@ def choose_split(
     gaining = [split for split in splits if cycles(split) + costs.task_cycles < whole]
     near = (split for split in gaining if cycles(split) <= min(map(cycles, gaining)) + _NEAR_BEST * costs.task_cycles)
     return max(near, key=lambda split: split.slices, default=None)
+
+
+def _has_company(cuts: Sequence[Cut], scope: Scope) -> bool:
+    """Whether a projection of its input, such as a shared expert's, is as wide and also leaves most blocks idle.
+
+    Side by side with that one, the whole projection costs nothing.
+    """
+    own = [product for cut in cuts for product in cut.products]
+    products = (node for node in scope.kind.region.nodes if node.op.kind is Kind.PRODUCT and node not in own)
+    widths = (node.width for node in products if node.inputs == own[0].inputs and not node.own_weight.experts)
+    return any(sum(cut.node.width for cut in cuts) <= n <= scope.context.most_blocks // 2 * TILE_ROWS for n in widths)
 
 
 def with_split(task: Projection, split: Split, scope: Scope) -> SplitProjection:

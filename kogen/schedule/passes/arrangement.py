@@ -103,6 +103,5 @@ def _run(task: Task, routine: Routine, schedule: Schedule, written: float = 0.0,
     clock.now, clock.region = _LATE_NS, routine.regions[-1]
     clock.sent = {(link, region): 0.0 for link in schedule.links for region in range(clock.region)}
     clock.sent |= {(link, clock.region): sent for link in schedule.links}
-    clock.begin(task, written)
-    task.cost(clock, TYPICAL_POSITION, 0)
+    clock.run(task, written, TYPICAL_POSITION, 0)
     return clock

@@ -59,5 +59,5 @@ costs:
   attention_cycles: 1550          # [fitted] making the heads, and the softmax of a turn
   fragment_cycles: 140            # [fitted] one fragment of the KV cache
   sampling_cycles: 18000          # [fitted] waiting for the slowest block's logits, and choosing
-  cached_tasks: 12                # [fitted] the tasks whose code fits the instruction cache of 128 KB
+  cached_tasks: 10                # [fitted] the tasks whose code fits the instruction cache of 128 KB
   fetch_cycles: 650               # [fitted] fetching a task's code from L2, if the layers have more

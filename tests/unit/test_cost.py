@@ -1,10 +1,14 @@
 """The cost model, against what `kogen bench` measured (docs/figures.md) and against common sense."""
 
+import json
 from pathlib import Path
 
 import pytest
 
+from kogen.compiler.pipeline import render
+from kogen.compiler.spec import BuildSpec
 from kogen.ir.knobs import Knobs
+from kogen.models import shapes
 from kogen.models.source import open_model
 from kogen.schedule.cost import predict
 from kogen.schedule.planner import plan
@@ -40,9 +44,7 @@ def test_it_is_within_a_tenth_of_the_card(model, position, h200_us, h100_us):
     [
         ("llama-3.1-8b", "fp8", 192, 1886),
         ("llama-3.2-1b", "fp8", 192, 415),
-        ("deepseek-v2-lite", None, 192, 1527),
-        (SHAPES / "deepseek-v4-flash-8-layers.json", None, 192, 1160),
-        (SHAPES / "deepseek-v4-flash-8-layers.json", None, 4160, 1242),
+        ("deepseek-v2-lite", None, 192, 1504),
     ],
 )
 def test_experts_and_quantised_weights_are_within_a_tenth_of_the_card(model, weights, position, h200_us):
@@ -58,7 +60,9 @@ def test_experts_and_quantised_weights_are_within_a_tenth_of_the_card(model, wei
         ("qwen3-30b-a3b", None, 1088, 1757),
     ],
 )
-def test_4_bit_weights_and_experts_behind_the_head_filter_are_within_a_tenth_of_the_card(model, weights, position, h200_us):
+def test_4_bit_weights_and_experts_behind_the_head_filter_are_within_a_tenth_of_the_card(
+    model, weights, position, h200_us
+):
     found = predicted(model, position, weights=weights, head_filter="int8")
     assert found.us_per_token == pytest.approx(h200_us, rel=0.1)
 
@@ -66,6 +70,20 @@ def test_4_bit_weights_and_experts_behind_the_head_filter_are_within_a_tenth_of_
 @pytest.mark.parametrize(("model", "h200_us"), [("llama-3.2-1b", 508), ("qwen3-0.6b", 334)])
 def test_the_head_filter_is_within_a_twentieth_of_the_card(model, h200_us):
     assert predicted(model, head_filter="auto").us_per_token == pytest.approx(h200_us, rel=0.05)
+
+
+@pytest.mark.parametrize(
+    ("shape", "layers", "h200_us"),
+    [
+        ("deepseek-v3", {"num_hidden_layers": 8, "first_k_dense_replace": 0}, 483),
+        ("deepseek-v4-flash", {"num_hidden_layers": 12, "compress_ratios": [4, 128] * 6, "num_hash_layers": 0}, 614),
+    ],
+)
+def test_layers_that_outgrow_the_instruction_cache_are_within_a_tenth_of_the_card(tmp_path, shape, layers, h200_us):
+    """One emulated rank of 8."""
+    (tmp_path / "config.json").write_text(json.dumps({**shapes.SHAPES[shape], **layers, "vocab_size": 8192}))
+    spec = BuildSpec.of(tmp_path / "config.json", target="h200", tp=8, emulated_link_us=3.0)
+    assert predict(render(spec).schedule, 1088).us_per_token == pytest.approx(h200_us, rel=0.1)
 
 
 @pytest.mark.parametrize("target", ["h100", "mi300x", "rtx4090"])

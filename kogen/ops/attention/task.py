@@ -30,7 +30,7 @@ from kogen.ops.attention.checks import attention_faults
 from kogen.ops.attention.prefill import plan_phases
 from kogen.ops.attention.shares import share_spans, turn_spans, turn_stages
 from kogen.ops.heads.attending import LONGEST_WINDOW, MERGING, sink_libraries, unit_shape
-from kogen.ops.heads.formulas import MARKS_FOR_A_HEAD, head_obstacles, head_view
+from kogen.ops.heads.formulas import MARKS_FOR_A_HEAD, head_obstacles, head_view, takes_quads
 
 _SPARE_STAGES = 2  # That memory can fill while a turn is weighed.
 _SHARING = (Library(70, "ops/attention/share.j2"), Library(71, "ops/attention/loads.j2"))
@@ -236,6 +236,8 @@ class AttentionTask(Task):
             head_view(part, formula, f"{part}_", "index" if part == "query" else "kv_head")
             for part, formula in zip(_PARTS, self.sources, strict=False)
         )
+        for head in (query, *fresh):
+            head["quads"] = takes_quads(head, self.head_dim)
         # One warp makes the heads of a list, after one wait for all that they need.
         holds_keys, holds_values = (self.head_dim <= most * grid.lanes for most in _MOST_LANE_ELEMENTS)
         at_once = bool(fresh) and grid.rows == 1 and self.unit_heads == grid.warps and holds_keys

@@ -16,10 +16,9 @@ from kogen.ir.schedule import Grid, Routine
 from kogen.ir.scope import Scope
 from kogen.ir.state import History
 from kogen.ir.task import View
-from kogen.ops.heads.formulas import head_view
+from kogen.ops.heads.formulas import head_view, takes_quads
 
 CACHE_SPAN = 64  # The dimensions of a row that a warp weighs. Rows are padded to this.
-_QUAD_WIDTH = 256  # A multiple of this gives every lane of any warp whole quads.
 CACHE_ROWS = Library(80, "ops/heads/cache_rows.j2", {"cache_span": CACHE_SPAN})
 
 
@@ -44,5 +43,5 @@ def vector_view(formulas: Sequence[Formula], widths: Sequence[int]) -> View:
         for number, formula in enumerate(formulas)
     ]
     for part in parts:
-        part["quads"] = not (part["halves"] or part["width"] % _QUAD_WIDTH or part["first"] % 2)
+        part["quads"] = takes_quads(part, part["width"]) and part["first"] % 2 == 0
     return {"parts": parts, "width": width}

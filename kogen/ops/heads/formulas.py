@@ -17,6 +17,7 @@ from kogen.render.formulas import print_formula
 
 HEADS = Library(50, "ops/heads/library.j2")
 MARKS_FOR_A_HEAD = 16
+_QUAD_WIDTH = 256  # A multiple of this gives every lane of any warp whole quads.
 
 
 def head_formula(root: Node, scope: Scope) -> Formula:
@@ -38,6 +39,11 @@ def head_view(name: str, formula: Formula, prefix: str, index: str = "index") ->
         "received": [term.value for term in formula.find(Received)],
         "formula": print_formula(formula, Site.HEAD, prefix, head=name, index=index),
     }
+
+
+def takes_quads(view: View, width: int) -> bool:
+    """Whether a lane can poll four neighbouring elements of this head at a time."""
+    return not view["halves"] and width % _QUAD_WIDTH == 0
 
 
 def prefill_head_view(name: str, formula: Formula, reads: Buffers, head_dim: int | None) -> View:

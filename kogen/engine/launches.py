@@ -218,8 +218,8 @@ class Launches:
                 continue
             known = job.prompt_length + len(job.made)
             words = self.memory.new_tokens(slot.number, known, job.limit)
-            if words and (count := job.sampling.logprobs) is not None:  # A token waits for its record.
-                scores = self.memory.logprobs.read(slot.number, known, known + len(words), count)
+            if words and job.sampling.logprobs is not None:  # A token waits for its record.
+                scores = self.memory.logprobs.read(slot.number, known, known + len(words))
                 job.scores[len(job.made) :], words = scores, words[: len(scores)]
             job.extend([read_word(word) if self._batched else Made(word) for word in words])
             found |= bool(words)
@@ -229,8 +229,8 @@ class Launches:
         return found
 
     def _collect_prompt_scores(self, slot: BatchSlot, job: Job) -> bool:
-        first, count = len(job.prompt_scores) + 1, job.sampling.prompt_logprobs or 0
-        job.extend_scores(scores := self.memory.logprobs.read(slot.number, first, job.prompt_length + 1, count))
+        scores = self.memory.logprobs.read(slot.number, len(job.prompt_scores) + 1, job.prompt_length + 1)
+        job.extend_scores(scores)
         return bool(scores)
 
     def _renew_deadline(self) -> None:

@@ -34,6 +34,7 @@ class Finish(IntEnum):
 MAX_END_TOKENS = 256
 FIRST_PAGES = 8  # With more, the arguments of eight ranks would not fit in one launch.
 MAX_TOP_LOGPROBS = 20  # As in OpenAI's API.
+LOGPROB_RECORDS = 4096  # The most that one launch writes for one request.
 IN_PROMPT = 1 << 30  # In the `uses` of a TokenState.
 GUESSED_BIT = (MAX_BATCH_VOCABULARY - 1).bit_length()  # Of a token for the host. Above it is a count of drafts.
 PHASE_MARK, TIMER_MARK = 1 << 30, 1 << 31  # In a mark's label. Below the second are the timer's low bits.
@@ -116,7 +117,7 @@ LOGPROB_ORDER = Struct(
 _LOGPROBS = (
     Field("const LogprobOrder* logprob_orders", "One for each batch slot; null if no request wants any."),
     Field("float* raw_logits", "A copy of each row's logits, from before the logits processor."),
-    Field("u32* host_logprobs", "Mapped host memory, with a record for each position of each batch slot."),
+    Field("u32* host_logprobs", "Mapped host memory, for the records of this launch."),
 )
 _SAMPLING = (
     Field("int top_k", "0 for none."),

@@ -183,6 +183,7 @@ def _batch_constants(schedule: Schedule) -> Iterator[dict[str, int]]:
             "logit_pitch": schedule.logit_pitch,
             "draft_vocabulary": last.sampled_vocabulary,
             "draft_logits": last.own_logits,
+            "logprob_records": abi.LOGPROB_RECORDS,
         }
     if draft := schedule.draft:
         yield {"draft_layers": draft.layers, "draft_region": schedule.layers + 2}

@@ -84,7 +84,8 @@ class Order:
     @property
     def end(self) -> int:
         """Of the positions that the launch may write."""
-        return min(self.limit, self.granted or self.limit)
+        recorded = self.limit if self.sampling.logprobs is None else self.logprobs_from + abi.LOGPROB_RECORDS - 1
+        return min(self.limit, self.granted or self.limit, recorded)
 
     @property
     def pause(self) -> int:
@@ -154,7 +155,8 @@ class Launcher:
             memory.expect_tokens(order.slot, known, unwritten)
             if order.sampling.logprobs is not None:
                 assert order.position < order.logprobs_from
-                memory.logprobs.expect(order.slot, order.logprobs_from, unwritten, order.sampling.logprobs)
+                end = min(order.limit, order.end + 1)
+                memory.logprobs.expect(order.slot, order.logprobs_from, end, order.sampling.logprobs)
         memory.limit_s = 60.0 + 2 * self.timeout_s + steps  # A second a step is far too slow.
         for rank, at in self._at.items():
             for name in {"control", "inbox"}.intersection(at):
@@ -174,10 +176,11 @@ class Launcher:
         for order, count in counts:
             wanted[order.slot - first_slot] = order.logprobs_from, count
         rank.device.upload(at["logprob_orders"], wanted)
+        records = self.memory.logprobs
         return {
             "logprob_orders": at["logprob_orders"],
             "raw_logits": at["raw_logits"],
-            "host_logprobs": self.memory.logprobs.address(first_slot),
+            "host_logprobs": records.address if self.schedule.batch else records.origin(first_slot),
         }
 
     def _launch(self, slot: int, fields: Callable[[RankMemory], Mapping[str, Any]]) -> None:

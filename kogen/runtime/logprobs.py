@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from kogen.render.abi import MAX_TOP_LOGPROBS
+from kogen.render.abi import LOGPROB_RECORDS, MAX_TOP_LOGPROBS
 from kogen.runtime.device import Device
 
 _UNWRITTEN = -1
@@ -23,36 +23,44 @@ class Scores(NamedTuple):
 
 
 class LogprobRecords:
-    """Each batch slot has a record for each position. Their memory is pinned, so it is taken only when first used."""
+    """Each batch slot has room for those of one launch. That memory is pinned, so it is taken only when first used."""
 
-    def __init__(self, device: Device, slots: int, context: int) -> None:
+    def __init__(self, device: Device, slots: int) -> None:
         self._device, self._slots = device, slots
-        self._slot_words = context * _record_words(MAX_TOP_LOGPROBS)
+        self._slot_words = LOGPROB_RECORDS * _record_words(MAX_TOP_LOGPROBS)
+        self._expected: dict[int, tuple[int, NDArray[np.int32]]] = {}  # Each slot's first position, and its records.
 
     @cached_property
     def _mapped(self) -> tuple[NDArray[np.int32], int]:
         return self._device.allocate_mapped(self._slots * self._slot_words)
 
-    def address(self, slot: int) -> int:
-        return self._mapped[1] + 4 * slot * self._slot_words
+    @property
+    def address(self) -> int:
+        """For the batch kernel, which counts each slot's records from its first."""
+        return self._mapped[1]
+
+    def origin(self, slot: int) -> int:
+        """For the kernel for one request, which counts from position 0: where that record would lie."""
+        first, records = self._expected[slot]
+        return self.address + 4 * (slot * self._slot_words - first * int(records.shape[1]))
 
     def expect(self, slot: int, first: int, end: int, count: int) -> None:
         """No kernel may be running. Each record will have `count` of the likeliest tokens."""
-        self._records(slot, first, end, count)[:] = _UNWRITTEN
+        assert end - first <= LOGPROB_RECORDS
+        words = _record_words(count)
+        records = self._mapped[0][slot * self._slot_words :][: max(0, end - first) * words].reshape(-1, words)
+        records[:] = _UNWRITTEN
+        self._expected[slot] = first, records
 
-    def read(self, slot: int, first: int, end: int, count: int) -> list[Scores]:
+    def read(self, slot: int, first: int, end: int) -> list[Scores]:
         """Those from position `first` on that are whole by now. A record's words arrive in any order."""
-        found = []
-        for record in self._records(slot, first, end, count):
+        (start, records), found = self._expected[slot], []
+        for record in records[first - start : end - start]:
             if _UNWRITTEN in (words := record.tolist()):
                 break
             logprob, *top = record.view(np.float32)[::2].tolist()
             found.append(Scores(logprob, words[1::2], top))
         return found
-
-    def _records(self, slot: int, first: int, end: int, count: int) -> NDArray[np.int32]:
-        words = _record_words(count)
-        return self._mapped[0][slot * self._slot_words :][first * words : end * words].reshape(-1, words)
 
 
 def _record_words(count: int) -> int:

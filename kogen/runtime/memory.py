@@ -99,7 +99,7 @@ class ModelMemory:
         self.tables = [self.pool.new_table() for _ in range(self.slots)]
         self._host_tokens, self._host_tokens_at = self.device.allocate_mapped(self.slots * context)
         self._cancel, self.cancel_at = self.device.allocate_mapped(1)
-        self.logprobs = LogprobRecords(self.device, self.slots, context)
+        self.logprobs = LogprobRecords(self.device, self.slots)
 
     def map_pages(self, slot: int, start: int, end: int, known: int = 0) -> None:
         """Before each kernel that writes these positions of the slot's table.

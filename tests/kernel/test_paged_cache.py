@@ -3,6 +3,7 @@
 import random
 
 import pytest
+import torch
 from engines import sharded
 
 import kogen
@@ -66,6 +67,19 @@ def test_random_joins_cancels_and_evictions_give_each_request_its_reply_alone(ti
             alone = job_of(job.tokens[: job.prompt_length], len(job.made), job.sampling.seed)
             run_together(runner, [alone])
             assert (job.tokens, job.scores[: len(job.made)]) == (alone.tokens, alone.scores)
+
+
+@pytest.mark.full_on_cpu
+def test_a_prompt_is_scored_across_launches(tiny, device):
+    prompt = random.Random(0).choices(range(200), k=270)
+    with kogen.load(tiny("llama"), device=device, context=CONTEXT, cache_tokens=5 * 256, batch=3) as engine:
+        memory = engine._runner.memory
+        reply = engine.generate(prompt, 2, logprobs=1, prompt_logprobs=20)
+        assert memory.launches > 2
+        expected = torch.as_tensor(engine.logits(prompt + reply.token_ids)).log_softmax(-1).numpy()
+    entries = [*reply.prompt_logprobs[1:], *reply.logprobs]
+    for entry, row in zip(entries, expected[:-1], strict=True):
+        assert (entry.logprob, entry.top[0].logprob) == pytest.approx((row[entry.token_id], row.max()), abs=1e-5)
 
 
 @pytest.mark.full_on_cpu

@@ -1,7 +1,9 @@
 """The context and the pool that a load chooses, and what `plan` says of them."""
 
 from functools import cache
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
 import kogen
@@ -12,6 +14,9 @@ from kogen.ir.geometry import PAGE_TOKENS
 from kogen.models.source import open_model
 from kogen.plan.forecast import forecast
 from kogen.runtime.cache_size import fit_cache
+from kogen.runtime.launcher import Order, Sampling
+from kogen.runtime.logprobs import LogprobRecords
+from kogen.runtime.pages import STEP_TOKENS
 from kogen.runtime.simulator import SimulatedDevice
 from kogen.target.loading import load_target
 
@@ -33,6 +38,14 @@ def test_by_default_the_pool_holds_four_contexts_but_leaves_half_of_the_memory()
 def test_a_chosen_context_is_never_cut():
     need = fit_cache([schedule_of("llama-3.2-1b")], 131_072, True, None, 5 * GB)
     assert need.context == 131_072 and need.needed_bytes > 5 * GB
+
+
+def test_log_probabilities_pin_only_the_records_of_one_launch():
+    order = Order([0] * 900_000, 899_999, 1 << 20, Sampling(logprobs=20), slot=15)
+    records = LogprobRecords(SimpleNamespace(allocate_mapped=lambda words: (np.zeros(words, np.int32), 0)), 16)
+    records.expect(order.slot, order.logprobs_from, order.end + 1, 20)
+    assert records._mapped[0].nbytes < 16e6 and order.end > order.position + STEP_TOKENS
+    assert not records.read(order.slot, order.logprobs_from, order.limit)
 
 
 def test_v4_flash_takes_at_most_20_kb_a_token():

@@ -12,11 +12,11 @@ from kogen.runtime.memory import RankMemory
 _BLOCKS_PER_SM = 2
 
 
-def make_head_copy(rank: RankMemory, schedule: Schedule) -> int | None:
-    """Its address, or None if the device has no room for it."""
+def make_head_copy(rank: RankMemory, schedule: Schedule, reserved_bytes: int) -> int | None:
+    """Its address, or None if the device has no room for it beside `reserved_bytes`."""
     head, device, target, lanes = schedule.head_filter, rank.device, schedule.target, schedule.grid.lanes
     assert head is not None
-    if head.copy_bytes(lanes) > device.free_bytes():
+    if head.copy_bytes(lanes) + reserved_bytes > device.free_bytes():
         return None
     binary = device.compile(render_head_copy(device.prelude, target), target.architecture)
     kernel = device.load(binary, "quantise_head", SUPPORT_THREADS)

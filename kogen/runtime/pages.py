@@ -57,6 +57,11 @@ class PagePool:
         """In each rank."""
         return sum(len(pages) * self.sizes[kind] for kind, pages in self._pages.items())
 
+    @property
+    def unallocated_bytes(self) -> int:
+        """Those that it may yet take in each rank."""
+        return sum(limit * self.sizes[kind] for kind, limit in self.limits.items()) - self.allocated_bytes
+
     def new_table(self) -> PageTable:
         table = PageTable()
         self._tables = [*(ref for ref in self._tables if ref()), weakref.ref(table)]

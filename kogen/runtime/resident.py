@@ -21,9 +21,13 @@ _log = logging.getLogger("kogen")
 
 class Resident(Launcher):
     def open_filter(self) -> None:
-        """Make the head filter's copy, once the weights are loaded. Without it, the kernel runs the full head."""
+        """Make the head filter's copy, once the weights are loaded. Without it, the kernel runs the full head.
+
+        The memory into which the KV cache is to grow looks free, but is not.
+        """
+        reserved = self.schedule.ranks.hosted * self.memory.pool.unallocated_bytes
         for rank, at in self._at.items() if self.schedule.head_filter else ():
-            if address := make_head_copy(rank, self.schedule):
+            if address := make_head_copy(rank, self.schedule, reserved):
                 at["head_copy"] = address
             else:
                 _log.warning("going on without the head filter: its copy of the head does not fit in memory")

@@ -145,6 +145,14 @@ def test_without_room_for_its_copy_the_full_head_runs(folder, device, monkeypatc
     assert "without the head filter" in caplog.text
 
 
+def test_its_copy_leaves_the_memory_into_which_the_cache_is_to_grow(engine, monkeypatch, caplog):
+    resident, memory = engine._runner.resident, engine._runner.memory
+    needed = resident.head_filter.copy_bytes(resident.schedule.grid.lanes) + memory.pool.unallocated_bytes
+    monkeypatch.setattr(memory.device, "free_bytes", lambda: needed - 1)
+    resident.open_filter()
+    assert "without the head filter" in caplog.text
+
+
 @pytest.mark.full_on_cpu
 def test_a_bound_that_is_a_little_too_narrow_would_be_found(folder, tmp_path, device, plant):
     plant(r"const float radius = ", "const float radius = 0.9f * ")

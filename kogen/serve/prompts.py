@@ -15,6 +15,7 @@ from kogen.grammar.grammars import Grammars
 from kogen.models.source import Model
 from kogen.serve.backend import Ask
 from kogen.serve.refusals import MESSAGE_CHARACTERS, ApiError, context_exceeded, unsupported
+from kogen.serve.whole_replies import MAX_ENTRIES
 from kogen.text.chats import Conversation, Unsupported
 from kogen.text.formats import ReplyFormat
 from kogen.text.limits import PromptTooLong
@@ -50,6 +51,9 @@ class Prompts:
         with self._blaming(None):
             options = SamplingOptions(**{"temperature": 1.0, **generation.sampling_defaults, **ask.sampling})
             sampling = options.resolve(self._model.graph.vocabulary, generation, len(tokens), ends)
+        if (count := sampling.prompt_logprobs) is not None and len(tokens) * (1 + count) > MAX_ENTRIES:
+            message = f"scoring the prompt passes the limit of {MAX_ENTRIES:,} log-probabilities; lower logprobs"
+            raise ApiError(f"{message}, or shorten the prompt", "logprobs")
         job = Job(tokens, limit, sampling, ends)
         job.grammar = self._grammars.compile(ask.constraint, ask.tool_rule, form)
         if job.grammar and (name := "ignore_eos" if ask.ignore_eos else "min_tokens" if sampling.min_tokens else None):

@@ -89,6 +89,13 @@ def test_a_whole_reply_has_a_limit_that_a_stream_lacks(site, monkeypatch):
     assert "".join(chunk.choices[0].text for chunk in site.complete("a", n=5, stream=True)) == "A" * 5
 
 
+def test_a_prompt_with_too_many_log_probabilities_is_refused_before_it_runs(site, monkeypatch):
+    monkeypatch.setattr("kogen.serve.prompts.MAX_ENTRIES", 20)
+    with pytest.raises(openai.BadRequestError, match="limit of 20 log-probabilities"):
+        site.complete("a" * 6, echo=True, logprobs=3, stream=True)
+    assert not site.kernel.prompts
+
+
 def test_usage_in_every_event(site):
     site.kernel.say("x" * 20, rate=400)
     options = {"include_usage": True, "continuous_usage_stats": True}

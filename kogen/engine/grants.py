@@ -60,12 +60,18 @@ class Grants:
 
     def offer(self, slot: BatchSlot, least: int, end: int) -> int:
         """Pages up to `end` if no other request needs them. It returns up to where the slot has them."""
-        return end if end > least and self._cover(slot, end, end) else least
+        return end if end > least and self._has_window_room(slot, end) and self._cover(slot, end, end) else least
 
     def grant(self, slot: BatchSlot, job: Job) -> int:
         """The end of the positions that a launch may write, once `require` has held for one step."""
         least = round_up(step_end(slot, job), PAGE_TOKENS)
         return self.offer(slot, least, min(least + self._ahead, round_up(job.extent, PAGE_TOKENS)))
+
+    def _has_window_room(self, slot: BatchSlot, end: int) -> bool:
+        """Without it, the pool would evict every idle prefix in vain."""
+        held = {page for other in self._slots if other.taken for page in other.prefix.table.pages["window"].values()}
+        missing = set(numbers_of(len(slot.tokens), end)).difference(slot.prefix.table.pages["window"])
+        return "window" not in self._pool.kinds or len(held) + len(missing) <= self._pool.limits["window"]
 
     def _cover(self, slot: BatchSlot, end: int, full_end: int) -> bool:
         table, start = slot.prefix.table, len(slot.tokens)

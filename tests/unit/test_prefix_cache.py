@@ -132,6 +132,12 @@ def test_a_window_takes_few_pages_however_long_the_request(chunk):
     assert serve(machine, [*prompt[:9000], 3]).reused == 9000
 
 
+def test_a_chunk_that_the_window_pages_cannot_hold_evicts_nothing():
+    machine = PagedMachine(tokens=16_384, window=128, chunk=8192)
+    serve(machine, [1] * 500), serve(machine, [2] * 8000)
+    assert serve(machine, [1] * 500).reused == 499
+
+
 def test_a_gpu_that_has_lost_its_memory_fails_only_what_cannot_fit():
     machine = PagedMachine(slots=2)
     machine.free_pages = 4

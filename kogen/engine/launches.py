@@ -238,7 +238,7 @@ class Launches:
 
     def _start(self, jobs: dict[BatchSlot, Job]) -> None:
         """If a job drops out meanwhile, the next look starts the others."""
-        kernels, (batched, drafts) = self.kernels, self._choice(jobs)
+        batched, drafts = self._choice(jobs)
         self.memory.stop()  # An interrupt may have left a launch running.
         for slot, job in jobs.items():
             if slot.job is not job or not self.grants.require(slot, step_end(slot, job)):
@@ -256,6 +256,14 @@ class Launches:
         orders = [_order(slot, job, boards[slot], self._passages[slot], granted[slot]) for slot, job in jobs.items()]
         for slot in jobs:
             slot.draft_stands_at = None
+        try:
+            self._launch(jobs, orders, batched, drafts)
+        except KeyboardInterrupt:  # The kernel may have started, and no page may move while one runs.
+            self.memory.stop()
+            raise
+
+    def _launch(self, jobs: dict[BatchSlot, Job], orders: Sequence[Order], batched: bool, drafts: int) -> None:
+        kernels = self.kernels
         if kernels.batch and batched:
             kernels.batch.start(
                 orders, drafts, self.drafting.break_even * drafts / self.drafting.drafts if self.drafting else 0.0

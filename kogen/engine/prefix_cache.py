@@ -83,10 +83,14 @@ class PrefixCache:
                 self.drop(other)
         most_tokens = max(MOST_TOKENS, self._memory.pool.limits["full"] * PAGE_TOKENS)
         for other in (other for other in idle if other.tokens):
-            if len(self.prefixes) < MOST_PREFIXES and sum(len(one.tokens) for one in self.prefixes) <= most_tokens:
+            if len(self.prefixes) < MOST_PREFIXES and self._listed_tokens() <= most_tokens:
                 break
             self.drop(other)
         self.prefixes.append(prefix)
+
+    def _listed_tokens(self) -> int:
+        """A prefix's turn has all of its prompt, however little of that was read."""
+        return sum(max(len(prefix.tokens), prefix.prompt_length) for prefix in self.prefixes)
 
     def touch(self, prefix: Prefix) -> None:
         self.prefixes.sort(key=lambda other: other is prefix)

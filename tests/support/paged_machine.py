@@ -62,7 +62,7 @@ class PagedMachine:
         self.contents[to] = self.contents.get(source, np.zeros(PAGE_TOKENS, np.int64)).copy()
 
     def save_snapshot(self, slot, number, page):
-        self.contents[page.addresses[0]] = self.snapshots[slot].pop(number)
+        self.contents[page.addresses[0]] = self.snapshots[slot][number]
 
     def restore_snapshot(self, slot, number, page):
         self.snapshots[slot][number] = self.contents[page.addresses[0]]
@@ -84,7 +84,7 @@ class PagedMachine:
             )
             assert not start or state == expected[start - 1], "the state is not that of its tokens"
             self.states[slot] = expected[end - 1]
-            self.snapshots[slot] |= {n: expected[at - 1] for n, at in enumerate(snapshots) if start < at <= end}
+            self.snapshots[slot] = {n: expected[at - 1] for n, at in enumerate(snapshots) if start < at <= end}
 
     def _check(self, slot, expected, start, end):
         for kind in self.pool.kinds:
@@ -102,6 +102,8 @@ class PagedMachine:
         orders = orders if isinstance(orders, list) else [orders]
         assert all(order.position < order.pause for order in orders)
         self._orders = {x.slot: SimpleNamespace(order=x, tokens=list(x.tokens), position=x.position) for x in orders}
+        launches = self.runner.launches
+        self._prefilled = {slot: launches.prompts.prefilled(launches.slots[slot].job) for slot in self._orders}
         self._left = False
         self.events.append(None)
 
@@ -123,9 +125,8 @@ class PagedMachine:
     def stop(self):
         if self._left:
             return
-        self._left, prompts = True, self.runner.launches.prompts
-        prefilled = {slot.number: prompts.prefilled(job) for slot, job in self.runner.launches._running.items()}
-        expected = {slot: digests(one.tokens, prefilled[slot]) for slot, one in self._orders.items()}
+        self._left = True
+        expected = {slot: digests(one.tokens, self._prefilled[slot]) for slot, one in self._orders.items()}
         for slot, one in self._orders.items():
             assert one.position <= one.order.end
             self._write(slot, expected[slot], one.order.position, one.position, list(one.order.snapshots))

@@ -1,6 +1,8 @@
 """The engine's use of pages, against a stand-in that checks every position that a kernel would read."""
 
 import random
+import sys
+import threading
 
 import pytest
 from paged_machine import PagedMachine, next_token
@@ -20,6 +22,7 @@ KINDS = {
     "hybrid": {"recurrent": True},
     "hybrid with a window": {"recurrent": True, "window": 40},
 }
+BOOKKEEPING = {"admission", "batch_slots", "grants", "launches", "pages", "prefix_cache", "prefixes", "prompt_reading"}
 every_kind = pytest.mark.parametrize("kind", KINDS.values(), ids=KINDS)
 
 
@@ -60,6 +63,44 @@ def test_random_joins_cancels_and_evictions_change_no_reply(kind, chunk, seed):
     assert not any(job.error for job in jobs) and all(map(is_as_alone, jobs))
     assert sum(len(job.tokens) == job.limit for job in jobs) > 10 and any(job.reused for job in jobs)
     assert all(len(machine.pool._pages[kind]) <= limit for kind, limit in machine.pool.limits.items())
+
+
+def interrupt_at(lines):
+    """A tracer that raises after so many lines of the bookkeeping, outside the stand-in's own calls."""
+
+    def trace(frame, event, _):
+        nonlocal lines
+        module, caller = (one.f_globals["__name__"].rpartition(".")[2] for one in (frame, frame.f_back))
+        if module not in BOOKKEEPING or caller == "paged_machine":
+            return None
+        if event == "line" and (lines := lines - 1) == 0:
+            raise KeyboardInterrupt
+        return trace
+
+    return trace
+
+
+@every_kind
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")  # One may strike a generator's close.
+def test_an_interrupt_at_any_line_changes_no_reply(kind):
+    draw, machine = random.Random(0), PagedMachine(slots=3, tokens=2048, chunk=300, **kind)
+    running, jobs, interrupts, tracer = [], [], 0, sys.gettrace()
+    while len(jobs) < 30 or running:
+        while len(jobs) < 30 and len(running) < 4:
+            earlier = draw.choice(jobs).tokens[: draw.choice([0, 256, 300, 1000])] if jobs else []
+            jobs.append(job_of(earlier + draw.choices(range(50), k=draw.choice([1, 300])), draw.choice([1, 10, 200])))
+            running.append(jobs[-1])
+        try:
+            sys.settrace(interrupt_at(draw.randrange(1, 1500)))
+            machine.runner.wait(running)
+        except KeyboardInterrupt:
+            interrupts += 1
+        finally:
+            sys.settrace(tracer)
+        for job in running:
+            job.take()
+        running = [job for job in running if job.live]
+    assert interrupts > 20 and all(len(job.tokens) == job.limit and is_as_alone(job) for job in jobs)
 
 
 @every_kind
@@ -159,6 +200,16 @@ def test_prefixes_that_share_their_pages_are_bounded_in_tokens(monkeypatch):
     monkeypatch.setattr("kogen.engine.prefix_cache.MOST_TOKENS", 1)
     machine = PagedMachine(tokens=4096)
     assert [serve(machine, [0] * 2048 + [number + 1], 1).reused for number in range(5)] == [0, *[2048] * 4]
+    assert len(machine.runner.launches.cache.prefixes) == 2
+
+
+def test_the_bound_counts_the_prompts_that_were_left_unread(monkeypatch):
+    monkeypatch.setattr("kogen.engine.prefix_cache.MOST_TOKENS", 1)
+    machine, at_once = PagedMachine(tokens=4096, chunk=100), threading.Event()
+    at_once.set()
+    for number in range(5):
+        machine.runner.wait([job := job_of([number] * 3000)], unless=at_once)
+        machine.runner.dismiss([job])
     assert len(machine.runner.launches.cache.prefixes) == 2
 
 

@@ -16,6 +16,7 @@ from kogen.target.schema import Target
 _FLOAT = 4
 _CONSUMERS = 256
 _PRODUCER_REGISTERS = 56
+_ROOMY_PRODUCER_REGISTERS = 72
 _HOSTED_ROUTED_PRODUCER_REGISTERS = 88
 _WORKING_REGISTERS = 144  # What attention needs beside the fragments that it holds.
 _CONTROL_BYTES = 64
@@ -69,7 +70,9 @@ def choose_grid(
         raise ScheduleError(f"{warps} warps leave a thread {launch} registers on {target.name}; lower warps")
     # A producer of TMA copies needs few registers. They move between groups of warps that have one warp in each bank.
     # Its cursors are longer with experts, and where a block must look up its rank, they get no uniform registers.
-    needed = min(launch, _HOSTED_ROUTED_PRODUCER_REGISTERS if routed and hosted > 1 else _PRODUCER_REGISTERS)
+    # A compiler may deny them those elsewhere too. So consumers that hold no stages, as after a spill, leave them more.
+    needed = _ROOMY_PRODUCER_REGISTERS if routed and knobs.rows == 1 and knobs.held_stages == 0 else _PRODUCER_REGISTERS
+    needed = min(launch, _HOSTED_ROUTED_PRODUCER_REGISTERS if routed and hosted > 1 else needed)
     spare = launch - needed if strategy == "bulk" else 0
     registers = min(launch + spare // groups, compute.max_registers_per_thread) // step * step
     producer = needed if registers > launch else launch

@@ -68,6 +68,14 @@ def test_heads_of_512(machine, tmp_path):
         assert assert_verified(engine, 50).prefill
 
 
+@on_machines([], [()])
+def test_a_mamba_group_of_768(machine, tmp_path):
+    sizes = {"hybrid_override_pattern": "M", "mamba_num_heads": 24, "mamba_head_dim": 64, "ssm_state_size": 8}
+    folder = save_family(tmp_path, **FAMILY_CASES["nemotron-h"] | sizes | {"n_groups": 2, "num_hidden_layers": 1})
+    with load(folder, None, machine, knobs={"rows": 2}) as engine:
+        assert_verified(engine, 9)
+
+
 @on_machines(["case"], [("gemma4-shared",), ("glm5",), ("ministral3",)])
 def test_batches_and_drafts_change_no_reply(tiny, machine, case):
     with load(tiny(case), case, machine, batch=2, speculate="lookup", draft_tokens=2) as engine:

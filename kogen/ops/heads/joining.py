@@ -23,13 +23,14 @@ from kogen.ir.task import Description, Reads, SharedNeeds, Task, TaskCode, Write
 from kogen.ir.values import Value
 from kogen.ops.core.elementwise import times_one
 from kogen.ops.core.tensor import Tensor, headed, make, refuse
-from kogen.ops.heads.formulas import HEADS, head_formula, head_obstacles, head_view
+from kogen.ops.heads.formulas import HEADS, head_formula, head_obstacles, head_view, takes_quads
 from kogen.ops.heads.op import OnHeads
 from kogen.ops.heads.storing import HeadSource, plan_stored_heads
 from kogen.ops.projection.operands import result_of
 from kogen.ops.rope.op import Rotation
 
 MAX_JOINED_HEAD = 2048  # A warp holds a head in its registers.
+_LONG_HEAD = 512  # Beyond it, an address for each element would fill them.
 
 
 def join_heads(x: Tensor) -> Tensor:
@@ -151,7 +152,9 @@ class JoinTask(WarpTask):
         return Description("joining", f"blocks={blocks} heads={self.heads}x{self.head_dim}", ())
 
     def code(self, name: str, grid: Grid) -> TaskCode:
-        view = {"name": name, "task": self, "head": head_view("head", self.formulas[0], "")}
+        head = head_view("head", self.formulas[0], "")
+        quads = self.head_dim > _LONG_HEAD and takes_quads(head, self.head_dim)
+        view = {"name": name, "task": self, "head": {**head, "quads": quads}}
         return TaskCode("ops/heads/joining.j2", view, [HEADS], early=False)
 
     def prefill(self, name: str, scope: PrefillScope, only_state: bool) -> Iterable[PrefillPhase]:

@@ -176,6 +176,7 @@ class _Load:
                 _log.warning("the context is %s tokens, not the model's %s: %s", f"{need.context:,}", f"{own:,}", why)
             if text:
                 text.start()
+            expected = plans[-1]
             with ThreadPoolExecutor(1) as beside:
                 compiling = beside.submit(prefills.compile_all, devices[0], readers, optional)
                 single, single_kernels = _load_kernel(devices, plans[0])
@@ -183,12 +184,15 @@ class _Load:
                     plans = self._with_batch(single)
                 batch, batch_kernels = _load_kernel(devices, plans[1]) if len(plans) > 1 else (None, [])
             tokenizer = text.check(options.first_prompt, self.context, self._draft) if text else None
-            largest = (batch or single).schedule
+            loaded, compiled = batch or single, compiling.result()
+            if compiled and loaded is not expected:  # With other knobs, its weights may lie elsewhere.
+                compiled = prefills.compile_all(devices[0], self._plan_prefill([loaded], optional), optional)
+            largest = loaded.schedule
             memory = ModelMemory(devices, largest, self.context, need.pages)
             kernels = Kernels(
                 batch=ResidentBatch(memory, largest, batch_kernels) if batch else None,
                 single=Resident(memory, single.schedule, single_kernels),
-                prefills=prefills.load_all(memory, compiling.result(), optional),
+                prefills=prefills.load_all(memory, compiled, optional),
                 # `verify` and `bench` read no prompts, and need the kernel for one request to compare with.
                 always_batch=options.reads_prompts and bool(self._spec.edit_of("batch")),
                 always_prefill=bool(self._spec.edit_of("prefill")),

@@ -9,9 +9,9 @@ from combinations import quick_on
 
 import kogen
 from kogen.compiler import pipeline
-from kogen.engine import prefills
+from kogen.engine import loading, prefills
 from kogen.engine.prompt_reading import SHORTEST_PREFILL
-from kogen.errors import DeviceError, ScheduleError, ToolchainError
+from kogen.errors import DeviceError, ScheduleError, SpillError, ToolchainError
 from kogen.runtime.prefill import Prefiller
 from kogen.runtime.simulator import SimulatedDevice
 
@@ -121,3 +121,24 @@ def test_only_prefill_that_was_asked_for_fails_a_load(tiny, passes, monkeypatch,
     assert not passes and "going on without prefill" in caplog.text
     with pytest.raises(kogen.KogenError, match=r"too large|GB free"):
         kogen.load(tiny(MODEL), device="sim", context=CONTEXT, prefill=True)
+
+
+def test_prefill_follows_a_kernel_that_falls_back_to_other_knobs(tiny, passes, monkeypatch):
+    """The knobs that fail, as tuned ones may, would put the weights in another order."""
+    plan_single, compile_for = loading.plan_single, loading.compile_for
+
+    def tuned(spec, model):
+        apart = plan_single(replace(spec, knobs={**spec.knobs, "projections": "apart"}), model)
+        return replace(apart, lighter=lambda: [plan_single(spec, model)])
+
+    def spilling(device, kernel):
+        if kernel.planned.knobs.get("projections"):
+            raise SpillError("it spills")
+        return compile_for(device, kernel)
+
+    monkeypatch.setattr(loading, "plan_single", tuned)
+    monkeypatch.setattr(loading, "compile_for", spilling)
+    prompt = random_ids(tiny(MODEL), 20)
+    with kogen.load(tiny(MODEL), device="sim", context=CONTEXT, prefill=True) as engine:
+        assert_greedy(tiny(MODEL), prompt, engine.generate(prompt, 3).token_ids)
+    assert passes == [(0, 19)]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from kogen.compiler.pipeline import RenderedPrefill, compile_for
@@ -41,11 +42,23 @@ def plan_all(spec: BuildSpec, largest: Planned, context: int, optional: bool) ->
 
 def compile_all(device: Device, kernels: Sequence[RenderedPrefill], optional: bool) -> list[tuple[Prefill, bytes]]:
     try:
-        return [(kernel.prefill, compile_for(device, kernel)) for kernel in kernels]
-    except ToolchainError as error:
+        return [_compile(device, kernel, optional) for kernel in kernels]
+    except (ScheduleError, ToolchainError) as error:
         if not optional:
             raise
         return do_without(error)
+
+
+def _compile(device: Device, kernel: RenderedPrefill, optional: bool) -> tuple[Prefill, bytes]:
+    """Phases with wgmma leave the compiler few registers to spare. The portable ones are far better than none."""
+    try:
+        return kernel.prefill, compile_for(device, kernel)
+    except ToolchainError as error:
+        if not optional or not kernel.schedule.target.isa.has_warpgroups:
+            raise
+        _log.warning("trying prefill without wgmma, which is slower: %s", _brief(error))
+    portable = plan_prefill(kernel.schedule, min(kernel.prefill.chunk, DEFAULT_CHUNK), warpgroups=False)
+    return portable, compile_for(device, replace(kernel, prefill=portable))
 
 
 def load_all(memory: ModelMemory, compiled: Sequence[tuple[Prefill, bytes]], optional: bool) -> list[Prefiller]:
@@ -58,5 +71,9 @@ def load_all(memory: ModelMemory, compiled: Sequence[tuple[Prefill, bytes]], opt
 
 
 def do_without(why: object) -> list[Any]:
-    _log.warning("going on without prefill, so long prompts are slow: %s", " ".join(str(why).split())[:300])
+    _log.warning("going on without prefill, so long prompts are slow: %s", _brief(why))
     return []
+
+
+def _brief(why: object) -> str:
+    return " ".join(str(why).split())[:300]

@@ -25,6 +25,7 @@ class Scratch:
     sent: Mapping[Link, Buffer]
     names: Names
     offsets: Mapping[str, int]
+    warpgroups: bool  # Whether phases may multiply with them, if the target can.
     lasting: dict[Value | Term, Buffer] = field(default_factory=dict)
 
 
@@ -34,7 +35,7 @@ class PrefillScope:
     def __init__(self, schedule: Schedule, routine: Routine, scratch: Scratch) -> None:
         self.schedule, self.target, self.routine = schedule, schedule.target, routine
         self.scratch, self.names, self.chunk = scratch, scratch.names, scratch.residual.rows
-        self.lanes = schedule.target.compute.lanes
+        self.lanes, self.warpgroups = schedule.target.compute.lanes, scratch.warpgroups
         self.warps = PREFILL_THREADS // self.lanes
         self.buffers: list[Buffer] = []
         self.routing: Routing | None = None

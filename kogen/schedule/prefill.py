@@ -22,22 +22,22 @@ DEFAULT_CHUNK = 2048
 MAX_CHUNK = 1 << 16
 
 
-def plan_prefill(schedule: Schedule, chunk: int | None = None) -> Prefill:
-    """`chunk` is the most tokens that one pass reads."""
+def plan_prefill(schedule: Schedule, chunk: int | None = None, warpgroups: bool = True) -> Prefill:
+    """`chunk` is the most tokens that one pass reads. Without `warpgroups`, any target gets the portable phases."""
     chunk = chunk_for(schedule, DEFAULT_CHUNK) if chunk is None else chunk
     if type(chunk) is not int or not 1 <= chunk <= MAX_CHUNK:
         raise ScheduleError(f"a prefill chunk is a number of tokens from 1 to {MAX_CHUNK:,}, not {chunk!r}")
     schedule = schedule.plain(schedule) if schedule.plain else schedule
     if obstacle := next(_obstacles(schedule), None):
         raise ScheduleError(f"prefill does not take {obstacle}; {WAY_OUT}")
-    unplaced = _plan(schedule, chunk, {})
+    unplaced = _plan(schedule, chunk, warpgroups, {})
     start = max(buffer.end for buffer in (unplaced.residual, *unplaced.sent))
-    prefill = _plan(schedule, chunk, place(start, unplaced.lasting, unplaced.loops))
+    prefill = _plan(schedule, chunk, warpgroups, place(start, unplaced.lasting, unplaced.loops))
     check(prefill)
     return prefill
 
 
-def _plan(schedule: Schedule, chunk: int, offsets: Mapping[str, int]) -> Prefill:
+def _plan(schedule: Schedule, chunk: int, warpgroups: bool, offsets: Mapping[str, int]) -> Prefill:
     keeping = [routine for routine, task in schedule.tasks() if own_states(task)]
     remembered = next((task for _, task in schedule.tasks() if task.values[0].recall), None)
     keeping += [schedule.routines[-1]] if remembered else []
@@ -47,7 +47,7 @@ def _plan(schedule: Schedule, chunk: int, offsets: Mapping[str, int]) -> Prefill
     pitch = round_up(schedule.routines[0].result.width, LANE_COLUMNS)
     residual = Buffer("residual", round_up(tokens.end, ALIGNMENT), chunk, pitch, "f32", _residual_versions(schedule))
     names = Names(tokens.name, residual.name)
-    scratch = Scratch(residual, _sent_buffers(schedule, residual, names), names, offsets)
+    scratch = Scratch(residual, _sent_buffers(schedule, residual, names), names, offsets, warpgroups)
     loops = tuple(
         _loop(routine, PrefillScope(schedule, routine, scratch), routine.regions[0] == last_region, remembered)
         for routine in schedule.routines

@@ -142,3 +142,21 @@ def test_prefill_follows_a_kernel_that_falls_back_to_other_knobs(tiny, passes, m
     with kogen.load(tiny(MODEL), device="sim", context=CONTEXT, prefill=True) as engine:
         assert_greedy(tiny(MODEL), prompt, engine.generate(prompt, 3).token_ids)
     assert passes == [(0, 19)]
+
+
+@pytest.mark.full
+def test_phases_with_wgmma_that_spill_give_way_to_the_portable_ones(tiny, passes, monkeypatch, caplog):
+    compile_for = prefills.compile_for
+
+    def spilling(device, kernel):
+        if "template=warpgroup" in str(kernel.prefill):
+            raise SpillError("it spills")
+        kernel.check(kernel.source)
+        return compile_for(device, kernel)
+
+    monkeypatch.setattr(prefills, "pays_on", lambda card: True)
+    monkeypatch.setattr(prefills, "compile_for", spilling)
+    prompt = random_ids(tiny(MODEL), 20)
+    with kogen.load(tiny(MODEL), device="sim", context=CONTEXT) as engine:
+        assert_greedy(tiny(MODEL), prompt, engine.generate(prompt, 3).token_ids)
+    assert passes == [(0, 19)] and "without wgmma, which is slower: it spills" in caplog.text

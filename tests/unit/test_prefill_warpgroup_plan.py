@@ -81,3 +81,10 @@ def test_the_check_rejects(plan, spoil, message):
 def test_only_large_experts_lengthen_the_chunk(plan):
     schedules = (plan.schedule, schedule_of("qwen3-30b-a3b", "a100"), schedule_of())
     assert [chunk_for(schedule, 2048) for schedule in schedules] == [8192, 2048, 2048]
+
+
+@pytest.mark.parametrize("model", ["qwen3-30b-a3b", "deepseek-v2-lite"])
+def test_the_portable_phases_can_be_asked_for(model):
+    schedule = schedule_of(model)
+    assert "template=warpgroup" in str(plan_prefill(schedule))
+    assert "template=warpgroup" not in str(plan_prefill(schedule, warpgroups=False))

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 
 def plan_phases(task: AttentionTask, name: str, scope: PrefillScope, only_state: bool) -> Iterator[PrefillPhase]:
-    tiling = warpgroups.find_tiling(task.head_dim, scope.target, bool(task.soft_cap))
+    tiling = warpgroups.find_tiling(task.head_dim, scope.target, bool(task.soft_cap)) if scope.warpgroups else None
     append = phases.plan_append(task, name, scope, makes_queries=not tiling and not only_state)
     if append.queries or task.states:  # A layer that shares another's cache has only queries.
         yield append

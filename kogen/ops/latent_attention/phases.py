@@ -41,7 +41,7 @@ def plan_phases(task: LatentAttentionTask, name: str, scope: PrefillScope, only_
         return
     queries, made = _plan_queries(task, name, scope)
     yield plan_vectors(task, name, [*made, *cached], scope)
-    tile = find_tile(task, pitch, scope.target) or _choose_tile(task, pitch, scope)
+    tile = (find_tile(task, pitch, scope.target) if scope.warpgroups else None) or _choose_tile(task, pitch, scope)
     split = Split(1, ceil_div(task.heads, tile.lines)) if task.chosen else Split(1, 1, task.heads, tile.lines)
     result = result_of(task.value, scope) if isinstance(tile, WarpgroupTile) else scope.buffer_of(task.value)
     reads = scope.buffers_of([task.chosen] if task.chosen else [])

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 def warpgroup_tiling(task: Projection, scope: PrefillScope) -> WarpgroupTiling | None:
     """None if the task has no product, or the portable one."""
-    if not task.matrices:
+    if not task.matrices or not scope.warpgroups:
         return None
     if (groups := task.input_groups) > 1:  # Each must have whole panels and whole strips.
         rows = task.values[0].width // groups * task.matrices

@@ -137,3 +137,17 @@ def test_log_probabilities_are_the_models_own(folder, machine):
     with kogen.load(folder, **machine) as plain, kogen.load(folder, speculate="mtp", **machine) as engine:
         reply = tireless(engine).generate(**asked)
         assert reply == plain.generate(**asked) and reply.drafted > 0
+
+
+@pytest.mark.full_on_cpu
+def test_requests_that_share_pages_draft_across_their_ends(folder, device, few_blocks):
+    """The MTP layer writes a position behind its token, which may lie in a page that another request has too."""
+    start, options = random_ids(folder, 256), {"max_tokens": 6, "temperature": 1.0, "seed": 1, "logprobs": 0}
+    prompts = [[*start, 1, 2], [*start, 3, 4], start[:238]]
+    with kogen.load(folder, device=device, context=300, batch=2, speculate="mtp", prefill=True) as engine:
+        together = tireless(engine).generate_batch(prompts, **options)
+        assert all(reply.drafted for reply in together) and len(engine._runner.memory.pool._pages["full"]) < 6
+        engine._runner.launches.drafting = None
+        for prompt, reply in zip(prompts, together, strict=True):
+            engine._runner.forget()
+            assert engine.generate(prompt, **options).logprobs == reply.logprobs

@@ -110,7 +110,7 @@ class Clock:
 
     def send(self, link: Link) -> None:
         self.sent[link, self.region] = max(self.now, self.sent.get((link, self.region), 0.0))
-        self.work("arithmetic", self.costs.task_cycles)  # A store for each rank, while the first is on its way.
+        self.work("arithmetic", 1.5 * self.costs.task_cycles)  # A store for each rank; the first is on its way.
 
     def all_reduce(self, term: AllReduced) -> None:
         """With a first poll, which finds the words only if they have come long before."""

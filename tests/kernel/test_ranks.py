@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from architectures import cohere, olmo2
 from builds import invoke
-from checkpoints import CASES, EXAMPLES, accuracy, assert_greedy, random_ids, save_checkpoint
+from checkpoints import CASES, EXAMPLES, accuracy, assert_greedy, random_ids, routed_accuracy, save_checkpoint
 from combinations import quick_on
 from engines import sharded
 from laneformers import save_laneformer
@@ -129,6 +129,20 @@ def test_the_simulator_sees_a_narrow_scope(tiny, plant, fault):
         pytest.raises(kogen.DeviceError, match="not at system"),
     ):
         engine.generate([1], 1)
+
+
+@pytest.mark.full
+@pytest.mark.gpu
+@pytest.mark.parametrize("case", ["qwen3-moe", "deepseek-v4"])
+def test_a_hundred_replies_of_ranks_with_experts_have_equal_bits(tiny, gpu, case):
+    prompt, results = random_ids(tiny(case), 8), set()
+    with kogen.load(tiny(case), prefill=False, **sharded({"device": gpu}, 4)) as engine:
+        assert routed_accuracy(engine, tiny(case), prompt).passed
+        for _ in range(100):
+            engine._runner.forget()
+            reply = engine.generate(prompt, max_tokens=24, min_tokens=24).token_ids
+            results.add((tuple(reply), engine.logits([*prompt, *reply]).tobytes()))
+    assert len(results) == 1
 
 
 @pytest.mark.full

@@ -21,6 +21,10 @@ FEW = {"warps": 4, "blocks": 3}
 SHORT_RING = {"ring_stages": 5}  # A step has more stages of weights than this, so the cache may take the ring too.
 
 
+def streaming_knobs():
+    return FEW if hardware.DEFAULT_TARGET == "mi300x" else FEW | SHORT_RING
+
+
 def logits_of(folder, ids, device, streamed=False, **knobs):
     with kogen.load(folder, device=device, simulation=SHUFFLED, prefill=False, knobs=knobs) as engine:
         schedule = engine._runner.resident.schedule
@@ -38,10 +42,37 @@ def assert_right(logits, folder, ids, step=100):
 
 def test_every_way_of_sharing_is_right_and_has_the_same_bits_with_several_rows(tmp_path, device):
     folder = save_checkpoint(tmp_path, "llama", **ONE_HEAD)
-    ids, ring = random_ids(folder, 840), {} if hardware.DEFAULT_TARGET == "mi300x" else SHORT_RING
-    logits = logits_of(folder, ids, device, streamed=True, **FEW, **ring)
+    ids = random_ids(folder, 840)
+    logits = logits_of(folder, ids, device, streamed=True, **streaming_knobs())
     assert_right(logits, folder, ids)
     np.testing.assert_array_equal(logits, logits_of(folder, ids, device, **FEW, rows=7))
+
+
+@pytest.mark.full_on_cpu
+@pytest.mark.parametrize(
+    ("family", "sizes"),
+    [("mistral", {"sliding_window": 110}), ("mistral", {"sliding_window": 270}), ("mixtral", {"num_local_experts": 2})],
+    ids=["window of about a turn", "window of several turns", "experts"],
+)
+def test_producers_and_consumers_count_the_same_stages_of_the_cache(tmp_path, device, family, sizes):
+    """The first window enters and leaves the ring in every span, and the second leaves a page behind."""
+    folder = save_checkpoint(tmp_path, family, **ONE_HEAD, **sizes)
+    ids = random_ids(folder, 560)
+    assert_right(logits_of(folder, ids, device, streamed=True, **streaming_knobs()), folder, ids)
+
+
+@pytest.mark.full
+def test_a_copy_of_new_keys_needs_their_fence(tmp_path, plant):
+    folder = save_checkpoint(tmp_path, "llama", **ONE_HEAD)
+    ids = random_ids(folder, 200)
+
+    def bits():
+        with kogen.load(folder, "h200", device="sim", prefill=False, knobs=FEW | SHORT_RING) as engine:
+            return engine._runner.logits(ids).tobytes()
+
+    expected = bits()
+    plant(r"fence_stores_for_copies\(\);", ";")
+    assert bits() != expected
 
 
 @pytest.mark.full_on_cpu

@@ -6,7 +6,6 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, TypeVar
 
 from kogen.ir.formula import Site, Term, find_terms, terms_of
-from kogen.ir.geometry import ceil_div
 from kogen.ir.schedule import Grid
 from kogen.ir.task import Output, View
 from kogen.ir.terms import Kept, Received, VectorLoad
@@ -28,11 +27,12 @@ def view(task: Projection, name: str, grid: Grid) -> View:
     own_sweeps = task.sweeps[:-1] if task.mixes else task.sweeps
     sweeps = [sweep_view(task, sweep, number, rows, loaded) for number, sweep in enumerate(own_sweeps)]
     ahead = loaded_ahead(task)
-    one_group = task.tiles <= task.group_tiles * task.own_grid(grid).blocks and task.input_groups == 1
+    fits = task.shared_tiles() <= task.group_tiles * task.own_grid(grid).blocks
+    one_group = fits and task.input_groups == 1 and (rows == 1 or not task.route)
     return {
         "name": name,
         "tiles": task.tiles,
-        "one_group": ceil_div(task.shared_tiles(), grid.blocks) <= task.group_tiles and (rows == 1 or not task.route),
+        "one_group": one_group,
         "own_blocks": task.own_blocks,
         "group_tiles": task.group_tiles,
         "part_tiles": task.tiles // task.input_groups if task.input_groups > 1 else 0,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import Field, dataclass
+from itertools import chain
 from typing import Any
 
 from kogen.compiler.scheduling import SHARED_KNOBS
@@ -70,7 +71,7 @@ def _default_of(knob: Field[Any], workload: Workload) -> int | str | None:
         value = schedule.knob(knob.name)
         return 1 if value is None else value
     parts = (schedule.grid, schedule.stream, schedule.placement, schedule.shared, schedule, *tasks)
-    found = (knob.default, *(getattr(part, knob.name, None) for part in parts))
+    found = chain([knob.default], (getattr(part, knob.name, None) for part in parts))
     return next((value for value in found if isinstance(value, int | str)), None)
 
 

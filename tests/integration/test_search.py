@@ -11,8 +11,10 @@ from builds import invoke
 
 import kogen
 from kogen.cli import tuning
+from kogen.compiler.scheduling import SHARED_KNOBS
 from kogen.io.outputs import check_file
 from kogen.ir.knobs import Knobs, read_knobs
+from kogen.ir.schedule import Batch
 from kogen.models.source import open_model
 from kogen.schedule.planner import plan
 from kogen.target.loading import load_target
@@ -35,6 +37,12 @@ def schedule(target="h200", **knobs):
 
 def workload(position=128, target="h200", **knobs):
     return plan_workload(GRAPH, schedule(target, **knobs), position)
+
+
+def test_a_kernel_with_several_rows_keeps_the_knobs_that_order_sums():
+    default = plan(GRAPH, load_target("h200"), "bf16", Knobs(), Batch(4))
+    space = derive_space(plan_workload(GRAPH, default, 128))
+    assert "operand" in space and space.keys().isdisjoint(SHARED_KNOBS)
 
 
 @pytest.mark.parametrize("target", ["h200", "mi300x"])

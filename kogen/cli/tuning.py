@@ -27,7 +27,6 @@ from kogen.extras import require_extra
 from kogen.io.outputs import check_file
 from kogen.io.terminal import printable
 from kogen.ir.knobs import KnobSettings, knob_of
-from kogen.models.compressing import where_it_pays
 from kogen.models.quantising import describe
 from kogen.models.source import Model
 from kogen.runtime.cards import choose_card, find_card
@@ -108,7 +107,7 @@ def tune(
     if fixed := {knob: value for knob, value in (_knobs_in(output) or in_use).items() if knob_of(knob) != knob}:
         _say(f"keeping {spell_settings(fixed)}; remove them from the tuned file to search without")
     planned = _default(spec, opened, fixed)
-    graph = where_it_pays(opened.graph, planned.schedule.ranks.gpus, note=False)
+    graph = planned.graph
     workload = replace(plan_workload(graph, planned.schedule, position), fixed=planned.knobs)
     study = Study(storage, study_name(opened.graph, workload, harness.name))
     _say(f"{title} on {harness.name}: study {study.name} in {study.shown}, with {len(study.trials())} trials so far")

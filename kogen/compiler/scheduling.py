@@ -9,6 +9,7 @@ from typing import TypeVar
 
 from kogen.compiler.batching import Batching
 from kogen.compiler.spec import BuildSpec
+from kogen.compiler.split_matrices import spare_split_matrices
 from kogen.compiler.tuned_lookup import Kernel, Tuning, find_tuning
 from kogen.compiler.yaml_knobs import spell_settings
 from kogen.errors import KogenError, ScheduleError, SpillError
@@ -21,8 +22,8 @@ from kogen.models.source import Model
 from kogen.schedule.passes.sharding import shard
 from kogen.schedule.planner import plan
 
-# The first five decide the order of sums, and the last where the weights lie.
-SHARED_KNOBS = ("warps", "blocks", "attention_splits", "split_k", "all_reduce", "stream", "projections", "mixture")
+# The first six decide the order of sums, and the last two where the weights lie.
+SHARED_KNOBS = ("warps", "blocks", "attention_splits", "split_k", "all_reduce", "mixture", "stream", "projections")
 TUNED_COMMENT = "  # tuned: "  # In a banner, between the command and the tuned knobs.
 _Result = TypeVar("_Result")
 _log = logging.getLogger("kogen")
@@ -30,7 +31,7 @@ _log = logging.getLogger("kogen")
 
 @dataclass(frozen=True)
 class Planned:
-    """A schedule, the command for its banner, and the knobs that made it.
+    """A schedule, the command for its banner, and the knobs and the graph that made it.
 
     If `tuning` shaped it, `untuned` plans the model without. `lighter` plans it with ever less in registers.
     """
@@ -40,6 +41,7 @@ class Planned:
     schedule: Schedule
     command: str
     knobs: KnobSettings
+    graph: Graph
     tuning: Tuning | None = None
     untuned: Callable[[], Planned] | None = None
     lighter: Callable[[], Iterable[Planned]] = tuple
@@ -122,8 +124,11 @@ def _plan(spec: BuildSpec, model: Model, draft: Model | None, tuning: Tuning | N
         _note_cut_scales(graph, ranks.count)
 
     def planned(asked: BuildSpec, knobs: KnobSettings) -> Planned:
-        schedule = plan(graph, target, model.weight_type, read_knobs(knobs), batch, drafter, ranks)
-        return Planned(asked, model.name, schedule, asked.command(model.name, draft.name if draft else None), knobs)
+        settings = read_knobs(knobs)
+        own = spare_split_matrices(graph, target, settings, ranks)
+        schedule = plan(own, target, model.weight_type, settings, batch, drafter, ranks)
+        command = asked.command(model.name, draft.name if draft else None)
+        return Planned(asked, model.name, schedule, command, knobs, own)
 
     def untuned() -> Planned:
         plain = planned(spec, explicit)

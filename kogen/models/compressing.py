@@ -8,7 +8,7 @@ matrices and their order of summation.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -60,9 +60,17 @@ def where_it_pays(graph: Graph, gpus: int, note: bool = True) -> Graph:
     if note:
         why = f"a GPU would read {read:,} lossless weights a layer, and below {fewest:,} that is no faster"
         note_16_bit(compressed, why)
-    return graph.with_weights(
-        lambda node: replace(node.own_weight, encoding=None) if _is_compressed(node) else node.own_weight
-    )
+    return uncompressed(graph)
+
+
+def uncompressed(graph: Graph, chosen: Callable[[Weight], bool] = lambda weight: True) -> Graph:
+    """The graph with the `chosen` of its lossless matrices in 16 bits."""
+
+    def change(node: Node) -> Weight:
+        weight = node.own_weight
+        return replace(weight, encoding=None) if _is_compressed(node) and chosen(weight) else weight
+
+    return graph.with_weights(change)
 
 
 def _is_compressed(node: Node) -> bool:

@@ -16,6 +16,7 @@ from kogen.compiler.parallelism import Parallelism
 from kogen.compiler.pipeline import render
 from kogen.compiler.spec import BuildSpec
 from kogen.dsl.tracing import trace
+from kogen.encodings.lossless import LOSSLESS
 from kogen.ir.clock import message_ns
 from kogen.ir.knobs import Knobs
 from kogen.ir.terms import AllReduced
@@ -93,7 +94,7 @@ def test_a_rank_has_its_share_of_the_weights_and_the_whole_embedding():
     assert TP.cache.page_bytes == planned("llama-3.1-8b").cache.page_bytes / 8
 
 
-@pytest.mark.parametrize(("rows", "gathered"), [(1024, False), (16384, True)])
+@pytest.mark.parametrize(("rows", "gathered"), [(1024, False), (4096, True)])
 def test_a_matrix_that_every_rank_needs_whole_is_gathered_where_that_pays(rows, gathered):
     def forward(tokens, w, c):
         def block(x, i):
@@ -107,6 +108,8 @@ def test_a_matrix_that_every_rank_needs_whole_is_gathered_where_that_pays(rows, 
     schedule = plan(graph, target, "bf16", Knobs(), ranks=ranks)
     assert ("place(" in str(schedule)) == gathered
     assert (schedule.bytes_per_token(0) < 2 * 2 * 4096 * rows) == gathered
+    lossless = graph.with_weights(lambda x: replace(x.weight, encoding=LOSSLESS if x.weight.label == "low" else None))
+    assert ("place(" in str(plan(lossless, target, "bf16", Knobs(), ranks=ranks))) == gathered
 
 
 def test_the_schedule_shows_what_the_stream_hides():

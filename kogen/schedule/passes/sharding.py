@@ -16,7 +16,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 
 from kogen.errors import ModelError, ScheduleError
-from kogen.ir.geometry import TILE_ROWS, ceil_div, round_up, tile_bytes
+from kogen.ir.geometry import TILE_ROWS, ceil_div, is_scaled, round_up, tile_bytes
 from kogen.ir.graph import Graph, Node, Region, ordered, rewired
 from kogen.ir.op import Kind
 from kogen.ir.schedule import Ranks
@@ -29,8 +29,10 @@ _GATHERING_EXCHANGES = 4  # Two more tasks, each of which takes about as long ag
 
 def shard_for(graph: Graph, ranks: Ranks, target: Target) -> Graph:
     def pays(product: Node) -> bool:
+        """An all-gather rounds the product. So compressed 16-bit weights count as they are, and keep their bits."""
         weight = product.own_weight
-        size = ceil_div(weight.rows, TILE_ROWS) * tile_bytes(weight.columns, target.compute.lanes, weight.encoding)
+        encoding = weight.encoding if is_scaled(weight.encoding) else None
+        size = ceil_div(weight.rows, TILE_ROWS) * tile_bytes(weight.columns, target.compute.lanes, encoding)
         saved_ns = ranks.hosted * size * (1 - 1 / ranks.count) / target.memory.read_bytes_per_s * 1e9
         message_ns = ranks.link_ns + product.width * ranks.word_ns
         return saved_ns > message_ns + _GATHERING_EXCHANGES * target.latency.exchange_ns

@@ -8,7 +8,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from kogen.bench.accuracy import Array, relative_error
+from kogen.ir.formula import find_terms
 from kogen.ir.schedule import Schedule
+from kogen.ir.terms import AllReduced
 from kogen.tune.outcomes import Failure
 
 # Another order of sums makes activations round the other way, so two right kernels differ by about their own error.
@@ -21,10 +23,14 @@ def same_sums(candidate: Schedule, default: Schedule, position: int) -> bool:
     Kernels with several rows always must, since each gives the bits of the kernel for one request.
     """
 
-    def splits(schedule: Schedule) -> Counter[tuple[type, int]]:
-        return Counter((type(task), task.partial_sums(position, schedule.grid)) for _, task in schedule.tasks())
+    def sums(schedule: Schedule) -> Counter[tuple[type, int, int]]:
+        """A task that takes an all-reduce from the link skips the rounding of an exchange."""
+        return Counter(
+            (type(task), task.partial_sums(position, schedule.grid), len(find_terms(task.formulas, AllReduced)))
+            for _, task in schedule.tasks()
+        )
 
-    return bool(default.batch) or (candidate.grid.warps == default.grid.warps and splits(candidate) == splits(default))
+    return bool(default.batch) or (candidate.grid.warps == default.grid.warps and sums(candidate) == sums(default))
 
 
 def compare_logits(

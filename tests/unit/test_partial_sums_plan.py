@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from dataclasses import replace
 from functools import cache
 
@@ -10,6 +11,9 @@ from schedules import changed, swapped
 
 import kogen
 from kogen.compiler.parallelism import Parallelism
+from kogen.compiler.pipeline import find_model
+from kogen.compiler.scheduling import plan_single
+from kogen.compiler.spec import BuildSpec
 from kogen.ir.formula import find_terms
 from kogen.ir.knobs import Knobs
 from kogen.ir.terms import AllReduced
@@ -20,8 +24,10 @@ from kogen.schedule.cost import predict
 from kogen.schedule.planner import plan
 from kogen.schedule.prefill import plan_prefill
 from kogen.target.loading import load_target
+from kogen.tune.comparison import same_sums
 
-STREAMS = str(TEMPLATES.parent / "benchmarks/shapes/deepseek-v4-flash-8-layers.json")
+SHAPES = TEMPLATES.parent / "benchmarks/shapes"
+STREAMS = str(SHAPES / "deepseek-v4-flash-8-layers.json")
 ROUTED, LANES = "qwen3-30b-a3b", "laneformer-2b"
 
 
@@ -63,6 +69,25 @@ def test_a_router_takes_its_all_reduce_from_the_link():
 
 def test_the_order_of_sums_depends_on_neither_rows_nor_blocks():
     assert splits(planned(ROUTED)) == splits(planned(ROUTED, rows=16, blocks=40, held_stages=0))
+
+
+def test_the_tuner_knows_that_the_link_changes_the_bits_of_equal_slices():
+    fused = planned(ROUTED)
+    apart = planned(ROUTED, all_reduce="apart", split_k=splits(fused)["gate"][0])
+    assert {name: slices for name, (slices, _) in splits(apart).items()} == {"gate": splits(fused)["gate"][0]}
+    assert not same_sums(apart, fused, 0) and same_sums(planned(ROUTED, rows=2, operand="polled"), fused, 0)
+
+
+def test_lossless_weights_keep_the_splits_of_bf16(tmp_path):
+    """Its router is compressed together with the shared expert, which has the same input."""
+    config = json.loads((SHAPES / "qwen3.5-35b-a3b.json").read_text())
+    sizes = {"hidden_size": 8192, "moe_intermediate_size": 1024, "shared_expert_intermediate_size": 1024}
+    config |= sizes | {"num_hidden_layers": 1, "layer_types": ["full_attention"]}
+    (path := tmp_path / "config.json").write_text(json.dumps(config))
+    specs = (BuildSpec.of(path, target="h200", weights=weights) for weights in (None, "lossless"))
+    plain, lossless = (plan_single(spec, find_model(spec, weights=False).describe()).schedule for spec in specs)
+    assert splits(plain) and splits(lossless) == splits(plain)
+    assert lossless.weight_bytes < 0.9 * plain.weight_bytes
 
 
 @pytest.mark.parametrize(

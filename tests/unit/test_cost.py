@@ -60,9 +60,7 @@ def test_experts_and_quantised_weights_are_within_a_tenth_of_the_card(model, wei
         ("qwen3-30b-a3b", None, 1088, 1793),
     ],
 )
-def test_4_bit_weights_and_experts_behind_the_head_filter_are_within_a_tenth(
-    model, weights, position, h200_us
-):
+def test_4_bit_weights_and_experts_behind_the_head_filter_are_within_a_tenth(model, weights, position, h200_us):
     found = predicted(model, position, weights=weights, head_filter="int8")
     assert found.us_per_token == pytest.approx(h200_us, rel=0.1)
 

@@ -103,10 +103,10 @@ def test_random_plans_on_several_ranks_match_transformers():
     matches()
 
 
-def _matches_its_meaning(folder, seed, **options):
+def _matches_its_meaning(folder, seed, width=None, **options):
     """Gives the logits' bits."""
     (folder / "config.json").write_text("{}")
-    model, runner, _ = open_runner(folder / "config.json", arch=branching(seed), context=32, **options)
+    model, runner, _ = open_runner(folder / "config.json", arch=branching(seed, width), context=32, **options)
     with closing(runner):
         verdict = verify(model, runner, 12)
         assert verdict.passed and verdict.first_difference is None
@@ -122,6 +122,13 @@ def test_a_branching_layer_matches_its_meaning_side_by_side(machine, tmp_path, m
     arrange_at_random(monkeypatch, seed)
     _, schedule = _matches_its_meaning(tmp_path, seed, knobs=knobs, **machine)
     assert len({task.own_blocks for _, task in schedule.tasks() if task.stream}) > 2
+
+
+@on_machines(["seed"], [(77,)], machines=("h200", "mi300x"))
+def test_ranks_run_splits_that_poll_the_link_beside_other_tasks(machine, tmp_path, monkeypatch, seed):
+    arrange_at_random(monkeypatch, seed)
+    _, schedule = _matches_its_meaning(tmp_path, seed, 256, tp=2, knobs={"split_k": 2, "rows": 3}, **machine)
+    assert "polled_by=readers" in str(schedule) and "on_blocks" in str(schedule)
 
 
 @pytest.mark.timeout(3600)

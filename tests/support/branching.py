@@ -9,12 +9,11 @@ from kogen.schedule.passes import arrangement
 VOCABULARY = 24
 
 
-def branching(seed):
+def branching(seed, width=None):
     """An architecture whose layer is a random graph of projections, gathers, attention and at most one mixture."""
+    width = width or 8 * random.Random(seed).randint(4, 9)
 
     def forward(tokens, w, c):
-        width = 8 * random.Random(seed).randint(4, 9)
-
         def block(x, layer):
             draw, own = random.Random(seed), w[layer]
             found, unread = [kg.rms_norm(x, None, 1e-6)], []

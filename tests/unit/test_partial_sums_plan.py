@@ -10,10 +10,12 @@ import pytest
 from schedules import changed, swapped
 
 import kogen
+import kogen.dsl as kg
 from kogen.compiler.parallelism import Parallelism
 from kogen.compiler.pipeline import find_model
 from kogen.compiler.scheduling import plan_single
 from kogen.compiler.spec import BuildSpec
+from kogen.dsl.tracing import trace
 from kogen.ir.formula import find_terms
 from kogen.ir.knobs import Knobs
 from kogen.ir.terms import AllReduced
@@ -65,6 +67,20 @@ def test_only_matrices_of_few_rows_are_split():
 def test_a_router_takes_its_all_reduce_from_the_link():
     assert "all_ranks(o_proj)" in splits(planned(ROUTED))["gate"][1][0]
     assert "all_ranks" not in splits(planned(ROUTED, all_reduce="apart", split_k=8))["gate"][1][0]
+
+
+def test_one_of_two_splits_waits_for_a_map_that_nothing_else_reads():
+    def forward(tokens, w, c):
+        def block(x, i):
+            y = kg.linear(kg.silu(kg.linear(x, w[i].up, 4096)), w[i].down, 4096)
+            few = (kg.linear(kg.rms_norm(y, w[i][n].norm, 1e-6), w[i][n].few, 16) for n in range(2))
+            return x + kg.linear(kg.concat(*few), w[i].out, 4096)
+
+        return kg.linear(kg.layers(block, kg.embedding(tokens, w.table, 64, 4096), 2), w.head, 64)
+
+    target = load_target("h200")
+    schedule = plan(trace(forward, None), target, "bf16", Knobs(), ranks=Parallelism(8).ranks(1, target))
+    assert sorted("all_ranks" in equations[0] for _, equations in splits(schedule).values()) == [False, True]
 
 
 def test_the_order_of_sums_depends_on_neither_rows_nor_blocks():

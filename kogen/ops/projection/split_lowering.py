@@ -142,7 +142,9 @@ def _all_blocks_keep_pace(scope: Scope) -> bool:
 def _from_the_link(roots: Sequence[Node], cuts: Sequence[Cut], scope: Scope) -> Iterator[Formula]:
     """The formula of the `roots`, if it can compute the map of an all-reduce anew in place of waiting for it."""
     products = {product for cut in cuts for product in cut.products}
-    needed_elsewhere = set(ordered([scope.kind.region.result], products.__contains__))
+    # Some task must still wait for the map, and an earlier one with split-K may have computed it anew too.
+    splits = products | {node for node, value in scope.values.items() if value.in_blocks is not None}
+    needed_elsewhere = set(ordered([scope.kind.region.result], splits.__contains__))
     stored = [node for node in ordered(roots, scope.values.__contains__) if node in scope.values]
     for node in stored if scope.context.knobs.all_reduce == "fused" else ():
         cone = [node] if node.op.leaf else [*scope.cone(node.inputs), node]

@@ -17,6 +17,7 @@ from kogen.target.loading import load_target
 
 PLAIN = {**SHAPES["llama-3.2-1b"], "num_hidden_layers": 2, "vocab_size": 4096}
 LANES = {**SHAPES["laneformer-2b"], "num_hidden_layers": 4, "vocab_size": 4096, "swa_layers": [0]}
+FIXED_CONTEXT = "--context", 8192  # The default one is cut to what fits.
 SVG = "{http://www.w3.org/2000/svg}"
 
 
@@ -74,13 +75,13 @@ def test_a_slow_link_is_exposed_at_every_sum_unless_they_are_delayed(config):
 
 
 def test_the_advice_names_the_fewest_gpus_that_fit(config, card):
-    needed = figures(config(), "--tp", 4)["fit"]["needed_bytes"]
-    words = config(), *card(memory={"bytes": needed})
+    needed = figures(config(), *FIXED_CONTEXT, "--tp", 4)["fit"]["needed_bytes"]
+    words = config(), *FIXED_CONTEXT, *card(memory={"bytes": needed})
     assert [figures(*words, "--tp", tp)["fit"]["fewest_gpus"] for tp in (1, 2, 4)] == [4, 4, None]
     assert "4 GPUs; give --tp 4, without --shared-gpu" in plan(*words, "--tp", 8, "--shared-gpu").stdout
-    assert figures(config(), *card(memory={"bytes": needed - 1}))["fit"]["fewest_gpus"] == 8
+    assert figures(config(), *FIXED_CONTEXT, *card(memory={"bytes": needed - 1}))["fit"]["fewest_gpus"] == 8
     few_links = card(memory={"bytes": needed}, link={"topology": "mesh", "peers": 1})
-    assert "no --tp makes it fit" in plan(config(), *few_links).stdout
+    assert "no --tp makes it fit" in plan(config(), *FIXED_CONTEXT, *few_links).stdout
 
 
 def test_the_chip_has_the_blocks_of_every_hosted_rank(config, tmp_path):
@@ -116,8 +117,9 @@ def test_the_column_as_written_is_the_plan_for_that_count(config, shape, written
 
 
 def test_counts_that_cannot_run_say_why_and_are_not_plotted(config, card, tmp_path):
-    needed = figures(config(), "--tp", 2)["fit"]["needed_bytes"]
-    words = config(), "--scaling", *card(memory={"bytes": needed}, link={"topology": "mesh", "peers": 3})
+    needed = figures(config(), *FIXED_CONTEXT, "--tp", 2)["fit"]["needed_bytes"]
+    small = card(memory={"bytes": needed}, link={"topology": "mesh", "peers": 3})
+    words = config(), *FIXED_CONTEXT, "--scaling", *small
     one, two, four, eight = figures(*words, "-o", tmp_path / "plot.svg")["scaling"]
     assert one["predicted"] is eight["predicted"] is two["why_not"] is None
     root = ElementTree.parse(tmp_path / "plot.svg").getroot()

@@ -54,7 +54,7 @@ def shard(graph: Graph, ranks: int, pays: Callable[[Node], bool] = lambda produc
         if last and region.result in varying:
             raise ModelError(f"{region.result.where}: each lane has its own logits; join them with `sum` or `concat`")
         shares = _shares(region, ranks, varying, last)
-        replicated = _replicated(region, shares) if graph.model_lanes == 1 else ()
+        replicated = () if graph.model_lanes > 1 else _replicated(region, shares)
         gathered = {product: _even(product.width, ranks) for product in replicated if pays(product)}
         regions.append(_rewrite(region, shares, gathered, copies))
     sharded = Graph(regions[0], tuple(regions[1:-1]), regions[-1], ranks, graph.vocabulary, graph.recalled)

@@ -242,7 +242,7 @@ def test_an_unknown_operator_leaves_prompts_to_the_decode_kernel(tiny, monkeypat
 
 
 FAULTS = {
-    "no sinks": (r"add_sink\(Task::sink\(b, head\)", "add_sink(-INFINITE"),
+    "no sinks": (r"add_sink\(Task::sink\(b, head\(lane_row\(n\)\)\)", "add_sink(-INFINITE"),
     "another choice's weight": (r"\[pick % kChosen\]", "[0]"),
     "one expert's bias": (r"experts\[choice\] \* pitch", "0"),
     "another token's operand": (r"u32\(pick\) / kChosen", "0"),
@@ -251,6 +251,7 @@ FAULTS = {
     "no barrier in the sort": (r"(totals\[b.warp\] = scan.total;\s+)sync_block\(\);", r"\1"),
 }
 PORTABLE_FAULTS = {
+    "no sinks without wgmma": (r"add_sink\(Task::sink\(b, head\)", "add_sink(-INFINITE"),
     "another token's copy": (r"own : own / T::kChosen", "own : 0"),
     "rows that are not swapped back": (r" \^ swizzle\(kLaneRows \* group_of\(b.lane\)\)", ""),
 }

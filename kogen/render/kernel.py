@@ -67,6 +67,7 @@ def render_kernel(schedule: Schedule, prelude: Prelude, command: str, profile: b
         loop_folder="loop/batch" if schedule.batch else "loop/single",
         batch=schedule.batch,
         first_pages=abi.FIRST_PAGES,
+        mixed_pages=any(model.cache.page_bytes and model.cache.window_page_bytes for model in schedule.models),
         draft=schedule.draft is not None,
         structs=(request, abi.FAULT, abi.MARK, abi.TOKEN_STATE, abi.LOGPROB_ORDER, launch),
         phases=[phase.name.lower() for phase in abi.Phase],

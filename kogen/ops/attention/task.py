@@ -245,7 +245,8 @@ class AttentionTask(Task):
         makers = [[query, *fresh]] if at_once else [[query], fresh]
         view = {"name": name, "task": self, **self.window_view, "makers": makers, "kv_layers": ()}
         view |= {"holds_keys": holds_keys, "holds_values": holds_values, "at_once": at_once}
-        own = Library(73, "ops/attention/library.j2", self.features)
+        needs = {"large_heads": not (holds_keys and holds_values), "prefetches_spans": not self.stage_spans}
+        own = Library(73, "ops/attention/library.j2", {**self.features, **needs})
         libraries = [*sink_libraries(self.sinks), *MERGING, *_SHARING, own]
         libraries += [Library(72, "ops/attention/ring.j2")] if self.stage_spans else []
         return TaskCode("ops/attention/task.j2", view, libraries, early=not self.stage_spans)

@@ -45,6 +45,8 @@ DEVICE void sync_block() { __syncthreads(); }
 template <int kThreads> DEVICE void sync_threads(u32&) { asm volatile("bar.sync 1, %0;" ::"n"(kThreads) : "memory"); }
 DEVICE void sync_warp() { __syncwarp(); }
 DEVICE u32 shuffle_xor(u32 word, int lanes) { return __shfl_xor_sync(~0u, word, lanes); }
+DEVICE u32 warp_max(u32 x) { return __reduce_max_sync(~0u, x); }
+DEVICE u32 warp_or(u32 x) { return __reduce_or_sync(~0u, x); }
 // The same number, but the compiler cannot compute anything from it ahead of this point.
 DEVICE int opaque(int x) {
   asm volatile("" : "+r"(x));
@@ -53,6 +55,8 @@ DEVICE int opaque(int x) {
 DEVICE int opaque_uniform(int x) { return opaque(x); }
 // The same number, which all lanes have; now the compiler knows that too.
 DEVICE int warp_uniform(int x) { return __shfl_sync(~0u, x, 0); }
+// Whether a lane may leave a wait. Lanes that left one by one would each make the shuffles after it on their own.
+DEVICE bool stay_together(bool ready) { return __all_sync(__activemask(), ready); }
 // Four warps together hand registers back to the block, or take more.
 template <int kFrom, int kTo> DEVICE void resize_registers() {
   if constexpr (kTo < kFrom) asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kTo));
@@ -76,6 +80,10 @@ DEVICE float fast_exp2(float x) {
   return x;
 }
 DEVICE float fast_rsqrt(float x) { return rsqrtf(x); }
+DEVICE float fast_reciprocal(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
 
 // Two floats rounded to nearest, the first in the low half.
 template <Type16 kType> DEVICE u32 round_to(float low, float high) {
@@ -152,6 +160,11 @@ DEVICE Words load_once(const Words* from) {
                : "=r"(w.at[0]), "=r"(w.at[1]), "=r"(w.at[2]), "=r"(w.at[3]) : "l"(from) : "memory");
   return w;
 }
+// As `load_own`. The `constant` goes into the instruction, so that loads from one pointer share its registers.
+DEVICE Words load_own(const Words* from, int constant) {
+  asm("" : "+l"(from));
+  return load_own(from + constant);
+}
 // Data as for `load_own` above, through L1. A block's threads share that, so a barrier between them is enough.
 template <class T> DEVICE T load_own(const T* from) { return *from; }
 template <class T> DEVICE void store_own(T* to, T x) { *to = x; }
@@ -166,6 +179,8 @@ DEVICE void signal_init(Signal& signal, int arrivals) {
 }
 // Orders the thread's accesses to shared memory before any later TMA copy.
 DEVICE void fence_copies() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+// The same for its stores to global memory.
+DEVICE void fence_stores_for_copies() { asm volatile("fence.proxy.async.global;" ::: "memory"); }
 // Ends the loads from shared memory that went into `value`, without that fence's stall.
 DEVICE void store_loaded(Flag& to, u32 value) { to = value; }
 DEVICE void signal_arrive(Signal& signal) {
@@ -238,14 +253,20 @@ DEVICE u32 count_acquired(const u32& count) {
   asm volatile("ld.acquire.cta.shared.u32 %0, [%1];" : "=r"(now) : "r"(shared_address(&count)) : "memory");
   return now;
 }
-DEVICE u32 warp_max(u32 x) { return __reduce_max_sync(~0u, x); }
+// How many of the lanes' pairs of flags are set: in the lower lanes, and in all.
+struct Flags { int before, total; };
+DEVICE Flags count_flags(int lane, bool first, bool second) {
+  const u32 firsts = __ballot_sync(~0u, first), seconds = __ballot_sync(~0u, second), lower = (1u << lane) - 1;
+  return {__popc(firsts & lower) + __popc(seconds & lower), __popc(firsts) + __popc(seconds)};
+}
+DEVICE u32 warp_sum(u32 x) { return __reduce_add_sync(~0u, x); }
 
 // ---- The schedule ----
 
 constexpr int kLayers = 24, kVocabulary = 201088, kOwnLogits = 201088, kTraceFloats = 840832;
 constexpr int kSampleTask = 1, kBatchSlots = 1, kInPrompt = 1073741824;
 constexpr int kMostTopLogprobs = 20;
-constexpr int kHeadSegment = 5, kHeadColumns = 2880, kFullHeadSteps = 512;
+constexpr int kHeadSegment = 6, kHeadColumns = 2880, kFullHeadSteps = 512;
 constexpr int kQuestionAt = 0, kTokensAt = 32, kDraftsAt = 64, kAnswersAt = 128, kAnswerWords = 16672, kBoardWords = 266880;
 constexpr int kDraftBits = 5, kTokenRing = 32, kMaskTags = 65535, kForcedWords = 4096;
 constexpr int kMostForced = 0, kForcedCopies = 128, kMostMisses = 256;
@@ -255,9 +276,9 @@ constexpr int kBlocks = 131, kWarps = 8, kConsumers = 256, kThreads = 384, kRows
 constexpr int kXcds = 1, kL2s = 1, kCopies = 1;
 constexpr int kLaunchRegisters = 168, kProducerRegisters = 56, kRegisters = 224;
 constexpr int kStageColumns = 1024, kStageBytes = 17408, kBatchLoads = 16, kHeldFragments = 16;
-constexpr int kRingStages = 11, kCopiesInFlight = 3, kTakenTogether = 2, kPollDelayCycles = 0;
+constexpr int kRingStages = 11, kCopiesInFlight = 3, kTakenTogether = 4, kPollDelayCycles = 0;
 constexpr int kPrefetchStages = 0, kPrefetchGapCycles = 785;
-constexpr int kSharedBytes = 228208, kWorkspaceBytes = 24576;
+constexpr int kSharedBytes = 228256, kWorkspaceBytes = 24576;
 constexpr int kDotTiles = 22, kReductions = 1, kKeptFloats = 48;
 constexpr int kFinishNone = 0, kFinishEndToken = 1, kFinishLength = 2, kFinishLeft = 3;
 constexpr int kFinishNotFinite = 4, kFinishFailed = 5, kFinishBackedOff = 6;
@@ -311,7 +332,7 @@ static_assert(sizeof(LogprobOrder) == 8, "the host's layout differs");
 struct Launch {
   const char* weights;
   const float* rope;  // Each table as [context][pair][cos, sin].
-  char* cache;
+  char* cache;  // The first batch slot's page table.
   u32* exchanges;  // Zero at launch, as are the next four.
   u32* copies;  // The exchanges that have a copy in each IOD, from the start of a page.
   u32* tickets;  // One count for each XCD.
@@ -327,14 +348,16 @@ struct Launch {
   TokenState* token_states;  // One for each logit.
   const LogprobOrder* logprob_orders;  // One for each batch slot; null if no request wants any.
   float* raw_logits;  // A copy of each row's logits, from before the logits processor.
-  u32* host_logprobs;  // Mapped host memory, with a record for each position of each batch slot.
+  u32* host_logprobs;  // Mapped host memory, for the records of this launch.
   u32* mask_board;  // Mapped host memory; null unless the request has a grammar.
   u32* mask_copy;
   float* trace;  // Null, or room for every stored value at every position.
   Mark* marks;  // Null, or `mark_room` for each block, interleaved.
+  u64 first_pages[16];  // A copy of the page table's first entries.
   u64 seed;
   u32 mark_room;
   int context;
+  int pause;  // The kernel leaves at this position, since a further step might lack pages.
   int keep_from;  // Keep the logits of every position from this one; -1 for none.
   int scores_prompt;  // Whether the prompt's log-probabilities are wanted, so that each step needs the head.
   int end_count;
@@ -349,7 +372,7 @@ struct Launch {
   u32 timeout_ms;  // How long any wait may last.
   const char* head_copy;  // The head filter's; null to run the full head.
 };
-static_assert(sizeof(Launch) == 256, "the host's layout differs");
+static_assert(sizeof(Launch) == 392, "the host's layout differs");
 
 // ---- Where the weights lie ----
 
@@ -473,6 +496,61 @@ DEVICE u64 scramble(u64 x) {
   return x ^ x >> 31;
 }
 
+// ---- The paged cache ----
+//
+// A page has kPageTokens positions. A full page has them for the layers that read all positions, and a window page for
+// those that read only the latest. A request's table starts at its `cache`, and has the distance from there to each of
+// its pages. It does not change during a launch. Where a request has no page, the entry leads to garbage.
+
+constexpr int kPageTokens = 256;
+
+DEVICE char* page_of(char* cache, u32 position, bool windowed) {
+  return cache + ((const long long*)cache)[position / kPageTokens * 2 + windowed];
+}
+
+template <class B> DEVICE char* page_of(const B& b, int row, u32 position, bool windowed) {
+  // The kernel's argument repeats the table's start, so that a short request waits for no load.
+  if (position < 8 * kPageTokens) return b.cache(row) + b.launch.first_pages[position / kPageTokens * 2 + windowed];
+  return page_of(b.cache(row), position, windowed);
+}
+
+// The layers of one state, which all lie in one kind of page. Each has kLayerBytes of a page, from kOffset on.
+template <u32 kLayerBytes, u32 kOffset, bool kWindowed> struct PagedAlike {
+  template <class B> static DEVICE char* at(const B& b, int row, int member, u32 position) {
+    return page_of(b, row, position, kWindowed) + (kOffset + member * kLayerBytes);
+  }
+  static DEVICE char* in(char* cache, int member, u32 position) { return page_of(cache, position, kWindowed) + (kOffset + member * kLayerBytes); }
+};
+
+// Compilers know this form, and make one instruction of it.
+DEVICE u32 count_bits(u32 x) {
+  x -= x >> 1 & 0x55555555;
+  x = (x & 0x33333333) + (x >> 2 & 0x33333333);
+  return (x + (x >> 4) & 0x0f0f0f0f) * 0x01010101 >> 24;
+}
+
+// As PagedAlike, for a state with layers in both kinds of page. `kWindowed` has a bit for each that lies in window
+// pages. There they start at kWindowOffset, and the others at kOffset.
+template <u32 kLayerBytes, u32 kOffset, u32 kWindowOffset, u32... kWindowed> struct Paged {
+  struct Place { bool windowed; u32 offset; };
+  static DEVICE Place place_of(int member) {
+    u32 windowed = 0, before = 0;
+    int bit = member;
+    ((windowed |= u32(bit) < 32 && kWindowed >> (bit & 31) & 1,
+      before += count_bits(bit >= 32 ? kWindowed : bit > 0 ? kWindowed & (1u << bit) - 1 : 0), bit -= 32), ...);
+    return {windowed != 0, windowed ? kWindowOffset + before * kLayerBytes : kOffset + (member - before) * kLayerBytes};
+  }
+  // The start of a layer's bytes in the page that has `position`.
+  template <class B> static DEVICE char* at(const B& b, int row, int member, u32 position) {
+    const Place place = place_of(member);
+    return page_of(b, row, position, place.windowed) + place.offset;
+  }
+  static DEVICE char* in(char* cache, int member, u32 position) {
+    const Place place = place_of(member);
+    return page_of(cache, position, place.windowed) + place.offset;
+  }
+};
+
 // ---- A block's state ----
 
 using Options = Launch;  // What has a request's sampling options.
@@ -504,11 +582,10 @@ struct Scratch {
 // their counts, so those of kRouteHistory routes are kept.
 constexpr int kPicks = kRows * kMostChosen, kRouteHistory = 8;
 struct Routing {
-  u32 made;
+  u32 made, streamed;  // The routes since the launch, and their experts.
   int counts[kRouteHistory], experts[kPicks];  // Those that are streamed.
   int picked[kPicks];                          // For each row and choice.
   float weights[kPicks];
-  bool first[kPicks];
   signed char choices[kPicks * kRows];  // For each streamed expert and row.
 };
 
@@ -534,6 +611,10 @@ struct RingState {
   u32 pass = 0;
   DEVICE void advance() {
     if (++stage == kRingStages) stage = 0, ++pass;
+  }
+  // By up to one pass.
+  DEVICE RingState later(int count) const {
+    return stage + count < kRingStages ? RingState{stage + count, pass} : RingState{stage + count - kRingStages, pass + 1};
   }
 };
 
@@ -586,7 +667,8 @@ struct Block {
   // Otherwise the compiler works out every task's addresses before the loop over layers, and spills them.
   DEVICE void next_task() {
     index = opaque_uniform(index), warp = opaque_uniform(warp), position = opaque_uniform(position);
-    thread = shuffle_xor(u32(thread), 0), warp = warp_uniform(warp);  // ptxas sees through `opaque`.
+    // ptxas sees through `opaque`. With a uniform block and a bounded thread, branches and addresses take less code.
+    thread = shuffle_xor(u32(thread), 0) % kConsumers, warp = warp_uniform(warp), index = warp_uniform(index);
     lane = u32(thread) % kLanes;
   }
   DEVICE void next_task(u32 number) { task = number, next_task(); }
@@ -614,20 +696,32 @@ DEVICE u32 now_ticks() { return u32(now_timer() >> 10); }
 // Weights arrive whatever other blocks do, and a warp that skipped them would put the ring out of step. So a wait
 // for the ring outlasts any other, and heeds only the alarm's second word, which says that a ring has failed.
 constexpr int kRingWait = 12;  // Other waits are for the exchange or link with that id.
-struct Timeout {
+// Layers with experts outgrow the instruction cache, and then even code that a branch skips takes time to fetch. So the
+// consumers' waits all call one copy of this. It gives the time of the wait's first check, or 0 to give up.
+DEVICE u32 check_wait(const Launch& launch, int block, u32 since, int position, int region, u32 awaited_and_missing) {
+  Shared& shared = *(Shared*)shared_memory();
+  const int awaited = awaited_and_missing & 0xffff, ring = awaited == kRingWait;
+  const u32 now = now_ticks(), first = since ? since : now | 1u << 31;  // Times count modulo 2^31.
+  if ((now - first) % (1u << 31) < (launch.timeout_ms * kTicksPerMs << ring) && !poll_word(launch.alarm, ring)) return first;
+  if (!shared.failed) launch.faults[block] = {1, position, region, awaited, awaited_and_missing >> 16};
+  shared.failed = 1;
+  publish_word(launch.alarm, 0, 1);
+  if (ring) publish_word(launch.alarm, 1, 1);
+  return 0;
+}
+__device__ __noinline__ u32 call_check_wait(const Launch& launch, int block, u32 since, int position, int region, u32 what) {
+  return check_wait(launch, block, since, position, region, what);
+}
+// The called copy may use registers that a producer warp has given up.
+template <bool kProducer = false> struct Timeout {
   u32 spins = 0, since = 0;
 
   DEVICE bool expired(Block& b, int awaited, u32 missing = 0) {
     relax();
     if (++spins % kSpinsPerCheck) return false;
-    if (spins == kSpinsPerCheck) since = now_ticks();
-    const int ring = awaited == kRingWait;
-    if (now_ticks() - since < (b.launch.timeout_ms * kTicksPerMs << ring) && !poll_word(b.launch.alarm, ring)) return false;
-    if (!b.shared.failed) b.launch.faults[b.index] = {1, b.position, b.region, awaited, missing};
-    b.shared.failed = 1;
-    publish_word(b.launch.alarm, 0, 1);
-    if (ring) publish_word(b.launch.alarm, 1, 1);
-    return true;
+    if constexpr (kProducer) since = check_wait(b.launch, b.index, since, b.position, b.region, awaited);
+    else since = call_check_wait(b.launch, b.index, since, b.position, b.region, awaited | missing << 16);
+    return since == 0;
   }
 };
 
@@ -688,6 +782,7 @@ DEVICE void publish(Channel to, int index, float x) {
 }
 DEVICE bool tagged(u32 word, Channel from) { return (word & 0xff) == from.tag; }
 DEVICE float payload(u32 word) { return as_float(word & ~0xffu); }
+DEVICE Quad payload(Words w) { return {payload(w.at[0]), payload(w.at[1]), payload(w.at[2]), payload(w.at[3])}; }
 
 // Two 32-bit values, each beside a 32-bit tag. These words may rest for any number of uses, so the tag never repeats.
 DEVICE Channel pair_channel(Block& b, Exchange exchange, u32 use) {
@@ -709,14 +804,14 @@ DEVICE void await_arrivals(Block&, Channel) {}
 #define Q_EXCHANGE Exchange{/*id=*/1, /*offset=*/5760, /*words=*/4096, /*copied=*/false}
 #define K_EXCHANGE Exchange{/*id=*/2, /*offset=*/13952, /*words=*/512, /*copied=*/false}
 #define V_EXCHANGE Exchange{/*id=*/3, /*offset=*/14976, /*words=*/512, /*copied=*/false}
-#define PARTIALS_EXCHANGE Exchange{/*id=*/4, /*offset=*/16000, /*words=*/262144, /*copied=*/false}
-#define ATTENDED_EXCHANGE Exchange{/*id=*/5, /*offset=*/540288, /*words=*/4096, /*copied=*/false}
-#define O_PROJ_EXCHANGE Exchange{/*id=*/6, /*offset=*/548480, /*words=*/2880, /*copied=*/false}
-#define ROUTER_EXCHANGE Exchange{/*id=*/7, /*offset=*/554240, /*words=*/32, /*copied=*/false}
-#define GATE_UP_EXCHANGE Exchange{/*id=*/8, /*offset=*/554304, /*words=*/11520, /*copied=*/false}
-#define CUTS_EXCHANGE Exchange{/*id=*/9, /*offset=*/577344, /*words=*/544, /*copied=*/false}
-#define SHORTLIST_EXCHANGE Exchange{/*id=*/10, /*offset=*/578432, /*words=*/1024, /*copied=*/false}
-#define VOTE_EXCHANGE Exchange{/*id=*/11, /*offset=*/580480, /*words=*/8384, /*copied=*/false}
+#define PARTIALS_EXCHANGE Exchange{/*id=*/4, /*offset=*/16000, /*words=*/135168, /*copied=*/false}
+#define ATTENDED_EXCHANGE Exchange{/*id=*/5, /*offset=*/286336, /*words=*/4096, /*copied=*/false}
+#define O_PROJ_EXCHANGE Exchange{/*id=*/6, /*offset=*/294528, /*words=*/2880, /*copied=*/false}
+#define ROUTER_EXCHANGE Exchange{/*id=*/7, /*offset=*/300288, /*words=*/32, /*copied=*/false}
+#define GATE_UP_EXCHANGE Exchange{/*id=*/8, /*offset=*/300352, /*words=*/11520, /*copied=*/false}
+#define CUTS_EXCHANGE Exchange{/*id=*/9, /*offset=*/323392, /*words=*/544, /*copied=*/false}
+#define SHORTLIST_EXCHANGE Exchange{/*id=*/10, /*offset=*/324480, /*words=*/1024, /*copied=*/false}
+#define VOTE_EXCHANGE Exchange{/*id=*/11, /*offset=*/326528, /*words=*/8384, /*copied=*/false}
 
 // The residual, which each region hands to the next.
 DEVICE Channel residual_out(Block& b) { return channel(b, RESIDUAL_EXCHANGE, b.steps * (kLayers + 1) + b.region); }
@@ -738,10 +833,13 @@ struct Segment {
   WeightPlace weights;
   int tiles, matrices, group_tiles, tile_bytes, chunk_bytes, stage_bytes;
   enum Kind { kDense, kExperts, kMixture } kind;
+  int further_tiles;  // That share a place in the ring with the first.
 };
 TABLE Segment kSegments[] = {
     // layer_q_k_v
     {WEIGHTS_Q_K_V, /*tiles=*/640, /*matrices=*/1, /*group_tiles=*/5, /*tile_bytes=*/46080, /*chunk_bytes=*/49152, /*stage_bytes=*/16384},
+    // layer_attention
+    {WeightPlace{}, /*tiles=*/0, /*matrices=*/1, /*group_tiles=*/16777216, /*tile_bytes=*/16384, /*chunk_bytes=*/16384, /*stage_bytes=*/16384},
     // layer_o_proj
     {WEIGHTS_O_PROJ, /*tiles=*/360, /*matrices=*/1, /*group_tiles=*/3, /*tile_bytes=*/65536, /*chunk_bytes=*/65536, /*stage_bytes=*/16384},
     // layer_router
@@ -765,7 +863,7 @@ TABLE Region kRegions[] = {
     {/*kind=*/1, /*member=*/19}, {/*kind=*/1, /*member=*/20}, {/*kind=*/1, /*member=*/21}, {/*kind=*/1, /*member=*/22},
     {/*kind=*/1, /*member=*/23}, {/*kind=*/2, /*member=*/0},
 };
-TABLE int kFirstSegment[] = {0, 0, 5, 6};  // Of each class.
+TABLE int kFirstSegment[] = {0, 0, 6, 7};  // Of each class.
 
 // Whether the block streams the head's int8 copy in the step at `position`. Its producers and its consumers ask
 // separately; `HeadFilter::weigh` says why they get the same answer. The host passes no copy if the filter cannot serve.
@@ -774,6 +872,10 @@ DEVICE bool filters_head(const Block& b, int position) {
 }
 // The tiles of the copy that hold these tiles of the head. Two neighbouring blocks may both need one.
 DEVICE Range pairs_of(Range tiles) { return tiles.empty() ? Range{0, 0} : Range{tiles.begin / 2, (tiles.end + 1) / 2}; }
+
+// A segment without tiles is a cache. Its task gives the numbers of the block's stages in a step, and their addresses.
+DEVICE Range cache_stages(Block b, int segment, int& unit);
+DEVICE const char* cache_address(char* cache, int segment, int member, int unit, int number);
 
 // Walks the block's stages without end, step after step.
 //
@@ -786,14 +888,17 @@ struct Cursor {
   int tile = 0, group_begin = 0, group_end = 0, end = 0;  // These count each matrix's tile on its own.
   int offset = 0, chunk_begin = 0, chunk_end = 0, tile_bytes = 0;
   int stage_bytes = 0;
+  int unit = -1;  // If it is in a cache.
 
-  DEVICE u32 bytes() const { return lesser(stage_bytes, chunk_end - offset); }
   u32 routes = 0;
   int turn = 0, turns = 1;  // Of a mixture's experts.
+  int place_tiles = 1;
   bool parked = false, skipping = false;
 
+  DEVICE u32 bytes() const { return lesser(stage_bytes, chunk_end - offset) * lesser(place_tiles, group_end - tile); }
   DEVICE const char* address(const Block& b) const {
     const Segment& now = kSegments[segment];
+    if (unit >= 0) return address_in_cache();
     const u32 each = now.tiles * now.matrices, place = now.kind == Segment::kExperts ? tile / each : turn;
     const int skipped = now.kind == Segment::kDense ? 0 : b.shared.routing.experts[place] - (place - turn);
     return base + u64(skipped * each + tile) * tile_bytes + offset;
@@ -802,7 +907,7 @@ struct Cursor {
   DEVICE void advance(const Block& b) {
     if ((offset += stage_bytes) < chunk_end) return;
     offset = chunk_begin;
-    if (++tile < group_end) return;
+    if ((tile += place_tiles) < group_end) return;
     if (chunk_end < tile_bytes) return begin_chunk(chunk_end);
     if (++turn < turns) return begin_chunk(0);
     resume(b);
@@ -822,7 +927,7 @@ struct Cursor {
   }
   DEVICE bool meet_experts(const Block& b) {
     const Segment& now = kSegments[segment];
-    turns = 1;
+    turns = 1, place_tiles = 1 + now.further_tiles;
     if (now.kind == Segment::kDense) return true;
     if (skipping) return routes += now.kind == Segment::kExperts, skipping = now.kind == Segment::kExperts, end = group_end, true;
     if (now.kind == Segment::kMixture) return turns = b.shared.routing.counts[(routes - 1) % kRouteHistory], true;
@@ -836,6 +941,13 @@ struct Cursor {
     return !parked;
   }
 
+  DEVICE const char* address_in_cache() const { return cache_address((char*)base, segment, kRegions[region].member, unit, tile); }
+  DEVICE void enter_cache(Block b) {
+    b.position = lesser(progress.position, b.launch.context), b.member = kRegions[region].member;
+    const Range numbers = cache_stages(b, segment, unit);
+    base = b.cache(0), group_end = numbers.begin, end = numbers.end;
+  }
+
   DEVICE void next_segment(const Block& b) {
     for (++segment; segment == kFirstSegment[kRegions[region].kind + 1]; segment = kFirstSegment[kRegions[region].kind])
       if (++region > kLayers + progress.needs_logits(b.launch)) region = 0, progress.advance();
@@ -846,6 +958,8 @@ struct Cursor {
     end = mine.end * next.matrices;
     if (segment == kHeadSegment && filters_head(b, progress.position))
       base = b.launch.head_copy, group_end = pairs_of(mine).begin, end = pairs_of(mine).end;
+    unit = -1;
+    if (next.tiles == 0) enter_cache(b);
     tile_bytes = next.tile_bytes, stage_bytes = next.stage_bytes;
   }
 };
@@ -889,6 +1003,15 @@ template <int kCount> DEVICE void await_full(Block& b, RingState first) {
     for (int n = 0; n < kCount; ++n, state.advance()) full &= is_full(b, state);
   } while (!full && !timeout.expired(b, kRingWait));
 }
+template <int kCount> DEVICE void await_all_full(Block& b, const RingState (&states)[kCount]) {
+  bool full;
+  Timeout timeout;
+  do {
+    full = true;
+#pragma unroll
+    for (int n = 0; n < kCount; ++n) full &= is_full(b, states[n]);
+  } while (!full && !timeout.expired(b, kRingWait));
+}
 
 // While the router decides, keep HBM busy with the weights that follow the experts.
 DEVICE void prefetch_past_route(Block& b, Cursor ahead) {
@@ -908,7 +1031,7 @@ static_assert(kCopiesInFlight + 2 <= kRouteHistory, "a producer warp could miss 
 // Another producer may have refilled the stage by now, which flips its full barrier back. But then the empty barrier
 // has flipped too, and that cannot flip again before this producer's next copy.
 DEVICE void await_copy(Block& b, RingState state) {
-  for (Timeout timeout; !is_full(b, state) && !signal_test(b.shared.empty[state.stage], state.pass % 2) && !timeout.expired(b, kRingWait);) {}
+  for (Timeout</*kProducer=*/true> timeout; !is_full(b, state) && !signal_test(b.shared.empty[state.stage], state.pass % 2) && !timeout.expired(b, kRingWait);) {}
 }
 
 DEVICE bool pass_stages(Block& b, Cursor& cursor, int count) {
@@ -1119,27 +1242,62 @@ template <int kWidth, int kChunk, int kPoll = kRows> struct Sweep {
     for (int tile = 0; tile < ceil_div(kHeld, kChunkStages); ++tile)
       if (row_of(b.lane) < kRows) kept(scratch, tile) = totals[tile];
   }
-  // Multiplies this chunk of the operand by the next `tiles` tiles, of which `done` stages were held.
-  DEVICE void multiply(Scratch& scratch, int tiles, int done) const {
-    const int row = row_of(b.lane);
+  // A turn of a warp has much the same latency for one stage as for a few. If it can take whole tiles, each of its
+  // stages always meets the same part of the operand, which then stays in registers.
+  static constexpr bool kWholeTiles = kChunkStages <= lesser(kTakenTogether, 4) && kStages % kChunkStages == 0;
+  static constexpr int kTurn = kWholeTiles ? kTakenTogether / kChunkStages * kChunkStages : kTakenTogether;
+
+  // Multiplies this chunk of the operand by the next `tiles` tiles, of which `done` stages were held. The tiles' totals
+  // start anew unless it `goes_on`, and rows that are not `active` add nothing.
+  DEVICE void multiply(Scratch& scratch, int tiles, int done, bool goes_on, bool active) const {
+    const int stages = kStages % kChunkStages ? lesser(kChunkStages, kStages - chunk * kChunkStages) : kChunkStages;
+    const bool has_row = row_of(b.lane) < kRows;
+    int tile = done / kChunkStages, stage = done % kChunkStages;
     sync_warp();
     mark(b, done ? Phase::multiply : Phase::prepare);
+    StagePart x[kWholeTiles ? kChunkStages : 1];
+#pragma unroll
+    for (int n = 0; kWholeTiles && n < kChunkStages; ++n) x[n] = operand_part(n);
+    Products total = stage > 0 && has_row ? kept(scratch, tile) : Products{};
+    // A turn has its stages from `first` up to `end`. The others repeat one of these, so that no branch parts the loads.
+    int first = kWholeTiles ? stage : 0;
 #pragma unroll 1
-    for (int tile = done / kChunkStages, stage = done % kChunkStages; tile < tiles; ++tile, stage = 0) {
-      Products total = (chunk > 0 || stage > 0) && row < kRows ? kept(scratch, tile) : Products{};
-      Dots dots{};
-#pragma unroll 1
-      for (; stage < lesser(kChunkStages, kStages - chunk * kChunkStages); ++stage) {
-        const StagePart x = operand_part(stage), w = take_stage(b);
-        total = add(total, finish(dots));  // The stage before, whose products ran during the wait.
-        dots = products(stage, x, w);
+    for (int left = tiles * stages - done + first; left > 0; left -= kTurn, first = 0) {
+      const int end = lesser(left, kTurn);
+      RingState places[kTurn];
+#pragma unroll
+      for (int n = 0; n < kTurn; ++n) places[n] = b.next_stage.later(larger(0, lesser(n, end - 1) - first));
+      b.next_stage = b.next_stage.later(end - first);
+      begin_starving(b);
+      await_all_full(b, places);
+      end_starving(b);
+      Products parts[kTurn];
+#pragma unroll
+      for (int n = 0, own = kWholeTiles ? 0 : stage; n < kTurn; ++n, own = own + 1 < stages ? own + 1 : 0) {
+        StagePart w;
+#pragma unroll
+        for (int i = 0; i < kWarpFragments; ++i) w.at[i] = b.shared.ring[places[n].stage][(b.warp * kWarpFragments + i) * kLanes + b.lane];
+        parts[n] = finish(products(own, kWholeTiles ? x[kWholeTiles ? own : 0] : operand_part(own), w));
       }
-      total = add(total, finish(dots));
-      if (row < kRows) kept(scratch, tile) = total;
+      u32 made = 0;
+#pragma unroll
+      for (int n = 0; n < kTurn; ++n) {
+        made |= as_bits(parts[n].at[0]);
+        if (kWholeTiles) stage = n % kChunkStages;
+        const bool exists = n >= first && n < end, ends_tile = stage + 1 == stages;
+        if (exists && stage == 0) total = goes_on && has_row ? kept(scratch, tile) : Products{};
+        if (exists && active) total = add(total, parts[n]);
+        if (exists && ends_tile && has_row) kept(scratch, tile) = total;
+        tile += ends_tile, stage = ends_tile ? 0 : stage + 1;
+      }
+      end_reads_of_stages(b, made);
+      sync_warp();
+      if (b.lane < end - first) signal_arrive(b.shared.empty[places[0].later(b.lane).stage]);
     }
     sync_warp();  // The next chunk may overwrite the operand.
     mark_products(b);
   }
+  DEVICE void multiply(Scratch& scratch, int tiles, int done) const { multiply(scratch, tiles, done, chunk > 0, true); }
 };
 
 // One number for each row, reduced first by each thread, then by each warp, then by the block.
@@ -1500,17 +1658,27 @@ template <> struct PiecePart<Mxfp4> : ScaledPiece<Mxfp4> {};
 template <class Base> struct QuantisedSweep<Mxfp4, Base> : ScaledSweep<Mxfp4, Base> {};
 
 
-// A page of the KV cache has the keys of kPagePositions positions, and then their values, all as fragments. Key
-// fragment kParts c + j has the dimensions from kFragmentColumns c on, and its rows are in the order that makes each
-// lane's scores 8 consecutive positions. Row g of value fragment n is dimension 8n + g. Places count Words.
+// The KV cache has the keys of kPagePositions positions, and then their values, all as fragments. A lane's scores are
+// 8 consecutive positions if row g of the jth product is key_position(j, g). Places count Words.
 constexpr int kPagePositions = kLanes;
 DEVICE constexpr int key_position(int j, int row) { return row / kLaneDots * 8 + j * kLaneDots + row % kLaneDots; }
-DEVICE constexpr int key_place(int position, int dimension) {
-  const int fragment = dimension / kFragmentColumns * kParts + position % 8 / kLaneDots;
-  return fragment * kLanes + lane_of(position / 8 * kLaneDots + position % kLaneDots, dimension % kFragmentColumns / 8);
+// Rows of 64 bytes lie in their own order, with the swizzle in which wgmma reads them after a plain copy. A row has 32
+// dimensions of a key, or 32 positions of one dimension of the values.
+DEVICE constexpr int swizzled_place(int row, int column) { return kParts * row + (column / 8 ^ row % 8 / 2); }
+// Every 8 keys, of kPadded dimensions, lie together, so that keys of many positions are evenly spaced in shared memory.
+template <int kPadded> DEVICE constexpr int key_place(int position, int dimension) {
+  return position / 8 * kPadded + dimension / kFragmentColumns * kLanes + swizzled_place(position % 8, dimension % kFragmentColumns);
 }
-DEVICE constexpr int value_place(int position, int dimension) {
-  return dimension / kTileRows * kLanes + lane_of(dimension % kTileRows, position / 8);
+DEVICE constexpr int value_place(int position, int dimension) { return swizzled_place(dimension, position); }
+
+// A block may read KV pages that other blocks wrote in earlier steps. So a block's first warp, which is the one that
+// votes, releases the block's appends before a step's vote, and acquires those of all others after it.
+DEVICE void release_pages(Block& b) {
+  if (b.warp == 0) fence_release();
+}
+DEVICE void acquire_pages(Block& b) {
+  if (b.warp == 0) fence_acquire();
+  sync_consumers();
 }
 
 // ---- Work on one head, by one warp ----
@@ -1520,13 +1688,17 @@ constexpr int kFreshPlaces = kRows == 1 ? 1 : 8;  // For each dimension of the v
 DEVICE constexpr u32 query_place(u32 i) { return i / 8 * 8 + 2 * operand_word(i % 8 / 2) + i % 2; }
 
 // Each lane holds whole pairs, so RoPE needs no shuffle. `kHalves` pairs i with i + kDim / 2, else 2i with 2i + 1.
-template <int kDim, bool kHalves> struct Head {
+// Only the first kHalved elements are paired in halves, among themselves. With `kQuads`, which is for long heads
+// without halves, a lane has two neighbouring pairs at a time, and one load brings both.
+template <int kDim, bool kHalves, int kHalved = kDim, bool kQuads = false> struct Head {
+  static constexpr bool kHasQuads = kQuads;
   static constexpr int kPairs = ceil_div(kDim, 2), kCount = 2 * ceil_div(kPairs, kLanes);
   using Values = Pack<kCount>;
 
   Block& b;
 
-  DEVICE int pair(int i) const { return i / 2 * kLanes + b.lane; }
+  static DEVICE constexpr int first_pair(int i) { return kQuads ? i / 4 * 2 * kLanes + i / 2 % 2 : i / 2 * kLanes; }  // Lane 0's.
+  DEVICE int pair(int i) const { return first_pair(i) + (kQuads ? 2 : 1) * b.lane; }
   DEVICE int index(int i) const { return kHalves ? pair(i) + i % 2 * kPairs : 2 * pair(i) + i % 2; }
   DEVICE bool inside(int i) const { return pair(i) < kPairs && index(i) < kDim; }
   DEVICE int clamped(int i) const { return lesser(index(i), kDim - 1); }
@@ -1534,7 +1706,12 @@ template <int kDim, bool kHalves> struct Head {
   DEVICE Values load(const float* from) const {
     Values x;
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) x.at[i] = from[clamped(i)];
+    for (int i = 0; i < kCount && !kQuads; ++i) x.at[i] = from[clamped(i)];
+#pragma unroll
+    for (int i = 0; i < kCount && kQuads; i += 4) {
+      const Words quad = load_constant((const Words*)(from + index(i)));
+      x.at[i] = as_float(quad.at[0]), x.at[i + 1] = as_float(quad.at[1]), x.at[i + 2] = as_float(quad.at[2]), x.at[i + 3] = as_float(quad.at[3]);
+    }
     return x;
   }
   // Cosines in the even items, sines in the odd ones. Only the last kTurned elements have an angle.
@@ -1556,8 +1733,16 @@ template <int kDim, bool kHalves> struct Head {
     u32 words[kCount];
 
     DEVICE void ask() {
+      // A long head's words share one address, or theirs would fill the registers.
+      constexpr bool kRegular = kCount > 8 && kHalves && kHalved == kDim && kDim % (2 * kLanes) == 0;
+      const int own = kRegular ? opaque(first + head.b.lane) : 0;
 #pragma unroll
-      for (int i = 0; i < kCount; ++i) words[i] = poll_word(from, first + head.clamped(i));
+      for (int i = 0; i < kCount && !kQuads; ++i) words[i] = poll_word(from, kRegular ? own + (first_pair(i) + i % 2 * kPairs) : first + head.clamped(i));
+#pragma unroll
+      for (int i = 0; i < kCount && kQuads; i += 4) {
+        const Words quad = poll(from, first + head.index(i));
+        words[i] = quad.at[0], words[i + 1] = quad.at[1], words[i + 2] = quad.at[2], words[i + 3] = quad.at[3];
+      }
     }
     DEVICE bool late() const {
       u32 stale = 0;
@@ -1636,321 +1821,684 @@ DEVICE void await_pairs(Block& b, Channel from, Words (&parts)[kBatch], int firs
     }
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) ready &= tagged(parts[i], from);
+    ready = stay_together(ready);
   } while (!ready && !timeout.expired(b, from.id));
 }
 
-// Joins the sharers' results for one element, in their order. Each comes with the logarithm of its mass.
-template <int kSplits, class Index> DEVICE float merged(Block& b, Channel from, int sharers, Index index) {
-  constexpr int kBatch = lesser(kSplits, kBatchLoads);
-  float peak = -INFINITE, mass = 0.0f, sum = 0.0f;
+// ---- Parts of a softmax, and how blocks merge them ----
+//
+// A part has a peak, a mass and weighted sums. The peak is a whole power of two, so moving a part to a higher peak
+// rounds nothing. Parts are added as the leaves of one binary tree, in which those that do not exist are zero. So the
+// bits do not depend on whether a thread, a warp or another block adds a branch.
+
+constexpr float kNoPeak = -3e38f;
+
+DEVICE constexpr int power_from(int count) { return count <= 1 ? 1 : 2 * power_from((count + 1) / 2); }
+
+template <int kCount> DEVICE float tree_sum(Pack<kCount> x) {
+#pragma unroll
+  for (int step = 1; step < kCount; step *= 2)
+#pragma unroll
+    for (int i = 0; i + step < kCount; i += 2 * step) x.at[i] += x.at[i + step];
+  return x.at[0];
+}
+
+// Of a softmax: `mass` times 2 to the power of `peak`.
+struct Denominator { float peak = kNoPeak, mass = 0.0f; };
+
+// Of a fragment of scores, in powers of two. The mass is that of the rounded weights, so their errors cancel.
+DEVICE Denominator softmax_of(Pack<8> scores, Words& weights, float peak = kNoPeak) {
+#pragma unroll
+  for (int i = 0; i < 8; i += 2) peak = fmaxf(peak, fmaxf(scores.at[i], scores.at[i + 1]));
+#pragma unroll
+  for (int part = 1; part < kParts; part *= 2) peak = fmaxf(peak, shuffle_xor(peak, lane_of(0, part)));
+  peak = ceilf(peak);
+#pragma unroll
+  for (int i = 0; i < 4; ++i)
+    weights.at[operand_word(i)] = round_to<Type16::bf16>(fast_exp2(scores.at[2 * i] - peak), fast_exp2(scores.at[2 * i + 1] - peak));
+  constexpr u32 kOnes = 0x3f803f80;
+  Dots mass{};
+  inner_product<Type16::bf16>(mass, weights, Words{kOnes, kOnes, kOnes, kOnes});
+  return {peak, finish(mass).at[0]};
+}
+
+// What turns a head's sums into its result. The sink is a score without a value.
+DEVICE float gain_of(Denominator softmax, float sink) {
+  float gain = 1.0f;
+  add_sink(sink, softmax.peak, softmax.mass, gain);
+  return gain / softmax.mass;
+}
+
+// Every word is written at every use, also in the rows that a short step leaves idle.
+template <class Task> DEVICE void store_result(Block& b, int row, int column, float result) {
+  Task::store(b, row, column, result);
 #pragma unroll 1
-  for (int first = 0; first < sharers; first += kBatch) {
-    Words parts[kBatch];
-    await_pairs(b, from, parts, first, sharers, as_bits(-INFINITE), index);
-    const float before = peak;
+  for (int idle = b.rows; kRows > 1 && row == 0 && idle < kRows; ++idle) Task::store(b, idle, column, 0.0f);
+}
+
+// Where the blocks of a unit leave their parts. In each of kTiles, a lane has two sums of one head.
+// A lane merges kEach sharers. Only if that is a power of two are all parts one tree.
+template <class Task, int kTiles, int kEach = 4> struct Parts {
+  static constexpr int kHeads = Task::kUnitHeads, kSplits = Task::kSplits, kItems = kTiles * kHeads * kParts, kPitch = kItems + kTileRows;
+  static constexpr int kLaneSharers = lesser(power_from(kSplits), larger(kEach, power_from(ceil_div(kSplits, kLanes))));
+  static constexpr int kFewestItems = kLanes / power_from(ceil_div(kSplits, kLaneSharers));  // That a warp merges at a time.
+
+  Block& b;
+  int row, unit;
+
+  DEVICE int place(int sharer, int item) const { return ((row * Task::kUnits + unit) * kSplits + sharer) * kPitch + item; }
+  static DEVICE int item_of(int tile, int head, int part) { return (tile * kHeads + head) * kParts + part; }
+
+  DEVICE void publish_sums(int sharer, int tile, int head, Pair sums) const {
+    publish_two(Task::partials(b), place(sharer, item_of(tile, head, part_of(b.lane))), as_bits(sums.at[0]), as_bits(sums.at[1]));
+  }
+  DEVICE void publish_softmax(int sharer, int head, Denominator softmax) const {
+    publish_two(Task::partials(b), place(sharer, kItems + head), as_bits(softmax.mass), as_bits(softmax.peak));
+  }
+
+  // A warp merges 2^shift items at a time. The more sharers there are, the more of its lanes share an item.
+  static DEVICE int shift_for(int sharers) {
+    int shift = 0;
 #pragma unroll
-    for (int i = 0; i < kBatch; ++i) peak = fmaxf(peak, as_float(parts[i].at[2]));
-    mass *= fast_exp2(before - peak), sum *= fast_exp2(before - peak);
+    for (int items = 2; items <= kLanes; items *= 2) shift += sharers <= kLanes / items * kLaneSharers;
+    return shift;
+  }
+  // With one row, each block merges as little as it can. With several, as few blocks as can merge a row.
+  static DEVICE int first_item(int merger, int warp, int shift) { return (kRows == 1 ? warp * kSplits + merger : merger * kWarps + warp) << shift; }
+  static DEVICE bool merges(int merger, int sharers) { return sharers > 1 && first_item(merger, 0, shift_for(sharers)) < kItems; }
+
+  // That of the lane which is `lanes` away, if it has the same item. Shuffles cost less than branches around them.
+  static DEVICE float partner(float x, int lanes, int shift, float otherwise) {
+    const float found = shuffle_xor(x, lanes);
+    return lanes >> shift ? found : otherwise;
+  }
+
+  // Before the wait, `finisher` gets a head, a tile and a part. What it returns then gets their two results.
+  template <class Finisher> DEVICE void merge(int merger, int sharers, int first_head, int heads, Finisher finisher) const {
+    const int shift = shift_for(sharers), group = b.lane >> shift;
+#pragma unroll 1
+    for (int first = first_item(merger, b.warp, shift); first < kItems; first += kSplits * kWarps << shift) {
+      const u32 item = first + b.lane - (group << shift), part = item % kParts;
+      const int tile = lesser<int>(item / (kHeads * kParts), kTiles - 1), head = lesser<int>(item / kParts % kHeads, heads - 1);
+      const float sink = Task::sink(b, first_head + head);
+      const auto finish = finisher(head, tile, part);
+      const int sums_at = place(group * kLaneSharers, item_of(tile, head, part)), softmax_at = place(group * kLaneSharers, kItems + head);
+      Words found[2 * kLaneSharers];
+      const auto index = [&](int n) { return (n % 2 ? softmax_at : sums_at) + n / 2 * kPitch; };
+      await_pairs(b, Task::partials(b), found, 0, 2 * (sharers - group * kLaneSharers), as_bits(kNoPeak), index);
+      sync_warp();
+
+      Denominator softmax;
 #pragma unroll
-    for (int i = 0; i < kBatch; ++i) {
-      const float weight = fast_exp2(as_float(parts[i].at[2]) - peak);
-      mass += weight, sum += weight * as_float(parts[i].at[0]);
+      for (int i = 0; i < kLaneSharers; ++i) softmax.peak = fmaxf(softmax.peak, as_float(found[2 * i + 1].at[2]));
+#pragma unroll
+      for (int lanes = kFewestItems; lanes < kLanes; lanes *= 2)
+        softmax.peak = fmaxf(softmax.peak, partner(softmax.peak, lanes, shift, kNoPeak));
+      Pack<kLaneSharers> masses, firsts, seconds;
+#pragma unroll
+      for (int i = 0; i < kLaneSharers; ++i) {
+        const float scale = fast_exp2(as_float(found[2 * i + 1].at[2]) - softmax.peak);
+        masses.at[i] = scale * as_float(found[2 * i + 1].at[0]);
+        firsts.at[i] = scale * as_float(found[2 * i].at[0]), seconds.at[i] = scale * as_float(found[2 * i].at[2]);
+      }
+      softmax.mass = tree_sum(masses);
+      Pair sums = {tree_sum(firsts), tree_sum(seconds)};
+#pragma unroll
+      for (int lanes = kFewestItems; lanes < kLanes; lanes *= 2) {
+        softmax.mass += partner(softmax.mass, lanes, shift, 0.0f);
+        sums = {sums.at[0] + partner(sums.at[0], lanes, shift, 0.0f), sums.at[1] + partner(sums.at[1], lanes, shift, 0.0f)};
+      }
+      const float gain = gain_of(softmax, sink);
+      if (group == 0 && item == item_of(tile, head, part)) finish(Pair{sums.at[0] * gain, sums.at[1] * gain});
+    }
+    mark(b, Phase::merge);
+  }
+};
+
+// ---- Attention: who reads what ----
+//
+// A unit is a KV head with up to 8 query heads. Its positions are cut into spans at fixed places, and a span's age
+// counts back from the newest. The unit's blocks take consecutive ages: one block all of them while that is one turn,
+// then up to kSharers blocks the fewest that are a power of two from 2 on, and at last all kSplits blocks equally many.
+//
+// While one block would have them all, kSlices blocks do: all find the scores, and each weighs a slice of the values.
+//
+// A run is up to kRunTokens consecutive tokens of a request that see the same spans. Each query head of each of them
+// is a line, and one pass over the spans serves all lines.
+//
+// The keys and values that a step makes are fresh. The blocks with age 0 lay them over the cache from shared memory,
+// and store them when the result is on its way. Other blocks read a span only when it is full, after a fence.
+
+constexpr int kPageSpans = kPageTokens / kLanes, kTurnSpans = kWarps < kPageSpans ? kWarps : kPageSpans;
+
+// All blocks of a unit are behind one L2, which so keeps that unit's cache.
+DEVICE int l2_of(const Block& b) { return kL2s == 1 ? 0 : b.index * kL2s / kBlocks; }
+
+// One block's share of one unit and one run.
+template <class Task> struct AttentionShare {
+  static constexpr int kDim = Task::kDim, kSplits = Task::kSplits, kSlices = Task::kSlices, kUnitHeads = Task::kUnitHeads;
+  static constexpr int kRunTokens = Task::kRunTokens, kLines = kRunTokens * kUnitHeads;
+  static constexpr int kGroup = Task::kHeads / Task::kKvHeads, kUnitsPerGroup = Task::kUnits / Task::kKvHeads;
+  static constexpr int kPadded = ceil_div(kDim, kFragmentColumns) * kFragmentColumns;
+  static constexpr int kKeyFragments = kPadded / kTileRows, kValueTiles = ceil_div(kDim, kTileRows);
+  static constexpr int kSpanWords = 2 * kKeyFragments * kLanes, kSpanBytes = kSpanWords * sizeof(Words);
+  using Partials = Parts<Task, kValueTiles>;
+
+  Block& b;
+  int row, tokens, unit, split, first_head, heads;
+  int newest, oldest, fresh;  // The positions that the run sees. The last `fresh` of them are of this step.
+  int spans, sharers;         // They lie in `spans`, which `sharers` blocks share.
+  Range ages, tiles;          // This block's spans, and its tiles of the values' dimensions.
+
+  DEVICE AttentionShare(Block& block, int job, int first_row, int count = 1)
+      : b(block), row(first_row), tokens(kRunTokens == 1 ? 1 : count) {
+    unit = l2_of(b) * Task::kUnitsPerL2 + u32(job) % Task::kUnitsPerL2, split = u32(job) / Task::kUnitsPerL2;
+    // Each row starts at another block, so that rows are attended side by side while spans are few.
+    if (kRows > 1) split = u32(split + row * larger(1, kSplits / kRows)) % kSplits;
+    first_head = unit / kUnitsPerGroup * kGroup + unit % kUnitsPerGroup * kUnitHeads;
+    heads = lesser(kUnitHeads, kGroup - unit % kUnitsPerGroup * kUnitHeads);
+    newest = b.position_of(row) + tokens - 1, fresh = kRows == 1 ? 1 : b.place(row) + tokens;
+    oldest = Task::kWindow ? larger(0, newest - (tokens - 1) - Task::window(b) + 1) : 0;
+    spans = last_span() - u32(oldest) / kLanes + 1;
+    tiles = {0, kValueTiles};
+    if (spans <= kTurnSpans) {
+      // Slices change only where a span begins, so each has stored all of the newest span for itself.
+      const int slices = Task::kShortWindow || last_span() < kTurnSpans ? kSlices : 1;
+      sharers = 1, ages = {0, split < slices ? spans : 0};
+      if (slices > 1) tiles = {split * kValueTiles / kSlices, (split + 1) * kValueTiles / kSlices};
+    } else if (spans <= kSplits * kTurnSpans) {
+      int shift = 1;  // The block that stores fresh keys has the two newest spans.
+#pragma unroll
+      for (int each = 2; each < kTurnSpans; each *= 2) shift += spans > lesser(Task::kSharers, kSplits) * each;
+      sharers = ((spans - 1) >> shift) + 1, ages = {lesser(spans, split << shift), lesser(spans, (split + 1) << shift)};
+    } else {
+      sharers = kSplits, ages = {int(u32(split * spans) / kSplits), int(u32((split + 1) * spans) / kSplits)};
     }
   }
-  return sum / mass;
+
+  DEVICE bool exists() const { return Task::kUnits == kL2s * Task::kUnitsPerL2 || unit < Task::kUnits; }
+  DEVICE int last_span() const { return u32(newest) / kLanes; }
+  DEVICE int lines() const { return kRunTokens == 1 ? heads : tokens * heads; }
+  DEVICE int token_of(int line) const { return kRunTokens == 1 ? 0 : line / kUnitHeads; }
+  // The blocks after the sharers merge first, since they have had nothing to do.
+  DEVICE int merger() const { return kRows > 1 ? split : u32(split + kSplits - sharers) % kSplits; }
+  DEVICE bool merges() const { return Partials::merges(merger(), sharers); }
+
+  DEVICE Words* span_at(int age) const {
+    const u32 span = last_span() - age;
+    char* page = Task::Cache::at(b, row, b.member, span * kLanes);
+    return (Words*)page + (unit * kPageSpans + span % kPageSpans) * kSpanWords;
+  }
+
+  // The block's spans from the age `first` on, as many as a turn has. They lie in at most two pages.
+  struct Turn { int first, count; };
+  DEVICE Turn turn_at(int first) const { return {first, lesser(kTurnSpans, ages.end - first)}; }
+
+  // Each warp asks for one span of the turn that starts at `first`.
+  DEVICE void prefetch(int first) const {
+    if (b.warp < kTurnSpans && first + b.warp < ages.end) prefetch_page<kSpanBytes>(span_at(first + b.warp), b.lane);
+  }
+};
+
+// ---- Attention: a cache that the consumer warps load themselves ----
+
+// Where the spans of one turn are. With kOnePage, the newest page has them all.
+template <class Task, bool kOnePage> struct LoadedSpans {
+  using Share = AttentionShare<Task>;
+  static constexpr int kSpanWords = Share::kSpanWords;
+
+  Words *newer, *older;  // Where the first span would lie if all were in that page.
+  int in_newer;
+
+  DEVICE LoadedSpans(const Share& share, typename Share::Turn turn) {
+    const int last = turn.count - 1;
+    newer = share.span_at(turn.first), older = kOnePage ? newer : share.span_at(turn.first + last) + last * kSpanWords;
+    in_newer = u32(share.last_span() - turn.first) % kPageSpans + 1;
+  }
+  DEVICE const Words* keys(int span) const { return (span < in_newer ? newer : older) - span * kSpanWords; }
+  static DEVICE Words key(const Words* own, int constant) { return load_own(own, constant); }
+  DEVICE Words value(int span, u32 own, int constant) const { return load_own(span < in_newer ? newer + own : older + own, constant - span * kSpanWords); }
+};
+
+// ---- Attention: a cache that comes through the ring ----
+//
+// A stage has kStageSpans spans, which start at a multiple of that number, so that one copy brings them. The stages of
+// a block come newest first. A span stays in the ring until it is weighed, and a turn's last stage may start the next.
+
+template <class Task> struct StreamedSpans {
+  using Share = AttentionShare<Task>;
+  using Turn = typename Share::Turn;
+  static constexpr u32 kStageSpans = Task::kStageSpans;
+  static_assert(kStageSpans * Share::kSpanBytes <= kStageBytes && kTurnSpans / kStageSpans + (kStageSpans > 1) <= kRingStages);
+
+  const Share& share;
+  Turn turn;
+
+  // A stage's number is minus its place in the context.
+  static DEVICE int number_of(const Share& share, int age) { return -int((share.last_span() - age) / kStageSpans); }
+  static DEVICE const char* address(char* cache, int member, int unit, int number) {
+    const u32 span = -number * kStageSpans;
+    return Task::Cache::in(cache, member, span * kLanes) + (unit * kPageSpans + span % kPageSpans) * Share::kSpanBytes;
+  }
+
+  DEVICE int stages_to(int age) const { return number_of(share, age) - number_of(share, turn.first); }
+  DEVICE RingState after(int stages) const {
+    const RingState first = share.b.next_stage;
+    const bool wraps = first.stage + stages >= kRingStages;
+    return {first.stage + stages - (wraps ? kRingStages : 0), first.pass + wraps};
+  }
+  DEVICE RingState stage_of(int span) const { return after(kStageSpans == 1 ? span : stages_to(turn.first + span)); }
+  DEVICE const Words* at(int span) const {
+    return share.b.shared.ring[stage_of(span).stage] + (share.last_span() - turn.first - span) % kStageSpans * Share::kSpanWords;
+  }
+  // Only the warp that scores a span waits for it. The others read it after a barrier.
+  DEVICE const Words* keys(int span) const { return await_full<1>(share.b, stage_of(span)), at(span); }
+  static DEVICE Words key(const Words* own, int constant) { return own[constant]; }
+  DEVICE Words value(int span, u32 own, int constant) const { return (at(span) + own)[constant]; }
+
+  // The stages from the turn's first up to the age `next`, less one that the block still needs for that age.
+  DEVICE int stages_before(int next) const { return next < share.ages.end ? stages_to(next) : stages_to(next - 1) + 1; }
+  // Frees two spans as soon as they are in `sums`, or memory would run out of empty stages before the turn ends.
+  template <int kTiles> DEVICE void release(int first, const Products (&sums)[kTiles]) const {
+    Block& b = share.b;
+    const int own = stages_to(turn.first + first) + b.lane, end = stages_before(turn.first + lesser(first + 2, turn.count));
+    u32 made = 0;  // The keys have gone into the weights that the warp stored.
+#pragma unroll
+    for (int n = 0; n < kTiles; ++n) made ^= as_bits(sums[n].at[0]);
+    end_reads_of_stages(b, made);
+    sync_warp();  // Every lane has read the stages.
+    if (own < end) signal_arrive(b.shared.empty[after(own).stage]);
+  }
+  DEVICE void end_turn() const { share.b.next_stage = after(stages_before(turn.first + turn.count)); }
+};
+
+// For the producer warps. A context of one turn would crowd the rings of a few blocks, so it only goes to L2.
+template <class Task> DEVICE Range cache_stages(Block& b, int& unit) {
+  const int index = b.index - roles_of(l2_of(b), kL2s).begin;
+  const AttentionShare<Task> share(b, index, 0);
+  if (index >= Task::kUnitsPerL2 * Task::kSplits || !share.exists() || share.ages.empty()) return {0, 0};
+  unit = share.unit;
+  if (share.spans > kTurnSpans) return {StreamedSpans<Task>::number_of(share, share.ages.begin), StreamedSpans<Task>::number_of(share, share.ages.end - 1) + 1};
+#pragma unroll 1
+  for (int age = 0, count; share.split == 0 && age < share.spans; age += count) {
+    count = lesser<int>(share.spans - age, u32(share.last_span() - age) % kPageSpans + 1);
+    prefetch_to_l2(share.span_at(age + count - 1), count * share.kSpanBytes);
+  }
+  return {0, 0};
 }
 
 // ---- Attention ----
 //
-// A unit is a KV head with up to 8 query heads. Its positions are cut into spans at fixed places; span n belongs to
-// the unit's block n mod kSplits, and each warp of that block has one page of it. The keys and values that a step
-// makes are fresh: they are laid over the page from shared memory, and stored when the result is on its way. With one
-// row a step, a block so loads only what it stored itself, and the KV cache needs no fence and no scope.
+// A block takes its spans in turns. In each, a warp first scores one span, and then weighs its own tiles of the values'
+// dimensions in all spans, so no sums pass between warps.
 //
-// Early in the context most of a unit's blocks have no span. Until they do, kSlices of them share each span: all find
-// its scores, and each weighs one slice of the values' dimensions. Each stores the fresh key and value for itself.
-//
-// A run is up to kRunTokens consecutive tokens of a request that see the same pages. Each query head of each of them
-// is a line, and one pass over the pages serves all lines.
+// The cache does not depend on the token, so the first turn is on its way to registers before the query arrives, and
+// prefetches into L2 stay kTurnsAhead. A task with kStageSpans loads only a context of one turn, and finds any longer
+// one in the ring. Both ways give the same bits.
 
-constexpr int kSpanPositions = kWarps * kPagePositions;
+template <class Task> struct StreamedSpans;
 
-// All blocks of a unit are behind one L2, which so keeps that unit's pages.
-DEVICE int l2_of(const Block& b) { return kL2s == 1 ? 0 : b.index * kL2s / kBlocks; }
+template <class Task> struct AttentionJob : AttentionShare<Task> {
+  using Share = AttentionShare<Task>;
+  using Share::Share, Share::b, Share::row, Share::tokens, Share::unit, Share::split, Share::first_head, Share::heads;
+  using Share::newest, Share::oldest, Share::fresh, Share::sharers, Share::ages, Share::tiles, Share::lines, Share::token_of;
+  using Share::kDim, Share::kLines, Share::kPadded, Share::kKeyFragments, Share::kValueTiles;
+  using Turn = typename Share::Turn;
+  using Partials = typename Share::Partials;
 
-// What one block has to do for one unit and one run.
-template <class Task, int kSlices> struct AttentionJob {
-  static constexpr int kDim = Task::kDim, kSplits = Task::kSplits, kUnitHeads = Task::kUnitHeads;
-  static constexpr int kRunTokens = Task::kRunTokens, kLines = kRunTokens * kUnitHeads;
-  static constexpr int kPadded = ceil_div(kDim, kFragmentColumns) * kFragmentColumns;
-  static constexpr int kKeyFragments = kPadded / kTileRows, kValueFragments = ceil_div(kDim, kTileRows) / kSlices;
-  static constexpr int kFragments = kKeyFragments + kValueFragments, kSliceDim = kDim / kSlices;
-  static constexpr int kHeld = lesser(kFragments, kHeldFragments + (kSlices > 1 ? kHeldFragments / 4 : 0));
-  static constexpr int kPageBytes = 2 * kKeyFragments * kLanes * sizeof(Words);
-  static constexpr int kGroup = Task::kHeads / Task::kKvHeads, kUnitsPerGroup = Task::kUnits / Task::kKvHeads;
+  static constexpr bool kStreams = Task::kStageSpans > 0;
+  static constexpr int kWarpTiles = ceil_div(kValueTiles, kWarps), kFreshSpans = kRows == 1 ? 1 : 2;
+  // A task that streams loads only where it has slices, unless a window keeps a long context short.
+  static constexpr int kLoadedTiles = ceil_div(kValueTiles, kWarps * (kStreams && (!Task::kWindow || Task::kShortWindow) ? Task::kSlices : 1));
+  static constexpr int kHeldKeys = lesser(kKeyFragments, larger(1, kHeldFragments / kParts) * kParts);
+  static constexpr bool kLarge = !Task::kHoldsKeys || (!Task::kHoldsValues && kLoadedTiles > 2);
+  static constexpr int kHeldValues = lesser(kLarge ? 1 : kLoadedTiles, larger(1, (kHeldFragments * 3 / 2 - kHeldKeys) / kTurnSpans)) * kTurnSpans;
+  // Where blocks often have short turns, those leave room for twice the tiles.
+  static constexpr int kShortTurn = kRows == 1 && !kStreams && !kLarge && kHeldValues < kWarpTiles * kTurnSpans ? kTurnSpans / 2 : kTurnSpans;
 
+  // What the warps that score hand to those that weigh.
+  struct Scored {
+    Words weights[kTurnSpans][kLines][kParts];
+    alignas(16) Pack<kTurnSpans> peaks[kLines], masses[kLines];
+  };
   // The extra columns keep neighbouring heads in different banks.
   struct Workspace {
     u16 queries[kLines][kPadded + kFragmentColumns];
     u16 keys[kRows][kPadded + kFragmentColumns];  // The fresh ones, newest first.
     u16 values[kPadded][kFreshPlaces];            // The fresh ones, by position, as in a fragment.
-    float sums[kWarps][kLines][kPadded + kTileRows];
-    Pair softmax[kWarps][kLines];  // The highest score, and the mass relative to it.
+    Scored scored[2];                             // Used in turn, so one barrier for each is enough.
   };
   static_assert(sizeof(Workspace) <= kWorkspaceBytes, "the schedule's workspace is too small");
 
-  Block& b;
-  int row, tokens, unit, split, slice, first_head, heads;
-  int newest, oldest, fresh;  // The positions that the run sees. The last `fresh` of them are of this step.
-  int first_span, last_span;  // `first_span` is this block's first.
-  int rank, sharers;          // `sharers` blocks hold a part of them, and this is number `rank` if rank < sharers.
-
-  DEVICE AttentionJob(Block& block, int job, int first_row, int count = 1)
-      : b(block), row(first_row), tokens(kRunTokens == 1 ? 1 : count) {
-    unit = l2_of(b) * Task::kUnitsPerL2 + job % Task::kUnitsPerL2, split = job / Task::kUnitsPerL2;
-    // Each row starts at another block, so that rows are attended side by side while spans are few.
-    if (kRows > 1) split = (split + row * larger(1, kSplits / kRows)) % kSplits;
-    first_head = unit / kUnitsPerGroup * kGroup + unit % kUnitsPerGroup * kUnitHeads;
-    heads = lesser(kUnitHeads, kGroup - unit % kUnitsPerGroup * kUnitHeads);
-    newest = b.position_of(row) + tokens - 1, fresh = kRows == 1 ? 1 : b.place(row) + tokens;
-    oldest = Task::kWindow ? larger(0, newest - (tokens - 1) - Task::window(b) + 1) : 0;
-    const int oldest_span = oldest / kSpanPositions;
-    last_span = newest / kSpanPositions;
-    rank = (split + kSplits - oldest_span % kSplits) % kSplits;
-    slice = kSlices > 1 ? rank / (kSplits / kSlices) : 0;
-    if (kSlices > 1) rank = slice < kSlices ? rank % (kSplits / kSlices) : kSplits;
-    sharers = lesser(kSplits, last_span - oldest_span + 1);
-    first_span = oldest_span + rank;
-  }
+  struct Keys { Words at[kHeldKeys]; };
+  struct Values { Words at[kHeldValues]; };  // Tile after tile, each with a place for every span of a turn.
+  struct Sums { Denominator softmax; Products at[kWarpTiles]; };
 
   DEVICE Workspace& workspace() const { return *(Workspace*)b.shared.workspace; }
-  DEVICE bool exists() const { return Task::kUnits == kL2s * Task::kUnitsPerL2 || unit < Task::kUnits; }
-  DEVICE int lines() const { return kRunTokens == 1 ? heads : tokens * heads; }
-  DEVICE int token_of(int line) const { return kRunTokens == 1 ? 0 : line / kUnitHeads; }
-  DEVICE bool holds(int span) const { return kSlices > 1 ? span == rank : span % kSplits == split; }
-  DEVICE bool holds_fresh() const { return holds(last_span) || (kRows > 1 && holds((newest + 1 - fresh) / kSpanPositions)); }
-  DEVICE int page_start(int span) const { return span * kSpanPositions + b.warp * kPagePositions; }
-  DEVICE bool sees(int span) const { return page_start(span) <= newest && page_start(span) + kPagePositions > oldest; }
-  DEVICE Words* page_at(u32 position) const {
-    const u64 pages = ceil_div(b.launch.context, kPagePositions);
-    const u64 before = Task::kCacheOffset + u64(b.member * Task::kUnits + unit) * kPageBytes;
-    return (Words*)(b.cache(row) + pages * before + u64(position / kPagePositions) * kPageBytes);
-  }
-  DEVICE Words* page(int span) const { return page_at(page_start(span)); }
-  DEVICE void prefetch(int span) const {
-    if (sees(span)) prefetch_page<kPageBytes>(page(span), b.lane);
-  }
+  DEVICE int own_line() const { return lesser(row_of(b.lane), lines() - 1); }
+  DEVICE int tile(int n) const { return tiles.begin + n * kWarps + b.warp; }
+  DEVICE bool has_tile(int n) const { return tile(n) < tiles.end; }
+  DEVICE int start_of(int age) const { return (this->last_span() - age) * kLanes; }
+  DEVICE bool is_streamed() const { return kStreams && this->spans > kTurnSpans; }
+  DEVICE LoadedSpans<Task, kStreams && !Task::kWindow> loaded(Turn turn) const { return {*this, turn}; }
+  DEVICE StreamedSpans<Task> streamed(Turn turn) const { return {*this, turn}; }
 
-  // Where the job's ith fragment is in a page.
-  DEVICE int place(int i) const { return (i < kKeyFragments ? i : i + slice * kValueFragments) * kLanes; }
-
-  // Starts the loads of as much of a page as registers hold. `take` refills each place as it is used.
-  struct Held { Words at[kHeld]; };
-  DEVICE void begin_page(Held& held, int span) const {
-    if (kSlices == 1) prefetch(span + kSplits);
-    if (!sees(span)) return;
-    const Words* lanes_page = page(span) + b.lane;
+  // The key fragments of the warp's span from `first` on, which is a multiple of kParts.
+  template <class Spans> DEVICE Keys load_keys(const Spans& spans, int first) const {
+    const Words* from = spans.keys(b.warp) + key_place<kPadded>(0, first * kTileRows);
+    Keys keys{};
 #pragma unroll
-    for (int i = 0; i < kHeld; ++i) held.at[i] = load_own(lanes_page + place(i));
+    for (int i = 0; i < kHeldKeys && (kKeyFragments % kHeldKeys == 0 || first + i < kKeyFragments); ++i) {
+      const u32 own = key_place<kPadded>(key_position(i % kParts, row_of(b.lane)), 8 * part_of(b.lane));
+      keys.at[i] = spans.key(from + own, key_place<kPadded>(0, i / kParts * kFragmentColumns));
+    }
+    return keys;
   }
-  DEVICE Words take(Held& held, const Words* lanes_page, int i, int turn = 0) const {
-    const Words fragment = held.at[i % kHeld];
-    if (const int next = i + (turn + 1) * kHeld; next < kFragments) held.at[i % kHeld] = load_own(lanes_page + place(next));
-    return fragment;
+  DEVICE u32 own_values(int n) const { return kKeyFragments * kLanes + value_place(8 * part_of(b.lane), row_of(b.lane)) + tile(n) * value_place(0, kTileRows); }
+  // The warp's tiles from its nth on, in a turn of at most kPlaces spans. What does not exist is zero.
+  template <int kPlaces, class Spans> DEVICE Values load_values(const Spans& spans, int count, int n) const {
+    const u32 own = own_values(n);
+    Values values{};
+#pragma unroll
+    for (int i = 0; i < kHeldValues; ++i)
+      if (n + i / kPlaces < kLoadedTiles && has_tile(n + i / kPlaces) && (i % kPlaces == 0 || i % kPlaces < count))
+        values.at[i] = spans.value(i % kPlaces, own, value_place(0, i / kPlaces * kWarps * kTileRows));
+    return values;
+  }
+  template <bool kKeys, bool kValues> DEVICE void load(Keys& keys, Values& values, Turn turn) const {
+    const auto spans = loaded(turn);
+    if (kKeys) keys = b.warp < turn.count ? load_keys(spans, 0) : Keys{};
+    if (kValues && !kLarge) values = kShortTurn < kTurnSpans && turn.count <= kShortTurn ? load_values<kShortTurn>(spans, turn.count, 0) : load_values<kTurnSpans>(spans, turn.count, 0);
   }
 
-  // Makes the queries, and the fresh keys and values if they fall in this block's pages.
+  // Makes the queries, and the fresh keys and values if they fall in this block's spans.
   DEVICE void make_heads() const {
+    const int kv_head = unit / Share::kUnitsPerGroup, made = ages.begin == 0 ? fresh : 0;
+    if constexpr (Task::kMakesAllAtOnce) {
+      // Every warp has a query, so one of them adds the key and the value after the same wait.
+      const int head = first_head + lesser(b.warp, heads - 1);
+      Task::query_and_key_and_value(b, row, head, kv_head, workspace().queries[b.warp], workspace().keys[0], workspace().values[0], made && b.warp == kWarps - 1);
+    } else {
 #pragma unroll 1
-    for (int line = b.warp; line < lines() + (holds_fresh() ? fresh : 0); line += kWarps) {
-      const int token = token_of(line), age = kRows == 1 ? 0 : line - lines();
-      if (line < lines()) Task::query(b, row + token, first_head + line - token * heads, workspace().queries[line]);
-      else Task::key_and_value(b, row + tokens - 1 - age, unit / kUnitsPerGroup, workspace().keys[age], workspace().values[0] + u32(newest - age) % kFreshPlaces);
+      for (int line = b.warp; line < lines() + made; line += kWarps) {
+        if (!Task::kHoldsValues) b.next_task();  // Or the addresses of all three heads would take registers at once.
+        const int token = token_of(line), age = kRows == 1 ? 0 : line - lines();
+        if (line < lines()) Task::query(b, row + token, first_head + line - token * heads, workspace().queries[line]);
+        else Task::key_and_value(b, row + tokens - 1 - age, kv_head, workspace().keys[age], workspace().values[0] + u32(newest - age) % kFreshPlaces);
+        if (kLines + kRows <= kWarps) break;
+      }
     }
   }
 
-  // Stores the run's own keys and values. The last threads go first, since they have the least to finish.
+  // Stores the run's own keys and values.
   DEVICE void append() const {
-    Words* keys = page_at(newest);
 #pragma unroll 1
     for (u32 own = kConsumers - 1 - b.thread; own < tokens * kPadded; own += kConsumers) {
-      const u32 age = own / kPadded, dimension = own % kPadded, offset = u32(newest - age) % kPagePositions;
-      if (dimension % 8 == 0) store_own(keys + key_place(offset, dimension), *(const Words*)(workspace().keys[age] + dimension));
+      Words* keys = this->span_at(0);
+      const u32 age = own / kPadded, dimension = own % kPadded, offset = u32(newest - age) % kLanes;
+      if (dimension % 8 == 0) store_own(keys + key_place<kPadded>(offset, dimension), *(const Words*)(workspace().keys[age] + dimension));
       u16* value = (u16*)(keys + kKeyFragments * kLanes + value_place(offset, dimension)) + offset % 8;
-      if (dimension < ceil_div(kDim, kTileRows) * kTileRows) store_own(value, workspace().values[dimension][offset % kFreshPlaces]);
+      if (dimension < kValueTiles * kTileRows) store_own(value, workspace().values[dimension][offset % kFreshPlaces]);
     }
+    // The next step may find them in the ring. The fence also covers the thread's stores of earlier steps.
+    const bool copied = kStreams && !Task::kShortWindow && this->spans + ((newest + 1) % kLanes == 0) > kTurnSpans;
+    if (copied && kConsumers - 1 - b.thread < kPadded) fence_stores_for_copies();
   }
 
-  // The lane with part t of row g gets the scores of line g at the page's positions 8t to 8t + 7.
-  DEVICE Pack<8> score(Held& held, const Words* lanes_page, int start) const {
-    const int g = row_of(b.lane), t = part_of(b.lane);
-    const Words* query = (const Words*)workspace().queries[lesser(g, lines() - 1)] + t;
-    const int last = newest - (tokens - 1) + token_of(lesser(g, lines() - 1));
-    const int first = kRunTokens == 1 ? oldest : last - Task::window(b) + 1;
+  // What a lane needs in a turn that does not depend on the query.
+  struct Plan {
+    int query, key_age;  // Where its part of a query starts, and how much older than the newest its first key is.
+    int last, first;     // Of its 8 scores, those that its line sees.
+    // Past the newest position lies anything, NaN included, which a weight of zero would not hide.
+    u32 stored[4 * kFreshSpans], made[4 * kFreshSpans];
+  };
+  DEVICE Plan plan_of(Turn turn) const {
+    const int t = part_of(b.lane), start = start_of(turn.first + b.warp), last = newest - (tokens - 1) + token_of(own_line());
+    const int first = Share::kRunTokens == 1 ? oldest : last - Task::window(b) + 1;
+    const int query = own_line() * (kPadded + kFragmentColumns) / 8 + t;
+    Plan plan{query, newest - start - key_position(0, row_of(b.lane)), last - start - 8 * t, Task::kWindow ? first - start - 8 * t : 0};
+#pragma unroll
+    for (int word = 0; word < 4 * kFreshSpans; ++word) {
+      const int age = newest - (start_of((kStreams ? turn.first : 0) + word / 4) + 8 * t + 2 * (word % 4));
+      plan.stored[word] = age > fresh ? ~0u : age == fresh ? 0xffffu : 0;
+      plan.made[word] = (age > 0 ? ~0u : age == 0 ? 0xffffu : 0) & ~plan.stored[word];
+    }
+    return plan;
+  }
+  // Otherwise the compiler would make it after the wait for the query.
+  static DEVICE Plan made_now(Plan plan) {
+    plan.query = opaque(plan.query), plan.key_age = opaque(plan.key_age), plan.last = opaque(plan.last);
+    if (Task::kWindow) plan.first = opaque(plan.first);
+#pragma unroll
+    for (int i = 0; i < 4 * kFreshSpans; ++i) plan.stored[i] = opaque(plan.stored[i]), plan.made[i] = opaque(plan.made[i]);
+    return plan;
+  }
+
+  // The lane with part t of row g gets the scores of line g at the span's positions 8t to 8t + 7.
+  DEVICE Pack<8> scores_of(Keys keys, Turn turn, const Plan& plan) const {
+    const Words* query = (const Words*)workspace().queries + plan.query;
     Dots dots[kParts] = {};
+    // Unrolled further, the loads of a large head's query would not fit in registers.
+#pragma unroll 1
+    for (int first = 0; first < kKeyFragments; first += kHeldKeys) {
+      if constexpr (kStreams)
+        if (is_streamed()) keys = load_keys(streamed(turn), first);
+      if (first > 0 && !is_streamed()) keys = load_keys(loaded(turn), first);
 #pragma unroll
-    for (int c = 0; c < kKeyFragments / kParts; ++c) {
-      const Words x = query[kParts * c];
-#pragma unroll
-      for (int j = 0; j < kParts; ++j) {
-        Words key = take(held, lanes_page, kParts * c + j);
-        if (const u32 age = newest - start - key_position(j, g); age < fresh) key = ((const Words*)workspace().keys[kRows == 1 ? 0 : age])[kParts * c + t];
-        inner_product<Type16::bf16>(dots[j], x, key);
+      for (int i = 0; i < kHeldKeys && (kKeyFragments % kHeldKeys == 0 || first + i < kKeyFragments); ++i) {
+        const int columns = first + i / kParts * kParts;
+        if (const u32 age = plan.key_age - key_position(i % kParts, 0); age < fresh) keys.at[i] = ((const Words*)workspace().keys[kRows == 1 ? 0 : age])[columns + part_of(b.lane)];
+        inner_product<Type16::bf16>(dots[i % kParts], query[columns], keys.at[i]);
       }
     }
     Pack<8> scores;
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
-      const int position = start + 8 * t + i;
       const float score = finish(dots[i / kLaneDots]).at[i % kLaneDots] * (Task::kScale * kLog2E);
-      scores.at[i] = position <= last && (!Task::kWindow || position >= first) ? score : -INFINITE;
+      scores.at[i] = i <= plan.last && i >= plan.first ? score : -INFINITE;
     }
     return scores;
   }
-
-  // Folds a page into the warp's running softmax.
-  DEVICE void fold_page(Held& held, int span, Pair& softmax) const {
-    const int g = row_of(b.lane), t = part_of(b.lane), start = page_start(span);
-    const Words* lanes_page = page(span) + b.lane;
-    const Pack<8> scores = score(held, lanes_page, start);
-    float peak = softmax.at[0], mass = 0.0f;
-#pragma unroll
-    for (int i = 0; i < 8; ++i) peak = fmaxf(peak, scores.at[i]);
-    peak = reduce_parts<Max>(peak);
-    Words weights, stored, made;
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const float low = fast_exp2(scores.at[2 * i] - peak), high = fast_exp2(scores.at[2 * i + 1] - peak);
-      weights.at[operand_word(i)] = round_to<Type16::bf16>(low, high);
-      mass += low + high;
-      // Past the newest position lies anything, NaN included, which a weight of zero would not hide.
-      const int age = newest - (start + 8 * t + 2 * i);
-      stored.at[i] = age > fresh ? ~0u : age == fresh ? 0xffffu : 0;
-      made.at[i] = (age > 0 ? ~0u : age == 0 ? 0xffffu : 0) & ~stored.at[i];
+  DEVICE void score(const Keys& keys, Turn turn, const Plan& plan, Scored& to) const {
+    Words weights{};
+    Denominator softmax;
+    if (b.warp < turn.count) softmax = softmax_of(scores_of(keys, turn, plan), weights);
+    if (const int g = row_of(b.lane); b.warp < kTurnSpans && g < lines()) {
+      to.weights[b.warp][g][part_of(b.lane)] = weights;
+      to.peaks[g].at[b.warp] = softmax.peak, to.masses[g].at[b.warp] = softmax.mass;
     }
-    const bool first = softmax.at[1] == 0.0f;
-    const float shrink = fast_exp2(softmax.at[0] - peak);
-    softmax = {peak, softmax.at[1] * shrink + reduce_parts<Sum>(mass)};
-    Products* kept = (Products*)workspace().sums[b.warp][lesser(g, lines() - 1)] + t;
-    // Unrolled further, the products would all start at once, and their sums would not fit in registers.
-#pragma unroll 1
-    for (int turn = 0; turn < ceil_div(kValueFragments, kHeld); ++turn)
-#pragma unroll
-      for (int i = 0; i < lesser(kHeld, kValueFragments); ++i) {
-        const int n = turn * kHeld + i;
-        if (kValueFragments % kHeld && n >= kValueFragments) continue;
-        Words values = take(held, lanes_page, kKeyFragments + i, turn);
-        const u16* places = workspace().values[(slice * kValueFragments + n) * kTileRows + g];
-        const u32 only = places[0] * 0x10001u;
-        const Words newer = kFreshPlaces == 1 ? Words{only, only, only, only} : *(const Words*)places;
-#pragma unroll
-        for (int j = 0; j < 4; ++j) values.at[j] = (values.at[j] & stored.at[j]) | (newer.at[j] & made.at[j]);
-        Dots dots{};
-        inner_product<Type16::bf16>(dots, weights, values);
-        const Products before = first || g >= lines() ? Products{} : kept[kParts * n];
-        const Products sum = add(before, finish(dots), shrink);
-        if (g < lines()) kept[kParts * n] = sum;
-      }
   }
 
-  DEVICE int partial_index(int token, int sharer, int element) const {
-    return (((row + token) * Task::kUnits + unit) * kSplits + sharer) * kUnitHeads * kDim + element;
+  DEVICE void lay_fresh_values(Words* spans, int n, const Plan& plan) const {
+    const u16* places = workspace().values[tile(n) * kTileRows + row_of(b.lane)];
+    const u32 only = places[0] * 0x10001u;
+    const Words newer = kFreshPlaces == 1 ? Words{only, only, only, only} : *(const Words*)places;
+#pragma unroll
+    for (int word = 0; word < 4 * kFreshSpans; ++word) {
+      u32& values = spans[word / 4].at[word % 4];
+      values = (values & plan.stored[word]) | (newer.at[word % 4] & plan.made[word]);
+    }
+  }
+
+  // Raises the warp's peak to the turn's, and returns what that makes of the sums so far.
+  template <int kCount> DEVICE float raise_peak(const Scored& scored, Sums& sums) const {
+    const Pack<kTurnSpans> peaks = scored.peaks[own_line()];
+    const float before = sums.softmax.peak;
+#pragma unroll
+    for (int span = 0; span < kCount; ++span) sums.softmax.peak = fmaxf(sums.softmax.peak, peaks.at[span]);
+    return fast_exp2(before - sums.softmax.peak);
+  }
+  // The scales of kCount spans from `first` on, which it returns, and the mass that they have together.
+  template <int kCount> DEVICE Pack<kCount> scales_of(const Scored& scored, int first, float peak, float& mass) const {
+    Pack<kCount> scales, masses;
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) scales.at[i] = fast_exp2(scored.peaks[own_line()].at[first + i] - peak), masses.at[i] = scored.masses[own_line()].at[first + i];
+    return mass = tree_sum(scales * masses), scales;
+  }
+  // The sums of those spans in one tile.
+  template <int kCount> DEVICE Products weighed(const Scored& scored, int first, Pack<kCount> scales, const Words* values) const {
+    Pack<kCount> products[kLaneDots];
+#pragma unroll
+    for (int span = 0; span < kCount; ++span) {
+      Dots dots{};
+      inner_product<Type16::bf16>(dots, scored.weights[first + span][own_line()][part_of(b.lane)], values[span]);
+      const Products found = finish(dots);
+#pragma unroll
+      for (int i = 0; i < kLaneDots; ++i) products[i].at[span] = found.at[i];
+    }
+    Products sums;
+#pragma unroll
+    for (int i = 0; i < kLaneDots; ++i) sums.at[i] = tree_sum(scales * products[i]);
+    return sums;
+  }
+
+  // Folds a loaded turn of at most kCount spans into the warp's sums. With room, tiles that were not held travel during
+  // those before.
+  template <int kCount> DEVICE void weigh(Values values, const Plan& plan, Turn turn, const Scored& scored, Sums& sums) const {
+    constexpr int kHeldTiles = kHeldValues / kCount;
+    constexpr bool kRoomy = kHeldFragments >= 2 * kHeldValues;
+    float mass;
+    const float shrink = raise_peak<kCount>(scored, sums);
+    const Pack<kCount> scales = scales_of<kCount>(scored, 0, sums.softmax.peak, mass);
+    sums.softmax.mass = kStreams ? mass : sums.softmax.mass * shrink + mass;
+    Values next{};
+#pragma unroll
+    for (int n = 0; n < kLoadedTiles && has_tile(n); ++n) {
+      if (n % kHeldTiles == 0 && n > 0) values = kRoomy ? next : load_values<kCount>(loaded(turn), turn.count, n);
+      if (kRoomy && n % kHeldTiles == 0 && n + kHeldTiles < kLoadedTiles && has_tile(n + kHeldTiles)) next = load_values<kCount>(loaded(turn), turn.count, n + kHeldTiles);
+      Words* spans = values.at + n % kHeldTiles * kCount;
+      if (kStreams || turn.first == 0) lay_fresh_values(spans, n, plan);
+      const Products own = weighed(scored, 0, scales, spans);
+      sums.at[n] = kStreams ? own : add(sums.at[n], own, shrink);
+    }
+  }
+  // The same from the ring, two spans at a time, which keeps the code short. Pairs make halves, and those the turn.
+  DEVICE void weigh_streamed(const Plan& plan, Turn turn, const Scored& scored, Sums& sums) const {
+    const float shrink = raise_peak<kTurnSpans>(scored, sums);
+    Sums half{}, whole{};
+    const auto join = [](Sums& to, const Sums& more, float scale) {
+      to.softmax.mass = to.softmax.mass * scale + more.softmax.mass;
+#pragma unroll
+      for (int n = 0; n < kWarpTiles; ++n) to.at[n] = add(to.at[n], more.at[n], scale);
+    };
+#pragma unroll 1
+    for (int first = 0; first < turn.count; first += 2) {
+      if (first == 4) whole = half, half = {};
+      Sums pair;
+      const Pack<2> scales = scales_of<2>(scored, first, sums.softmax.peak, pair.softmax.mass);
+#pragma unroll
+      for (int n = 0; n < kWarpTiles; ++n) {
+        const bool exists = kValueTiles % kWarps == 0 || has_tile(n);
+        Words values[2] = {};
+#pragma unroll
+        for (int i = 0; i < 2; ++i)
+          if (exists && (i == 0 || first + i < turn.count)) values[i] = streamed(turn).value(first + i, own_values(0), value_place(0, n * kWarps * kTileRows));
+        if (exists && first == 0) lay_fresh_values(values, n, plan);
+        pair.at[n] = weighed(scored, first, scales, values);
+      }
+      streamed(turn).release(first, pair.at);
+      join(half, pair, 1.0f);
+    }
+    streamed(turn).end_turn();
+    join(whole, half, 1.0f), join(sums, whole, shrink);
+  }
+
+  DEVICE void store(int to_row, int head, int own_tile, int part, Pair results) const {
+#pragma unroll
+    for (int i = 0; i < kLaneDots; ++i)
+      if (const int dimension = own_tile * kTileRows + part * kLaneDots + i; kDim % kTileRows == 0 || dimension < kDim)
+        store_result<Task>(b, to_row, (first_head + head) * kDim + dimension, results.at[i]);
+  }
+  DEVICE void hand_over(const Sums& sums, float sink) const {
+    const int token = token_of(own_line()), head = own_line() - token * heads;
+    const Partials partials{b, row + token, unit};
+    if (row_of(b.lane) >= lines()) return;
+    if (Share::kSplits > 1 && sharers > 1) {
+      if (b.warp == kWarps - 1 && part_of(b.lane) == 0) partials.publish_softmax(split, head, sums.softmax);
+#pragma unroll
+      for (int n = 0; n < kWarpTiles; ++n)
+        if (const int own = n * kWarps + b.warp; kValueTiles % kWarps == 0 || own < kValueTiles)
+          partials.publish_sums(split, own, head, {sums.at[n].at[0], sums.at[n].at[kLaneDots - 1]});
+    } else {
+      const float gain = gain_of(sums.softmax, sink);
+#pragma unroll
+      for (int n = 0; n < kWarpTiles && has_tile(n); ++n)
+        store(row + token, head, tile(n), part_of(b.lane), {sums.at[n].at[0] * gain, sums.at[n].at[kLaneDots - 1] * gain});
+    }
   }
 
   DEVICE void attend() const {
-    // The old keys and values do not depend on this token, so they travel while the query is awaited.
-    Held held{};
-    begin_page(held, first_span);
+    Turn turn = this->turn_at(ages.begin);
+    Keys keys{};
+    Values values{};
+    // The larger a head, the more registers it takes while it is made.
+    if (!is_streamed()) load<Task::kHoldsKeys, Task::kHoldsValues>(keys, values, turn);
+#pragma unroll 1
+    for (int ahead = 1; !kStreams && ahead <= Task::kTurnsAhead && ages.begin + ahead * kTurnSpans < ages.end; ++ahead)
+      this->prefetch(ages.begin + ahead * kTurnSpans);
+    const float sink = Task::sink(b, first_head + own_line() - token_of(own_line()) * heads);
+    Plan plan{};
+    if (kStreams) plan = made_now(plan_of(turn));
     mark(b, Phase::attend);
     make_heads();
+    if (!is_streamed()) load<!Task::kHoldsKeys, !Task::kHoldsValues>(keys, values, turn);
     mark(b, Phase::prepare);
     sync_consumers();
     mark(b, Phase::barrier);
 
-    Pair softmax = {-INFINITE, 0.0f};
+    Sums sums{};
 #pragma unroll 1
-    for (int span = first_span;;) {
-      if (sees(span)) fold_page(held, span, softmax);
-      if (kSlices > 1 || (span += kSplits) > last_span) break;
-      begin_page(held, span);
-    }
-    if (part_of(b.lane) == 0 && row_of(b.lane) < lines()) workspace().softmax[b.warp][row_of(b.lane)] = softmax;
-    sync_consumers();
-    mark(b, Phase::attend);
-
-#pragma unroll 1
-    for (int own = b.thread; own < lines() * kSliceDim; own += kConsumers) {
-      const int line = own / kSliceDim, token = token_of(line);
-      const int element = (line - token * heads) * kDim + slice * kSliceDim + own % kSliceDim;
-      float peak = -INFINITE, mass = 0.0f, sum = 0.0f;
-#pragma unroll
-      for (int warp = 0; warp < kWarps; ++warp) peak = fmaxf(peak, workspace().softmax[warp][line].at[0]);
-#pragma unroll
-      for (int warp = 0; warp < kWarps; ++warp) {
-        const Pair part = workspace().softmax[warp][line];
-        const float weight = fast_exp2(part.at[0] - peak), value = workspace().sums[warp][line][own % kSliceDim];
-        mass += weight * part.at[1];
-        sum += part.at[1] != 0.0f ? weight * value : 0.0f;  // A warp that saw no page wrote no sums.
+    for (int parity = 0;; parity ^= 1) {
+      Scored& scored = workspace().scored[parity];
+      if (!kStreams) plan = plan_of(turn);
+      score(keys, turn, plan, scored);
+      sync_consumers();
+      if constexpr (kStreams) {
+        if (!is_streamed()) {
+          if (has_tile(0)) weigh<kTurnSpans>(values, plan, turn, scored, sums);  // The other warps have time to append.
+          break;
+        }
+        weigh_streamed(plan, turn, scored, sums);
+      } else {
+        if (kShortTurn < kTurnSpans && turn.count <= kShortTurn) weigh<kShortTurn>(values, plan, turn, scored, sums);
+        else weigh<kTurnSpans>(values, plan, turn, scored, sums);
       }
-      if (rank == 0) add_sink(Task::sink(b, first_head + element / kDim), peak, mass, sum);
-      if (sharers == 1) Task::store(b, row + token, first_head * kDim + element, sum / mass);
-      else publish_two(Task::partials(b), partial_index(token, rank, element), as_bits(sum / mass), as_bits(peak + log2f(mass)));
-      // Every word is written at every use, also in the rows that a short step leaves idle.
-      if (row + token == 0 && holds(last_span))
-        for (int idle = b.rows; idle < kRows; ++idle) Task::store(b, idle, first_head * kDim + element, 0.0f);
+      if (turn.first + kTurnSpans >= ages.end) break;
+      b.next_task();
+      turn = this->turn_at(turn.first + kTurnSpans);
+      if (kStreams) plan = plan_of(turn), keys = {}, values = {};  // Or those would keep their registers.
+      else load<true, true>(keys, values, turn), this->prefetch(turn.first + Task::kTurnsAhead * kTurnSpans);
     }
-    if (holds(last_span)) append();
+    mark(b, Phase::attend);
+    hand_over(sums, sink);
+    if (ages.begin == 0) append();
     sync_consumers();  // The workspace is free again.
     mark(b, Phase::finish);
   }
 
-  // The unit's blocks each merge a part of a token's elements.
-  DEVICE int first_to_merge() const { return split * kConsumers; }
-
-  // Joins the sharers' results for one token, oldest first.
   DEVICE void merge() const {
-    const Channel from = Task::partials(b);
-#pragma unroll 1
-    for (int element = first_to_merge() + b.thread; element < heads * kDim; element += kSplits * kConsumers) {
-      const auto index = [&](int sharer) { return partial_index(0, sharer, element); };
-      const float result = merged<kSplits>(b, from, sharers, index);
-      Task::store(b, row, first_head * kDim + element, result);
-    }
-    sync_warp();
-    mark(b, Phase::merge);
+    Partials{b, row, unit}.merge(this->merger(), sharers, first_head, heads, [&](int head, int own_tile, int part) {
+      return [=](Pair results) { store(row, head, own_tile, part, results); };
+    });
   }
 };
 
-template <class Task> DEVICE bool is_sliced(int position) {
-  return Task::kSlices > 1 && position < Task::kSplits / Task::kSlices * kSpanPositions;
-}
-
 template <class Task> DEVICE void attend_rows(Block& b, int index) {
   b.next_task();
-  const AttentionJob<Task, 1> job(b, index, 0);
+  const AttentionJob<Task> job(b, index, 0);
   if (!job.exists()) return;
-  if (is_sliced<Task>(job.newest)) {
-    if (const AttentionJob<Task, Task::kSlices> part(b, index, 0); part.rank < part.sharers) part.attend();
-  } else if (job.rank < job.sharers) {
-    job.attend();
-  }
-  if (job.sharers > 1) job.merge();
-}
-
-template <class Task> DEVICE void prefetch_rows(Block& b, int index) {
-  if (const AttentionJob<Task, 1> job(b, index, 0); job.exists()) job.prefetch(job.first_span);
-}
-
-// At the start of a layer, so that the first page is in L2 by the time it is wanted.
-template <class Task> DEVICE void prefetch_pages(Block& b) {
-  if (const int index = b.index - roles_of(l2_of(b), kL2s).begin; index < Task::kUnitsPerL2 * Task::kSplits) prefetch_rows<Task>(b, index);
+  if (!job.ages.empty()) job.attend();
+  if (Task::kSplits > 1 && job.merges()) job.merge();
 }
 
 template <class Task> DEVICE void attention(Block& b) {
+  constexpr int kJobs = Task::kUnitsPerL2 * Task::kSplits;
   const Range peers = roles_of(l2_of(b), kL2s);
 #pragma unroll 1
-  for (int index = b.index - peers.begin; index < Task::kUnitsPerL2 * Task::kSplits; index += peers.end - peers.begin)
+  for (int index = b.index - peers.begin; index < kJobs; index += peers.end - peers.begin) {
     attend_rows<Task>(b, index);
+    if (kJobs <= kBlocks / kL2s) break;
+  }
 }
 
 // ---- Routing ----
@@ -1987,6 +2535,25 @@ template <int kExperts, int kChosen> struct Router : Head<kExperts, false> {
     for (int i = 0; i < kCount; ++i) keys.at[i] = index(i) == first ? 0 : keys.at[i];
     return best;
   }
+  // Takes the kWanted highest keys away. Each round finds the next lower key with one reduction, since in a difference
+  // the lower keys wrap around to the top. That counts equal keys once, so a tie sends them through `take_highest`.
+  template <int kWanted> DEVICE void take_best(Keys& keys) const {
+    u32 least = 0, count = 0;
+#pragma unroll 1
+    for (int n = 0; n < kWanted; ++n) {
+      Keys below;
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) below.at[i] = keys.at[i] - least;
+      least += highest(below);
+    }
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) count += keys.at[i] >= least;
+    const bool untied = warp_sum(count) == kWanted;
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) keys.at[i] = untied && keys.at[i] >= least ? 0 : keys.at[i];
+#pragma unroll 1
+    for (int left = warp_uniform(untied ? 0 : kWanted); left > 0; --left) take_highest(keys);
+  }
   DEVICE float zero_or_nan(const Values& x) const {
     u32 found = 0;
 #pragma unroll
@@ -1999,34 +2566,60 @@ template <int kExperts, int kChosen> struct Router : Head<kExperts, false> {
 #pragma unroll
     for (int i = 0; i < kCount; ++i) keys.at[i] = inside(i) ? key_of(x.at[i]) : 0;
     const float poison = zero_or_nan(x);
-#pragma unroll 1
-    for (int n = 0; n < kWanted; ++n) take_highest(keys);
+    take_best<kWanted>(keys);
 #pragma unroll
     for (int i = 0; i < kCount; ++i) x.at[i] = poison + (keys.at[i] == 0);
     return x;
   }
-  template <int kGroups, int kWanted, int kBest> DEVICE Values top_groups(Values x) const {
-    Keys ratings{};  // Each group's is with its first member.
-#pragma unroll 1
-    for (int first = 0; first < kExperts; first += kExperts / kGroups) {
-      Keys keys;
+  // Each group's rating is with its first member.
+  template <int kSize, int kBest> DEVICE Keys rate_groups(const Values& x) const {
+    Keys ratings{};
+    if constexpr (kSize > 1 && 2 * kLanes % kSize == 0 && kBest <= 2) {
+      // A group is the pairs of some neighbouring lanes, so all groups find their best two at once.
+      u32 best[kCount / 2], next[kCount / 2];
 #pragma unroll
-      for (int i = 0; i < kCount; ++i) keys.at[i] = u32(index(i) - first) < kExperts / kGroups ? key_of(x.at[i]) : 0;
-      float rating = 0.0f;
+      for (int n = 0; n < kCount / 2; ++n) {
+        const u32 even = key_of(x.at[2 * n]), odd = key_of(x.at[2 * n + 1]);
+        best[n] = larger(even, odd), next[n] = lesser(even, odd);
+      }
 #pragma unroll 1
-      for (int n = 1; n < kBest; ++n) rating += score_of(take_highest(keys));
-      rating += score_of(highest(keys));
+      for (int lanes = 1; lanes < kSize / 2; lanes *= 2)
 #pragma unroll
-      for (int i = 0; i < kCount; ++i) ratings.at[i] = index(i) == first ? key_of(rating) : ratings.at[i];
+        for (int n = 0; n < kCount / 2; ++n) {
+          const u32 other = shuffle_xor(best[n], lanes);
+          if (kBest > 1) next[n] = larger(lesser(best[n], other), larger(next[n], shuffle_xor(next[n], lanes)));
+          best[n] = larger(best[n], other);
+        }
+#pragma unroll
+      for (int n = 0; n < kCount / 2; ++n) {
+        const u32 rating = key_of(score_of(best[n]) + (kBest > 1 ? score_of(next[n]) : 0.0f));
+        ratings.at[2 * n] = rating & -u32(inside(2 * n) && index(2 * n) % kSize == 0);
+      }
+    } else {
+#pragma unroll 1
+      for (int first = 0; first < kExperts; first += kSize) {
+        Keys keys;
+#pragma unroll
+        for (int i = 0; i < kCount; ++i) keys.at[i] = u32(index(i) - first) < kSize ? key_of(x.at[i]) : 0;
+        float rating = 0.0f;
+#pragma unroll 1
+        for (int n = 1; n < kBest; ++n) rating += score_of(take_highest(keys));
+        rating += score_of(highest(keys));
+#pragma unroll
+        for (int i = 0; i < kCount; ++i) ratings.at[i] = index(i) == first ? key_of(rating) : ratings.at[i];
+      }
     }
+    return ratings;
+  }
+  template <int kGroups, int kWanted, int kBest> DEVICE Values top_groups(Values x) const {
+    Keys ratings = rate_groups<kExperts / kGroups, kBest>(x);
     const float poison = zero_or_nan(x);
-#pragma unroll 1
-    for (int n = 0; n < kWanted; ++n) take_highest(ratings);
+    take_best<kWanted>(ratings);
     u32 taken = 0;
 #pragma unroll
     for (int i = 0; i < kCount; ++i)
       if (inside(i) && index(i) % (kExperts / kGroups) == 0 && ratings.at[i] == 0) taken |= 1u << index(i) / (kExperts / kGroups);
-    taken = reduce_lanes<Union>(taken);
+    taken = warp_sum(taken);  // Each bit comes from one lane.
 #pragma unroll
     for (int i = 0; i < kCount; ++i) x.at[i] = poison + (taken >> index(i) / (kExperts / kGroups) % 32 & 1);
     return x;
@@ -2042,27 +2635,39 @@ template <int kExperts, int kChosen> struct Router : Head<kExperts, false> {
     return x;
   }
 
-  // Always kChosen different experts that exist, whatever the mask: its first, and if those are too few, others.
-  DEVICE void pick(int* picked, const Values& mask) const {
-    Keys keys;
+  // Numbers the experts: first those that are marked, from the lowest, and then the others. `marks` has a bit for each item.
+  struct Order { int at[kCount], marked; };
+  DEVICE Order order_of(u32 marks) const {
+    Order order{};
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) keys.at[i] = inside(i) ? (mask.at[i] != 0.0f) << 16 | (0xffff - index(i)) : 0;
-#pragma unroll 1
-    for (int choice = 0; choice < kChosen; ++choice) {
-      const u32 best = highest(keys);
-#pragma unroll
-      for (int i = 0; i < kCount; ++i) keys.at[i] = keys.at[i] == best ? 0 : keys.at[i];
-      if (b.lane == 0) picked[choice] = ~best & 0xffff;
+    for (int i = 0; i < kCount; i += 2) {
+      const Flags count = count_flags(b.lane, marks >> i & 1, marks >> i & 2);
+      order.at[i] = order.marked + count.before, order.at[i + 1] = order.at[i] + (marks >> i & 1);
+      order.marked += count.total;
     }
-    sync_warp();
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) order.at[i] = marks >> i & 1 ? order.at[i] : order.marked + index(i) - order.at[i];
+    return order;
   }
-  DEVICE void weigh(float* to, const int* picked, const Values& weights) const {
+  // The first kChosen of this order are the row's picks: always different experts that exist, whatever the mask.
+  DEVICE Order order_of(const Values& mask) const {
+    u32 marks = 0;
 #pragma unroll
-    for (int choice = 0; choice < kChosen; ++choice)
+    for (int i = 0; i < kCount; ++i) marks |= u32(inside(i) && mask.at[i] != 0.0f) << i;
+    return order_of(marks);
+  }
+  // Lists the first `count` experts, and gives their marks.
+  DEVICE u32 pick(int* picked, const Order& order, int count = kChosen) const {
+    u32 marks = 0;
 #pragma unroll
-      for (int i = 0; i < kCount; ++i)
-        if (index(i) == picked[choice]) to[choice] = weights.at[i];
-    sync_warp();
+    for (int i = 0; i < kCount; ++i)
+      if (order.at[i] < count) picked[order.at[i]] = index(i), marks |= 1u << i;
+    return marks;
+  }
+  DEVICE void weigh(float* to, const Order& order, const Values& weights) const {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i)
+      if (order.at[i] < kChosen) to[order.at[i]] = weights.at[i];
   }
 };
 
@@ -2071,35 +2676,54 @@ template <int kExperts, int kChosen> struct Router : Head<kExperts, false> {
 // A step streams each expert that any of its rows chose, once, lowest first. A row's sums take its own experts in that
 // order, and nothing of the others, so its bits do not depend on its neighbours.
 
-// Lists the rows' picks without repeats, and tells the producer warps.
-template <int kChosen> DEVICE void announce_route(Block& b) {
-  Routing& routing = b.shared.routing;
-  const int own = b.thread / kChosen * kMostChosen + b.thread % kChosen;
-  const bool has_one = b.thread < kRows * kChosen;
-  sync_consumers();
-  const int expert = has_one ? routing.picked[own] : 0;
+// While several rows make a route, the workspace has each row's marks, and after them each expert's place in the stream.
+DEVICE u32* marks_of(const Block& b, int row) { return (u32*)b.shared.workspace + row * kLanes; }
+
+// A warp lists the experts to stream, and tells the producer warps.
+template <class Router> DEVICE void announce(const Router& router, const typename Router::Order& order, int count) {
+  Block& b = router.b;
+  router.pick(b.shared.routing.experts, order, count);
+  if (b.lane == 0) b.shared.routing.counts[b.routes % kRouteHistory] = count;
+  sync_warp();
+  if (b.lane == 0) count_released(b.shared.routing.made);
+}
+// The picks of a single row are the route, so its experts are on their way before their weights are worked out.
+template <int kExperts, int kChosen, class Order> DEVICE void pick_for_row(const Router<kExperts, kChosen>& router, const Order& order, int row) {
+  Block& b = router.b;
+  if (kRows == 1) announce(router, order, kChosen);
+  const u32 marks = router.pick(b.shared.routing.picked + row * kMostChosen, order);
+  if (kRows > 1) marks_of(b, row)[b.lane] = marks;
+  else if (b.lane < kChosen) b.shared.routing.choices[b.lane] = b.lane;
+}
+// Several rows join their picks into one route.
+template <int kExperts, int kChosen> DEVICE void finish_route(Block& b) {
   if (kRows > 1) {
-    bool first = true;
-    for (int n = 0; has_one && n < b.thread; ++n) first &= routing.picked[n / kChosen * kMostChosen + n % kChosen] != expert;
-    if (has_one) routing.first[own] = first;
+    Routing& routing = b.shared.routing;
+    u32* places = marks_of(b, kRows);
     for (int n = b.thread; n < kPicks * kRows; n += kConsumers) routing.choices[n] = -1;
     sync_consumers();
-  }
-  if (has_one) {
-    int place = 0, count = 0;
-    for (int n = 0; n < kRows * kChosen; ++n)
-      if (const int other = n / kChosen * kMostChosen + n % kChosen; kRows == 1 || routing.first[other]) ++count, place += routing.picked[other] < expert;
-    if (kRows == 1 || routing.first[own]) routing.experts[place] = expert;
-    routing.choices[place * kRows + b.thread / kChosen] = b.thread % kChosen;
-    if (b.thread == 0) routing.counts[b.routes % kRouteHistory] = count;
+    if (b.warp == 0) {
+      const Router<kExperts, kChosen> router{ {b} };
+      u32 marks = 0;
+#pragma unroll
+      for (int row = 0; row < kRows; ++row) marks |= marks_of(b, row)[b.lane];
+      const auto order = router.order_of(marks);
+      announce(router, order, order.marked);
+#pragma unroll
+      for (int i = 0; i < router.kCount; ++i)
+        if (marks >> i & 1) places[router.index(i)] = order.at[i];
+    }
+    sync_consumers();
+    if (const int row = b.thread / kChosen, choice = b.thread % kChosen; row < kRows)
+      routing.choices[places[routing.picked[row * kMostChosen + choice]] * kRows + row] = choice;
   }
   sync_consumers();
-  if (b.thread == 0) count_released(routing.made);
   ++b.routes;
 }
 DEVICE int streamed_experts(const Block& b) { return warp_uniform(b.shared.routing.counts[(b.routes - 1) % kRouteHistory]); }
 
 template <int kChosen> DEVICE void trace_route(Block& b, int offset, int row) {
+  sync_warp();
   if (b.index > 0 || b.lane >= kChosen) return;
   trace(b, offset, 2 * kChosen, row, b.lane, b.shared.routing.picked[row * kMostChosen + b.lane]);
   trace(b, offset, 2 * kChosen, row, kChosen + b.lane, b.shared.routing.weights[row * kMostChosen + b.lane]);
@@ -2128,29 +2752,6 @@ template <int kChosen> DEVICE float mixed(const Block& b, const Pack<kChosen>& e
 #pragma unroll
   for (int choice = 0; choice < kChosen; ++choice) total += b.shared.routing.weights[row * kMostChosen + choice] * each.at[choice];
   return total;
-}
-
-// Adds one expert's products to the tiles' totals, which start anew unless it `goes_on`. Rows that are not `active` add nothing.
-template <int kWidth, int kChunk> DEVICE void multiply_expert(const Sweep<kWidth, kChunk>& sweep, Scratch& scratch, int tiles, bool goes_on, bool active) {
-  Block& b = sweep.b;
-  const int row = row_of(b.lane);
-  sync_warp();
-  mark(b, Phase::prepare);
-#pragma unroll 1
-  for (int tile = 0; tile < tiles; ++tile) {
-    Products total = goes_on && row < kRows ? sweep.kept(scratch, tile) : Products{};
-#pragma unroll 1
-    for (int stage = 0; stage < lesser(kChunk, Sweep<kWidth, kChunk>::kStages - sweep.chunk * kChunk); ++stage) {
-      const StagePart x = sweep.operand_part(stage), w = take_stage(b);
-      if (const Products part = finish(sweep.products(stage, x, w)); active) total = add(total, part);
-    }
-    if (row < kRows) sweep.kept(scratch, tile) = total;
-  }
-  sync_warp();  // The next operand may overwrite this one.
-  mark_products(b);
-}
-template <class Code, class Base> DEVICE void multiply_expert(const QuantisedSweep<Code, Base>& sweep, Scratch& scratch, int tiles, bool goes_on, bool active) {
-  sweep.multiply(scratch, tiles, 0, goes_on, active);
 }
 
 // Sums tiles over the streamed experts, each with its own operand. One wait brings those of kTogether experts.
@@ -2203,7 +2804,7 @@ template <class Part, int kTogether, int kChosen> struct Mixture {
         gather(first, chunk);
 #pragma unroll 1
         for (int n = 0; n < kTogether && first + n < count; ++n)
-          multiply_expert(part(chunk, n), scratch, tiles, first + n + chunk > 0, choice(first + n, lesser(row_of(b.lane), kRows - 1)) >= 0);
+          part(chunk, n).multiply(scratch, tiles, 0, first + n + chunk > 0, choice(first + n, lesser(row_of(b.lane), kRows - 1)) >= 0);
       }
   }
 };
@@ -2351,6 +2952,13 @@ struct Election {
     const bool first = a.score > b.score || (a.score == b.score && a.id < b.id);
     return {first ? a.score : b.score, first ? a.id : b.id, first ? a.amount : b.amount, a.flags | b.flags};
   }
+  // The lowest signed id has the highest `id ^ kNoToken`.
+  static DEVICE Ballot among_lanes(Ballot own) {
+    const bool leads = rank_of(own.score) == warp_max(rank_of(own.score));
+    const int id = warp_max(leads ? own.id ^ kNoToken : 0) ^ kNoToken;
+    const auto of_winner = [&](float x) { return as_float(warp_or(leads && own.id == id ? as_bits(x) : 0)); };
+    return {of_winner(own.score), id, of_winner(own.amount), warp_or(own.flags)};
+  }
 };
 // `id` counts tokens, `amount` is their mass, and `score` counts those of them that earlier blocks have.
 struct Census {
@@ -2358,14 +2966,15 @@ struct Census {
   static DEVICE Ballot from_block(Ballot x, bool earlier) { return {earlier ? float(x.id) : 0.0f, x.id, x.amount, x.flags}; }
   static DEVICE Ballot neutral() { return {}; }
   static DEVICE Ballot join(Ballot a, Ballot b) { return {a.score + b.score, a.id + b.id, a.amount + b.amount, a.flags | b.flags}; }
+  static DEVICE Ballot among_lanes(Ballot own) { return reduce_lanes<Census>(own); }
 };
 
 DEVICE Ballot among_warps(Block& b, Ballot best) {
-  best = reduce_lanes<Election>(best);
+  best = Election::among_lanes(best);
   Scratch& warps = b.next_scratch();
   if (b.lane == 0) warps.ballots[b.warp] = best;
   sync_consumers();
-  return reduce_lanes<Election, kWarps>(warps.ballots[b.lane % kWarps]);
+  return Election::among_lanes(warps.ballots[b.lane % kWarps]);
 }
 
 DEVICE bool has_filters(const Options& how) { return how.temperature > 0.0f && (how.top_k > 0 || how.top_p < 1.0f || how.min_p > 0.0f); }
@@ -2415,7 +3024,7 @@ struct Sampler {
       if (const int block = turn * kLanes + b.lane; block < kBlocks) all = Rule::join(all, Rule::from_block(cast, block < b.index));
     }
     if (b.shared.failed) all.flags |= kFailed;
-    return reduce_lanes<Rule>(all);
+    return Rule::among_lanes(all);
   }
 
   DEVICE float gumbel(int id) const {
@@ -2647,6 +3256,7 @@ struct Softmax {
   static DEVICE Ballot from_block(Ballot x, bool) { return x; }
   static DEVICE Ballot neutral() { return cast(0, -INFINITE, 0); }
   static DEVICE Ballot join(Ballot a, Ballot b) { return cast(mass(a) + mass(b), larger(a.amount, b.amount), a.flags | b.flags); }
+  static DEVICE Ballot among_lanes(Ballot own) { return reduce_lanes<Softmax>(own); }
 };
 
 DEVICE float* raw_logits_of(const Block& b, int row) { return b.launch.raw_logits + (row - b.rank()) * kOwnLogits; }
@@ -2686,7 +3296,7 @@ DEVICE u32 write_logprobs(const Sampler& row, int token, int count, u32* record)
       if (!(fabsf(logit) < INFINITE)) best.flags |= kNotFinite;
       if (last.beats({logit, id}) && logit > best.score) best.score = logit, best.id = id;
     }
-    best = row.across_blocks<Election>(reduce_lanes<Election>(best));
+    best = row.across_blocks<Election>(Election::among_lanes(best));
     last = {best.score, best.id};
     if (b.lane == 0) found[known + b.warp] = last;
     known += kWarps;
@@ -3142,8 +3752,8 @@ DEVICE void prologue_embed_tokens(Block& b) {
 
   // The block takes its tiles a group at a time.
 #pragma unroll 1
-  for (int first = mine.begin; first < mine.end; first += kGroupTiles) {
-    const int tiles = lesser(kGroupTiles, mine.end - first);
+  for (int first = mine.begin, group = 0; group < 1; ++group) {
+    const int tiles = mine.end - first;
     // Each thread finishes one element of the group, and stores it.
     const Element element(b);
     const int row = element.row;
@@ -3183,6 +3793,27 @@ DEVICE void layer_q_k_v(Block& b) {
   // The first stages of weights move to registers now, so that the ring can refill during the wait for the inputs.
   constexpr int kHeld = 5;
   const HeldStages<kHeld> held(b);
+  // What the thread's element needs besides, such as its bias, travels during the waits and the products.
+  Pack<1> ahead0{};
+  Pack<1> ahead1{};
+  Pack<1> ahead2{};
+  {
+    const int first = mine.begin, tiles = mine.end - first;
+    const Element element(b);
+    [[maybe_unused]] const int row = element.row;
+    if (const int column = (first + element.tile) * kTileRows + element.offset;
+        element.tile < tiles && column < Q_WIDTH) {
+      ahead0 = {b.weights<float>(WEIGHTS_Q_PROJ_BIAS)[column]};
+    }
+    if (const int column = (first + element.tile - K_FIRST_TILE) * kTileRows + element.offset;
+        element.tile < tiles && column >= 0 && column < K_WIDTH) {
+      ahead1 = {b.weights<float>(WEIGHTS_K_PROJ_BIAS)[column]};
+    }
+    if (const int column = (first + element.tile - V_FIRST_TILE) * kTileRows + element.offset;
+        element.tile < tiles && column >= 0 && column < V_WIDTH) {
+      ahead2 = {b.weights<float>(WEIGHTS_V_PROJ_BIAS)[column]};
+    }
+  }
 
   // Wait for the inputs, and leave the operand of the products in shared memory.
   using Sweep0 = Sweep</*kWidth=*/2880, /*kChunk=*/3>;
@@ -3203,29 +3834,8 @@ DEVICE void layer_q_k_v(Block& b) {
 
   // The block takes its tiles a group at a time.
 #pragma unroll 1
-  for (int first = mine.begin; first < mine.end; first += kGroupTiles) {
-    const int tiles = lesser(kGroupTiles, mine.end - first);
-    // The biases and gains of the thread's element travel during the products.
-    Pack<1> ahead0{};
-    Pack<1> ahead1{};
-    Pack<1> ahead2{};
-    {
-      const Element element(b);
-      [[maybe_unused]] const int row = element.row;
-      if (const int column = (first + element.tile) * kTileRows + element.offset;
-          element.tile < tiles && column < Q_WIDTH) {
-        ahead0 = {b.weights<float>(WEIGHTS_Q_PROJ_BIAS)[column]};
-      }
-      if (const int column = (first + element.tile - K_FIRST_TILE) * kTileRows + element.offset;
-          element.tile < tiles && column >= 0 && column < K_WIDTH) {
-        ahead1 = {b.weights<float>(WEIGHTS_K_PROJ_BIAS)[column]};
-      }
-      if (const int column = (first + element.tile - V_FIRST_TILE) * kTileRows + element.offset;
-          element.tile < tiles && column >= 0 && column < V_WIDTH) {
-        ahead2 = {b.weights<float>(WEIGHTS_V_PROJ_BIAS)[column]};
-      }
-    }
-
+  for (int first = mine.begin, group = 0; group < 1; ++group) {
+    const int tiles = mine.end - first;
     // Multiply the group's weights as they arrive. The warps split K, and leave their partial sums in `scratch`.
     Scratch& scratch = b.next_scratch();
     sweep0.multiply(scratch, tiles * kMatrices, first == mine.begin ? kHeld : 0);
@@ -3265,26 +3875,26 @@ DEVICE void layer_q_k_v(Block& b) {
 TABLE int kLayerAttentionWindows[] = {128, 1073741824, 128, 1073741824, 128, 1073741824, 128, 1073741824, 128, 1073741824, 128, 1073741824, 128, 1073741824, 128, 1073741824, 128, 1073741824, 128, 1073741824, 128, 1073741824, 128, 1073741824};
 struct LayerAttention {
   static constexpr int kHeads = 64, kKvHeads = 8, kDim = 64, kWindow = 128;
-  static constexpr int kUnits = 8, kUnitsPerL2 = 8, kUnitHeads = 8, kSplits = 16, kSlices = 1, kRunTokens = 1;
+  static constexpr int kUnits = 8, kUnitsPerL2 = 8, kUnitHeads = 8, kRunTokens = 1;
+  static constexpr int kSplits = 16, kSharers = 32, kSlices = 4, kTurnsAhead = 2, kStageSpans = 2;
   static constexpr float kScale = 0.125f;
-  static constexpr u64 kCacheOffset = 0;
+  using Cache = Paged</*kLayerBytes=*/524288, /*kOffset=*/0, /*kWindowOffset=*/0, 0x555555u>;
   static DEVICE int window(const Block& b) { return kLayerAttentionWindows[b.member]; }
+  static constexpr bool kShortWindow = false, kHoldsKeys = true, kHoldsValues = true, kMakesAllAtOnce = true;
   static DEVICE float sink(const Block& b, int head) { return b.weights<float>(WEIGHTS_SINKS)[head]; }
 
-  static DEVICE void query(Block& b, int row, int index, u16* query_to) {
+  static DEVICE void query_and_key_and_value(Block& b, int row, int index, int kv_head, u16* query_to, u16* key_to, u16* value_to, bool fresh) {
     const Head<kDim, true> query{b};
     const auto query_angles0 = query.angles(/*table=*/0, row);
     auto query_x_q = query.expect(channel(b, Q_EXCHANGE, b.uses), row * 4096 + index * kDim);
-    await_heads(b, query_x_q);
-    query.store_query(query_to, query.rope(query_x_q.values(), query_angles0));
-  }
-  static DEVICE void key_and_value(Block& b, int row, int index, u16* key_to, u16* value_to) {
     const Head<kDim, true> key{b};
     const auto key_angles0 = key.angles(/*table=*/0, row);
-    auto key_x_k = key.expect(channel(b, K_EXCHANGE, b.uses), row * 512 + index * kDim);
+    auto key_x_k = key.expect(channel(b, K_EXCHANGE, b.uses), row * 512 + kv_head * kDim);
     const Head<kDim, false> value{b};
-    auto value_x_v = value.expect(channel(b, V_EXCHANGE, b.uses), row * 512 + index * kDim);
-    await_heads(b, key_x_k, value_x_v);
+    auto value_x_v = value.expect(channel(b, V_EXCHANGE, b.uses), row * 512 + kv_head * kDim);
+    await_heads(b, query_x_q, key_x_k, value_x_v);
+    query.store_query(query_to, query.rope(query_x_q.values(), query_angles0));
+    if (!fresh) return;
     key.store_key(key_to, key.rope(key_x_k.values(), key_angles0));
     value.store_value(value_to, value_x_v.values());
   }
@@ -3308,6 +3918,17 @@ DEVICE void layer_o_proj(Block& b) {
   // The first stages of weights move to registers now, so that the ring can refill during the wait for the inputs.
   constexpr int kHeld = 6;
   const HeldStages<kHeld> held(b);
+  // What the thread's element needs besides, such as its bias, travels during the waits and the products.
+  Pack<1> ahead0{};
+  {
+    const int first = mine.begin, tiles = mine.end - first;
+    const Element element(b);
+    [[maybe_unused]] const int row = element.row;
+    if (const int column = (first + element.tile) * kTileRows + element.offset;
+        element.tile < tiles && column < O_PROJ_WIDTH) {
+      ahead0 = {b.weights<float>(WEIGHTS_O_PROJ_BIAS)[column]};
+    }
+  }
 
   // Wait for the inputs, and leave the operand of the products in shared memory.
   using Sweep0 = Sweep</*kWidth=*/4096, /*kChunk=*/4>;
@@ -3324,19 +3945,8 @@ DEVICE void layer_o_proj(Block& b) {
 
   // The block takes its tiles a group at a time.
 #pragma unroll 1
-  for (int first = mine.begin; first < mine.end; first += kGroupTiles) {
-    const int tiles = lesser(kGroupTiles, mine.end - first);
-    // The biases and gains of the thread's element travel during the products.
-    Pack<1> ahead0{};
-    {
-      const Element element(b);
-      [[maybe_unused]] const int row = element.row;
-      if (const int column = (first + element.tile) * kTileRows + element.offset;
-          element.tile < tiles && column < O_PROJ_WIDTH) {
-        ahead0 = {b.weights<float>(WEIGHTS_O_PROJ_BIAS)[column]};
-      }
-    }
-
+  for (int first = mine.begin, group = 0; group < 1; ++group) {
+    const int tiles = mine.end - first;
     // Multiply the group's weights as they arrive. The warps split K, and leave their partial sums in `scratch`.
     Scratch& scratch = b.next_scratch();
     sweep0.multiply(scratch, tiles * kMatrices, first == mine.begin ? kHeld : 0);
@@ -3369,6 +3979,17 @@ DEVICE void layer_router(Block& b) {
   // The first stages of weights move to registers now, so that the ring can refill during the wait for the inputs.
   constexpr int kHeld = 3;
   const HeldStages<kHeld> held(b);
+  // What the thread's element needs besides, such as its bias, travels during the waits and the products.
+  Pack<1> ahead0{};
+  {
+    const int first = mine.begin, tiles = mine.end - first;
+    const Element element(b);
+    [[maybe_unused]] const int row = element.row;
+    if (const int column = (first + element.tile) * kTileRows + element.offset;
+        element.tile < tiles && column < ROUTER_WIDTH) {
+      ahead0 = {b.weights<float>(WEIGHTS_ROUTER_BIAS)[column]};
+    }
+  }
 
   // Wait for the inputs, and leave the operand of the products in shared memory.
   using Sweep0 = Sweep</*kWidth=*/2880, /*kChunk=*/3>;
@@ -3389,19 +4010,8 @@ DEVICE void layer_router(Block& b) {
 
   // The block takes its tiles a group at a time.
 #pragma unroll 1
-  for (int first = mine.begin; first < mine.end; first += kGroupTiles) {
-    const int tiles = lesser(kGroupTiles, mine.end - first);
-    // The biases and gains of the thread's element travel during the products.
-    Pack<1> ahead0{};
-    {
-      const Element element(b);
-      [[maybe_unused]] const int row = element.row;
-      if (const int column = (first + element.tile) * kTileRows + element.offset;
-          element.tile < tiles && column < ROUTER_WIDTH) {
-        ahead0 = {b.weights<float>(WEIGHTS_ROUTER_BIAS)[column]};
-      }
-    }
-
+  for (int first = mine.begin, group = 0; group < 1; ++group) {
+    const int tiles = mine.end - first;
     // Multiply the group's weights as they arrive. The warps split K, and leave their partial sums in `scratch`.
     Scratch& scratch = b.next_scratch();
     sweep0.multiply(scratch, tiles * kMatrices, first == mine.begin ? kHeld : 0);
@@ -3432,18 +4042,18 @@ DEVICE void layer_route(Block& b) {
   for (int own = b.warp; own < kRows; own += kWarps) {
     const int row = b.live(own) ? own : 0;  // Idle rows add no expert.
     const Router</*kExperts=*/32, /*kChosen=*/4> router{ {b} };
-    int* picked = b.shared.routing.picked + own * kMostChosen;
     auto router_x_router = router.expect(channel(b, ROUTER_EXCHANGE, b.uses), row * 32 + 0);
     await_heads(b, router_x_router);
     const auto t0 = router_x_router.values();
     const auto t1 = router.top_k<4>(t0);
-    const auto t2 = op::exp(t0 - router.reduce<Max>(t0));
     const auto mask = t1;
-    router.pick(picked, mask);
-    router.weigh(b.shared.routing.weights + own * kMostChosen, picked, mask * (t2 / router.reduce<Sum>(t2 * t1)));
+    const auto order = router.order_of(mask);
+    pick_for_row(router, order, own);
+    const auto t2 = op::exp(t0 - router.reduce<Max>(t0));
+    router.weigh(b.shared.routing.weights + own * kMostChosen, order, mask * (t2 / router.reduce<Sum>(t2 * t1)));
     trace_route<4>(b, ROUTE_TRACE, own);
   }
-  announce_route<4>(b);
+  finish_route</*kExperts=*/32, /*kChosen=*/4>(b);
   mark(b, Phase::finish);
 }
 
@@ -3477,9 +4087,9 @@ DEVICE void layer_gate_up(Block& b) {
 
   // The block takes its tiles a group at a time.
 #pragma unroll 1
-  for (int first = mine.begin; first < mine.end; first += kGroupTiles) {
-    const int tiles = lesser(kGroupTiles, mine.end - first);
-    // The biases and gains of the thread's element travel during the products.
+  for (int first = mine.begin, group = 0; group < 1; ++group) {
+    const int tiles = mine.end - first;
+    // What the thread's element needs besides, such as its bias, travels during the waits and the products.
     Pack<1> ahead0{};
     Pack<1> ahead1{};
     {
@@ -3526,9 +4136,9 @@ DEVICE void layer_down_proj(Block& b) {
 
   // The block takes its tiles a group at a time.
 #pragma unroll 1
-  for (int first = mine.begin; first < mine.end; first += kGroupTiles) {
-    const int tiles = lesser(kGroupTiles, mine.end - first);
-    // The biases and gains of the thread's element travel during the products.
+  for (int first = mine.begin, group = 0; group < 1; ++group) {
+    const int tiles = mine.end - first;
+    // What the thread's element needs besides, such as its bias, travels during the waits and the products.
     Pack<4> ahead0{};
     {
       const Element element(b);
@@ -3562,8 +4172,6 @@ DEVICE void layer_down_proj(Block& b) {
 }
 
 DEVICE void run_layer(Block& b) {
-  b.next_task(1);  // This part needs no value of the layer, so it runs first.
-  prefetch_pages<LayerAttention>(b);
   b.next_task(0);
   layer_q_k_v(b);
   b.next_task(1);
@@ -3679,18 +4287,29 @@ DEVICE void run_epilogue(Block& b) {
   warp_uniform(filters_head(b, b.position)) ? epilogue_head_filtered(b) : epilogue_head(b);
 }
 
+// ---- The caches that the producer warps stream ----
+
+DEVICE Range cache_stages(Block b, int segment, int& unit) {
+  return cache_stages<LayerAttention>(b, unit);
+}
+DEVICE const char* cache_address(char* cache, int segment, int member, int unit, int number) {
+  return StreamedSpans<LayerAttention>::address(cache, member, unit, number);
+}
+
 // ---- The main loop ----
 
 // One step of the model, from its tokens to the last layer's residual.
 DEVICE void run_layers(Block& b) {
   b.enter(0, /*member=*/0, /*uses=*/b.steps);
   run_prologue(b);
+  if (u32(b.position_of(0)) % 32 == 0) acquire_pages(b);
 #pragma unroll 1
   for (int layer = 1; layer <= kLayers; ++layer) {
     const int region = layer;
     b.enter(region, /*member=*/layer - 1, /*uses=*/b.steps * kLayers + layer - 1);
     run_layer(b);
   }
+  if (u32(b.position_of(0) + 1) % 32 == 0) release_pages(b);
 }
 
 DEVICE LogitsProcessor processor_of(const Block& b) {
@@ -3738,7 +4357,7 @@ DEVICE int conclude(Block& b, Progress& progress, Ballot choice) {
   for (int i = 0; sampled && i < b.launch.end_count; ++i)
     if (b.launch.end_tokens[i] == choice.id) return kFinishEndToken;
   if (sampled && progress.length == progress.limit) return kFinishLength;
-  return choice.flags & kCancelled ? kFinishLeft : kFinishNone;
+  return choice.flags & kCancelled || progress.position >= b.launch.pause ? kFinishLeft : kFinishNone;
 }
 
 DEVICE void read_requests(Block& b) { b.shared.start = {*b.launch.request}; }
@@ -3781,7 +4400,7 @@ KERNEL(generate, kThreads, Launch) {
     open_ring(b.shared);
     read_requests(b);
     clear_flags(b);
-    b.shared.routing.made = 0;
+    b.shared.routing.made = b.shared.routing.streamed = 0;
     b.shared.full_head_from = -2 * kFullHeadSteps, b.shared.filter_debt = 0;
   }
   sync_block();
@@ -3797,4 +4416,4 @@ KERNEL(generate, kThreads, Launch) {
   serve(b);
   if (thread == 0) b.shared.leaving = 1;  // This stops the producer warps.
 }
-// kogen-sha256:17c9891dfe0dbe7b0f47e2d0061d90a3ed01db80e61387c3ef3db29182d860f0
+// kogen-sha256:77428e38479fd532f00cd50e4ef6da562bf701424dd0e830106512db200aa4c9

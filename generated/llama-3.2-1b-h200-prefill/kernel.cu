@@ -44,6 +44,8 @@ DEVICE void sync_block() { __syncthreads(); }
 template <int kThreads> DEVICE void sync_threads(u32&) { asm volatile("bar.sync 1, %0;" ::"n"(kThreads) : "memory"); }
 DEVICE void sync_warp() { __syncwarp(); }
 DEVICE u32 shuffle_xor(u32 word, int lanes) { return __shfl_xor_sync(~0u, word, lanes); }
+DEVICE u32 warp_max(u32 x) { return __reduce_max_sync(~0u, x); }
+DEVICE u32 warp_or(u32 x) { return __reduce_or_sync(~0u, x); }
 // The same number, but the compiler cannot compute anything from it ahead of this point.
 DEVICE int opaque(int x) {
   asm volatile("" : "+r"(x));
@@ -52,6 +54,8 @@ DEVICE int opaque(int x) {
 DEVICE int opaque_uniform(int x) { return opaque(x); }
 // The same number, which all lanes have; now the compiler knows that too.
 DEVICE int warp_uniform(int x) { return __shfl_sync(~0u, x, 0); }
+// Whether a lane may leave a wait. Lanes that left one by one would each make the shuffles after it on their own.
+DEVICE bool stay_together(bool ready) { return __all_sync(__activemask(), ready); }
 // Four warps together hand registers back to the block, or take more.
 template <int kFrom, int kTo> DEVICE void resize_registers() {
   if constexpr (kTo < kFrom) asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kTo));
@@ -75,6 +79,10 @@ DEVICE float fast_exp2(float x) {
   return x;
 }
 DEVICE float fast_rsqrt(float x) { return rsqrtf(x); }
+DEVICE float fast_reciprocal(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
 
 // Two floats rounded to nearest, the first in the low half.
 template <Type16 kType> DEVICE u32 round_to(float low, float high) {
@@ -150,6 +158,11 @@ DEVICE Words load_once(const Words* from) {
   asm volatile("ld.global.cs.v4.u32 { %0, %1, %2, %3 }, [%4];"
                : "=r"(w.at[0]), "=r"(w.at[1]), "=r"(w.at[2]), "=r"(w.at[3]) : "l"(from) : "memory");
   return w;
+}
+// As `load_own`. The `constant` goes into the instruction, so that loads from one pointer share its registers.
+DEVICE Words load_own(const Words* from, int constant) {
+  asm("" : "+l"(from));
+  return load_own(from + constant);
 }
 // Data as for `load_own` above, through L1. A block's threads share that, so a barrier between them is enough.
 template <class T> DEVICE T load_own(const T* from) { return *from; }
@@ -262,6 +275,9 @@ template <Type16 kType> DEVICE void mma_product(MmaSums& sums, const MmaTile& x,
     for (int half = 0; half < 2; ++half) mma<kType>(sums.halves[half], x.at[k], w.at[half].at[2 * k], w.at[half].at[2 * k + 1]);
 }
 
+// With programmatic dependent launch, a kernel is set up while the one before it ends. It touches no memory before this.
+DEVICE void await_earlier_kernels() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+
 // ---- The schedule ----
 
 constexpr int kThreads = 256, kWarps = kThreads / kLanes;
@@ -280,8 +296,9 @@ struct Pass {
   int start;  // The position of the first token.
   int count;
   int member;  // The layer's number within its class.
+  int region;
 };
-static_assert(sizeof(Pass) == 56, "the host's layout differs");
+static_assert(sizeof(Pass) == 64, "the host's layout differs");
 
 // ---- Where the weights lie ----
 
@@ -377,6 +394,59 @@ template <class Rule> DEVICE float reduce_parts(float x) {
   return x;
 }
 
+// ---- The paged cache ----
+//
+// A page has kPageTokens positions. A full page has them for the layers that read all positions, and a window page for
+// those that read only the latest. A request's table starts at its `cache`, and has the distance from there to each of
+// its pages. It does not change during a launch. Where a request has no page, the entry leads to garbage.
+
+constexpr int kPageTokens = 256;
+
+DEVICE char* page_of(char* cache, u32 position, bool windowed) {
+  return cache + ((const long long*)cache)[position / kPageTokens * 2 + windowed];
+}
+
+template <class B> DEVICE char* page_of(const B& b, int row, u32 position, bool windowed) {
+  return page_of(b.cache(row), position, windowed);
+}
+
+// The layers of one state, which all lie in one kind of page. Each has kLayerBytes of a page, from kOffset on.
+template <u32 kLayerBytes, u32 kOffset, bool kWindowed> struct PagedAlike {
+  template <class B> static DEVICE char* at(const B& b, int row, int member, u32 position) {
+    return page_of(b, row, position, kWindowed) + (kOffset + member * kLayerBytes);
+  }
+  static DEVICE char* in(char* cache, int member, u32 position) { return page_of(cache, position, kWindowed) + (kOffset + member * kLayerBytes); }
+};
+
+// Compilers know this form, and make one instruction of it.
+DEVICE u32 count_bits(u32 x) {
+  x -= x >> 1 & 0x55555555;
+  x = (x & 0x33333333) + (x >> 2 & 0x33333333);
+  return (x + (x >> 4) & 0x0f0f0f0f) * 0x01010101 >> 24;
+}
+
+// As PagedAlike, for a state with layers in both kinds of page. `kWindowed` has a bit for each that lies in window
+// pages. There they start at kWindowOffset, and the others at kOffset.
+template <u32 kLayerBytes, u32 kOffset, u32 kWindowOffset, u32... kWindowed> struct Paged {
+  struct Place { bool windowed; u32 offset; };
+  static DEVICE Place place_of(int member) {
+    u32 windowed = 0, before = 0;
+    int bit = member;
+    ((windowed |= u32(bit) < 32 && kWindowed >> (bit & 31) & 1,
+      before += count_bits(bit >= 32 ? kWindowed : bit > 0 ? kWindowed & (1u << bit) - 1 : 0), bit -= 32), ...);
+    return {windowed != 0, windowed ? kWindowOffset + before * kLayerBytes : kOffset + (member - before) * kLayerBytes};
+  }
+  // The start of a layer's bytes in the page that has `position`.
+  template <class B> static DEVICE char* at(const B& b, int row, int member, u32 position) {
+    const Place place = place_of(member);
+    return page_of(b, row, position, place.windowed) + place.offset;
+  }
+  static DEVICE char* in(char* cache, int member, u32 position) {
+    const Place place = place_of(member);
+    return page_of(cache, position, place.windowed) + place.offset;
+  }
+};
+
 // ---- The layouts that the decode kernel reads ----
 //
 // Places count Words. Each bit of a row or a column adds a term of its own, so a lane's place and a constant's add up.
@@ -386,18 +456,18 @@ DEVICE constexpr int packed_place(int row, int column) {
   return column / kFragmentColumns * kLanes + lane_of(row, column % kFragmentColumns / 8);
 }
 
-// A page of the KV cache has the keys of kPagePositions positions, and then their values, all as fragments. Key
-// fragment kParts c + j has the dimensions from kFragmentColumns c on, and its rows are in the order that makes each
-// lane's scores 8 consecutive positions. Row g of value fragment n is dimension 8n + g. Places count Words.
+// The KV cache has the keys of kPagePositions positions, and then their values, all as fragments. A lane's scores are
+// 8 consecutive positions if row g of the jth product is key_position(j, g). Places count Words.
 constexpr int kPagePositions = kLanes;
 DEVICE constexpr int key_position(int j, int row) { return row / kLaneDots * 8 + j * kLaneDots + row % kLaneDots; }
-DEVICE constexpr int key_place(int position, int dimension) {
-  const int fragment = dimension / kFragmentColumns * kParts + position % 8 / kLaneDots;
-  return fragment * kLanes + lane_of(position / 8 * kLaneDots + position % kLaneDots, dimension % kFragmentColumns / 8);
+// Rows of 64 bytes lie in their own order, with the swizzle in which wgmma reads them after a plain copy. A row has 32
+// dimensions of a key, or 32 positions of one dimension of the values.
+DEVICE constexpr int swizzled_place(int row, int column) { return kParts * row + (column / 8 ^ row % 8 / 2); }
+// Every 8 keys, of kPadded dimensions, lie together, so that keys of many positions are evenly spaced in shared memory.
+template <int kPadded> DEVICE constexpr int key_place(int position, int dimension) {
+  return position / 8 * kPadded + dimension / kFragmentColumns * kLanes + swizzled_place(position % 8, dimension % kFragmentColumns);
 }
-DEVICE constexpr int value_place(int position, int dimension) {
-  return dimension / kTileRows * kLanes + lane_of(dimension % kTileRows, position / 8);
-}
+DEVICE constexpr int value_place(int position, int dimension) { return swizzled_place(dimension, position); }
 
 // A KV head's pages. It has a copy of them for each of its units.
 template <class Task> struct Pages {
@@ -405,13 +475,14 @@ template <class Task> struct Pages {
   static constexpr int kKeyWords = kPadded / kTileRows * kLanes, kPageBytes = 2 * kKeyWords * sizeof(Words);
   static constexpr int kCopies = Task::kUnits / Task::kKvHeads;
 
-  char* first;
+  const Pass& launch;
+  u32 unit;
 
-  DEVICE Pages(const Pass& launch, int kv_head, int copy) {
-    const int unit = launch.member * Task::kUnits + kv_head * kCopies + copy;
-    first = launch.cache + ceil_div(launch.context, kPagePositions) * (Task::kCacheOffset + u64(unit) * kPageBytes);
+  DEVICE Pages(const Pass& pass, int kv_head, int copy) : launch(pass), unit(kv_head * kCopies + copy) {}
+  DEVICE Words* keys(u32 position) const {
+    const u32 own = (unit * kPageTokens + position % kPageTokens) / kPagePositions * kPageBytes;
+    return (Words*)(Task::Cache::in(launch.cache, launch.member, position) + own);
   }
-  DEVICE Words* keys(u32 position) const { return (Words*)(first + u64(position / kPagePositions) * kPageBytes); }
   DEVICE Words* values(u32 position) const { return keys(position) + kKeyWords; }
 };
 
@@ -419,24 +490,39 @@ template <class Task> struct Pages {
 
 // A part of the scratch memory. Each token has `pitch` elements of it.
 struct Buffer { u64 offset; int pitch; };
+struct RoundedRows : Buffer {};  // Of bf16, with whole places.
 
 // A row is a token of this pass.
 struct Block {
   const Pass& launch;
-  int index, thread, warp, lane;
+  int member, index, thread, warp, lane;
 
-  DEVICE Block(const Pass& pass) : launch(pass), index(block_index()), thread(thread_index()) {
+  DEVICE Block(const Pass& pass) : launch(pass), member(pass.member), index(block_index()), thread(thread_index()) {
     warp = warp_uniform(thread / kLanes), lane = u32(thread) % kLanes;
+    await_earlier_kernels();
   }
   template <class T> DEVICE const T* weights(WeightPlace place) const {
-    return (const T*)(launch.weights + place.base + launch.member * place.stride);
+    return (const T*)(launch.weights + place.base + member * place.stride);
   }
   template <class T> DEVICE T* scratch(Buffer buffer, int row) const {
     return (T*)(launch.scratch + buffer.offset) + u64(row) * buffer.pitch;
   }
+  // The version of a buffer that was written `delay` regions ago.
+  DEVICE Buffer version(Buffer first, u32 versions, u64 bytes, int delay = 0) const {
+    return {first.offset + (launch.region - delay) % versions * bytes, first.pitch};
+  }
+  DEVICE char* cache(int) const { return launch.cache; }
   DEVICE int positions(int row) const { return launch.start + row; }
+  DEVICE int position_of(int row) const { return positions(row); }
+  DEVICE bool live(int row) const { return row < launch.count; }
   DEVICE int tokens(int row) const { return launch.tokens[row]; }
 };
+
+// Over the lanes that share a token of an MMA tile.
+template <class Rule> DEVICE float reduce_quarters(float x) {
+  x = Rule::join(x, shuffle_xor(x, lane_at(0, 1)));
+  return Rule::join(x, shuffle_xor(x, lane_at(0, 2)));
+}
 
 template <int kCount> DEVICE Pack<kCount> load_floats(const float* from) {
   Pack<kCount> x;
@@ -494,9 +580,222 @@ template <int kWidth, int kCount> struct Place {
   }
 };
 
+// ---- Operands in panels ----
+//
+// A panel is 64 columns of every row, with wgmma's swizzle of 128 bytes, so one TMA copy brings any run of its rows.
+// Within 32 columns, pair 4t + i lies at place 4i + t. That is the order in which the lanes of a packed fragment give
+// their columns to the instruction. Columns past the operand's width are zero.
+constexpr int kPanelColumns = 64, kPanelWords = 8, kPanelRowBytes = kPanelWords * sizeof(Words);
+
+struct Panels {
+  u64 offset;
+  int rows;
+
+  DEVICE Words* panel(const Block& b, u32 number, u32 row) const {
+    return (Words*)(b.launch.scratch + offset) + (u64(number) * rows + row) * kPanelWords;
+  }
+  // Word `n` of the four that hold the 32 columns around `column`.
+  DEVICE Words* word(const Block& b, u32 row, u32 column, u32 n) const {
+    return panel(b, column / kPanelColumns, row) + ((column % kPanelColumns / 32 * 4 + n) ^ row % 8);
+  }
+  // The pairs of columns from `first + 8i + 2t` on, as lane 4g + t has them among the sums of a wgmma.
+  DEVICE void store_sums(const Block& b, int row, int first, int t, Words pairs) const { *word(b, row, first, t) = pairs; }
+
+  // The whole warp stores, and neighbouring lanes have neighbouring places. They swap pairs, so as to write whole sectors.
+  template <int kWidth, int kCount> DEVICE void store(const Place<kWidth, kCount>& at, int row, bool live, Pack<kCount> x) const {
+    if (kWidth % kPanelColumns) x = at.clip(x, 0.0f);
+#pragma unroll
+    for (int n = 0; n < kCount; n += 4) {
+      const u32 column = at.column + n, odd = column / 8 % 2;
+      const u32 first = round_to<kWeightType>(x.at[n], x.at[n + 1]), second = round_to<kWeightType>(x.at[n + 2], x.at[n + 3]);
+      const u32 other = shuffle_xor(odd ? first : second, 8 / kCount);
+      if (live && column < ceil_div(kWidth, kPanelColumns) * kPanelColumns)
+        ((u64*)word(at.b, row, column, column / 4 % 2 * 2 + odd))[column / 16 % 2] = u64(odd ? second : other) << 32 | (odd ? other : first);
+    }
+  }
+};
+
+template <int kWidth, int kCount> DEVICE void store_result(const Place<kWidth, kCount>& at, Panels to, const Pack<kCount>& x) {
+  to.store(at, at.row, at.row < at.b.launch.count, x);
+}
+
+// ---- Warpgroups: what Hopper adds to the prelude ----
+//
+// A warpgroup is four warps, from a multiple of four on. Its `wgmma` adds A[64][16] times B[kN][16] to sums in its
+// registers, asynchronously. Lane 4g + t of its warp w has row 16w + g + 8 (i / 2 % 2) and column 8 (i / 4) + 2t + i % 2
+// as sum i. B is in shared memory. So is A, or else word i of the lane is row 16w + g + 8 (i % 2), from column
+// 2t + 8 (i / 2) on.
+//
+// The order is `wgmma_fence`, some `wgmma`, `wgmma_commit`, and then `wgmma_wait` and `hold_registers`. Until then,
+// nothing else may touch the sums or change an operand.
+constexpr int kWarpgroupWarps = 4, kWarpgroupThreads = kWarpgroupWarps * kLanes, kWgmmaRows = 64, kWgmmaDepth = 16;
+constexpr u32 kBarrierTimeoutMs = 10000;
+
+// An mbarrier in shared memory. Its phase flips when all arrivals, and all expected bytes, are in.
+struct alignas(8) Barrier { u64 state; };
+
+// With a swizzle of 128, 64 or 32 bytes, the three, two or one bits of an address from bit 7 on flip those from bit 4 on.
+enum class Swizzle : u64 { none, bytes128, bytes64, bytes32 };
+
+// An operand in shared memory, in core matrices of 8 rows by 16 bytes. A row is as long as the swizzle, or 16 bytes.
+// - Rows along the depth: `stride` is from 8 rows to the next. Without a swizzle, `leading` is to the next 16 bytes.
+// - Transposed, with a row for each step of depth: `stride` is from 8 rows to the next, and `leading` to where a row
+//   goes on. Without a swizzle, the two change places.
+struct Descriptor {
+  u64 bits;
+  DEVICE Descriptor advanced(u32 bytes) const { return {(bits & ~0ull << 32) | (u32(bits) + bytes / 16)}; }
+};
+
+// The same memory as `shared_memory`. A swizzle repeats every 1,024 bytes.
+DEVICE char* swizzled_memory() {
+  extern __shared__ __align__(1024) char swizzled[];
+  return swizzled;
+}
+// By a store to address zero. Code that can reach a `trap` gets no more registers than the launch gave it.
+DEVICE void abort_launch() { asm volatile("st.global.u32 [%0], 0;" ::"l"(0ull)); }
+
+// Barrier 0 is the block's. `kCount` counts the threads that wait and those that only arrive.
+template <int kCount> DEVICE void sync_named(int id) { asm volatile("bar.sync %0, %1;" ::"r"(id), "n"(kCount) : "memory"); }
+template <int kCount> DEVICE void arrive_named(int id) { asm volatile("bar.arrive %0, %1;" ::"r"(id), "n"(kCount) : "memory"); }
+
+// Orders the thread's accesses to shared memory, `barrier_init` among them, before later TMA copies and wgmma.
+DEVICE void fence_async_shared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+DEVICE void barrier_init(Barrier& barrier, int arrivals) {
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(&barrier)), "r"(arrivals) : "memory");
+}
+DEVICE void barrier_arrive(Barrier& barrier) {
+  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(&barrier)) : "memory");
+}
+// It arrives too.
+DEVICE void barrier_expect(Barrier& barrier, u32 bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(&barrier)), "r"(bytes) : "memory");
+}
+DEVICE bool barrier_try(Barrier& barrier, u32 parity) {
+  u32 over;
+  asm volatile("{.reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p;}"
+               : "=r"(over) : "r"(shared_address(&barrier)), "r"(parity) : "memory");
+  return over;
+}
+// A TMA copy, whose bytes `full` must expect. Addresses and sizes are multiples of 16.
+DEVICE void copy_to_shared(void* to, const void* from, u32 bytes, Barrier& full) {
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
+               ::"r"(shared_address(to)), "l"(from), "r"(bytes), "r"(shared_address(&full)) : "memory");
+}
+DEVICE void prefetch_bytes(const void* from, u32 bytes) { asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes)); }
+DEVICE void prefetch_line(const void* from) { asm volatile("prefetch.global.L2 [%0];" ::"l"(from)); }
+// Data that no kernel writes. The compiler may merge such loads, and move them past stores and out of loops.
+DEVICE Words load_invariant(const Words* from) {
+  Words w;
+  asm("ld.global.nc.v4.u32 { %0, %1, %2, %3 }, [%4];" : "=r"(w.at[0]), "=r"(w.at[1]), "=r"(w.at[2]), "=r"(w.at[3]) : "l"(from));
+  return w;
+}
+// Data that no kernel writes, and that this SM reads only once. It takes no room in L1, but other SMs find it in L2.
+DEVICE Words load_streamed(const Words* from) {
+  Words w;
+  asm volatile("ld.global.nc.L1::no_allocate.v4.u32 { %0, %1, %2, %3 }, [%4];"
+               : "=r"(w.at[0]), "=r"(w.at[1]), "=r"(w.at[2]), "=r"(w.at[3]) : "l"(from) : "memory");
+  return w;
+}
+
+DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+// Completes all but the `kLater` newest groups.
+template <int kLater> DEVICE void wgmma_wait() { asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kLater) : "memory"); }
+// The compiler does not know what a wait or a fence does to registers. It moves no use of these across this point.
+template <int kCount> DEVICE void hold_registers(float (&sums)[kCount]) {
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) asm volatile("" : "+f"(sums[i])::"memory");
+}
+DEVICE void hold_registers(Words& w) {
+#pragma unroll
+  for (int i = 0; i < 4; ++i) asm volatile("" : "+r"(w.at[i])::"memory");
+}
+
+// With `accumulate` false, the product replaces the kN / 2 sums.
+#define SUMS(i) "+f"(sums[i]), "+f"(sums[i + 1]), "+f"(sums[i + 2]), "+f"(sums[i + 3])
+template <Type16 kType, int kN, bool kTransposed = false> DEVICE void wgmma(float* sums, const Words& a, Descriptor b, bool accumulate = true) {
+  if constexpr (kType == Type16::bf16 && kN == 64)
+    asm volatile("{.reg .pred p; setp.ne.b32 p, %37, 0; wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16 {"
+        "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15,%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
+        "}, {%32,%33,%34,%35}, %36, p, 1, 1, %38;}"
+        : SUMS(0), SUMS(4), SUMS(8), SUMS(12), SUMS(16), SUMS(20), SUMS(24), SUMS(28)
+        : "r"(a.at[0]), "r"(a.at[1]), "r"(a.at[2]), "r"(a.at[3]), "l"(b.bits), "r"(int(accumulate)), "n"(int(kTransposed)));
+  else
+  if constexpr (kType == Type16::bf16 && kN == 128)
+    asm volatile("{.reg .pred p; setp.ne.b32 p, %69, 0; wgmma.mma_async.sync.aligned.m64n128k16.f32.bf16.bf16 {"
+        "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15,%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31,"
+        "%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47,%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
+        "}, {%64,%65,%66,%67}, %68, p, 1, 1, %70;}"
+        : SUMS(0), SUMS(4), SUMS(8), SUMS(12), SUMS(16), SUMS(20), SUMS(24), SUMS(28), SUMS(32), SUMS(36), SUMS(40),
+          SUMS(44), SUMS(48), SUMS(52), SUMS(56), SUMS(60)
+        : "r"(a.at[0]), "r"(a.at[1]), "r"(a.at[2]), "r"(a.at[3]), "l"(b.bits), "r"(int(accumulate)), "n"(int(kTransposed)));
+  else
+  if constexpr (kType == Type16::bf16 && kN == 192)
+    asm volatile("{.reg .pred p; setp.ne.b32 p, %101, 0; wgmma.mma_async.sync.aligned.m64n192k16.f32.bf16.bf16 {"
+        "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15,%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31,"
+        "%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47,%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63,"
+        "%64,%65,%66,%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79,%80,%81,%82,%83,%84,%85,%86,%87,%88,%89,%90,%91,%92,%93,%94,%95"
+        "}, {%96,%97,%98,%99}, %100, p, 1, 1, %102;}"
+        : SUMS(0), SUMS(4), SUMS(8), SUMS(12), SUMS(16), SUMS(20), SUMS(24), SUMS(28), SUMS(32), SUMS(36), SUMS(40),
+          SUMS(44), SUMS(48), SUMS(52), SUMS(56), SUMS(60), SUMS(64), SUMS(68), SUMS(72), SUMS(76), SUMS(80), SUMS(84),
+          SUMS(88), SUMS(92)
+        : "r"(a.at[0]), "r"(a.at[1]), "r"(a.at[2]), "r"(a.at[3]), "l"(b.bits), "r"(int(accumulate)), "n"(int(kTransposed)));
+  else
+  if constexpr (kType == Type16::bf16 && kN == 256)
+    asm volatile("{.reg .pred p; setp.ne.b32 p, %133, 0; wgmma.mma_async.sync.aligned.m64n256k16.f32.bf16.bf16 {"
+        "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15,%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31,"
+        "%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47,%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63,"
+        "%64,%65,%66,%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79,%80,%81,%82,%83,%84,%85,%86,%87,%88,%89,%90,%91,%92,%93,%94,%95,"
+        "%96,%97,%98,%99,%100,%101,%102,%103,%104,%105,%106,%107,%108,%109,%110,%111,%112,%113,%114,%115,%116,%117,%118,%119,%120,%121,%122,%123,%124,%125,%126,%127"
+        "}, {%128,%129,%130,%131}, %132, p, 1, 1, %134;}"
+        : SUMS(0), SUMS(4), SUMS(8), SUMS(12), SUMS(16), SUMS(20), SUMS(24), SUMS(28), SUMS(32), SUMS(36), SUMS(40),
+          SUMS(44), SUMS(48), SUMS(52), SUMS(56), SUMS(60), SUMS(64), SUMS(68), SUMS(72), SUMS(76), SUMS(80), SUMS(84),
+          SUMS(88), SUMS(92), SUMS(96), SUMS(100), SUMS(104), SUMS(108), SUMS(112), SUMS(116), SUMS(120), SUMS(124)
+        : "r"(a.at[0]), "r"(a.at[1]), "r"(a.at[2]), "r"(a.at[3]), "l"(b.bits), "r"(int(accumulate)), "n"(int(kTransposed)));
+  else
+    static_assert(kN < 0, "no phase has asked for this form of wgmma");
+}
+template <Type16 kType, int kN, bool kTransposed = false> DEVICE void wgmma(float* sums, Descriptor a, Descriptor b, bool accumulate = true) {
+  if constexpr (kType == Type16::bf16 && kN == 128)
+    asm volatile("{.reg .pred p; setp.ne.b32 p, %66, 0; wgmma.mma_async.sync.aligned.m64n128k16.f32.bf16.bf16 {"
+        "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15,%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31,"
+        "%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47,%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
+        "}, %64, %65, p, 1, 1, 0, %67;}"
+        : SUMS(0), SUMS(4), SUMS(8), SUMS(12), SUMS(16), SUMS(20), SUMS(24), SUMS(28), SUMS(32), SUMS(36), SUMS(40),
+          SUMS(44), SUMS(48), SUMS(52), SUMS(56), SUMS(60)
+        : "l"(a.bits), "l"(b.bits), "r"(int(accumulate)), "n"(int(kTransposed)));
+  else
+    static_assert(kN < 0, "no phase has asked for this form of wgmma");
+}
+#undef SUMS
+
+DEVICE Descriptor describe(const void* first, u32 leading, u32 stride, Swizzle swizzle) {
+  return {u64(swizzle) << 62 | u64(stride / 16) << 32 | (leading / 16 << 16 | shared_address(first) / 16 % (1 << 14))};
+}
+
+// Until the phase of this parity is over. A new barrier counts as having ended a phase of parity 1. Only threads of the
+// same block are awaited, so a timeout is a fault of the kernel, and ends the launch with an error.
+DEVICE void barrier_wait(Barrier& barrier, u32 parity) {
+  if (barrier_try(barrier, parity)) return;
+  const u32 start = now_timer() >> 10;
+  while (!barrier_try(barrier, parity)) {
+    relax();
+    if (u32(now_timer() >> 10) - start > kBarrierTimeoutMs * kTicksPerMs) abort_launch();
+  }
+}
+
 // ---- Sweeps ----
 //
 // A warp goes along kLaneRows tokens, with 8 columns a lane at a time. That is a lane's share of an MMA tile.
+
+template <int kWidth, int kCount> DEVICE void store_result(const Place<kWidth, kCount>& at, Buffer to, const Pack<kCount>& x) { at.store(to, x); }
+template <int kWidth, int kCount> DEVICE void store_result(const Place<kWidth, kCount>& at, RoundedRows to, const Pack<kCount>& x) {
+  struct alignas(2 * kCount) Pairs { u32 at[kCount / 2]; } pairs;
+#pragma unroll
+  for (int i = 0; i < kCount; i += 2) pairs.at[i / 2] = round_to<Type16::bf16>(x.at[i], x.at[i + 1]);
+  if (at.row < at.b.launch.count && at.column < kWidth) *(Pairs*)(at.b.template scratch<u16>(to, at.row) + at.column) = pairs;
+}
 
 DEVICE int first_swept_row(const Block& b) { return (b.index * kWarps + b.warp) * kLaneRows; }
 
@@ -520,10 +819,12 @@ template <class Rule> struct Reduction {
 #pragma unroll
     for (int token = 0; token < kLaneRows; ++token) at[token] = reduce_lanes<Rule>(at[token]);
   }
+  // A buffer with room for partial results gets the whole as its first.
   DEVICE void store(const Block& b, Buffer to) const {
 #pragma unroll
     for (int token = 0; token < kLaneRows; ++token)
-      if (b.lane == 0 && first_swept_row(b) + token < b.launch.count) *b.scratch<float>(to, first_swept_row(b) + token) = at[token];
+      for (int part = b.lane; part < to.pitch && first_swept_row(b) + token < b.launch.count; part += kLanes)
+        b.scratch<float>(to, first_swept_row(b) + token)[part] = part ? Rule::neutral() : at[token];
   }
 };
 
@@ -534,12 +835,23 @@ template <int kWidth, int kBatch> struct Sweep {
   static constexpr int kPieceColumns = 8 * kLanes;
 
   const Block& b;
+  int begin = 0, end = kWidth;
+
+  // Makes kSlices neighbouring warps share their tokens, each with a slice of the columns. What several of them gather
+  // is then read from memory once. It gives the block the numbers of the warp that would have had those tokens.
+  template <int kSlices> static DEVICE Sweep slice(Block& b) {
+    constexpr int kColumns = ceil_div(kWidth, kSlices * kBatch * kPieceColumns) * kBatch * kPieceColumns;
+    const u32 job = b.index * kWarps + b.warp;
+    const int begin = job % kSlices * kColumns;
+    b.index = job / kSlices / kWarps, b.warp = job / kSlices % kWarps;
+    return {b, begin, lesser(begin + kColumns, kWidth)};
+  }
 
   DEVICE At place(int token, int column) const { return {b, token, first_swept_row(b) + token, column}; }
 
   template <class Formula, class Store> DEVICE void run(Formula formula, Store store) const {
 #pragma unroll 1
-    for (int first = 0; first < kWidth; first += kBatch * kPieceColumns) {
+    for (int first = begin; first < end; first += kBatch * kPieceColumns) {
       Piece pieces[kBatch];
 #pragma unroll
       for (int n = 0; n < kBatch; ++n)
@@ -554,10 +866,10 @@ template <int kWidth, int kBatch> struct Sweep {
   template <class Formula> DEVICE void reduce(Formula formula) const {
     run([&](const At& at) { return formula(at), Pack<8>{}; }, [](int, const Piece&) {});
   }
-  template <class Formula> DEVICE void map(Buffer to, Formula formula) const {
+  template <class To, class Formula> DEVICE void map(To to, Formula formula) const {
     run(formula, [&](int column, const Piece& piece) {
 #pragma unroll
-      for (int token = 0; token < kLaneRows; ++token) place(token, column).store(to, piece[token]);
+      for (int token = 0; token < kLaneRows; ++token) store_result(place(token, column), to, piece[token]);
     });
   }
   // An operand is [16 tokens][32 columns][kLaneRows][lane], with zeros up to a whole MMA tile of columns.
@@ -754,16 +1066,410 @@ struct Product : Rows<Tile<Task>> {
   }
 };
 
+// ---- The tiles of a product with warpgroups ----
+//
+// A tile is a strip of 16 packed tiles of weights, times up to `kTokens` rows of the operand. Blocks take them in turn.
+constexpr int kStripTiles = 16, kStripRows = kStripTiles * kTileRows;
+
+struct WarpgroupTile { int strip, expert, first_row, rows; };
+
+// Tiles of consecutive tokens. Blocks that run together share a band of tokens and a few strips, and find them in L2.
+template <class T> struct TokenTiles {
+  const Block& b;
+  // Tiles have `tokens`, and there are `down` to a strip. After the `whole` ones that give each block as many, the rest
+  // are cut into `parts` of `part_tokens`, if there are blocks to spare.
+  struct Cut { int tokens, down, whole, parts, part_tokens, cost; } cut;
+
+  DEVICE Cut cut_into(int tokens) const {
+    const int down = ceil_div(b.launch.count, tokens), waves = u32(down * T::kStrips) / T::kBlocks, rest = u32(down * T::kStrips) % T::kBlocks;
+    int part = tokens, parts = 1;
+#pragma unroll
+    for (int each = tokens - T::kTokenStep; each > 0; each -= T::kTokenStep)
+      if (rest * ceil_div(tokens, each) <= T::kBlocks) part = each, parts = ceil_div(tokens, each);
+    return {tokens, down, waves * T::kBlocks, parts, part, waves * (tokens + T::kTileCost) + (rest ? part + T::kTileCost : 0)};
+  }
+  // Shorter tiles are worth it if they keep more blocks busy. A token's sums are the same in any tile.
+  DEVICE TokenTiles(const Block& block) : b(block), cut(cut_into(T::kTokens)) {
+#pragma unroll
+    for (int tokens = T::kTokens - T::kTokenStep; tokens > 0; tokens -= T::kTokenStep)
+      if (const Cut other = cut_into(tokens); other.cost <= cut.cost) cut = other;
+  }
+  DEVICE int count() const { return cut.whole + (cut.down * T::kStrips - cut.whole) * cut.parts; }
+  // A part past the last token has no rows.
+  DEVICE WarpgroupTile at(u32 number) const {
+    const bool whole = number < cut.whole;
+    const u32 tile = whole ? number : cut.whole + (number - cut.whole) / cut.parts;
+    const u32 first = tile / (T::kBand * T::kStrips) * T::kBand, within = tile % (T::kBand * T::kStrips);
+    const u32 band = lesser<u32>(T::kBand, cut.down - first);
+    const int row = (first + within % band) * cut.tokens, skipped = whole ? 0 : (number - cut.whole) % cut.parts * cut.part_tokens;
+    const int rows = lesser(whole ? cut.tokens : cut.part_tokens, lesser(cut.tokens, b.launch.count - row) - skipped);
+    return {int(within / band), 0, rows > 0 ? row + skipped : row, larger(rows, 0)};
+  }
+  using Row = int;
+  DEVICE Row find(int row) const { return row; }
+  template <int kWidth> DEVICE Place<kWidth, 4> place(Row row, int column) const { return {b, 0, row, column}; }
+};
+
+// A tile's sums in shared memory are [token][matrix][column]. Columns change places, so that the lanes which store
+// four tokens of a column meet different banks.
+DEVICE constexpr u32 staged_place(u32 token, u32 column) { return token * kStripRows + (column ^ token / 2 % 4 * 8); }
+
+// Brings into L2 what a strip's epilogue will read of one row.
+template <int kWidth, int kMatrices> DEVICE void prefetch_strip(const Block& b, Buffer from, int strip, int row) {
+  constexpr int kColumns = kStripRows / kMatrices, kLineFloats = kPanelRowBytes / sizeof(float);
+#pragma unroll
+  for (int within = 0; within < kColumns; within += kLineFloats)
+    if (const u32 column = strip * kColumns + within; column < kWidth) prefetch_line(b.scratch<float>(from, row) + column);
+}
+
+// A later projection's sweep may run in the epilogue. Its one input is the result that the lane has just made.
+template <int kWidth> struct FusedPlace : Place<kWidth, 4> {
+  Quad result;
+
+  DEVICE Quad value(Buffer) const { return result; }
+  // A plain load would be repeated after each token's stores.
+  DEVICE Quad vector(const float* from) const {
+    const Words w = load_invariant((const Words*)(from + this->read_column()));
+    return {as_float(w.at[0]), as_float(w.at[1]), as_float(w.at[2]), as_float(w.at[3])};
+  }
+};
+
+// Its reductions leave a partial result for each strip. A warp joins its lanes for a whole batch of tokens at once: at
+// each step a lane keeps half of its tokens and gives the others away. Every token's terms meet in the same order.
+template <class Rule, int kBatch> struct StripReduction {
+  float at[kBatch];
+
+  template <class At> DEVICE void add(int n, const At& place, Quad x) {
+    x = place.clip(x, Rule::neutral());
+    at[n] = Rule::join(Rule::join(x.at[0], x.at[2]), Rule::join(x.at[1], x.at[3]));
+  }
+  DEVICE void store(const Block& b, Buffer to, int first_row, int strip) {
+#pragma unroll
+    for (int lanes = 1; lanes < kLanes; lanes *= 2) {
+      if (lanes >= kBatch) at[0] = Rule::join(at[0], shuffle_xor(at[0], lanes));
+#pragma unroll
+      for (int i = 0; i < kBatch / (2 * lanes); ++i) {
+        const float even = at[2 * i], odd = at[2 * i + 1];
+        at[i] = Rule::join(b.lane & lanes ? odd : even, shuffle_xor(b.lane & lanes ? even : odd, lanes));
+      }
+    }
+    if (b.lane < kBatch && first_row + b.lane < b.launch.count) b.scratch<float>(to, first_row + b.lane)[strip] = at[0];
+  }
+};
+struct NoSweep { template <class At, class Results> DEVICE void operator()(const At&, const Results&) const {} };
+
+// A token's total, from those partial results. At least half of a warp's lanes have the same token.
+template <class Rule, class At> DEVICE float join_strips(const At& at, Buffer from) {
+  constexpr int kWidth = kLanes / 2;
+  const float* parts = at.b.template scratch<float>(from, at.read_row());
+  float total = Rule::neutral();
+#pragma unroll
+  for (int first = 0; first < from.pitch; first += kWidth) {
+    const int own = first + u32(at.b.lane) % kWidth;
+    const float part = parts[lesser(own, from.pitch - 1)];
+    total = Rule::join(total, own < from.pitch ? part : Rule::neutral());
+  }
+  return reduce_lanes<Rule, kWidth>(total);
+}
+
+// The epilogue of one tile, for one of `warps` warps. A lane has four columns of some tokens. All loads of a batch come
+// before its stores. Only the thread that writes an element reads it, so the residual can change in place.
+template <class Tiles, int kMatrices> struct StagedTile : WarpgroupTile {
+  static constexpr int kColumns = kStripRows / kMatrices, kTokenLanes = kColumns / 4;
+
+  const Tiles& tiles;
+  const float* sums;
+  float gain;
+  int warp, warps;
+
+  template <int kWidth, int kBatch, class To, class Formula, class Then = NoSweep>
+  DEVICE void finish(int first_strip, To to, Formula formula, Then then = {}) const {
+    const u32 lane = tiles.b.lane, within = lane % kTokenLanes * 4;
+    const int column = (strip - first_strip) * kColumns + within;
+#pragma unroll 1
+    for (u32 batch = warp; batch * (kBatch * kMatrices) < rows; batch += warps) {
+      const auto token = [&](int n) { return (batch * kBatch + n) * kMatrices + lane / kTokenLanes; };
+      typename Tiles::Row found[kBatch] = {};
+      Quad results[kBatch];
+      const auto place = [&](int n) { return tiles.template place<kWidth>(found[n], column); };
+#pragma unroll
+      for (int n = 0; n < kBatch; ++n) {
+        found[n] = tiles.find(first_row + token(n));
+        Quad dots[kMatrices];
+#pragma unroll
+        for (int matrix = 0; matrix < kMatrices; ++matrix)
+          dots[matrix] = load_floats<4>(sums + staged_place(token(n), matrix * kColumns + within)) * gain;
+        results[n] = formula(place(n), dots);
+      }
+#pragma unroll
+      for (int n = 0; n < kBatch; ++n) store_result(place(n), to, results[n]);
+      then(place(0), results);
+    }
+  }
+};
+
+// A lane's share of one step of a packed tile, on its way from memory. Each encoding has its own. A lane loads
+// `kAhead` steps together, or `kMostAhead` for short tiles. It calls `arrive` on each when it needs them,
+// and then decodes each `fragment`.
+template <class Code> struct StepWeights;
+
+// Past the last fragment, that is loaded again, and meets zeros.
+template <> struct StepWeights<void> {
+  static constexpr int kAhead = 1, kMostAhead = 4;
+
+  Words held[kStepMmaTiles];
+
+  DEVICE void load(const Words* tile, int columns, u32 step, int lane) {
+    const u32 fragments = ceil_div(columns, kFragmentColumns);
+    const Words* first = tile + (step * kStepMmaTiles * kLanes + lane);
+    held[0] = load_streamed(first), held[1] = load_streamed(fragments % 2 && step == fragments / 2 ? first : first + kLanes);
+  }
+  // Two tiles' words alternate in wgmma's registers. The assembler may put plain moves between the wgmma, and then wait
+  // after each, so the words go through an operation that it cannot see to be idle.
+  DEVICE void arrive(const Block& b) {
+#pragma unroll
+    for (int i = 0; i < 4 * kStepMmaTiles; ++i) held[i / 4].at[i % 4] ^= b.launch.count >> 31;
+    hold_registers(held[0]), hold_registers(held[1]);
+  }
+  DEVICE Words fragment(const Block&, const Words*, u32, int n) const { return held[n]; }
+  static DEVICE float gain() { return 1.0f; }
+};
+
+// ---- Products with warpgroups ----
+//
+// A block stays for many tiles, and its warps have three roles:
+// - Eight consumer warps multiply, in two warpgroups. The weights are wgmma's operand A. Each is used by one warp alone,
+//   so they go from memory straight to its registers, and are decoded there.
+// - The producer warp copies the tokens, operand B, into a ring in shared memory, and prefetches the weights into L2.
+// - Three epilogue warps finish a tile from its sums in shared memory, while the consumers multiply the next.
+template <class T> struct WarpgroupProduct {
+  using Weights = StepWeights<typename T::Code>;
+  static constexpr int kConsumerWarps = kStripTiles / 2, kEpilogueWarps = kWarpgroupWarps - 1, kProducerWarp = kConsumerWarps + kEpilogueWarps;
+  static constexpr int kSteps = ceil_div(T::kColumns, kPanelColumns), kStageBytes = T::kTokens * kPanelRowBytes;
+  static constexpr int kAhead = Weights::kAhead, kMostAhead = T::kBoundByMemory ? kAhead : Weights::kMostAhead, kPrefetchSteps = 4;
+
+  struct Shared {
+    char stages[T::kStages][kStageBytes];
+    float sums[T::kTokens * kStripRows];
+    Barrier full[T::kStages], empty[T::kStages], sums_full, sums_empty;
+  };
+  static_assert(sizeof(Shared) <= T::kSharedBytes, "the schedule's count of shared memory is too low");
+  struct Ring {
+    u32 stage = 0, parity = 0;
+    DEVICE void advance() { parity ^= stage == T::kStages - 1, stage = stage == T::kStages - 1 ? 0 : stage + 1; }
+  };
+
+  const Block& b;
+  const typename T::Tiles tiles = T::tiles(b);
+  const Panels operand = T::operand();
+  const Words* const weights = T::weights(b);
+  Shared& shared = *(Shared*)swizzled_memory();
+  const int turns = (tiles.count() + block_count() - 1 - b.index) / u32(block_count());
+
+  // Past the last packed tile, that is read again.
+  DEVICE const Words* packed_tile(const WarpgroupTile& tile, int n) const {
+    const int number = lesser(T::first_tile(tile.strip) * T::kMatrices + n, T::kTiles * T::kMatrices - 1);
+    return weights + tile.expert * T::kExpertWords + u64(number) * T::kTileWords;
+  }
+  static DEVICE int padded_rows(const WarpgroupTile& tile) { return ceil_div(larger(tile.rows, 1), T::kTokenStep) * T::kTokenStep; }
+  DEVICE void arrive_as_warp(Barrier& barrier) const {
+    sync_warp();
+    if (b.lane == 0) barrier_arrive(barrier);
+  }
+
+  // A short tile's steps are too quick to cover the latency of memory, so several share a stage and are loaded together.
+  // Where memory is the limit anyway, more loads in flight only slow it.
+  static DEVICE constexpr int stage_steps(int rows) { return lesser(4 * rows <= T::kTokens ? 4 : 2 * rows <= T::kTokens ? 2 : 1, kMostAhead); }
+
+  DEVICE void produce() const {
+    Ring ring;
+    for (int turn = 0; turn < turns; ++turn) {
+      const WarpgroupTile tile = tile_of(turn);
+      const Words* own = packed_tile(tile, b.lane);
+      const int bytes = padded_rows(tile) * kPanelRowBytes, each = stage_steps(padded_rows(tile)), lead = each > 1 ? kPrefetchSteps : 0;
+#pragma unroll 1
+      for (int step = 0; step < kSteps; step += each, ring.advance()) {
+        if (const int near = step ? step + lead : 0; step % kPrefetchSteps == 0 && near < kSteps && b.lane < kStripTiles) {
+          const u32 first = near * T::kTileWords / kSteps, end = lesser(step + lead + kPrefetchSteps, kSteps) * T::kTileWords / kSteps;
+          prefetch_bytes(own + first, (end - first) * sizeof(Words));
+        }
+        const int steps = lesser(each, kSteps - step);
+        // Nothing hides the epilogue of the block's last tile, so its inputs come during the last stages.
+        if (const int row = (kSteps - 1 - step) / each * kLanes + b.lane; turn == turns - 1 && row < tile.rows)
+          T::prefetch(b, tile.strip, tile.first_row + row);
+        if (b.lane == 0) {
+          barrier_wait(shared.empty[ring.stage], ring.parity ^ 1);
+          barrier_expect(shared.full[ring.stage], steps * bytes);
+#pragma unroll 1
+          for (int n = 0; n < steps; ++n) {
+            const Words* from = operand.panel(b, T::first_panel(tile.strip) + step + n, tile.first_row);
+            copy_to_shared(shared.stages[ring.stage] + n * bytes, from, bytes, shared.full[ring.stage]);
+          }
+        }
+        sync_warp();
+      }
+    }
+  }
+
+  // What a consumer holds of some steps of its two packed tiles.
+  template <int kCount> struct Held {
+    const Words* from[2];
+    Weights at[kCount][2];
+
+    template <int kBegin = 0> DEVICE void load(int first, int lane) {
+#pragma unroll
+      for (int i = 2 * kBegin; i < 2 * kCount; ++i) at[i / 2][i % 2].load(from[i % 2], T::kColumns, lesser(first + i / 2, kSteps - 1), lane);
+    }
+  };
+  using Ahead = Held<kAhead>;
+  DEVICE void start(Ahead& ahead, const WarpgroupTile& tile) const {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) ahead.from[half] = packed_tile(tile, 2 * b.warp + half);
+    ahead.load(0, b.lane);
+  }
+
+  // One fragment of both packed tiles, as the operand A of two wgmma.
+  struct Decoded { Words at[2]; };
+  template <int kCount> DEVICE Decoded decode(const Held<kCount>& held, int n, int step, int fragment) const {
+    const Words x = held.at[n][0].fragment(b, held.from[0], step, fragment), y = held.at[n][1].fragment(b, held.from[1], step, fragment);
+    Decoded a{Words{x.at[0], y.at[0], x.at[1], y.at[1]}, Words{x.at[2], y.at[2], x.at[3], y.at[3]}};
+    return hold_registers(a.at[0]), hold_registers(a.at[1]), a;
+  }
+  template <int kN> static DEVICE void issue(float (&sums)[kN / 2], const Decoded& a, Descriptor tokens) {
+    wgmma_fence();
+    wgmma<kWeightType, kN>(sums, a.at[0], tokens);
+    wgmma<kWeightType, kN>(sums, a.at[1], tokens.advanced(kWgmmaDepth * sizeof(u16)));
+    wgmma_commit();
+  }
+
+  // `kCount` steps from `first` on. A wait for one load from memory waits for all, so the next go out just after the last
+  // have come. A stage ends with no wgmma in flight, since the assembler would keep its operands' registers for the whole
+  // kernel. The other warpgroup fills that gap.
+  template <int kN, int kCount, bool kLoads, class Next> DEVICE void multiply_steps(float (&sums)[kN / 2], Next& next, int first, Ring& ring) const {
+    constexpr int kEach = stage_steps(kN);
+    Next held = next;
+#pragma unroll
+    for (int i = 0; i < 2 * kCount; ++i) held.at[i / 2][i % 2].arrive(b);
+    if constexpr (kLoads) next.load(first + kCount, b.lane);
+#pragma unroll
+    for (int n = 0; n < kCount; ++n) {
+      const u32 within = ring.stage * kStageBytes + n % kEach * kN * kPanelRowBytes;
+      const Descriptor tokens = describe(shared.stages, 0, 8 * kPanelRowBytes, Swizzle::bytes128).advanced(within);
+      const Decoded a = decode(held, n, first + n, 0);
+      if (n % kEach == 0) barrier_wait(shared.full[ring.stage], ring.parity);
+      issue<kN>(sums, a, tokens);
+      issue<kN>(sums, decode(held, n, first + n, 1), tokens.advanced(kFragmentColumns * sizeof(u16)));
+      if (n % kEach < kEach - 1 && n < kCount - 1) {
+        wgmma_wait<1>();
+      } else {
+        wgmma_wait<0>();
+        if (b.lane == 0) barrier_arrive(shared.empty[ring.stage]);
+        ring.advance();
+      }
+    }
+  }
+  template <int kN> DEVICE void multiply(float (&sums)[kN / 2], const Ahead& ahead, Ring& ring) const {
+    constexpr int kCount = lesser(kAhead * stage_steps(kN), kMostAhead), kWhole = kSteps / kCount * kCount;
+    Held<kCount> next{ {ahead.from[0], ahead.from[1]} };
+#pragma unroll
+    for (int i = 0; i < 2 * kAhead; ++i) next.at[i / 2][i % 2] = ahead.at[i / 2][i % 2];
+    next.template load<kAhead>(0, b.lane);
+    hold_registers(sums);
+#pragma unroll 1
+    for (int first = 0; first < kWhole; first += kCount) multiply_steps<kN, kCount, true>(sums, next, first, ring);
+    multiply_steps<kN, kSteps - kWhole, false>(sums, next, kWhole, ring);
+    hold_registers(sums);
+  }
+
+  template <int kN> DEVICE void stage_sums(const float (&sums)[kN / 2]) const {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int packed = 2 * b.warp + half, column = packed % T::kMatrices * (kStripRows / T::kMatrices) + packed / T::kMatrices * kTileRows;
+      float* first = shared.sums + staged_place(2 * quarter_of(b.lane), column + group_of(b.lane));
+#pragma unroll
+      for (int i = 0; i < kN / 4; ++i) first[(i / 2 * 8 + i % 2) * kStripRows] = sums[i / 2 * 4 + 2 * half + i % 2];
+    }
+  }
+
+  // The instruction's shape is fixed, so each length of tile has its own loop.
+  template <int kN> DEVICE void consume_tile(int rows, const WarpgroupTile& next, Ahead& ahead, Ring& ring, u32 turn) const {
+    if constexpr (kN > T::kTokenStep)
+      if (rows < kN) return consume_tile<kN - T::kTokenStep>(rows, next, ahead, ring, turn);
+    float sums[kN / 2] = {};
+    multiply<kN>(sums, ahead, ring);
+    start(ahead, next);
+    barrier_wait(shared.sums_empty, turn % 2 ^ 1);
+    stage_sums<kN>(sums);
+    arrive_as_warp(shared.sums_full);
+  }
+
+  DEVICE void finish(const WarpgroupTile& tile, u32 turn, int warp, int warps) const {
+    barrier_wait(shared.sums_full, turn % 2);
+    T::finish(b, {tile, tiles, shared.sums, Weights::gain(), warp, warps});
+  }
+
+  // Past the block's last tile, that is given again.
+  DEVICE WarpgroupTile tile_of(int turn) const { return tiles.at(b.index + lesser(turn, turns - 1) * block_count()); }
+
+  // The consumers have nothing to multiply after the block's last tile, so they share its epilogue.
+  DEVICE void consume() const {
+    if (!turns) return;
+    Ring ring;
+    Ahead ahead;
+    WarpgroupTile tile = tile_of(0);
+    start(ahead, tile);
+#pragma unroll 1
+    for (int turn = 0; turn < turns; ++turn) {
+      const int rows = warp_uniform(padded_rows(tile));
+      tile = tile_of(turn + 1);
+      consume_tile<T::kTokens>(rows, tile, ahead, ring, turn);
+    }
+    finish(tile, turns - 1, b.warp, kProducerWarp);
+  }
+
+  DEVICE void finish_tiles() const {
+#pragma unroll 1
+    for (int turn = 0; turn < turns; ++turn) {
+      const bool last = turn == turns - 1;
+      finish(tile_of(turn), turn, last ? b.warp : b.warp - kConsumerWarps, last ? kProducerWarp : kEpilogueWarps);
+      arrive_as_warp(shared.sums_empty);
+    }
+  }
+
+  // Each role finds its tiles itself. What is worked out before they part must stay in the few registers that all have.
+  static DEVICE void run(const Block& b) {
+    if (b.thread == 0) {
+      Shared& shared = *(Shared*)swizzled_memory();
+      for (int stage = 0; stage < T::kStages; ++stage) barrier_init(shared.full[stage], 1), barrier_init(shared.empty[stage], kConsumerWarps);
+      barrier_init(shared.sums_full, kConsumerWarps), barrier_init(shared.sums_empty, kEpilogueWarps);
+      fence_async_shared();
+    }
+    sync_block();
+    if (b.warp < kConsumerWarps) {
+      resize_registers<T::kLaunchRegisters, T::kConsumerRegisters>();
+      WarpgroupProduct{b}.consume();
+    } else {
+      resize_registers<T::kLaunchRegisters, 3 * T::kLaunchRegisters - 2 * T::kConsumerRegisters>();
+      if (b.warp == kProducerWarp) WarpgroupProduct{b}.produce();
+      else WarpgroupProduct{b}.finish_tiles();
+    }
+  }
+};
+
 // ---- Work on one head, by one warp ----
 
 // Each lane holds whole pairs, so RoPE needs no shuffle. `kHalves` pairs i with i + kDim / 2, else 2i with 2i + 1.
-template <int kDim, bool kHalves> struct Head {
+// Only the first kHalved elements are paired in halves, among themselves. With `kQuads`, which is for long heads
+// without halves, a lane has two neighbouring pairs at a time, and one load brings both.
+template <int kDim, bool kHalves, int kHalved = kDim, bool kQuads = false> struct Head {
+  static constexpr bool kHasQuads = kQuads;
   static constexpr int kPairs = ceil_div(kDim, 2), kCount = 2 * ceil_div(kPairs, kLanes);
   using Values = Pack<kCount>;
 
   Block& b;
 
-  DEVICE int pair(int i) const { return i / 2 * kLanes + b.lane; }
+  static DEVICE constexpr int first_pair(int i) { return kQuads ? i / 4 * 2 * kLanes + i / 2 % 2 : i / 2 * kLanes; }  // Lane 0's.
+  DEVICE int pair(int i) const { return first_pair(i) + (kQuads ? 2 : 1) * b.lane; }
   DEVICE int index(int i) const { return kHalves ? pair(i) + i % 2 * kPairs : 2 * pair(i) + i % 2; }
   DEVICE bool inside(int i) const { return pair(i) < kPairs && index(i) < kDim; }
   DEVICE int clamped(int i) const { return lesser(index(i), kDim - 1); }
@@ -771,7 +1477,12 @@ template <int kDim, bool kHalves> struct Head {
   DEVICE Values load(const float* from) const {
     Values x;
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) x.at[i] = from[clamped(i)];
+    for (int i = 0; i < kCount && !kQuads; ++i) x.at[i] = from[clamped(i)];
+#pragma unroll
+    for (int i = 0; i < kCount && kQuads; i += 4) {
+      const Words quad = load_constant((const Words*)(from + index(i)));
+      x.at[i] = as_float(quad.at[0]), x.at[i + 1] = as_float(quad.at[1]), x.at[i + 2] = as_float(quad.at[2]), x.at[i + 3] = as_float(quad.at[3]);
+    }
     return x;
   }
   // Cosines in the even items, sines in the odd ones. Only the last kTurned elements have an angle.
@@ -804,230 +1515,394 @@ template <int kDim, bool kHalves> struct Head {
 
 // ---- Queries, keys and values ----
 
-// A warp makes one head of one token. The query heads come first, then the keys, then the values.
-template <class Task> struct HeadJob {
-  static constexpr int kDim = Task::kDim, kPadded = Pages<Task>::kPadded, kAllHeads = Task::kHeads + 2 * Task::kKvHeads;
-
-  const Block& b;
-  int row, head;
-
-  DEVICE HeadJob(const Block& block) : b(block), row(b.index / kAllHeads * kWarps + b.warp), head(b.index % kAllHeads) {}
-
-  // As bf16, with zeros up to `kEnd`. `address` says where a dimension goes.
-  template <int kEnd, class Layout, class Address> DEVICE void store(const Layout& layout, typename Layout::Values x, Address address) const {
+// Stores a head as bf16, with zeros up to a whole fragment. `address` says where a dimension goes.
+template <int kDim, class Layout, class Address> DEVICE void store_head(const Layout& layout, typename Layout::Values x, Address address) {
 #pragma unroll
-    for (int i = 0; i < Layout::kCount; ++i)
-      if (layout.inside(i)) *address(layout.index(i)) = u16(round_to<Type16::bf16>(x.at[i], 0.0f));
-    if (kDim + b.lane < kEnd) *address(kDim + b.lane) = 0;
+  for (int i = 0; i < Layout::kCount; ++i)
+    if (layout.inside(i)) *address(layout.index(i)) = u16(round_to<Type16::bf16>(x.at[i], 0.0f));
+  if (kDim % kFragmentColumns && kDim % kFragmentColumns + layout.b.lane < kFragmentColumns) *address(kDim + layout.b.lane) = 0;
+}
+
+// A warp makes one head of kTokens tokens. It makes them all before it stores any, so that their loads go out together.
+template <class Task, int kAllHeads> struct HeadJob {
+  static constexpr int kDim = Task::kDim, kTokens = Task::kWarpHeads;
+
+  Block& b;
+  int first_row, head;
+
+  DEVICE HeadJob(Block& block) : b(block), first_row((b.index / kAllHeads * kWarps + b.warp) * kTokens), head(b.index % kAllHeads) {}
+
+  template <class Part> struct Made { typename Part::Layout::Values at[kTokens]; };
+  template <class Part> DEVICE Made<Part> make(int index) const {
+    Made<Part> made;
+#pragma unroll
+    for (int n = 0; n < kTokens; ++n) made.at[n] = Part::make(b, lesser(first_row + n, b.launch.count - 1), index);
+    return made;
   }
 
-  template <class Layout> DEVICE void store_query(const Layout& layout, int index, typename Layout::Values x, Buffer to) const {
-    store<kPadded>(layout, x, [&](int dimension) { return b.scratch<u16>(to, row) + index * kPadded + dimension; });
-  }
-  template <class Layout> DEVICE void store_key(const Layout& layout, int index, typename Layout::Values x) const {
-    const u32 position = b.positions(row), offset = position % kPagePositions;
-#pragma unroll 1
-    for (int copy = 0; copy < Pages<Task>::kCopies; ++copy) {
-      Words* keys = Pages<Task>(b.launch, index, copy).keys(position);
-      store<kPadded>(layout, x, [&](u32 dimension) { return (u16*)(keys + key_place(offset, dimension)) + dimension % 8; });
+  template <class Part> DEVICE void store_query(int index, Buffer to) const {
+    const auto made = make<Part>(index);
+#pragma unroll
+    for (int n = 0; n < kTokens; ++n) {
+      u16* query = b.scratch<u16>(to, first_row + n) + index * Pages<Task>::kPadded;
+      if (first_row + n < b.launch.count) store_head<kDim>(typename Part::Layout{b}, made.at[n], [&](int dimension) { return query + dimension; });
     }
   }
-  template <class Layout> DEVICE void store_value(const Layout& layout, int index, typename Layout::Values x) const {
-    constexpr int kEnd = ceil_div(kDim, kTileRows) * kTileRows;
-    const u32 position = b.positions(row), offset = position % kPagePositions;
+  template <class Part> DEVICE void store_key(int index) const {
+    const auto made = make<Part>(index);
 #pragma unroll 1
     for (int copy = 0; copy < Pages<Task>::kCopies; ++copy) {
-      Words* values = Pages<Task>(b.launch, index, copy).values(position);
-      store<kEnd>(layout, x, [&](u32 dimension) { return (u16*)(values + value_place(offset, dimension)) + offset % 8; });
+      Words* keys[kTokens];
+#pragma unroll
+      for (int n = 0; n < kTokens; ++n) keys[n] = Pages<Task>(b.launch, index, copy).keys(b.positions(lesser(first_row + n, b.launch.count - 1)));
+#pragma unroll
+      for (int n = 0; n < kTokens; ++n) {
+        const u32 offset = u32(b.positions(first_row + n)) % kPagePositions;
+        const auto address = [&](u32 dimension) { return (u16*)(keys[n] + key_place<Pages<Task>::kPadded>(offset, dimension)) + dimension % 8; };
+        if (first_row + n < b.launch.count) store_head<kDim>(typename Part::Layout{b}, made.at[n], address);
+      }
+    }
+  }
+  // Eight positions of a dimension lie side by side, so a warp that has all of them stores them at once.
+  template <class Part> DEVICE void store_value(int index) const {
+    const auto made = make<Part>(index);
+    const typename Part::Layout layout{b};
+    const u32 first = b.positions(first_row);
+    const bool whole = kTokens == 8 && first % 8 == 0 && first_row + 8 <= b.launch.count;
+#pragma unroll 1
+    for (int copy = 0; copy < Pages<Task>::kCopies; ++copy) {
+      const Pages<Task> pages(b.launch, index, copy);
+      const auto place = [&](u32 position, u32 dimension) { return pages.values(position) + value_place(position % kPagePositions, dimension); };
+      const bool pads = kDim % kTileRows && kDim % kTileRows + b.lane < kTileRows;
+#pragma unroll
+      for (int i = 0; i <= Part::Layout::kCount; ++i) {  // The last is the padding.
+        const bool padding = i == Part::Layout::kCount;
+        if (!(padding ? pads : layout.inside(i))) continue;
+        const int dimension = padding ? kDim + b.lane : layout.index(i);
+        Pack<8> x{};
+#pragma unroll
+        for (int n = 0; n < kTokens; ++n) x.at[n] = padding ? 0.0f : made.at[n].at[i % Part::Layout::kCount];
+        const Words rounded = round_to<Type16::bf16>(x);
+        if (whole) *place(first, dimension) = rounded;
+#pragma unroll
+        for (int n = 0; n < kTokens; ++n)
+          if (!whole && first_row + n < b.launch.count) ((u16*)place(first + n, dimension))[(first + n) % 8] = u16(rounded.at[n / 2] >> n % 2 * 16);
+      }
     }
   }
 };
 
-// ---- Attention ----
+// ---- A running softmax over the sums of wgmma ----
 //
-// A warp has a few tokens of one query head, and one of kSlices slices of the values' dimensions. It reads the pages
-// itself, an MMA tile of 32 positions at a time, and meets no barrier. A block's warps share a KV head, so L1 serves
-// most of those reads.
-//
-// MMA tiles start at multiples of 32, and one that a token does not see changes no bit of its sums. So its result
-// does not depend on which tokens share its warp.
+// A lane has two rows. Each step depends on a row's own scores alone, and a tile that the row does not see changes no
+// bit of it. So a token's result does not depend on which others share its block.
+template <int kPositions, int kColumns> struct RunningSoftmax {
+  static constexpr float kSlack = 8.0f;  // A peak moves only for a score this far above it, so sums are seldom scaled.
 
-template <class Rule> DEVICE float reduce_quarters(float x) {
-  x = Rule::join(x, shuffle_xor(x, lane_at(0, 1)));
-  return Rule::join(x, shuffle_xor(x, lane_at(0, 2)));
+  struct Highest { static DEVICE float join(float a, float b) { return fmaxf(a, b); } };
+
+  float scores[kPositions / 2], sums[kColumns / 2] = {};
+  Words weights[kPositions / kWgmmaDepth];
+  // A peak is in powers of two. It starts at the lowest finite float, since a window may hide a whole tile from a row.
+  float peaks[2] = {as_float(0xff7fffff), as_float(0xff7fffff)}, masses[2] = {}, shrinks[2];
+
+  template <class Rule> static DEVICE float reduce_row(float x) { return reduce_lanes<Rule, 4>(x); }
+
+  // Each row sees from `oldest` to `newest`, which count from the lane's first column.
+  template <bool kWindow> DEVICE void mask(const int (&oldest)[2], const int (&newest)[2]) {
+#pragma unroll
+    for (int i = 0; i < kPositions / 2; ++i)
+      if (const int column = i / 4 * 8 + i % 2; column > newest[i / 2 % 2] || (kWindow && column < oldest[i / 2 % 2])) scores[i] = -INFINITE;
+  }
+  // Turns scores into weights. A positive `factor` gives them in powers of two. It leaves the sums alone.
+  DEVICE void soften(float factor) {
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      float peak = -INFINITE;
+#pragma unroll
+      for (int i = 2 * row; i < kPositions / 2; i += 4) peak = fmaxf(peak, fmaxf(scores[i], scores[i + 1]));
+      peak = reduce_row<Highest>(peak) * factor;
+      peak = peak > peaks[row] + kSlack ? peak : peaks[row];
+      shrinks[row] = fast_exp2(peaks[row] - peak), peaks[row] = peak, masses[row] *= shrinks[row];
+    }
+#pragma unroll
+    for (int i = 0; i < kPositions / 2; ++i) masses[i / 2 % 2] += scores[i] = fast_exp2(fmaf(scores[i], factor, -peaks[i / 2 % 2]));
+  }
+  // These two make the operands of the product with the values, once the one before it has ended.
+  DEVICE void round() {
+    hold();
+#pragma unroll
+    for (int i = 0; i < kPositions / 4; ++i) weights[i / 4].at[i % 4] = round_to<Type16::bf16>(scores[2 * i], scores[2 * i + 1]);
+  }
+  DEVICE void shrink() {
+    if (shrinks[0] != 1.0f || shrinks[1] != 1.0f) {
+#pragma unroll
+      for (int i = 0; i < kColumns / 2; ++i) sums[i] *= shrinks[i / 2 % 2];
+    }
+    hold();
+  }
+  // The lane's two of a row's columns from 8j on.
+  DEVICE Pair pair(int row, int j, float gain) const { return {sums[4 * j + 2 * row] * gain, sums[4 * j + 2 * row + 1] * gain}; }
+  DEVICE void hold() {
+    hold_registers(sums);
+#pragma unroll
+    for (Words& four : weights) hold_registers(four);
+  }
+};
+
+// Stores kWidth columns of a row from `first` on, of which `pair_of(j)` gives the lane's two from 8j on.
+template <int kWidth, class Pairs> DEVICE void store_row(const Block& b, Buffer to, int row, int first, Pairs pair_of) {
+  float* result = b.scratch<float>(to, row) + first;
+#pragma unroll
+  for (int j = 0; j < ceil_div(kWidth, 8); ++j) {
+    const int column = 8 * j + b.lane % 4 * 2;
+    const Pair x = pair_of(j);
+    if (kWidth % 2 == 0 && column < kWidth) *(Pair*)(result + column) = x;
+#pragma unroll
+    for (int i = 0; i < 2; ++i)
+      if (kWidth % 2 && column + i < kWidth) result[column + i] = x.at[i];
+  }
 }
-
-template <class Task> struct AttentionJob {
-  static constexpr int kDim = Task::kDim, kGroup = Task::kHeads / Task::kKvHeads, kSlices = Task::kSlices;
-  static constexpr int kTokenMmaTiles = Task::kTokenMmaTiles, kWarpTokens = kTokenMmaTiles * kMmaRows;
-  static constexpr int kKeyMmaTiles = ceil_div(kDim, kMmaColumns), kValueMmaTiles = ceil_div(kDim, kSlices * kMmaRows);
-  static constexpr int kLaneTokens = kTokenMmaTiles * kLaneRows;
-
-  const Block& b;
-  int kv_head, head, first_dimension, first_row;
-  MmaTile queries[kTokenMmaTiles][kKeyMmaTiles];
-  MmaSums sums[kTokenMmaTiles][kValueMmaTiles] = {};
-  float peaks[kLaneTokens], masses[kLaneTokens];  // The highest score so far, and this lane's mass relative to it.
-
-  // The last tokens see the most, so they go first. A job that is left over has a row below 0.
-  DEVICE AttentionJob(const Block& block) : b(block), kv_head(b.index % Task::kKvHeads) {
-    const int job = b.index / Task::kKvHeads * kWarps + b.warp;
-    head = kv_head * kGroup + job % kGroup;
-    first_dimension = job / kGroup % kSlices * kValueMmaTiles * kMmaRows;
-    first_row = (ceil_div(b.launch.count, kWarpTokens) - 1 - job / (kGroup * kSlices)) * kWarpTokens;
-  }
-  DEVICE int row(int token) const { return first_row + token / kLaneRows * kMmaRows + kLaneRows * group_of(b.lane) + token % kLaneRows; }
-  DEVICE int read_row(int token) const { return lesser(row(token), b.launch.count - 1); }
-  DEVICE int newest() const { return b.positions(lesser(first_row + kWarpTokens, b.launch.count) - 1); }
-
-  DEVICE void load_queries(Buffer from) {
+template <int kWidth, class Pairs> DEVICE void store_row(const Block& b, Panels to, int row, int first, Pairs pair_of) {
 #pragma unroll
-    for (int i = 0; i < kTokenMmaTiles; ++i)
-#pragma unroll
-      for (int k = 0; k < kKeyMmaTiles; ++k) {
-        MmaTile tokens;
-#pragma unroll
-        for (int n = 0; n < kLaneRows; ++n) {
-          const u16* query = b.scratch<u16>(from, read_row(i * kLaneRows + n)) + head * Pages<Task>::kPadded;
-          tokens.at[n] = ((const Words*)(query + k * kMmaColumns))[quarter_of(b.lane)];
-        }
-        queries[i][k] = as_operand(tokens);
-      }
-  }
-
-  // Row 4t + i of the jth product is position 8t + 4j + i. So a lane's scores are the 8 positions of its quarter.
-  DEVICE void score(MmaSums (&scores)[kTokenMmaTiles][2], const Words* keys, int offset) const {
-    const int first = weight_row(b.lane, 0);
-    keys += key_place(offset + first / 4 * 8 + first % 4, 8 * quarter_of(b.lane));
-#pragma unroll
-    for (int k = 0; k < kKeyMmaTiles; ++k)
-#pragma unroll
-      for (int j = 0; j < 2; ++j) {
-        MmaTile key;
-#pragma unroll
-        for (int n = 0; n < kLaneRows; ++n) key.at[n] = keys[key_place(4 * j + weight_row(0, n), k * kMmaColumns)];
-#pragma unroll
-        for (int i = 0; i < kTokenMmaTiles; ++i) mma_product<Type16::bf16>(scores[i][j], queries[i][k], key);
-      }
-  }
-
-  // Takes a token's scores of the positions from `first` into its running softmax, and returns their weights.
-  template <bool kEdge> DEVICE Words soften(int token, const MmaSums (&scores)[2], int first) {
-    const int own = b.positions(read_row(token));
-    Pack<8> x;
-    float peak = peaks[token];
-#pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      const bool seen = !kEdge || (first + i <= own && (!Task::kWindow || first + i > own - Task::window(b)));
-      x.at[i] = seen ? scores[i / 4].at(token % kLaneRows, i % 4) * (Task::kScale * kLog2E) : -INFINITE;
-      peak = fmaxf(peak, x.at[i]);
-    }
-    peak = reduce_quarters<Max>(peak);
-    const float shrink = fast_exp2(peaks[token] - peak);
-    peaks[token] = peak, masses[token] *= shrink;
-#pragma unroll
-    for (int i = 0; i < 8; ++i) masses[token] += x.at[i] = fast_exp2(x.at[i] - peak);
-#pragma unroll
-    for (int j = 0; j < kValueMmaTiles; ++j) sums[token / kLaneRows][j].scale(token % kLaneRows, shrink);
-    return round_to<Type16::bf16>(x);
-  }
-
-  // Folds in the 32 positions from `start`. Unless they are at an edge, every token sees them all.
-  template <bool kEdge> DEVICE void fold(const Pages<Task>& pages, int start) {
-    const int offset = u32(start) % kPagePositions / kMmaColumns * kMmaColumns, quarter = 8 * quarter_of(b.lane);
-    MmaSums scores[kTokenMmaTiles][2] = {};
-    score(scores, pages.keys(start), offset);
-    MmaTile weights[kTokenMmaTiles];
-#pragma unroll
-    for (int i = 0; i < kTokenMmaTiles; ++i) {
-#pragma unroll
-      for (int n = 0; n < kLaneRows; ++n) weights[i].at[n] = soften<kEdge>(i * kLaneRows + n, scores[i], start + quarter);
-      weights[i] = as_operand(weights[i]);
-    }
-    // Past the newest position lies anything, NaN included, which a weight of zero would not hide.
-    Words written;
+  for (int strip = 0; strip < kWidth / 32; ++strip) {
+    Words pairs;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const int age = newest() - (start + quarter + 2 * i);
-      written.at[i] = !kEdge || age > 0 ? ~0u : age == 0 ? 0xffffu : 0;
+      const Pair x = pair_of(4 * strip + i);
+      pairs.at[i] = round_to<kWeightType>(x.at[0], x.at[1]);
     }
-    const Words* values = pages.values(start) + value_place(offset + quarter, first_dimension + weight_row(b.lane, 0));
+    to.store_sums(b, row, first + 32 * strip, b.lane % 4, pairs);
+  }
+}
+
+// ---- Attention by warpgroups ----
+//
+// A block has one KV head. Its rows are that head's queries, token by token, and each consumer warpgroup has 64 of them.
+// Two producer warps bring the keys and the values to shared memory, in tiles that start at multiples of kPositions.
+//
+// A consumer multiplies with one tile's keys and with the values of the tile before it, and works out the softmax while
+// the second product runs. The consumers also take turns to start their products, so the tensor cores always have work.
+template <class Task> struct WarpgroupAttention {
+  static constexpr int kDim = Task::kDim, kGroup = Task::kHeads / Task::kKvHeads, kPadded = Pages<Task>::kPadded;
+  static constexpr int kConsumers = Task::kConsumers, kRows = kConsumers * kWgmmaRows, kWarpRows = kWgmmaRows / kWarpgroupWarps;
+  static constexpr int kPositions = Task::kPositions, kStages = Task::kStages, kSpans = kPositions / kPagePositions;
+  static constexpr int kStrips = kPadded / kFragmentColumns, kColumns = ceil_div(kDim, kTileRows) * kTileRows;
+  static constexpr int kRowBytes = kParts * sizeof(Words), kTurnBarrier = 1, kOwnBarrier = kTurnBarrier + kConsumers;
+  static_assert(kPageTokens % kPositions == 0, "a tile lies in one page");
+
+  struct Signals { Barrier full[kStages], empty[kStages]; };
+  struct Shared {
+    Words queries[kStrips][kRows * kParts], keys[kStages][kSpans][kPadded * kParts], values[kStages][kSpans][kColumns * kParts];
+    Signals of_keys, of_values;
+  };
+  static_assert(sizeof(Shared) <= Task::kSharedBytes, "the plan's shared memory is too small");
+  // A place in the ring of stages.
+  struct Stage {
+    u32 at = 0, parity = 0;
+    DEVICE Stage next() const { return at + 1 == kStages ? Stage{0, parity ^ 1} : Stage{at + 1, parity}; }
+  };
+  using Softmax = RunningSoftmax<kPositions, kColumns>;
+
+  // The last tokens see the most, so they go first.
+  Block& b;
+  Shared& shared = *(Shared*)swizzled_memory();
+  const int kv_head = b.index % Task::kKvHeads, rows = b.launch.count * kGroup, consumer = b.warp / kWarpgroupWarps;
+  const int first_row = (ceil_div(rows, kRows) - 1 - b.index / Task::kKvHeads) * kRows, warp_row = b.warp * kWarpRows;
+  const int first = oldest(0) / kPositions * kPositions, last = newest(kRows - 1) / kPositions * kPositions;
+
+  // Rows past the end of the pass repeat its last token.
+  DEVICE int token(int row) const { return u32(lesser(first_row + row, rows - 1)) / kGroup; }
+  DEVICE int head(int row) const { return kv_head * kGroup + u32(first_row + row) % kGroup; }
+  DEVICE int newest(int row) const { return b.positions(token(row)); }
+  DEVICE int oldest(int row) const { return Task::kWindow ? larger(0, newest(row) - Task::window(b) + 1) : 0; }
+  DEVICE int lane_row(int n) const { return warp_row + b.lane / 4 + 8 * n; }
+
+  template <bool kKeys> DEVICE void produce() const {
+    Signals& signals = kKeys ? shared.of_keys : shared.of_values;
+    const Pages<Task> pages(b.launch, kv_head, 0);
+    constexpr int kSpanBytes = (kKeys ? kPadded : kColumns) * kRowBytes;
+    Stage stage;
+#pragma unroll 1
+    for (int start = first; start <= last; start += kPositions, stage = stage.next()) {
+      const Words* from = kKeys ? pages.keys(start) : pages.values(start);
+      barrier_wait(signals.empty[stage.at], stage.parity ^ 1);
+      barrier_expect(signals.full[stage.at], kSpans * kSpanBytes);
 #pragma unroll
-    for (int j = 0; j < kValueMmaTiles; ++j) {
-      if (kDim % (kSlices * kMmaRows) && first_dimension + j * kMmaRows >= kDim) continue;
-      MmaTile value;
-#pragma unroll
-      for (int n = 0; n < kLaneRows; ++n) {
-        value.at[n] = values[value_place(0, j * kMmaRows + weight_row(0, n))];
-#pragma unroll
-        for (int i = 0; i < 4; ++i) value.at[n].at[i] &= written.at[i];
+      for (int span = 0; span < kSpans; ++span) {
+        Words* to = kKeys ? shared.keys[stage.at][span] : shared.values[stage.at][span];
+        copy_to_shared(to, from + span * 2 * Pages<Task>::kKeyWords, kSpanBytes, signals.full[stage.at]);
       }
-#pragma unroll
-      for (int i = 0; i < kTokenMmaTiles; ++i) mma_product<Type16::bf16>(sums[i][j], weights[i], value);
     }
   }
+  DEVICE void release(Signals& signals, Stage stage) const {
+    if (b.lane == 0) barrier_arrive(signals.empty[stage.at]);
+  }
+  // Makes the warpgroup's own stores to shared memory visible to its products.
+  DEVICE void publish_stores() const { fence_async_shared(), sync_named<kWarpgroupThreads>(kOwnBarrier + consumer); }
 
-  DEVICE void store(Buffer to) {
+  DEVICE void make_queries() const {
+    using Layout = typename Task::Query::Layout;
+    constexpr int kTogether = Task::kWarpHeads;
+#pragma unroll 1
+    for (int row = warp_row; row < warp_row + kWarpRows; row += kTogether) {
+      typename Layout::Values made[kTogether];
 #pragma unroll
-    for (int token = 0; token < kLaneTokens; ++token) {
-      const float scale = 1.0f / reduce_quarters<Sum>(masses[token]);
-      float* result = b.scratch<float>(to, read_row(token)) + head * kDim;
+      for (int n = 0; n < kTogether; ++n) made[n] = Task::Query::make(b, token(row + n), head(row + n));
 #pragma unroll
-      for (int j = 0; j < kValueMmaTiles; ++j) {
-        const int dimension = first_dimension + j * kMmaRows + 4 * quarter_of(b.lane);
-        const int room = row(token) < b.launch.count ? kDim - dimension : 0;
-        Quad x;
+      for (int n = 0; n < kTogether; ++n)
+        store_head<kDim>(Layout{b}, made[n], [&](u32 dimension) {
+          return (u16*)(shared.queries[dimension / kFragmentColumns] + swizzled_place(row + n, dimension % kFragmentColumns)) + dimension % 8;
+        });
+    }
+    publish_stores();
+  }
+
+  // An operand is made of strips that are 32 deep and kStripRows rows apart. Within one, 8 rows are kGroupRows apart.
+  template <int kStripRows, int kGroupRows = kTileRows> static DEVICE Descriptor operand(const Words* rows, int step) {
+    return describe(rows, 0, kGroupRows * kRowBytes, Swizzle::bytes64).advanced(step / 2 * kStripRows * kRowBytes + step % 2 * kRowBytes / 2);
+  }
+  DEVICE void start_scores(Softmax& softmax, Stage stage) const {
+    wgmma_fence();
+#pragma unroll
+    for (int step = 0; step < ceil_div(kDim, kWgmmaDepth); ++step) {
+      const Descriptor queries = operand<kRows>(shared.queries[0] + consumer * kWgmmaRows * kParts, step);
+      wgmma<Type16::bf16, kPositions>(softmax.scores, queries, operand<kTileRows, kStrips * kTileRows>(shared.keys[stage.at][0], step), step > 0);
+    }
+    wgmma_commit();
+  }
+  DEVICE void start_sums(Softmax& softmax, Stage stage) const {
+    wgmma_fence();
+#pragma unroll
+    for (int step = 0; step < kPositions / kWgmmaDepth; ++step)
+      wgmma<Type16::bf16, kColumns>(softmax.sums, softmax.weights[step], operand<kColumns>(shared.values[stage.at][0], step));
+    wgmma_commit();
+  }
+
+  // The wait for the values comes last, where its branch keeps the assembler from ending the running product too soon.
+  DEVICE void soften(Softmax& softmax, Stage stage, int start) const {
+    hold_registers(softmax.scores);
+    release(shared.of_keys, stage);
+    if constexpr (!Task::kScalesLate) {
+#pragma unroll
+      for (int i = 0; i < kPositions / 2; ++i) softmax.scores[i] = softmax.scores[i] * (Task::kScale * kLog2E);
+    }
+    if (start + kPositions - 1 > newest(warp_row) || (Task::kWindow && start < oldest(warp_row + kWarpRows - 1))) {
+      const int own = start + b.lane % 4 * 2;
+      softmax.template mask<Task::kWindow != 0>({oldest(lane_row(0)) - own, oldest(lane_row(1)) - own}, {newest(lane_row(0)) - own, newest(lane_row(1)) - own});
+    }
+    softmax.soften(Task::kScalesLate ? Task::kScale * kLog2E : 1.0f);
+    hold_registers(softmax.scores);
+    barrier_wait(shared.of_values.full[stage.at], stage.parity);
+  }
+
+  // Past the end of the pass lies anything, NaN included, which a weight of zero would not hide. Each warpgroup clears
+  // it for itself, and they all store the same.
+  DEVICE void clear_unwritten(Stage stage) const {
+    const int written = b.positions(b.launch.count) - last;
+    if (written >= kPositions) return;
+#pragma unroll 1
+    for (int span = written / kPagePositions; span < kSpans; ++span)
+#pragma unroll
+      for (u32 n = 0; n < ceil_div(kColumns * kParts, kWarpgroupThreads); ++n) {
+        const u32 own = n * kWarpgroupThreads + u32(b.thread) % kWarpgroupThreads, offset = own % kParts * 8;
+        if (own >= kColumns * kParts) continue;
+        Words& eight = shared.values[stage.at][span][value_place(offset, own / kParts)];
+        Words kept = eight;
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
-          x.at[i] = sums[token / kLaneRows][j].at(token % kLaneRows, i) * scale;
-          if (kDim % 4 && i < room) result[dimension + i] = x.at[i];
+          const int left = written - (span * kPagePositions + int(offset) + 2 * i);
+          kept.at[i] &= left > 1 ? ~0u : left == 1 ? 0xffffu : 0;
         }
-        if (kDim % 4 == 0 && room > 0) store_floats(result + dimension, x);
+        eight = kept;
       }
+    publish_stores();
+  }
+
+  // Each consumer waits for its turn at a barrier of its own, at which the one before it arrives.
+  DEVICE void await_turn() const { sync_named<2 * kWarpgroupThreads>(kTurnBarrier + consumer); }
+  DEVICE void pass_turn() const { arrive_named<2 * kWarpgroupThreads>(kTurnBarrier + (consumer + 1 == kConsumers ? 0 : consumer + 1)); }
+
+  template <class Result> DEVICE void consume(Result to) const {
+    make_queries();
+    if (consumer == kConsumers - 1) pass_turn();
+    Softmax softmax;
+    Stage stage;
+    barrier_wait(shared.of_keys.full[stage.at], stage.parity);
+    start_scores(softmax, stage);
+    wgmma_wait<0>();
+    soften(softmax, stage, first);
+    softmax.round(), softmax.shrink();
+#pragma unroll 1
+    for (int start = first + kPositions; start <= last; start += kPositions) {
+      const Stage before = stage;
+      stage = stage.next();
+      barrier_wait(shared.of_keys.full[stage.at], stage.parity);
+      await_turn();
+      start_scores(softmax, stage), start_sums(softmax, before);
+      pass_turn();
+      wgmma_wait<1>();
+      soften(softmax, stage, start);
+      wgmma_wait<0>();
+      release(shared.of_values, before);
+      softmax.round(), softmax.shrink();
+    }
+    if (consumer == 0) await_turn();  // The last turn that was passed on.
+    clear_unwritten(stage);
+    start_sums(softmax, stage);
+    wgmma_wait<0>();
+    softmax.hold();
+#pragma unroll
+    for (int n = 0; n < 2; ++n) {
+      float mass = softmax.template reduce_row<Sum>(softmax.masses[n]), scale = 1.0f;
+      const auto pair_of = [&, gain = scale / mass](int j) { return softmax.pair(n, j, gain); };
+      if (first_row + lane_row(n) < rows) store_row<kDim>(b, to, token(lane_row(n)), head(lane_row(n)) * kDim, pair_of);
     }
   }
 
-  DEVICE void attend(Buffer from, Buffer to) {
-    if (first_row < 0) return;
-    load_queries(from);
-    // The lowest finite float: a window may hide a whole MMA tile from a token that has seen nothing yet.
+  template <class Result> DEVICE void attend(Result to) const {
+    if (b.thread == 0) {
 #pragma unroll
-    for (int token = 0; token < kLaneTokens; ++token) peaks[token] = as_float(0xff7fffff), masses[token] = 0.0f;
-    const Pages<Task> pages(b.launch, kv_head, 0);
-    const int earliest = b.positions(first_row), oldest = Task::kWindow ? larger(0, earliest - Task::window(b) + 1) : 0;
-#pragma unroll 1
-    for (int start = oldest / kMmaColumns * kMmaColumns; start <= newest(); start += kMmaColumns) {
-      if (start + kMmaColumns - 1 > earliest || (Task::kWindow && start <= newest() - Task::window(b))) fold<true>(pages, start);
-      else fold<false>(pages, start);
+      for (int at = 0; at < kStages; ++at) {
+        barrier_init(shared.of_keys.full[at], 1), barrier_init(shared.of_keys.empty[at], kConsumers * kWarpgroupWarps);
+        barrier_init(shared.of_values.full[at], 1), barrier_init(shared.of_values.empty[at], kConsumers * kWarpgroupWarps);
+      }
+      fence_async_shared();
     }
-    store(to);
+    sync_block();
+    if (consumer == kConsumers) {
+      resize_registers<Task::kFirstRegisters, Task::kProducerRegisters>();
+      if (b.lane == 0 && b.warp % kWarpgroupWarps == 0) produce<true>();
+      if (b.lane == 0 && b.warp % kWarpgroupWarps == 1) produce<false>();
+    } else {
+      resize_registers<Task::kFirstRegisters, Task::kConsumerRegisters>();
+      consume(to);
+    }
   }
 };
 
 // ---- Buffers ----
 
 constexpr Buffer RESIDUAL = {/*offset=*/8192, /*pitch=*/2048};
-constexpr Buffer LAYER_Q_K_V_OPERAND = {/*offset=*/16785408, /*pitch=*/2048};
-constexpr Buffer LAYER_Q_K_V_SUM0 = {/*offset=*/25174016, /*pitch=*/1};
-constexpr Buffer LAYER_Q = {/*offset=*/25182208, /*pitch=*/2048};
-constexpr Buffer LAYER_K = {/*offset=*/41959424, /*pitch=*/512};
-constexpr Buffer LAYER_V = {/*offset=*/46153728, /*pitch=*/512};
-constexpr Buffer LAYER_ATTENTION_QUERIES = {/*offset=*/50348032, /*pitch=*/2048};
-constexpr Buffer LAYER_ATTENDED = {/*offset=*/58736640, /*pitch=*/2048};
-constexpr Buffer LAYER_O_PROJ_OPERAND = {/*offset=*/75513856, /*pitch=*/2048};
-constexpr Buffer LAYER_O_PROJ = {/*offset=*/83902464, /*pitch=*/2048};
-constexpr Buffer LAYER_GATE_UP_OPERAND = {/*offset=*/100679680, /*pitch=*/2048};
-constexpr Buffer LAYER_GATE_UP_SUM0 = {/*offset=*/109068288, /*pitch=*/1};
-constexpr Buffer LAYER_GATE_UP = {/*offset=*/109076480, /*pitch=*/8192};
-constexpr Buffer LAYER_DOWN_PROJ_OPERAND = {/*offset=*/176185344, /*pitch=*/8192};
+constexpr Panels LAYER_Q_K_V_OPERAND = {/*offset=*/67117056, /*rows=*/2048};
+constexpr Buffer LAYER_Q_K_V_SUM0 = {/*offset=*/83894272, /*pitch=*/16};
+constexpr Buffer LAYER_Q = {/*offset=*/16785408, /*pitch=*/2048};
+constexpr Buffer LAYER_K = {/*offset=*/33562624, /*pitch=*/512};
+constexpr Buffer LAYER_V = {/*offset=*/37756928, /*pitch=*/512};
+constexpr Panels LAYER_ATTENDED = {/*offset=*/33562624, /*rows=*/2048};
+constexpr Buffer LAYER_O_PROJ = {/*offset=*/50339840, /*pitch=*/2048};
+constexpr Panels LAYER_GATE_UP_OPERAND = {/*offset=*/75505664, /*rows=*/2048};
+constexpr Buffer LAYER_GATE_UP_SUM0 = {/*offset=*/84025344, /*pitch=*/16};
+constexpr Panels LAYER_GATE_UP = {/*offset=*/16785408, /*rows=*/2048};
 
 // ---- Phases: prologue ----
 
 // result = embed_tokens[tokens]
 KERNEL(prologue_embed_tokens, kThreads, Pass) {
-  const Block b(launch);
+  Block b(launch);
+  const auto slice = Sweep</*kWidth=*/2048, /*kBatch=*/4>::slice<2>(b);
   if (first_swept_row(b) >= launch.count) return;
-  Sweep</*kWidth=*/2048, /*kBatch=*/4>{b}.map(RESIDUAL, [&](const Place<2048, 8>& at) {
+  slice.map(RESIDUAL, [&](const Place<2048, 8>& at) {
     return at.look_up(b.weights<Words>(WEIGHTS_EMBED_TOKENS), b.tokens(at.read_row()));
   });
 }
@@ -1039,7 +1914,7 @@ KERNEL(layer_q_k_v_sweeps, kThreads, Pass) {
   const Block b(launch);
   if (first_swept_row(b) >= launch.count) return;
   Reduction<Sum> sum0;
-  Sweep</*kWidth=*/2048, /*kBatch=*/4>{b}.make_operand(LAYER_Q_K_V_OPERAND, [&](const Place<2048, 8>& at) {
+  Sweep</*kWidth=*/2048, /*kBatch=*/4>{b}.map(LAYER_Q_K_V_OPERAND, [&](const Place<2048, 8>& at) {
     const auto t0 = at.value(RESIDUAL);
     sum0.add(at, t0 * t0);
     return t0 * at.vector(b.weights<float>(WEIGHTS_INPUT_LAYERNORM));
@@ -1052,154 +1927,213 @@ KERNEL(layer_q_k_v_sweeps, kThreads, Pass) {
 // k = dot0 * rsqrt(sum0 * 0.0004882812 + 1e-05)
 // v = dot0 * rsqrt(sum0 * 0.0004882812 + 1e-05)
 struct LayerQKVProduct {
-  static constexpr int kColumns = 2048, kTiles = 384, kMatrices = 1;
-  static constexpr int kWarpsDown = 2, kTokenMmaTiles = 4, kRowMmaTiles = 4;
-  static constexpr int kStages = 3, kSharedBytes = 147456;
-  static constexpr bool kWholeStrips = true;
+  static constexpr int kColumns = 2048, kTiles = 384, kMatrices = 1, kStrips = 24;
+  static constexpr int kTokens = 256, kTokenStep = 64, kStages = 3, kSharedBytes = 229440;
+  static constexpr int kLaunchRegisters = 168, kConsumerRegisters = 200, kTileWords = 2048;
+  static constexpr u64 kExpertWords = 0;
+  static constexpr bool kBoundByMemory = false;  // When its tiles are short.
+  using Code = void;
+  static constexpr int kBlocks = 132, kBand = 12, kTileCost = 80;
+  using Tiles = TokenTiles<LayerQKVProduct>;
+
+  static DEVICE Tiles tiles(const Block& b) { return {b}; }
+  static DEVICE Panels operand() { return LAYER_Q_K_V_OPERAND; }
+  static DEVICE const Words* weights(const Block& b) { return b.weights<Words>(WEIGHTS_Q_K_V); }
+  static DEVICE int first_panel(int strip) { return 0; }
+  static DEVICE int first_tile(int strip) {
+    if (strip < 16) return 0 + (strip - 0) * kStripTiles / kMatrices;
+    if (strip < 20) return 256 + (strip - 16) * kStripTiles / kMatrices;
+    return 320 + (strip - 20) * kStripTiles / kMatrices;
+  }
+  static DEVICE void prefetch(const Block& b, int strip, int row) {
+  }
+  static DEVICE void finish(const Block& b, const StagedTile<Tiles, kMatrices>& product) {
+    if (product.strip < 16) return product.finish</*kWidth=*/2048, /*kBatch=*/8>(0, LAYER_Q, [&](const Place<2048, 4>& at, const Quad (&dots)[kMatrices]) {
+      return dots[0] * op::rsqrt(join_strips<Sum>(at, LAYER_Q_K_V_SUM0) * 0.00048828125f + 1e-05f);
+    });
+    if (product.strip < 20) return product.finish</*kWidth=*/512, /*kBatch=*/8>(16, LAYER_K, [&](const Place<512, 4>& at, const Quad (&dots)[kMatrices]) {
+      return dots[0] * op::rsqrt(join_strips<Sum>(at, LAYER_Q_K_V_SUM0) * 0.00048828125f + 1e-05f);
+    });
+    return product.finish</*kWidth=*/512, /*kBatch=*/8>(20, LAYER_V, [&](const Place<512, 4>& at, const Quad (&dots)[kMatrices]) {
+      return dots[0] * op::rsqrt(join_strips<Sum>(at, LAYER_Q_K_V_SUM0) * 0.00048828125f + 1e-05f);
+    });
+  }
 };
-KERNEL(layer_q_k_v_product, kThreads, Pass) {
-  const Block b(launch);
-  Product<LayerQKVProduct> product(b);
-  const Output output = product.strip < 8 ? Output{/*first_strip=*/0, /*first_tile=*/0, /*width=*/2048}
-      : product.strip < 10 ? Output{/*first_strip=*/8, /*first_tile=*/256, /*width=*/512}
-      : Output{/*first_strip=*/10, /*first_tile=*/320, /*width=*/512};
-  product.multiply(LAYER_Q_K_V_OPERAND, b.weights<Words>(WEIGHTS_Q_K_V), output);
-  if (output.first_strip == 0)
-    product.finish<2048>(output, LAYER_Q, [&](const Place<2048, 4>& at, const Quad (&dots)[1]) {
-      return dots[0] * op::rsqrt(at.total(LAYER_Q_K_V_SUM0) * 0.00048828125f + 1e-05f);
-    });
-  if (output.first_strip == 8)
-    product.finish<512>(output, LAYER_K, [&](const Place<512, 4>& at, const Quad (&dots)[1]) {
-      return dots[0] * op::rsqrt(at.total(LAYER_Q_K_V_SUM0) * 0.00048828125f + 1e-05f);
-    });
-  if (output.first_strip == 10)
-    product.finish<512>(output, LAYER_V, [&](const Place<512, 4>& at, const Quad (&dots)[1]) {
-      return dots[0] * op::rsqrt(at.total(LAYER_Q_K_V_SUM0) * 0.00048828125f + 1e-05f);
-    });
+KERNEL(layer_q_k_v_product, 384, Pass) {
+  WarpgroupProduct<LayerQKVProduct>::run(Block(launch));
 }
 
-// query = rope(q; theta 500000, halves, llama3 x32)
 // key = rope(k; theta 500000, halves, llama3 x32)
 // value = v
 struct LayerAttentionHeads {
-  static constexpr int kHeads = 32, kKvHeads = 8, kUnits = 8, kDim = 64;
-  static constexpr u64 kCacheOffset = 0;
+  static constexpr int kHeads = 32, kKvHeads = 8, kUnits = 8, kDim = 64, kWarpHeads = 8;
+  using Cache = PagedAlike</*kLayerBytes=*/524288, /*kOffset=*/0, /*kWindowed=*/false>;
+  struct Key {
+    using Layout = Head<64, true>;
+    static DEVICE Layout::Values make(Block& b, int row, int index) {
+      const struct { int row; } job{row};
+      const Layout head{b};
+      return head.rope(head.load(b.scratch<float>(LAYER_K, job.row) + index * 64), head.angles(/*table=*/0, job.row));
+    }
+  };
+  struct Value {
+    using Layout = Head<64, false>;
+    static DEVICE Layout::Values make(Block& b, int row, int index) {
+      const struct { int row; } job{row};
+      const Layout head{b};
+      return head.load(b.scratch<float>(LAYER_V, job.row) + index * 64);
+    }
+  };
 };
 KERNEL(layer_attention_heads, kThreads, Pass) {
   Block b(launch);
-  const HeadJob<LayerAttentionHeads> job(b);
-  if (job.row >= launch.count) return;
-  if (job.head < 32) {
-    const Head<64, true> head{b};
-    const int index = job.head;
-    const auto result = head.rope(head.load(b.scratch<float>(LAYER_Q, job.row) + index * 64), head.angles(/*table=*/0, job.row));
-    job.store_query(head, index, result, LAYER_ATTENTION_QUERIES);
-  } else if (job.head < 40) {
-    const Head<64, true> head{b};
-    const int index = job.head - 32;
-    const auto result = head.rope(head.load(b.scratch<float>(LAYER_K, job.row) + index * 64), head.angles(/*table=*/0, job.row));
-    job.store_key(head, index, result);
-  } else {
-    const Head<64, false> head{b};
-    const int index = job.head - 40;
-    const auto result = head.load(b.scratch<float>(LAYER_V, job.row) + index * 64);
-    job.store_value(head, index, result);
-  }
+  const HeadJob<LayerAttentionHeads, 16> job(b);
+  if (job.first_row >= launch.count) return;
+  if (job.head < 8) job.store_key<LayerAttentionHeads::Key>(job.head);
+  else job.store_value<LayerAttentionHeads::Value>(job.head - 8);
 }
 
+// query = rope(q; theta 500000, halves, llama3 x32)
 // attended = attention(query, cache)
-struct LayerAttention : LayerAttentionHeads {
-  static constexpr int kWindow = 0, kTokenMmaTiles = 2, kSlices = 1;
+struct LayerAttention {
+  static constexpr int kHeads = 32, kKvHeads = 8, kUnits = 8, kDim = 64, kWarpHeads = 8;
+  using Cache = PagedAlike</*kLayerBytes=*/524288, /*kOffset=*/0, /*kWindowed=*/false>;
+  static constexpr int kWindow = 0;
   static constexpr float kScale = 0.125f;
   static DEVICE int window(const Block& b) { return kWindow; }
+  static constexpr bool kScalesLate = true;
+  static constexpr int kConsumers = 3, kPositions = 128, kStages = 3, kSharedBytes = 122976;
+  static constexpr int kFirstRegisters = 128, kProducerRegisters = 32, kConsumerRegisters = 160;
+  struct Query {
+    using Layout = Head<64, true>;
+    static DEVICE Layout::Values make(Block& b, int row, int index) {
+      const struct { int row; } job{row};
+      const Layout head{b};
+      return head.rope(head.load(b.scratch<float>(LAYER_Q, job.row) + index * 64), head.angles(/*table=*/0, job.row));
+    }
+  };
 };
-KERNEL(layer_attention, kThreads, Pass) {
-  const Block b(launch);
-  AttentionJob<LayerAttention>(b).attend(LAYER_ATTENTION_QUERIES, LAYER_ATTENDED);
-}
-
-// operand = attended
-KERNEL(layer_o_proj_sweeps, kThreads, Pass) {
-  const Block b(launch);
-  if (first_swept_row(b) >= launch.count) return;
-  Sweep</*kWidth=*/2048, /*kBatch=*/4>{b}.make_operand(LAYER_O_PROJ_OPERAND, [&](const Place<2048, 8>& at) {
-    return at.value(LAYER_ATTENDED);
-  });
+KERNEL(layer_attention, 512, Pass) {
+  Block b(launch);
+  WarpgroupAttention<LayerAttention>{b}.attend(LAYER_ATTENDED);
 }
 
 // o_proj = residual + dot0
+// sum0 = sum(o_proj * o_proj); layer_gate_up_operand = o_proj * post_attention_layernorm
 struct LayerOProjProduct {
-  static constexpr int kColumns = 2048, kTiles = 256, kMatrices = 1;
-  static constexpr int kWarpsDown = 2, kTokenMmaTiles = 4, kRowMmaTiles = 4;
-  static constexpr int kStages = 3, kSharedBytes = 147456;
-  static constexpr bool kWholeStrips = true;
-};
-KERNEL(layer_o_proj_product, kThreads, Pass) {
-  const Block b(launch);
-  Product<LayerOProjProduct> product(b);
-  const Output output = Output{/*first_strip=*/0, /*first_tile=*/0, /*width=*/2048};
-  product.multiply(LAYER_O_PROJ_OPERAND, b.weights<Words>(WEIGHTS_O_PROJ), output);
-  product.finish<2048>(output, LAYER_O_PROJ, [&](const Place<2048, 4>& at, const Quad (&dots)[1]) {
-    return at.value(RESIDUAL) + dots[0];
-  });
-}
+  static constexpr int kColumns = 2048, kTiles = 256, kMatrices = 1, kStrips = 16;
+  static constexpr int kTokens = 256, kTokenStep = 64, kStages = 3, kSharedBytes = 229440;
+  static constexpr int kLaunchRegisters = 168, kConsumerRegisters = 200, kTileWords = 2048;
+  static constexpr u64 kExpertWords = 0;
+  static constexpr bool kBoundByMemory = false;  // When its tiles are short.
+  using Code = void;
+  static constexpr int kBlocks = 132, kBand = 12, kTileCost = 80;
+  using Tiles = TokenTiles<LayerOProjProduct>;
 
-// sum0 = sum(o_proj * o_proj); operand = o_proj * post_attention_layernorm
-KERNEL(layer_gate_up_sweeps, kThreads, Pass) {
-  const Block b(launch);
-  if (first_swept_row(b) >= launch.count) return;
-  Reduction<Sum> sum0;
-  Sweep</*kWidth=*/2048, /*kBatch=*/4>{b}.make_operand(LAYER_GATE_UP_OPERAND, [&](const Place<2048, 8>& at) {
-    const auto t0 = at.value(LAYER_O_PROJ);
-    sum0.add(at, t0 * t0);
-    return t0 * at.vector(b.weights<float>(WEIGHTS_POST_ATTENTION_LAYERNORM));
-  });
-  sum0.join_lanes();
-  sum0.store(b, LAYER_GATE_UP_SUM0);
+  static DEVICE Tiles tiles(const Block& b) { return {b}; }
+  static DEVICE Panels operand() { return LAYER_ATTENDED; }
+  static DEVICE const Words* weights(const Block& b) { return b.weights<Words>(WEIGHTS_O_PROJ); }
+  static DEVICE int first_panel(int strip) { return 0; }
+  static DEVICE int first_tile(int strip) {
+    return 0 + (strip - 0) * kStripTiles / kMatrices;
+  }
+  static DEVICE void prefetch(const Block& b, int strip, int row) {
+    prefetch_strip<2048, kMatrices>(b, RESIDUAL, strip - 0, row);
+  }
+  static DEVICE void finish(const Block& b, const StagedTile<Tiles, kMatrices>& product) {
+    return product.finish</*kWidth=*/2048, /*kBatch=*/8>(0, LAYER_O_PROJ, [&](const Place<2048, 4>& at, const Quad (&dots)[kMatrices]) {
+      return at.value(RESIDUAL) + dots[0];
+    }, [&block = b, strip = product.strip](const Place<2048, 4>& first, const Quad (&results)[8]) {
+      Block b = block;
+      StripReduction<Sum, 8> sum0;
+#pragma unroll
+      for (int n = 0; n < 8; ++n) {
+        const FusedPlace<2048> at{{block, 0, first.row + n, first.column}, results[n]};
+        const auto t0 = at.value(LAYER_O_PROJ);
+        sum0.add(n, at, t0 * t0);
+        store_result(at, LAYER_GATE_UP_OPERAND, t0 * at.vector(b.weights<float>(WEIGHTS_POST_ATTENTION_LAYERNORM)));
+      }
+      sum0.store(b, LAYER_GATE_UP_SUM0, first.row, strip);
+    });
+  }
+};
+KERNEL(layer_o_proj_product, 384, Pass) {
+  WarpgroupProduct<LayerOProjProduct>::run(Block(launch));
 }
 
 // t0 = rsqrt(sum0 * 0.0004882812 + 1e-05); t1 = dot0 * t0; gate_up = t1 * sigmoid(t1) * (dot1 * t0)
 struct LayerGateUpProduct {
-  static constexpr int kColumns = 2048, kTiles = 1024, kMatrices = 2;
-  static constexpr int kWarpsDown = 2, kTokenMmaTiles = 4, kRowMmaTiles = 2;
-  static constexpr int kStages = 3, kSharedBytes = 147456;
-  static constexpr bool kWholeStrips = true;
-};
-KERNEL(layer_gate_up_product, kThreads, Pass) {
-  const Block b(launch);
-  Product<LayerGateUpProduct> product(b);
-  const Output output = Output{/*first_strip=*/0, /*first_tile=*/0, /*width=*/8192};
-  product.multiply(LAYER_GATE_UP_OPERAND, b.weights<Words>(WEIGHTS_GATE_UP), output);
-  product.finish<8192>(output, LAYER_GATE_UP, [&](const Place<8192, 4>& at, const Quad (&dots)[2]) {
-    const auto t0 = op::rsqrt(at.total(LAYER_GATE_UP_SUM0) * 0.00048828125f + 1e-05f);
-    const auto t1 = dots[0] * t0;
-    return t1 * op::sigmoid(t1) * (dots[1] * t0);
-  });
-}
+  static constexpr int kColumns = 2048, kTiles = 1024, kMatrices = 2, kStrips = 128;
+  static constexpr int kTokens = 256, kTokenStep = 64, kStages = 3, kSharedBytes = 229440;
+  static constexpr int kLaunchRegisters = 168, kConsumerRegisters = 200, kTileWords = 2048;
+  static constexpr u64 kExpertWords = 0;
+  static constexpr bool kBoundByMemory = false;  // When its tiles are short.
+  using Code = void;
+  static constexpr int kBlocks = 132, kBand = 12, kTileCost = 80;
+  using Tiles = TokenTiles<LayerGateUpProduct>;
 
-// operand = gate_up
-KERNEL(layer_down_proj_sweeps, kThreads, Pass) {
-  const Block b(launch);
-  if (first_swept_row(b) >= launch.count) return;
-  Sweep</*kWidth=*/8192, /*kBatch=*/4>{b}.make_operand(LAYER_DOWN_PROJ_OPERAND, [&](const Place<8192, 8>& at) {
-    return at.value(LAYER_GATE_UP);
-  });
+  static DEVICE Tiles tiles(const Block& b) { return {b}; }
+  static DEVICE Panels operand() { return LAYER_GATE_UP_OPERAND; }
+  static DEVICE const Words* weights(const Block& b) { return b.weights<Words>(WEIGHTS_GATE_UP); }
+  static DEVICE int first_panel(int strip) { return 0; }
+  static DEVICE int first_tile(int strip) {
+    return 0 + (strip - 0) * kStripTiles / kMatrices;
+  }
+  static DEVICE void prefetch(const Block& b, int strip, int row) {
+  }
+  static DEVICE void finish(const Block& b, const StagedTile<Tiles, kMatrices>& product) {
+    return product.finish</*kWidth=*/8192, /*kBatch=*/8>(0, LAYER_GATE_UP, [&](const Place<8192, 4>& at, const Quad (&dots)[kMatrices]) {
+      const auto t0 = op::rsqrt(join_strips<Sum>(at, LAYER_GATE_UP_SUM0) * 0.00048828125f + 1e-05f);
+      const auto t1 = dots[0] * t0;
+      return t1 * op::sigmoid(t1) * (dots[1] * t0);
+    });
+  }
+};
+KERNEL(layer_gate_up_product, 384, Pass) {
+  WarpgroupProduct<LayerGateUpProduct>::run(Block(launch));
 }
 
 // result = o_proj + dot0
+// for the next layer: sum0 = sum(residual * residual); layer_q_k_v_operand = residual * input_layernorm
 struct LayerDownProjProduct {
-  static constexpr int kColumns = 8192, kTiles = 256, kMatrices = 1;
-  static constexpr int kWarpsDown = 2, kTokenMmaTiles = 4, kRowMmaTiles = 4;
-  static constexpr int kStages = 3, kSharedBytes = 147456;
-  static constexpr bool kWholeStrips = true;
+  static constexpr int kColumns = 8192, kTiles = 256, kMatrices = 1, kStrips = 16;
+  static constexpr int kTokens = 256, kTokenStep = 64, kStages = 3, kSharedBytes = 229440;
+  static constexpr int kLaunchRegisters = 168, kConsumerRegisters = 200, kTileWords = 8192;
+  static constexpr u64 kExpertWords = 0;
+  static constexpr bool kBoundByMemory = false;  // When its tiles are short.
+  using Code = void;
+  static constexpr int kBlocks = 132, kBand = 12, kTileCost = 80;
+  using Tiles = TokenTiles<LayerDownProjProduct>;
+
+  static DEVICE Tiles tiles(const Block& b) { return {b}; }
+  static DEVICE Panels operand() { return LAYER_GATE_UP; }
+  static DEVICE const Words* weights(const Block& b) { return b.weights<Words>(WEIGHTS_DOWN_PROJ); }
+  static DEVICE int first_panel(int strip) { return 0; }
+  static DEVICE int first_tile(int strip) {
+    return 0 + (strip - 0) * kStripTiles / kMatrices;
+  }
+  static DEVICE void prefetch(const Block& b, int strip, int row) {
+    prefetch_strip<2048, kMatrices>(b, LAYER_O_PROJ, strip - 0, row);
+  }
+  static DEVICE void finish(const Block& b, const StagedTile<Tiles, kMatrices>& product) {
+    return product.finish</*kWidth=*/2048, /*kBatch=*/8>(0, RESIDUAL, [&](const Place<2048, 4>& at, const Quad (&dots)[kMatrices]) {
+      return at.value(LAYER_O_PROJ) + dots[0];
+    }, [&block = b, strip = product.strip](const Place<2048, 4>& first, const Quad (&results)[8]) {
+      Block b = block;
+      b.member = lesser(b.member + 1, 15);
+      StripReduction<Sum, 8> sum0;
+#pragma unroll
+      for (int n = 0; n < 8; ++n) {
+        const FusedPlace<2048> at{{block, 0, first.row + n, first.column}, results[n]};
+        const auto t0 = at.value(RESIDUAL);
+        sum0.add(n, at, t0 * t0);
+        store_result(at, LAYER_Q_K_V_OPERAND, t0 * at.vector(b.weights<float>(WEIGHTS_INPUT_LAYERNORM)));
+      }
+      sum0.store(b, LAYER_Q_K_V_SUM0, first.row, strip);
+    });
+  }
 };
-KERNEL(layer_down_proj_product, kThreads, Pass) {
-  const Block b(launch);
-  Product<LayerDownProjProduct> product(b);
-  const Output output = Output{/*first_strip=*/0, /*first_tile=*/0, /*width=*/2048};
-  product.multiply(LAYER_DOWN_PROJ_OPERAND, b.weights<Words>(WEIGHTS_DOWN_PROJ), output);
-  product.finish<2048>(output, RESIDUAL, [&](const Place<2048, 4>& at, const Quad (&dots)[1]) {
-    return at.value(LAYER_O_PROJ) + dots[0];
-  });
+KERNEL(layer_down_proj_product, 384, Pass) {
+  WarpgroupProduct<LayerDownProjProduct>::run(Block(launch));
 }
-// kogen-sha256:770b888ddc8861b196557c72920b521b946fb51e4f8f0b0541df41a9675468bf
+// kogen-sha256:69e491a6a2980801f3a45e9bced7fc1bcd8215302e0d7187d239107c0f45e6de

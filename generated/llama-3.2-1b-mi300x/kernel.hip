@@ -48,6 +48,7 @@ DEVICE void sync_warp() {
   __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "wavefront");
 }
 // The same number, which all lanes have; now the compiler knows that too.
+DEVICE bool stay_together(bool ready) { return ready; }
 DEVICE int warp_uniform(int x) { return __builtin_amdgcn_readfirstlane(x); }
 // The same number, but the compiler cannot compute anything from it ahead of this point.
 DEVICE int opaque(int x) {
@@ -72,6 +73,7 @@ DEVICE float as_float(u32 bits) { return __builtin_bit_cast(float, bits); }
 DEVICE u32 as_bits(float x) { return __builtin_bit_cast(u32, x); }
 DEVICE float fast_exp2(float x) { return __builtin_amdgcn_exp2f(x); }
 DEVICE float fast_rsqrt(float x) { return rsqrtf(x); }
+DEVICE float fast_reciprocal(float x) { return __builtin_amdgcn_rcpf(x); }
 DEVICE u32 round_to_fp16(float x) { return __builtin_bit_cast(u16, _Float16(x)); }
 DEVICE float widen_fp16(u16 bits) { return __builtin_bit_cast(_Float16, bits); }
 
@@ -175,6 +177,7 @@ DEVICE void publish_host(u32* to, u32 word) { gcn::global_store_sc0_sc1(to, word
 // Data from this block, an earlier launch or before a fence, so it may rest in this CU's L1 and this XCD's L2.
 template <class T> DEVICE T load_own(const T* from) { return gcn::global_load(from); }
 template <class T> DEVICE void store_own(T* to, T x) { gcn::global_store(to, x); }
+DEVICE Words load_own(const Words* from, int constant) { return load_own(from + constant); }
 DEVICE Words load_constant(const Words* from) { return gcn::global_load_constant(from); }
 DEVICE Words load_once(const Words* from) { return gcn::global_load_nt(from); }
 
@@ -223,6 +226,17 @@ template <int kThreads> DEVICE void sync_threads(u32& gate) {
   if (thread_index() % kLanes == 0) before = gcn::ds_add(gate, 1);
   const u32 all = (gcn::read_first_lane(before) / kWaves + 1) * kWaves;
   while (int(warp_uniform(gcn::ds_read(gate)) - all) < 0) relax();
+}
+DEVICE u32 warp_max(u32 x) {
+#pragma unroll
+  for (int lanes = 1; lanes < kLanes; lanes *= 2)
+    if (const u32 other = shuffle_xor(x, lanes); other > x) x = other;
+  return x;
+}
+DEVICE u32 warp_or(u32 x) {
+#pragma unroll
+  for (int lanes = 1; lanes < kLanes; lanes *= 2) x |= shuffle_xor(x, lanes);
+  return x;
 }
 
 // A wave multiplies two fragments of 8 rows by 64 columns. The lane with part t of row g of each gets the product of
@@ -315,7 +329,7 @@ static_assert(sizeof(LogprobOrder) == 8, "the host's layout differs");
 struct Launch {
   const char* weights;
   const float* rope;  // Each table as [context][pair][cos, sin].
-  char* cache;
+  char* cache;  // The first batch slot's page table.
   u32* exchanges;  // Zero at launch, as are the next four.
   u32* copies;  // The exchanges that have a copy in each IOD, from the start of a page.
   u32* tickets;  // One count for each XCD.
@@ -331,14 +345,16 @@ struct Launch {
   TokenState* token_states;  // One for each logit.
   const LogprobOrder* logprob_orders;  // One for each batch slot; null if no request wants any.
   float* raw_logits;  // A copy of each row's logits, from before the logits processor.
-  u32* host_logprobs;  // Mapped host memory, with a record for each position of each batch slot.
+  u32* host_logprobs;  // Mapped host memory, for the records of this launch.
   u32* mask_board;  // Mapped host memory; null unless the request has a grammar.
   u32* mask_copy;
   float* trace;  // Null, or room for every stored value at every position.
   Mark* marks;  // Null, or `mark_room` for each block, interleaved.
+  u64 first_pages[16];  // A copy of the page table's first entries.
   u64 seed;
   u32 mark_room;
   int context;
+  int pause;  // The kernel leaves at this position, since a further step might lack pages.
   int keep_from;  // Keep the logits of every position from this one; -1 for none.
   int scores_prompt;  // Whether the prompt's log-probabilities are wanted, so that each step needs the head.
   int end_count;
@@ -353,7 +369,7 @@ struct Launch {
   u32 timeout_ms;  // How long any wait may last.
   const char* head_copy;  // The head filter's; null to run the full head.
 };
-static_assert(sizeof(Launch) == 256, "the host's layout differs");
+static_assert(sizeof(Launch) == 392, "the host's layout differs");
 
 // ---- Where the weights lie ----
 
@@ -456,6 +472,30 @@ DEVICE u64 scramble(u64 x) {
   x = (x ^ x >> 27) * 0x94d049bb133111eb;
   return x ^ x >> 31;
 }
+
+// ---- The paged cache ----
+//
+// A page has kPageTokens positions. A full page has them for the layers that read all positions, and a window page for
+// those that read only the latest. A request's table starts at its `cache`, and has the distance from there to each of
+// its pages. It does not change during a launch. Where a request has no page, the entry leads to garbage.
+
+constexpr int kPageTokens = 256;
+
+DEVICE char* page_of(char* cache, u32 position, bool windowed) {
+  return cache + ((const long long*)cache)[position / kPageTokens * 2 + windowed];
+}
+
+template <class B> DEVICE char* page_of(const B& b, int row, u32 position, bool windowed) {
+  return page_of(b.cache(row), position, windowed);
+}
+
+// The layers of one state, which all lie in one kind of page. Each has kLayerBytes of a page, from kOffset on.
+template <u32 kLayerBytes, u32 kOffset, bool kWindowed> struct PagedAlike {
+  template <class B> static DEVICE char* at(const B& b, int row, int member, u32 position) {
+    return page_of(b, row, position, kWindowed) + (kOffset + member * kLayerBytes);
+  }
+  static DEVICE char* in(char* cache, int member, u32 position) { return page_of(cache, position, kWindowed) + (kOffset + member * kLayerBytes); }
+};
 
 // ---- A block's state ----
 
@@ -712,6 +752,7 @@ DEVICE void publish(Channel to, int index, float x) {
 }
 DEVICE bool tagged(u32 word, Channel from) { return (word & 0xff) == from.tag; }
 DEVICE float payload(u32 word) { return as_float(word & ~0xffu); }
+DEVICE Quad payload(Words w) { return {payload(w.at[0]), payload(w.at[1]), payload(w.at[2]), payload(w.at[3])}; }
 
 // Two 32-bit values, each beside a 32-bit tag. These words may rest for any number of uses, so the tag never repeats.
 DEVICE Channel pair_channel(Block& b, Exchange exchange, u32 use) {
@@ -733,11 +774,11 @@ DEVICE void await_arrivals(Block&, Channel) {}
 #define Q_EXCHANGE Exchange{/*id=*/1, /*offset=*/4096, /*words=*/2048, /*copied=*/true}
 #define K_EXCHANGE Exchange{/*id=*/2, /*offset=*/8192, /*words=*/512, /*copied=*/true}
 #define V_EXCHANGE Exchange{/*id=*/3, /*offset=*/9216, /*words=*/512, /*copied=*/true}
-#define PARTIALS_EXCHANGE Exchange{/*id=*/4, /*offset=*/0, /*words=*/286720, /*copied=*/false}
+#define PARTIALS_EXCHANGE Exchange{/*id=*/4, /*offset=*/0, /*words=*/295680, /*copied=*/false}
 #define ATTENDED_EXCHANGE Exchange{/*id=*/5, /*offset=*/10240, /*words=*/2048, /*copied=*/true}
 #define O_PROJ_EXCHANGE Exchange{/*id=*/6, /*offset=*/14336, /*words=*/2048, /*copied=*/true}
 #define GATE_UP_EXCHANGE Exchange{/*id=*/7, /*offset=*/18432, /*words=*/8192, /*copied=*/true}
-#define CUTS_EXCHANGE Exchange{/*id=*/8, /*offset=*/573440, /*words=*/1120, /*copied=*/false}
+#define CUTS_EXCHANGE Exchange{/*id=*/8, /*offset=*/591360, /*words=*/1120, /*copied=*/false}
 #define SHORTLIST_EXCHANGE Exchange{/*id=*/9, /*offset=*/34816, /*words=*/1024, /*copied=*/true}
 #define VOTE_EXCHANGE Exchange{/*id=*/10, /*offset=*/36864, /*words=*/8960, /*copied=*/true}
 
@@ -1150,17 +1191,28 @@ DEVICE float receive_one(Block& b, Channel from, int index) {
   return payload(word);
 }
 
-// A page of the KV cache has the keys of kPagePositions positions, and then their values, all as fragments. Key
-// fragment kParts c + j has the dimensions from kFragmentColumns c on, and its rows are in the order that makes each
-// lane's scores 8 consecutive positions. Row g of value fragment n is dimension 8n + g. Places count Words.
+// The KV cache has the keys of kPagePositions positions, and then their values, all as fragments. A lane's scores are
+// 8 consecutive positions if row g of the jth product is key_position(j, g). Places count Words.
 constexpr int kPagePositions = kLanes;
 DEVICE constexpr int key_position(int j, int row) { return row / kLaneDots * 8 + j * kLaneDots + row % kLaneDots; }
-DEVICE constexpr int key_place(int position, int dimension) {
+// Key fragment kParts c + j has the jth product's rows, from dimension kFragmentColumns c on. Row g of value fragment n
+// is dimension 8n + g.
+template <int kPadded> DEVICE constexpr int key_place(int position, int dimension) {
   const int fragment = dimension / kFragmentColumns * kParts + position % 8 / kLaneDots;
   return fragment * kLanes + lane_of(position / 8 * kLaneDots + position % kLaneDots, dimension % kFragmentColumns / 8);
 }
 DEVICE constexpr int value_place(int position, int dimension) {
   return dimension / kTileRows * kLanes + lane_of(dimension % kTileRows, position / 8);
+}
+
+// A block may read KV pages that other blocks wrote in earlier steps. So a block's first warp, which is the one that
+// votes, releases the block's appends before a step's vote, and acquires those of all others after it.
+DEVICE void release_pages(Block& b) {
+  if (b.warp == 0) fence_release();
+}
+DEVICE void acquire_pages(Block& b) {
+  if (b.warp == 0) fence_acquire();
+  sync_consumers();
 }
 
 // ---- Work on one head, by one warp ----
@@ -1170,13 +1222,17 @@ constexpr int kFreshPlaces = kRows == 1 ? 1 : 8;  // For each dimension of the v
 DEVICE constexpr u32 query_place(u32 i) { return i / 8 * 8 + 2 * operand_word(i % 8 / 2) + i % 2; }
 
 // Each lane holds whole pairs, so RoPE needs no shuffle. `kHalves` pairs i with i + kDim / 2, else 2i with 2i + 1.
-template <int kDim, bool kHalves> struct Head {
+// Only the first kHalved elements are paired in halves, among themselves. With `kQuads`, which is for long heads
+// without halves, a lane has two neighbouring pairs at a time, and one load brings both.
+template <int kDim, bool kHalves, int kHalved = kDim, bool kQuads = false> struct Head {
+  static constexpr bool kHasQuads = kQuads;
   static constexpr int kPairs = ceil_div(kDim, 2), kCount = 2 * ceil_div(kPairs, kLanes);
   using Values = Pack<kCount>;
 
   Block& b;
 
-  DEVICE int pair(int i) const { return i / 2 * kLanes + b.lane; }
+  static DEVICE constexpr int first_pair(int i) { return kQuads ? i / 4 * 2 * kLanes + i / 2 % 2 : i / 2 * kLanes; }  // Lane 0's.
+  DEVICE int pair(int i) const { return first_pair(i) + (kQuads ? 2 : 1) * b.lane; }
   DEVICE int index(int i) const { return kHalves ? pair(i) + i % 2 * kPairs : 2 * pair(i) + i % 2; }
   DEVICE bool inside(int i) const { return pair(i) < kPairs && index(i) < kDim; }
   DEVICE int clamped(int i) const { return lesser(index(i), kDim - 1); }
@@ -1184,7 +1240,12 @@ template <int kDim, bool kHalves> struct Head {
   DEVICE Values load(const float* from) const {
     Values x;
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) x.at[i] = from[clamped(i)];
+    for (int i = 0; i < kCount && !kQuads; ++i) x.at[i] = from[clamped(i)];
+#pragma unroll
+    for (int i = 0; i < kCount && kQuads; i += 4) {
+      const Words quad = load_constant((const Words*)(from + index(i)));
+      x.at[i] = as_float(quad.at[0]), x.at[i + 1] = as_float(quad.at[1]), x.at[i + 2] = as_float(quad.at[2]), x.at[i + 3] = as_float(quad.at[3]);
+    }
     return x;
   }
   // Cosines in the even items, sines in the odd ones. Only the last kTurned elements have an angle.
@@ -1206,8 +1267,16 @@ template <int kDim, bool kHalves> struct Head {
     u32 words[kCount];
 
     DEVICE void ask() {
+      // A long head's words share one address, or theirs would fill the registers.
+      constexpr bool kRegular = kCount > 8 && kHalves && kHalved == kDim && kDim % (2 * kLanes) == 0;
+      const int own = kRegular ? opaque(first + head.b.lane) : 0;
 #pragma unroll
-      for (int i = 0; i < kCount; ++i) words[i] = poll_word(from, first + head.clamped(i));
+      for (int i = 0; i < kCount && !kQuads; ++i) words[i] = poll_word(from, kRegular ? own + (first_pair(i) + i % 2 * kPairs) : first + head.clamped(i));
+#pragma unroll
+      for (int i = 0; i < kCount && kQuads; i += 4) {
+        const Words quad = poll(from, first + head.index(i));
+        words[i] = quad.at[0], words[i + 1] = quad.at[1], words[i + 2] = quad.at[2], words[i + 3] = quad.at[3];
+      }
     }
     DEVICE bool late() const {
       u32 stale = 0;
@@ -1279,320 +1348,629 @@ DEVICE void await_pairs(Block& b, Channel from, Words (&parts)[kBatch], int firs
     }
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) ready &= tagged(parts[i], from);
+    ready = stay_together(ready);
   } while (!ready && !timeout.expired(b, from.id));
 }
 
-// Joins the sharers' results for one element, in their order. Each comes with the logarithm of its mass.
-template <int kSplits, class Index> DEVICE float merged(Block& b, Channel from, int sharers, Index index) {
-  constexpr int kBatch = lesser(kSplits, kBatchLoads);
-  float peak = -INFINITE, mass = 0.0f, sum = 0.0f;
+// ---- Parts of a softmax, and how blocks merge them ----
+//
+// A part has a peak, a mass and weighted sums. The peak is a whole power of two, so moving a part to a higher peak
+// rounds nothing. Parts are added as the leaves of one binary tree, in which those that do not exist are zero. So the
+// bits do not depend on whether a thread, a warp or another block adds a branch.
+
+constexpr float kNoPeak = -3e38f;
+
+DEVICE constexpr int power_from(int count) { return count <= 1 ? 1 : 2 * power_from((count + 1) / 2); }
+
+template <int kCount> DEVICE float tree_sum(Pack<kCount> x) {
+#pragma unroll
+  for (int step = 1; step < kCount; step *= 2)
+#pragma unroll
+    for (int i = 0; i + step < kCount; i += 2 * step) x.at[i] += x.at[i + step];
+  return x.at[0];
+}
+
+// Of a softmax: `mass` times 2 to the power of `peak`.
+struct Denominator { float peak = kNoPeak, mass = 0.0f; };
+
+// Of a fragment of scores, in powers of two. The mass is that of the rounded weights, so their errors cancel.
+DEVICE Denominator softmax_of(Pack<8> scores, Words& weights, float peak = kNoPeak) {
+#pragma unroll
+  for (int i = 0; i < 8; i += 2) peak = fmaxf(peak, fmaxf(scores.at[i], scores.at[i + 1]));
+#pragma unroll
+  for (int part = 1; part < kParts; part *= 2) peak = fmaxf(peak, shuffle_xor(peak, lane_of(0, part)));
+  peak = ceilf(peak);
+#pragma unroll
+  for (int i = 0; i < 4; ++i)
+    weights.at[operand_word(i)] = round_to<Type16::bf16>(fast_exp2(scores.at[2 * i] - peak), fast_exp2(scores.at[2 * i + 1] - peak));
+  constexpr u32 kOnes = 0x3f803f80;
+  Dots mass{};
+  inner_product<Type16::bf16>(mass, weights, Words{kOnes, kOnes, kOnes, kOnes});
+  return {peak, finish(mass).at[0]};
+}
+
+// What turns a head's sums into its result. The sink is a score without a value.
+DEVICE float gain_of(Denominator softmax, float sink) {
+  float gain = 1.0f;
+  return gain / softmax.mass;
+}
+
+// Every word is written at every use, also in the rows that a short step leaves idle.
+template <class Task> DEVICE void store_result(Block& b, int row, int column, float result) {
+  Task::store(b, row, column, result);
 #pragma unroll 1
-  for (int first = 0; first < sharers; first += kBatch) {
-    Words parts[kBatch];
-    await_pairs(b, from, parts, first, sharers, as_bits(-INFINITE), index);
-    const float before = peak;
+  for (int idle = b.rows; kRows > 1 && row == 0 && idle < kRows; ++idle) Task::store(b, idle, column, 0.0f);
+}
+
+// Where the blocks of a unit leave their parts. In each of kTiles, a lane has two sums of one head.
+// A lane merges kEach sharers. Only if that is a power of two are all parts one tree.
+template <class Task, int kTiles, int kEach = 4> struct Parts {
+  static constexpr int kHeads = Task::kUnitHeads, kSplits = Task::kSplits, kItems = kTiles * kHeads * kParts, kPitch = kItems + kTileRows;
+  static constexpr int kLaneSharers = lesser(power_from(kSplits), larger(kEach, power_from(ceil_div(kSplits, kLanes))));
+  static constexpr int kFewestItems = kLanes / power_from(ceil_div(kSplits, kLaneSharers));  // That a warp merges at a time.
+
+  Block& b;
+  int row, unit;
+
+  DEVICE int place(int sharer, int item) const { return ((row * Task::kUnits + unit) * kSplits + sharer) * kPitch + item; }
+  static DEVICE int item_of(int tile, int head, int part) { return (tile * kHeads + head) * kParts + part; }
+
+  DEVICE void publish_sums(int sharer, int tile, int head, Pair sums) const {
+    publish_two(Task::partials(b), place(sharer, item_of(tile, head, part_of(b.lane))), as_bits(sums.at[0]), as_bits(sums.at[1]));
+  }
+  DEVICE void publish_softmax(int sharer, int head, Denominator softmax) const {
+    publish_two(Task::partials(b), place(sharer, kItems + head), as_bits(softmax.mass), as_bits(softmax.peak));
+  }
+
+  // A warp merges 2^shift items at a time. The more sharers there are, the more of its lanes share an item.
+  static DEVICE int shift_for(int sharers) {
+    int shift = 0;
 #pragma unroll
-    for (int i = 0; i < kBatch; ++i) peak = fmaxf(peak, as_float(parts[i].at[2]));
-    mass *= fast_exp2(before - peak), sum *= fast_exp2(before - peak);
+    for (int items = 2; items <= kLanes; items *= 2) shift += sharers <= kLanes / items * kLaneSharers;
+    return shift;
+  }
+  // With one row, each block merges as little as it can. With several, as few blocks as can merge a row.
+  static DEVICE int first_item(int merger, int warp, int shift) { return (kRows == 1 ? warp * kSplits + merger : merger * kWarps + warp) << shift; }
+  static DEVICE bool merges(int merger, int sharers) { return sharers > 1 && first_item(merger, 0, shift_for(sharers)) < kItems; }
+
+  // That of the lane which is `lanes` away, if it has the same item. Shuffles cost less than branches around them.
+  static DEVICE float partner(float x, int lanes, int shift, float otherwise) {
+    const float found = shuffle_xor(x, lanes);
+    return lanes >> shift ? found : otherwise;
+  }
+
+  // Before the wait, `finisher` gets a head, a tile and a part. What it returns then gets their two results.
+  template <class Finisher> DEVICE void merge(int merger, int sharers, int first_head, int heads, Finisher finisher) const {
+    const int shift = shift_for(sharers), group = b.lane >> shift;
+#pragma unroll 1
+    for (int first = first_item(merger, b.warp, shift); first < kItems; first += kSplits * kWarps << shift) {
+      const u32 item = first + b.lane - (group << shift), part = item % kParts;
+      const int tile = lesser<int>(item / (kHeads * kParts), kTiles - 1), head = lesser<int>(item / kParts % kHeads, heads - 1);
+      const float sink = 0.0f;
+      const auto finish = finisher(head, tile, part);
+      const int sums_at = place(group * kLaneSharers, item_of(tile, head, part)), softmax_at = place(group * kLaneSharers, kItems + head);
+      Words found[2 * kLaneSharers];
+      const auto index = [&](int n) { return (n % 2 ? softmax_at : sums_at) + n / 2 * kPitch; };
+      await_pairs(b, Task::partials(b), found, 0, 2 * (sharers - group * kLaneSharers), as_bits(kNoPeak), index);
+      sync_warp();
+
+      Denominator softmax;
 #pragma unroll
-    for (int i = 0; i < kBatch; ++i) {
-      const float weight = fast_exp2(as_float(parts[i].at[2]) - peak);
-      mass += weight, sum += weight * as_float(parts[i].at[0]);
+      for (int i = 0; i < kLaneSharers; ++i) softmax.peak = fmaxf(softmax.peak, as_float(found[2 * i + 1].at[2]));
+#pragma unroll
+      for (int lanes = kFewestItems; lanes < kLanes; lanes *= 2)
+        softmax.peak = fmaxf(softmax.peak, partner(softmax.peak, lanes, shift, kNoPeak));
+      Pack<kLaneSharers> masses, firsts, seconds;
+#pragma unroll
+      for (int i = 0; i < kLaneSharers; ++i) {
+        const float scale = fast_exp2(as_float(found[2 * i + 1].at[2]) - softmax.peak);
+        masses.at[i] = scale * as_float(found[2 * i + 1].at[0]);
+        firsts.at[i] = scale * as_float(found[2 * i].at[0]), seconds.at[i] = scale * as_float(found[2 * i].at[2]);
+      }
+      softmax.mass = tree_sum(masses);
+      Pair sums = {tree_sum(firsts), tree_sum(seconds)};
+#pragma unroll
+      for (int lanes = kFewestItems; lanes < kLanes; lanes *= 2) {
+        softmax.mass += partner(softmax.mass, lanes, shift, 0.0f);
+        sums = {sums.at[0] + partner(sums.at[0], lanes, shift, 0.0f), sums.at[1] + partner(sums.at[1], lanes, shift, 0.0f)};
+      }
+      const float gain = gain_of(softmax, sink);
+      if (group == 0 && item == item_of(tile, head, part)) finish(Pair{sums.at[0] * gain, sums.at[1] * gain});
+    }
+    mark(b, Phase::merge);
+  }
+};
+
+// ---- Attention: who reads what ----
+//
+// A unit is a KV head with up to 8 query heads. Its positions are cut into spans at fixed places, and a span's age
+// counts back from the newest. The unit's blocks take consecutive ages: one block all of them while that is one turn,
+// then up to kSharers blocks the fewest that are a power of two from 2 on, and at last all kSplits blocks equally many.
+//
+// While one block would have them all, kSlices blocks do: all find the scores, and each weighs a slice of the values.
+//
+// A run is up to kRunTokens consecutive tokens of a request that see the same spans. Each query head of each of them
+// is a line, and one pass over the spans serves all lines.
+//
+// The keys and values that a step makes are fresh. The blocks with age 0 lay them over the cache from shared memory,
+// and store them when the result is on its way. Other blocks read a span only when it is full, after a fence.
+
+constexpr int kPageSpans = kPageTokens / kLanes, kTurnSpans = kWarps < kPageSpans ? kWarps : kPageSpans;
+
+// All blocks of a unit are behind one L2, which so keeps that unit's cache.
+DEVICE int l2_of(const Block& b) { return kL2s == 1 ? 0 : b.index * kL2s / kBlocks; }
+
+// One block's share of one unit and one run.
+template <class Task> struct AttentionShare {
+  static constexpr int kDim = Task::kDim, kSplits = Task::kSplits, kSlices = Task::kSlices, kUnitHeads = Task::kUnitHeads;
+  static constexpr int kRunTokens = Task::kRunTokens, kLines = kRunTokens * kUnitHeads;
+  static constexpr int kGroup = Task::kHeads / Task::kKvHeads, kUnitsPerGroup = Task::kUnits / Task::kKvHeads;
+  static constexpr int kPadded = ceil_div(kDim, kFragmentColumns) * kFragmentColumns;
+  static constexpr int kKeyFragments = kPadded / kTileRows, kValueTiles = ceil_div(kDim, kTileRows);
+  static constexpr int kSpanWords = 2 * kKeyFragments * kLanes, kSpanBytes = kSpanWords * sizeof(Words);
+  using Partials = Parts<Task, kValueTiles>;
+
+  Block& b;
+  int row, tokens, unit, split, first_head, heads;
+  int newest, oldest, fresh;  // The positions that the run sees. The last `fresh` of them are of this step.
+  int spans, sharers;         // They lie in `spans`, which `sharers` blocks share.
+  Range ages, tiles;          // This block's spans, and its tiles of the values' dimensions.
+
+  DEVICE AttentionShare(Block& block, int job, int first_row, int count = 1)
+      : b(block), row(first_row), tokens(kRunTokens == 1 ? 1 : count) {
+    unit = l2_of(b) * Task::kUnitsPerL2 + u32(job) % Task::kUnitsPerL2, split = u32(job) / Task::kUnitsPerL2;
+    // Each row starts at another block, so that rows are attended side by side while spans are few.
+    if (kRows > 1) split = u32(split + row * larger(1, kSplits / kRows)) % kSplits;
+    first_head = unit / kUnitsPerGroup * kGroup + unit % kUnitsPerGroup * kUnitHeads;
+    heads = lesser(kUnitHeads, kGroup - unit % kUnitsPerGroup * kUnitHeads);
+    newest = b.position_of(row) + tokens - 1, fresh = kRows == 1 ? 1 : b.place(row) + tokens;
+    oldest = Task::kWindow ? larger(0, newest - (tokens - 1) - Task::window(b) + 1) : 0;
+    spans = last_span() - u32(oldest) / kLanes + 1;
+    tiles = {0, kValueTiles};
+    if (spans <= kTurnSpans) {
+      // Slices change only where a span begins, so each has stored all of the newest span for itself.
+      const int slices = Task::kShortWindow || last_span() < kTurnSpans ? kSlices : 1;
+      sharers = 1, ages = {0, split < slices ? spans : 0};
+      if (slices > 1) tiles = {split * kValueTiles / kSlices, (split + 1) * kValueTiles / kSlices};
+    } else if (spans <= kSplits * kTurnSpans) {
+      int shift = 1;  // The block that stores fresh keys has the two newest spans.
+#pragma unroll
+      for (int each = 2; each < kTurnSpans; each *= 2) shift += spans > lesser(Task::kSharers, kSplits) * each;
+      sharers = ((spans - 1) >> shift) + 1, ages = {lesser(spans, split << shift), lesser(spans, (split + 1) << shift)};
+    } else {
+      sharers = kSplits, ages = {int(u32(split * spans) / kSplits), int(u32((split + 1) * spans) / kSplits)};
     }
   }
-  return sum / mass;
-}
+
+  DEVICE bool exists() const { return Task::kUnits == kL2s * Task::kUnitsPerL2 || unit < Task::kUnits; }
+  DEVICE int last_span() const { return u32(newest) / kLanes; }
+  DEVICE int lines() const { return kRunTokens == 1 ? heads : tokens * heads; }
+  DEVICE int token_of(int line) const { return kRunTokens == 1 ? 0 : line / kUnitHeads; }
+  // The blocks after the sharers merge first, since they have had nothing to do.
+  DEVICE int merger() const { return kRows > 1 ? split : u32(split + kSplits - sharers) % kSplits; }
+  DEVICE bool merges() const { return Partials::merges(merger(), sharers); }
+
+  DEVICE Words* span_at(int age) const {
+    const u32 span = last_span() - age;
+    char* page = Task::Cache::at(b, row, b.member, span * kLanes);
+    return (Words*)page + (unit * kPageSpans + span % kPageSpans) * kSpanWords;
+  }
+
+  // The block's spans from the age `first` on, as many as a turn has. They lie in at most two pages.
+  struct Turn { int first, count; };
+  DEVICE Turn turn_at(int first) const { return {first, lesser(kTurnSpans, ages.end - first)}; }
+
+  // Each warp asks for one span of the turn that starts at `first`.
+  DEVICE void prefetch(int first) const {
+    if (b.warp < kTurnSpans && first + b.warp < ages.end) prefetch_page<kSpanBytes>(span_at(first + b.warp), b.lane);
+  }
+};
+
+// ---- Attention: a cache that the consumer warps load themselves ----
+
+// Where the spans of one turn are. With kOnePage, the newest page has them all.
+template <class Task, bool kOnePage> struct LoadedSpans {
+  using Share = AttentionShare<Task>;
+  static constexpr int kSpanWords = Share::kSpanWords;
+
+  Words *newer, *older;  // Where the first span would lie if all were in that page.
+  int in_newer;
+
+  DEVICE LoadedSpans(const Share& share, typename Share::Turn turn) {
+    const int last = turn.count - 1;
+    newer = share.span_at(turn.first), older = kOnePage ? newer : share.span_at(turn.first + last) + last * kSpanWords;
+    in_newer = u32(share.last_span() - turn.first) % kPageSpans + 1;
+  }
+  DEVICE const Words* keys(int span) const { return (span < in_newer ? newer : older) - span * kSpanWords; }
+  static DEVICE Words key(const Words* own, int constant) { return load_own(own, constant); }
+  DEVICE Words value(int span, u32 own, int constant) const { return load_own(span < in_newer ? newer + own : older + own, constant - span * kSpanWords); }
+};
 
 // ---- Attention ----
 //
-// A unit is a KV head with up to 8 query heads. Its positions are cut into spans at fixed places; span n belongs to
-// the unit's block n mod kSplits, and each warp of that block has one page of it. The keys and values that a step
-// makes are fresh: they are laid over the page from shared memory, and stored when the result is on its way. With one
-// row a step, a block so loads only what it stored itself, and the KV cache needs no fence and no scope.
+// A block takes its spans in turns. In each, a warp first scores one span, and then weighs its own tiles of the values'
+// dimensions in all spans, so no sums pass between warps.
 //
-// Early in the context most of a unit's blocks have no span. Until they do, kSlices of them share each span: all find
-// its scores, and each weighs one slice of the values' dimensions. Each stores the fresh key and value for itself.
-//
-// A run is up to kRunTokens consecutive tokens of a request that see the same pages. Each query head of each of them
-// is a line, and one pass over the pages serves all lines.
+// The cache does not depend on the token, so the first turn is on its way to registers before the query arrives, and
+// prefetches into L2 stay kTurnsAhead. A task with kStageSpans loads only a context of one turn, and finds any longer
+// one in the ring. Both ways give the same bits.
 
-constexpr int kSpanPositions = kWarps * kPagePositions;
+template <class Task> struct StreamedSpans;
 
-// All blocks of a unit are behind one L2, which so keeps that unit's pages.
-DEVICE int l2_of(const Block& b) { return kL2s == 1 ? 0 : b.index * kL2s / kBlocks; }
+template <class Task> struct AttentionJob : AttentionShare<Task> {
+  using Share = AttentionShare<Task>;
+  using Share::Share, Share::b, Share::row, Share::tokens, Share::unit, Share::split, Share::first_head, Share::heads;
+  using Share::newest, Share::oldest, Share::fresh, Share::sharers, Share::ages, Share::tiles, Share::lines, Share::token_of;
+  using Share::kDim, Share::kLines, Share::kPadded, Share::kKeyFragments, Share::kValueTiles;
+  using Turn = typename Share::Turn;
+  using Partials = typename Share::Partials;
 
-// What one block has to do for one unit and one run.
-template <class Task, int kSlices> struct AttentionJob {
-  static constexpr int kDim = Task::kDim, kSplits = Task::kSplits, kUnitHeads = Task::kUnitHeads;
-  static constexpr int kRunTokens = Task::kRunTokens, kLines = kRunTokens * kUnitHeads;
-  static constexpr int kPadded = ceil_div(kDim, kFragmentColumns) * kFragmentColumns;
-  static constexpr int kKeyFragments = kPadded / kTileRows, kValueFragments = ceil_div(kDim, kTileRows) / kSlices;
-  static constexpr int kFragments = kKeyFragments + kValueFragments, kSliceDim = kDim / kSlices;
-  static constexpr int kHeld = lesser(kFragments, kHeldFragments + (kSlices > 1 ? kHeldFragments / 4 : 0));
-  static constexpr int kPageBytes = 2 * kKeyFragments * kLanes * sizeof(Words);
-  static constexpr int kGroup = Task::kHeads / Task::kKvHeads, kUnitsPerGroup = Task::kUnits / Task::kKvHeads;
+  static constexpr bool kStreams = Task::kStageSpans > 0;
+  static constexpr int kWarpTiles = ceil_div(kValueTiles, kWarps), kFreshSpans = kRows == 1 ? 1 : 2;
+  // A task that streams loads only where it has slices, unless a window keeps a long context short.
+  static constexpr int kLoadedTiles = ceil_div(kValueTiles, kWarps * (kStreams && (!Task::kWindow || Task::kShortWindow) ? Task::kSlices : 1));
+  static constexpr int kHeldKeys = lesser(kKeyFragments, larger(1, kHeldFragments / kParts) * kParts);
+  static constexpr bool kLarge = !Task::kHoldsKeys || (!Task::kHoldsValues && kLoadedTiles > 2);
+  static constexpr int kHeldValues = lesser(kLarge ? 1 : kLoadedTiles, larger(1, (kHeldFragments * 3 / 2 - kHeldKeys) / kTurnSpans)) * kTurnSpans;
+  // Where blocks often have short turns, those leave room for twice the tiles.
+  static constexpr int kShortTurn = kRows == 1 && !kStreams && !kLarge && kHeldValues < kWarpTiles * kTurnSpans ? kTurnSpans / 2 : kTurnSpans;
 
+  // What the warps that score hand to those that weigh.
+  struct Scored {
+    Words weights[kTurnSpans][kLines][kParts];
+    alignas(16) Pack<kTurnSpans> peaks[kLines], masses[kLines];
+  };
   // The extra columns keep neighbouring heads in different banks.
   struct Workspace {
     u16 queries[kLines][kPadded + kFragmentColumns];
     u16 keys[kRows][kPadded + kFragmentColumns];  // The fresh ones, newest first.
     u16 values[kPadded][kFreshPlaces];            // The fresh ones, by position, as in a fragment.
-    float sums[kWarps][kLines][kPadded + kTileRows];
-    Pair softmax[kWarps][kLines];  // The highest score, and the mass relative to it.
+    Scored scored[2];                             // Used in turn, so one barrier for each is enough.
   };
   static_assert(sizeof(Workspace) <= kWorkspaceBytes, "the schedule's workspace is too small");
 
-  Block& b;
-  int row, tokens, unit, split, slice, first_head, heads;
-  int newest, oldest, fresh;  // The positions that the run sees. The last `fresh` of them are of this step.
-  int first_span, last_span;  // `first_span` is this block's first.
-  int rank, sharers;          // `sharers` blocks hold a part of them, and this is number `rank` if rank < sharers.
-
-  DEVICE AttentionJob(Block& block, int job, int first_row, int count = 1)
-      : b(block), row(first_row), tokens(kRunTokens == 1 ? 1 : count) {
-    unit = l2_of(b) * Task::kUnitsPerL2 + job % Task::kUnitsPerL2, split = job / Task::kUnitsPerL2;
-    // Each row starts at another block, so that rows are attended side by side while spans are few.
-    if (kRows > 1) split = (split + row * larger(1, kSplits / kRows)) % kSplits;
-    first_head = unit / kUnitsPerGroup * kGroup + unit % kUnitsPerGroup * kUnitHeads;
-    heads = lesser(kUnitHeads, kGroup - unit % kUnitsPerGroup * kUnitHeads);
-    newest = b.position_of(row) + tokens - 1, fresh = kRows == 1 ? 1 : b.place(row) + tokens;
-    oldest = Task::kWindow ? larger(0, newest - (tokens - 1) - Task::window(b) + 1) : 0;
-    const int oldest_span = oldest / kSpanPositions;
-    last_span = newest / kSpanPositions;
-    rank = (split + kSplits - oldest_span % kSplits) % kSplits;
-    slice = kSlices > 1 ? rank / (kSplits / kSlices) : 0;
-    if (kSlices > 1) rank = slice < kSlices ? rank % (kSplits / kSlices) : kSplits;
-    sharers = lesser(kSplits, last_span - oldest_span + 1);
-    first_span = oldest_span + rank;
-  }
+  struct Keys { Words at[kHeldKeys]; };
+  struct Values { Words at[kHeldValues]; };  // Tile after tile, each with a place for every span of a turn.
+  struct Sums { Denominator softmax; Products at[kWarpTiles]; };
 
   DEVICE Workspace& workspace() const { return *(Workspace*)b.shared.workspace; }
-  DEVICE bool exists() const { return Task::kUnits == kL2s * Task::kUnitsPerL2 || unit < Task::kUnits; }
-  DEVICE int lines() const { return kRunTokens == 1 ? heads : tokens * heads; }
-  DEVICE int token_of(int line) const { return kRunTokens == 1 ? 0 : line / kUnitHeads; }
-  DEVICE bool holds(int span) const { return kSlices > 1 ? span == rank : span % kSplits == split; }
-  DEVICE bool holds_fresh() const { return holds(last_span) || (kRows > 1 && holds((newest + 1 - fresh) / kSpanPositions)); }
-  DEVICE int page_start(int span) const { return span * kSpanPositions + b.warp * kPagePositions; }
-  DEVICE bool sees(int span) const { return page_start(span) <= newest && page_start(span) + kPagePositions > oldest; }
-  DEVICE Words* page_at(u32 position) const {
-    const u64 pages = ceil_div(b.launch.context, kPagePositions);
-    const u64 before = Task::kCacheOffset + u64(b.member * Task::kUnits + unit) * kPageBytes;
-    return (Words*)(b.cache(row) + pages * before + u64(position / kPagePositions) * kPageBytes);
-  }
-  DEVICE Words* page(int span) const { return page_at(page_start(span)); }
-  DEVICE void prefetch(int span) const {
-    if (sees(span)) prefetch_page<kPageBytes>(page(span), b.lane);
-  }
+  DEVICE int own_line() const { return lesser(row_of(b.lane), lines() - 1); }
+  DEVICE int tile(int n) const { return tiles.begin + n * kWarps + b.warp; }
+  DEVICE bool has_tile(int n) const { return tile(n) < tiles.end; }
+  DEVICE int start_of(int age) const { return (this->last_span() - age) * kLanes; }
+  DEVICE bool is_streamed() const { return kStreams && this->spans > kTurnSpans; }
+  DEVICE LoadedSpans<Task, kStreams && !Task::kWindow> loaded(Turn turn) const { return {*this, turn}; }
+  DEVICE StreamedSpans<Task> streamed(Turn turn) const { return {*this, turn}; }
 
-  // Where the job's ith fragment is in a page.
-  DEVICE int place(int i) const { return (i < kKeyFragments ? i : i + slice * kValueFragments) * kLanes; }
-
-  // Starts the loads of as much of a page as registers hold. `take` refills each place as it is used.
-  struct Held { Words at[kHeld]; };
-  DEVICE void begin_page(Held& held, int span) const {
-    if (kSlices == 1) prefetch(span + kSplits);
-    if (!sees(span)) return;
-    const Words* lanes_page = page(span) + b.lane;
+  // The key fragments of the warp's span from `first` on, which is a multiple of kParts.
+  template <class Spans> DEVICE Keys load_keys(const Spans& spans, int first) const {
+    const Words* from = spans.keys(b.warp) + key_place<kPadded>(0, first * kTileRows);
+    Keys keys{};
 #pragma unroll
-    for (int i = 0; i < kHeld; ++i) held.at[i] = load_own(lanes_page + place(i));
+    for (int i = 0; i < kHeldKeys && (kKeyFragments % kHeldKeys == 0 || first + i < kKeyFragments); ++i) {
+      const u32 own = key_place<kPadded>(key_position(i % kParts, row_of(b.lane)), 8 * part_of(b.lane));
+      keys.at[i] = spans.key(from + own, key_place<kPadded>(0, i / kParts * kFragmentColumns));
+    }
+    return keys;
   }
-  DEVICE Words take(Held& held, const Words* lanes_page, int i, int turn = 0) const {
-    const Words fragment = held.at[i % kHeld];
-    if (const int next = i + (turn + 1) * kHeld; next < kFragments) held.at[i % kHeld] = load_own(lanes_page + place(next));
-    return fragment;
+  DEVICE u32 own_values(int n) const { return kKeyFragments * kLanes + value_place(8 * part_of(b.lane), row_of(b.lane)) + tile(n) * value_place(0, kTileRows); }
+  // The warp's tiles from its nth on, in a turn of at most kPlaces spans. What does not exist is zero.
+  template <int kPlaces, class Spans> DEVICE Values load_values(const Spans& spans, int count, int n) const {
+    const u32 own = own_values(n);
+    Values values{};
+#pragma unroll
+    for (int i = 0; i < kHeldValues; ++i)
+      if (n + i / kPlaces < kLoadedTiles && has_tile(n + i / kPlaces) && (i % kPlaces == 0 || i % kPlaces < count))
+        values.at[i] = spans.value(i % kPlaces, own, value_place(0, i / kPlaces * kWarps * kTileRows));
+    return values;
+  }
+  template <bool kKeys, bool kValues> DEVICE void load(Keys& keys, Values& values, Turn turn) const {
+    const auto spans = loaded(turn);
+    if (kKeys) keys = b.warp < turn.count ? load_keys(spans, 0) : Keys{};
+    if (kValues && !kLarge) values = kShortTurn < kTurnSpans && turn.count <= kShortTurn ? load_values<kShortTurn>(spans, turn.count, 0) : load_values<kTurnSpans>(spans, turn.count, 0);
   }
 
-  // Makes the queries, and the fresh keys and values if they fall in this block's pages.
+  // Makes the queries, and the fresh keys and values if they fall in this block's spans.
   DEVICE void make_heads() const {
+    const int kv_head = unit / Share::kUnitsPerGroup, made = ages.begin == 0 ? fresh : 0;
+    if constexpr (Task::kMakesAllAtOnce) {
+      // Every warp has a query, so one of them adds the key and the value after the same wait.
+      const int head = first_head + lesser(b.warp, heads - 1);
+      Task::query_and_key_and_value(b, row, head, kv_head, workspace().queries[b.warp], workspace().keys[0], workspace().values[0], made && b.warp == kWarps - 1);
+    } else {
 #pragma unroll 1
-    for (int line = b.warp; line < lines() + (holds_fresh() ? fresh : 0); line += kWarps) {
-      const int token = token_of(line), age = kRows == 1 ? 0 : line - lines();
-      if (line < lines()) Task::query(b, row + token, first_head + line - token * heads, workspace().queries[line]);
-      else Task::key_and_value(b, row + tokens - 1 - age, unit / kUnitsPerGroup, workspace().keys[age], workspace().values[0] + u32(newest - age) % kFreshPlaces);
+      for (int line = b.warp; line < lines() + made; line += kWarps) {
+        if (!Task::kHoldsValues) b.next_task();  // Or the addresses of all three heads would take registers at once.
+        const int token = token_of(line), age = kRows == 1 ? 0 : line - lines();
+        if (line < lines()) Task::query(b, row + token, first_head + line - token * heads, workspace().queries[line]);
+        else Task::key_and_value(b, row + tokens - 1 - age, kv_head, workspace().keys[age], workspace().values[0] + u32(newest - age) % kFreshPlaces);
+        if (kLines + kRows <= kWarps) break;
+      }
     }
   }
 
-  // Stores the run's own keys and values. The last threads go first, since they have the least to finish.
+  // Stores the run's own keys and values.
   DEVICE void append() const {
-    Words* keys = page_at(newest);
 #pragma unroll 1
     for (u32 own = kConsumers - 1 - b.thread; own < tokens * kPadded; own += kConsumers) {
-      const u32 age = own / kPadded, dimension = own % kPadded, offset = u32(newest - age) % kPagePositions;
-      if (dimension % 8 == 0) store_own(keys + key_place(offset, dimension), *(const Words*)(workspace().keys[age] + dimension));
+      Words* keys = this->span_at(0);
+      const u32 age = own / kPadded, dimension = own % kPadded, offset = u32(newest - age) % kLanes;
+      if (dimension % 8 == 0) store_own(keys + key_place<kPadded>(offset, dimension), *(const Words*)(workspace().keys[age] + dimension));
       u16* value = (u16*)(keys + kKeyFragments * kLanes + value_place(offset, dimension)) + offset % 8;
-      if (dimension < ceil_div(kDim, kTileRows) * kTileRows) store_own(value, workspace().values[dimension][offset % kFreshPlaces]);
+      if (dimension < kValueTiles * kTileRows) store_own(value, workspace().values[dimension][offset % kFreshPlaces]);
     }
   }
 
-  // The lane with part t of row g gets the scores of line g at the page's positions 8t to 8t + 7.
-  DEVICE Pack<8> score(Held& held, const Words* lanes_page, int start) const {
-    const int g = row_of(b.lane), t = part_of(b.lane);
-    const Words* query = (const Words*)workspace().queries[lesser(g, lines() - 1)] + t;
-    const int last = newest - (tokens - 1) + token_of(lesser(g, lines() - 1));
-    const int first = kRunTokens == 1 ? oldest : last - Task::window(b) + 1;
+  // What a lane needs in a turn that does not depend on the query.
+  struct Plan {
+    int query, key_age;  // Where its part of a query starts, and how much older than the newest its first key is.
+    int last, first;     // Of its 8 scores, those that its line sees.
+    // Past the newest position lies anything, NaN included, which a weight of zero would not hide.
+    u32 stored[4 * kFreshSpans], made[4 * kFreshSpans];
+  };
+  DEVICE Plan plan_of(Turn turn) const {
+    const int t = part_of(b.lane), start = start_of(turn.first + b.warp), last = newest - (tokens - 1) + token_of(own_line());
+    const int first = Share::kRunTokens == 1 ? oldest : last - Task::window(b) + 1;
+    const int query = own_line() * (kPadded + kFragmentColumns) / 8 + t;
+    Plan plan{query, newest - start - key_position(0, row_of(b.lane)), last - start - 8 * t, Task::kWindow ? first - start - 8 * t : 0};
+#pragma unroll
+    for (int word = 0; word < 4 * kFreshSpans; ++word) {
+      const int age = newest - (start_of((kStreams ? turn.first : 0) + word / 4) + 8 * t + 2 * (word % 4));
+      plan.stored[word] = age > fresh ? ~0u : age == fresh ? 0xffffu : 0;
+      plan.made[word] = (age > 0 ? ~0u : age == 0 ? 0xffffu : 0) & ~plan.stored[word];
+    }
+    return plan;
+  }
+  // Otherwise the compiler would make it after the wait for the query.
+  static DEVICE Plan made_now(Plan plan) {
+    plan.query = opaque(plan.query), plan.key_age = opaque(plan.key_age), plan.last = opaque(plan.last);
+    if (Task::kWindow) plan.first = opaque(plan.first);
+#pragma unroll
+    for (int i = 0; i < 4 * kFreshSpans; ++i) plan.stored[i] = opaque(plan.stored[i]), plan.made[i] = opaque(plan.made[i]);
+    return plan;
+  }
+
+  // The lane with part t of row g gets the scores of line g at the span's positions 8t to 8t + 7.
+  DEVICE Pack<8> scores_of(Keys keys, Turn turn, const Plan& plan) const {
+    const Words* query = (const Words*)workspace().queries + plan.query;
     Dots dots[kParts] = {};
+    // Unrolled further, the loads of a large head's query would not fit in registers.
+#pragma unroll 1
+    for (int first = 0; first < kKeyFragments; first += kHeldKeys) {
+      if constexpr (kStreams)
+        if (is_streamed()) keys = load_keys(streamed(turn), first);
+      if (first > 0 && !is_streamed()) keys = load_keys(loaded(turn), first);
 #pragma unroll
-    for (int c = 0; c < kKeyFragments / kParts; ++c) {
-      const Words x = query[kParts * c];
-#pragma unroll
-      for (int j = 0; j < kParts; ++j) {
-        Words key = take(held, lanes_page, kParts * c + j);
-        if (const u32 age = newest - start - key_position(j, g); age < fresh) key = ((const Words*)workspace().keys[kRows == 1 ? 0 : age])[kParts * c + t];
-        inner_product<Type16::bf16>(dots[j], x, key);
+      for (int i = 0; i < kHeldKeys && (kKeyFragments % kHeldKeys == 0 || first + i < kKeyFragments); ++i) {
+        const int columns = first + i / kParts * kParts;
+        if (const u32 age = plan.key_age - key_position(i % kParts, 0); age < fresh) keys.at[i] = ((const Words*)workspace().keys[kRows == 1 ? 0 : age])[columns + part_of(b.lane)];
+        inner_product<Type16::bf16>(dots[i % kParts], query[columns], keys.at[i]);
       }
     }
     Pack<8> scores;
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
-      const int position = start + 8 * t + i;
       const float score = finish(dots[i / kLaneDots]).at[i % kLaneDots] * (Task::kScale * kLog2E);
-      scores.at[i] = position <= last && (!Task::kWindow || position >= first) ? score : -INFINITE;
+      scores.at[i] = i <= plan.last && i >= plan.first ? score : -INFINITE;
     }
     return scores;
   }
-
-  // Folds a page into the warp's running softmax.
-  DEVICE void fold_page(Held& held, int span, Pair& softmax) const {
-    const int g = row_of(b.lane), t = part_of(b.lane), start = page_start(span);
-    const Words* lanes_page = page(span) + b.lane;
-    const Pack<8> scores = score(held, lanes_page, start);
-    float peak = softmax.at[0], mass = 0.0f;
-#pragma unroll
-    for (int i = 0; i < 8; ++i) peak = fmaxf(peak, scores.at[i]);
-    peak = reduce_parts<Max>(peak);
-    Words weights, stored, made;
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const float low = fast_exp2(scores.at[2 * i] - peak), high = fast_exp2(scores.at[2 * i + 1] - peak);
-      weights.at[operand_word(i)] = round_to<Type16::bf16>(low, high);
-      mass += low + high;
-      // Past the newest position lies anything, NaN included, which a weight of zero would not hide.
-      const int age = newest - (start + 8 * t + 2 * i);
-      stored.at[i] = age > fresh ? ~0u : age == fresh ? 0xffffu : 0;
-      made.at[i] = (age > 0 ? ~0u : age == 0 ? 0xffffu : 0) & ~stored.at[i];
+  DEVICE void score(const Keys& keys, Turn turn, const Plan& plan, Scored& to) const {
+    Words weights{};
+    Denominator softmax;
+    if (b.warp < turn.count) softmax = softmax_of(scores_of(keys, turn, plan), weights);
+    if (const int g = row_of(b.lane); b.warp < kTurnSpans && g < lines()) {
+      to.weights[b.warp][g][part_of(b.lane)] = weights;
+      to.peaks[g].at[b.warp] = softmax.peak, to.masses[g].at[b.warp] = softmax.mass;
     }
-    const bool first = softmax.at[1] == 0.0f;
-    const float shrink = fast_exp2(softmax.at[0] - peak);
-    softmax = {peak, softmax.at[1] * shrink + reduce_parts<Sum>(mass)};
-    Products* kept = (Products*)workspace().sums[b.warp][lesser(g, lines() - 1)] + t;
-    // Unrolled further, the products would all start at once, and their sums would not fit in registers.
-#pragma unroll 1
-    for (int turn = 0; turn < ceil_div(kValueFragments, kHeld); ++turn)
-#pragma unroll
-      for (int i = 0; i < lesser(kHeld, kValueFragments); ++i) {
-        const int n = turn * kHeld + i;
-        if (kValueFragments % kHeld && n >= kValueFragments) continue;
-        Words values = take(held, lanes_page, kKeyFragments + i, turn);
-        const u16* places = workspace().values[(slice * kValueFragments + n) * kTileRows + g];
-        const u32 only = places[0] * 0x10001u;
-        const Words newer = kFreshPlaces == 1 ? Words{only, only, only, only} : *(const Words*)places;
-#pragma unroll
-        for (int j = 0; j < 4; ++j) values.at[j] = (values.at[j] & stored.at[j]) | (newer.at[j] & made.at[j]);
-        Dots dots{};
-        inner_product<Type16::bf16>(dots, weights, values);
-        const Products before = first || g >= lines() ? Products{} : kept[kParts * n];
-        const Products sum = add(before, finish(dots), shrink);
-        if (g < lines()) kept[kParts * n] = sum;
-      }
   }
 
-  DEVICE int partial_index(int token, int sharer, int element) const {
-    return (((row + token) * Task::kUnits + unit) * kSplits + sharer) * kUnitHeads * kDim + element;
+  DEVICE void lay_fresh_values(Words* spans, int n, const Plan& plan) const {
+    const u16* places = workspace().values[tile(n) * kTileRows + row_of(b.lane)];
+    const u32 only = places[0] * 0x10001u;
+    const Words newer = kFreshPlaces == 1 ? Words{only, only, only, only} : *(const Words*)places;
+#pragma unroll
+    for (int word = 0; word < 4 * kFreshSpans; ++word) {
+      u32& values = spans[word / 4].at[word % 4];
+      values = (values & plan.stored[word]) | (newer.at[word % 4] & plan.made[word]);
+    }
+  }
+
+  // Raises the warp's peak to the turn's, and returns what that makes of the sums so far.
+  template <int kCount> DEVICE float raise_peak(const Scored& scored, Sums& sums) const {
+    const Pack<kTurnSpans> peaks = scored.peaks[own_line()];
+    const float before = sums.softmax.peak;
+#pragma unroll
+    for (int span = 0; span < kCount; ++span) sums.softmax.peak = fmaxf(sums.softmax.peak, peaks.at[span]);
+    return fast_exp2(before - sums.softmax.peak);
+  }
+  // The scales of kCount spans from `first` on, which it returns, and the mass that they have together.
+  template <int kCount> DEVICE Pack<kCount> scales_of(const Scored& scored, int first, float peak, float& mass) const {
+    Pack<kCount> scales, masses;
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) scales.at[i] = fast_exp2(scored.peaks[own_line()].at[first + i] - peak), masses.at[i] = scored.masses[own_line()].at[first + i];
+    return mass = tree_sum(scales * masses), scales;
+  }
+  // The sums of those spans in one tile.
+  template <int kCount> DEVICE Products weighed(const Scored& scored, int first, Pack<kCount> scales, const Words* values) const {
+    Pack<kCount> products[kLaneDots];
+#pragma unroll
+    for (int span = 0; span < kCount; ++span) {
+      Dots dots{};
+      inner_product<Type16::bf16>(dots, scored.weights[first + span][own_line()][part_of(b.lane)], values[span]);
+      const Products found = finish(dots);
+#pragma unroll
+      for (int i = 0; i < kLaneDots; ++i) products[i].at[span] = found.at[i];
+    }
+    Products sums;
+#pragma unroll
+    for (int i = 0; i < kLaneDots; ++i) sums.at[i] = tree_sum(scales * products[i]);
+    return sums;
+  }
+
+  // Folds a loaded turn of at most kCount spans into the warp's sums. With room, tiles that were not held travel during
+  // those before.
+  template <int kCount> DEVICE void weigh(Values values, const Plan& plan, Turn turn, const Scored& scored, Sums& sums) const {
+    constexpr int kHeldTiles = kHeldValues / kCount;
+    constexpr bool kRoomy = kHeldFragments >= 2 * kHeldValues;
+    float mass;
+    const float shrink = raise_peak<kCount>(scored, sums);
+    const Pack<kCount> scales = scales_of<kCount>(scored, 0, sums.softmax.peak, mass);
+    sums.softmax.mass = kStreams ? mass : sums.softmax.mass * shrink + mass;
+    Values next{};
+#pragma unroll
+    for (int n = 0; n < kLoadedTiles && has_tile(n); ++n) {
+      if (n % kHeldTiles == 0 && n > 0) values = kRoomy ? next : load_values<kCount>(loaded(turn), turn.count, n);
+      if (kRoomy && n % kHeldTiles == 0 && n + kHeldTiles < kLoadedTiles && has_tile(n + kHeldTiles)) next = load_values<kCount>(loaded(turn), turn.count, n + kHeldTiles);
+      Words* spans = values.at + n % kHeldTiles * kCount;
+      if (kStreams || turn.first == 0) lay_fresh_values(spans, n, plan);
+      const Products own = weighed(scored, 0, scales, spans);
+      sums.at[n] = kStreams ? own : add(sums.at[n], own, shrink);
+    }
+  }
+  // The same from the ring, two spans at a time, which keeps the code short. Pairs make halves, and those the turn.
+  DEVICE void weigh_streamed(const Plan& plan, Turn turn, const Scored& scored, Sums& sums) const {
+    const float shrink = raise_peak<kTurnSpans>(scored, sums);
+    Sums half{}, whole{};
+    const auto join = [](Sums& to, const Sums& more, float scale) {
+      to.softmax.mass = to.softmax.mass * scale + more.softmax.mass;
+#pragma unroll
+      for (int n = 0; n < kWarpTiles; ++n) to.at[n] = add(to.at[n], more.at[n], scale);
+    };
+#pragma unroll 1
+    for (int first = 0; first < turn.count; first += 2) {
+      if (first == 4) whole = half, half = {};
+      Sums pair;
+      const Pack<2> scales = scales_of<2>(scored, first, sums.softmax.peak, pair.softmax.mass);
+#pragma unroll
+      for (int n = 0; n < kWarpTiles; ++n) {
+        const bool exists = kValueTiles % kWarps == 0 || has_tile(n);
+        Words values[2] = {};
+#pragma unroll
+        for (int i = 0; i < 2; ++i)
+          if (exists && (i == 0 || first + i < turn.count)) values[i] = streamed(turn).value(first + i, own_values(0), value_place(0, n * kWarps * kTileRows));
+        if (exists && first == 0) lay_fresh_values(values, n, plan);
+        pair.at[n] = weighed(scored, first, scales, values);
+      }
+      streamed(turn).release(first, pair.at);
+      join(half, pair, 1.0f);
+    }
+    streamed(turn).end_turn();
+    join(whole, half, 1.0f), join(sums, whole, shrink);
+  }
+
+  DEVICE void store(int to_row, int head, int own_tile, int part, Pair results) const {
+#pragma unroll
+    for (int i = 0; i < kLaneDots; ++i)
+      if (const int dimension = own_tile * kTileRows + part * kLaneDots + i; kDim % kTileRows == 0 || dimension < kDim)
+        store_result<Task>(b, to_row, (first_head + head) * kDim + dimension, results.at[i]);
+  }
+  DEVICE void hand_over(const Sums& sums, float sink) const {
+    const int token = token_of(own_line()), head = own_line() - token * heads;
+    const Partials partials{b, row + token, unit};
+    if (row_of(b.lane) >= lines()) return;
+    if (Share::kSplits > 1 && sharers > 1) {
+      if (b.warp == kWarps - 1 && part_of(b.lane) == 0) partials.publish_softmax(split, head, sums.softmax);
+#pragma unroll
+      for (int n = 0; n < kWarpTiles; ++n)
+        if (const int own = n * kWarps + b.warp; kValueTiles % kWarps == 0 || own < kValueTiles)
+          partials.publish_sums(split, own, head, {sums.at[n].at[0], sums.at[n].at[kLaneDots - 1]});
+    } else {
+      const float gain = gain_of(sums.softmax, sink);
+#pragma unroll
+      for (int n = 0; n < kWarpTiles && has_tile(n); ++n)
+        store(row + token, head, tile(n), part_of(b.lane), {sums.at[n].at[0] * gain, sums.at[n].at[kLaneDots - 1] * gain});
+    }
   }
 
   DEVICE void attend() const {
-    // The old keys and values do not depend on this token, so they travel while the query is awaited.
-    Held held{};
-    begin_page(held, first_span);
+    Turn turn = this->turn_at(ages.begin);
+    Keys keys{};
+    Values values{};
+    // The larger a head, the more registers it takes while it is made.
+    if (!is_streamed()) load<Task::kHoldsKeys, Task::kHoldsValues>(keys, values, turn);
+#pragma unroll 1
+    for (int ahead = 1; !kStreams && ahead <= Task::kTurnsAhead && ages.begin + ahead * kTurnSpans < ages.end; ++ahead)
+      this->prefetch(ages.begin + ahead * kTurnSpans);
+    const float sink = 0.0f;
+    Plan plan{};
+    if (kStreams) plan = made_now(plan_of(turn));
     mark(b, Phase::attend);
     make_heads();
+    if (!is_streamed()) load<!Task::kHoldsKeys, !Task::kHoldsValues>(keys, values, turn);
     mark(b, Phase::prepare);
     sync_consumers();
     mark(b, Phase::barrier);
 
-    Pair softmax = {-INFINITE, 0.0f};
-#pragma unroll 1
-    for (int span = first_span;;) {
-      if (sees(span)) fold_page(held, span, softmax);
-      if (kSlices > 1 || (span += kSplits) > last_span) break;
-      begin_page(held, span);
+    Sums sums{};
+    // A short context is sooner done in code of its own. A layer with experts has no room for that in the instruction cache.
+    const bool apart = kStreams && !is_streamed();
+    if (apart) {
+      score(keys, turn, plan, workspace().scored[0]);
+      sync_consumers();
+      if (has_tile(0)) weigh<kTurnSpans>(values, plan, turn, workspace().scored[0], sums);
     }
-    if (part_of(b.lane) == 0 && row_of(b.lane) < lines()) workspace().softmax[b.warp][row_of(b.lane)] = softmax;
-    sync_consumers();
-    mark(b, Phase::attend);
-
 #pragma unroll 1
-    for (int own = b.thread; own < lines() * kSliceDim; own += kConsumers) {
-      const int line = own / kSliceDim, token = token_of(line);
-      const int element = (line - token * heads) * kDim + slice * kSliceDim + own % kSliceDim;
-      float peak = -INFINITE, mass = 0.0f, sum = 0.0f;
-#pragma unroll
-      for (int warp = 0; warp < kWarps; ++warp) peak = fmaxf(peak, workspace().softmax[warp][line].at[0]);
-#pragma unroll
-      for (int warp = 0; warp < kWarps; ++warp) {
-        const Pair part = workspace().softmax[warp][line];
-        const float weight = fast_exp2(part.at[0] - peak), value = workspace().sums[warp][line][own % kSliceDim];
-        mass += weight * part.at[1];
-        sum += part.at[1] != 0.0f ? weight * value : 0.0f;  // A warp that saw no page wrote no sums.
+    for (int parity = 0; !apart; parity ^= 1) {
+      Scored& scored = workspace().scored[parity];
+      if (!kStreams) plan = plan_of(turn);
+      score(keys, turn, plan, scored);
+      sync_consumers();
+      if constexpr (kStreams) {
+        if (!is_streamed()) {
+          if (has_tile(0)) weigh<kTurnSpans>(values, plan, turn, scored, sums);  // The other warps have time to append.
+          break;
+        }
+        weigh_streamed(plan, turn, scored, sums);
+      } else {
+        if (kShortTurn < kTurnSpans && turn.count <= kShortTurn) weigh<kShortTurn>(values, plan, turn, scored, sums);
+        else weigh<kTurnSpans>(values, plan, turn, scored, sums);
       }
-      if (sharers == 1) Task::store(b, row + token, first_head * kDim + element, sum / mass);
-      else publish_two(Task::partials(b), partial_index(token, rank, element), as_bits(sum / mass), as_bits(peak + log2f(mass)));
-      // Every word is written at every use, also in the rows that a short step leaves idle.
-      if (row + token == 0 && holds(last_span))
-        for (int idle = b.rows; idle < kRows; ++idle) Task::store(b, idle, first_head * kDim + element, 0.0f);
+      if (turn.first + kTurnSpans >= ages.end) break;
+      b.next_task();
+      turn = this->turn_at(turn.first + kTurnSpans);
+      if (kStreams) plan = plan_of(turn), keys = {}, values = {};  // Or those would keep their registers.
+      else load<true, true>(keys, values, turn), this->prefetch(turn.first + Task::kTurnsAhead * kTurnSpans);
     }
-    if (holds(last_span)) append();
+    mark(b, Phase::attend);
+    hand_over(sums, sink);
+    if (ages.begin == 0) append();
     sync_consumers();  // The workspace is free again.
     mark(b, Phase::finish);
   }
 
-  // The unit's blocks each merge a part of a token's elements.
-  DEVICE int first_to_merge() const { return split * kConsumers; }
-
-  // Joins the sharers' results for one token, oldest first.
   DEVICE void merge() const {
-    const Channel from = Task::partials(b);
-#pragma unroll 1
-    for (int element = first_to_merge() + b.thread; element < heads * kDim; element += kSplits * kConsumers) {
-      const auto index = [&](int sharer) { return partial_index(0, sharer, element); };
-      const float result = merged<kSplits>(b, from, sharers, index);
-      Task::store(b, row, first_head * kDim + element, result);
-    }
-    sync_warp();
-    mark(b, Phase::merge);
+    Partials{b, row, unit}.merge(this->merger(), sharers, first_head, heads, [&](int head, int own_tile, int part) {
+      return [=](Pair results) { store(row, head, own_tile, part, results); };
+    });
   }
 };
 
-template <class Task> DEVICE bool is_sliced(int position) {
-  return Task::kSlices > 1 && position < Task::kSplits / Task::kSlices * kSpanPositions;
-}
-
 template <class Task> DEVICE void attend_rows(Block& b, int index) {
   b.next_task();
-  const AttentionJob<Task, 1> job(b, index, 0);
+  const AttentionJob<Task> job(b, index, 0);
   if (!job.exists()) return;
-  if (is_sliced<Task>(job.newest)) {
-    if (const AttentionJob<Task, Task::kSlices> part(b, index, 0); part.rank < part.sharers) part.attend();
-  } else if (job.rank < job.sharers) {
-    job.attend();
-  }
-  if (job.sharers > 1) job.merge();
+  if (!job.ages.empty()) job.attend();
+  if (Task::kSplits > 1 && job.merges()) job.merge();
 }
 
 template <class Task> DEVICE void prefetch_rows(Block& b, int index) {
-  if (const AttentionJob<Task, 1> job(b, index, 0); job.exists()) job.prefetch(job.first_span);
+  if (const AttentionShare<Task> share(b, index, 0); share.exists()) share.prefetch(share.ages.begin);
 }
 
-// At the start of a layer, so that the first page is in L2 by the time it is wanted.
-template <class Task> DEVICE void prefetch_pages(Block& b) {
+// At the start of a layer, so that the first turn is in L2 by the time it is wanted.
+template <class Task> DEVICE void prefetch_spans(Block& b) {
   if (const int index = b.index - roles_of(l2_of(b), kL2s).begin; index < Task::kUnitsPerL2 * Task::kSplits) prefetch_rows<Task>(b, index);
 }
 
 template <class Task> DEVICE void attention(Block& b) {
+  constexpr int kJobs = Task::kUnitsPerL2 * Task::kSplits;
   const Range peers = roles_of(l2_of(b), kL2s);
 #pragma unroll 1
-  for (int index = b.index - peers.begin; index < Task::kUnitsPerL2 * Task::kSplits; index += peers.end - peers.begin)
+  for (int index = b.index - peers.begin; index < kJobs; index += peers.end - peers.begin) {
     attend_rows<Task>(b, index);
+    if (kJobs <= kBlocks / kL2s) break;
+  }
 }
 
 // ---- The logits processor ----
@@ -1738,6 +2116,13 @@ struct Election {
     const bool first = a.score > b.score || (a.score == b.score && a.id < b.id);
     return {first ? a.score : b.score, first ? a.id : b.id, first ? a.amount : b.amount, a.flags | b.flags};
   }
+  // The lowest signed id has the highest `id ^ kNoToken`.
+  static DEVICE Ballot among_lanes(Ballot own) {
+    const bool leads = rank_of(own.score) == warp_max(rank_of(own.score));
+    const int id = warp_max(leads ? own.id ^ kNoToken : 0) ^ kNoToken;
+    const auto of_winner = [&](float x) { return as_float(warp_or(leads && own.id == id ? as_bits(x) : 0)); };
+    return {of_winner(own.score), id, of_winner(own.amount), warp_or(own.flags)};
+  }
 };
 // `id` counts tokens, `amount` is their mass, and `score` counts those of them that earlier blocks have.
 struct Census {
@@ -1745,14 +2130,15 @@ struct Census {
   static DEVICE Ballot from_block(Ballot x, bool earlier) { return {earlier ? float(x.id) : 0.0f, x.id, x.amount, x.flags}; }
   static DEVICE Ballot neutral() { return {}; }
   static DEVICE Ballot join(Ballot a, Ballot b) { return {a.score + b.score, a.id + b.id, a.amount + b.amount, a.flags | b.flags}; }
+  static DEVICE Ballot among_lanes(Ballot own) { return reduce_lanes<Census>(own); }
 };
 
 DEVICE Ballot among_warps(Block& b, Ballot best) {
-  best = reduce_lanes<Election>(best);
+  best = Election::among_lanes(best);
   Scratch& warps = b.next_scratch();
   if (b.lane == 0) warps.ballots[b.warp] = best;
   sync_consumers();
-  return reduce_lanes<Election, kWarps>(warps.ballots[b.lane % kWarps]);
+  return Election::among_lanes(warps.ballots[b.lane % kWarps]);
 }
 
 DEVICE bool has_filters(const Options& how) { return how.temperature > 0.0f && (how.top_k > 0 || how.top_p < 1.0f || how.min_p > 0.0f); }
@@ -1802,7 +2188,7 @@ struct Sampler {
       if (const int block = turn * kLanes + b.lane; block < kBlocks) all = Rule::join(all, Rule::from_block(cast, block < b.index));
     }
     if (b.shared.failed) all.flags |= kFailed;
-    return reduce_lanes<Rule>(all);
+    return Rule::among_lanes(all);
   }
 
   DEVICE float gumbel(int id) const {
@@ -2034,6 +2420,7 @@ struct Softmax {
   static DEVICE Ballot from_block(Ballot x, bool) { return x; }
   static DEVICE Ballot neutral() { return cast(0, -INFINITE, 0); }
   static DEVICE Ballot join(Ballot a, Ballot b) { return cast(mass(a) + mass(b), larger(a.amount, b.amount), a.flags | b.flags); }
+  static DEVICE Ballot among_lanes(Ballot own) { return reduce_lanes<Softmax>(own); }
 };
 
 DEVICE float* raw_logits_of(const Block& b, int row) { return b.launch.raw_logits + (row - b.rank()) * kOwnLogits; }
@@ -2073,7 +2460,7 @@ DEVICE u32 write_logprobs(const Sampler& row, int token, int count, u32* record)
       if (!(fabsf(logit) < INFINITE)) best.flags |= kNotFinite;
       if (last.beats({logit, id}) && logit > best.score) best.score = logit, best.id = id;
     }
-    best = row.across_blocks<Election>(reduce_lanes<Election>(best));
+    best = row.across_blocks<Election>(Election::among_lanes(best));
     last = {best.score, best.id};
     if (b.lane == 0) found[known + b.warp] = last;
     known += kWarps;
@@ -2627,25 +3014,25 @@ DEVICE void layer_q_k_v(Block& b) {
 // value = v
 struct LayerAttention {
   static constexpr int kHeads = 32, kKvHeads = 8, kDim = 64, kWindow = 0;
-  static constexpr int kUnits = 8, kUnitsPerL2 = 1, kUnitHeads = 4, kSplits = 35, kSlices = 4, kRunTokens = 1;
+  static constexpr int kUnits = 8, kUnitsPerL2 = 1, kUnitHeads = 4, kRunTokens = 1;
+  static constexpr int kSplits = 35, kSharers = 32, kSlices = 4, kTurnsAhead = 1, kStageSpans = 0;
   static constexpr float kScale = 0.125f;
-  static constexpr u64 kCacheOffset = 0;
+  using Cache = PagedAlike</*kLayerBytes=*/524288, /*kOffset=*/0, /*kWindowed=*/false>;
   static DEVICE int window(const Block& b) { return kWindow; }
+  static constexpr bool kShortWindow = false, kHoldsKeys = true, kHoldsValues = true, kMakesAllAtOnce = true;
 
-  static DEVICE void query(Block& b, int row, int index, u16* query_to) {
+  static DEVICE void query_and_key_and_value(Block& b, int row, int index, int kv_head, u16* query_to, u16* key_to, u16* value_to, bool fresh) {
     const Head<kDim, true> query{b};
     const auto query_angles0 = query.angles(/*table=*/0, row);
     auto query_x_q = query.expect(channel(b, Q_EXCHANGE, b.uses), row * 2048 + index * kDim);
-    await_heads(b, query_x_q);
-    query.store_query(query_to, query.rope(query_x_q.values(), query_angles0));
-  }
-  static DEVICE void key_and_value(Block& b, int row, int index, u16* key_to, u16* value_to) {
     const Head<kDim, true> key{b};
     const auto key_angles0 = key.angles(/*table=*/0, row);
-    auto key_x_k = key.expect(channel(b, K_EXCHANGE, b.uses), row * 512 + index * kDim);
+    auto key_x_k = key.expect(channel(b, K_EXCHANGE, b.uses), row * 512 + kv_head * kDim);
     const Head<kDim, false> value{b};
-    auto value_x_v = value.expect(channel(b, V_EXCHANGE, b.uses), row * 512 + index * kDim);
-    await_heads(b, key_x_k, value_x_v);
+    auto value_x_v = value.expect(channel(b, V_EXCHANGE, b.uses), row * 512 + kv_head * kDim);
+    await_heads(b, query_x_q, key_x_k, value_x_v);
+    query.store_query(query_to, query.rope(query_x_q.values(), query_angles0));
+    if (!fresh) return;
     key.store_key(key_to, key.rope(key_x_k.values(), key_angles0));
     value.store_value(value_to, value_x_v.values());
   }
@@ -2817,7 +3204,7 @@ DEVICE void layer_down_proj(Block& b) {
 
 DEVICE void run_layer(Block& b) {
   b.next_task(1);  // This part needs no value of the layer, so it runs first.
-  prefetch_pages<LayerAttention>(b);
+  prefetch_spans<LayerAttention>(b);
   b.next_task(0);
   layer_q_k_v(b);
   b.next_task(1);
@@ -2935,12 +3322,14 @@ DEVICE void run_epilogue(Block& b) {
 DEVICE void run_layers(Block& b) {
   b.enter(0, /*member=*/0, /*uses=*/b.steps);
   run_prologue(b);
+  if (u32(b.position_of(0)) % 64 == 0) acquire_pages(b);
 #pragma unroll 1
   for (int layer = 1; layer <= kLayers; ++layer) {
     const int region = layer;
     b.enter(region, /*member=*/layer - 1, /*uses=*/b.steps * kLayers + layer - 1);
     run_layer(b);
   }
+  if (u32(b.position_of(0) + 1) % 64 == 0) release_pages(b);
 }
 
 DEVICE LogitsProcessor processor_of(const Block& b) {
@@ -2988,7 +3377,7 @@ DEVICE int conclude(Block& b, Progress& progress, Ballot choice) {
   for (int i = 0; sampled && i < b.launch.end_count; ++i)
     if (b.launch.end_tokens[i] == choice.id) return kFinishEndToken;
   if (sampled && progress.length == progress.limit) return kFinishLength;
-  return choice.flags & kCancelled ? kFinishLeft : kFinishNone;
+  return choice.flags & kCancelled || progress.position >= b.launch.pause ? kFinishLeft : kFinishNone;
 }
 
 DEVICE void read_requests(Block& b) { b.shared.start = {*b.launch.request}; }
@@ -3050,4 +3439,4 @@ KERNEL(generate, kThreads, Launch) {
   serve(b);
   if (thread == 0) b.shared.leaving = 1;  // This stops the producer warps.
 }
-// kogen-sha256:e7a62a9bbc58c372bf9acc51a3ae4b0114069ff9fa0581db31888045fdf283c4
+// kogen-sha256:cf805f1cefb82f7d7ad77191341a9234116f98c43e8626f52bc5a6cb7348b7a0

@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 import logging
 import os
-import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -17,7 +16,6 @@ from kogen.compiler.folder import (
     INPUTS,
     KERNEL_FILES,
     RESOURCES,
-    SCHEDULE,
     Contents,
     NewerFormat,
     read_compiler_report,
@@ -28,9 +26,8 @@ from kogen.compiler.folder import (
 from kogen.errors import KogenError
 from kogen.io.atomic import lock_folder
 from kogen.io.authorship import EDITED, FOREIGN, Obstacle, find_obstacle, read_output, read_output_text, refuse
-from kogen.io.digests import has_digest, is_unedited, normalised, without_digest
+from kogen.io.digests import has_digest, is_unedited
 from kogen.io.outputs import check_folder, reporting
-from kogen.schedule.listing import in_current_words
 
 _IGNORED = (*COMPILED, COMPILER)
 _GIT_RULES = {
@@ -78,7 +75,6 @@ def find_obstacles(folder: Path, files: Mapping[str, bytes]) -> list[Obstacle]:
     for name in (*files, *_outdated(folder, files)):
         path = folder / name
         vouched = _is_older_report(path) if name == COMPILER else any(_is_recorded(path, each) for each in recorded)
-        vouched = vouched or (name == SCHEDULE and _is_older_schedule(path, files[name]))
         # A commit may hold an edit by hand, so a recorded digest that differs counts for more.
         trust_git = older and name not in recorded[0]
         if obstacle := find_obstacle(path, files.get(name), vouched=vouched, trust_git=trust_git):
@@ -143,12 +139,6 @@ def _is_older_report(path: Path) -> bool:
     figures, digests = read_compiler_report(path)
     written = json.dumps({"format": 1, **figures, "sha256": digests}, indent=2) + "\n"
     return bool(digests) and figures.keys() <= _OLDER_FIGURES and read_output_text(path) == written
-
-
-def _is_older_schedule(path: Path, new: bytes) -> bool:
-    """Whether it is the `new` schedule as it was written before it had a digest and the operators' settings."""
-    older = re.sub(r"(?m)^ +settings .*\n", "", without_digest(new.decode()))
-    return in_current_words(normalised(read_output_text(path))) == normalised(older)
 
 
 def _abandoned(folder: Path) -> list[str]:

@@ -333,11 +333,11 @@ def test_a_committed_edit_to_an_older_kernel_is_kept(older):
     assert refusal(*BUILD) == ["out/kernel.cu has been edited since kogen wrote it"]
 
 
-def test_an_older_build_is_made_again_outside_git_unless_its_schedule_was_edited(older):
-    append("out/schedule.txt")
-    assert [line.split()[0] for line in refusal(*BUILD)] == ["out/schedule.txt"]
-    edit(Path("out/schedule.txt"), "\n// mine\n", "")
-    succeeds(*BUILD)
+def test_outside_git_an_older_build_of_the_same_command_needs_force_once(older):
+    """Its schedule and resources differ from today's, and nothing shows that no user made the difference."""
+    assert [line.split()[0] for line in refusal(*BUILD)] == ["out/schedule.txt", "out/resources.json"]
+    succeeds(*BUILD, "--force")
+    succeeds(*OTHER_KNOBS)
 
 
 @pytest.mark.parametrize("name", ["plan.svg", "profile/trace.json", "profile/timeline.html", "tuned/small-h200.yaml"])

@@ -5,6 +5,7 @@ import re
 from contextlib import closing
 
 import pytest
+from engines import sharded
 from runners import open_runner
 
 import kogen
@@ -36,7 +37,7 @@ def test_a_lost_signal_names_the_wait_and_the_engine_lives_on(tiny, device, plan
 )
 def test_the_waits_of_a_kernel_with_experts_time_out(tiny, device, plant, pattern, replacement, message):
     plant(pattern, replacement)
-    with kogen.load(tiny("mixtral"), device=device) as engine:
+    with kogen.load(tiny("mixtral"), **sharded({"device": device}, 2)) as engine:
         engine._runner.resident.timeout_s = 0.3
         with pytest.raises(kogen.DeviceError, match=message):
             engine.generate([1, 2], 9)

@@ -20,8 +20,6 @@ from kogen.ops.projection import checks, cost
 from kogen.ops.projection.task import Projection
 
 _LIBRARY = Library(86, "ops/experts/small.j2", {"teams": True})
-_SPARING_LIBRARY = replace(_LIBRARY, values={**_LIBRARY.values, "short_of_registers": True})
-_FEW_PIECES, _FEW_TASKS = 4, 16  # A kernel with more of both is short of registers.
 _PIECES_TOGETHER = 4  # Enough independent products to hide their latency. More only lengthen the code.
 _RING_PARTS = 4  # An expert's places take up to one such part of shared memory, so that several teams have work.
 
@@ -32,7 +30,6 @@ class SmallMixture(Projection):
 
     team_warps: int
     place_tiles: int
-    short_of_registers: bool
 
     @property
     def _route(self) -> Router:
@@ -115,8 +112,7 @@ class SmallMixture(Projection):
             "kTogether": ceil_div(self.place_tiles, turns),
         }
         mixture = whole.view["mixture"] | {"form": form, "sizes": sizes}
-        library = _SPARING_LIBRARY if self.short_of_registers else _LIBRARY
-        return whole._replace(view=whole.view | {"mixture": mixture}, libraries=[*whole.libraries, library])
+        return whole._replace(view=whole.view | {"mixture": mixture}, libraries=[*whole.libraries, _LIBRARY])
 
 
 def has_small_experts(task: Projection, scope: Scope) -> bool:
@@ -145,9 +141,7 @@ def with_teams(task: Projection, scope: Scope) -> SmallMixture:
     operand = replace(sweep, chunk_stages=sweep.stages, poll_rows=1, together=1)
     same: dict[str, Any] = {field.name: getattr(task, field.name) for field in fields(task)}
     same |= {"sweeps": (*task.sweeps[:-1], operand), "group_tiles": group}
-    team_warps = _team_warps(task, grid)
-    short = _warp_pieces(sweep.width, team_warps, grid) > _FEW_PIECES and context.tasks > _FEW_TASKS
-    return SmallMixture(**same, team_warps=team_warps, place_tiles=_even(group, fitting), short_of_registers=short)
+    return SmallMixture(**same, team_warps=_team_warps(task, grid), place_tiles=_even(group, fitting))
 
 
 def _team_warps(task: Projection, grid: Grid) -> int:

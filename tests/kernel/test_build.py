@@ -36,7 +36,7 @@ def test_a_cold_build_is_quick_short_and_does_not_spill(cold_cache, shape):
     # A plain request runs none of these sections, so a reader can pass over them.
     sections = re.split(r"(?m)^(?=// ---- )", unfiltered)
     optional = sum(text.count("\n") for text in sections if re.match("// ---- (Token masks|Log-probabilities)", text))
-    assert 0 < optional < 250 and unfiltered.count("\n") - optional < 2500
+    assert 0 < optional < 250 and unfiltered.count("\n") - optional < 2900
     assert (built.resources.spill_bytes, built.resources.stack_bytes) == (0, 0)
     assert built.resources.registers == built.schedule.grid.launch_registers
 

@@ -71,7 +71,7 @@ def test_a_changed_template_names_its_builds_and_their_figures(tmp_path, monkeyp
     assert result.exit_code == 1
     assert result.stdout.splitlines()[:3] == [
         "gpt-oss-20b-h200-prefill: source",
-        "1 of 2 builds changed.",
+        "1 of 3 builds changed.",
         'This outdates "Several tokens a pass" in docs/figures.md, by gpt-oss-20b-h200-prefill.',
     ]
 

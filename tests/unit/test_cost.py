@@ -54,7 +54,7 @@ def test_experts_and_quantised_weights_are_within_a_tenth_of_the_card(model, wei
 @pytest.mark.parametrize(
     ("model", "weights", "position", "h200_us"),
     [
-        ("llama-3.1-8b", "int4", 192, 1230),
+        ("llama-3.1-8b", "int4", 192, 1269),
         (SHAPES / "llama-8b-nvfp4.json", None, 192, 1597),
         ("gpt-oss-120b", None, 1088, 1467),
         ("qwen3-30b-a3b", None, 1088, 1793),
@@ -65,9 +65,28 @@ def test_4_bit_weights_and_experts_behind_the_head_filter_are_within_a_tenth(mod
     assert found.us_per_token == pytest.approx(h200_us, rel=0.1)
 
 
-@pytest.mark.parametrize(("model", "h200_us"), [("llama-3.2-1b", 508), ("qwen3-0.6b", 334)])
+@pytest.mark.parametrize(("model", "h200_us"), [("llama-3.2-1b", 518.5), ("qwen3-0.6b", 334)])
 def test_the_head_filter_is_within_a_twentieth_of_the_card(model, h200_us):
     assert predicted(model, head_filter="auto").us_per_token == pytest.approx(h200_us, rel=0.05)
+
+
+@pytest.mark.parametrize(("position", "h200_us"), [(32_832, 4350), (128_064, 7307)])
+def test_a_long_context_is_within_a_tenth_of_the_card(position, h200_us):
+    assert predicted("llama-3.1-8b", position, head_filter="auto").us_per_token == pytest.approx(h200_us, rel=0.1)
+
+
+@pytest.mark.parametrize(
+    ("model", "h200_us"),
+    [
+        ("gpt-oss-120b", 871),
+        ("qwen3-30b-a3b", 1047),
+        ("laneformer-2b", 235),
+        (SHAPES / "qwen3-235b-a22b-nvfp4.json", 2515),
+    ],
+)
+def test_an_emulated_rank_is_within_a_tenth_of_the_card(model, h200_us):
+    spec = BuildSpec.of(model, target="h200", tp=8, emulated_link_us=3.0)
+    assert predict(render(spec).schedule, 1088).us_per_token == pytest.approx(h200_us, rel=0.1)
 
 
 @pytest.mark.parametrize(

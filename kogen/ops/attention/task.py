@@ -37,6 +37,7 @@ _SHARING = (Library(70, "ops/attention/share.j2"), Library(71, "ops/attention/lo
 _PARTS = ("query", "key", "value")
 _MOST_LANE_ELEMENTS = (8, 4)  # Of a head that a warp makes while its registers hold keys, and values too.
 _AT_ONCE_LANE_ELEMENTS = 2  # The same for values, if the warp makes three heads.
+_MOST_WARP_VALUES = 32  # The dimensions that a warp can weigh in unrolled code, which held values need.
 
 
 @dataclass(frozen=True)
@@ -242,6 +243,7 @@ class AttentionTask(Task):
         holds_keys, holds_values = (self.head_dim <= most * grid.lanes for most in _MOST_LANE_ELEMENTS)
         at_once = bool(fresh) and grid.rows == 1 and self.unit_heads == grid.warps and holds_keys
         holds_values &= not at_once or self.head_dim <= _AT_ONCE_LANE_ELEMENTS * grid.lanes
+        holds_values &= self.head_dim <= _MOST_WARP_VALUES * grid.warps
         makers = [[query, *fresh]] if at_once else [[query], fresh]
         view = {"name": name, "task": self, **self.window_view, "makers": makers, "kv_layers": ()}
         view |= {"holds_keys": holds_keys, "holds_values": holds_values, "at_once": at_once}

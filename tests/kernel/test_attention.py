@@ -58,7 +58,8 @@ def test_producers_and_consumers_count_the_same_stages_of_the_cache(tmp_path, de
     """The first window enters and leaves the ring in every span, and the second leaves a page behind."""
     folder = save_checkpoint(tmp_path, family, **ONE_HEAD, **sizes)
     ids = random_ids(folder, 560)
-    assert_right(logits_of(folder, ids, device, streamed=True, **streaming_knobs()), folder, ids)
+    in_turns = {"copies_in_flight": 3} if family == "mixtral" else {}  # As on a whole card.
+    assert_right(logits_of(folder, ids, device, streamed=True, **streaming_knobs(), **in_turns), folder, ids)
 
 
 @pytest.mark.full

@@ -16,6 +16,8 @@ def stream_caches(schedule: Schedule) -> Schedule:
     alone = schedule.grid.rows == 1 and schedule.batch is None
     if not (alone and schedule.stream.strategy == "bulk" and fewest_stages(schedule) >= schedule.stream.ring_stages):
         return schedule
+    if schedule.routes and not schedule.stream.in_turns:  # A lone producer warp has no registers for both.
+        return schedule
 
     def streaming(routine: Routine) -> Routine:
         return replace(routine, tasks=tuple(task.with_cache_stream(schedule) for task in routine.tasks))

@@ -92,7 +92,7 @@ def test_batches_and_drafts_change_no_reply(tiny, machine, case):
         ("gated", r"op::sigmoid\(", "op::sigmoid(-"),
         ("gemma4-shared", r"KvLayers\[\] = \{1, 1\}", "KvLayers[] = {0, 0}"),
         ("glm5", r"Choosers\[\] = \{0, 1, 1\}", "Choosers[] = {0, 0, 0}"),
-        ("deepseek-v32", r"near > Task::kChosen", "false"),
+        ("deepseek-v32", r"near >= Task::kChosen", "false"),
     ],
     machines=["h200"],
 )

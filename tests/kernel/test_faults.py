@@ -112,7 +112,7 @@ def test_the_simulator_reports_a_producer_in_turns_that_leaves_before_its_copy(t
     [
         (r"await_full<kCount>\(b, b.next_stage\);", r"if (b.lane < 31) \g<0>"),
         (r"stale \|= x.words", r"if (i == 0) \g<0>"),
-        (r" & stored.at\[j\]\)", " & ~made.at[j])"),
+        (r" & plan.stored\[word\]\)", " & ~plan.made[word])"),
     ],
     ids=["stage read before it lands", "one tag of four tested", "unwritten cache read"],
 )

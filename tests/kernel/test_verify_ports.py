@@ -176,7 +176,7 @@ def test_a_pass_without_transformers_says_so(gemma, check, tmp_path):
 
 @pytest.mark.full
 def test_a_kernel_that_is_wrong_only_beyond_attentions_span_fails(tiny, plant):
-    plant(r"last_span = newest / kSpanPositions", "last_span = 0")
+    plant(r"newest = (b.position_of\(row\) \+ tokens - 1),", r"newest = lesser(\1, kPageTokens - 1),")
     model, runner, _ = open_runner(tiny("llama"), device="sim")
     with closing(runner):
         assert verify(model, runner, 16).passed

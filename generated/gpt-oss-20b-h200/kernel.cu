@@ -667,8 +667,7 @@ struct Block {
   // Otherwise the compiler works out every task's addresses before the loop over layers, and spills them.
   DEVICE void next_task() {
     index = opaque_uniform(index), warp = opaque_uniform(warp), position = opaque_uniform(position);
-    // ptxas sees through `opaque`. With a uniform block and a bounded thread, branches and addresses take less code.
-    thread = shuffle_xor(u32(thread), 0) % kConsumers, warp = warp_uniform(warp), index = warp_uniform(index);
+    thread = shuffle_xor(u32(thread), 0), warp = warp_uniform(warp);  // ptxas sees through `opaque`.
     lane = u32(thread) % kLanes;
   }
   DEVICE void next_task(u32 number) { task = number, next_task(); }
@@ -696,32 +695,20 @@ DEVICE u32 now_ticks() { return u32(now_timer() >> 10); }
 // Weights arrive whatever other blocks do, and a warp that skipped them would put the ring out of step. So a wait
 // for the ring outlasts any other, and heeds only the alarm's second word, which says that a ring has failed.
 constexpr int kRingWait = 12;  // Other waits are for the exchange or link with that id.
-// Layers with experts outgrow the instruction cache, and then even code that a branch skips takes time to fetch. So the
-// consumers' waits all call one copy of this. It gives the time of the wait's first check, or 0 to give up.
-DEVICE u32 check_wait(const Launch& launch, int block, u32 since, int position, int region, u32 awaited_and_missing) {
-  Shared& shared = *(Shared*)shared_memory();
-  const int awaited = awaited_and_missing & 0xffff, ring = awaited == kRingWait;
-  const u32 now = now_ticks(), first = since ? since : now | 1u << 31;  // Times count modulo 2^31.
-  if ((now - first) % (1u << 31) < (launch.timeout_ms * kTicksPerMs << ring) && !poll_word(launch.alarm, ring)) return first;
-  if (!shared.failed) launch.faults[block] = {1, position, region, awaited, awaited_and_missing >> 16};
-  shared.failed = 1;
-  publish_word(launch.alarm, 0, 1);
-  if (ring) publish_word(launch.alarm, 1, 1);
-  return 0;
-}
-__device__ __noinline__ u32 call_check_wait(const Launch& launch, int block, u32 since, int position, int region, u32 what) {
-  return check_wait(launch, block, since, position, region, what);
-}
-// The called copy may use registers that a producer warp has given up.
-template <bool kProducer = false> struct Timeout {
+struct Timeout {
   u32 spins = 0, since = 0;
 
   DEVICE bool expired(Block& b, int awaited, u32 missing = 0) {
     relax();
     if (++spins % kSpinsPerCheck) return false;
-    if constexpr (kProducer) since = check_wait(b.launch, b.index, since, b.position, b.region, awaited);
-    else since = call_check_wait(b.launch, b.index, since, b.position, b.region, awaited | missing << 16);
-    return since == 0;
+    if (spins == kSpinsPerCheck) since = now_ticks();
+    const int ring = awaited == kRingWait;
+    if (now_ticks() - since < (b.launch.timeout_ms * kTicksPerMs << ring) && !poll_word(b.launch.alarm, ring)) return false;
+    if (!b.shared.failed) b.launch.faults[b.index] = {1, b.position, b.region, awaited, missing};
+    b.shared.failed = 1;
+    publish_word(b.launch.alarm, 0, 1);
+    if (ring) publish_word(b.launch.alarm, 1, 1);
+    return true;
   }
 };
 
@@ -1031,7 +1018,7 @@ static_assert(kCopiesInFlight + 2 <= kRouteHistory, "a producer warp could miss 
 // Another producer may have refilled the stage by now, which flips its full barrier back. But then the empty barrier
 // has flipped too, and that cannot flip again before this producer's next copy.
 DEVICE void await_copy(Block& b, RingState state) {
-  for (Timeout</*kProducer=*/true> timeout; !is_full(b, state) && !signal_test(b.shared.empty[state.stage], state.pass % 2) && !timeout.expired(b, kRingWait);) {}
+  for (Timeout timeout; !is_full(b, state) && !signal_test(b.shared.empty[state.stage], state.pass % 2) && !timeout.expired(b, kRingWait);) {}
 }
 
 DEVICE bool pass_stages(Block& b, Cursor& cursor, int count) {
@@ -2134,11 +2121,12 @@ template <class Task> DEVICE Range cache_stages(Block& b, int& unit) {
 //
 // The cache does not depend on the token, so the first turn is on its way to registers before the query arrives, and
 // prefetches into L2 stay kTurnsAhead. A task with kStageSpans loads only a context of one turn, and finds any longer
-// one in the ring. Both ways give the same bits.
+// one in the ring. Both ways give the same bits. A job is quicker if it is compiled for one of them.
+enum class Way { either, one_turn, streamed };
 
 template <class Task> struct StreamedSpans;
 
-template <class Task> struct AttentionJob : AttentionShare<Task> {
+template <class Task, Way kWay = Way::either> struct AttentionJob : AttentionShare<Task> {
   using Share = AttentionShare<Task>;
   using Share::Share, Share::b, Share::row, Share::tokens, Share::unit, Share::split, Share::first_head, Share::heads;
   using Share::newest, Share::oldest, Share::fresh, Share::sharers, Share::ages, Share::tiles, Share::lines, Share::token_of;
@@ -2174,12 +2162,17 @@ template <class Task> struct AttentionJob : AttentionShare<Task> {
   struct Values { Words at[kHeldValues]; };  // Tile after tile, each with a place for every span of a turn.
   struct Sums { Denominator softmax; Products at[kWarpTiles]; };
 
+  DEVICE AttentionJob(const Share& share) : Share(share) {
+    if (kWay == Way::streamed) tiles = {0, kValueTiles};
+    if (kWay == Way::one_turn) sharers = 1, ages = {0, share.spans};
+  }
+
   DEVICE Workspace& workspace() const { return *(Workspace*)b.shared.workspace; }
   DEVICE int own_line() const { return lesser(row_of(b.lane), lines() - 1); }
   DEVICE int tile(int n) const { return tiles.begin + n * kWarps + b.warp; }
-  DEVICE bool has_tile(int n) const { return tile(n) < tiles.end; }
+  DEVICE bool has_tile(int n) const { return (kWay == Way::streamed && kValueTiles % kWarps == 0) || tile(n) < tiles.end; }
   DEVICE int start_of(int age) const { return (this->last_span() - age) * kLanes; }
-  DEVICE bool is_streamed() const { return kStreams && this->spans > kTurnSpans; }
+  DEVICE bool is_streamed() const { return kWay == Way::either ? kStreams && this->spans > kTurnSpans : kWay == Way::streamed; }
   DEVICE LoadedSpans<Task, kStreams && !Task::kWindow> loaded(Turn turn) const { return {*this, turn}; }
   DEVICE StreamedSpans<Task> streamed(Turn turn) const { return {*this, turn}; }
 
@@ -2231,10 +2224,10 @@ template <class Task> struct AttentionJob : AttentionShare<Task> {
   }
 
   // Stores the run's own keys and values.
-  DEVICE void append() const {
+  DEVICE void append(Words* newest_span) const {
 #pragma unroll 1
     for (u32 own = kConsumers - 1 - b.thread; own < tokens * kPadded; own += kConsumers) {
-      Words* keys = this->span_at(0);
+      Words* keys = kWay == Way::one_turn ? newest_span : this->span_at(0);
       const u32 age = own / kPadded, dimension = own % kPadded, offset = u32(newest - age) % kLanes;
       if (dimension % 8 == 0) store_own(keys + key_place<kPadded>(offset, dimension), *(const Words*)(workspace().keys[age] + dimension));
       u16* value = (u16*)(keys + kKeyFragments * kLanes + value_place(offset, dimension)) + offset % 8;
@@ -2429,6 +2422,7 @@ template <class Task> struct AttentionJob : AttentionShare<Task> {
 
   DEVICE void attend() const {
     Turn turn = this->turn_at(ages.begin);
+    Words* const newest_span = kWay == Way::one_turn ? this->span_at(0) : nullptr;
     Keys keys{};
     Values values{};
     // The larger a head, the more registers it takes while it is made.
@@ -2471,7 +2465,7 @@ template <class Task> struct AttentionJob : AttentionShare<Task> {
     }
     mark(b, Phase::attend);
     hand_over(sums, sink);
-    if (ages.begin == 0) append();
+    if (ages.begin == 0) append(newest_span);
     sync_consumers();  // The workspace is free again.
     mark(b, Phase::finish);
   }
@@ -3752,8 +3746,8 @@ DEVICE void prologue_embed_tokens(Block& b) {
 
   // The block takes its tiles a group at a time.
 #pragma unroll 1
-  for (int first = mine.begin, group = 0; group < 1; ++group) {
-    const int tiles = mine.end - first;
+  for (int first = mine.begin; first < mine.end; first += kGroupTiles) {
+    const int tiles = lesser(kGroupTiles, mine.end - first);
     // Each thread finishes one element of the group, and stores it.
     const Element element(b);
     const int row = element.row;
@@ -3834,8 +3828,8 @@ DEVICE void layer_q_k_v(Block& b) {
 
   // The block takes its tiles a group at a time.
 #pragma unroll 1
-  for (int first = mine.begin, group = 0; group < 1; ++group) {
-    const int tiles = mine.end - first;
+  for (int first = mine.begin; first < mine.end; first += kGroupTiles) {
+    const int tiles = lesser(kGroupTiles, mine.end - first);
     // Multiply the group's weights as they arrive. The warps split K, and leave their partial sums in `scratch`.
     Scratch& scratch = b.next_scratch();
     sweep0.multiply(scratch, tiles * kMatrices, first == mine.begin ? kHeld : 0);
@@ -3945,8 +3939,8 @@ DEVICE void layer_o_proj(Block& b) {
 
   // The block takes its tiles a group at a time.
 #pragma unroll 1
-  for (int first = mine.begin, group = 0; group < 1; ++group) {
-    const int tiles = mine.end - first;
+  for (int first = mine.begin; first < mine.end; first += kGroupTiles) {
+    const int tiles = lesser(kGroupTiles, mine.end - first);
     // Multiply the group's weights as they arrive. The warps split K, and leave their partial sums in `scratch`.
     Scratch& scratch = b.next_scratch();
     sweep0.multiply(scratch, tiles * kMatrices, first == mine.begin ? kHeld : 0);
@@ -4010,8 +4004,8 @@ DEVICE void layer_router(Block& b) {
 
   // The block takes its tiles a group at a time.
 #pragma unroll 1
-  for (int first = mine.begin, group = 0; group < 1; ++group) {
-    const int tiles = mine.end - first;
+  for (int first = mine.begin; first < mine.end; first += kGroupTiles) {
+    const int tiles = lesser(kGroupTiles, mine.end - first);
     // Multiply the group's weights as they arrive. The warps split K, and leave their partial sums in `scratch`.
     Scratch& scratch = b.next_scratch();
     sweep0.multiply(scratch, tiles * kMatrices, first == mine.begin ? kHeld : 0);
@@ -4087,8 +4081,8 @@ DEVICE void layer_gate_up(Block& b) {
 
   // The block takes its tiles a group at a time.
 #pragma unroll 1
-  for (int first = mine.begin, group = 0; group < 1; ++group) {
-    const int tiles = mine.end - first;
+  for (int first = mine.begin; first < mine.end; first += kGroupTiles) {
+    const int tiles = lesser(kGroupTiles, mine.end - first);
     // What the thread's element needs besides, such as its bias, travels during the waits and the products.
     Pack<1> ahead0{};
     Pack<1> ahead1{};
@@ -4136,8 +4130,8 @@ DEVICE void layer_down_proj(Block& b) {
 
   // The block takes its tiles a group at a time.
 #pragma unroll 1
-  for (int first = mine.begin, group = 0; group < 1; ++group) {
-    const int tiles = mine.end - first;
+  for (int first = mine.begin; first < mine.end; first += kGroupTiles) {
+    const int tiles = lesser(kGroupTiles, mine.end - first);
     // What the thread's element needs besides, such as its bias, travels during the waits and the products.
     Pack<4> ahead0{};
     {
@@ -4416,4 +4410,4 @@ KERNEL(generate, kThreads, Launch) {
   serve(b);
   if (thread == 0) b.shared.leaving = 1;  // This stops the producer warps.
 }
-// kogen-sha256:77428e38479fd532f00cd50e4ef6da562bf701424dd0e830106512db200aa4c9
+// kogen-sha256:79c993eb0ffa264295a9fe245acd408cab7cc31ee8d6ceac2a229f3d18ef91e8

@@ -1618,11 +1618,12 @@ template <class Task> DEVICE Range cache_stages(Block& b, int& unit) {
 //
 // The cache does not depend on the token, so the first turn is on its way to registers before the query arrives, and
 // prefetches into L2 stay kTurnsAhead. A task with kStageSpans loads only a context of one turn, and finds any longer
-// one in the ring. Both ways give the same bits.
+// one in the ring. Both ways give the same bits. A job is quicker if it is compiled for one of them.
+enum class Way { either, one_turn, streamed };
 
 template <class Task> struct StreamedSpans;
 
-template <class Task> struct AttentionJob : AttentionShare<Task> {
+template <class Task, Way kWay = Way::either> struct AttentionJob : AttentionShare<Task> {
   using Share = AttentionShare<Task>;
   using Share::Share, Share::b, Share::row, Share::tokens, Share::unit, Share::split, Share::first_head, Share::heads;
   using Share::newest, Share::oldest, Share::fresh, Share::sharers, Share::ages, Share::tiles, Share::lines, Share::token_of;
@@ -1658,12 +1659,17 @@ template <class Task> struct AttentionJob : AttentionShare<Task> {
   struct Values { Words at[kHeldValues]; };  // Tile after tile, each with a place for every span of a turn.
   struct Sums { Denominator softmax; Products at[kWarpTiles]; };
 
+  DEVICE AttentionJob(const Share& share) : Share(share) {
+    if (kWay == Way::streamed) tiles = {0, kValueTiles};
+    if (kWay == Way::one_turn) sharers = 1, ages = {0, share.spans};
+  }
+
   DEVICE Workspace& workspace() const { return *(Workspace*)b.shared.workspace; }
   DEVICE int own_line() const { return lesser(row_of(b.lane), lines() - 1); }
   DEVICE int tile(int n) const { return tiles.begin + n * kWarps + b.warp; }
-  DEVICE bool has_tile(int n) const { return tile(n) < tiles.end; }
+  DEVICE bool has_tile(int n) const { return (kWay == Way::streamed && kValueTiles % kWarps == 0) || tile(n) < tiles.end; }
   DEVICE int start_of(int age) const { return (this->last_span() - age) * kLanes; }
-  DEVICE bool is_streamed() const { return kStreams && this->spans > kTurnSpans; }
+  DEVICE bool is_streamed() const { return kWay == Way::either ? kStreams && this->spans > kTurnSpans : kWay == Way::streamed; }
   DEVICE LoadedSpans<Task, kStreams && !Task::kWindow> loaded(Turn turn) const { return {*this, turn}; }
   DEVICE StreamedSpans<Task> streamed(Turn turn) const { return {*this, turn}; }
 
@@ -1715,10 +1721,10 @@ template <class Task> struct AttentionJob : AttentionShare<Task> {
   }
 
   // Stores the run's own keys and values.
-  DEVICE void append() const {
+  DEVICE void append(Words* newest_span) const {
 #pragma unroll 1
     for (u32 own = kConsumers - 1 - b.thread; own < tokens * kPadded; own += kConsumers) {
-      Words* keys = this->span_at(0);
+      Words* keys = kWay == Way::one_turn ? newest_span : this->span_at(0);
       const u32 age = own / kPadded, dimension = own % kPadded, offset = u32(newest - age) % kLanes;
       if (dimension % 8 == 0) store_own(keys + key_place<kPadded>(offset, dimension), *(const Words*)(workspace().keys[age] + dimension));
       u16* value = (u16*)(keys + kKeyFragments * kLanes + value_place(offset, dimension)) + offset % 8;
@@ -1913,6 +1919,7 @@ template <class Task> struct AttentionJob : AttentionShare<Task> {
 
   DEVICE void attend() const {
     Turn turn = this->turn_at(ages.begin);
+    Words* const newest_span = kWay == Way::one_turn ? this->span_at(0) : nullptr;
     Keys keys{};
     Values values{};
     // The larger a head, the more registers it takes while it is made.
@@ -1931,15 +1938,8 @@ template <class Task> struct AttentionJob : AttentionShare<Task> {
     mark(b, Phase::barrier);
 
     Sums sums{};
-    // A short context is sooner done in code of its own. A layer with experts has no room for that in the instruction cache.
-    const bool apart = kStreams && !is_streamed();
-    if (apart) {
-      score(keys, turn, plan, workspace().scored[0]);
-      sync_consumers();
-      if (has_tile(0)) weigh<kTurnSpans>(values, plan, turn, workspace().scored[0], sums);
-    }
 #pragma unroll 1
-    for (int parity = 0; !apart; parity ^= 1) {
+    for (int parity = 0;; parity ^= 1) {
       Scored& scored = workspace().scored[parity];
       if (!kStreams) plan = plan_of(turn);
       score(keys, turn, plan, scored);
@@ -1962,7 +1962,7 @@ template <class Task> struct AttentionJob : AttentionShare<Task> {
     }
     mark(b, Phase::attend);
     hand_over(sums, sink);
-    if (ages.begin == 0) append();
+    if (ages.begin == 0) append(newest_span);
     sync_consumers();  // The workspace is free again.
     mark(b, Phase::finish);
   }
@@ -1978,6 +1978,14 @@ template <class Task> DEVICE void attend_rows(Block& b, int index) {
   b.next_task();
   const AttentionJob<Task> job(b, index, 0);
   if (!job.exists()) return;
+  if constexpr (Task::kStageSpans > 0) {
+    const AttentionShare<Task>& share = job;
+    if (!job.is_streamed()) {
+      if (!job.ages.empty()) AttentionJob<Task, Way::one_turn>(share).attend();
+      return;
+    }
+    if (!job.ages.empty()) AttentionJob<Task, Way::streamed>(share).attend();
+  } else
   if (!job.ages.empty()) job.attend();
   if (Task::kSplits > 1 && job.merges()) job.merge();
 }
@@ -3466,4 +3474,4 @@ KERNEL(generate, kThreads, Launch) {
   serve(b);
   if (thread == 0) b.shared.leaving = 1;  // This stops the producer warps.
 }
-// kogen-sha256:a5b5799aaa33f6ed9246ff9a640013a102d87d4a8e27c8b1e10d4419091ff627
+// kogen-sha256:565ba4103b9819daff30d3294c581f1671ab8831f3cddfe5642acf2ee0bf97e9

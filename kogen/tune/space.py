@@ -29,7 +29,11 @@ Space = Mapping[str, Axis]
 
 def derive_space(workload: Workload) -> Space:
     # What the head filter gains depends on the weights, and a sweep's are random.
-    fixed = {"rows", "head_filter"}
+    fixed = {"rows", "head_filter", "projections"}  # The last would lay out the weights anew.
+    if not workload.default.routes:  # Layers without experts are mostly chains of large tasks.
+        fixed.update(("mixture", "split_k", "task_order", "task_blocks"))
+    if not workload.default.links:
+        fixed.add("all_reduce")
     if not 1 < workload.default.grid.rows <= SET_ROWS:  # One row is never relayed, and more than a set always are.
         fixed.add("operand")
     if workload.default.batch:

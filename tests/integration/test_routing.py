@@ -176,7 +176,7 @@ def test_a_mutant_of_the_tasks_is_rejected(sound, name):
         (lambda s, t: s.grid, {"encodings": ()}, "quantised stages overlap"),
         (lambda s, t: t.gate_up.values[0].exchange, {"words": 160}, "gate_up overlaps the next buffer"),
         (lambda s, t: t.down_proj.weights.first, {"experts": 7}, "weights: .* overlaps"),
-        (lambda s, t: t.down_proj.sweeps[-1], {"together": 999}, "operand overlaps"),
+        (lambda s, t: t.gate_up.sweeps[-1], {"together": 999}, "operand overlaps"),
     ],
     ids=["an idle block", "16-bit places", "room for one expert", "an expert too many", "too many operands"],
 )

@@ -22,7 +22,7 @@ from kogen.models.source import Model
 from kogen.schedule.passes.sharding import shard
 from kogen.schedule.planner import plan
 
-# The first six decide the order of sums, and the last two where the weights lie.
+# The first six decide the order of sums, and the last where the weights lie.
 SHARED_KNOBS = ("warps", "blocks", "attention_splits", "split_k", "all_reduce", "mixture", "stream", "projections")
 TUNED_COMMENT = "  # tuned: "  # In a banner, between the command and the tuned knobs.
 _Result = TypeVar("_Result")

@@ -85,6 +85,12 @@ def ordered(roots: Iterable[Node], stop: Callable[[Node], bool] = lambda node: F
     return list(done)
 
 
+def nearest_matrices(roots: Iterable[Node]) -> frozenset[tuple[str, ...]]:
+    """The names of the matrices whose products reach `roots` through no other product."""
+    nodes = ordered(roots, lambda node: node.op.kind.streams_weights)
+    return frozenset(node.own_weight.names for node in nodes if node.op.kind.streams_weights)
+
+
 @dataclass(frozen=True)
 class Region:
     """Straight-line code from the `residual` stream to `result`. The prologue has no residual to start from.

@@ -15,7 +15,7 @@ from kogen.checkpoint.weights import WeightFiles
 from kogen.encodings import AT_LOAD, QUANTISERS
 from kogen.errors import RequestError
 from kogen.ir.encoding import ScaledEncoding
-from kogen.ir.graph import Graph, Node, ordered
+from kogen.ir.graph import Graph, Node, nearest_matrices
 from kogen.ir.weights import Weight
 
 _CHOICES = " or ".join(QUANTISERS)
@@ -47,8 +47,7 @@ def choose_encodings(
     nodes = graph.nodes
     tables = {node.weight.names for node in nodes if node.weight and not _is_product(node)}
     # Embeddings, the head and what rates or chooses lose most by rounding, and publishers leave them in 16 bits too.
-    ratings = [source for node in nodes for source in node.op.sensitive_inputs(node)]
-    sensitive = {node.own_weight.names for node in ordered(ratings, _is_product) if _is_product(node)}
+    sensitive = nearest_matrices(source for node in nodes for source in node.op.sensitive_inputs(node))
     ordinary = {
         node.own_weight.names for layer in graph.layers for node in layer.nodes if _is_product(node)
     } - sensitive

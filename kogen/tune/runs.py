@@ -89,12 +89,10 @@ class BatchRuns(Runs[ResidentBatch]):
     """Every step checks as many drafts as it has rows for."""
 
     def __init__(self, memory: ModelMemory, schedule: Schedule, kernel: Kernel) -> None:
-        assert schedule.batch
         self.launcher = ResidentBatch(memory, schedule, [kernel])
-        self._drafts = min(schedule.batch.drafts, schedule.grid.rows // schedule.slots - 1)
 
     def start(self, orders: Sequence[Order]) -> None:
-        self.launcher.start(orders, self._drafts, break_even=0.0)
+        self.launcher.start(orders, self.launcher.schedule.drafts_of_each, break_even=0.0)
 
     def outcomes(self) -> list[Outcome]:
         return self.launcher.outcomes()

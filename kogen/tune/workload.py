@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from itertools import groupby
 
 from kogen.errors import RequestError
-from kogen.ir.graph import Graph, Node, ordered
+from kogen.ir.graph import Graph, nearest_matrices
 from kogen.ir.knobs import KnobSettings
 from kogen.ir.schedule import Schedule
 
@@ -54,10 +54,5 @@ def plan_workload(graph: Graph, default: Schedule, position: int) -> Workload:
             raise RequestError(f"position is {position:,}, but the model has learned {table:,} positions; lower it")
     runs = ([place for _, place in run] for _, run in groupby(enumerate(sorted(checked)), lambda at: at[1] - at[0]))
     windows = tuple(range(run[0], run[-1] + 1) for run in runs)
-    ratings = ordered((source for route in graph.routes for source in route.op.sensitive_inputs(route)), _is_product)
-    routers = frozenset(node.own_weight.names for node in ratings if _is_product(node))
+    routers = nearest_matrices(source for route in graph.routes for source in route.op.sensitive_inputs(route))
     return Workload(default, position, tokens, windows, routers=routers)
-
-
-def _is_product(node: Node) -> bool:
-    return node.op.kind.streams_weights

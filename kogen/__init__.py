@@ -1,4 +1,4 @@
-"""kogen compiles a language model into one GPU-resident kernel.
+"""kogen compiles a language model into one persistent GPU kernel.
 
 The names below and `kogen.dsl` are the public interface. Every other module may change.
 """

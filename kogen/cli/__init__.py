@@ -19,15 +19,15 @@ _COMMANDS = {
     "diff": ("diff", "Say what changed between two builds."),
     "run": ("generate", "Stream a reply to a prompt."),
     "chat": ("generate", "Converse with a model."),
-    "serve": ("serving", "Serve OpenAI's API and a playground."),
-    "verify": ("measuring", "Compare the kernel with the reference."),
+    "serve": ("serving", "Serve OpenAI's and Anthropic's APIs, and a chat page."),
+    "verify": ("measuring", "Check a model's kernel against transformers."),
     "plan": ("planning", "Say whether a model fits, and predict its speed."),
     "bench": ("measuring", "Time decoding on the GPU."),
     "profile": ("profiling", "Show where a token's time goes on the GPU."),
     "tune": ("tuning", "Search the scheduler's knobs on the GPU."),
     "targets": ("targets", "List or check descriptors, or describe the GPU present."),
-    "setup": ("setup", "Fetch a toolchain."),
-    "doctor": ("setup", "Say which compilers, GPUs and libraries are here, or test the GPUs."),
+    "setup": ("setup", "Fetch a compiler for AMD targets."),
+    "doctor": ("setup", "Check the installation, or test the GPUs."),
 }
 
 
@@ -66,7 +66,7 @@ class _Commands(click.Group):
 @click.group(cls=_Commands, commands=[click.Command(name, short_help=line) for name, (_, line) in _COMMANDS.items()])
 @click.version_option(package_name="kogen")
 def main() -> None:
-    """Compile a language model into one GPU-resident kernel, and run it.
+    """Compile a language model into one persistent GPU kernel, and run it.
 
     MODEL is a hub id (owner/name, or owner/name@revision), the folder of a checkpoint or a LoRA adapter, a
     config.json or a bundled shape such as llama-3.2-1b. The last two get random weights.

@@ -30,7 +30,7 @@ from kogen.text.chats import EFFORTS
 
 _PIPE = "standard input"
 _stop = click.option("--stop", multiple=True, metavar="TEXT", help="End the reply before this text. Repeatable.")
-_max_tokens = click.option("--max-tokens", type=int, default=256, show_default=True)
+_max_tokens = click.option("--max-tokens", type=int, default=256, show_default=True, help="The most tokens of a reply.")
 _effort = click.option(
     "--reasoning-effort", type=click.Choice(EFFORTS), help="For a model that reasons; none turns it off. [the model's]"
 )

@@ -63,7 +63,9 @@ def _without_drafter(spec: BuildSpec, load: LoadOptions) -> BuildSpec | None:
 
 @click.command()
 @click.argument("model")
-@click.option("--position", type=click.IntRange(min=0), default=128, show_default=True, help="The first one timed.")
+@click.option(
+    "--position", type=click.IntRange(min=0), default=128, show_default=True, help="The first position to time."
+)
 @click.option("--tokens", type=_count, default=128, show_default=True, help="Tokens in each reply.")
 @click.option("--repeats", type=_count, default=9, show_default=True, help="Replies to take the median of.")
 @click.option("--prompt", type=_count, help=f"Also time reading this many tokens. [{PREFILL_PROMPT} with --prefill]")

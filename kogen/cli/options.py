@@ -61,18 +61,29 @@ context = click.option(
     "--context", type=int, help="The most tokens of prompt and reply. [the model's, as far as memory allows]"
 )
 cache_tokens = click.option(
-    "--cache-tokens", type=int, help="The most that the KV cache holds, for all requests. [4 contexts, if they fit]"
+    "--cache-tokens", type=int, help="The KV cache's size in tokens, for all requests. [4 contexts, if they fit]"
 )
-device = click.option("--device", type=click.Choice(DEVICES, case_sensitive=False), default="auto", show_default=True)
+device = click.option(
+    "--device",
+    type=click.Choice(DEVICES, case_sensitive=False),
+    default="auto",
+    show_default=True,
+    help="Where to run. auto takes a GPU, or else the simulator.",
+)
 tp = click.option("--tp", type=int, default=1, metavar="N", help="The GPUs to shard the model over: 1, 2, 4 or 8.")
 compiling = _all(
     target,
     tp,
-    click.option("--shared-gpu", is_flag=True, help="With --tp: one GPU plays them all, each on a part of its SMs."),
+    click.option("--shared-gpu", is_flag=True, help="With --tp: run all ranks side by side on one GPU."),
     arch,
     weights,
     click.option(
-        "--set", "knobs", multiple=True, metavar="[TASK.]KNOB=VALUE", callback=_knobs, help="Override the scheduler."
+        "--set",
+        "knobs",
+        multiple=True,
+        metavar="[TASK.]KNOB=VALUE",
+        callback=_knobs,
+        help="Override a choice of the scheduler. Repeatable.",
     ),
     click.option(
         "--no-tuned",
@@ -87,9 +98,9 @@ emulated_link = click.option(
     "emulated_link_us",
     type=float,
     metavar="US",
-    help="With --tp: one GPU alone, which gets its own messages back after this many microseconds.",
+    help="With --tp: run one GPU alone, and emulate a link with this latency in microseconds.",
 )
-_drafts = f"{FEW_DRAFTS}; {MANY_DRAFTS} for lookup, or a layer of a large dense model; all of a block"
+_drafts = f"{FEW_DRAFTS}; {MANY_DRAFTS} for lookup, or for MTP or EAGLE-3 on a large dense model; DFlash's whole block"
 batch = click.option("--batch", type=int, default=1, metavar="N", help=f"Requests that run together, up to {MAX_ROWS}.")
 draft_tokens = click.option("--draft-tokens", type=int, metavar="N", help=f"The most drafts a step. [{_drafts}]")
 several_rows = _all(
@@ -97,17 +108,26 @@ several_rows = _all(
     click.option(
         "--speculate",
         type=click.Choice(SPECULATIONS, case_sensitive=False),
-        help="Check drafts from the context, or from the model's own MTP layer.",
+        help="Decode speculatively, with drafts from the context or from the model's own MTP layer.",
     ),
-    click.option("--draft", metavar="PATH", help="Check drafts from EAGLE-3, DFlash, DSpark or a smaller model."),
+    click.option(
+        "--draft", metavar="PATH", help="Decode speculatively, with this EAGLE-3, DFlash, DSpark or smaller model."
+    ),
     draft_tokens,
 )
 batching = _all(
     several_rows,
-    click.option("--prefill/--no-prefill", default=None, help="Use the prefill kernels. [run, chat, serve: on a GPU]"),
+    click.option(
+        "--prefill/--no-prefill",
+        default=None,
+        help="Read prompts with the prefill kernels. [on a GPU, for run, chat and serve]",
+    ),
 )
 acceptance_length = click.option(
-    "--acceptance-length", type=float, metavar="TOKENS", help="With drafts: project tokens/s for this many a round."
+    "--acceptance-length",
+    type=float,
+    metavar="TOKENS",
+    help="With drafts: project tokens/s as if a round made this many.",
 )
 force = click.option("--force", is_flag=True, help="Replace files that kogen did not write, or that were edited since.")
 as_json = click.option("--json", "as_json", is_flag=True, help="Print the figures as JSON.")

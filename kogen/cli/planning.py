@@ -25,14 +25,16 @@ from kogen.plan.scaling import scale
 @click.argument("model")
 @options.compiling
 @options.emulated_link
-@click.option("--position", type=click.IntRange(min=0), default=128, show_default=True, help="The first one predicted.")
+@click.option(
+    "--position", type=click.IntRange(min=0), default=128, show_default=True, help="The first position to predict."
+)
 @click.option("--tokens", type=click.IntRange(1, 4096), default=128, show_default=True, help="Positions to average.")
 @options.several_rows
 @options.acceptance_length
 @options.context
 @options.cache_tokens
-@click.option("--scaling", is_flag=True, help="Compare 1, 2, 4 and 8 GPUs, for TP and DTP. -o plots that.")
-@options.output("Write the picture too.", metavar="FILE.svg")
+@click.option("--scaling", is_flag=True, help="Compare 1, 2, 4 and 8 GPUs. With -o, plot that.")
+@options.output("Also draw the blocks on the chip.", metavar="FILE.svg")
 @options.force
 @options.as_json
 def plan(

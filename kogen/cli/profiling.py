@@ -27,9 +27,11 @@ _PARENT = Path("profiles")
 
 @click.command()
 @click.argument("model")
-@click.option("--position", type=click.IntRange(min=0), default=128, show_default=True, help="The first one recorded.")
+@click.option(
+    "--position", type=click.IntRange(min=0), default=128, show_default=True, help="The first position to record."
+)
 @click.option("--tokens", type=click.IntRange(1, 64), default=2, show_default=True, help="Tokens to record.")
-@click.option("--prompt", type=click.IntRange(min=1), help=f"With --prefill, its tokens. [{PREFILL_PROMPT}]")
+@click.option("--prompt", type=click.IntRange(min=1), help=f"With --prefill: the prompt's length. [{PREFILL_PROMPT}]")
 @options.emulated_link
 @sampling
 @options.output("The folder to write. [profiles/MODEL-TARGET]")

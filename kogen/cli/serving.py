@@ -72,7 +72,7 @@ def _backend(spec: BuildSpec, load: LoadOptions, replicas: int | None, ray_addre
     help=f"Require this key; repeat it for several. [${KEY_VARIABLE}, ${KEYS_VARIABLE}]",
 )
 @click.option(
-    "--allow-host", "allowed_hosts", multiple=True, metavar="NAME", help="With no key, answer to this name too."
+    "--allow-host", "allowed_hosts", multiple=True, metavar="NAME", help="With no API key, also accept this host name."
 )
 @click.option(
     "--queue",
@@ -82,7 +82,11 @@ def _backend(spec: BuildSpec, load: LoadOptions, replicas: int | None, ray_addre
     help="Requests that may wait.",
 )
 @click.option(
-    "--max-request-bytes", type=click.IntRange(min=1), default=ServerSettings.max_request_bytes, show_default=True
+    "--max-request-bytes",
+    type=click.IntRange(min=1),
+    default=ServerSettings.max_request_bytes,
+    show_default=True,
+    help="The size of the largest request body.",
 )
 @click.option(
     "--grace",
@@ -109,7 +113,7 @@ def serve(
     load: LoadOptions,
     **given: Any,
 ) -> None:
-    """Serve OpenAI's and Anthropic's APIs, and a playground. Up to --batch requests run together."""
+    """Serve OpenAI's and Anthropic's APIs, and a chat page. Up to --batch requests run together."""
     if math.isnan(given["grace_s"]):
         raise click.BadParameter("expected a number of seconds, not nan", param_hint="--grace")
     if ray_address is not None and not replicas:

@@ -50,7 +50,7 @@ _log = logging.getLogger("kogen")
 @click.argument("model")
 @click.option("--budget", type=float, default=120, show_default=True, help="Seconds for the whole command.")
 @click.option(
-    "--position", type=click.IntRange(0, 1 << 23), default=128, show_default=True, help="The first one timed."
+    "--position", type=click.IntRange(0, 1 << 23), default=128, show_default=True, help="The first position to time."
 )
 @click.option("--storage", metavar="URL", help="A database that holds the study. [a SQLite file of this user's]")
 @click.option("--jobs", type=click.IntRange(1, 256), help=f"Compilers at a time. [cores less 2, up to {_MOST_JOBS}]")

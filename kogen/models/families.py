@@ -128,6 +128,8 @@ def find_family(config: Config) -> Forward:
         return FAMILIES[family]
     if isinstance(family, str) and family in _LACKING:
         raise config.fault("model_type", f"{family!r} is not built in, because no family has {_LACKING[family]}")
+    if family is None:
+        raise config.fault("model_type", "this key is missing; add it, or pass your architecture with --arch FILE.py")
     known = ", ".join(sorted([*FAMILIES, *MULTIMODAL]))
     raise config.fault(
         "model_type", f"{family!r} is not built in ({known}); write it in the DSL and pass --arch FILE.py"

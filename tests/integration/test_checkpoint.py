@@ -111,6 +111,7 @@ def test_rope_tables_equal_those_of_transformers(tiny, tmp_path, settings):
         ({"num_key_value_heads": 4}, "4 does not divide 6"),
         ({"quantization_config": {"quant_method": "hqq"}}, "quantised"),
         ({"model_type": "mamba", "auto_map": {"AutoModel": "code.Model"}}, "not built in.*--arch"),
+        ({"model_type": None}, "model_type: this key is missing.*--arch"),
         ({"eos_token_id": "2"}, "eos_token_id"),
     ],
     ids=str,

@@ -14,8 +14,14 @@ from kogen.toolchain.cache import Binary, cached, file_identity, without_banner
 from kogen.toolchain.rocm import require_rocm
 
 ISA_PREFIX = "amdgcn-amd-amdhsa--"
-# As for NVRTC: no contraction into FMAs, and division and square roots without their slow, exact forms.
-OPTIONS = ("-O3", "-std=c++17", "-ffp-contract=off", "-fno-hip-fp32-correctly-rounded-divide-sqrt")
+OPTIONS = (
+    # As for NVRTC: no contraction into FMAs, and division and square roots without their slow, exact forms.
+    *("-O3", "-std=c++17", "-ffp-contract=off", "-fno-hip-fp32-correctly-rounded-divide-sqrt"),
+    # That pass moves every task's constants and buffer descriptors ahead of the loop over tokens, where they spill.
+    *("-mllvm", "-disable-machine-licm"),
+    # One lane adds to a barrier's counter, so there is nothing to gain by counting the active lanes first.
+    *("-mllvm", "-amdgpu-atomic-optimizer-strategy=None"),
+)
 
 
 def _call(result: tuple[Any, ...]) -> Any:

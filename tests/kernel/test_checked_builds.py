@@ -104,7 +104,7 @@ def test_ranks_with_experts_that_share_a_gpu_do_not_spill(tiny, tiny_quantised, 
             "publish_peer that are not STRONG.SYS",
         ),
         ("mi300x", False, r"load_dword<kSc0 \| kSc1>", "load_dword<kSc1>", "make poll_peer that instruction"),
-        ("mi300x", True, r"argument_item\(launch.of, (role / kBlocks)\)", r"launch.of[\1]", "flat accesses"),
+        ("mi300x", True, r"__attribute__\(\(address_space\(4\)\)\) (T\* place)", r"\1", "flat accesses"),
     ],
 )
 def test_a_link_with_the_wrong_access_fails_the_check(tiny, target, shared, old, new, message):

@@ -52,7 +52,7 @@ def faults(
     code = parse(listing)
     yield from code_faults(code, fenced_steps)
     if linked:
-        way_out = "read the kernel's argument through argument_item"
+        way_out = "read the kernel's argument through WithArgument"
         yield from forbid(_named(code, "flat_"), "flat accesses, which wait for LDS and memory alike", way_out)
         peers = {one for one in _named(code, "buffer_load", "buffer_store") if _bits(one) == _SYSTEM}
         for function, opcode in _PEER_ACCESSORS.items():

@@ -38,7 +38,7 @@ test-gpu: test-gpu-quick
 	$(PARALLEL) --require-gpu -m "gpu and full and not (hub or alone)" tests/kernel tests/serve
 	$(BIN)/pytest --require-gpu -m "gpu and (hub or alone)"
 
-# The table of docs/figures.md. It needs a GPU. Options go in BENCH, as in BENCH=--no-baseline.
+# kogen against compiled PyTorch. It needs a GPU. Options go in BENCH, as in BENCH=--no-baseline.
 bench: $(VENV)/.installed-dev
 	@$(BIN)/python -m benchmarks $(BENCH)
 

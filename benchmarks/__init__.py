@@ -1,1 +1,1 @@
-"""kogen against compiled PyTorch, on one card in one run: `python -m benchmarks`."""
+"""The measurements behind docs/figures.md. `python -m benchmarks` compares kogen with compiled PyTorch."""

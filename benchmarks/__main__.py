@@ -50,7 +50,7 @@ def main(
 ) -> None:
     """Measure the read rate, kogen and compiled PyTorch on the GPU present, and print a Markdown table.
 
-    Without arguments, the rows are those of docs/figures.md. It exits with 1 if any figure is missing.
+    Without arguments, it measures three bundled shapes. It exits with 1 if any figure is missing.
     """
     sides = ["kogen", *["baseline"] * baseline]
     try:

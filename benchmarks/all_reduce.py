@@ -4,19 +4,21 @@ from __future__ import annotations
 
 import json
 import tempfile
-from contextlib import closing
+from functools import partial
 from pathlib import Path
 
 import click
 
 import kogen
 import kogen.dsl as kg
+from benchmarks.turns import loaded_together
 from kogen.bench.speed import time_replies
 from kogen.checkpoint.config import Config
 from kogen.cli import measuring, options
 from kogen.compiler.spec import BuildSpec
 from kogen.engine.load_options import LoadOptions
 from kogen.engine.loading import open_runner
+from kogen.engine.runner import Runner
 from kogen.runtime.launcher import Sampling
 
 RANKS, LAYERS, TOKENS, REPEATS = 8, 16, 64, 9
@@ -36,14 +38,12 @@ def forward(tokens: kg.Ids, w: kg.Parameter, c: Config) -> kg.Tensor:
     return lanes.concat(kg.linear(x, lanes.own(w.head), 8))
 
 
-def seconds_per_token(values: int, rounds: int, shared_gpu: bool) -> tuple[str, float]:
+def load(values: int, rounds: int, shared_gpu: bool) -> Runner:
     with tempfile.TemporaryDirectory() as folder:
         config = Path(folder) / "all-reduce.json"
         config.write_text(json.dumps({"values": values, "rounds": rounds, "layers": LAYERS}))
         spec = BuildSpec.of(config, arch=forward, tp=RANKS, shared_gpu=shared_gpu)
-        _, runner, _ = open_runner(spec, LoadOptions(context=TOKENS + 1))
-    with closing(runner):
-        return runner.memory.device.name, time_replies(runner, 0, TOKENS, REPEATS, Sampling()).step_s
+        return open_runner(spec, LoadOptions(context=TOKENS + 1))[1]
 
 
 @click.command()
@@ -56,7 +56,9 @@ def main(values: int, shared_gpu: bool) -> None:
     """
     try:
         measuring.require_gpu(LoadOptions(), "this benchmark")
-        (card, few), (_, many) = (seconds_per_token(values, rounds, shared_gpu) for rounds in (FEW, MANY))
+        with loaded_together(*(partial(load, values, rounds, shared_gpu) for rounds in (FEW, MANY))) as runners:
+            card = runners[0].memory.device.name
+            few, many = (time_replies(runner, 0, TOKENS, REPEATS, Sampling()).step_s for runner in runners)
     except kogen.KogenError as error:
         raise click.ClickException(str(error)) from None
     us = (many - few) / (LAYERS * (MANY - FEW)) * 1e6

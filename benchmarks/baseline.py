@@ -1,6 +1,6 @@
-"""The process that compiles one row's baseline, waits for its turn on the card, and times it as `kogen bench` would.
+"""Compile MODEL in PyTorch, time it from POSITION as `kogen bench` would, and print the figures as JSON.
 
-It makes the file READY when it has compiled, starts timing at a line on standard input, and prints JSON.
+Given READY, it makes that file when it has compiled, and starts timing at a line on standard input.
 """
 
 from __future__ import annotations
@@ -10,6 +10,7 @@ import statistics
 import sys
 import time
 from collections.abc import Callable
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -20,20 +21,22 @@ import torch._inductor.config
 import torch._inductor.runtime.benchmarking
 
 from benchmarks.decoder import Decoder
-from benchmarks.rows import REPEATS, TOKENS
+from benchmarks.rows import POSITION, REPEATS, TOKENS
+from benchmarks.turns import await_turn
 from kogen.errors import DeviceError, KogenError
 from kogen.models.source import open_model
 
 _WARM_UP_STEPS = 3
 
 
-def tune_in_turns(lock: Path) -> None:
+def tune_in_turns(lock: Path | None) -> None:
     """Inductor chooses among kernels by timing them. Other rows' trials at the same time would spoil its choice."""
-    timer, turn = torch._inductor.runtime.benchmarking.benchmarker, filelock.FileLock(lock)
+    timer, turn = torch._inductor.runtime.benchmarking.benchmarker, filelock.FileLock(lock) if lock else None
     original = timer.benchmark_gpu
 
     def alone(*arguments: Any, **options: Any) -> Any:
-        with turn.acquire(poll_interval=0.005):
+        await_turn()
+        with turn.acquire(poll_interval=0.005) if turn else nullcontext():
             return original(*arguments, **options)
 
     timer.benchmark_gpu = alone
@@ -71,22 +74,25 @@ def us_per_token(replay: Callable[[], None], decoder: Decoder, at: torch.Tensor,
 
 @click.command(help=__doc__)
 @click.argument("model")
-@click.argument("position", type=int)
-@click.argument("ready", type=click.Path(path_type=Path))
-def main(model: str, position: int, ready: Path) -> None:
+@click.argument("position", type=int, default=POSITION)
+@click.argument("ready", type=click.Path(path_type=Path), required=False)
+def main(model: str, position: int, ready: Path | None) -> None:
     try:
         if not torch.cuda.is_available():
             raise DeviceError(f"PyTorch {torch.__version__} finds no GPU; install a build for yours")
         torch.manual_seed(0)
         torch.set_grad_enabled(False)
-        tune_in_turns(ready.with_name("tuning.lock"))
+        tune_in_turns(ready.with_name("tuning.lock") if ready else None)
         decoder = Decoder(open_model(model, None, weights=True), position + TOKENS, torch.bfloat16, "cuda")
         token, at = (torch.zeros(1, dtype=torch.long, device="cuda") for _ in range(2))
         replay = capture(decoder, token, at)
-        ready.touch()
-        if sys.stdin.readline():
+        await_turn()
+        if ready:
+            ready.touch()
+        if not ready or sys.stdin.readline():
             us = us_per_token(replay, decoder, at, position)
-            print(json.dumps({"card": torch.cuda.get_device_name(), "torch": torch.__version__, "us_per_token": us}))
+            about = {"card": torch.cuda.get_device_name(), "torch": torch.__version__}
+            print(json.dumps({**about, "us_per_token": us, "tokens_per_s": 1e6 / us}))
     except KogenError as error:
         raise click.ClickException(str(error)) from None
 

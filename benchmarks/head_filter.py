@@ -5,8 +5,7 @@ from __future__ import annotations
 import statistics
 import time
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from functools import partial
 from itertools import count
 from typing import Any
 
@@ -14,6 +13,7 @@ import click
 
 import kogen
 from benchmarks.lookup import MODEL
+from benchmarks.turns import loaded_together
 from kogen.cli import options
 
 SETTINGS: dict[str, dict[str, Any]] = {
@@ -21,7 +21,7 @@ SETTINGS: dict[str, dict[str, Any]] = {
     "sampled": {"temperature": 0.8},
     "top-k, top-p and a penalty": {"temperature": 0.7, "top_k": 50, "top_p": 0.9, "repetition_penalty": 1.1},
     "min-p": {"temperature": 1.0, "min_p": 0.05},
-    "top-p alone, which runs the full head": {"temperature": 0.8, "top_p": 0.9},
+    "top-p alone": {"temperature": 0.8, "top_p": 0.9},
 }
 TASKS = ("Write a story about", "Explain", "Write a Python program about", "List ten facts about", "Write a poem on")
 TOPICS = ("the sea", "prime numbers", "a lost dog", "volcanoes", "the Roman army", "baking bread", "chess", "the moon")
@@ -78,7 +78,7 @@ def compare(full: kogen.Engine, filtered: kogen.Engine, settings: dict[str, Any]
 def main(model: str, tokens: int, device: str) -> None:
     """Decode with and without the head filter, print the figures as JSON, and fail if any token differs.
 
-    The settings beyond greedy and plain sampling get a twentieth of --tokens.
+    The settings beyond greedy and plain sampling get a quarter of --tokens.
     """
 
     def load(choice: str) -> kogen.Engine:
@@ -86,12 +86,11 @@ def main(model: str, tokens: int, device: str) -> None:
 
     figures = {}
     try:
-        with ExitStack() as stack, ThreadPoolExecutor(2) as pool:
-            full, filtered = (stack.enter_context(engine) for engine in pool.map(load, ("none", "int8")))
+        with loaded_together(partial(load, "none"), partial(load, "int8")) as (full, filtered):
             has_text = full._model.files is not None and full._tokenizer is not None
             for number, (name, settings) in enumerate(SETTINGS.items()):
-                figures[name] = compare(full, filtered, settings, max(1, tokens // (1 if number < 2 else 20)), has_text)
-            options.print_json({"model": model, "device": full.device, **figures})
+                figures[name] = compare(full, filtered, settings, max(1, tokens // (1 if number < 2 else 4)), has_text)
+        options.print_json({"model": model, "device": full.device, **figures})
     except kogen.KogenError as error:
         raise click.ClickException(str(error)) from None
     if any(own["changed_replies"] for own in figures.values()):

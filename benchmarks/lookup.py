@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import statistics
 import time
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import click
 
 import kogen
+from benchmarks.turns import loaded_together
 from kogen.cli import options
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -56,10 +58,8 @@ def main(model: str, tokens: int, repeats: int, draft_tokens: int | None, device
     MODEL needs a tokenizer and a chat template, so it cannot have random weights.
     """
     try:
-        with (
-            kogen.load(model, device=device) as plain,
-            kogen.load(model, device=device, speculate="lookup", draft_tokens=draft_tokens) as lookup,
-        ):
+        load = partial(kogen.load, model, device=device)
+        with loaded_together(load, partial(load, speculate="lookup", draft_tokens=draft_tokens)) as (plain, lookup):
             texts = {path.stem: path.read_text().strip() for path in sorted(PROMPTS.glob("*.txt"))}
             limits = {name: min(tokens, OPEN_TOKENS) if name == "open" else tokens for name in texts}
             figures = {name: compare(plain, lookup, text, limits[name], repeats) for name, text in texts.items()}

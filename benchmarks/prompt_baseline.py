@@ -15,6 +15,7 @@ from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from benchmarks.decoder import Layer, Weights, dense_settings
+from benchmarks.turns import await_turn
 from kogen.cli import options
 from kogen.errors import DeviceError, KogenError
 from kogen.models.source import Model, open_model
@@ -90,6 +91,7 @@ def main(model: str, prompts: tuple[int, ...], repeats: int) -> None:
         opened = open_model(model, None, weights=True)
         if not torch.cuda.is_available():
             raise DeviceError(f"PyTorch {torch.__version__} finds no GPU; install a build for yours")
+        await_turn()
         rows = [measure(opened, tokens, repeats, "cuda") for tokens in prompts or (2048, 32768)]
     except torch.OutOfMemoryError:
         raise click.ClickException("the card has too little memory for these prompts; lower --prompt") from None

@@ -4,18 +4,21 @@ from __future__ import annotations
 
 import platform
 from collections.abc import Sequence
+from functools import partial
 from pydoc_data.topics import topics
 
 import click
 import numpy as np
 
 import kogen
+from benchmarks.turns import end_turn, loaded_together
 from kogen.bench.accuracy import Array, relative_error, transformers_logits
 from kogen.cli import options
 from kogen.encodings import QUANTISERS
 from kogen.extras import require_extra
 from kogen.ir.geometry import MAX_ROWS
 from kogen.models.source import open_model
+from kogen.runtime.cards import choose_card
 from kogen.text.tokenizer import Tokenizer
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -55,14 +58,14 @@ def main(model: str, tokens: int, device: str) -> None:
         text = Tokenizer(folder).encode(" ".join(topics[TOPIC].split()))[: tokens + 1]
         ids, following = text[:-1], text[1:]
         fp32, bf16 = transformers_logits(folder, ids)
-        figures = {
-            "transformers_fp32": compare(fp32, fp32, following),
-            "transformers_bf16": compare(bf16, fp32, following),
-        }
-        for weights in (None, *QUANTISERS):
-            knobs = {"rows": MAX_ROWS}  # The same bits as one row, in fewer steps.
-            with kogen.load(model, device=device, context=len(ids), knobs=knobs, weights=weights) as engine:
-                figures[f"kogen_{weights or 'as_stored'}"] = compare(engine.logits(ids), fp32, following)
+        logits, choices = {"transformers_fp32": fp32, "transformers_bf16": bf16}, (None, *QUANTISERS)
+        knobs = {} if choose_card(device) else {"rows": MAX_ROWS}  # The same bits, in fewer simulated steps.
+        load = partial(kogen.load, model, device=device, context=len(ids), knobs=knobs, prefill=False)
+        with loaded_together(*(partial(load, weights=weights) for weights in choices)) as engines:
+            for weights, engine in zip(choices, engines, strict=True):
+                logits[f"kogen_{weights or 'as_stored'}"] = engine.logits(ids)
+        end_turn()
+        figures = {name: compare(found, fp32, following) for name, found in logits.items()}
     except kogen.KogenError as error:
         raise click.ClickException(str(error)) from None
     about = {"model": model, "device": engine.device, "python": platform.python_version(), "tokens": len(ids)}

@@ -12,7 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-_POLL_S = 0.05
+POLL_S = 0.05
 
 
 class StepFailed(Exception):
@@ -39,11 +39,11 @@ class Step:
     def await_file(self, path: Path, deadline: float) -> None:
         """`deadline` is on `time.monotonic`."""
         while not path.exists():
-            if self._process.poll() is not None:
+            if self.ended:
                 raise StepFailed(self._cause())
             if time.monotonic() > deadline:
                 raise StepFailed("not compiled in time; raise --compile-timeout")
-            time.sleep(_POLL_S)
+            time.sleep(POLL_S)
 
     def finish(self, limit_s: float) -> dict[str, Any]:
         """Sends the line that a step may be waiting for, and gives the last JSON object that it prints."""
@@ -51,6 +51,20 @@ class Step:
             self._process.communicate(b"\n", limit_s)
         except subprocess.TimeoutExpired:
             raise StepFailed(f"not done in {limit_s:g} s; raise --timeout") from None
+        return self.figures()
+
+    def proceed(self) -> None:
+        """Sends that line, and does not wait."""
+        if self._process.stdin:
+            with suppress(BrokenPipeError):
+                self._process.stdin.write(b"\n")
+
+    @property
+    def ended(self) -> bool:
+        return self._process.poll() is not None
+
+    def figures(self) -> dict[str, Any]:
+        """Of a step that has ended."""
         if self._process.returncode:
             raise StepFailed(self._cause())
         text = self._out.read_text(errors="replace")

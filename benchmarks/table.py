@@ -1,4 +1,4 @@
-"""The results as JSON, and as the Markdown table of docs/figures.md."""
+"""The results as JSON, and as a Markdown table."""
 
 from __future__ import annotations
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import statistics
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import click
@@ -12,6 +13,7 @@ import click
 import kogen
 from benchmarks.drafter.prompts import HELD_OUT
 from benchmarks.lookup import MODEL, OPEN_TOKENS, timed_reply
+from benchmarks.turns import loaded_together
 from kogen.cli import options
 from kogen.engine.drafting import Drafting
 from kogen.runtime.batch import DraftMode
@@ -87,7 +89,8 @@ def main(drafter: str, model: str, tokens: int, prompts: int, draft_tokens: int,
     `fixed` makes all drafts in every round and takes none from lookup, so its acceptance is the drafter's own.
     """
     try:
-        with kogen.load(model, device=device, draft=drafter) as engine, kogen.load(model, device=device) as plain:
+        load = partial(kogen.load, model, device=device)
+        with loaded_together(partial(load, draft=drafter), load) as (engine, plain):
             default = engine._runner.launches.drafting
             assert default
             fixed = replace(default, mode=DraftMode.FIXED, drafts=min(draft_tokens, default.drafts))

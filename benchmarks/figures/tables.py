@@ -1,37 +1,33 @@
 """The tables of a Markdown page that say how they are measured.
 
-Such a table's first heading is a command with `...` in it, and each row starts with the words that take that place.
-So a new figure is a new row of the page, and nothing else lists them.
+Such a table's first heading is a command. If that has `...` in it, each row starts with the words that take that
+place. If not, each row starts with a key of the command's JSON. So a new figure is a new row of the page, and nothing
+else lists them.
 """
 
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
 
-Figures = Mapping[str, Any]
-PLAN_ERROR = "Plan's error"
-_TABLE = re.compile(r"(?m)^\| `(?:kogen|python -m) [^`]* \.\.\.[^`]*` \|.*\n\| ---.*\n(?:\|.*\n)+")
+from benchmarks.figures.columns import COLUMNS, PLAN_ERROR, Figures
 
-# What each column shows of its row's JSON. A column of another name holds words, and is kept.
-COLUMNS: dict[str, Callable[[Figures], str]] = {
-    "us a token": lambda found: f"{found['us_per_token']:,.0f}",
-    "tokens/s": lambda found: f"{found['tokens_per_s']:,.0f}",
-    "Share": lambda found: f"{found['share']:.1%}",
-    "Read rate, GB/s": lambda found: f"{found['read_gb_s']:,.0f}",
-    PLAN_ERROR: lambda found: f"{found['predicted_us'] / found['us_per_token'] - 1:+z.1%}",
-    "Of one alone": lambda found: f"{found['tokens_per_s'] / found['alone_tokens_per_s']:.0%}",
-    "ms": lambda found: f"{found['prompt']['first_token_s'] * 1e3:,.1f}",
-    "Prompt tokens/s": lambda found: f"{round(found['prompt']['tokens_per_s'], -1):,.0f}",
-    "us a round": lambda found: f"{found['draft_step']['us_per_step']:,.0f}",
-    "Plain steps": lambda found: f"{found['draft_step']['plain_steps']:.2f}",
-    "Round's share": lambda found: f"{share:.1%}" if (share := found["draft_step"]["share"]) else "",
-    "us a token at 128": lambda found: f"{found['positions'][0]['us_per_token']:,.0f}",
-    "At that position": lambda found: f"{found['positions'][-1]['us_per_token']:,.0f}",
-    "GB/s": lambda found: f"{found['positions'][-1]['extra_gb_s']:,.0f}",
-}
+_TABLE = re.compile(r"(?m)^\| `(?:kogen bench |python -m benchmarks\.)[^`]*` \|.*\n\| ---.*\n(?:\|.*\n)+")
+_PLAN = "kogen plan "
+_ONLY_FOR_BENCH = re.compile(r" --(?:repeats \d+|prompt \d+|prefill)")
+
+
+def needs_card(command: str) -> bool:
+    return not command.startswith(_PLAN)
+
+
+def _first_under(key: str, figures: Figures) -> Figures:
+    """The object of that name, at the top of the JSON or in one of the objects there."""
+    for inner in (figures, *figures.values()):
+        if isinstance(inner, dict) and key in inner:
+            return dict(inner[key])
+    raise KeyError(key)
 
 
 @dataclass(frozen=True)
@@ -40,14 +36,32 @@ class Row:
     cells: list[str]
 
     @property
-    def command(self) -> str:
-        template, words = (cell.split("`")[1] for cell in (self.headings[0], self.cells[0]))
-        return template.replace("...", words)
+    def _template(self) -> str:
+        return self.headings[0].split("`")[1]
 
-    def filled(self, found: Figures) -> str:
+    @property
+    def _words(self) -> str:
+        return self.cells[0].split("`")[1]
+
+    @property
+    def command(self) -> str:
+        return self._template.replace("...", self._words)
+
+    @property
+    def commands(self) -> list[str]:
+        """Its own, and then that of the prediction if it shows one."""
+        plan = _ONLY_FOR_BENCH.sub("", self.command.replace("kogen bench ", _PLAN))
+        return [self.command, plan] if PLAN_ERROR in self.headings else [self.command]
+
+    def filled(self, results: Mapping[str, Figures]) -> str:
+        """Without its prediction, the plan's error is left empty."""
+        found, *plans = (dict(results.get(command, {})) for command in self.commands)
+        found["plan"] = plans[0] if plans else {}
+        if "..." not in self._template:
+            found |= {**_first_under(self._words, found), "key": self._words}
         pairs = zip(self.headings, self.cells, strict=True)
         cells = (COLUMNS[heading](found) if heading in COLUMNS else cell for heading, cell in pairs)
-        return f"| {' | '.join(cells)} |".replace("|  |", "| |")
+        return re.sub(" +", " ", f"| {' | '.join(cells)} |")
 
 
 def rows_of(page: str) -> Iterator[tuple[int, Row]]:
@@ -58,10 +72,12 @@ def rows_of(page: str) -> Iterator[tuple[int, Row]]:
         yield from ((first + number, Row(headings, cells)) for number, cells in enumerate(rows))
 
 
-def rewrite(page: str, results: Mapping[str, Figures]) -> str:
-    """A row whose command has no result stays as it is."""
-    lines = page.split("\n")
+def rewrite(page: str, results: Mapping[str, Figures]) -> tuple[str, list[str]]:
+    """The new page, and what is wrong with results that do not fit their rows. Such a row stays as it is."""
+    lines, faults = page.split("\n"), []
     for number, row in rows_of(page):
-        if row.command in results:
-            lines[number] = row.filled(results[row.command])
-    return "\n".join(lines)
+        try:
+            lines[number] = row.filled(results) if row.command in results else lines[number]
+        except (LookupError, TypeError) as error:
+            faults.append(f"{row.command}: its figures do not fill the row {row.cells[0]}: {error!r}")
+    return "\n".join(lines), faults

@@ -6,7 +6,6 @@ import http.client
 import json
 import os
 import subprocess
-import sys
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
@@ -15,6 +14,7 @@ from typing import Any
 
 from prometheus_client.parser import text_string_to_metric_families
 
+from benchmarks.turns import python
 from kogen.errors import KogenError
 from kogen.serve.settings import KEY_VARIABLE, KEYS_VARIABLE
 
@@ -133,9 +133,7 @@ class Client:
 def started(*command: str) -> Iterator[tuple[subprocess.Popen[str], int]]:
     """Runs `python -m COMMAND`, a server that prints its address, and gives it with its port."""
     environment = {name: value for name, value in os.environ.items() if name not in (KEY_VARIABLE, KEYS_VARIABLE)}
-    with subprocess.Popen(
-        [sys.executable, "-m", *command], stdout=subprocess.PIPE, text=True, env=environment
-    ) as server:
+    with subprocess.Popen([*python(), *command], stdout=subprocess.PIPE, text=True, env=environment) as server:
         try:
             line = next((line for line in server.stdout or () if line.startswith("Serving ")), None)
             if line is None:

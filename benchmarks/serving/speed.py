@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
-import json
 import statistics
-import subprocess
-import sys
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from typing import Any
 
 from benchmarks.serving.client import Client, started
+from kogen.bench.speed import time_replies
+from kogen.compiler.spec import BuildSpec
+from kogen.engine.load_options import LoadOptions
+from kogen.engine.loading import open_runner
 from kogen.errors import KogenError
+from kogen.runtime.launcher import Sampling
 
-_PACED_RATES = (1800, 3300)  # Those of llama-3.2-1b and qwen3-0.6b on an H200.
+_PACED_RATES = (1800, 3300)  # About those of two small models on an H200.
 _UNPACED_RATE, _UNPACED_TOKENS = 10**6, 32768
 
 
@@ -35,17 +37,15 @@ def time_stream(port: int, position: int, tokens: int, repeats: int) -> dict[str
 
 
 def against_bench(model: str, device: str, position: int, lengths: Sequence[int], repeats: int) -> dict[str, Any]:
-    """The simulator has no `kogen bench`, so there it gives no share."""
+    """The engine is timed as in `kogen bench`. The simulator's time means nothing, so there it gives no share."""
     with started("kogen", "serve", model, "--port=0", f"--device={device}") as (_, port), closing(Client(port)) as one:
         card, rows = one.card(), [time_stream(port, position, tokens, repeats) for tokens in lengths]
-    for row in rows if card["device"] != "simulator" else ():
-        sizes = (f"--position={position}", f"--tokens={row['tokens']}", f"--repeats={repeats}")
-        command = [sys.executable, "-m", "kogen", "bench", model, f"--device={device}", *sizes, "--json"]
-        done = subprocess.run(command, stdout=subprocess.PIPE, check=False)
-        if done.returncode:
-            raise KogenError("`kogen bench` failed")
-        rate = json.loads(done.stdout)["tokens_per_s"]
-        row |= {"bench_tokens_per_s": rate, "share": row["http_tokens_per_s"] / rate}
+    if card["device"] != "simulator":
+        _, runner, _ = open_runner(BuildSpec.of(model), LoadOptions(device, position + max(lengths) + 1))
+        with closing(runner):
+            for row in rows:
+                rate = 1 / time_replies(runner, position, row["tokens"], repeats, Sampling()).step_s
+                row |= {"bench_tokens_per_s": rate, "share": row["http_tokens_per_s"] / rate}
     return {"device": card["device"], "position": position, "replies": rows}
 
 

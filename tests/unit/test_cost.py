@@ -1,4 +1,4 @@
-"""The cost model, against what `kogen bench` measured (docs/figures.md) and against common sense."""
+"""The cost model, against what `kogen bench` measured and against common sense."""
 
 import json
 from pathlib import Path

@@ -156,22 +156,14 @@ def time_replies(
     return Timed(seconds / steps, steps, [job.tokens for job in jobs])
 
 
-def further_step_us(
-    runner: Runner,
-    position: int,
-    tokens: int,
-    repeats: int,
-    sampling: Sampling,
-    batch: int = 1,
-    accepted: int | None = None,
-) -> float:
-    """What each step after the first adds to such replies, if they are long enough to show that.
+def further_step_us(timed: Callable[..., Timed], tokens: int, drafts: int = 0, accepted: int | None = None) -> float:
+    """What each step after the first adds to a reply, if that is long enough to show it.
 
     This leaves out the launch, which would weigh more on a few rounds than on the plain steps of as many tokens.
+    `timed` is `time_replies` with all but its `tokens` and `accepted`.
     """
-    drafts = 0 if accepted is None else runner.launches.drafts_for(batch)
     lengths = (1 + drafts, whole_rounds(tokens, drafts, accepted or 0))
-    one, many = (time_replies(runner, position, length, repeats, sampling, batch, accepted) for length in lengths)
+    one, many = (timed(tokens=length, accepted=accepted) for length in lengths)
     added = many.step_s * many.steps - one.step_s
     return 1e6 * (added / (many.steps - 1) if added > 0 and many.steps > 1 else many.step_s)
 
@@ -201,25 +193,37 @@ def measure(
     schedule, device = runner.resident.schedule, runner.resident.device
     batch, drafting = runner.memory.slots, runner.launches.drafting
     accepted = accepted_for(acceptance_length, drafting.drafts if drafting else 0)
-    timed = partial(time_replies, runner, position, tokens, repeats, sampling)
-    single = timed()
-    together = timed(batch) if batch > 1 else single
+    timed = partial(time_replies, runner, position, repeats=repeats, sampling=sampling)
+    single = timed(tokens)
+    together = timed(tokens, batch=batch) if batch > 1 else single
     alone, seconds = single.step_s, together.step_s
     choices = replay(runner, together.replies, position) if schedule.routes else {}
     rate, positions = read_rate(device, schedule.target), range(position, position + tokens)
     draft_step = None
     if drafting:
         drafts = drafting.drafts
-        plain_us = further_step_us(runner, position, tokens, repeats, sampling)
-        us = further_step_us(runner, position, tokens, repeats, sampling, accepted=accepted)
+        plain_us, us = further_step_us(timed, tokens), further_step_us(timed, tokens, drafts, accepted)
         experts, read = bytes_read(runner, positions, drafts)
-        times, projected = (us, plain_us, us / plain_us), project(acceptance_length, us, plain_us)
-        draft_step = DraftStep(1 + drafts, 1 + accepted, *times, experts, read / us * 1e6 / rate, projected)
+        share, projected = read / us * 1e6 / rate, project(acceptance_length, us, plain_us)
+        draft_step = DraftStep(1 + drafts, 1 + accepted, us, plain_us, us / plain_us, experts, share, projected)
     reading = time_reading(runner, prompt, repeats) if prompt else None
     taken = distinct(choices)
     filtered = runner.resident.filters(sampling)
     size = round(statistics.mean(schedule.bytes_per_token(n, batch, taken, filtered) for n in positions))
-    timing = (seconds * 1e6, 1 / seconds, size, rate / 1e9, size / seconds / rate)
-    several = (batch, batch / seconds, 1 / alone, draft_step, reading)
-    routing = summarise(schedule, choices) if choices else None
-    return Speed(device.name, position, tokens, repeats, *timing, *several, routing)
+    return Speed(
+        card=device.name,
+        position=position,
+        tokens=tokens,
+        repeats=repeats,
+        us_per_token=seconds * 1e6,
+        tokens_per_s=1 / seconds,
+        bytes_per_token=size,
+        read_gb_s=rate / 1e9,
+        share=size / seconds / rate,
+        batch=batch,
+        total_tokens_per_s=batch / seconds,
+        alone_tokens_per_s=1 / alone,
+        draft_step=draft_step,
+        prompt=reading,
+        routing=summarise(schedule, choices) if choices else None,
+    )

@@ -236,10 +236,8 @@ def _check_values(
 
 
 def _check_prefill(traced: Trace, tokens: list[int], read: ReadWeight) -> Iterator[Difference]:
-    both, known = (
-        [Interpreter(tokens, read, storage, traced.graph.model_lanes) for storage in _STORAGES],
-        traced.prefilled,
-    )
+    both = [Interpreter(tokens, read, storage, traced.graph.model_lanes) for storage in _STORAGES]
+    known = traced.prefilled
     for one in traced.choices:
         if one.node in known:
             yield _check_choice(f"prefill's layer {one.region - 1}", one.task, one.node, known[one.node], known, both)

@@ -6,7 +6,7 @@ import logging
 import platform
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import asdict
 from importlib import metadata
 from pathlib import Path
@@ -17,6 +17,7 @@ from kogen.cli import options
 from kogen.doctor.examination import Examination
 from kogen.errors import DeviceError, KogenError
 from kogen.io.digests import with_digest
+from kogen.io.notes import filtering_notes
 from kogen.io.outputs import check_files, write_files
 from kogen.runtime.cards import find_card
 from kogen.runtime.cuda import check_driver
@@ -25,7 +26,6 @@ from kogen.target.probe import descriptor
 
 DEFAULT_FOLDER = "kogen-hardware"
 DESCRIPTOR, REPORT = "card.yaml", "report.txt"
-_log = logging.getLogger("kogen")
 
 
 def examine_to(folder: Path, force: bool, as_json: bool, parts: Mapping[str, Callable[[], str]]) -> None:
@@ -37,7 +37,14 @@ def examine_to(folder: Path, force: bool, as_json: bool, parts: Mapping[str, Cal
     check_driver(card)
     click.echo(f"Testing {card.name}. Leave it idle; this takes a few minutes.", err=True)
     examination, findings, start = Examination(card), [], time.monotonic()
-    with _kept_notes() as notes:
+    notes: list[str] = []
+
+    def keep(note: logging.LogRecord) -> bool:
+        """Notes on the test models, such as a fallback to other knobs, are for the report and not for the user."""
+        notes.append(f"note: {note.getMessage()}")
+        return False
+
+    with filtering_notes(keep):
         for finding in examination.run():
             findings.append(finding)
             click.echo(finding, err=as_json)
@@ -63,19 +70,3 @@ def _machine(parts: Mapping[str, Callable[[], str]]) -> Iterator[str]:
     for name, describe in parts.items():
         with suppress(KogenError):  # The other vendor's compiler may well be missing.
             yield f"{name}: {describe()}"
-
-
-@contextmanager
-def _kept_notes() -> Iterator[list[str]]:
-    """Notes on the test models, such as a fallback to other knobs, are for the report and not for the user."""
-    notes: list[str] = []
-
-    def keep(record: logging.LogRecord) -> bool:
-        notes.append(f"note: {record.getMessage()}")
-        return False
-
-    _log.addFilter(keep)
-    try:
-        yield notes
-    finally:
-        _log.removeFilter(keep)

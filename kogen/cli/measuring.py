@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from contextlib import closing
 from dataclasses import asdict, replace
+from functools import partial
 from typing import Any
 
 import click
@@ -44,16 +45,17 @@ def fit_context(load: LoadOptions, tokens: int) -> LoadOptions:
 
 def check_rounds(spec: BuildSpec, acceptance_length: float | None) -> int:
     """Before the long load. It returns the drafts of a round."""
-    drafting = spec.batching.speculate or spec.batching.draft is not None
-    plan = spec.batching.plan_with(*reversed(describe_models(spec))) if drafting else None
-    drafts = plan.drafts if plan else 0
+    drafts = 0
+    if spec.batching.drafter:
+        model, draft = describe_models(spec)
+        drafts = plan.drafts if (plan := spec.batching.plan_with(draft, model)) else 0
     accepted_for(acceptance_length, drafts)
     return drafts
 
 
 def _without_drafter(spec: BuildSpec, load: LoadOptions) -> BuildSpec | None:
     """For the plain step, if the kernel for one request keeps results for a drafter. It compiles before any timing."""
-    if not (spec.batching.mtp or spec.batching.draft is not None) or not describe_models(spec)[0].graph.recalled:
+    if spec.batching.drafter not in ("mtp", "model") or not describe_models(spec)[0].graph.recalled:
         return None
     plain, hardware = replace(spec, batching=Batching(), edited=None), Hardware(spec, load)
     if hardware.card:
@@ -104,7 +106,8 @@ def bench(
         result = speed.measure(runner, position, tokens, repeats, resolved, prompt, acceptance_length)
     if plain and result.draft_step:
         with closing(open_runner(plain, load)[1]) as runner:
-            plain_us = speed.further_step_us(runner, position, tokens, repeats, resolved)
+            timed = partial(speed.time_replies, runner, position, repeats=repeats, sampling=resolved)
+            plain_us = speed.further_step_us(timed, tokens)
         result = replace(result, draft_step=result.draft_step.against(plain_us))
     if as_json:
         about = {"model": opened.name, "random_weights": opened.files is None, "weights": opened.quantised}

@@ -13,13 +13,12 @@ from pathlib import Path
 from typing import get_args
 
 import click
-import rich.console
-import rich.progress
 
 from kogen.cli import options
 from kogen.cli.hardware import DEFAULT_FOLDER, examine_to
 from kogen.errors import DeviceError, KogenError, ToolchainError
 from kogen.extras import EXTRAS, install_command, reinstall_command, require_extra
+from kogen.io.progress import byte_progress
 from kogen.runtime.cards import can_reach, cards_from, find_card
 from kogen.runtime.cuda import check_driver
 from kogen.target.card import Card, bundled_target_for, check_supported, runs_on
@@ -69,9 +68,7 @@ def setup_clang(channel: str) -> None:
 @contextmanager
 def _fetching(what: str, channel: str) -> Iterator[Progress]:
     click.echo(f"Fetching {what} from {channel}.", err=True)
-    console = rich.console.Console(stderr=True)
-    columns = (rich.progress.BarColumn(), rich.progress.DownloadColumn())
-    with rich.progress.Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
+    with byte_progress() as bar:
         task = bar.add_task("", total=None)
         yield lambda done, total: bar.update(task, completed=done, total=total)
 

@@ -41,7 +41,7 @@ class Batching:
             raise RequestError("drafts come from mtp or from a draft model; give speculate or draft, not both")
         if self.draft_tokens is not None:
             _count(self.draft_tokens, "draft_tokens", MAX_ROWS - 1)
-            if not self._drafter:
+            if not self.drafter:
                 raise RequestError("draft_tokens is given, but nothing makes drafts; add speculate or draft")
 
     @property
@@ -49,15 +49,15 @@ class Batching:
         return self.speculate == "mtp"
 
     @property
-    def _drafter(self) -> Drafter | None:
+    def drafter(self) -> Drafter | None:
         return "model" if self.draft is not None else next((way for way in SPECULATIONS if way == self.speculate), None)
 
     @property
     def plan(self) -> Batch | None:
         """None if the kernel for one request is all that they need."""
-        if self._drafter:
-            usual = MANY_DRAFTS if self._drafter == "lookup" else FEW_DRAFTS
-            return Batch(int(self.batch), self._drafter, int(self.draft_tokens or usual))
+        if self.drafter:
+            usual = MANY_DRAFTS if self.drafter == "lookup" else FEW_DRAFTS
+            return Batch(int(self.batch), self.drafter, int(self.draft_tokens or usual))
         return Batch(int(self.batch)) if self.batch > 1 else None
 
     def plan_with(self, draft: Model | None, model: Model | None = None) -> Batch | None:

@@ -15,9 +15,10 @@ from kogen.engine import options
 from kogen.engine.driver import Driver
 from kogen.engine.jobs import Job, not_finite
 from kogen.engine.prompts import Prompt, PromptEncoder
-from kogen.engine.replies import Piece, Reply, Request, RequestOptions, Writer
+from kogen.engine.replies import Piece, Reply, Request, RequestOptions
 from kogen.engine.runner import Runner
 from kogen.engine.tickets import Ticket
+from kogen.engine.writer import Writer
 from kogen.errors import DeviceError, RequestError
 from kogen.grammar.grammars import Grammars
 from kogen.ir.geometry import PAGE_TOKENS

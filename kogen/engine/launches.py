@@ -211,9 +211,8 @@ class Launches:
         """Whether they need the batch kernel, and the drafts that it should make."""
         rerun = any(job.rerun for job in jobs.values())
         hopeful = not rerun and any(job.paused_at is None and not job.scoring for job in jobs.values())
-        scores = (
-            not rerun and bool(self.kernels.batch) and any(job.scoring for job in jobs.values())
-        )  # It has more rows.
+        # A prompt is scored sooner with more rows.
+        scores = not rerun and bool(self.kernels.batch) and any(job.scoring for job in jobs.values())
         drafts = self.drafts_for(len(jobs)) if hopeful else 0
         return len(jobs) > 1 or drafts > 0 or scores or self.kernels.always_batch, drafts
 

@@ -123,7 +123,7 @@ def open_runner(spec: BuildSpec, options: LoadOptions) -> tuple[Model, Runner, T
     """Everything that can be wrong with the input is found before any device memory is taken, and all that
     the settings decide before any weights are downloaded.
     """
-    if options.fixed_drafts and not (spec.batching.speculate or spec.batching.draft is not None):
+    if options.fixed_drafts and not spec.batching.drafter:
         raise RequestError("fixed_drafts is given, but nothing makes drafts; add speculate or draft")
     template = None if options.chat_template is None else read_chat_template(options.chat_template)
     hardware = Hardware(spec, options)

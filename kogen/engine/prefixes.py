@@ -51,7 +51,7 @@ class Prefix:
         """
         return len(self.tokens) if prefilled == self.prefilled else min(prefilled, self.prefilled)
 
-    def last_start(self, length: int, stands_at: int | None = None) -> int:
+    def last_start(self, length: int, stands_at: int | None) -> int:
         """The last position up to `length` from which it can go on. `stands_at` is that of a batch slot's state."""
         if not self._has_checkpoints:
             return length

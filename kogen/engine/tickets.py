@@ -6,7 +6,8 @@ import asyncio
 from collections import deque
 from contextlib import suppress
 
-from kogen.engine.replies import Piece, Writer
+from kogen.engine.replies import Piece
+from kogen.engine.writer import Writer
 
 
 class Ticket:

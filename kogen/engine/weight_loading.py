@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import logging
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
+from functools import partial
 
-import rich.console
-import rich.progress
-
+from kogen.io.notes import filtering_notes
+from kogen.io.progress import byte_progress
 from kogen.ir.schedule import Schedule
 from kogen.models.draft_source import DraftSource, paired
 from kogen.models.source import Model, Source
@@ -25,7 +24,7 @@ def fetch_models(
     draft: DraftSource | None,
     check: Callable[[Model, Model | None], None],
     progress: bool,
-    as_described: bool = False,
+    as_described: bool,
 ) -> tuple[Model, Model | None]:
     """The model and its drafter, with their weights. If any must be downloaded, `check` first gets both without.
 
@@ -35,7 +34,8 @@ def fetch_models(
     if draft and not draft.checkpoint.needs_download:
         draft.fetch()
     if not opened or (draft and draft.checkpoint.needs_download):
-        with _notes_hidden():
+        thread = threading.get_ident()
+        with filtering_notes(lambda note: note.thread != thread):  # The load gives these notes again.
             known = opened or model.describe()
             check(*paired(known, draft.describe(known) if draft else None))
     if draft:  # It is the smaller download.
@@ -44,24 +44,10 @@ def fetch_models(
     return paired(opened, draft.load(opened, as_described) if draft else None)
 
 
-@contextmanager
-def _notes_hidden() -> Iterator[None]:
-    """For work on this thread that is done again later, and would give each note twice."""
-    thread = threading.get_ident()
-
-    def from_another(record: logging.LogRecord) -> bool:
-        return record.thread != thread
-
-    _log.addFilter(from_another)
-    try:
-        yield
-    finally:
-        _log.removeFilter(from_another)
-
-
 def load_weights(memory: ModelMemory, largest: Schedule, models: Sequence[Model], progress: bool) -> None:
     size = len(memory.ranks) * sum(placed.size for schedule in largest.models for placed in placements(schedule))
-    with _bar("Loading weights", size, progress) as advance:
+    with byte_progress(progress) as bar:
+        advance = partial(bar.advance, bar.add_task("Loading weights", total=size))
         for model, schedule, made in zip(models, largest.models, ("replies", "drafts"), strict=False):
             ranks = [DeviceWeights(rank.device, schedule, rank.weights.address, rank.number) for rank in memory.ranks]
             if model.files:
@@ -71,14 +57,3 @@ def load_weights(memory: ModelMemory, largest: Schedule, models: Sequence[Model]
             for rank in ranks:
                 rank.randomise(advance)
         memory.stop()
-
-
-@contextmanager
-def _bar(title: str, total: int, shown: bool) -> Iterator[Callable[[int], None]]:
-    console = rich.console.Console(stderr=True)
-    columns = ("{task.description}", rich.progress.BarColumn(), rich.progress.DownloadColumn())
-    with rich.progress.Progress(
-        *columns, console=console, transient=True, disable=not (shown and console.is_terminal)
-    ) as bar:
-        task = bar.add_task(title, total=total)
-        yield lambda size: bar.advance(task, size)

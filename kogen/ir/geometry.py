@@ -11,7 +11,7 @@ from kogen.ir.encoding import Encoding, ScaledEncoding
 from kogen.ir.weights import Weight
 from kogen.target.isa import CACHE_LINE_BYTES, FRAGMENT_ROWS, WIDEST_LOAD_BYTES
 
-ELEMENT_BYTES = 2
+ELEMENT_BYTES, FLOAT_BYTES = 2, 4
 TILE_ROWS = FRAGMENT_ROWS  # A tile: this many output rows of a matrix, over all of its columns.
 LANE_BYTES = WIDEST_LOAD_BYTES
 ALIGNMENT = CACHE_LINE_BYTES  # Buffers that are polled start on a multiple of these bytes, away from each other.

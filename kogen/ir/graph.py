@@ -60,6 +60,12 @@ class Node:
         return self.weight
 
     @property
+    def own_message(self) -> Message:
+        """That of a node that is known to be an all-reduce."""
+        assert self.message is not None
+        return self.message
+
+    @property
     def groups(self) -> int:
         """Of a projection: the parts of its input that each have a matrix, and a part of the result."""
         return self.inputs[0].width // self.own_weight.columns if self.op.kind.streams_weights else 1

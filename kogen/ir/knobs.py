@@ -47,6 +47,10 @@ def _knob(low: int, high: int, default: int | None = None) -> Any:
     return field(default=default, metadata={"range": (low, high)})
 
 
+def _choice(default: str, *others: str) -> Any:
+    return field(default=default, metadata={"choices": (default, *others)})
+
+
 @dataclass(frozen=True)
 class Knobs:
     """None leaves the choice to the scheduler."""
@@ -60,13 +64,9 @@ class Knobs:
     most_copies: int | None = _knob(0, 64)
     prefetch_stages: int | None = _knob(0, 256)
     held_fragments: int | None = _knob(1, 64)
-    exchange: Literal["tags", "counter"] = field(default="tags", metadata={"choices": ("tags", "counter")})
-    operand: Literal["auto", "polled", "relayed"] = field(
-        default="auto", metadata={"choices": ("auto", "polled", "relayed")}
-    )
-    mixture: Literal["auto", "columns", "experts"] = field(
-        default="auto", metadata={"choices": ("auto", "columns", "experts")}
-    )
+    exchange: Literal["tags", "counter"] = _choice("tags", "counter")
+    operand: Literal["auto", "polled", "relayed"] = _choice("auto", "polled", "relayed")
+    mixture: Literal["auto", "columns", "experts"] = _choice("auto", "columns", "experts")
     poll_delay_cycles: int | None = _knob(0, 100_000)
     prefetch_gap_cycles: int | None = _knob(1, 100_000)
     held_stages: int | None = _knob(0, 12)
@@ -75,12 +75,12 @@ class Knobs:
     attention_slices: int | None = _knob(1, 8)
     attention_sharers: int | None = _knob(1, 1024)
     attention_splits: int | None = _knob(1, 1024)
-    head_filter: Literal["auto", "int8", "none"] = field(default="auto", metadata={"choices": ("auto", "int8", "none")})
-    projections: Literal["merged", "apart"] = field(default="merged", metadata={"choices": ("merged", "apart")})
-    task_order: Literal["auto", "written"] = field(default="auto", metadata={"choices": ("auto", "written")})
-    task_blocks: Literal["auto", "all"] = field(default="auto", metadata={"choices": ("auto", "all")})
+    head_filter: Literal["auto", "int8", "none"] = _choice("auto", "int8", "none")
+    projections: Literal["merged", "apart"] = _choice("merged", "apart")
+    task_order: Literal["auto", "written"] = _choice("auto", "written")
+    task_blocks: Literal["auto", "all"] = _choice("auto", "all")
     split_k: int | None = _knob(1, MAX_SLICES)
-    all_reduce: Literal["fused", "apart"] = field(default="fused", metadata={"choices": ("fused", "apart")})
+    all_reduce: Literal["fused", "apart"] = _choice("fused", "apart")
     of_tasks: tuple[TaskSetting, ...] = ()
 
     def settings_of(self, routine: str, task: str) -> list[TaskSetting]:

@@ -10,6 +10,7 @@ from kogen.ir.geometry import (
     ALIGNMENT,
     ELEMENT_BYTES,
     EXCHANGE_BUFFERS,
+    FLOAT_BYTES,
     PAGE_TOKENS,
     TILE_ROWS,
     ceil_div,
@@ -21,13 +22,12 @@ from kogen.ir.state import CacheLayout, History, Owner, Paging, Recall, Recurren
 from kogen.ir.values import Exchange, Link, Packed, Parts, Payload, RopeTable, Rotary
 from kogen.ir.weights import Weight
 
-_FLOAT_BYTES = 4
 _LINE_WORDS = ALIGNMENT // 4
 _VECTOR_BYTES = 512  # Vectors are padded so that the matrices after them start on whole lines.
 
 
 def vector_bytes(vector: Weight) -> int:
-    return round_up(vector.rows * _FLOAT_BYTES, _VECTOR_BYTES)
+    return round_up(vector.rows * FLOAT_BYTES, _VECTOR_BYTES)
 
 
 def expert_bytes(part: tuple[Weight, ...], lanes: int) -> int:

@@ -79,6 +79,9 @@ WINDOW, COMPRESSION, INDEXER = "the window", "the compression ratio", "the index
 ORIGINAL_CONTEXT = "RoPE's original context"
 
 
+TANH_BENDS = 0.5  # From here on, tanh is 8% or more from a straight line, so a soft cap counts as reached.
+
+
 class Bound(NamedTuple):
     """A clamp or a soft cap at `value`, and whether any element `reached` it."""
 
@@ -95,6 +98,10 @@ class Surroundings:
     users: Mapping[Node, Sequence[Node]]
     routes: Sequence[Node]
     outside_routes: Collection[Node]  # The nodes that reach the result other than through a route.
+
+    def outside_layers(self, node: Node, operator: str) -> ModelError | None:
+        """The error for an operator that only a layer can have."""
+        return None if self.part == "layer" else ModelError(f"{node.where}: {operator} belongs inside kg.layers")
 
 
 @dataclass(frozen=True)

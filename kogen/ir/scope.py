@@ -73,7 +73,6 @@ class Context:
     recall: Recall | None
     fed_back_region: int | None  # A drafter's last layer, if it drafts on from that one's result.
     tasks: int  # Of the whole kernel.
-    block_shared_bytes: int
     target: Target
     costs: Costs
     ranks: Ranks
@@ -86,6 +85,10 @@ class Context:
     def most_blocks(self) -> int:
         """That a rank could have."""
         return self.target.compute.sms // self.ranks.hosted
+
+    @property
+    def block_shared_bytes(self) -> int:
+        return self.target.compute.shared_bytes_per_block
 
     @property
     def relay_bytes(self) -> int:

@@ -111,8 +111,8 @@ class PagedState(State):
     @property
     def size(self) -> str:
         paging = self.paging
-        windowed = f" window_bytes_per_position={paging.window_page_bytes // PAGE_TOKENS}" * any(paging.windowed)
-        return f"bytes_per_position={paging.page_bytes // PAGE_TOKENS}{windowed}"
+        full, window = paging.page_bytes // PAGE_TOKENS, paging.window_page_bytes // PAGE_TOKENS
+        return f"bytes_per_position={full}" + (f" window_bytes_per_position={window}" if any(paging.windowed) else "")
 
 
 @dataclass(frozen=True)

@@ -156,11 +156,8 @@ class Source:
         folder, settings = self.checkpoint.adapter, self.checkpoint.adapter_config
         if not (folder and settings):
             return self._plain()
-        adapter, config, graphs = (
-            Adapter(folder.path, settings, self._family, FORMATS),
-            self.checkpoint.config,
-            self._graphs,
-        )
+        config, graphs = self.checkpoint.config, self._graphs
+        adapter = Adapter(folder.path, settings, self._family, FORMATS)
         if (vocabulary := adapter.vocabulary(graphs[0])) not in (None, config.get("vocab_size")):
             config = config.changed("vocab_size", vocabulary)
             graphs = self._trace(config)
@@ -198,17 +195,11 @@ def _weights(graphs: list[Graph]) -> list[Weight]:
 
 
 def open_model(
-    model: ModelName,
-    arch: Architecture | None,
-    weights: bool,
-    progress: bool = False,
-    otherwise: Architecture | None = None,
-    quantised: str | None = None,
-    mtp: bool = False,
+    model: ModelName, arch: Architecture | None, weights: bool, quantised: str | None = None, mtp: bool = False
 ) -> Model:
     """With `weights`, the checkpoint is fetched and checked against the graph. Without, only its settings are."""
-    source = Source(model, arch, weights, otherwise, quantised, mtp)
-    return source.load(progress) if weights else source.describe()
+    source = Source(model, arch, weights, quantised=quantised, mtp=mtp)
+    return source.load() if weights else source.describe()
 
 
 @contextmanager

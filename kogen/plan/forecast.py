@@ -85,18 +85,14 @@ def forecast(
     positions = range(position, min(length, position + tokens))
 
     # The scheduler refuses weights that do not fit, and here they are to be counted.
-    roomy = target.model_copy(update={"memory": target.memory.model_copy(update={"bytes": sys.maxsize})})
-    spec = replace(spec, target=roomy)
+    spec = replace(spec, target=target.with_memory(sys.maxsize))
     unfiltered = replace(spec, knobs={**spec.knobs, "head_filter": "none"})
 
     def spread(spec: BuildSpec) -> tuple[Planned, Fit, Schedule | None]:
         planned = plan_single(spec, model)
         batched = plan_batch(spec, model, draft, planned).schedule if spec.batching.plan else None
-        return (
-            planned,
-            find_fit(planned.schedule, length, least, cache_tokens, target.memory.bytes, most, batched),
-            batched,
-        )
+        fit = find_fit(planned.schedule, length, least, cache_tokens, target.memory.bytes, most, batched)
+        return planned, fit, batched
 
     def fits(gpus: int) -> bool:
         try:

@@ -37,7 +37,7 @@ def _draw_block(sheet: Sheet, block: Block, x: float, y: float, most: int, total
         colour = _head_colour(heads[0], block.attends)
         style = "head attends" if block.attends else "head"
         sheet.boxes.append(Box(style, x, y + _LOAD_HEIGHT, width, _CELL_HEIGHT - 3 - _LOAD_HEIGHT, colour))
-        label = f"{heads[0]}{'+' * (len(heads) > 1)}"
+        label = f"{heads[0]}+" if len(heads) > 1 else str(heads[0])
         sheet.texts.append(Text("small", x + width / 2, y + _CELL_HEIGHT - 7, label, "middle"))
     sheet.boxes.append(Box("block", x, y, width, _CELL_HEIGHT - 3, tip=tip))
 

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import AbstractContextManager, closing
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from kogen.bench.speed import further_step_us, time_replies
@@ -14,6 +14,7 @@ from kogen.compiler.spec import BuildSpec
 from kogen.engine.load_options import LoadOptions
 from kogen.engine.loading import open_runner
 from kogen.engine.sampling import SamplingOptions
+from kogen.io.notes import filtering_notes
 from kogen.profile.recording import Timeline, record
 from kogen.schedule.rounds import typical_accepted
 
@@ -35,7 +36,7 @@ class Profile:
     weights: str | None = None
 
 
-def context_needed(position: int, tokens: int, drafts: int = 0) -> int:
+def context_needed(position: int, tokens: int, drafts: int) -> int:
     return max(position + PLAIN_TOKENS + 1, max(position, 1) + (tokens + 1) * (1 + drafts))
 
 
@@ -48,17 +49,19 @@ def measure(spec: BuildSpec, load: LoadOptions, position: int, tokens: int, how:
             timeline = record(runner, position, tokens, sampling)
         _, runner, _ = open_runner(spec, load)
         with closing(runner):
-            timed = (runner, position, PLAIN_TOKENS, _PLAIN_REPEATS, sampling, spec.batching.batch)
-            drafts = timeline.schedule.drafts_of_each
-            us = further_step_us(*timed, typical_accepted(drafts)) if drafts else time_replies(*timed).step_s * 1e6
+            batch, drafts = spec.batching.batch, timeline.schedule.drafts_of_each
+            timed = partial(time_replies, runner, position, repeats=_PLAIN_REPEATS, sampling=sampling, batch=batch)
+            if drafts:
+                us = further_step_us(timed, PLAIN_TOKENS, drafts, typical_accepted(drafts))
+            else:
+                us = timed(PLAIN_TOKENS).step_s * 1e6
     if str((runner.launches.kernels.batch or runner.resident).schedule) != str(timeline.schedule):
         _log.warning("the kernels with and without marks have different knobs; pass --no-tuned to compare like ones")
     positions = range(position, position + PLAIN_TOKENS)
     return Profile(opened.name, opened.files is None, timeline, us, positions, spec.parallel, opened.quantised)
 
 
-@contextmanager
-def _each_note_once() -> Iterator[None]:
+def _each_note_once() -> AbstractContextManager[None]:
     seen: set[str] = set()
 
     def is_new(note: logging.LogRecord) -> bool:
@@ -66,8 +69,4 @@ def _each_note_once() -> Iterator[None]:
         seen.add(note.getMessage())
         return not known
 
-    _log.addFilter(is_new)
-    try:
-        yield
-    finally:
-        _log.removeFilter(is_new)
+    return filtering_notes(is_new)

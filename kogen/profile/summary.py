@@ -35,17 +35,17 @@ def phase_times(timeline: Timeline, block: int) -> dict[tuple[str, str], dict[Ph
     return times
 
 
-def breakdown(timeline: Timeline, block: int = 0) -> Breakdown:
+def breakdown(timeline: Timeline) -> Breakdown:
     """Block 0 has a part in every task but those on blocks of their own, whose first block gives their `beside_us`.
 
     That leaves out its wait for inputs, most of which it spends while the tasks that it passed by are running.
     """
     own = {(routine.name, task.name): task.own_blocks for routine, task in timeline.schedule.tasks()}
-    firsts = {key: blocks.start for key, blocks in own.items() if blocks and block not in blocks}
+    firsts = {key: blocks.start for key, blocks in own.items() if blocks and 0 not in blocks}
     others = {first: phase_times(timeline, first) for first in set(firsts.values())}
     repeats = {routine.name: len(routine.regions) for routine in timeline.schedule.routines}
     tasks = []
-    for (routine, task), phases in phase_times(timeline, block).items():
+    for (routine, task), phases in phase_times(timeline, 0).items():
         us = dict.fromkeys(KINDS.values(), 0.0)
         for phase, time in phases.items():
             us[KINDS[phase]] += time

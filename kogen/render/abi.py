@@ -218,7 +218,7 @@ BATCH_LAUNCH = Struct(
 
 
 @cache
-def launch_struct(batch: bool, ranks: int, head_filter: bool = False) -> Struct:
+def launch_struct(batch: bool, ranks: int, head_filter: bool) -> Struct:
     """What one rank is given."""
     plain = BATCH_LAUNCH if batch else LAUNCH
     if head_filter:

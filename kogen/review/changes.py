@@ -82,4 +82,4 @@ def changed(area: Area, subject: str, fields: Iterable[FieldChange], kind: Kind 
 
 
 def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"

@@ -134,5 +134,5 @@ def require_room(device: Device, need: Footprint) -> None:
     raise DeviceError(
         f"the model needs {need.needed_bytes / 1e9:,.2f} GB ({need.weight_bytes / 1e9:,.2f} of weights and "
         f"{need.cache_bytes / 1e9:,.2f} of KV cache for {tokens:,} tokens), but the {device.name} has "
-        f"{free / 1e9:,.2f} GB free; lower {'the batch or ' * (need.slots > 1)}{lower}, or free memory"
+        f"{free / 1e9:,.2f} GB free; lower {'the batch or ' if need.slots > 1 else ''}{lower}, or free memory"
     )

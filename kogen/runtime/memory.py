@@ -139,14 +139,8 @@ class ModelMemory:
                 place = state.snapshot_place
                 start = rank.cache(slot) - ORDER_BYTES - state.offset - state.layers * state.layer_bytes
                 if place.size:
-                    yield (
-                        rank,
-                        start + place.first + number * place.size,
-                        in_page,
-                        place.size,
-                        state.pieces,
-                        place.pitch,
-                    )
+                    in_slot = start + place.first + number * place.size
+                    yield rank, in_slot, in_page, place.size, state.pieces, place.pitch
                 in_page += state.pieces * place.size
 
     def extents(self, slot: int, rank: RankMemory) -> list[tuple[int, int]]:

@@ -182,7 +182,7 @@ def _damped(schedule: Schedule) -> set[tuple[str, ...]]:
 
 
 def _seed(weight: Weight) -> int:
-    name = weight.names[0] + f" {weight.expert} {weight.pattern}" * bool(weight.experts or weight.pattern)
+    name = weight.names[0] + (f" {weight.expert} {weight.pattern}" if weight.experts or weight.pattern else "")
     return int.from_bytes(hashlib.sha256(name.encode()).digest()[:8], "little")
 
 

@@ -110,7 +110,6 @@ def _plan(
         # Before its 1/rms, a norm's result can overflow fp16. bf16 has the range of fp32.
         defer_scales = weight_type == "bf16"
         longest = operand_stages(width, grid, target)
-        room = target.compute.shared_bytes_per_block
         context = Context(
             grid=grid,
             placement=placement,
@@ -124,7 +123,6 @@ def _plan(
             recall=recall,
             fed_back_region=len(model.layers) if model.feeds_back else None,
             tasks=count,
-            block_shared_bytes=room,
             target=target,
             costs=costs_for(target),
             ranks=ranks,

@@ -1,1 +1,1 @@
-"""An OpenAI-compatible server over one engine, or over replicas of it."""
+"""A server of OpenAI's and Anthropic's APIs over one engine, or over replicas of it."""

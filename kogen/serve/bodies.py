@@ -99,18 +99,18 @@ class Bodies:
         upload.data = bytearray()
 
 
-def parse_object(text: str | bytes, what: str, param: str | None = None) -> dict[str, Any]:
-    check_containers(text, what, param)
+def parse_object(text: str | bytes, what: str) -> dict[str, Any]:
+    check_containers(text, what, None)
     try:
         data = pydantic_core.from_json(text, allow_inf_nan=False)
     except ValueError as cause:
         if "recursion limit" in str(cause):
-            raise _too_deep(what, param) from None
-        raise ApiError(f"{what} is not valid JSON: {cause}", param) from None
+            raise _too_deep(what) from None
+        raise ApiError(f"{what} is not valid JSON: {cause}") from None
     if not isinstance(data, dict):
-        raise ApiError(f"{what} must be a JSON object", param)
+        raise ApiError(f"{what} must be a JSON object")
     if nests_deeper(data, MAX_DEPTH):
-        raise _too_deep(what, param)
+        raise _too_deep(what)
     return data
 
 
@@ -125,8 +125,8 @@ def check_containers(text: str | bytes, what: str, param: str | None) -> None:
         raise ApiError(message, param)
 
 
-def _too_deep(what: str, param: str | None) -> ApiError:
-    return ApiError(f"{what} is nested deeper than the limit of {MAX_DEPTH} levels", param)
+def _too_deep(what: str) -> ApiError:
+    return ApiError(f"{what} is nested deeper than the limit of {MAX_DEPTH} levels")
 
 
 def _too_large(max_bytes: int) -> ApiError:

@@ -15,10 +15,11 @@ from kogen.engine.jobs import Job
 from kogen.engine.load_options import LoadOptions
 from kogen.engine.loading import open_runner
 from kogen.engine.prompts import PromptEncoder
-from kogen.engine.replies import Piece, Writer
+from kogen.engine.replies import Piece
 from kogen.engine.reuse import TurnReply, shortest_reply
 from kogen.engine.runner import Runner
 from kogen.engine.tickets import Ticket
+from kogen.engine.writer import Writer
 from kogen.errors import DeviceError
 from kogen.models.source import Model
 from kogen.serve.backend import About, Ask, Health, Update

@@ -8,8 +8,8 @@ from contextlib import contextmanager
 
 from kogen.engine.jobs import Job
 from kogen.engine.prompts import PromptEncoder
-from kogen.engine.replies import Writer
 from kogen.engine.sampling import SamplingOptions
+from kogen.engine.writer import Writer
 from kogen.errors import CheckpointError, KogenError, RequestError
 from kogen.grammar.grammars import Grammars
 from kogen.models.source import Model

@@ -15,7 +15,8 @@ import kogen
 from kogen.compiler import pipeline
 from kogen.engine.jobs import Job
 from kogen.engine.prompts import PromptEncoder
-from kogen.engine.replies import Reply, Writer
+from kogen.engine.replies import Reply
+from kogen.engine.writer import Writer
 from kogen.models.source import open_model
 from kogen.runtime.batch import Made
 from kogen.runtime.launcher import Sampling

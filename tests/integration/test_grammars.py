@@ -14,7 +14,7 @@ from combinations import cases
 from grammars import END, PERSON, add_tokenizer, random_schema, token_texts
 
 from kogen.engine.jobs import Job
-from kogen.engine.replies import Writer
+from kogen.engine.writer import Writer
 from kogen.grammar import grammars as compiling
 from kogen.grammar.constraints import MOST_CHARACTERS, Constraint, GrammarError, ToolRule
 from kogen.grammar.followers import Follower

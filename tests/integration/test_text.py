@@ -12,7 +12,8 @@ from tokenizers import decoders, models, pre_tokenizers
 
 import kogen
 from kogen.engine.jobs import Job
-from kogen.engine.replies import Reply, Writer
+from kogen.engine.replies import Reply
+from kogen.engine.writer import Writer
 from kogen.runtime.batch import Made
 from kogen.runtime.launcher import Sampling
 from kogen.text.chats import Conversation

@@ -97,8 +97,8 @@ def test_prefill_in_short_chunks_hands_the_earlier_tokens_on(lfm2, device, monke
     ("arch", "options"),
     [
         (mixed, {"target": "mi300x", "batch": 2, "speculate": "lookup"}),
-        pytest.param(mixed, {"tp": 2, "prefill": True, "knobs": {"rows": 3}}, marks=pytest.mark.full),
-        pytest.param(at_the_ends, {"prefill": True}, marks=pytest.mark.full),
+        (mixed, {"tp": 2, "prefill": True, "knobs": {"rows": 3}}),
+        (at_the_ends, {"prefill": True}),
     ],
     ids=["batch", "ranks and prefill", "ends and experts"],
 )
@@ -135,8 +135,8 @@ def test_operators_at_every_site_on_a_card(tmp_path, gpu):
         assert verify(model, runner, 300).passed
 
 
-@pytest.mark.parametrize("prefill", [False, pytest.param(True, marks=pytest.mark.full)])
-@pytest.mark.parametrize("target", ["h200", pytest.param("mi300x", marks=pytest.mark.full)])
+@pytest.mark.parametrize("prefill", [False, True])
+@pytest.mark.parametrize("target", ["h200", "mi300x"])
 @pytest.mark.full
 def test_it_compiles_and_passes_the_binary_check(tmp_path, target, prefill):
     (tmp_path / "config.json").write_text("{}")

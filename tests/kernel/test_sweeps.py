@@ -135,8 +135,8 @@ def test_sound_knobs_pass_the_check_across_spans(tune, monkeypatch):
 @pytest.mark.parametrize(
     ("words", "name"),
     [
-        pytest.param(("--tp", "2"), "tp2", marks=pytest.mark.full),
-        pytest.param(("--batch", "2"), "rows2", marks=pytest.mark.full),
+        (("--tp", "2"), "tp2"),
+        (("--batch", "2"), "rows2"),
         (("--tp", "2", "--speculate", "lookup", "--draft-tokens", "2"), "tp2-rows3"),
     ],
 )
@@ -228,9 +228,7 @@ def test_the_budget_ends_a_sweep_and_the_next_goes_on(tune):
     assert [trial["outcome"] for trial in figures["trials"]] == ["timed", "timed"]
 
 
-@pytest.mark.parametrize(
-    "ending", [pytest.param(signal.SIGINT, marks=pytest.mark.full), signal.SIGKILL], ids=["interrupt", "kill"]
-)
+@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL], ids=["interrupt", "kill"])
 @pytest.mark.full
 def test_nothing_is_lost(tune, ending):
     with tuning_process([GOOD, HANGING, FAIR], "--jobs", "1") as process:

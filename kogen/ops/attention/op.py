@@ -14,7 +14,7 @@ from kogen.errors import ScheduleError
 from kogen.ir.geometry import ELEMENT_BYTES, PAGE_TOKENS, SET_ROWS, TILE_ROWS, ceil_div, round_up
 from kogen.ir.graph import Node
 from kogen.ir.meaning import Interpreter
-from kogen.ir.op import Array, Bound, Op
+from kogen.ir.op import TANH_BENDS, Array, Bound, Op
 from kogen.ir.schedule import Grid, Placement
 from kogen.ir.scope import Context, Cut, Scope
 from kogen.ir.state import Paging
@@ -29,7 +29,6 @@ from kogen.ops.heads.sharing import provide, share
 
 _VALUE_SLICES = 4
 _MOST_TURNS_AHEAD = 4
-_BENT = 0.5  # From here on, tanh is 8% or more from a straight line.
 
 
 def attention(
@@ -115,7 +114,7 @@ class Attention(Attending):
         if cap := self.soft_cap:
             q, k = (values[source][0] for source in node.inputs[:2])
             scores = (self._scores(q, k, head)[self.visible(len(q))] for head in range(q.shape[1]))
-            yield Bound(cap, any(np.abs(own).max() > _BENT * cap for own in scores))
+            yield Bound(cap, any(np.abs(own).max() > TANH_BENDS * cap for own in scores))
 
     def common_form(self) -> Op:
         return replace(self, window=None)

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 TEMPLATE = "ops/attention/phases.j2"
 APPEND = Library(90, "ops/attention/prefill_append.j2")
-_PARTS = ("query", "key", "value")
+PARTS = ("query", "key", "value")
 
 
 def warp_heads(head_dim: int, lanes: int) -> int:
@@ -87,7 +87,7 @@ class Append(PrefillPhase):
 
     def code(self, lanes: int) -> PhaseCode:
         task = self.task
-        parts = list(zip(_PARTS, task.sources, (task.heads, task.kv_heads, task.kv_heads), strict=False))
+        parts = list(zip(PARTS, task.sources, (task.heads, task.kv_heads, task.kv_heads), strict=False))
         return append_code(self, parts if self.queries else parts[1:], task.head_dim, self.queries, lanes)
 
 

@@ -51,7 +51,7 @@ class SharedAttention(OnHeads):
         return run.shared[self.origin.name](inputs[0])
 
     def misuse(self, node: Node, around: Surroundings) -> ModelError | None:
-        return None if around.part == "layer" else ModelError(f"{node.where}: attention belongs inside kg.layers")
+        return around.outside_layers(node, "attention")
 
     def head_shape(self, node: Node) -> HeadShape:
         (query,) = node.inputs

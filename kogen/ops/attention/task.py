@@ -27,6 +27,7 @@ from kogen.ir.terms import Received
 from kogen.ir.values import Exchange, Packed, Value
 from kogen.ops.attention import cost
 from kogen.ops.attention.checks import attention_faults
+from kogen.ops.attention.phases import PARTS
 from kogen.ops.attention.prefill import plan_phases
 from kogen.ops.attention.shares import share_spans, turn_spans, turn_stages
 from kogen.ops.heads.attending import LONGEST_WINDOW, MERGING, sink_libraries, unit_shape
@@ -34,7 +35,6 @@ from kogen.ops.heads.formulas import MARKS_FOR_A_HEAD, head_obstacles, head_view
 
 _SPARE_STAGES = 2  # That memory can fill while a turn is weighed.
 _SHARING = (Library(70, "ops/attention/share.j2"), Library(71, "ops/attention/loads.j2"))
-_PARTS = ("query", "key", "value")
 _MOST_LANE_ELEMENTS = (8, 4)  # Of a head that a warp makes while its registers hold keys, and values too.
 _AT_ONCE_LANE_ELEMENTS = 2  # The same for values, if the warp makes three heads.
 _MOST_WARP_VALUES = 32  # The dimensions that a warp can weigh in unrolled code, which held values need.
@@ -81,9 +81,7 @@ class AttentionTask(Task):
     span_bytes: int
     units_per_l2: int
     sharers: int  # The most blocks that share the positions while each has less than a turn.
-    slices: (
-        int  # While all spans are one turn, this many blocks read them, each with a slice of the values' dimensions.
-    )
+    slices: int  # While all spans are one turn, so many blocks read them, each with a slice of the values.
     short_window: bool  # Whether they always are.
     turns_ahead: int  # That are prefetched into L2.
     stage_spans: int  # In a stage of the ring, or 0 if the consumer warps load all spans themselves.
@@ -225,7 +223,7 @@ class AttentionTask(Task):
         return Description("attention", f"{facts} {self.window_facts}", [split])
 
     def equations(self) -> list[str]:
-        return [formula.equation(f"{part} = {{}}") for part, formula in zip(_PARTS, self.sources, strict=False)]
+        return [formula.equation(f"{part} = {{}}") for part, formula in zip(PARTS, self.sources, strict=False)]
 
     @property
     def window_view(self) -> View:
@@ -241,7 +239,7 @@ class AttentionTask(Task):
     def code(self, name: str, grid: Grid) -> TaskCode:
         query, *fresh = (
             head_view(part, formula, f"{part}_", "index" if part == "query" else "kv_head")
-            for part, formula in zip(_PARTS, self.sources, strict=False)
+            for part, formula in zip(PARTS, self.sources, strict=False)
         )
         for head in (query, *fresh):
             head["quads"] = takes_quads(head, self.head_dim)

@@ -13,7 +13,6 @@ from kogen.errors import ModelError, ScheduleError
 from kogen.ir.graph import MAX_COUNT, Graph, Node, TokenBlock, ordered
 from kogen.ir.library import Library
 from kogen.ir.meaning import Interpreter
-from kogen.ir.op import Op
 from kogen.ir.schedule import Grid, Routine, Schedule
 from kogen.ir.scope import Cut, Scope
 from kogen.ir.state import Paging, State
@@ -136,9 +135,6 @@ class BlockAttention(Attention):
         rows, positions, window = np.arange(anchor, count)[:, None], np.arange(count), self.window or MAX_COUNT
         near = positions > anchor - window if self.anchored else np.abs(rows - positions) < window
         return np.asarray(near & (positions <= (rows if self.causal else np.full_like(rows, count))))
-
-    def common_form(self) -> Op:
-        return replace(self, window=None)
 
     def paging(self, layer_bytes: int, windows: Sequence[int | None], scope: Scope) -> Paging:
         """That of all layers' context, whatever their class."""

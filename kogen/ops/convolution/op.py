@@ -10,14 +10,14 @@ import numpy as np
 
 from kogen.errors import ModelError
 from kogen.ir.formula import Term
-from kogen.ir.geometry import ALIGNMENT, MAX_ROWS, round_up
+from kogen.ir.geometry import ALIGNMENT, FLOAT_BYTES, MAX_ROWS, round_up
 from kogen.ir.graph import Node
 from kogen.ir.meaning import Interpreter
 from kogen.ir.op import Array, Surroundings
 from kogen.ir.scope import Scope
 from kogen.ir.state import SnapshotPlace
 from kogen.ir.weights import Share
-from kogen.ops.convolution.term import FLOAT_BYTES, ConvolutionTerm
+from kogen.ops.convolution.term import ConvolutionTerm
 from kogen.ops.core.tensor import Parameter, Tensor, flat, make, natural, plain, positive, refuse, weight_of
 from kogen.ops.core.vectors import Vector
 from kogen.ops.projection.lowering import Fused
@@ -58,7 +58,7 @@ class Convolution(Fused):
         return np.stack([_convolve(*lane) for lane in zip(inputs[0], filters, strict=True)]) + sum(inputs[1:])
 
     def misuse(self, node: Node, around: Surroundings) -> ModelError | None:
-        return None if around.part == "layer" else ModelError(f"{node.where}: convolution belongs inside kg.layers")
+        return around.outside_layers(node, self.name)
 
     def shard(self, node: Node, share: Share | None, input_share: Share | None, port: int) -> Node:
         if not share:

@@ -8,7 +8,7 @@ from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 from kogen.ir.formula import Site
-from kogen.ir.geometry import MAX_ROWS, ceil_div, stored_bytes
+from kogen.ir.geometry import FLOAT_BYTES, MAX_ROWS, ceil_div, stored_bytes
 from kogen.ir.library import Library
 from kogen.ir.prefill import PREFILL_THREADS, Accesses, Buffer, PhaseCode, PrefillPhase, Split
 from kogen.ir.prefill_scope import PrefillScope
@@ -18,7 +18,6 @@ from kogen.ir.task import Output, Task
 from kogen.ir.values import Packed, Value
 from kogen.ops.projection.terms import Trailing
 
-FLOAT_BYTES = 4
 _TEMPLATE = "ops/convolution/terms.j2"
 _WINDOW = Library(24, "ops/convolution/window.j2")
 _THREAD_TOKENS = 16

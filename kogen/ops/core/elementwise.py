@@ -12,7 +12,7 @@ import numpy as np
 from kogen.ir.formula import Constant, Infix, Site, Term
 from kogen.ir.graph import Node
 from kogen.ir.meaning import Interpreter
-from kogen.ir.op import Array, Bound
+from kogen.ir.op import TANH_BENDS, Array, Bound
 from kogen.ir.scope import Scope
 from kogen.ir.weights import UNLISTED
 from kogen.ops.projection.lowering import Fused
@@ -38,7 +38,6 @@ _MEANINGS: dict[str, Callable[..., Any]] = {
 }
 _SIGNS = {"add": "+", "sub": "-", "mul": "*", "div": "/"}
 _SMALLEST_BOUND = 1e-3  # One below this guards a division, or is that of a ReLU.
-_BENT = 0.5  # From here on, tanh is 8% or more from a straight line.
 
 
 @dataclass(frozen=True)
@@ -85,7 +84,7 @@ class Elementwise(Fused):
             if not self.multiplies:
                 yield Bound(value, bool((values[node] != values[other]).any()))
             elif other.op == Elementwise("tanh"):
-                yield Bound(value, bool((np.abs(values[other.inputs[0]]) > _BENT).any()))
+                yield Bound(value, bool((np.abs(values[other.inputs[0]]) > TANH_BENDS).any()))
 
     def term(self, node: Node, scope: Scope) -> Term:
         return Infix(_SIGNS[self.function]) if self.function in _SIGNS else Call(self.function)

@@ -11,7 +11,7 @@ import numpy as np
 
 from kogen.errors import ModelError
 from kogen.ir.formula import Site, Term
-from kogen.ir.geometry import stored_bytes
+from kogen.ir.geometry import FLOAT_BYTES, stored_bytes
 from kogen.ir.graph import Node
 from kogen.ir.library import Library
 from kogen.ir.meaning import Interpreter
@@ -27,8 +27,6 @@ from kogen.ops.core.gather import Gather
 from kogen.ops.core.tensor import Parameter, Tensor, flat, make, plain, positive, refuse, weight_of
 from kogen.ops.custom.definition import Custom, Definition, digest
 from kogen.ops.projection.lowering import Fused
-
-_FLOAT_BYTES = 4
 
 
 @dataclass(frozen=True)
@@ -122,7 +120,7 @@ class CustomRow(Custom, Gather):
             if isinstance(source.op, TableLoad):
                 operands.append(RowOperand(source.width, table=scope.pack_weight(source)))
             else:
-                history = scope.history("block_of_column", _FLOAT_BYTES * node.width) if name in self.earlier else None
+                history = scope.history("block_of_column", FLOAT_BYTES * node.width) if name in self.earlier else None
                 operands.append(RowOperand(source.width, value=scope.values[source], history=history))
         sources = tuple(operand.value for operand in operands if operand.value)
         identifier, library = self.library({**self.settings._asdict(), "width": node.width}, elementwise=False)
@@ -178,4 +176,4 @@ class CustomRowTerm(GatherTerm):
 
     def faults(self, routine: Routine, schedule: Schedule) -> Iterable[str]:
         for history in self.states:
-            yield from history.faults(_FLOAT_BYTES * self.width, len(routine.regions))
+            yield from history.faults(FLOAT_BYTES * self.width, len(routine.regions))

@@ -36,7 +36,7 @@ class Attending(OnHeads):
     name, principal = "attention", True
 
     def misuse(self, node: Node, around: Surroundings) -> ModelError | None:
-        return None if around.part == "layer" else ModelError(f"{node.where}: attention belongs inside kg.layers")
+        return around.outside_layers(node, "attention")
 
     def onsets(self, node: Node) -> Iterable[Onset]:
         return [Onset(WINDOW, self.window)] if self.window else []

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from kogen.ir.formula import Formula
 from kogen.ir.geometry import ELEMENT_BYTES, round_up
 from kogen.ir.library import Library
-from kogen.ir.schedule import Grid, Routine
+from kogen.ir.schedule import Routine
 from kogen.ir.scope import Scope
 from kogen.ir.state import History
 from kogen.ir.task import View
@@ -26,7 +26,7 @@ def cache_rows(width: int, scope: Scope, every: int = 1, windows: Sequence[int |
     return scope.history("readers", round_up(width, CACHE_SPAN) * ELEMENT_BYTES, every, windows)
 
 
-def cache_row_faults(rows: History, width: int, routine: Routine, grid: Grid) -> Iterator[str]:
+def cache_row_faults(rows: History, width: int, routine: Routine) -> Iterator[str]:
     return rows.faults(ceil(width / CACHE_SPAN) * CACHE_SPAN * ELEMENT_BYTES, len(routine.regions))
 
 

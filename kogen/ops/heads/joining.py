@@ -46,7 +46,7 @@ class ByWarps(OnHeads):
     """An operator whose warps each make a part of the result from a few heads, and need nothing of each other."""
 
     def misuse(self, node: Node, around: Surroundings) -> ModelError | None:
-        return None if around.part == "layer" else ModelError(f"{node.where}: {self.name} belongs inside kg.layers")
+        return around.outside_layers(node, self.name)
 
     def reads_parts(self, node: Node) -> bool:
         return True

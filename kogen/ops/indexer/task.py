@@ -127,7 +127,7 @@ class IndexerTask(Task):
 
     def faults(self, routine: Routine, schedule: Schedule) -> Iterable[str]:
         grid = schedule.grid
-        yield from cache_row_faults(self.keys, self.head_dim, routine, grid)
+        yield from cache_row_faults(self.keys, self.head_dim, routine)
         yield from self.scores.faults(_WORD_BYTES * min(grid.rows, SET_ROWS))
         if not 1 <= self.scorers <= grid.blocks:
             yield f"it waits for {self.scorers} scorers, but there are {grid.blocks} blocks"

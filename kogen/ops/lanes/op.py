@@ -25,27 +25,22 @@ class AllReduce(Fused):
     name, kind, leaf, shardable, principal = "lane_sum", Kind.ALL_REDUCE, True, False, True
 
     def meaning(self, node: Node, inputs: Sequence[Any], run: Interpreter) -> Any:
-        if _message(node).absent:
+        if node.own_message.absent:
             return np.zeros(run.shape(node), np.float32)
-        kept = (inputs[0] if _message(node).own else np.delete(inputs[0], lane, 0) for lane in range(run.model_lanes))
+        kept = (inputs[0] if node.own_message.own else np.delete(inputs[0], lane, 0) for lane in range(run.model_lanes))
         return np.stack([lanes.sum(axis=0) for lanes in kept])
 
     def axis_inputs(self, node: Node) -> Sequence[Node]:
         return ()
 
     def varies(self, node: Node, inputs_vary: bool) -> bool:
-        return not _message(node).own
+        return not node.own_message.own
 
     def term(self, node: Node, scope: Scope) -> Term:
-        message = _message(node)
+        message = node.own_message
         kind = DelayedSum if message.delay else AllReduced
         link = scope.link_of(node)
         return kind(link, node.width, message.delay, message.own, optional=message.optional) if link else Constant(0.0)
-
-
-def _message(node: Node) -> Message:
-    assert node.message is not None
-    return node.message
 
 
 def all_reduce(part: Node, port: int) -> Node:

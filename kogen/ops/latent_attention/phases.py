@@ -8,7 +8,7 @@ from itertools import product
 from typing import TYPE_CHECKING, NamedTuple
 
 from kogen.errors import ScheduleError
-from kogen.ir.geometry import ELEMENT_BYTES, ceil_div, round_up
+from kogen.ir.geometry import ELEMENT_BYTES, FLOAT_BYTES, ceil_div, round_up
 from kogen.ir.library import Library
 from kogen.ir.prefill import WAY_OUT, Accesses, Buffer, PhaseCode, PrefillPhase, Split
 from kogen.ir.prefill_scope import PrefillScope
@@ -26,7 +26,6 @@ if TYPE_CHECKING:
 QUERIES = Library(91, "ops/latent_attention/prefill_queries.j2")
 _LINES = Library(91, "ops/latent_attention/prefill_lines.j2")
 _TEMPLATE = "ops/latent_attention/phases.j2"
-_FLOAT_BYTES = 4
 
 
 def plan_phases(task: LatentAttentionTask, name: str, scope: PrefillScope, only_state: bool) -> Iterator[PrefillPhase]:
@@ -95,7 +94,7 @@ class Tile:
     def shared_bytes(self) -> int:
         """The entries, the queries, their weights, and the state of each line's softmax."""
         elements = (self.stages * self.entries + self.lines) * self.pitch + self.lines * self.entries
-        return elements * ELEMENT_BYTES + self.lines * (2 * self.turns + 1) * _FLOAT_BYTES
+        return elements * ELEMENT_BYTES + self.lines * (2 * self.turns + 1) * FLOAT_BYTES
 
 
 def _choose_tile(task: LatentAttentionTask, pitch: int, scope: PrefillScope) -> Tile:

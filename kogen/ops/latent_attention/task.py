@@ -161,7 +161,7 @@ class LatentAttentionTask(Task):
 
     def faults(self, routine: Routine, schedule: Schedule) -> Iterable[str]:
         for rows in self.states:
-            yield from cache_row_faults(rows, sum(self.widths), routine, schedule.grid)
+            yield from cache_row_faults(rows, sum(self.widths), routine)
         yield from self.provider.faults(routine, schedule) if self.provider else ()
         pairs = self.unit_heads * ceil_div(self.widths[0], CACHE_SPAN) * CACHE_SPAN // 2
         yield from part_faults(self.partials, self.units, self.splits, pairs, schedule.grid)

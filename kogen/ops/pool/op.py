@@ -51,7 +51,7 @@ class Pool(Gather):
         return np.stack([_pool(node.width, *lane) for lane in zip(*inputs, biases, strict=True)])
 
     def misuse(self, node: Node, around: Surroundings) -> ModelError | None:
-        return None if around.part == "layer" else ModelError(f"{node.where}: pool belongs inside kg.layers")
+        return around.outside_layers(node, self.name)
 
     def onsets(self, node: Node) -> Iterable[Onset]:
         return [Onset(COMPRESSION, node.own_weight.shape[0])]

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from kogen.errors import ScheduleError
-from kogen.ir.geometry import ALIGNMENT, MAX_ROWS, ceil_div
+from kogen.ir.geometry import ALIGNMENT, FLOAT_BYTES, MAX_ROWS, ceil_div
 from kogen.ir.graph import Node
 from kogen.ir.meaning import Interpreter
 from kogen.ir.op import Array
@@ -20,7 +20,7 @@ from kogen.ops.core.tensor import Tensor, headed, make, node_of, refuse
 from kogen.ops.heads.formulas import head_formula
 from kogen.ops.heads.joining import ByWarps
 from kogen.ops.heads.storing import HeadSource
-from kogen.ops.recurrence.task import FLOAT_BYTES, PARTS, RecurrenceTask
+from kogen.ops.recurrence.task import PARTS, RecurrenceTask
 from kogen.ops.rope.op import Rotation
 
 MAX_HEAD = 512

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from math import ceil
 
 from kogen.ir.clock import Clock
-from kogen.ir.geometry import ALIGNMENT, LANE_BYTES, MAX_ROWS, QUAD, ceil_div, round_up
+from kogen.ir.geometry import ALIGNMENT, FLOAT_BYTES, LANE_BYTES, MAX_ROWS, QUAD, ceil_div, round_up
 from kogen.ir.library import Library
 from kogen.ir.prefill import LANE_COLUMNS, Accesses, Buffer, PhaseCode, PrefillPhase, Split
 from kogen.ir.prefill_scope import PrefillScope
@@ -19,7 +19,6 @@ from kogen.ops.heads.joining import WarpTask
 from kogen.ops.heads.storing import plan_stored_heads
 
 PARTS = ("query", "key", "value", "log_decay", "strength", "skip")
-FLOAT_BYTES = 4
 _MOST_STAGE_TOKENS = 16
 _STAGE_KEY_FLOATS = 2048  # A stage waits in the block's registers while the one before it is read.
 _TEMPLATE = "ops/recurrence/task.j2"

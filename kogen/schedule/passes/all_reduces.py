@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
-from kogen.ir.graph import Graph, Message, Node, Region, ordered
+from kogen.ir.graph import Graph, Node, Region, ordered
 from kogen.ir.op import Kind
 from kogen.ir.scope import Cut, RegionClass
 
@@ -29,10 +29,10 @@ def add_before_sending(graph: Graph) -> Graph:
         plain = (x.message and x.message.own and x.inputs and uses[x] == uses[x.inputs[0]] == 1 for x in node.inputs)
         if not (node.op.adds and all(plain)):
             return copy
-        first, second = sorted(copy.inputs, key=lambda x: _message(x).port)
+        first, second = sorted(copy.inputs, key=lambda x: x.own_message.port)
         total = replace(copy, inputs=tuple(x.inputs[0] for x in copy.inputs))
         joined.update({first.inputs[0]: total, second.inputs[0]: None})
-        return replace(first, inputs=(total,), message=replace(_message(first), source=total))
+        return replace(first, inputs=(total,), message=replace(first.own_message, source=total))
 
     def with_sums(region: Region) -> Region:
         sent = ((port, joined.get(node, node)) for port, node in region.sent)
@@ -41,11 +41,6 @@ def add_before_sending(graph: Graph) -> Graph:
     graph = graph.with_nodes(change)
     first, *layers, last = map(with_sums, graph.regions)
     return replace(graph, prologue=first, layers=tuple(layers), epilogue=last)
-
-
-def _message(node: Node) -> Message:
-    assert node.message is not None
-    return node.message
 
 
 def fuse_all_reduces(tasks: Tasks, region: Region) -> Tasks:

@@ -7,7 +7,7 @@ from kogen.ir.schedule import Grid, Placement
 from kogen.target.schema import Target
 
 
-def place(grid: Grid, target: Target, hosted: int = 1) -> Placement:
+def place(grid: Grid, target: Target, hosted: int) -> Placement:
     """A rank that shares its GPU lies in few IODs, so its exchanges get no copies."""
     xcds, l2s = target.xcds, min(max(1, target.l2_count // hosted), grid.blocks)
     if not target.chiplets or target.iods == 1 or hosted > 1:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import os
 import platform
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -53,7 +54,8 @@ def examine_to(folder: Path, force: bool, as_json: bool, parts: Mapping[str, Cal
     described = descriptor(card, examination.measured, "kogen doctor --hardware")
     lines = [*_machine(parts), "", *map(str, findings), f"{verdict}, in {time.monotonic() - start:.0f} s", "", *notes]
     # The report leaves the machine, so it does not name the user's home folder.
-    texts = {DESCRIPTOR: described, REPORT: "\n".join([*lines, "", described]).replace(f"{Path.home()}/", "~/")}
+    report = "\n".join([*lines, "", described]).replace(f"{os.path.expanduser('~')}/", "~/")
+    texts = {DESCRIPTOR: described, REPORT: report}
     write_files(folder, {name: with_digest(text, "hash") for name, text in texts.items()}, force)
     if as_json:
         files = {"descriptor": str(folder / DESCRIPTOR), "report": str(folder / REPORT)}

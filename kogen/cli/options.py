@@ -181,6 +181,8 @@ def print_json(figures: Any) -> None:
     def clean(value: Any) -> Any:
         if isinstance(value, dict):
             return {key: clean(item) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return [clean(item) for item in value]
         return None if isinstance(value, float) and not math.isfinite(value) else value
 
     click.echo(json.dumps(clean(figures), indent=2))

@@ -4,6 +4,8 @@ import pwd
 
 import pytest
 
+from kogen.cli import hardware
+from kogen.target.card import Card
 from kogen.toolchain.cache import Binary, cache_folder, cached
 from kogen.toolchain.rocm import FETCHED_VERSION, fetched_folder, has_fetched_rocm
 from kogen.tune.storage import state_folder
@@ -38,3 +40,13 @@ def test_an_account_without_a_home_can_still_compile(tmp_path, monkeypatch, capl
     assert not has_fetched_rocm()
     assert cached(["a"], lambda: Binary(b"code", "")).code == b"code" and "KOGEN_CACHE" in caplog.text
     assert not list(tmp_path.iterdir())
+
+
+def test_an_account_without_a_home_gets_the_doctors_report(tmp_path, monkeypatch):
+    monkeypatch.setattr(pwd, "getpwuid", {}.__getitem__)
+    monkeypatch.setattr(
+        hardware, "find_card", lambda: Card("NVIDIA H200", "sm_90", 132, 232448, 65536, 60 << 20, 141 << 30)
+    )
+    monkeypatch.setattr(hardware.Examination, "run", lambda self: [])
+    hardware.examine_to(tmp_path, force=False, as_json=False, parts={})
+    assert "PASS" in (tmp_path / hardware.REPORT).read_text()

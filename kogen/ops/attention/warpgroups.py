@@ -35,7 +35,7 @@ class Tiling(NamedTuple):
     shared_bytes: int
 
 
-def find_tiling(head_dim: int, target: Target, soft_cap: bool) -> Tiling | None:
+def find_tiling(head_dim: int, target: Target, soft_cap: bool = False) -> Tiling | None:
     """None if the target has no wgmma, or a head's sums or tiles have no room."""
     if not target.isa.has_warpgroups or head_dim > WGMMA_MOST_COLUMNS:
         return None

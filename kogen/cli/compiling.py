@@ -27,6 +27,7 @@ from kogen.review.drift import Drift, find_drift, find_strays
 from kogen.review.jobs import Selection, select
 from kogen.review.project import PROJECT_FILE, BuildJob
 from kogen.review.wording import text_lines
+from kogen.toolchain.loops.report import loop_lines
 
 
 @click.command()
@@ -39,6 +40,8 @@ from kogen.review.wording import text_lines
 @options.batching
 def build(model: str | None, output: Path | None, force: bool, check: bool, as_json: bool, **parameters: Any) -> None:
     """Write a model's kernel source, schedule, resource report, binary and ISA listing. It needs no GPU and no weights.
+
+    It reports the cycles that each inner loop takes for a stage of weights, derived from the machine code.
 
     Without MODEL, it builds the entries of ./kogen.yaml for --target, or all of them, else a bundled shape. With
     other settings or -o, the entries' own folders are left as they are.
@@ -65,6 +68,8 @@ def build(model: str | None, output: Path | None, force: bool, check: bool, as_j
         if not as_json:
             if len(rendered) == 1:
                 click.echo(built.schedule)
+            for line in loop_lines(built.inner_loops):
+                click.echo(line)
             click.echo(_summary(**written))
     figures = [written for _, written in compiled]
     if as_json:
@@ -90,6 +95,7 @@ def _compile(job: BuildJob, kernel: Rendered | RenderedPrefill) -> tuple[Build, 
         "weights": job.spec.weights,
         "folder": str(job.folder),
         "source_lines": built.source.count("\n"),
+        "inner_loops": list(map(asdict, built.inner_loops)),
         "seconds": time.perf_counter() - start,
     }
 

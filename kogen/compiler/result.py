@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 
 from kogen.compiler.folder import Contents
@@ -11,6 +12,7 @@ from kogen.compiler.folder_writer import write_folder
 from kogen.io.authorship import Refusal
 from kogen.ir.prefill import Prefill
 from kogen.ir.schedule import Schedule
+from kogen.toolchain.loops.count import InnerLoop, count_loops
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,13 @@ class Build:
     listing: str
     resources: Resources
     _contents: Contents = field(repr=False, compare=False)
+
+    @cached_property
+    def inner_loops(self) -> tuple[InnerLoop, ...]:
+        """The loops that take weights from the ring, with cycles derived from their machine code. Prefill has none."""
+        if isinstance(self.schedule, Prefill):
+            return ()
+        return tuple(counted.loop for counted in count_loops(self.listing, self.binary, self.schedule))
 
     def write(self, folder: str | os.PathLike[str], *, force: bool = False) -> None:
         """Write a build folder: source, schedule, resource report, binary, ISA listing and the compiler's report.

@@ -97,7 +97,9 @@ def link_words(schedule: Schedule) -> str:
 
 
 def caveats(plan: Forecast) -> list[str]:
-    other = f"the cost model was calibrated on another card ({CALIBRATED_ON}); these costs are assumed"
+    derived = "the inner loops' costs are derived from machine code, and the others"
+    costs = derived if plan.schedule.target.derived_costs else "these costs"
+    other = f"the cost model was calibrated on another card ({CALIBRATED_ON}); {costs} are assumed"
     link = "the costs of all-reduces were fitted to an emulated link; no real one was measured"
     found = [] if plan.calibrated else [other]
     return [*found, link] if plan.has_real_link else found

@@ -107,7 +107,8 @@ def costs_of(schedule: Schedule) -> Costs:
 def costs_for(target: Target) -> Costs:
     costs = target.costs or load_target(DEFAULT_TARGET).costs
     assert costs is not None
-    return costs
+    derived = None if target.costs else target.derived_costs
+    return costs.model_copy(update=dict(derived)) if derived else costs
 
 
 class _Ranges:

@@ -92,7 +92,7 @@ def _target(card: Card, nearest: Target, known: Sourced) -> Target:
     data["compute"]["gpcs"] = None  # No driver reports them, and nothing needs them.
     if not runs_on(nearest, card):
         architecture = fastest_architecture(card.architecture)
-        data.update(architecture=architecture, streams=isa_of(architecture).streams, costs=None)
+        data.update(architecture=architecture, streams=isa_of(architecture).streams, costs=None, derived_costs=None)
     for (section, key), (value, _) in known.items():
         data[section] = {**(data[section] or {}), key: value}
     try:

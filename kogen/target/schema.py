@@ -157,7 +157,7 @@ class Latency(Section):
 
 
 class Costs(Section):
-    """What the kernel's own steps take. Only predictions use them; without these, they use the default target's."""
+    """What the kernel's own steps take. Predictions use them, and so do some choices of a schedule."""
 
     loaded_read_ns: Amount
     exchange_cycles: Amount
@@ -178,6 +178,16 @@ class Costs(Section):
     loaded_fetch_cycles: Amount | None = None  # The same while memory is fully busy.
 
 
+class DerivedCosts(Section):
+    """Those of `Costs` that the machine code of the inner loops gives. The others are then the default target's."""
+
+    stage_cycles: Amount
+    hold_cycles: Amount
+    product_cycles: Amount
+    fp8_cycles: Amount
+    mxfp4_cycles: Amount
+
+
 class Target(Section):
     format: Annotated[Literal[1], _CHOICE]
     name: str
@@ -193,6 +203,7 @@ class Target(Section):
     link: Interconnect
     latency: Latency
     costs: Costs | None = None
+    derived_costs: DerivedCosts | None = None  # They count only where there are no `costs`.
 
     @field_validator("name")
     @classmethod

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import struct
 import subprocess
 import sys
 import tempfile
@@ -11,10 +10,9 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
+from kogen.toolchain import elf
 from kogen.toolchain.kernels import compile_source
 from tools.digests.outputs import ROOT, Output
-
-_PROGBITS, _ALLOCATED = 1, 2  # An ELF section's type, and one of its flags.
 
 
 def save(outputs: Sequence[Output], folder: Path) -> None:
@@ -41,17 +39,6 @@ def saved_run(name: str, pattern: str) -> Iterator[Path]:
 def same_machine_code(before: str, after: str, architecture: str) -> bool:
     if before == after:
         return True
-    old, new = (_loaded_sections(compile_source(source, architecture).code) for source in (before, after))
+    # The instructions and constants that reach the GPU, without names and line numbers.
+    old, new = (sorted(elf.sections(compile_source(one, architecture).code, elf.ALLOCATED)) for one in (before, after))
     return old == new
-
-
-def _loaded_sections(elf: bytes) -> list[bytes]:
-    """The instructions and constants that reach the GPU, without names and line numbers."""
-    (table,) = struct.unpack_from("<Q", elf, 0x28)
-    header_bytes, count = struct.unpack_from("<HH", elf, 0x3A)
-    sections = []
-    for number in range(count):
-        _, kind, flags, _, offset, size = struct.unpack_from("<IIQQQQ", elf, table + number * header_bytes)
-        if kind == _PROGBITS and flags & _ALLOCATED:
-            sections.append(elf[offset : offset + size])
-    return sorted(sections)

@@ -12,6 +12,7 @@ class Instruction:
     opcode: str
     operands: str
     lines: tuple[int, ...] = ()  # Of the source, from the innermost inlined function outwards. NVIDIA only.
+    guard: str = ""  # The predicate under which it runs. NVIDIA only.
 
     def __str__(self) -> str:
         text = f"{self.opcode} {self.operands}".rstrip()

@@ -10,7 +10,9 @@ from kogen.toolchain.check.accessors import Accessor, find_accessors
 from kogen.toolchain.check.instructions import Instruction, count_fences, forbid
 
 _LINE = re.compile(
-    r"^\s*(?:// line (?P<lines>.*)|/\*(?P<offset>\w+)\*/\s+(?:@\S+ +)?(?P<opcode>[\w.]+) *(?P<operands>.*?) *;)", re.M
+    r"^\s*(?:// line (?P<lines>.*)|"
+    r"/\*(?P<offset>\w+)\*/\s+(?:@(?P<guard>\S+) +)?(?P<opcode>[\w.]+) *(?P<operands>.*?) *;)",
+    re.M,
 )
 _GLOBAL_ACCESS = re.compile(r"(LDG?|STG?)(\.|$)")
 # An acquire at device scope shows as an invalidation of L1, a release as a barrier.
@@ -25,7 +27,8 @@ def parse(listing: str) -> list[Instruction]:
     lines: tuple[int, ...] = ()
     for found in _LINE.finditer(listing):
         if found["opcode"]:
-            instructions.append(Instruction(int(found["offset"], 16), found["opcode"], found["operands"], lines))
+            offset, guard = int(found["offset"], 16), found["guard"] or ""
+            instructions.append(Instruction(offset, found["opcode"], found["operands"], lines, guard))
         else:
             lines = tuple(map(int, re.findall(r"\d+", found["lines"])))
     return instructions

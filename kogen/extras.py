@@ -15,6 +15,7 @@ import tomllib
 from collections.abc import Iterator
 from importlib import metadata
 from pathlib import Path
+from typing import Any
 
 from kogen.errors import KogenError
 from kogen.resources import PROJECT_FILE
@@ -37,6 +38,10 @@ def reinstall_command(package: str) -> str:
     """For a package that kogen always needs, and that is missing or damaged."""
     pinned = (line for line in _requirements(None) if re.split(r"[^\w.-]", line)[0] == package)
     return _pip_install("--force-reinstall", *pinned)
+
+
+def own_version() -> str:
+    return str(_project(PROJECT_FILE)["version"]) if PROJECT_FILE else metadata.version("kogen")
 
 
 def own_command(arguments: str) -> str:
@@ -67,10 +72,14 @@ def _requirements(extra: str | None) -> Iterator[str]:
             yield requirement
 
 
-def _declared(extra: str | None) -> list[str]:
+def _project(file: Path) -> Any:
     """A checkout may have no metadata, or metadata from before its last update."""
+    return tomllib.loads(file.read_text(encoding="utf-8"))["project"]
+
+
+def _declared(extra: str | None) -> list[str]:
     if PROJECT_FILE:
-        project = tomllib.loads(PROJECT_FILE.read_text(encoding="utf-8"))["project"]
+        project = _project(PROJECT_FILE)
         return list(project["optional-dependencies"][extra] if extra else project["dependencies"])
     marker = re.compile(r"""extra == ['"](.*?)['"]""")
     return [line for line in metadata.requires("kogen") or () if marker.findall(line) == ([extra] if extra else [])]

@@ -12,6 +12,7 @@ from typing import Any
 import click
 
 from kogen.errors import KogenError
+from kogen.extras import own_version
 
 # Each command's module and its line in `kogen --help`. Only the module of the command that runs is imported.
 _COMMANDS = {
@@ -63,8 +64,14 @@ class _Commands(click.Group):
             log.removeHandler(notes)
 
 
+def _show_version(context: click.Context, parameter: click.Parameter, given: bool) -> None:
+    if given:
+        click.echo(f"kogen, version {own_version()}")
+        context.exit()
+
+
 @click.group(cls=_Commands, commands=[click.Command(name, short_help=line) for name, (_, line) in _COMMANDS.items()])
-@click.version_option(package_name="kogen")
+@click.option("--version", is_flag=True, expose_value=False, callback=_show_version, help="Show the version and exit.")
 def main() -> None:
     """Compile a language model into one persistent GPU kernel, and run it.
 

@@ -9,7 +9,6 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import asdict
-from importlib import metadata
 from pathlib import Path
 
 import click
@@ -17,6 +16,7 @@ import click
 from kogen.cli import options
 from kogen.doctor.examination import Examination
 from kogen.errors import DeviceError, KogenError
+from kogen.extras import own_version
 from kogen.io.digests import with_digest
 from kogen.io.notes import filtering_notes
 from kogen.io.outputs import check_files, write_files
@@ -68,7 +68,7 @@ def examine_to(folder: Path, force: bool, as_json: bool, parts: Mapping[str, Cal
 
 
 def _machine(parts: Mapping[str, Callable[[], str]]) -> Iterator[str]:
-    yield f"kogen {metadata.version('kogen')}, Python {platform.python_version()}, {platform.platform()}"
+    yield f"kogen {own_version()}, Python {platform.python_version()}, {platform.platform()}"
     for name, describe in parts.items():
         with suppress(KogenError):  # The other vendor's compiler may well be missing.
             yield f"{name}: {describe()}"

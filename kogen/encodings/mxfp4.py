@@ -44,8 +44,8 @@ class E2m1(ScaledEncoding):
         return self.group_columns
 
     def bit_places(self, fragment: FragmentLayout) -> Sequence[Sequence[int]]:
-        if fragment.e2m1_in_order:
-            return stored_places(self.bits)
+        if fragment.e2m1_nibbles:
+            return [stored_places(self.bits)[nibble] for nibble in fragment.e2m1_nibbles]
         return [[(bit + half) % 32 for bit in bits] for bits in _FIRST_PLACES for half in (0, 16)]
 
     def for_block(self, block: tuple[int, int] | None) -> ScaledEncoding:

@@ -23,6 +23,7 @@ CACHE_LINE_BYTES = 128
 FRAGMENT_ROWS = 8  # `inner_product` multiplies this many rows of weights with as many tokens.
 MMA_ROWS, MMA_COLUMNS = 16, 32  # Prefill's product takes this much of the tokens, and of the weights.
 BARRIER_BYTES = 8  # The shared memory of a full or an empty barrier: an mbarrier, or a counter.
+_IN_ORDER = tuple(range(8))  # The nibbles of a word, as checkpoints fill them.
 
 SM_NAMES: dict[Vendor, str] = {"nvidia": "SMs", "amd": "CUs"}
 SHARED_MEMORY_NAMES: dict[Vendor, str] = {"nvidia": "shared memory", "amd": "LDS"}
@@ -38,7 +39,7 @@ class FragmentLayout:
 
     row_bits: tuple[int, ...]
     part_bits: tuple[int, ...]
-    e2m1_in_order: bool = False  # A byte has the 4-bit floats of two neighbouring columns, as conversions take them.
+    e2m1_nibbles: tuple[int, ...] = ()  # Where a word has each column's 4-bit float, if `conversions` read them.
 
     @property
     def lanes(self) -> int:
@@ -188,7 +189,7 @@ BLACKWELL = replace(
     SM90A,
     architectures=r"sm_1[0-2]\d[af]",
     described="sm_100a to sm_121a",
-    fragment=replace(SM90A.fragment, e2m1_in_order=True),
+    fragment=replace(SM90A.fragment, e2m1_nibbles=_IN_ORDER),
     on_card=replace(
         SM90A.on_card,
         early_launch=HOPPER.on_card.early_launch,
@@ -201,13 +202,13 @@ BLACKWELL = replace(
     binary=replace(SM90A.binary, early_launch_opcode=HOPPER.binary.early_launch_opcode),
 )
 
-# From AMD's CDNA 3 ISA: the operands of v_mfma_f32_16x16x16, and the buffer instructions.
+# From AMD's CDNA 3 ISA: the operands of v_mfma_f32_16x16x16, v_perm_b32, and the buffer instructions.
 GFX942 = Isa(
     architectures=r"gfx9(4[2-9a-f]|[5-9][0-9a-f])",
     described="gfx942 or a later gfx9",
     vendor="amd",
     language="hip",
-    fragment=FragmentLayout(row_bits=(0, 2, 3), part_bits=(1, 4, 5)),
+    fragment=FragmentLayout(row_bits=(0, 2, 3), part_bits=(1, 4, 5), e2m1_nibbles=(0, 2, 4, 6, 1, 3, 5, 7)),
     streams=("direct",),
     prefill_stages=(2,),  # Copies rest in registers, so they can be only one step ahead.
     register_step=8,
@@ -222,6 +223,7 @@ GFX942 = Isa(
         dot4="gcn/dot4.j2",
         weight_product=("gcn/weight_product.j2",),
         set_product="gcn/set_product.j2",
+        conversions=("gcn/e2m1.j2",),
         hoists_fault_records=True,
         loads_whole_argument=True,
     ),
@@ -230,10 +232,11 @@ GFX942 = Isa(
         instructions=("sim/gcn.j2", "gcn/sequences.j2"),
         prefill=("gcn/copies.j2", "gcn/mma.j2"),
         experts="gcn/experts.j2",
-        quantised="codes.j2",
+        quantised="gcn/bytes.j2",
         dot4="sim/dot4.j2",
         weight_product=("gcn/weight_product.j2",),
         set_product="gcn/set_product.j2",
+        conversions=("gcn/e2m1.j2",),
     ),
     binary=BinaryRules(matrix_opcode="v_mfma", weight_load_opcode="buffer_load_dwordx4"),
 )
@@ -256,7 +259,7 @@ GFX950 = replace(
     GFX942,
     architectures="gfx950",
     described="gfx950",
-    fragment=replace(GFX942.fragment, e2m1_in_order=True),
+    fragment=replace(GFX942.fragment, e2m1_nibbles=_IN_ORDER),
     on_card=replace(
         _with_cdna4(GFX942.on_card, "gcn/cdna4.j2"), rounding="gcn/rounding.j2", header="gcn/bare_clang.j2"
     ),

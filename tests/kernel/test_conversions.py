@@ -3,13 +3,16 @@
 NVIDIA's PTX ISA, under `cvt`: of an e2m1x2 byte, the lower 4 bits go to the lower half of the result and the upper 4
 to the upper. AMD's `v_cvt_scalef32_pk_*`, as LLVM's ROCDL dialect and HIP's amd_hip_ocp_fp.hpp describe them: the
 selector picks a byte of FP4 or a half word of FP8, whose low code comes first; only the scale's exponent multiplies
-them; and gfx950's FP8 is OCP's e4m3.
+them; and gfx950's FP8 is OCP's e4m3. gfx942 converts by `v_perm_b32`, which test_gcn_layouts.py covers.
 """
 
 import ml_dtypes
 import numpy as np
 import pytest
 from warps import run_warp
+
+from kogen.encodings.mxfp4 import LARGEST_SCALE
+from kogen.target.isa import GFX942
 
 BF16 = ml_dtypes.bfloat16
 
@@ -65,3 +68,26 @@ def test_4_bit_weights_come_out_exact(target, lanes, gain):
     calls = ["tiny_e2m1(codes)", "shifted_e2m1(codes, 254)", "scaled_e2m1(codes, 0x78f078f0)"]
     for found, factor in zip(results(target, codes, calls), (1, 2.0**127, 1.875 * 2.0**114), strict=True):
         assert_same(found, BF16, e2m1(codes) * factor / 2.0**126 / gain)
+
+
+def test_gfx942_is_exact_for_every_code_with_every_scale():
+    """A lane has all sixteen codes, and meets every 64th scale, as the encodings' templates pass them."""
+    nibbles = np.random.default_rng(0).permuted(np.tile(np.arange(16, dtype=np.uint8), (64, 1)), axis=1)
+    codes, scales = nibbles[:, ::2] | nibbles[:, 1::2] << 4, np.arange(256).reshape(4, 64, 1)
+    values = e2m1(codes).reshape(64, 2, 8)[..., GFX942.fragment.e2m1_nibbles].reshape(64, 16)
+    calls = [f"shifted_e2m1(codes, thread_index() + {first + 254 - LARGEST_SCALE})" for first in (0, 64, 128)]
+    calls += [f"scaled_e2m1(codes, (thread_index() + {first}) * 0x00100010 + 0x70007000)" for first in scales[:, 0, 0]]
+    found = results("mi300x", codes, calls).view(BF16).astype(np.float64).reshape(-1, 16)
+    mxfp4 = values * 2.0 ** (scales - 127) * 4
+    nvfp4 = values * (1 + scales % 8 / 8) * 2.0 ** (scales // 8 + 5)
+    np.testing.assert_array_equal(found[: LARGEST_SCALE + 1], mxfp4.reshape(-1, 16)[: LARGEST_SCALE + 1])
+    np.testing.assert_array_equal(found[3 * 64 :], nvfp4.reshape(-1, 16))
+
+
+def test_gfx942_widens_every_byte_with_its_sign():
+    codes = every_byte(64)
+    both = "extend_signs(codes, 0), extend_signs(codes, 1)"
+    (found,) = results("mi300x", codes, [f"Words{{{both}, {both}}}"])
+    np.testing.assert_array_equal(
+        found.view(np.int16), np.tile(codes.view(np.int8).reshape(64, 2, 4), 2).reshape(64, 16)
+    )

@@ -1,8 +1,8 @@
 """The simulator's cross-lane and matrix instructions, against AMD's description of them.
 
 Source: "AMD Instinct MI300" Instruction Set Architecture: section 7.1.4 for MFMA, the DPP_CTRL table in section 13.3,
-and the description of DS_SWIZZLE_B32. The expectations are its general formulas, not the simulator's special case.
-The CDNA 4 manual has the same formulas in the same section, for gfx950's MFMA of twice the depth.
+and the descriptions of DS_SWIZZLE_B32 and V_PERM_B32. The expectations are its general formulas, not the simulator's
+special case. The CDNA 4 manual has the same formulas in the same section, for gfx950's MFMA of twice the depth.
 """
 
 import math
@@ -39,7 +39,15 @@ def test_cross_lane_instructions_read_the_documented_lanes():
     assert dict(zip(cases, found.T[1:].tolist(), strict=True)) == {call: x.tolist() for call, x in cases.items()}
 
 
-@pytest.mark.parametrize(("target", "depth", "operand"), [("mi300x", 16, "u64"), ("mi355x", 32, "Words")])
+def test_perm_reads_every_selector_as_documented():
+    pool = np.random.default_rng(0).integers(0, 256, (64, 8), np.uint8)
+    choices = np.hstack([pool, (pool[:, 1::2] >> 7) * 0xFF, np.zeros((64, 1)), np.full((64, 243), 0xFF)])
+    selectors = np.stack([LANES % 16, 8 + LANES % 4, (LANES + 5) % 16, 4 * LANES + 3], axis=1).astype(np.uint8)
+    found = run_warp("mi300x", "at[2] = gcn::perm(at[1], at[0], at[2]);", np.hstack([pool, selectors]).view(np.uint32))
+    np.testing.assert_array_equal(found.view(np.uint8)[:, 8:], np.take_along_axis(choices, selectors, axis=1))
+
+
+@pytest.mark.parametrize(("target", "depth", "operand"), [("mi300x", 16, "gcn::WordPair"), ("mi355x", 32, "Words")])
 @pytest.mark.parametrize(("name", "type16"), [("bf16", ml_dtypes.bfloat16), ("fp16", np.float16)])
 def test_mfma_has_the_documented_layout(name, type16, target, depth, operand):
     m = n = 16

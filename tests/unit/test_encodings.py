@@ -110,7 +110,7 @@ def test_the_three_accounts_of_its_size_agree(isa, encoding):
 
 @every_encoding
 def test_a_word_has_one_place_for_each_bit_and_a_copy_is_equal(encoding):
-    for places in (encoding.bit_places(isa.fragment) for isa in (SM80, BLACKWELL)):
+    for places in (encoding.bit_places(isa.fragment) for isa in (SM80, BLACKWELL, GFX942)):
         assert sorted(bit for bits in places for bit in bits) == list(range(32))
         assert {len(bits) for bits in places} == {encoding.bits}
     assert pickle.loads(pickle.dumps(encoding)) == encoding

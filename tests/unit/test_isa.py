@@ -44,7 +44,7 @@ def test_each_place_of_a_fragment_has_one_lane(each):
 
 @pytest.mark.parametrize("each", isa.ISAS, ids=lambda each: each.described)
 def test_codes_are_packed_for_the_conversion_that_reads_them(each):
-    assert each.fragment.e2m1_in_order == bool(each.on_card.conversions) == bool(each.simulated.conversions)
+    assert bool(each.fragment.e2m1_nibbles) == bool(each.on_card.conversions) == bool(each.simulated.conversions)
 
 
 def test_a_new_architecture_is_one_more_value(monkeypatch, tmp_path):

@@ -101,8 +101,8 @@ def test_fp8_experts_on_two_ranks_of_the_mi300x_source(tiny_quantised):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("target", NEWER)
-def test_quantised_experts_on_the_newer_cards(tiny_quantised, target):
+@pytest.mark.parametrize("target", [*NEWER, "mi300x"])
+def test_quantised_experts_on_the_cards_with_their_own_conversions(tiny_quantised, target):
     folder, twin = tiny_quantised("fp8-with-fp4-experts")
     with prefilling(folder, "sim", target=target, knobs={"blocks": 3}) as engine:
         assert_matches(engine, twin, prompt=17)

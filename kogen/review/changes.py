@@ -75,10 +75,10 @@ def differing(before: Mapping[str, Any], after: Mapping[str, Any]) -> list[Field
     ]
 
 
-def changed(area: Area, subject: str, fields: Iterable[FieldChange], kind: Kind = "changed") -> list[Change]:
+def changed(area: Area, subject: str, fields: Iterable[FieldChange]) -> list[Change]:
     """One change for all the fields, or none if there are none."""
     listed = tuple(fields)
-    return [Change(area, kind, subject, "; ".join(map(str, listed)), listed)] if listed else []
+    return [Change(area, "changed", subject, "; ".join(map(str, listed)), listed)] if listed else []
 
 
 def count(number: int, noun: str) -> str:

@@ -43,6 +43,8 @@ latency:
   store_to_load_ns: 300           # [measured] one word between two SMs
   exchange_ns: 730                # [measured] 2,048 tagged values among 128 blocks
   counter_barrier_ns: 1370        # [measured] the same values behind a counter
+  crowded_exchange_ns: 3000       # [fitted] what an exchange loses behind the first weights of a layer's experts
+  relaunch_ns: 700000             # [assumed] the host's time from one launch's last token to the next's start
 
 costs:
   loaded_read_ns: 1150            # [fitted] a weight's load, while memory is busy

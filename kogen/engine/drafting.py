@@ -14,8 +14,8 @@ from kogen.ir.schedule import Schedule
 from kogen.runtime.batch import EARNINGS, MOST_CREDIT, DraftMode, Drafts
 from kogen.runtime.launcher import DraftRecord
 from kogen.schedule.rounds import RoundCosts, draft_passes, round_costs
+from kogen.target.loading import optional_latency_ns
 
-_RELAUNCH_US = 700.0  # The host's time from one launch's last token to the next one's start.
 _TRY_STEPS, _LEAST_CREDIT = 3.0, 1.5  # A try that fails may lose the first, with its relaunch, in plain steps.
 _PREFILL_TOKENS = 128  # Prefill reads so many in about the time of one pass.
 _REPEAT_TOKENS = 6  # Lookup is tried again when this many tokens in a row have come before.
@@ -35,6 +35,7 @@ class Drafting:
 
     drafts: int
     costs: RoundCosts
+    relaunch_us: float
     mode: DraftMode = DraftMode.ADAPTIVE
     pretended: int = 0
     saved: float = 0.0
@@ -43,7 +44,7 @@ class Drafting:
 
     @property
     def _relaunch(self) -> float:
-        return _RELAUNCH_US / self.costs.plain_us
+        return self.relaunch_us / self.costs.plain_us
 
     @property
     def _credit(self) -> float:
@@ -105,4 +106,5 @@ def plan_drafting(plain: Schedule, batched: Schedule, fixed: bool = False) -> Dr
     # Drafts that cannot pay even if always right are still made while they nearly are: the user asked for them.
     if extra > _DEAREST_DRAFT * drafts:
         costs = costs.scaled(_DEAREST_DRAFT * drafts / extra)
-    return Drafting(drafts, costs, DraftMode.FIXED if fixed else DraftMode.ADAPTIVE)
+    relaunch_us = optional_latency_ns(plain.target, "relaunch_ns") / 1e3
+    return Drafting(drafts, costs, relaunch_us, DraftMode.FIXED if fixed else DraftMode.ADAPTIVE)

@@ -15,8 +15,6 @@ from typing import NamedTuple
 from kogen.schedule.dependencies import Inputs
 
 _CHANGE_NS = 100.0  # What a change must gain. Less is within the cost model's error.
-# What an exchange loses between a route and its experts, when its polls and its tasks' code queue behind their weights.
-_BEFORE_EXPERTS_NS = 3000.0
 
 
 class Times(NamedTuple):
@@ -41,14 +39,16 @@ class Job(NamedTuple):
 class Problem(NamedTuple):
     """A part's producer warps can be `lookahead` nanoseconds of memory's time ahead, and a load takes `round_trip`.
 
-    A task between a route and its experts takes `crowding` times as long as it would alone.
+    A task between a route and its experts takes `crowding` times as long as it would alone, and an exchange there
+    takes `crowded_exchange` longer.
     """
 
     jobs: tuple[Job, ...]
     parts: int
     lookahead: float
     round_trip: float
-    crowding: float = 1.0
+    crowding: float
+    crowded_exchange: float
 
 
 class Plan(NamedTuple):
@@ -82,7 +82,7 @@ def play(problem: Problem, plan: Plan) -> Outcome:
                 written = max(written, ends[writer])
                 bound = max(bound, written + after_input)
         filling = filling and not routed
-        bound += _BEFORE_EXPERTS_NS if filling and written > routed_at else 0.0
+        bound += problem.crowded_exchange if filling and written > routed_at else 0.0
         after_start *= problem.crowding if filling else 1.0
         last, slack[number] = 0.0, inf
         for part in parts:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from functools import cache
 from pathlib import Path
+from typing import Literal
 
 from kogen.errors import TargetError
 from kogen.io.documents import read_yaml, suggestion
@@ -30,6 +31,11 @@ def load_target(name: TargetName) -> Target:
     if os.path.isfile(path := os.path.expanduser(name)):
         return _read(Path(path))
     raise TargetError(f"'{name}' is not a file or a bundled target ({', '.join(bundled)}){suggestion(key, bundled)}")
+
+
+def optional_latency_ns(target: Target, key: Literal["crowded_exchange_ns", "relaunch_ns"]) -> float:
+    """A descriptor that leaves it out has the default target's."""
+    return float(getattr(target.latency, key) or getattr(load_target(DEFAULT_TARGET).latency, key))
 
 
 @cache

@@ -154,6 +154,8 @@ class Latency(Section):
     store_to_load_ns: Annotated[Amount, Field(le=20_000)]
     exchange_ns: Amount
     counter_barrier_ns: Amount
+    crowded_exchange_ns: Amount | None = None
+    relaunch_ns: Amount | None = None
 
 
 class Costs(Section):

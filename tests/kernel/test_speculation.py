@@ -185,7 +185,7 @@ def test_a_useless_draft_model_of_another_shape_is_given_up(counter, tiny, machi
 
 def lengths(engine, monkeypatch, costs, prompt, tokens, **options):
     """The drafts of each round, at these costs, and the reply's tokens."""
-    monkeypatch.setattr(engine._runner.launches, "drafting", Drafting(3, costs))
+    monkeypatch.setattr(engine._runner.launches, "drafting", Drafting(3, costs, relaunch_us=700.0))
     engine.generate(prompt, 1)
     reply = engine.generate(prompt, tokens, **options)
     made = engine._runner.launches.slots[0].job.made
@@ -246,7 +246,7 @@ def test_lookup_stands_in_for_the_drafter_which_then_catches_up(misled, monkeypa
 def test_each_request_of_a_batch_has_a_length_of_its_own(counter, misleading, machine):
     with drafting(counter, misleading, machine, batch=2) as engine:
         steps = tuple(1 + 0.1 * row for row in range(8))
-        engine._runner.launches.drafting = Drafting(3, RoundCosts(1e5, steps, draft=0.02, read=0.02))
+        engine._runner.launches.drafting = Drafting(3, RoundCosts(1e5, steps, draft=0.02, read=0.02), 700.0)
         wrong, right = engine.generate_batch([kogen.Request([10], 15), kogen.Request([110], 60)])
     assert (wrong.token_ids, right.token_ids) == (span(11, 25), span(111, 170))
     assert right.accepted == right.drafted == 45 and wrong.accepted == 0 and 3 < wrong.drafted < 15

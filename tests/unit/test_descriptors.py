@@ -6,7 +6,7 @@ import pytest
 
 import kogen
 from kogen.resources import TARGETS
-from kogen.target.loading import load_target
+from kogen.target.loading import load_target, optional_latency_ns
 
 NAMES = sorted(path.stem for path in TARGETS.glob("*.yaml"))
 BITS = "chiplets.iod_address_bits"
@@ -106,3 +106,11 @@ def test_chiplets_on_an_nvidia_card_are_refused(tmp_path):
 def test_a_missing_section_is_named(tmp_path):
     text = re.sub(r"(?s)\nl1:.*?\n\n", "\n", text_of("h200"))
     assert refusal(tmp_path, text) == "card.yaml: l1: this key is missing"
+
+
+def test_an_optional_latency_is_the_default_targets_unless_given(tmp_path):
+    (path := tmp_path / "card.yaml").write_text(
+        text_of("a100").replace("\nlatency:\n", "\nlatency:\n  relaunch_ns: 5\n")
+    )
+    assert optional_latency_ns(load_target(path), "relaunch_ns") == 5
+    assert optional_latency_ns(load_target("a100"), "relaunch_ns") == load_target("h200").latency.relaunch_ns

@@ -22,7 +22,7 @@ STEPS = (1.2, 1.22, 1.24, 1.26)
 
 
 def drafting(plain_us=300.0, draft=0.1):
-    return Drafting(3, RoundCosts(plain_us, STEPS, draft, draft))
+    return Drafting(3, RoundCosts(plain_us, STEPS, draft, draft), relaunch_us=700.0)
 
 
 def failed(policy, job=None):

@@ -16,6 +16,7 @@ from kogen.ir.task import Task
 from kogen.schedule.cost import TYPICAL_POSITION, costs_of
 from kogen.schedule.dependencies import Inputs, inputs_of
 from kogen.schedule.list_scheduling import Job, Plan, Problem, Times, play, search
+from kogen.target.loading import optional_latency_ns
 
 _PARTS = 4  # Finer ranges of blocks gain little, and the search grows with the square of this.
 _CROWDING = 2.0  # While whole experts stream, a task's polls and code queue behind their weights.
@@ -39,7 +40,8 @@ def _arrange(routine: Routine, schedule: Schedule, knobs: Knobs) -> Routine:
     jobs = tuple(_job(own, inputs[n], after[n], parts, routine, schedule) for n, own in enumerate(forms))
     clock = Clock(schedule, costs_of(schedule), schedule.grid.rows, "as written")
     crowding = 1.0 if schedule.links or schedule.grid.rows > 1 else _CROWDING
-    problem = Problem(jobs, parts, clock.lookahead, clock.round_trip, crowding)
+    crowded_exchange = optional_latency_ns(schedule.target, "crowded_exchange_ns")
+    problem = Problem(jobs, parts, clock.lookahead, clock.round_trip, crowding, crowded_exchange)
     plan = search(problem, knobs.task_order == "auto")
     return replace(routine, tasks=_tasks(forms, problem, plan, schedule, knobs))
 

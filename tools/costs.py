@@ -21,9 +21,10 @@ from kogen.target.schema import DerivedCosts, Target
 from kogen.toolchain.loops.count import PLAIN, Counted, count_loops
 
 # The rows fill whole stages in every encoding, and a block has more stages than it can hold.
-_SIZES = {"num_hidden_layers": 1, "hidden_size": 4096, "num_attention_heads": 32, "head_dim": 128, "vocab_size": 8192}
-DENSE = {**SHAPES["llama-3.1-8b"], **_SIZES}
-EXPERTS = {**SHAPES["gpt-oss-20b"], **_SIZES, "intermediate_size": 4096, "num_local_experts": 8}
+_SIZES = {"num_hidden_layers": 1, "hidden_size": 4096, "num_attention_heads": 64, "head_dim": 64, "vocab_size": 8192}
+DENSE = {**SHAPES["llama-3.1-8b"], **_SIZES, "num_key_value_heads": 64}
+EXPERTS = {**SHAPES["gpt-oss-20b"], **DENSE, "model_type": "gpt_oss", "intermediate_size": 4096, "num_local_experts": 8}
+KNOBS = {"head_filter": "none", "held_fragments": 4}  # These only shorten the compiler's work.
 _MEANINGS = {
     "stage_cycles": "taking a stage of 16-bit weights, and multiplying it",
     "hold_cycles": "only taking it",
@@ -41,7 +42,7 @@ def _loops(config: Mapping[str, Any], target: Target, weights: str | None) -> tu
         model.write_text(json.dumps(config))
         # Costs steer a schedule, so those that are to be replaced are left out.
         descriptor.write_text(target.model_dump_json(exclude={"derived_costs"}, exclude_none=True))
-        built = kogen.build(model, descriptor, weights=weights, tuned=False)
+        built = kogen.build(model, descriptor, weights=weights, knobs=KNOBS, tuned=False)
     schedule = built.schedule
     assert isinstance(schedule, Schedule)
     packings = {encoding.name: schedule.grid.packing(encoding) for encoding in schedule.grid.encodings}

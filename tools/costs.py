@@ -2,23 +2,23 @@
 
 from __future__ import annotations
 
+import hashlib
 import json
 import re
 import tempfile
-from collections.abc import Mapping
 from pathlib import Path
 from statistics import fmean
-from typing import Any
 
 import click
 
-import kogen
-from kogen.ir.schedule import Schedule
+from kogen.compiler.pipeline import Rendered, render
+from kogen.compiler.spec import BuildSpec
 from kogen.models.shapes import SHAPES
 from kogen.resources import TARGETS
 from kogen.target.loading import bundled_targets, load_target
 from kogen.target.schema import DerivedCosts, Target
-from kogen.toolchain.loops.count import PLAIN, Counted, count_loops
+from kogen.target.timing import timing_of
+from kogen.toolchain.loops import count
 
 # The rows fill whole stages in every encoding, and a block has more stages than it can hold.
 _SIZES = {"num_hidden_layers": 1, "hidden_size": 4096, "num_attention_heads": 64, "head_dim": 64, "vocab_size": 8192}
@@ -35,39 +35,51 @@ _MEANINGS = {
 _SECTION = re.compile(r"\nderived_costs:.*\n(?:  .*\n)*")
 
 
-def _loops(config: Mapping[str, Any], target: Target, weights: str | None) -> tuple[list[Counted], dict[str, int]]:
-    """And how many stages of columns each encoding packs into one of the ring."""
+def kernels(target: Target) -> list[Rendered]:
+    """Costs steer a schedule, so those that are to be replaced are left out. The dense model's head has 16 bits."""
+    bare, found = target.model_copy(update={"derived_costs": None}), []
     with tempfile.TemporaryDirectory(prefix="kogen-") as folder:
-        model, descriptor = Path(folder, "model.json"), Path(folder, "target.yaml")
-        model.write_text(json.dumps(config))
-        # Costs steer a schedule, so those that are to be replaced are left out.
-        descriptor.write_text(target.model_dump_json(exclude={"derived_costs"}, exclude_none=True))
-        built = kogen.build(model, descriptor, weights=weights, knobs=KNOBS, tuned=False)
-    schedule = built.schedule
-    assert isinstance(schedule, Schedule)
-    packings = {encoding.name: schedule.grid.packing(encoding) for encoding in schedule.grid.encodings}
-    return list(count_loops(built.listing, built.binary, schedule)), packings
+        for config, weights in ((DENSE, "fp8"), (EXPERTS, None)):
+            (model := Path(folder, "model.json")).write_text(json.dumps(config))
+            kernel = render(BuildSpec.of(model, target=bare, weights=weights, knobs=KNOBS, tuned=False))
+            assert isinstance(kernel, Rendered)
+            found.append(kernel.with_command(""))
+    return found
+
+
+def digest(target: Target) -> str:
+    """Of all that the costs follow from, but the compiler."""
+    counter = (path.read_text() for path in sorted(Path(count.__file__).parent.glob("*.py")))
+    parts = [repr(timing_of(target.architecture)), *counter, *(kernel.source for kernel in kernels(target))]
+    return hashlib.sha256("".join(parts).encode()).hexdigest()[:12]
+
+
+def _loops(kernel: Rendered) -> list[count.Counted]:
+    compiled = kernel.check(kernel.source)
+    return list(count.count_loops(compiled.listing, compiled.code, kernel.schedule))
 
 
 def derive(target: Target) -> DerivedCosts:
-    """Each is the mean of a kernel's loops. The dense model's head stays in 16 bits."""
-    (dense, fp8), (experts, mxfp4) = _loops(DENSE, target, "fp8"), _loops(EXPERTS, target, None)
-    plain = [one for one in dense if one.loop.weights == PLAIN]
+    """Each is the mean of a kernel's loops."""
+    dense, experts = kernels(target)
+    loops = _loops(dense)
+    plain = [one for one in loops if one.loop.weights == count.PLAIN]
     stage = fmean(one.loop.cycles for one in plain)
     costs = {
         "stage_cycles": stage,
         "hold_cycles": fmean(one.taking_cycles() for one in plain),
         "product_cycles": fmean(one.product_cycles() for one in plain),
     }
-    for name, packing in (fp8 | mxfp4).items():
-        cycles = fmean(one.loop.cycles for one in (*dense, *experts) if one.loop.weights == name)
-        costs[f"{name}_cycles"] = (cycles - stage) / packing
+    for grid, own in ((dense.schedule.grid, loops), (experts.schedule.grid, _loops(experts))):
+        (encoding,) = grid.encodings
+        cycles = fmean(one.loop.cycles for one in own if one.loop.weights == encoding.name)
+        costs[f"{encoding.name}_cycles"] = (cycles - stage) / grid.packing(encoding)
     return DerivedCosts(**{key: max(1, round(cycles)) for key, cycles in costs.items()})
 
 
-def _write(name: str, costs: DerivedCosts) -> None:
-    path = TARGETS / f"{name}.yaml"
-    head = f"{'derived_costs:':<33} # By `python -m tools.costs`, from machine code. Other costs are the H200's."
+def _write(target: Target, costs: DerivedCosts) -> None:
+    path = TARGETS / f"{target.name}.yaml"
+    head = f"{'derived_costs:':<33} # by `python -m tools.costs`, from the machine code of sources {digest(target)}"
     lines = [head, *(f"{f'  {key}: {cycles:.0f}':<33} # [derived] {_MEANINGS[key]}" for key, cycles in costs)]
     path.write_text("\n".join([_SECTION.sub("", path.read_text()), *lines, ""]))
 
@@ -85,7 +97,7 @@ def main(names: tuple[str, ...], write: bool) -> None:
             beside = f", {cycles / old - 1:+.0%} from the descriptor's {old:,.0f}" if old else ""
             click.echo(f"{target.name} {key}: {cycles:,.0f}{beside}")
         if write and target in unmeasured:
-            _write(target.name, derived)
+            _write(target, derived)
 
 
 if __name__ == "__main__":

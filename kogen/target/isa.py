@@ -80,7 +80,7 @@ class Templates:
     sees_through_opaque: bool = False  # The assembler undoes `opaque`, so only a shuffle hides a thread's number.
     indexes_argument: bool = False  # An array in the kernel's argument takes any index, with no copy on the stack.
     hoists_fault_records: bool = False  # Unless it is stopped, each wait's record keeps registers for a whole launch.
-    loads_whole_argument: bool = False  # The same for the kernel's argument, so the prelude has `WithArgument`.
+    few_scalar_registers: bool = False  # Tasks then share few values, and read the argument through `WithArgument`.
 
 
 @dataclass(frozen=True)
@@ -225,7 +225,7 @@ GFX942 = Isa(
         set_product="gcn/set_product.j2",
         conversions=("gcn/e2m1.j2",),
         hoists_fault_records=True,
-        loads_whole_argument=True,
+        few_scalar_registers=True,
     ),
     simulated=Templates(
         prelude="sim/prelude.j2",

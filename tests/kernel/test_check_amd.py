@@ -178,6 +178,12 @@ def test_scalar_spills_are_reported_and_pass():
     assert usage.scalar_spills > 0 and (usage.spill_bytes, usage.stack_bytes) == (0, 0)
 
 
+def test_heads_of_128_need_no_lighter_knobs_and_few_scalar_spills():
+    built = real()
+    assert "--set" not in built.source.splitlines()[0] and built.resources.scalar_spills < 64
+    assert {loop.scalar_spills for loop in built.inner_loops} == {0}
+
+
 def test_registers_must_fit_the_block():
     assert 128 < check(holding(150)).usage.registers <= 256
     assert "mi300x has 128 for each of 1024 threads" in sole_fault(holding(150), warps=12)

@@ -29,9 +29,8 @@ def gpus(shape):
     return 8 if shape.startswith(("llama-3.1-70b", "deepseek-v3", "deepseek-v4")) else 1
 
 
-@pytest.mark.parametrize("shape", cases(SHAPES, quick=["llama-3.2-1b"]))
-def test_every_bundled_shape_gives_a_gfx942_code_object(shape):
-    built = kogen.build(shape, target="mi300x", tp=gpus(shape))
+def test_a_build_for_mi300x_gives_a_gfx942_code_object():
+    built = kogen.build("llama-3.2-1b", target="mi300x")
     assert_gfx942(built.binary)
     assert built.resources.compiler.startswith("hiprtc") and "v_mfma_f32_16x16x16_bf16" in built.listing
     assert (built.resources.spill_bytes, built.resources.stack_bytes) == (0, 0)

@@ -15,10 +15,13 @@ from kogen.target.loading import bundled_targets
 @pytest.mark.parametrize("prefill", [False, True], ids=["decode", "prefill"])
 @pytest.mark.parametrize("target", [target.name for target in bundled_targets()])
 @pytest.mark.parametrize("shape", SHAPES)
-def test_a_shape_that_fits_builds_without_spills(shape, target, prefill):
+def test_a_shape_that_fits_builds_without_spills(shape, target, prefill, caplog):
     plan = forecast(BuildSpec.of(shape, target=target), position=0, tokens=1)
     if not (plan.fit.fits or plan.fewest_gpus):
         pytest.skip("no number of these cards holds it")
     require_compiler(target)
-    resources = kogen.build(shape, target, tp=plan.fewest_gpus or plan.parallel.tp, prefill=prefill).resources
-    assert (resources.spill_bytes, resources.stack_bytes) == (0, 0)
+    built = kogen.build(shape, target, tp=plan.fewest_gpus or plan.parallel.tp, prefill=prefill)
+    assert (built.resources.spill_bytes, built.resources.stack_bytes) == (0, 0)
+    if target == "mi300x" and not prefill:
+        assert "the default knobs spill" not in caplog.text
+        assert {loop.scalar_spills for loop in built.inner_loops} == {0}

@@ -14,6 +14,13 @@ from kogen import Request
 pytestmark = pytest.mark.usefixtures("few_blocks")
 MODEL, CONTEXT = "qwen2-two-classes", 96
 FULL, RELAYED = {"rows": 16}, {"rows": 5, "operand": "relayed"}
+LEAST_BLOCKS = {"llama-several-stages": 8, "v4-fp8-fp4": 6}
+
+
+def with_room(machine, case, knobs):
+    """The fewer the blocks, the more of each row one keeps, and the MI300X's LDS is small."""
+    crowded = machine.get("target") == "mi300x" and knobs == FULL and case in LEAST_BLOCKS
+    return machine | {"knobs": {"blocks": LEAST_BLOCKS[case]}} if crowded else machine
 
 
 def assert_same_logits(folder, machine, knobs, tokens=21, **options):
@@ -42,7 +49,7 @@ def assert_same_logits(folder, machine, knobs, tokens=21, **options):
     quick=[("mi300x", "mixtral-several-stages", {"rows": 13})],
 )
 def test_logits_do_not_depend_on_the_rows(tiny, machine, case, knobs):
-    assert_same_logits(tiny(case), machine, knobs)
+    assert_same_logits(tiny(case), with_room(machine, case, knobs), knobs)
 
 
 @on_machines(
@@ -56,7 +63,7 @@ def test_logits_do_not_depend_on_the_rows(tiny, machine, case, knobs):
     ],
 )
 def test_nor_do_those_of_quantised_weights(tiny_quantised, machine, case, knobs):
-    assert_same_logits(tiny_quantised(case)[0], machine, knobs)
+    assert_same_logits(tiny_quantised(case)[0], with_room(machine, case, knobs), knobs)
 
 
 @on_machines(["case", "knobs"], [("w4a16-zero-points-32", FULL), ("several-chunks", RELAYED), ("gptq-act-order", FULL)])
@@ -66,7 +73,8 @@ def test_nor_do_those_of_int4(tmp_path, machine, case, knobs):
 
 @on_machines(["knobs"], [(FULL,), (RELAYED,)])
 def test_nor_do_those_of_lossless_weights(tiny, machine, knobs):
-    assert_same_logits(tiny("llama-several-stages"), machine, knobs, weights="lossless")
+    case = "llama-several-stages"
+    assert_same_logits(tiny(case), with_room(machine, case, knobs), knobs, weights="lossless")
 
 
 @pytest.mark.full

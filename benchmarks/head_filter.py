@@ -25,7 +25,7 @@ SETTINGS: dict[str, dict[str, Any]] = {
 }
 TASKS = ("Write a story about", "Explain", "Write a Python program about", "List ten facts about", "Write a poem on")
 TOPICS = ("the sea", "prime numbers", "a lost dog", "volcanoes", "the Roman army", "baking bread", "chess", "the moon")
-REPLY_TOKENS = 256
+REPLY_TOKENS = 128
 _COUNTED_EVERY = 64  # Steps, for one whose survivors are counted.
 
 
@@ -45,8 +45,8 @@ def survivors_of(engines: Sequence[kogen.Engine], tokens: list[int], settings: d
 
 
 def compare(full: kogen.Engine, filtered: kogen.Engine, settings: dict[str, Any], tokens: int, has_text: bool) -> Any:
-    """The engines answer the same prompts by turns, until each has made `tokens`."""
-    made, changed, seconds, survivors = 0, 0, [0.0, 0.0], list[int]()
+    """The engines answer the same prompts by turns, until each has made `tokens`. A rate is the median reply's."""
+    made, changed, rates, survivors = 0, 0, (list[float](), list[float]()), list[int]()
     for number in count():
         prompt, length = full._prompts.encode(prompt_of(number, has_text)), min(REPLY_TOKENS, tokens - made)
         sides = []
@@ -54,7 +54,7 @@ def compare(full: kogen.Engine, filtered: kogen.Engine, settings: dict[str, Any]
             engine.generate(prompt, 1)  # So that the timed request only decodes.
             start = time.perf_counter()
             sides.append(engine.generate(prompt, length, seed=number, **settings).token_ids)
-            seconds[side] += time.perf_counter() - start
+            rates[side].append(len(sides[side]) / (time.perf_counter() - start))
         changed += sides[0] != sides[1]
         # From the reply's end backwards, the KV cache has all but the last token, so each count takes one step.
         for known in range(len(sides[0]) - 1, -1, -_COUNTED_EVERY):
@@ -66,30 +66,25 @@ def compare(full: kogen.Engine, filtered: kogen.Engine, settings: dict[str, Any]
     figures["survivors"] = {"mean": statistics.fmean(survivors), "median": statistics.median(survivors)}
     figures["survivors"] |= {"most": max(survivors), "steps": len(survivors)}
     if full.device != "simulator":
-        figures |= {"full_tokens_per_s": made / seconds[0], "filtered_tokens_per_s": made / seconds[1]}
-        figures["ratio"] = seconds[0] / seconds[1]
+        without, using = map(statistics.median, rates)
+        figures |= {"full_tokens_per_s": without, "filtered_tokens_per_s": using, "ratio": using / without}
     return figures
 
 
 @click.command()
 @click.argument("model", default=MODEL)
-@click.option("--tokens", type=click.IntRange(min=1), default=10_000, show_default=True, help="For greedy and sampled.")
+@click.option("--tokens", type=click.IntRange(min=1), default=4096, show_default=True, help="For each way to sample.")
 @options.device
 def main(model: str, tokens: int, device: str) -> None:
-    """Decode with and without the head filter, print the figures as JSON, and fail if any token differs.
-
-    The settings beyond greedy and plain sampling get a quarter of --tokens.
-    """
+    """Decode with and without the head filter, print the figures as JSON, and fail if any token differs."""
 
     def load(choice: str) -> kogen.Engine:
         return kogen.load(model, device=device, context=1024, prefill=False, knobs={"head_filter": choice})
 
-    figures = {}
     try:
         with loaded_together(partial(load, "none"), partial(load, "int8")) as (full, filtered):
             has_text = full._model.files is not None and full._tokenizer is not None
-            for number, (name, settings) in enumerate(SETTINGS.items()):
-                figures[name] = compare(full, filtered, settings, max(1, tokens // (1 if number < 2 else 4)), has_text)
+            figures = {name: compare(full, filtered, settings, tokens, has_text) for name, settings in SETTINGS.items()}
         options.print_json({"model": model, "device": full.device, **figures})
     except kogen.KogenError as error:
         raise click.ClickException(str(error)) from None

@@ -25,6 +25,11 @@ def _whole(*path: str | int) -> Column:
     return _shown(",.0f", *path)
 
 
+def _share(found: Figures, share: float) -> str:
+    """Other work on the host can only lower a row's own read rate, which would raise its share."""
+    return f"{share * found['read_gb_s'] / found['best_read_gb_s']:.1%}"
+
+
 def _plan_error(found: Figures) -> str:
     plan = found["plan"]
     return f"{plan['predicted']['us_per_token'] / found['us_per_token'] - 1:+z.1%}" if plan else ""
@@ -33,17 +38,17 @@ def _plan_error(found: Figures) -> str:
 COLUMNS: dict[str, Column] = {
     # `kogen bench`, and the figures that other commands name as it does.
     "Card": lambda found: str(found["card"]),
-    "Read rate, GB/s": _whole("read_gb_s"),
+    "Read rate, GB/s": _whole("best_read_gb_s"),
     "us a token": _whole("us_per_token"),
     "tokens/s": _whole("tokens_per_s"),
-    "Share": _shown(".1%", "share"),
+    "Share": lambda found: _share(found, found["share"]),
     PLAN_ERROR: _plan_error,
     "Of one alone": lambda found: f"{found['tokens_per_s'] / found['alone_tokens_per_s']:.0%}",
     "ms": _shown(",.1f", "prompt", "first_token_s", scale=1e3),
     "Prompt tokens/s": lambda found: f"{round(found['prompt']['tokens_per_s'], -1):,.0f}",
     "us a round": _whole("draft_step", "us_per_step"),
     "Plain steps": _shown(".2f", "draft_step", "plain_steps"),
-    "Round's share": _shown(".1%", "draft_step", "share"),
+    "Round's share": lambda found: _share(found, found["draft_step"]["share"]),
     # The baselines, and long contexts.
     "PyTorch": lambda found: str(found["torch"]).partition("+")[0],
     "tokens/s for 2,048": _whole("prompts", 0, "tokens_per_s"),

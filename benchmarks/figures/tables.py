@@ -57,6 +57,7 @@ class Row:
         """Without its prediction, the plan's error is left empty."""
         found, *plans = (dict(results.get(command, {})) for command in self.commands)
         found["plan"] = plans[0] if plans else {}
+        found["best_read_gb_s"] = max(figures.get("read_gb_s", 0) for figures in results.values())
         if "..." not in self._template:
             found |= {**_first_under(self._words, found), "key": self._words}
         pairs = zip(self.headings, self.cells, strict=True)

@@ -16,7 +16,7 @@ from benchmarks import turns
 from benchmarks.figures import __main__ as command
 from benchmarks.figures import row, running
 from benchmarks.figures.columns import COLUMNS
-from benchmarks.figures.tables import rows_of
+from benchmarks.figures.tables import rewrite, rows_of
 
 COMMANDS = """
 import json, os, pathlib, sys, time
@@ -104,6 +104,12 @@ def test_bad_input(figures, tmp_path):
     (tmp_path / "results.json").write_text("my notes")
     assert "does not hold this command's results" in figures().stderr
     assert (tmp_path / "results.json").read_text() == "my notes"
+
+
+def test_shares_are_of_the_highest_read_rate():
+    page = "| `kogen bench ...` | Share | Read rate, GB/s |\n| --- | --- | --- |\n| `a` | | |\n"
+    results = {"kogen bench a": {"share": 1.0, "read_gb_s": 4000}, "kogen bench b": {"read_gb_s": 5000}}
+    assert rewrite(page, results) == (page.replace("| | |", "| 80.0% | 5,000 |"), [])
 
 
 class Asked(Exception):

@@ -211,7 +211,7 @@ def test_a_batch_with_drafts_gives_the_same_replies(engine, folder, machine):
 def test_the_benchmark_compares_and_counts(folder, monkeypatch):
     load = kogen.load
     monkeypatch.setattr(kogen, "load", lambda *given, knobs, **more: load(*given, knobs=KNOBS | knobs, **more))
-    result = CliRunner().invoke(head_filter.main, [str(folder), "--tokens=5", "--device=sim"], catch_exceptions=False)
+    result = CliRunner().invoke(head_filter.main, [str(folder), "--tokens=3", "--device=sim"], catch_exceptions=False)
     figures = [own for name, own in json.loads(result.stdout).items() if name in head_filter.SETTINGS]
     assert [own["changed_replies"] for own in figures] == [0] * 5
     assert 1 <= figures[0]["survivors"]["most"] < 30 and figures[-1]["survivors"]["mean"] == VOCABULARY

@@ -80,6 +80,7 @@ class Templates:
     sees_through_opaque: bool = False  # The assembler undoes `opaque`, so only a shuffle hides a thread's number.
     indexes_argument: bool = False  # An array in the kernel's argument takes any index, with no copy on the stack.
     hoists_fault_records: bool = False  # Unless it is stopped, each wait's record keeps registers for a whole launch.
+    pins_sums: bool = False  # The compiler needs to be told when to add up the groups of scaled weights.
     few_scalar_registers: bool = False  # Tasks then share few values, and read the argument through `WithArgument`.
 
 
@@ -224,6 +225,7 @@ GFX942 = Isa(
         weight_product=("gcn/weight_product.j2",),
         set_product="gcn/set_product.j2",
         conversions=("gcn/e2m1.j2",),
+        pins_sums=True,
         hoists_fault_records=True,
         few_scalar_registers=True,
     ),
@@ -237,6 +239,7 @@ GFX942 = Isa(
         weight_product=("gcn/weight_product.j2",),
         set_product="gcn/set_product.j2",
         conversions=("gcn/e2m1.j2",),
+        pins_sums=True,
     ),
     binary=BinaryRules(matrix_opcode="v_mfma", weight_load_opcode="buffer_load_dwordx4"),
 )

@@ -15,6 +15,7 @@ from torch.nn import functional
 
 import kogen
 import kogen.dsl as kg
+from kogen.models.shapes import SHAPES
 
 SIZE = 256
 COLUMNS = list(range(0, SIZE, 17))  # Each place in a lane's words, in every fragment.
@@ -136,3 +137,12 @@ def test_verify_takes_int4_checkpoints_and_weights(int4, device, tmp_path, case)
 def test_full_sizes_build_in_int4_without_spills(shape, batch, target):
     built = kogen.build(shape, target, weights="int4", batch=batch)
     assert built.schedule.grid.quantised and (built.resources.spill_bytes, built.resources.stack_bytes) == (0, 0)
+
+
+@pytest.mark.full
+def test_the_mi300x_keeps_up_with_its_memory_in_groups_of_32(tmp_path):
+    """A fragment has two groups there, so a place has more sums than a wave has registers for."""
+    awq = {"quant_method": "awq", "bits": 4, "group_size": 32, "zero_point": True, "version": "gemm"}
+    (config := tmp_path / "config.json").write_text(json.dumps({**SHAPES["llama-3.1-8b"], "quantization_config": awq}))
+    loops = [loop for loop in kogen.build(config, "mi300x").inner_loops if loop.weights == "int4_g32"]
+    assert loops and all(loop.cycles <= loop.allowed_cycles for loop in loops)

@@ -4,6 +4,7 @@ import re
 from dataclasses import replace
 
 import pytest
+from combinations import in_turn
 
 import kogen
 from kogen import ToolchainError
@@ -88,8 +89,7 @@ def test_a_narrower_scope_in_any_one_function_fails(built, name):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("spelling", [".global", ".global.cg"])
-@pytest.mark.parametrize("name", ACCESSORS)
+@pytest.mark.parametrize(("name", "spelling"), in_turn(ACCESSORS, [".global", ".global.cg"]))
 def test_a_weak_access_in_any_one_function_fails(built, name, spelling):
     assert re.search(rf"\b{name}\b", sole_fault(weakened(built.source, name, spelling), built.schedule))
 

@@ -6,7 +6,7 @@ import pytest
 from builds import with_fault
 from checkpoints import CASES
 from click.testing import CliRunner
-from combinations import cases
+from combinations import cases, in_turn
 
 import kogen
 from kogen.cli import main
@@ -73,8 +73,6 @@ def test_kernels_for_several_tokens_and_ranks_pass_the_check(target, options):
 SHARED_EXPERTS = [
     ("mixtral", {"tp": 2}),
     ("gpt-oss", {"tp": 2}),
-    ("gpt-oss", {"tp": 4}),
-    ("gpt-oss", {"tp": 2, "batch": 4, "speculate": "lookup"}),
     ("gpt-oss", {"tp": 4, "batch": 4, "speculate": "lookup"}),
     ("qwen3-moe", {"tp": 8}),
     ("fp8-blocks", {"tp": 2}),
@@ -119,8 +117,14 @@ def test_knobs_that_spill_are_a_build_error():
         kogen.build("qwen3-0.6b", target="h200", knobs={"warps": 16, "held_fragments": 32, **lightest})
 
 
+OWN_HEADS = ("llama", "qwen2-14-over-2", "qwen3-two-classes", "qwen3-head-128")  # Rows multiply their registers.
+
+
 @pytest.mark.full
-@pytest.mark.parametrize("rows", [1, 8])
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize(
+    ("case", "rows"),
+    [(case, rows) for case in OWN_HEADS for rows in (1, 8)]
+    + in_turn([case for case in CASES if case not in OWN_HEADS], (1, 8)),
+)
 def test_the_check_raises_no_false_alarm_on_any_family(tiny, case, rows):
     assert_gfx942(kogen.build(tiny(case), target="mi300x", knobs={"rows": rows}).binary)

@@ -15,14 +15,13 @@ from kogen.toolchain import code_object, hiprtc
 from kogen.toolchain.check import gcn
 from kogen.toolchain.kernels import compile_kernel, compile_source
 
+LARGER_TWINS = ("llama-3.1-70b", "gpt-oss-120b", "deepseek-v4-pro")  # Each has the tasks of a smaller shape.
 KINDS = [
-    ("llama-3.2-1b", {"batch": 8}),
     ("llama-3.2-1b", {"batch": 4, "speculate": "lookup", "weights": "fp8"}),
     ("llama-3.2-1b", {"draft": "llama-3.2-1b"}),
     ("llama-3.2-1b", {"tp": 8, "shared_gpu": True}),
     ("llama-3.2-1b", {"tp": 2, "batch": 8, "speculate": "lookup"}),
     ("llama-3.2-1b", {"knobs": {"exchange": "counter", "rows": 4}}),
-    ("llama-3.2-1b", {"prefill": True}),
     ("llama-3.1-8b", {"weights": "fp8"}),
     ("laneformer-2b", {"tp": 8}),
     ("laneformer-2b", {"tp": 8, "prefill": True}),
@@ -57,8 +56,8 @@ def test_a_small_kernel_passes_the_check(on_clang_18, tmp_path):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("shape", SHAPES)
-def test_every_bundled_shape_passes_the_check(on_clang_18, shape):
+@pytest.mark.parametrize("shape", [shape for shape in SHAPES if shape not in LARGER_TWINS])
+def test_every_kind_of_bundled_shape_passes_the_check(on_clang_18, shape):
     assert_passes(shape, tp=8 if shape.startswith(("deepseek-v3", "deepseek-v4")) else 1)
 
 

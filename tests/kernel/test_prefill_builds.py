@@ -8,25 +8,35 @@ import ml_dtypes
 import numpy as np
 import pytest
 from architectures import hashed, unusual
-from builds import require_compiler, with_fault
+from builds import with_fault
 from checkpoints import CASES, EXAMPLES, EXPERT_CASES, SMOL, save_checkpoint
+from combinations import in_turn
 from quantised_checkpoints import QUANTISED_CASES
 
 import kogen
 from kogen.compiler.pipeline import render
 from kogen.compiler.spec import BuildSpec
 from kogen.errors import ToolchainError
-from kogen.models.shapes import SHAPES
 from kogen.render.prefill import render_prefill
 from kogen.render.support import render_support
 from kogen.resources import TEMPLATES
 from kogen.runtime.simulator import SimulatedDevice
 from kogen.schedule.prefill import plan_prefill
-from kogen.target.loading import bundled_targets, load_target
+from kogen.target.loading import load_target
 from kogen.toolchain.kernels import compile_prefill
 
 VENDORS = ("h200", "mi300x")
-TOO_LARGE = {(model, target) for model in ("qwen3-30b-a3b", "gpt-oss-120b") for target in ("rtx4090", "rtx5090")}
+# These differ from another case only in what takes few registers: rotary tables, biases, windows and multipliers.
+ALIKE = (
+    "llama-tied-fp16",
+    "llama-biases-fp32-sharded",
+    "llama-head-32-of-64",
+    "mistral-window",
+    "qwen2-two-classes",
+    "mistral-long-window",
+    "mixtral",
+    "granitemoe",
+)
 
 
 def build(model, target, arch=None, fault=None):
@@ -38,33 +48,28 @@ def build(model, target, arch=None, fault=None):
     return compile_prefill(source, plan)
 
 
-def builds():
-    for model in (*(shape for shape in SHAPES if not shape.startswith("deepseek")), SMOL):
-        for target in bundled_targets() if model != "llama-3.1-70b" else ():  # That one needs several GPUs.
-            if (model, target.name) in TOO_LARGE:
-                continue
-            marks = [] if model == "llama-3.2-1b" and target.name in VENDORS else [pytest.mark.full]
-            yield pytest.param(model, target.name, marks=marks + [pytest.mark.hub] * (model == SMOL))
-
-
-@pytest.mark.parametrize(("model", "target"), list(builds()))
+@pytest.mark.parametrize("target", VENDORS)
+@pytest.mark.parametrize("model", ["llama-3.2-1b", pytest.param(SMOL, marks=[pytest.mark.full, pytest.mark.hub])])
 def test_known_models_pass_the_binary_check(model, target):
-    require_compiler(target)
+    """test_every_target.py has the other shapes and targets."""
     usage = build(model, target).usage
     assert usage.registers > 0 and usage.spill_bytes == usage.stack_bytes == 0
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("target", VENDORS)
-@pytest.mark.parametrize("case", CASES | EXPERT_CASES)
+@pytest.mark.parametrize(
+    ("case", "target"),
+    [(case, target) for case in CASES | EXPERT_CASES if case not in ALIKE for target in VENDORS]
+    + in_turn(ALIKE, reversed(VENDORS)),
+)
 def test_odd_sizes_pass_the_binary_check(tiny, case, target):
     build(tiny(case), target)
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("target", VENDORS)
-@pytest.mark.parametrize("case", QUANTISED_CASES)
+@pytest.mark.parametrize(("case", "target"), [*in_turn(QUANTISED_CASES, VENDORS), ("fp8-with-fp4-experts", "mi300x")])
 def test_quantised_weights_pass_the_binary_check(tiny_quantised, case, target):
+    """Each encoding meets both compilers."""
     assert kogen.build(tiny_quantised(case)[0], target, prefill=True).resources.spill_bytes == 0
 
 

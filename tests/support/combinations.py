@@ -1,5 +1,7 @@
 """Runs a test's cases on every `machine`, and leaves most cases to `make test-full`."""
 
+import itertools
+
 import pytest
 
 MACHINES = ("h200", "mi300x", "gpu")
@@ -16,6 +18,11 @@ def on_machines(names, cases, quick=(), machines=MACHINES):
 
     marked = [pytest.param(*values, marks=marks(values)) for values in every]
     return pytest.mark.parametrize(["machine", *names], marked, indirect=["machine"])
+
+
+def in_turn(every, values):
+    """Gives each case the next of `values`, where a test needs each case and each value but not each pair."""
+    return list(zip(every, itertools.cycle(values)))
 
 
 def quick_on(machine):

@@ -16,6 +16,7 @@ from typing import Any
 from kogen.errors import RequestError
 from kogen.text.chats import EFFORTS, REASONING_KEYS, Conversation, Message, Unsupported
 from kogen.text.formats import NUMBERED_ID, TOOL_NAME, Tags
+from kogen.text.schemas import as_mapping
 
 
 def checked(chat: Conversation, reasoning: Tags) -> Conversation:
@@ -39,6 +40,8 @@ def _tool(tool: object, number: int) -> Mapping[str, Any]:
             f'tools[{number}] must be a mapping with a "name" of up to 128 letters, digits, _, - and ., and may have a '
             '"description" and the JSON schema of its "parameters"'
         )
+    if (parameters := as_mapping(function).get("parameters")) and not isinstance(parameters, Mapping):
+        raise RequestError(f'the "parameters" of tools[{number}] must be a mapping, not {type(parameters).__name__}')
     return tool if "function" in tool else {"type": "function", "function": tool}
 
 

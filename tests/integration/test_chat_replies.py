@@ -105,6 +105,7 @@ def test_the_reply_to_a_plain_prompt_is_not_split(engine):
         ("Hi", {"tools": TOOLS}, "tools needs a prompt of chat messages"),
         (HI, {"tools": TOOLS[0]}, "tools must be a list"),
         (HI, {"tools": [print]}, r'tools\[0\] must be a mapping with a "name"'),
+        (HI, {"tools": [{"name": "f", "parameters": '{"type": "object"}'}]}, '"parameters" of .* a mapping, not str'),
         (HI, {"reasoning_effort": "lots"}, "must be one of none, minimal"),
         (HI, {"chat_template_kwargs": {"moody": 1}}, "has no setting 'moody'"),
         (HI, {"chat_template_kwargs": ["mood"]}, "must be a mapping"),

@@ -103,3 +103,8 @@ def test_what_is_kept_counts_in_the_cache_and_in_the_plan(tmp_path):
     (tmp_path / "arch.py").write_text("from custom_operators import mixed as forward\n")
     result = invoke("plan", tmp_path / "config.json", "--arch", tmp_path / "arch.py", "--target", "mi300x")
     assert result.exit_code == 0 and "difference" in result.stdout
+
+
+def test_the_lowest_float_can_mask_a_value():
+    graph = graph_of(lambda x, w: kg.exp(kg.where(x > 0, x, np.finfo(np.float32).min)))
+    assert "-3.4028235e+38f" in render_kernel(schedule_of(graph), "cuda", "")

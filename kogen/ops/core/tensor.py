@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import inspect
-import math
 import os
 from collections.abc import Iterator
 from dataclasses import replace
 from numbers import Integral, Real
 from pathlib import Path
 from typing import Any, Literal, NoReturn
+
+import numpy as np
 
 from kogen.errors import ModelError
 from kogen.ir.graph import MAX_COUNT, MAX_HEADS, MAX_WIDTH, Message, Node
@@ -20,7 +21,7 @@ from kogen.ops.core.inputs import Index
 from kogen.ops.core.vectors import Vector
 
 _DSL = tuple(str(Path(__file__).parents[2] / package) + os.sep for package in ("dsl", "ops", "ir"))
-_LARGEST_FLOAT32 = 3.4028234e38
+LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
 
 
 def caller(*skipped: str) -> str:
@@ -258,7 +259,7 @@ def broadcast(op: Op, *operands: Operand) -> Tensor:
             inputs.append(operand.node)
         elif isinstance(operand, Parameter):
             inputs.append(vector_node(operand, widest, "gain" if op == Elementwise("mul") else "bias"))
-        elif isinstance(operand, Real) and math.isfinite(operand) and abs(float(operand)) <= _LARGEST_FLOAT32:
+        elif isinstance(operand, Real) and abs(float(operand)) <= LARGEST_FLOAT32:
             inputs.append(make(Number(float(operand)), (), 0).node)
         else:
             refuse(f"{op.name} takes tensors, weights and finite 32-bit numbers, not {operand!r}")

@@ -20,12 +20,11 @@ from kogen.ir.graph import MAX_COUNT
 from kogen.ir.library import Library
 from kogen.ir.op import Array
 from kogen.ir.weights import UNLISTED
-from kogen.ops.core.tensor import refuse
+from kogen.ops.core.tensor import LARGEST_FLOAT32, refuse
 from kogen.ops.projection.lowering import Fused
 
 Setting = bool | int | float
 _NAME = re.compile(r"[A-Za-z][A-Za-z0-9_]{0,63}")
-_LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
 
 
 def digest(text: str) -> str:
@@ -97,7 +96,7 @@ def _setting(name: str, value: Any) -> Setting:
     if isinstance(value, Integral):
         if abs(int(value)) <= MAX_COUNT:
             return int(value)
-    elif isinstance(value, Real) and abs(float(value)) <= _LARGEST_FLOAT32:
+    elif isinstance(value, Real) and abs(float(value)) <= LARGEST_FLOAT32:
         return float(value)
     refuse(f"the setting {name} must be a bool, an integer up to {MAX_COUNT:,} or a finite 32-bit float, not {value!r}")
 

@@ -86,10 +86,6 @@ class WeightFiles:
         """The weight's rows, [rows, columns] or [rows], in the file's type. Quantised or merged ones are fp32."""
         return next(self.read_shards(weight, [weight.rank]))
 
-    def read_quantised(self, weight: Weight) -> QuantisedMatrix:
-        """The same, of a weight that stays quantised."""
-        return next(self.read_quantised_shards(weight, [weight.rank]))
-
     def read_shards(self, weight: Weight, ranks: Iterable[int]) -> Iterator[NDArray[Any]]:
         """What `read` gives on each of `ranks`. Rows whose columns they shard are read once for all of them."""
         stored = self.stored(weight)
@@ -103,7 +99,7 @@ class WeightFiles:
                     yield rows
 
     def read_quantised_shards(self, weight: Weight, ranks: Iterable[int]) -> Iterator[QuantisedMatrix]:
-        """The same for `read_quantised`."""
+        """The same, of a weight that stays quantised."""
         stored = self.stored(weight)
         assert isinstance(weight.encoding, ScaledEncoding)
         for shards in _sharing_rows(weight, ranks):

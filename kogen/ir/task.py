@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 from kogen.ir.formula import Formula, Site, find_terms, terms_of
@@ -276,3 +276,8 @@ def all_states(task: Task) -> list[State]:
 def unfit_terms(formulas: Iterable[Formula], site: Site) -> Iterator[str]:
     """In words, the terms that cannot be evaluated at `site`."""
     return (f"the operator `{term.kind}`" for term in terms_of(formulas) if not term.fits(site))
+
+
+def field_values(task: Task) -> dict[str, Any]:
+    """The arguments with which a subclass makes a variant of the task."""
+    return {own.name: getattr(task, own.name) for own in fields(task)}

@@ -12,6 +12,7 @@ from pydantic import ConfigDict, Field, StrictInt
 import kogen.dsl as kg
 from kogen.io.documents import suggestion
 from kogen.ir.graph import MAX_LANES
+from kogen.models.decoder import check_count, check_heads
 
 # Keys that leave the logits as they are.
 _INERT = (
@@ -149,8 +150,7 @@ def _windowed_layers(config: kg.Config, c: LaneformerSettings) -> set[int]:
         if len(chosen) < len(c.swa_layers) or not chosen.issubset(layers):
             raise config.fault("swa_layers", f"list layers from 0 to {layers[-1]}, each once, not {c.swa_layers}")
     if c.layer_types is not None:
-        if len(c.layer_types) != len(layers):
-            raise config.fault("layer_types", f"{len(c.layer_types)} entries for {len(layers)} layers")
+        check_count(config, "layer_types", c.layer_types, len(layers))
         spellings["layer_types"] = {layer for layer in layers if c.layer_types[layer] == "sliding_attention"}
     if (count := c.sliding_window_n_layers) is not None:
         spellings["sliding_window_n_layers"] = set(layers[count:] if count < 0 else layers[:count])
@@ -181,10 +181,7 @@ def _check(config: kg.Config, c: LaneformerSettings) -> None:
     for key, size in sharded.items():
         if size % c.num_lanes:
             raise config.fault(key, f"lanes take equal shares, but {size} is not a multiple of {c.num_lanes} lanes")
-    if c.num_attention_heads % c.kv_heads:
-        raise config.fault("num_key_value_heads", f"{c.kv_heads} does not divide {c.num_attention_heads} query heads")
-    if c.head_size < 2 or c.head_size % 2:
-        raise config.fault("head_dim", f"RoPE needs an even head size, not {c.head_size}")
+    check_heads(config, c.num_attention_heads, c.kv_heads, c.head_size)
     for key in ("pre_norm_lane_agg", "tie_word_embeddings"):
         if getattr(c, key) and c.lm_head_type != "replicate":
             raise config.fault(key, f"it needs lm_head_type 'replicate', not {c.lm_head_type!r}")

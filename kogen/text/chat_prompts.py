@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from kogen.text.chat_checks import checked
-from kogen.text.chats import THINKING_SWITCHES, Conversation, Unsupported
+from kogen.text.chats import THINKING_SWITCHES, Conversation, Unsupported, with_developer_as_system
 from kogen.text.formats import (
     CALL_SYNTAXES,
     HARMONY_ANALYSIS,
@@ -30,8 +30,7 @@ def encode_chat(tokenizer: Tokenizer, chat: Conversation, name: str, context: in
     tags = find_reasoning(source, tokenizer.special)
     chat, calls = checked(chat, tags or THINK), None
     if not re.search("""["']developer["']""", source):  # It would show a role that the model has never seen.
-        messages = [{**one, "role": "system"} if one["role"] == "developer" else one for one in chat.messages]
-        chat = replace(chat, messages=messages)
+        chat = with_developer_as_system(chat)
     if chat.variables:
         chat = replace(chat, variables=_variables(chat.variables, tokenizer.template_inputs(source), bool(tags), name))
     if chat.tools and not (calls := find_calls(source)):

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, get_args
 
 from kogen.errors import RequestError
 
@@ -13,7 +13,8 @@ Message = Mapping[str, Any]
 INSTRUCTING_ROLES = ("system", "developer")
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")  # Templates and clients differ. The first is kogen's.
 THINKING_SWITCHES = ("enable_thinking", "thinking")
-EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+EFFORTS: tuple[str, ...] = get_args(Effort)
 
 
 class Rejected(RequestError):
@@ -49,6 +50,11 @@ class Conversation:
             return json.dumps(list(vars(self).values()), ensure_ascii=False, default=plain)
         except (TypeError, ValueError, RecursionError) as cause:
             raise RequestError(f"chat messages must hold only what JSON can: {cause}") from None
+
+
+def with_developer_as_system(chat: Conversation) -> Conversation:
+    messages = [{**one, "role": "system"} if one["role"] == "developer" else one for one in chat.messages]
+    return replace(chat, messages=messages)
 
 
 def plain(value: object) -> object:

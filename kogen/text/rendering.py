@@ -17,7 +17,7 @@ from transformers.utils.chat_template_utils import _compile_jinja_template
 
 from kogen.errors import CheckpointError
 from kogen.text import limits
-from kogen.text.chats import INSTRUCTING_ROLES, Conversation, Rejected
+from kogen.text.chats import INSTRUCTING_ROLES, Conversation, Rejected, with_developer_as_system
 
 
 class Renderer:
@@ -57,8 +57,7 @@ class Renderer:
         instructions = [message for message in chat.messages if message["role"] in INSTRUCTING_ROLES]
         if not all(isinstance(message["content"], str) for message in instructions):
             return chat
-        as_system = [{**one, "role": "system"} if one["role"] == "developer" else one for one in chat.messages]
-        for candidate in (chat, replace(chat, messages=as_system)):
+        for candidate in (chat, with_developer_as_system(chat)):
             with suppress(Rejected):
                 if self._shows_instructions(candidate):
                     return candidate

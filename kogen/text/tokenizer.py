@@ -157,7 +157,7 @@ class Tokenizer:
         worker = self._take_worker()
         try:
             answer = worker.ask(*request)
-        except KogenError:  # After an interrupt the worker still owes an answer, so it is not used again.
+        except KogenError:  # That is an answer too. After an interrupt the worker still owes one, and is dropped.
             self._idle.append(worker)
             raise
         self._idle.append(worker)

@@ -9,6 +9,7 @@ import pytest
 import torch
 from adapters import ATTENTION, meaning_logits, peft_logits, save_adapter
 from checkpoints import EXAMPLES, copy_with, random_ids, save_checkpoint
+from quantised_checkpoints import quantised_values
 from safetensors.torch import load_file, save_file
 
 import kogen
@@ -154,7 +155,7 @@ def test_a_quantised_base_is_widened_where_the_adapter_changes_it(tiny_quantised
     for unquantised, weight in zip(model.graph.weights, quantised.graph.weights, strict=True):
         if weight.label == "o_proj":
             expected = quantise_fp8(model.files.read(unquantised)).values()
-            np.testing.assert_array_equal(quantised.files.read_quantised(weight).values(), expected)
+            np.testing.assert_array_equal(quantised_values(quantised.files, weight), expected)
 
 
 def test_an_adapter_for_a_4_bit_base_is_told_to_name_the_original(tiny, tmp_path, plain):

@@ -11,7 +11,7 @@ import transformers
 from adapters import meaning_logits
 from checkpoints import DEEPSEEK_CASES, EXPERT_CASES, copy_with, edit_tensors, random_ids, save_checkpoint
 from click.testing import CliRunner
-from quantised_checkpoints import fp8
+from quantised_checkpoints import fp8, quantised_values
 from safetensors.torch import load_file
 
 import kogen
@@ -35,7 +35,7 @@ def assert_same_weights(folder, twin):
     for ranks in (1, 2):
         for weight in (one for whole in shard(model.graph, ranks).weights for one in whole.each_expert[-3:]):
             own = weight.on(ranks - 1)
-            found = model.files.read_quantised(own).values() if own.encoding else model.files.read(own)
+            found = quantised_values(model.files, own) if own.encoding else model.files.read(own)
             np.testing.assert_array_equal(found.astype("f4"), other.files.read(own).astype("f4"), str(weight))
     return model
 
@@ -200,7 +200,7 @@ def test_what_modelopt_itself_exports_is_within_rounding_of_the_original(tmp_pat
     assert open_model(tmp_path / "m", None, weights=False).graph.weights == found.graph.weights
     assert any(weight.encoding for weight in found.graph.weights) and "does not use" not in caplog.text
     for weight in (one for whole in found.graph.weights for one in whole.each_expert):
-        values = found.files.read_quantised(weight).values() if weight.encoding else found.files.read(weight)
+        values = quantised_values(found.files, weight) if weight.encoding else found.files.read(weight)
         exact = expected.files.read(weight).astype("f4")
         if "NVFP4" in recipe:  # e2m1's codes leave an error of 10% in normal weights, and a misplaced scale far more.
             assert relative_error(values.astype("f4"), exact) <= 0.11

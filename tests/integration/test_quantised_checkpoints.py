@@ -5,7 +5,7 @@ import pytest
 import torch
 import transformers
 from checkpoints import copy_with, edit_tensors
-from quantised_checkpoints import BLOCK, QUANTISED_CASES
+from quantised_checkpoints import BLOCK, QUANTISED_CASES, quantised_values
 from safetensors.torch import load_file
 from transformers.integrations.finegrained_fp8 import FP8Linear
 
@@ -35,7 +35,7 @@ def test_every_ranks_share_has_the_values_that_transformers_dequantises(tiny_qua
                 expected = twin.files.read(own)
                 np.testing.assert_array_equal(model.files.read(own).astype(np.float32), expected)
                 if own.encoding:
-                    np.testing.assert_array_equal(model.files.read_quantised(own).values(), expected)
+                    np.testing.assert_array_equal(quantised_values(model.files, own), expected)
 
 
 def test_the_test_checkpoints_are_laid_out_as_transformers_expects(tiny_quantised):
@@ -132,7 +132,7 @@ def test_a_damaged_checkpoint_is_refused_by_name(tiny_quantised, tmp_path, case,
     with pytest.raises(kogen.CheckpointError, match=f"model.safetensors: .*{message}"):
         model = open_model(folder, None, weights=True)
         for weight in (one for whole in model.graph.weights if whole.encoding for one in whole.each_expert):
-            model.files.read_quantised(weight)
+            quantised_values(model.files, weight)
 
 
 def compressed(**scheme):

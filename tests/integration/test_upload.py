@@ -5,6 +5,7 @@ from collections import Counter
 
 import numpy as np
 import pytest
+from quantised_checkpoints import quantised_values
 
 import kogen
 from kogen.checkpoint.shards import Entry
@@ -72,7 +73,7 @@ def test_each_rank_gets_its_shards_and_no_byte_is_read_to_be_dropped(
     for weight in matrices:
         for rank in ranks[::7]:
             own = weight.on(rank.rank)
-            expected = files.read_quantised(own).values() if own.encoding else files.read(own)
+            expected = quantised_values(files, own) if own.encoding else files.read(own)
             np.testing.assert_allclose(rank.read(weight).astype("f4"), expected.astype("f4"), 2**-8)
         stored = files.stored(weight)
         # Rows that ranks share, whole or by columns, are read once for all of them.

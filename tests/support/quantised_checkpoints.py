@@ -14,6 +14,11 @@ _LARGEST_FP8 = 448
 _dequantise = Fp8Dequantize(None)._dequantize_one
 
 
+def quantised_values(files, weight):
+    """What the codes and scales that would be uploaded stand for."""
+    return next(files.read_quantised_shards(weight, [weight.rank])).values()
+
+
 def fp8(matrix, block, scale_type=torch.float32):
     """The codes, a scale for each block, and their values. Blocks differ in size, so a scale out of place shows."""
     (rows, columns), (height, width) = matrix.shape, block

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from kogen.errors import ModelError, ScheduleError
@@ -13,7 +13,7 @@ from kogen.ir.op import HeadShape, Op, Surroundings
 from kogen.ir.schedule import Grid, Routine, Schedule
 from kogen.ir.scope import Cut, Scope
 from kogen.ir.state import State
-from kogen.ir.task import Description, Task, TaskCode, View
+from kogen.ir.task import Description, Task, TaskCode, View, field_values
 from kogen.ops.attention.op import Attention
 from kogen.ops.attention.shares import unit_pairs
 from kogen.ops.attention.task import AttentionTask
@@ -83,7 +83,7 @@ class SharedAttention(OnHeads):
             "layers": scope.layers,
             "windows": theirs.windows and tuple(theirs.windows[member] for member in provider.members),
         }
-        same = {field.name: getattr(theirs, field.name) for field in fields(theirs)}
+        same = field_values(theirs)
         return SharedAttentionTask(**same | own, provider=provider)
 
 

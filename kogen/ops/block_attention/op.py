@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,7 @@ from kogen.ir.meaning import Interpreter
 from kogen.ir.schedule import Grid, Routine, Schedule
 from kogen.ir.scope import Cut, Scope
 from kogen.ir.state import Paging, State
-from kogen.ir.task import Task, TaskCode, View
+from kogen.ir.task import Task, TaskCode, View, field_values
 from kogen.ops.attention.op import Attention, fitting_heads
 from kogen.ops.attention.task import AttentionTask
 from kogen.ops.block_attention.context import CONTEXT, ContextTask, StoreContext, context_tasks
@@ -149,7 +149,7 @@ class BlockAttention(Attention):
                 f"{cuts[0].node.where}: the ranks share the block's heads otherwise than the context's; make the keys "
                 "and values of both in the same way"
             )
-        same: dict[str, Any] = {field.name: getattr(plain, field.name) for field in fields(plain)}
+        same = field_values(plain)
         same["short_window"] = False  # The block's later rows lengthen every row's positions.
         return BlockAttentionTask(**same, causal=self.causal, anchored=self.anchored)
 

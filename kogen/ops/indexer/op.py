@@ -21,7 +21,8 @@ from kogen.ops.heads.cache_rows import cache_rows, whole_groups
 from kogen.ops.heads.formulas import head_formula
 from kogen.ops.heads.op import OnHeads, heads
 from kogen.ops.heads.sharing import provide, share
-from kogen.ops.indexer.task import TALLY_BINS, TALLY_ROUNDS, IndexerTask
+from kogen.ops.indexer.phases import TALLY_BINS, TALLY_ROUNDS
+from kogen.ops.indexer.task import IndexerTask
 
 MAX_INDEXER_SIZE, MAX_CHOSEN = 256, 1 << 16
 

@@ -20,11 +20,12 @@ if TYPE_CHECKING:
 _STEP_TILES = 4
 _STEP = _STEP_TILES * MMA_ROWS  # The groups that a warp scores at a time.
 _MOST_SPARE = 2048  # Candidates beyond those that will be chosen. With more, they are thinned out less often.
-_ROUNDS, _BINS, _WORD_BYTES = 3, 256, 4
+TALLY_ROUNDS, TALLY_BINS = 3, 256  # The lowest score that is chosen is found a byte at a time.
+_WORD_BYTES = 4
 _LIBRARIES = (
     VECTORS,
     Library(85, "core/scan.j2"),
-    Library(93, "ops/indexer/prefill_select.j2", {"tally_rounds": _ROUNDS, "tally_bins": _BINS}),
+    Library(93, "ops/indexer/prefill_select.j2", {"tally_rounds": TALLY_ROUNDS, "tally_bins": TALLY_BINS}),
 )
 
 
@@ -66,7 +67,7 @@ class Select(PrefillPhase):
 
     @property
     def shared_bytes(self) -> int:
-        return self.split.tokens * _BINS * _WORD_BYTES
+        return self.split.tokens * TALLY_BINS * _WORD_BYTES
 
     @property
     def traced(self) -> Buffers:

@@ -18,9 +18,8 @@ from kogen.ir.terms import Received
 from kogen.ir.values import Exchange, Value
 from kogen.ops.heads.cache_rows import CACHE_ROWS, CACHE_SPAN, cache_row_faults, vector_view
 from kogen.ops.heads.formulas import HEADS, MARKS_FOR_A_HEAD, head_obstacles
-from kogen.ops.indexer.phases import plan_phases
+from kogen.ops.indexer.phases import TALLY_BINS, TALLY_ROUNDS, plan_phases
 
-TALLY_ROUNDS, TALLY_BINS = 3, 256  # It finds the lowest score that is chosen a byte at a time.
 _WORD_BYTES = 4
 _PARTS = ("query", "weights", "key")
 _LIBRARIES = (

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from math import ceil
-from typing import Any
 
 from kogen.ir.clock import Clock
 from kogen.ir.formula import Site, Term, terms_of
@@ -14,7 +13,7 @@ from kogen.ir.head_filter import HeadFilter
 from kogen.ir.library import Library
 from kogen.ir.schedule import Grid, Routine, Schedule
 from kogen.ir.scope import Scope
-from kogen.ir.task import Description, SharedNeeds, TaskCode
+from kogen.ir.task import Description, SharedNeeds, TaskCode, field_values
 from kogen.ir.terms import Received, VectorLoad
 from kogen.ir.weight_stream import WeightStream
 from kogen.ops.projection import code, cost
@@ -102,7 +101,7 @@ def with_estimate(head: Projection, scope: Scope) -> Projection:
     saved_ns = saved / context.target.memory.read_bytes_per_s * 1e9
     if context.knobs.head_filter == "auto" and saved_ns < _LEAST_SAVED_EXCHANGES * context.target.latency.exchange_ns:
         return head
-    same: dict[str, Any] = {field.name: getattr(head, field.name) for field in fields(head)}
+    same = field_values(head)
     copy = HeadFilter(stream.weights.base, head.tiles, head.operand.width, most_top_k=0)
     sweeps = tuple(of_one_row(sweep, sweep.stages, scope.grid) for sweep in head.sweeps)
     kind = EstimatedRelayedHead if isinstance(head, RelayedProjection) else EstimatedHead

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from math import ceil
-from typing import Any
 
 from kogen.errors import ScheduleError
 from kogen.ir.clock import Clock
@@ -14,7 +13,7 @@ from kogen.ir.geometry import QUAD, TILE_ROWS, ceil_div
 from kogen.ir.head_filter import HeadFilter
 from kogen.ir.schedule import Grid, Routine, Schedule
 from kogen.ir.scope import Scope
-from kogen.ir.task import Description, SharedNeeds, TaskCode, Writes
+from kogen.ir.task import Description, SharedNeeds, TaskCode, Writes, field_values
 from kogen.ir.terms import AllReduced, GatherTerm, Kept, Received
 from kogen.ir.values import Exchange
 from kogen.ir.weight_stream import WeightStream
@@ -137,7 +136,7 @@ def with_filter(head: Projection, scope: Scope) -> FilteredHead:
     if why := next(_obstacles(head, grid), None):
         raise ScheduleError(f"head_filter is int8, but {why}; leave out head_filter")
     assert head.weights is not None
-    same: dict[str, Any] = {field.name: getattr(head, field.name) for field in fields(head)}
+    same = field_values(head)
     # The kth best bound is sought among one for each thread, and about half of the threads have one.
     copy = HeadFilter(head.weights.base, head.tiles, head.operand.width, most_top_k=grid.consumers // 2)
     cuts = scope.context.memory.exchange("cuts", grid.blocks * QUAD, "b32+tag32", False)

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import fields, replace
-from typing import Any
+from dataclasses import replace
 
 from kogen.errors import ScheduleError
 from kogen.ir.geometry import QUAD, SET_ROWS, ceil_div, is_four_bit, is_scaled, round_up
 from kogen.ir.schedule import Grid
 from kogen.ir.scope import Scope
+from kogen.ir.task import field_values
 from kogen.ir.terms import Received, VectorLoad
 from kogen.ops.projection.relay import PACKET_WORDS, RelayedProjection, crosses, row_inputs, sum_bytes, totals
 from kogen.ops.projection.sweep import Sweep
@@ -54,7 +54,7 @@ def with_relay(task: Projection, scope: Scope) -> RelayedProjection:
     loaded, ahead = _stages_in_registers(task, scope)
     words = round_up(QUAD * ceil_div(len(totals(task)), 2) * grid.warps * grid.rows, grid.lanes)
     words += inputs * stages * ceil_div(grid.rows, SET_ROWS) * grid.consumers * PACKET_WORDS
-    same: dict[str, Any] = {field.name: getattr(task, field.name) for field in fields(task)}
+    same = field_values(task)
     same |= {"sweeps": tuple(sweeps), "group_tiles": _group_tiles(task, stages > loaded, scope), "held_stages": 0}
     relay = scope.relay_exchange(task.name, words)
     pieces = min(pieces, sweeps[-1].chunks)

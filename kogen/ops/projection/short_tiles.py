@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass, fields, replace
-from typing import Any
+from dataclasses import dataclass, replace
 
 from kogen.ir.clock import Clock
 from kogen.ir.geometry import QUAD, ceil_div, tile_bytes
 from kogen.ir.library import Library
 from kogen.ir.schedule import Grid, Routine, Schedule
 from kogen.ir.scope import Scope
-from kogen.ir.task import Description, Task, TaskCode
+from kogen.ir.task import Description, Task, TaskCode, field_values
 from kogen.ir.weight_stream import WeightStream
 from kogen.ops.projection import cost
 from kogen.ops.projection.pieces import PIECES, in_teams, piece_form
@@ -95,7 +94,7 @@ def with_short_tiles(task: Projection, scope: Scope) -> Projection:
     fitting = grid.stage_bytes // tile_bytes(task.operand.width, grid.lanes, task.encoding)
     team_warps = 1 << (ceil_div(task.operand.width, QUAD * grid.lanes) - 1).bit_length()
     stages = ceil_div(task.tiles, grid.blocks) * task.matrices
-    same: dict[str, Any] = {field.name: getattr(task, field.name) for field in fields(task)}
+    same = field_values(task)
     same["held_stages"] = 0
     short = ShortTiles(**same, team_warps=team_warps, place_tiles=min(fitting, stages))
     each = costs.stage_cycles + (task.encoding.decode_cycles(costs) if task.encoding else 0.0)

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from math import ceil
-from typing import Any
 
 from kogen.errors import ScheduleError
 from kogen.ir.clock import Clock
@@ -13,7 +12,7 @@ from kogen.ir.geometry import ELEMENT_BYTES, QUAD, TILE_ROWS, ceil_div, packing,
 from kogen.ir.library import Library
 from kogen.ir.schedule import Grid, Routine, Schedule
 from kogen.ir.scope import Scope
-from kogen.ir.task import Description, Router, SharedNeeds, TaskCode
+from kogen.ir.task import Description, Router, SharedNeeds, TaskCode, field_values
 from kogen.ir.terms import Received
 from kogen.ir.weight_stream import WeightStream
 from kogen.ops.projection import checks, cost
@@ -136,7 +135,7 @@ def with_teams(task: Projection, scope: Scope) -> SmallMixture:
     tiles = ceil_div(task.tiles, grid.blocks)
     group = _even(tiles, min(places * fitting, grid.consumers // (TILE_ROWS * grid.rows)))
     operand = replace(sweep, chunk_stages=sweep.stages, poll_rows=1, together=1)
-    same: dict[str, Any] = {field.name: getattr(task, field.name) for field in fields(task)}
+    same = field_values(task)
     same |= {"sweeps": (*task.sweeps[:-1], operand), "group_tiles": group}
     return SmallMixture(**same, team_warps=_team_warps(task, grid), place_tiles=_even(group, fitting))
 

@@ -6,8 +6,8 @@ The choice decides the order of sums. So it is made for one row and for all of t
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import fields, replace
-from typing import Any, NamedTuple
+from dataclasses import replace
+from typing import NamedTuple
 
 from kogen.ir.formula import Formula, Site, Term, terms_of
 from kogen.ir.geometry import MAX_ROWS, TILE_ROWS, ceil_div
@@ -15,6 +15,7 @@ from kogen.ir.graph import Node, ordered
 from kogen.ir.knobs import MAX_SLICES
 from kogen.ir.op import Kind
 from kogen.ir.scope import Cut, Scope
+from kogen.ir.task import field_values
 from kogen.ir.terms import AllReduced, Received
 from kogen.ops.projection.split import SlicedSum, SplitProjection, adding_cycles, row_words, slice_cycles, teams
 from kogen.ops.projection.sweep import Sweep
@@ -25,9 +26,8 @@ _KEPT_SHARE = 12  # The results of the most rows may take one part in so many of
 _LEAST_SLICE_FRAGMENTS = 4  # What one warp multiplies at once.
 _SLICES_OF_A_LANE = 8  # To add fewer saves less than a shuffle costs.
 _ROWS_TOGETHER = 4  # More would only lengthen the code.
-_NEAR_BEST = (
-    0.1  # Within this part of a task's own cost, more slices are better, since they leave fewer blocks polling.
-)
+# Within this part of a task's own cost, more slices are better, since they leave fewer blocks polling.
+_NEAR_BEST = 0.1
 _HELD_STAGES = 6  # About as many as a projection takes from the ring before its input comes.
 
 
@@ -98,7 +98,7 @@ def with_split(task: Projection, split: Split, scope: Scope) -> SplitProjection:
     words = grid.rows * row_words(task.tiles * task.matrices * slices, slices, len(split.sweep.reductions), sharers)
     # A poll that leaves before the other blocks' sums have arrived only delays the one that would find them.
     delay = round(target.latency.store_to_load_ns * target.compute.clock_mhz / 1e3)
-    same: dict[str, Any] = {field.name: getattr(task, field.name) for field in fields(task)}
+    same = field_values(task)
     # Each row's all-reduce is a wait of its own.
     most = 1 if split.sweep.formula.find(AllReduced) else _ROWS_TOGETHER
     rows = min(most, ceil_div(grid.rows, teams(split.sweep.width // slices, grid)))

@@ -16,7 +16,6 @@ from kogen.serve.apis.history import (
     MAX_MESSAGES,
     MAX_TOOLS,
     Call,
-    Effort,
     Function,
     History,
     ToolChoice,
@@ -28,6 +27,7 @@ from kogen.serve.apis.history import (
 from kogen.serve.apis.request import TopCount
 from kogen.serve.backend import About, Ask, Update
 from kogen.serve.refusals import ApiError
+from kogen.text.chats import Effort
 
 
 class _Invocation(Fields):

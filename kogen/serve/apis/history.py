@@ -15,13 +15,13 @@ from kogen.serve.apis.fields import Fields
 from kogen.serve.bodies import check_containers, parse_object
 from kogen.serve.refusals import ApiError
 from kogen.text.chats import Conversation
+from kogen.text.formats import TOOL_NAME
 
 # Chat templates commonly take a time that grows with the square of these.
 MAX_TOOLS, MAX_MESSAGES, MAX_CALLS = 512, 4096, 4096
 MAX_ITEMS = 4 * MAX_MESSAGES  # In the APIs that list each text, thought, call and result by itself.
 
-Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
-ToolName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.-]{1,128}$")]
+ToolName = Annotated[str, Field(pattern=f"^{TOOL_NAME}$")]
 
 
 class Function(Fields):

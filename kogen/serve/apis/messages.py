@@ -15,7 +15,6 @@ from kogen.serve.apis.history import (
     MAX_ITEMS,
     MAX_TOOLS,
     Call,
-    Effort,
     Function,
     History,
     ToolChoice,
@@ -27,6 +26,7 @@ from kogen.serve.apis.messages_answer import MessageAnswer
 from kogen.serve.apis.request import ApiRequest, Stops
 from kogen.serve.backend import About, Ask
 from kogen.serve.refusals import ApiError
+from kogen.text.chats import Effort
 
 _MEDIUM_BUDGET, _HIGH_BUDGET = 4096, 16384  # The least `budget_tokens` that count as each effort.
 

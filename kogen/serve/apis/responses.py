@@ -13,7 +13,6 @@ from kogen.serve.apis.history import (
     MAX_ITEMS,
     MAX_TOOLS,
     Call,
-    Effort,
     Function,
     History,
     ToolChoice,
@@ -27,6 +26,7 @@ from kogen.serve.apis.request import ApiRequest, Stops, TopCount
 from kogen.serve.apis.responses_answer import ResponseAnswer
 from kogen.serve.backend import About, Ask
 from kogen.serve.refusals import ApiError, unsupported
+from kogen.text.chats import Effort
 
 _LOGPROBS = "message.output_text.logprobs"
 _STATEFUL = ("previous_response_id", "conversation")

@@ -90,9 +90,8 @@ class ReplyReader:
         self._text = TextReader(form, stops, control, tokenizer.special if tokenizer else ())
         self._marks = {control[token]: placeholder for token, placeholder in self._text.placeholders.of.items()}
         self._header_end = control.get(harmony.MESSAGE, -1)
-        self.in_reasoning = (
-            False  # Whether the latest token was reasoning, or a tag or space that sets the answer apart.
-        )
+        # Whether the latest token was reasoning, or a tag or space that sets the answer apart.
+        self.in_reasoning = False
 
     @property
     def stopped(self) -> bool:

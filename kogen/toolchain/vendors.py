@@ -11,13 +11,10 @@ from kogen.extras import install_command, missing_modules
 from kogen.ir.schedule import Schedule
 from kogen.target.isa import BinaryRules, Isa, Language
 from kogen.target.schema import Target
-from kogen.toolchain import clang, code_object, elf, hiprtc, nvdisasm, nvrtc
+from kogen.toolchain import clang, code_object, hiprtc, nvdisasm, nvrtc
 from kogen.toolchain.cache import Binary
 from kogen.toolchain.check import gcn, sass
 from kogen.toolchain.check.instructions import Instruction
-from kogen.toolchain.loops.gcn import GcnReader
-from kogen.toolchain.loops.sass import SassReader
-from kogen.toolchain.loops.steps import Reader
 from kogen.toolchain.usage import Usage
 
 _FIRST_ROCM = 7  # That supports the architectures of clang.py.
@@ -41,9 +38,6 @@ class Toolchain(Protocol):
         """The kernels by name, and the listing of the whole binary."""
 
     def parse(self, listing: str) -> list[Instruction]: ...
-
-    def reader(self, code: bytes) -> Reader:
-        """For the count of the inner loops of a binary's only kernel."""
 
     def code_faults(self, code: Sequence[Instruction], rules: BinaryRules) -> Iterable[str]:
         """By the rules for a kernel whose blocks exchange nothing."""
@@ -71,9 +65,6 @@ class _Cuda:
 
     def parse(self, listing: str) -> list[Instruction]:
         return sass.parse(listing)
-
-    def reader(self, code: bytes) -> Reader:
-        return SassReader(max(elf.sections(code, elf.EXECUTABLE), key=len))
 
     def code_faults(self, code: Sequence[Instruction], rules: BinaryRules) -> Iterable[str]:
         return sass.code_faults(code, rules)
@@ -115,9 +106,6 @@ class _Hip:
 
     def parse(self, listing: str) -> list[Instruction]:
         return gcn.parse(listing)
-
-    def reader(self, code: bytes) -> Reader:
-        return GcnReader()
 
     def code_faults(self, code: Sequence[Instruction], rules: BinaryRules) -> Iterable[str]:
         return gcn.code_faults(code)

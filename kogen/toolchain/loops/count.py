@@ -2,20 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from itertools import compress
 
 from kogen.ir.geometry import ELEMENT_BYTES, LANE_BYTES, QUAD
 from kogen.ir.schedule import Schedule
+from kogen.target.isa import Language
 from kogen.target.timing import timing_of
+from kogen.toolchain import elf
+from kogen.toolchain.loops.gcn import GcnReader
 from kogen.toolchain.loops.paths import Turn, inner_turns
+from kogen.toolchain.loops.sass import SassReader
 from kogen.toolchain.loops.steps import Reader, Sharing, Step, busiest_unit_cycles, turn_cycles
 from kogen.toolchain.loops.weights import Weights, weights_of
-from kogen.toolchain.vendors import toolchain_of
 
 PLAIN, HEAD_FILTER = "16-bit", "int8 head"
 _PLAIN_BITS = 8 * ELEMENT_BYTES
+_READERS: dict[Language, Callable[[bytes], Reader]] = {
+    "cuda": lambda binary: SassReader(max(elf.sections(binary, elf.EXECUTABLE), key=len)),
+    "hip": lambda _: GcnReader(),
+}
 
 
 @dataclass(frozen=True)
@@ -51,9 +58,8 @@ class Counted:
 
 
 def count_loops(listing: str, binary: bytes, schedule: Schedule) -> Iterator[Counted]:
-    toolchain = toolchain_of(schedule.target.isa)
-    reader = toolchain.reader(binary)
-    for turn in inner_turns(listing, toolchain.parse(listing), reader):
+    reader = _READERS[schedule.target.isa.language](binary)
+    for turn in inner_turns(listing, reader):
         roles = set(map(reader.role, turn.code))
         if "release" in roles and not roles & {"exchange", "softmax"} and (weights := weights_of(turn.code, reader)):
             yield _count(turn, weights, reader, schedule)

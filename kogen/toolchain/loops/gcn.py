@@ -8,6 +8,7 @@ from functools import cache
 
 from kogen.target.isa import REGISTER_BYTES
 from kogen.target.timing import Timing
+from kogen.toolchain.check import gcn
 from kogen.toolchain.check.instructions import Instruction
 from kogen.toolchain.loops.steps import Flow, Jump, Role, Step
 
@@ -47,6 +48,9 @@ def _lane_bytes(opcode: str) -> int:
 
 
 class GcnReader:
+    def parse(self, listing: str) -> list[Instruction]:
+        return gcn.parse(listing)
+
     def role(self, one: Instruction) -> Role:
         return _role(one.opcode)
 

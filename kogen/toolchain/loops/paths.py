@@ -29,15 +29,16 @@ class Turn(NamedTuple):
     taken: set[Instruction]
 
 
-def inner_turns(listing: str, code: Sequence[Instruction], reader: Reader) -> Iterator[Turn]:
-    blocks = _blocks(listing, code, reader)
+def inner_turns(listing: str, reader: Reader) -> Iterator[Turn]:
+    blocks = _blocks(listing, reader)
     usual = {number for number, block in enumerate(blocks) if "timeout" not in block.roles}
     for path in sorted(_inner_paths(blocks, usual), key=min):
         taken = {blocks[number].code[-1] for number, then in pairwise([*path, path[0]]) if then != number + 1}
         yield Turn([one for number in path for one in blocks[number].code], taken)
 
 
-def _blocks(listing: str, code: Sequence[Instruction], reader: Reader) -> list[_Block]:
+def _blocks(listing: str, reader: Reader) -> list[_Block]:
+    code = reader.parse(listing)
     index = {one.offset: number for number, one in enumerate(code)}
     labels = {label: index.get(int(offset, 16)) for label, offset in _LABEL.findall(listing)}
     jumps = {number: jump for number, one in enumerate(code) if (jump := reader.jump(one))}

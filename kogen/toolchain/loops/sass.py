@@ -12,6 +12,7 @@ from functools import cache
 
 from kogen.target.isa import REGISTER_BYTES
 from kogen.target.timing import Timing
+from kogen.toolchain.check import sass
 from kogen.toolchain.check.instructions import Instruction
 from kogen.toolchain.loops.steps import Flow, Jump, Role, Step
 
@@ -23,7 +24,6 @@ _ROLES: dict[Role, str] = {
     "move": r"MOV|IMAD\.MOV",
     "exchange": r"BAR|LDG\S*STRONG",
     "softmax": r"MUFU\.EX2",
-    "timeout": "CALL",
 }
 _SHARED = ("LDS", "STS", "ATOMS", "SYNCS", "SHFL")
 _REGISTER = re.compile(r"\bR(\d+)")
@@ -46,8 +46,13 @@ class SassReader:
         """`text` is the section of the binary that the listing shows."""
         self._text = text
 
+    def parse(self, listing: str) -> list[Instruction]:
+        return sass.parse(listing)
+
     def role(self, one: Instruction) -> Role:
-        return "timeout" if "SR_GLOBALTIMER" in one.operands else _role(one.opcode)
+        """A wait reads the timer, or calls a function that does. A call to a label is only a jump."""
+        calls = one.opcode.startswith("CALL") and ".L_" not in one.operands
+        return "timeout" if calls or "SR_GLOBALTIMER" in one.operands else _role(one.opcode)
 
     def jump(self, one: Instruction) -> Jump | None:
         label = re.search(r"\.L_\w+", one.operands)

@@ -1,0 +1,27 @@
+"""The count of inner loops on compiled kernels, and the costs that the descriptors have from it."""
+
+import pytest
+from builds import require_compiler
+
+import kogen
+from kogen.resources import TARGETS
+from kogen.target.loading import bundled_targets, load_target
+from tools import costs
+
+
+@pytest.mark.parametrize("target", ["h200", "mi300x"])
+def test_the_loops_of_a_dense_kernel_are_found_and_keep_up_with_memory(target):
+    loops = kogen.build("qwen3-0.6b", target=target).inner_loops
+    assert {loop.weights for loop in loops} == {"16-bit", "int8 head"}
+    assert all(loop.stages % 1 == 0 and 128 < loop.cycles < loop.allowed_cycles for loop in loops)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("name", [target.name for target in bundled_targets() if target.derived_costs])
+def test_derived_costs_are_not_stale(name):
+    """They need compiling only if their sources have changed."""
+    target = load_target(name)
+    if costs.digest(target) not in (TARGETS / f"{name}.yaml").read_text():
+        require_compiler(name)
+        stated, way_out = dict(target.derived_costs), f"run `python -m tools.costs {name} --write`"
+        assert dict(costs.derive(target)) == pytest.approx(stated, rel=0.1, abs=5), way_out

@@ -45,3 +45,10 @@ latency:
   store_to_load_ns: 420           # [assumed] the H100's, in cycles
   exchange_ns: 1080               # [assumed] the H100's, in cycles
   counter_barrier_ns: 1990        # [assumed] the H100's, in cycles
+
+derived_costs:                    # by `python -m tools.costs`, from the machine code of sources fe4d44f24186
+  stage_cycles: 536               # [derived] taking a stage of 16-bit weights, and multiplying it
+  hold_cycles: 455                # [derived] only taking it
+  product_cycles: 128             # [derived] only multiplying it
+  fp8_cycles: 19                  # [derived] what FP8 adds, for each stage of its columns
+  mxfp4_cycles: 69                # [derived] the same, of MXFP4

@@ -44,3 +44,10 @@ latency:
   store_to_load_ns: 300           # [assumed] the H200's; between the two dies it may be longer
   exchange_ns: 730                # [assumed] the H200's
   counter_barrier_ns: 1370        # [assumed] the H200's
+
+derived_costs:                    # by `python -m tools.costs`, from the machine code of sources 9cb16c065ed1
+  stage_cycles: 481               # [derived] taking a stage of 16-bit weights, and multiplying it
+  hold_cycles: 432                # [derived] only taking it
+  product_cycles: 128             # [derived] only multiplying it
+  fp8_cycles: 56                  # [derived] what FP8 adds, for each stage of its columns
+  mxfp4_cycles: 79                # [derived] the same, of MXFP4

@@ -54,9 +54,9 @@ latency:
   exchange_ns: 850                # [reported] by Kog: tagged data, one copy
   counter_barrier_ns: 10000       # [reported] a fenced counter: 8 to 12 us
 
-derived_costs:                    # By `python -m tools.costs`, from machine code. Other costs are the H200's.
+derived_costs:                    # by `python -m tools.costs`, from the machine code of sources 990fdc659dbe
   stage_cycles: 660               # [derived] taking a stage of 16-bit weights, and multiplying it
   hold_cycles: 492                # [derived] only taking it
   product_cycles: 128             # [derived] only multiplying it
-  fp8_cycles: 462                 # [derived] what FP8 adds, for each stage of its columns
-  mxfp4_cycles: 594               # [derived] the same, of MXFP4
+  fp8_cycles: 260                 # [derived] what FP8 adds, for each stage of its columns
+  mxfp4_cycles: 378               # [derived] the same, of MXFP4

@@ -52,3 +52,10 @@ latency:
   store_to_load_ns: 600           # [assumed] the MI300X's
   exchange_ns: 850                # [assumed] the MI300X's
   counter_barrier_ns: 10000       # [assumed] the MI300X's
+
+derived_costs:                    # by `python -m tools.costs`, from the machine code of sources e2bdbc8d4e0c
+  stage_cycles: 572               # [derived] taking a stage of 16-bit weights, and multiplying it
+  hold_cycles: 484                # [derived] only taking it
+  product_cycles: 64              # [derived] only multiplying it
+  fp8_cycles: 83                  # [derived] what FP8 adds, for each stage of its columns
+  mxfp4_cycles: 168               # [derived] the same, of MXFP4

@@ -45,3 +45,10 @@ latency:
   store_to_load_ns: 240           # [assumed] the H100's, in cycles
   exchange_ns: 610                # [assumed] the H100's, in cycles
   counter_barrier_ns: 1120        # [assumed] the H100's, in cycles
+
+derived_costs:                    # by `python -m tools.costs`, from the machine code of sources 7f60391a5c81
+  stage_cycles: 888               # [derived] taking a stage of 16-bit weights, and multiplying it
+  hold_cycles: 437                # [derived] only taking it
+  product_cycles: 512             # [derived] only multiplying it
+  fp8_cycles: 1                   # [derived] what FP8 adds, for each stage of its columns
+  mxfp4_cycles: 108               # [derived] the same, of MXFP4

@@ -45,3 +45,10 @@ latency:
   store_to_load_ns: 250           # [assumed] the H100's, in cycles
   exchange_ns: 630                # [assumed] the H100's, in cycles
   counter_barrier_ns: 1170        # [assumed] the H100's, in cycles
+
+derived_costs:                    # by `python -m tools.costs`, from the machine code of sources 05cfd1880982
+  stage_cycles: 797               # [derived] taking a stage of 16-bit weights, and multiplying it
+  hold_cycles: 428                # [derived] only taking it
+  product_cycles: 512             # [derived] only multiplying it
+  fp8_cycles: 1                   # [derived] what FP8 adds, for each stage of its columns
+  mxfp4_cycles: 120               # [derived] the same, of MXFP4

@@ -24,7 +24,7 @@ from kogen.toolchain.loops import count
 _SIZES = {"num_hidden_layers": 1, "hidden_size": 4096, "num_attention_heads": 64, "head_dim": 64, "vocab_size": 8192}
 DENSE = {**SHAPES["llama-3.1-8b"], **_SIZES, "num_key_value_heads": 64}
 EXPERTS = {**SHAPES["gpt-oss-20b"], **DENSE, "model_type": "gpt_oss", "intermediate_size": 4096, "num_local_experts": 8}
-KNOBS = {"head_filter": "none", "held_fragments": 4}  # These only shorten the compiler's work.
+KNOBS: dict[str, int | str] = {"head_filter": "none", "held_fragments": 4}  # They only shorten the compiler's work.
 _MEANINGS = {
     "stage_cycles": "taking a stage of 16-bit weights, and multiplying it",
     "hold_cycles": "only taking it",

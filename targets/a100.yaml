@@ -1,6 +1,6 @@
 # NVIDIA A100 SXM, 80 GB. This project has not run this card, and nothing here was measured on one.
 # Sources: [guide] NVIDIA's Ampere tuning guide, [datasheet] NVIDIA's, [reported] published by others,
-# [assumed] a guess with no source.
+# [derived] counted from machine code, [assumed] a guess with no source.
 # With the card at hand, `kogen targets --probe` gives its own figures, those of the 40 GB and PCIe cards included.
 format: 1
 name: a100

@@ -1,6 +1,6 @@
 # AMD Instinct MI355X, as one device. This project has not run this card, and nothing here was measured on one.
 # Sources: [rocm] the ROCm documentation, [datasheet] AMD's, [reported] published by others,
-# [derived] worked out from the figures beside it, [assumed] a guess with no source.
+# [derived] worked out from other figures or from machine code, [assumed] a guess with no source.
 # With the card at hand, `kogen targets --probe` gives its own figures.
 format: 1
 name: mi355x

@@ -1,6 +1,6 @@
 # NVIDIA GeForce RTX 5090. This project has not run this card, and nothing here was measured on one.
 # Sources: [datasheet] NVIDIA's published figures for the card and for sm_120, [reported] published by others,
-# [assumed] a guess with no source.
+# [derived] counted from machine code, [assumed] a guess with no source.
 # With the card at hand, `kogen targets --probe` gives its own figures.
 format: 1
 name: rtx5090

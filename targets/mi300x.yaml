@@ -1,6 +1,7 @@
 # AMD Instinct MI300X, as one device. Nothing here was measured by this project.
 # Sources: [rocm] the ROCm documentation, [datasheet] AMD's, [linux] drivers/ras/amd/atl/dehash.c,
-# [reported] published by others, [derived] worked out from other figures or from machine code, [assumed] without a source.
+# [reported] published by others, [derived] worked out from other figures or from machine code,
+# [assumed] without a source.
 format: 1
 name: mi300x
 vendor: amd

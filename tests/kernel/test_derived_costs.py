@@ -1,9 +1,13 @@
 """The count of inner loops on compiled kernels, and the costs that the descriptors have from it."""
 
+import json
+
 import pytest
 from builds import require_compiler
+from click.testing import CliRunner
 
 import kogen
+from kogen.cli import main
 from kogen.resources import TARGETS
 from kogen.target.loading import bundled_targets, load_target
 from tools import costs
@@ -14,6 +18,14 @@ def test_the_loops_of_a_dense_kernel_are_found_and_keep_up_with_memory(target):
     loops = kogen.build("qwen3-0.6b", target=target).inner_loops
     assert {loop.weights for loop in loops} == {"16-bit", "int8 head"}
     assert all(loop.stages % 1 == 0 and 128 < loop.cycles < loop.allowed_cycles for loop in loops)
+
+
+def test_build_reports_them_but_keeps_them_out_of_the_folder(tmp_path):
+    words = ["build", "qwen3-0.6b", "--target", "mi300x", "-o", str(tmp_path)]
+    text, figures = (CliRunner().invoke(main, [*words, *more]).stdout for more in ([], ["--json"]))
+    loop = next(loop for loop in json.loads(figures)["inner_loops"] if loop["weights"] == "int8 head")
+    assert f"int8 head: {loop['cycles']:,} in 1 loop; memory allows {loop['allowed_cycles']:,}" in text
+    assert all("inner_loops" not in file.read_text() for file in tmp_path.glob("*.json"))
 
 
 @pytest.mark.full

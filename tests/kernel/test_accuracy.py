@@ -20,7 +20,9 @@ def logits_of(folder, ids, device, simulation=SHUFFLED, **options):
 @pytest.mark.parametrize(
     "case", cases(CASES, quick=CASES.keys() - {"llama-several-stages"}, others=pytest.mark.full_on_cpu)
 )
+@pytest.mark.parametrize("device", ["sim", pytest.param("gpu", marks=pytest.mark.gpu)], indirect=True)
 def test_matches_transformers(tiny, device, case):
+    """test_chiplets.py does the same with the MI300X's source."""
     folder = tiny(case)
     ids = random_ids(folder, 41)
     with kogen.load(folder, device=device, simulation=SHUFFLED) as engine:

@@ -5,7 +5,7 @@ import json
 
 import pytest
 from checkpoints import copy_with, random_ids, save_checkpoint
-from combinations import on_machines
+from combinations import on_devices, on_machines
 from drafters import DRAFTERS, HOT, TARGET, TYPES, WINDOW, block, record_rounds, round_accuracies, zlab
 from engines import SAMPLINGS, sharded, without_drafts
 from grammars import add_tokenizer
@@ -61,8 +61,7 @@ def test_a_block_may_be_shorter_than_in_training(made, device, monkeypatch):
         assert_makers_logits(engine, drafter)
 
 
-@pytest.mark.full
-@pytest.mark.parametrize("name", ["causal", "near", "markov-masks"])
+@on_devices(["name"], by_turns=[("causal",), ("near",), ("markov-masks",)])
 def test_rarer_settings_have_the_makers_logits(made, name, device):
     with load(made(name), device=device) as engine:
         assert_makers_logits(engine, made(name))

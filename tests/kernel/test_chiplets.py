@@ -1,7 +1,5 @@
 """The MI300X source in the simulator. Placement may cost time but never a bit, and a missing scope reads stale."""
 
-import itertools
-
 import numpy as np
 import pytest
 from checkpoints import CASES, accuracy, assert_greedy, random_ids, save_checkpoint
@@ -83,15 +81,16 @@ def test_the_full_grid(tiny):
 
 
 @pytest.mark.full
-@pytest.mark.timeout(3600)
 @pytest.mark.parametrize("case", FAMILIES)
 def test_the_full_grid_under_every_placement(tiny, case):
-    """Every pair of an XCD rotation and an IOD phase, by turns with even and uneven dispatch, each in its own order."""
+    """Each family has every XCD rotation, IOD phase and kind of dispatch. Together they have every placement."""
     folder = tiny(case)
     ids = random_ids(folder, 8)
     expected = logits_of(folder, ids, Simulation(full_grid=True), blocks=304)
     assert accuracy(expected, folder, ids).passed
-    for seed, (rotation, phase) in enumerate(itertools.product(range(8), range(4)), start=1):
+    for rotation in range(8):
+        phase = (rotation // 2 + FAMILIES.index(case)) % 4
+        seed = 1 + 4 * rotation + phase
         simulation = Simulation(True, seed, rotation, phase, uneven_dispatch=(rotation + phase) % 2 == 1)
         found = logits_of(folder, ids[:3], simulation, blocks=304)
         np.testing.assert_array_equal(found, expected[:3], str(simulation))

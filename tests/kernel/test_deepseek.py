@@ -17,10 +17,10 @@ SAMPLED = {"temperature": 1.0, "seed": 4}
 
 @on_machines(
     ["case", "tp"],
-    [(case, tp) for case in DEEPSEEK_CASES for tp in (1, 2)] + [(V3, 4), (V4, 4)],
     quick=[("h200", V2, 1), ("mi300x", V3, 2), ("h200", V4, 2)],
 )
 def test_matches_transformers_across_windows_groups_and_the_first_choice(tiny, machine, case, tp):
+    """test_prefill_latent.py verifies these kernels with each vendor and number of ranks, and at published widths."""
     folder = tiny(case)
     ids = random_ids(folder, 21)
     with kogen.load(folder, **(sharded(machine, tp) if tp > 1 else machine)) as engine:
@@ -41,17 +41,6 @@ def test_matches_transformers_over_several_spans(tiny, machine, tmp_path, case, 
     folder = copy_with(tiny(case), tmp_path / case, sliding_window=60, index_topk=20) if case == V4 else tiny(case)
     ids = random_ids(folder, 200)
     with kogen.load(folder, knobs=knobs, **machine) as engine:
-        result = routed_accuracy(engine, folder, ids)
-    assert result.passed, result
-
-
-@on_machines(["case"], [(V3,), (V4,)])
-def test_entries_of_the_published_width(machine, tmp_path, case):
-    wide = {"kv_lora_rank": 512, "qk_rope_head_dim": 64} if case == V3 else {"head_dim": 512, "index_head_dim": 128}
-    more = {"hc_mult": 4, "compress_rates": None, "partial_rotary_factor": 0.125} if case == V4 else {}
-    folder = save_checkpoint(tmp_path, **DEEPSEEK_CASES[case] | wide | more)
-    ids = random_ids(folder, 131 if more else 70)
-    with kogen.load(folder, knobs={"rows": 4}, **machine) as engine:
         result = routed_accuracy(engine, folder, ids)
     assert result.passed, result
 

@@ -5,7 +5,7 @@ import json
 
 import pytest
 from checkpoints import EXAMPLES, copy_with, save_checkpoint
-from combinations import cases
+from combinations import on_devices, on_machines, with_ranks
 from drafters import DRAFTERS, HOT, INPUTS, OUTPUTS, TARGET, record_rounds, round_accuracies
 from engines import sharded, tireless
 from mtp_layers import MTP_CASES, mtp_logits, save_with_mtp
@@ -13,6 +13,7 @@ from mtp_layers import MTP_CASES, mtp_logits, save_with_mtp
 import kogen
 
 pytestmark = pytest.mark.usefixtures("few_blocks")
+KINDS = ("eagle3-normed", "dflash-zlab", "dflash-zlab-16", "dflash-zlab-window", "dspark")  # The others vary these.
 
 
 @pytest.fixture(scope="module")
@@ -31,24 +32,26 @@ def accuracies(drafter, folder=None, length=9, **options):
         return round_accuracies(record_rounds(tireless(engine), drafter.target, length), drafter.logits)
 
 
-@pytest.mark.parametrize("name", cases(list(DRAFTERS), quick=["dflash-zlab"]))
+@on_devices(
+    ["name"],
+    [(name,) for name in KINDS],
+    by_turns=[(name,) for name in DRAFTERS if name not in KINDS],
+    quick=[("h200", "dflash-zlab"), ("gpu", "dflash-zlab")],
+)
 def test_each_round_has_the_makers_logits(made, name, device):
     results = accuracies(made(name), device=device, prefill=False)
     assert all(result.passed for result in results), results
 
 
-@pytest.mark.full
-@pytest.mark.parametrize("name", ["eagle3-normed", "dflash-zlab", "dspark"])
-@pytest.mark.parametrize("tp", [1, 2])
+@on_machines(["name", "tp"], by_turns=with_ranks(["eagle3-normed", "dflash-zlab", "dspark"]))
 def test_so_it_has_after_prefill_and_on_ranks(made, name, tp, machine):
     results = accuracies(made(name), length=40, prefill=True, **(sharded(machine, tp) if tp > 1 else machine))
     assert all(result.passed for result in results), results
 
 
-@pytest.mark.full
-@pytest.mark.parametrize(
-    ("name", "section", "key", "ids"),
-    [
+@on_devices(
+    ["name", "section", "key", "ids"],
+    by_turns=[
         ("eagle3", None, "eagle_aux_hidden_state_layer_ids", INPUTS),
         ("eagle3-specforge", "eagle_config", "eagle_aux_hidden_state_layer_ids", OUTPUTS),
         ("dflash-zlab", "dflash_config", "target_layer_ids", OUTPUTS),

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import sweeps
 from builds import invoke, save_config
+from combinations import on_devices
 from engines import choices
 
 import kogen
@@ -80,8 +81,7 @@ def test_bench_finds_the_routing_beside_other_kernels(bench, tmp_path, words):
     assert routing["experts_a_step"] == 2 and routing["changed"] > 0.5
 
 
-@pytest.mark.full
-@pytest.mark.parametrize("weights", [(), ("--weights", "fp8")], ids=["bf16", "fp8"])
+@on_devices(["weights"], by_turns=[((),), (("--weights", "fp8"),)])
 def test_random_weights_route_as_chance_would_in_a_deep_model(bench, tmp_path, monkeypatch, weights):
     sizes = {**SMALL, "num_hidden_layers": 24, "num_experts_per_tok": 4, "vocab_size": 4096}
     words = (save_config(tmp_path / "deep.json", **sizes), *weights, "--position", 8, "--tokens", 12, "--json")

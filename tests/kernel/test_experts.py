@@ -9,7 +9,7 @@ import pytest
 import torch
 from caches import assert_same_cache
 from checkpoints import EXPERT_CASES, accuracy, copy_with, edit_tensors, random_ids, routed_accuracy
-from combinations import on_machines
+from combinations import SIMULATED, on_machines, with_ranks
 from engines import choices, sharded
 from quantised_checkpoints import save_tensors
 
@@ -24,7 +24,7 @@ from kogen.runtime.packing import placements
 
 MODEL, EXPERTS, CHOSEN, LAYERS = "mixtral", 5, 2, 2
 ROUTER = "model.layers.{}.block_sparse_moe.gate.weight"
-ON_H200, SIMULATED = [("h200",)], ("h200", "mi300x")
+ON_H200 = [("h200",)]
 SAMPLED = {"temperature": 1.0, "seed": 4}
 
 
@@ -36,7 +36,7 @@ def edited(tiny, tmp_path):
 
 @on_machines(
     ["case", "tp"],
-    [(case, tp) for case in EXPERT_CASES for tp in (1, 2)] + [("qwen3-moe", 8), ("gpt-oss", 4)],
+    by_turns=[*with_ranks(EXPERT_CASES), ("gpt-oss", 4), ("qwen3-moe", 8)],
     quick=[("h200", "mixtral", 1), ("mi300x", "qwen3-moe", 1), ("h200", "granitemoe", 2)],
 )
 def test_matches_transformers_across_the_windows_edge(tiny, machine, case, tp):
@@ -176,10 +176,9 @@ def test_a_pass_reads_each_chosen_expert_once_and_no_other(edited, machine, plan
 
 @on_machines(
     ["case", "tp"],
-    [(case, 1) for case in EXPERT_CASES] + [("gpt-oss", 2)],
-    quick=[("mi300x", "qwen3-moe", 1)],
+    [("qwen3-moe", 1), ("mixtral-several-stages", 1)],
+    by_turns=[("gpt-oss", 1), ("gpt-oss", 2), ("granitemoe", 1), ("mixtral", 1)],
 )
-@pytest.mark.full_on_cpu
 def test_batches_and_lookup_give_the_tokens_of_a_request_alone(tiny, machine, case, tp):
     folder, where = tiny(case), sharded(machine, tp) if tp > 1 else machine
     prompts = [random_ids(folder, length, length) for length in (3, 1, 6)]

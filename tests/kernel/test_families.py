@@ -2,7 +2,7 @@
 
 import numpy as np
 from checkpoints import copy_with, random_ids
-from combinations import on_machines
+from combinations import on_machines, with_ranks
 from engines import sharded, tireless
 from family_cases import FAMILY_CASES, PORTS, save_family
 
@@ -30,7 +30,8 @@ def assert_verified(engine, count):
 
 @on_machines(
     ["case", "tp"],
-    [(case, tp) for case in FAMILY_CASES for tp in (1, 2)],
+    by_turns=with_ranks(FAMILY_CASES),
+    also=[("gpu", case, 1) for case in FAMILY_CASES],
     quick=[("h200", "gemma4-moe", 1), ("h200", "gpt-neox", 1), ("h200", "qwen3.5", 1)],
 )
 def test_matches_transformers_with_and_without_prefill(tiny, machine, case, tp):
@@ -38,7 +39,7 @@ def test_matches_transformers_with_and_without_prefill(tiny, machine, case, tp):
         assert assert_verified(engine, 36).prefill
 
 
-@on_machines(["case", "tp"], [(case, tp) for case in DENSE + ROUTED for tp in (1, 2)])
+@on_machines(["case", "tp"], by_turns=with_ranks(DENSE + ROUTED))
 def test_prefill_of_the_families_that_have_tests_of_their_own(tiny, machine, case, tp):
     with load(tiny(case), case, machine, tp, prefill=True) as engine:
         assert assert_verified(engine, 36).prefill
@@ -48,11 +49,13 @@ def test_prefill_of_the_families_that_have_tests_of_their_own(tiny, machine, cas
     ["case", "changes", "knobs"],
     [
         ("chunked", {"attention_chunk_size": 75}, {"rows": 8, "warps": 4, "attention_splits": 2}),
-        ("gemma4-shared", {"sliding_window": 140}, {"rows": 5, "warps": 4}),
         ("gemma4-shared", {}, {"warps": 4}),  # Its global layers start in slices.
-        ("glm5", {"index_topk": 70}, {"rows": 8}),
+    ],
+    by_turns=[
+        ("gemma4-shared", {"sliding_window": 140}, {"rows": 5, "warps": 4}),
         ("gemma4-shared", {"sliding_window": 140}, {"rows": 16, "warps": 4}),
         ("glm5", {"index_topk": 70}, {"rows": 16}),
+        ("glm5", {"index_topk": 70}, {"rows": 8}),
     ],
 )
 def test_matches_transformers_over_several_spans(tiny, machine, tmp_path, case, changes, knobs):

@@ -4,6 +4,7 @@ import json
 
 import pytest
 from checkpoints import DEEPSEEK_CASES, copy_with, edit_tensors
+from combinations import on_machines
 
 import kogen
 
@@ -12,8 +13,7 @@ SAMPLED = {"temperature": 30.0, "seed": 1}
 POISONED = 60
 
 
-@pytest.mark.full
-@pytest.mark.parametrize("case", CASES)
+@on_machines(["case"], by_turns=[(case,) for case in CASES])
 def test_edges_histories_seeds_end_tokens_and_nan(tiny, tiny_quantised, tmp_path, machine, case):
     sound = tiny_quantised(case)[0] if "fp" in case else tiny(case)
     with kogen.load(sound, **machine, context=8) as engine:

@@ -7,7 +7,7 @@ import pytest
 import torch
 from builds import invoke
 from checkpoints import accuracy, copy_with, edit_tensors, random_ids, routed_accuracy
-from combinations import on_machines
+from combinations import on_devices, on_machines
 from engines import sharded
 from int4_checkpoints import INT4_CASES, dequantised, gptq_v2, random_matrix
 from quantised_checkpoints import save_tensors
@@ -19,6 +19,8 @@ from kogen.models.shapes import SHAPES
 
 SIZE = 256
 COLUMNS = list(range(0, SIZE, 17))  # Each place in a lane's words, in every fragment.
+# These differ from another case only in how the host reads the checkpoint.
+REPACKED = ("gptq-symmetric", "gptq-v2-256", "w4a16", "w4a16-channels", "w4a16-act-order")
 
 
 def encodings(engine):
@@ -32,7 +34,9 @@ def expected_encodings(case):
 
 @on_machines(
     ["case", "tp"],
-    [*((case, 1) for case in INT4_CASES), ("awq", 2), ("gptq-32", 2), ("w4a16-channels", 2), ("gptq-act-order", 2)],
+    [(case, 1) for case in INT4_CASES if case not in REPACKED],
+    by_turns=[(case, 1) for case in REPACKED]
+    + [(case, 2) for case in ("awq", "gptq-32", "w4a16-channels", "gptq-act-order")],
     quick=[("h200", "awq", 1), ("mi300x", "gptq-act-order", 1)],
 )
 def test_a_published_layout_matches_transformers(int4, machine, case, tp):
@@ -120,8 +124,7 @@ def test_a_weight_that_is_not_finite_is_an_error_when_quantised_at_load(int4, ma
         engine.generate([5], 1)
 
 
-@pytest.mark.full
-@pytest.mark.parametrize("case", ["awq-64", "w4a16", "gptq-act-order"])
+@on_devices(["case"], by_turns=[("awq-64",), ("gptq-act-order",), ("w4a16",)])
 def test_verify_takes_int4_checkpoints_and_weights(int4, device, tmp_path, case):
     folder, twin = int4(case)
     (bare := tmp_path / "config.json").write_bytes((twin / "config.json").read_bytes())

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from builds import invoke
 from checkpoints import accuracy, random_ids, save_checkpoint
-from combinations import quick_on
+from combinations import on_machines, quick_on
 from engines import sharded
 from laneformers import OPTIONS, laneformer_from_llama, laneformer_logits, save_laneformer
 from runners import open_runner
@@ -56,8 +56,7 @@ def test_the_number_of_gpus_changes_no_bit(engine, folder, machine, tp):
         assert fewer.generate([4], 3, 1.0, top_k=7, seed=1) == engine.generate([4], 3, 1.0, top_k=7, seed=1)
 
 
-@pytest.mark.full
-@pytest.mark.parametrize("name", OPTIONS)
+@on_machines(["name"], by_turns=[(name,) for name in OPTIONS])
 def test_each_head_and_option_matches_pytorch(tmp_path, machine, name):
     folder = save_laneformer(tmp_path, **OPTIONS[name])
     ids = random_ids(folder, TOKENS)

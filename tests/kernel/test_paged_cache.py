@@ -4,6 +4,7 @@ import random
 
 import pytest
 import torch
+from combinations import on_devices
 from engines import sharded
 
 import kogen
@@ -48,11 +49,15 @@ def crowd(runner, draw, count):
     return jobs
 
 
-@pytest.mark.full_on_cpu
-@pytest.mark.parametrize(("case", "options"), CASES.values(), ids=CASES)
-def test_random_joins_cancels_and_evictions_give_each_request_its_reply_alone(tiny, device, case, options, monkeypatch):
-    if device == "sim" and case == "deepseek-v4":
-        pytest.skip("the simulator takes minutes over it")
+@on_devices(
+    ["kind"],
+    [("attention",), ("windows",)],
+    by_turns=[("drafts",), ("ranks",), ("no prefill",), ("hybrid",)],
+    quick=[("gpu", kind) for kind in CASES],
+)
+def test_random_joins_cancels_and_evictions_give_each_request_its_reply_alone(tiny, device, kind, monkeypatch):
+    """The simulator would take minutes over compressed KV."""
+    case, options = CASES[kind]
     monkeypatch.setattr("kogen.engine.prefills.DEFAULT_CHUNK", 200)
     options = {"device": device, "prefill": True, **options} | ({"draft": tiny(case)} if "draft" in options else {})
     options = sharded(options, 2) if "tp" in options else options

@@ -8,7 +8,7 @@ import torch
 import transformers
 from architectures import cohere, olmo2, unusual
 from checkpoints import CASES, EXAMPLES, SMOL_FOLDER, random_ids, save_checkpoint
-from combinations import cases
+from combinations import SIMULATED, cases, on_devices
 from prefill_harness import FOLLOWING, UNWRITTEN, assert_cuts_change_no_bit, decode, load
 
 import kogen
@@ -70,8 +70,12 @@ def test_a_graph_that_no_family_has(tmp_path, device, head_dim):
         harness.assert_cache_like_decodes([n * n % 19 for n in range(21)])
 
 
-@pytest.mark.full
-@pytest.mark.parametrize("size", [63, 64, 65, 127, 128, 129, 255, 256, 257])
+@on_devices(
+    ["size"],
+    [(edge + step,) for edge in (64, 128, 256) for step in (-1, 0, 1)],
+    machines=SIMULATED,
+    also=[("gpu", size) for size in (63, 128, 257)],
+)
 def test_sizes_at_the_edge_of_a_step_and_a_strip(tmp_path, device, size):
     folder = save_checkpoint(tmp_path, "llama", hidden_size=size // 4 * 4, intermediate_size=size, head_dim=64)
     with load(folder, device) as harness:
@@ -128,8 +132,7 @@ def test_cuts_change_no_bit(tiny, target):
         assert_cuts_change_no_bit(harness, random_ids(folder, 70), (1, 34, 63))
 
 
-@pytest.mark.full
-@pytest.mark.parametrize("window", [None, 1, 31, 32, 33, 150])
+@on_devices(["window"], [(None,), (1,), (33,), (150,)], also=[("mi300x", 31), ("mi300x", 32)])
 def test_edges_of_mma_tiles_pages_blocks_and_chunks(tmp_path, device, window):
     folder = save_checkpoint(tmp_path, "mistral", hidden_size=32, sliding_window=window)
     ids = random_ids(folder, 290 + FOLLOWING)

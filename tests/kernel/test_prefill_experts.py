@@ -11,8 +11,8 @@ import torch
 from architectures import hashed
 from builds import invoke, with_fault
 from caches import assert_same_cache
-from checkpoints import EXPERT_CASES, ODD, copy_with, edit_tensors, random_ids, save_checkpoint
-from combinations import NEWER, cases
+from checkpoints import ODD, copy_with, edit_tensors, random_ids, save_checkpoint
+from combinations import NEWER, SIMULATED, cases, on_devices, with_ranks
 from engines import sharded
 from prefill_harness import assert_cuts_change_no_bit, load
 from quantised_checkpoints import QUANTISED_CASES
@@ -33,7 +33,6 @@ from kogen.runtime.packing import placements
 
 CHUNK, PROMPT, FOLLOWING = 24, 31, 6
 ROUTER = "model.layers.0.block_sparse_moe.gate.weight"
-RANKS = pytest.mark.parametrize("tp", [1, 2])
 
 
 @pytest.fixture(autouse=True)
@@ -60,21 +59,18 @@ def assert_matches(engine, folder, prompt=PROMPT):
     assert accuracy.passed and not unexplained, (accuracy, unexplained)
 
 
-@pytest.mark.full
-@RANKS
-@pytest.mark.parametrize("case", [case for case, sizes in EXPERT_CASES.items() if sizes.get("num_hidden_layers") != 1])
-def test_families_match_transformers(tiny, device, case, tp):
+@on_devices(["case", "tp"], by_turns=[("mixtral", 2), ("qwen3-moe", 2), ("granitemoe", 1), ("gpt-oss", 1)])
+def test_families_match_transformers_over_several_chunks(tiny, device, case, tp):
+    """test_families.py has each of them with both vendors, in one chunk."""
     with prefilling(tiny(case), device, tp) as engine:
         assert_matches(engine, tiny(case))
 
 
-def quantised_cases():
-    for case in (case for case, (sizes, *_) in QUANTISED_CASES.items() if sizes.get("num_hidden_layers") != 1):
-        yield pytest.param(case, 1, marks=() if case == "mxfp4" else pytest.mark.full)
-        yield pytest.param(case, 2, marks=pytest.mark.full)
-
-
-@pytest.mark.parametrize(("case", "tp"), list(quantised_cases()))
+@on_devices(
+    ["case", "tp"],
+    by_turns=with_ranks(case for case, (sizes, *_) in QUANTISED_CASES.items() if sizes.get("num_hidden_layers") != 1),
+    quick=[("h200", "mxfp4", 1), ("gpu", "mxfp4", 1)],
+)
 def test_quantised_weights_match_their_dequantised_twins(tiny_quantised, device, case, tp):
     folder, twin = tiny_quantised(case)
     with prefilling(folder, device, tp) as engine:
@@ -82,10 +78,8 @@ def test_quantised_weights_match_their_dequantised_twins(tiny_quantised, device,
         assert_matches(engine, twin)
 
 
-@pytest.mark.full
-@pytest.mark.parametrize(
-    ("case", "tp"),
-    [("awq", 1), ("awq", 2), ("awq-64", 1), ("w4a16-zero-points-32", 1), ("gptq-act-order", 1), ("gptq-act-order", 2)],
+@on_devices(
+    ["case", "tp"], [("awq-64", 1), ("w4a16-zero-points-32", 1)], by_turns=with_ranks(["awq", "gptq-act-order"])
 )
 def test_int4_weights_match_their_dequantised_twins(int4, device, case, tp):
     folder, twin = int4(case)
@@ -101,7 +95,7 @@ def test_fp8_experts_on_two_ranks_of_the_mi300x_source(tiny_quantised):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("target", [*NEWER, "mi300x"])
+@pytest.mark.parametrize("target", NEWER)
 def test_quantised_experts_on_the_cards_with_their_own_conversions(tiny_quantised, target):
     folder, twin = tiny_quantised("fp8-with-fp4-experts")
     with prefilling(folder, "sim", target=target, knobs={"blocks": 3}) as engine:
@@ -148,8 +142,7 @@ def test_verify_checks_groups_a_bias_and_a_shared_expert(grouped, device, tp):
     )  # Groups and experts, in two layers.
 
 
-@pytest.mark.full
-@RANKS
+@on_devices(["tp"], by_turns=[(1,), (2,)])
 def test_hashed_routing_has_its_numpy_meaning(tmp_path, device, tp):
     (tmp_path / "config.json").write_text("{}")
     with prefilling(tmp_path / "config.json", device, tp, arch=hashed) as engine:
@@ -157,8 +150,7 @@ def test_hashed_routing_has_its_numpy_meaning(tmp_path, device, tp):
     assert verdict.passed and verdict.prefill.passed, verdict
 
 
-@pytest.mark.full
-@pytest.mark.parametrize("weights", [(), ("--weights", "fp8")])
+@on_devices(["weights"], by_turns=[((),), (("--weights", "fp8"),)])
 def test_the_verify_command(tiny, device, weights):
     result = invoke("verify", tiny("gpt-oss"), "--prefill", "--tokens", 16, "--device", device, "--json", *weights)
     report = json.loads(result.stdout)
@@ -176,8 +168,12 @@ def test_experts_with_more_picks_than_a_tile(tmp_path, device, monkeypatch, expe
             assert_matches(engine, folder, prompt)
 
 
-@pytest.mark.full
-@pytest.mark.parametrize("size", [31, 32, 33, 64, 65, 127, 128, 129, 257])
+@on_devices(
+    ["size"],
+    [(size,) for size in (31, 32, 33, 64, 65, 127, 128, 129, 257)],
+    machines=SIMULATED,
+    also=[("gpu", size) for size in (31, 64, 129, 257)],
+)
 def test_experts_at_the_edge_of_an_mma_tile_a_step_and_a_strip(tmp_path, device, size):
     sizes = {"hidden_size": size, "intermediate_size": size, "head_dim": 8, "num_local_experts": 3}
     folder = save_checkpoint(tmp_path, "mixtral", **sizes)

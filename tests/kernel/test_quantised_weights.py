@@ -7,7 +7,7 @@ import pytest
 import torch
 from builds import invoke
 from checkpoints import accuracy, copy_with, edit_tensors, random_ids, routed_accuracy
-from combinations import MACHINES, NEWER, on_machines
+from combinations import MACHINES, NEWER, on_machines, with_ranks
 from engines import sharded
 from quantised_checkpoints import QUANTISED_CASES, QUANTISED_DEEPSEEK_CASES, mxfp4, nvfp4_values, save_tensors
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
@@ -33,7 +33,7 @@ def encodings(engine):
 
 @on_machines(
     ["case", "tp"],
-    [(case, tp) for case in QUANTISED_CASES for tp in (1, 2)],
+    by_turns=with_ranks(QUANTISED_CASES),
     quick=[("h200", "fp8-blocks", 1), ("mi300x", "mxfp4", 2)],
 )
 def test_a_published_layout_matches_transformers(tiny_quantised, machine, case, tp):
@@ -44,7 +44,7 @@ def test_a_published_layout_matches_transformers(tiny_quantised, machine, case, 
     assert result.passed, result
 
 
-@on_machines(["case", "tp"], [(case, tp) for case in QUANTISED_DEEPSEEK_CASES for tp in (1, 2)])
+@on_machines(["case", "tp"], by_turns=with_ranks(QUANTISED_DEEPSEEK_CASES))
 def test_deepseek_as_published_matches_transformers(tiny_quantised, machine, case, tp):
     folder, twin = tiny_quantised(case)
     with kogen.load(folder, **sharded(machine, tp)) as engine:
@@ -65,7 +65,7 @@ def test_a_scale_out_of_place_fails_the_rule(tiny_quantised, machine, tmp_path):
         assert not accuracy(engine.logits(ids), twin, ids).passed
 
 
-@on_machines(["case", "tp"], [("fp8-channels", 1), ("fp8-channels", 2), ("fp8-blocks", 2), ("mxfp4", 1)])
+@on_machines(["case", "tp"], by_turns=[("fp8-channels", 1), ("fp8-channels", 2), ("fp8-blocks", 2), ("mxfp4", 1)])
 def test_quantising_at_load_matches_transformers_on_the_rounded_weights(tiny_quantised, machine, tmp_path, case, tp):
     def round_to_fp8(tensors):
         for name, tensor in tensors.items():

@@ -8,7 +8,7 @@ import pytest
 from architectures import cohere, olmo2
 from builds import invoke
 from checkpoints import CASES, EXAMPLES, accuracy, assert_greedy, random_ids, routed_accuracy, save_checkpoint
-from combinations import quick_on
+from combinations import MACHINES, on_machines, quick_on
 from engines import sharded
 from laneformers import save_laneformer
 from runners import open_runner
@@ -34,14 +34,11 @@ def engine(tiny, machine):
         yield engine
 
 
-def splits():
-    quick = [("qwen2-14-over-2", 8), ("llama-tied-fp16", 2)]
-    for case in CASES:
-        for tp in (2, 4, 8):
-            yield pytest.param(case, tp, marks=() if (case, tp) in quick else pytest.mark.full)
-
-
-@pytest.mark.parametrize(("case", "tp"), list(splits()))
+@on_machines(
+    ["case", "tp"],
+    by_turns=[(case, tp) for case in CASES for tp in (2, 4, 8)],
+    quick=[(machine, *split) for split in (("qwen2-14-over-2", 8), ("llama-tied-fp16", 2)) for machine in MACHINES],
+)
 def test_logits_match_transformers(tiny, machine, case, tp):
     ids = random_ids(tiny(case), 10)
     with kogen.load(tiny(case), **sharded(machine, tp)) as engine:

@@ -8,6 +8,7 @@ from dataclasses import replace
 
 import pytest
 from checkpoints import random_ids
+from combinations import on_devices
 from engines import sharded, tireless
 from family_cases import FAMILY_CASES, GLOBAL, LINEAR, save_family
 from grammars import PERSON, add_tokenizer
@@ -225,21 +226,26 @@ def test_a_state_that_stands_elsewhere_fails_its_request(plain, ids, monkeypatch
         reply(plain, request(ids[:10]))
 
 
-@pytest.mark.parametrize(
-    ("pattern", "fault"),
-    [
-        (r"<kTogether>\(from, to\);", "<kTogether>(from, position == 0 || snapshot >= 0 ? to : larger(logged, to));"),
-        (r"if \(orders.saves\(snapshot, position \+ 1\)\) store", "if (orders.saves(snapshot, position + 2)) store"),
-        (r"if \(starts && past.orders.restored\(position\) >= 0\)", "if (false)"),
-        (r"kRing = kTaps - 1 \+ kStepPositions", "kRing = kTaps"),
-        (r"if \(position == 0\) from = 0, fill\(0.0f\);", "if (position == 0) from = 0;"),
-    ],
-    ids=["rejected drafts stay", "early snapshot", "window not restored", "short ring", "no reset"],
-)
-def test_a_planted_fault_changes_a_reply(folder, device, plain, ids, plant, pattern, fault):
+FAULTS = {
+    "rejected drafts stay": (
+        r"<kTogether>\(from, to\);",
+        "<kTogether>(from, position == 0 || snapshot >= 0 ? to : larger(logged, to));",
+    ),
+    "early snapshot": (
+        r"if \(orders.saves\(snapshot, position \+ 1\)\) store",
+        "if (orders.saves(snapshot, position + 2)) store",
+    ),
+    "window not restored": (r"if \(starts && past.orders.restored\(position\) >= 0\)", "if (false)"),
+    "short ring": (r"kRing = kTaps - 1 \+ kStepPositions", "kRing = kTaps"),
+    "no reset": (r"if \(position == 0\) from = 0, fill\(0.0f\);", "if (position == 0) from = 0;"),
+}
+
+
+@on_devices(["fault"], by_turns=[(fault,) for fault in FAULTS])
+def test_a_planted_fault_changes_a_reply(folder, device, plain, ids, plant, fault):
     requests = [mixed_requests(ids)[0], request(ids[20:40], 24), request(ids[20:39] + ids[:1], 5, logprobs=2)]
     requests.append(request(ids[60:64]))
-    plant(pattern, fault, batch=True)
+    plant(*FAULTS[fault], batch=True)
     with load(folder, device, speculate="lookup", draft_tokens=3) as engine:
         found = [reply(tireless(engine), one) for one in requests]
     assert found != [afresh(plain, one) for one in requests]

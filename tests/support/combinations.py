@@ -1,23 +1,41 @@
-"""Runs a test's cases on every `machine`, and leaves most cases to `make test-full`."""
+"""Spreads a test's cases over the machines, and leaves most cases to `make test-full`."""
 
 import itertools
 
 import pytest
 
 MACHINES = ("h200", "mi300x", "gpu")
+SIMULATED = MACHINES[:2]
 NEWER = ("b200", "rtx5090", "mi355x")  # Only some tests run on these too.
+_TURNS = (["h200"], ["mi300x", "gpu"])  # So each case runs in the simulator, and in NVIDIA's source.
+_DEVICES = {"h200": "sim", "mi300x": "sim-mi300x", "gpu": "gpu"}
 
 
-def on_machines(names, cases, quick=(), machines=MACHINES):
-    """Each case is a tuple with a value for each of `names`. Those in `quick` start with their machine."""
+def on_machines(names, cases=(), quick=(), machines=MACHINES, *, by_turns=(), also=(), fixture="machine"):
+    """Each case is a tuple with a value for each of `names`.
+
+    `cases` run on all of `machines`. Those in `by_turns` alternate between the vendors, which suits cases that differ
+    in nothing that is a vendor's own. Those in `quick` and `also` start with a machine, and run there in any event.
+    """
     every = [(machine, *case) for case in cases for machine in machines]
-    assert all(values in every for values in quick)
+    every += [(machine, *case) for case, turn in in_turn(by_turns, _TURNS) for machine in turn]
+    every += [values for values in (*quick, *also) if values not in every]
 
-    def marks(values):
-        return [pytest.mark.gpu] * (values[0] == "gpu") + [pytest.mark.full] * (values not in quick)
+    def marked(machine, *case):
+        marks = [pytest.mark.gpu] * (machine == "gpu") + [pytest.mark.full] * ((machine, *case) not in quick)
+        return pytest.param(_DEVICES[machine] if fixture == "device" else machine, *case, marks=marks)
 
-    marked = [pytest.param(*values, marks=marks(values)) for values in every]
-    return pytest.mark.parametrize(["machine", *names], marked, indirect=["machine"])
+    return pytest.mark.parametrize([fixture, *names], [marked(*values) for values in every], indirect=[fixture])
+
+
+def on_devices(*given, **options):
+    """The same for a test that takes `device`."""
+    return on_machines(*given, **options, fixture="device")
+
+
+def with_ranks(every):
+    """For `by_turns`: each case has one rank with one vendor and two with the other, and the next case the reverse."""
+    return [(case, tp) for case, counts in in_turn(every, [(1, 2), (2, 1)]) for tp in counts]
 
 
 def in_turn(every, values):

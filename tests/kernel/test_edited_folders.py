@@ -61,7 +61,7 @@ def test_a_harmless_edit_passes_and_verify_finds_a_fault(folder, tiny, device):
     ("options", "pattern", "replacement"),
     [
         ({"batch": 2}, SCALE, WRONG_SCALE),
-        ({"prefill": True}, "i <= own", "i <= own - 1 + (own == 0)"),
+        ({"prefill": True}, rf"(?s)((?:{SCALE}.*?){{2}})(?={SCALE})", r"\1* -9.0f "),  # The third scales the values.
     ],
     ids=["batch", "prefill"],
 )

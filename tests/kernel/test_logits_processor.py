@@ -7,6 +7,7 @@ import pytest
 import torch
 import transformers
 from checkpoints import copy_with, edit_tensors
+from combinations import quick_on
 from engines import sharded, tireless
 from noise import gumbel
 from transformers import generation
@@ -108,9 +109,8 @@ def test_neighbours_and_drafts_change_no_reply(engine, folder, device, drafter):
         assert any(reply.accepted < reply.drafted for reply in penalised)
 
 
-@pytest.mark.parametrize("target", [pytest.param(None, marks=pytest.mark.full), "mi300x"])
-def test_ranks_process_their_own_logits(folder, device, target):
-    machine = {"device": device, "target": target if device == "sim" else None}
+@quick_on("mi300x")
+def test_ranks_process_their_own_logits(folder, machine):
     with kogen.load(folder, **sharded(machine, 2)) as ranks:
         for settings in (SETTINGS[0], SETTINGS[3], SETTINGS[7]):
             tokens = PROMPT + ranks.generate(PROMPT, 12, seed=7, **settings).token_ids

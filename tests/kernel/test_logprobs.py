@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from checkpoints import copy_with, edit_tensors, random_ids
+from combinations import quick_on
 from engines import sharded, tireless
 from wide_vocabulary import VOCABULARY, load, save_model
 
@@ -140,9 +141,9 @@ def test_neighbours_and_drafts_change_no_bit(engine, folder, device, drafter):
     assert accepted > 0 and (accepted < drafted or drafter == "model")
 
 
-@pytest.mark.parametrize("target", [pytest.param(None, marks=pytest.mark.full), "mi300x"])
-def test_ranks_join_their_shares(folder, device, target):
-    with kogen.load(folder, **sharded({"device": device, "target": target if device == "sim" else None}, 2)) as ranks:
+@quick_on("mi300x")
+def test_ranks_join_their_shares(folder, machine):
+    with kogen.load(folder, **sharded(machine, 2)) as ranks:
         assert_raw(ranks, PROMPT, ranks.generate(PROMPT, 3, **SETTINGS["processed"], **ALL))
 
 

@@ -7,6 +7,7 @@ import pytest
 import transformers
 from builds import invoke
 from checkpoints import EXAMPLES, SMOL_FOLDER, accuracy, assert_greedy
+from combinations import on_devices
 
 import kogen
 from kogen.models.source import open_model
@@ -19,6 +20,7 @@ GRANITE_FOLDER = os.environ.get("KOGEN_TEST_GRANITE", "ibm-granite/granite-3.1-1
 PYTHIA_FOLDER = os.environ.get("KOGEN_TEST_PYTHIA", "EleutherAI/pythia-160m")
 
 
+@on_devices([], quick=[("h200",), ("gpu",)])
 def test_smollm2_answers_with_transformers_tokens_in_one_launch(device):
     messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "The capital of France?"}]
     count = 4 if device == "sim" else 200
@@ -46,11 +48,11 @@ def test_smollm2_gives_transformers_tokens_from_the_mi300x_source():
     assert reply.text.startswith(" Paris")
 
 
-@pytest.mark.full
 @pytest.mark.timeout(1800)
-@pytest.mark.parametrize("model", [GRANITE_FOLDER, PYTHIA_FOLDER], ids=["granite", "pythia"])
-def test_other_families_give_transformers_greedy_tokens(device, model):
+@on_devices(["family"], [("pythia",)], also=[("h200", "granite"), ("gpu", "granite")])
+def test_other_families_give_transformers_greedy_tokens(device, family):
     """transformers makes its own choices of Granite's experts here."""
+    model = {"granite": GRANITE_FOLDER, "pythia": PYTHIA_FOLDER}[family]
     prompt = "The three largest cities in France are"
     with kogen.load(model, device=device, context=64) as engine:
         reply = engine.generate(prompt, 16)

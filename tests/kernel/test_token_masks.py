@@ -137,9 +137,8 @@ def test_the_same_without_a_drafter_and_with_a_draft_model(folder, device, alone
 
 
 @pytest.mark.full_on_cpu
-@pytest.mark.parametrize("target", [pytest.param(None, marks=pytest.mark.full), "mi300x"])
-def test_each_rank_masks_its_own_logits(folder, device, target):
-    with kogen.load(folder, **sharded({"device": device, "target": target if device == "sim" else None}, 2)) as ranks:
+def test_each_rank_masks_its_own_logits(folder, machine):
+    with kogen.load(folder, **sharded(machine, 2)) as ranks:
         assert_masked_on_the_host(ranks, folder, **SAMPLED)
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import TYPE_CHECKING
 
 from kogen.ir.weights import UNLISTED, Weight
@@ -110,9 +111,9 @@ class Region:
     sent: tuple[tuple[int, Node], ...] = ()
     context: tuple[Node, ...] = ()
 
-    @property
-    def nodes(self) -> list[Node]:
-        return ordered([*self.context, self.result])
+    @cached_property
+    def nodes(self) -> tuple[Node, ...]:
+        return tuple(ordered([*self.context, self.result]))
 
     @property
     def users(self) -> dict[Node, list[Node]]:

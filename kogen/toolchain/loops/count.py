@@ -97,7 +97,7 @@ def _count(turn: Turn, weights: Weights, reader: Reader, schedule: Schedule) -> 
         instructions=len(turn.code),
         stages=stages,
         cycles=round(turn_cycles(steps, sharing) / stages),
-        allowed_cycles=round(read_s * target.compute.clock_mhz * 1e6),
+        allowed_cycles=max(1, round(read_s * target.compute.clock_mhz * 1e6)),
         scalar_spills=sum(reader.role(one) == "spill" for one in turn.code),
     )
     return Counted(loop, steps, (*multiplies, False), sharing)

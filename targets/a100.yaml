@@ -46,7 +46,7 @@ latency:
   exchange_ns: 1080               # [assumed] the H100's, in cycles
   counter_barrier_ns: 1990        # [assumed] the H100's, in cycles
 
-derived_costs:                    # by `python -m tools.costs`, from the machine code of sources fe4d44f24186
+derived_costs:                    # by `python -m tools.costs`, from the machine code of sources bb31da68405e
   stage_cycles: 536               # [derived] taking a stage of 16-bit weights, and multiplying it
   hold_cycles: 455                # [derived] only taking it
   product_cycles: 128             # [derived] only multiplying it

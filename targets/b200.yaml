@@ -45,7 +45,7 @@ latency:
   exchange_ns: 730                # [assumed] the H200's
   counter_barrier_ns: 1370        # [assumed] the H200's
 
-derived_costs:                    # by `python -m tools.costs`, from the machine code of sources 9cb16c065ed1
+derived_costs:                    # by `python -m tools.costs`, from the machine code of sources 5ec985bb90e6
   stage_cycles: 481               # [derived] taking a stage of 16-bit weights, and multiplying it
   hold_cycles: 432                # [derived] only taking it
   product_cycles: 128             # [derived] only multiplying it

@@ -55,7 +55,7 @@ latency:
   exchange_ns: 850                # [reported] by Kog: tagged data, one copy
   counter_barrier_ns: 10000       # [reported] a fenced counter: 8 to 12 us
 
-derived_costs:                    # by `python -m tools.costs`, from the machine code of sources 389bb056cebb
+derived_costs:                    # by `python -m tools.costs`, from the machine code of sources 8f9071ea1864
   stage_cycles: 660               # [derived] taking a stage of 16-bit weights, and multiplying it
   hold_cycles: 492                # [derived] only taking it
   product_cycles: 128             # [derived] only multiplying it

@@ -53,7 +53,7 @@ latency:
   exchange_ns: 850                # [assumed] the MI300X's
   counter_barrier_ns: 10000       # [assumed] the MI300X's
 
-derived_costs:                    # by `python -m tools.costs`, from the machine code of sources 2ccc914f1e57
+derived_costs:                    # by `python -m tools.costs`, from the machine code of sources 07d6ee636684
   stage_cycles: 572               # [derived] taking a stage of 16-bit weights, and multiplying it
   hold_cycles: 484                # [derived] only taking it
   product_cycles: 64              # [derived] only multiplying it

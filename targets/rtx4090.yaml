@@ -46,7 +46,7 @@ latency:
   exchange_ns: 610                # [assumed] the H100's, in cycles
   counter_barrier_ns: 1120        # [assumed] the H100's, in cycles
 
-derived_costs:                    # by `python -m tools.costs`, from the machine code of sources 7f60391a5c81
+derived_costs:                    # by `python -m tools.costs`, from the machine code of sources d2c6f87c9266
   stage_cycles: 888               # [derived] taking a stage of 16-bit weights, and multiplying it
   hold_cycles: 437                # [derived] only taking it
   product_cycles: 512             # [derived] only multiplying it

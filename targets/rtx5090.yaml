@@ -46,7 +46,7 @@ latency:
   exchange_ns: 630                # [assumed] the H100's, in cycles
   counter_barrier_ns: 1170        # [assumed] the H100's, in cycles
 
-derived_costs:                    # by `python -m tools.costs`, from the machine code of sources 05cfd1880982
+derived_costs:                    # by `python -m tools.costs`, from the machine code of sources 1617d7c61122
   stage_cycles: 797               # [derived] taking a stage of 16-bit weights, and multiplying it
   hold_cycles: 428                # [derived] only taking it
   product_cycles: 512             # [derived] only multiplying it

@@ -30,6 +30,19 @@ enum class Type16 { bf16, fp16 };
 #define TABLE static __constant__ const
 #define KERNEL(name, threads, Arguments) extern "C" __global__ __launch_bounds__(threads) void name(const Arguments launch)
 
+// As a base class, this has the kernel's argument as `launch`, or item n if that is an array. Each use is a scalar load.
+// The parameter itself would be loaded whole at the start, and take most scalar registers for the rest of the launch.
+// A reference would hide that it lies in constant memory, and the pointers in it would then make flat accesses.
+template <class T> struct WithArgument {
+  const __attribute__((address_space(4))) T* place;
+
+  DEVICE explicit WithArgument(int n) : place((decltype(place))__builtin_amdgcn_kernarg_segment_ptr() + n) {
+    asm volatile("" : "+s"(place));  // Or the loads would move back to the start.
+  }
+  DEVICE const T& argument() const { return *(const T*)place; }
+  __declspec(property(get = argument)) const T& launch;
+};
+
 constexpr u32 kSpinsPerCheck = 256;
 
 DEVICE int thread_index() { return __builtin_amdgcn_workitem_id_x(); }
@@ -55,7 +68,11 @@ DEVICE int opaque(int x) {
   asm volatile("" : "+v"(x));
   return x;
 }
-DEVICE int opaque_uniform(int x) { return warp_uniform(opaque(x)); }
+DEVICE int opaque_uniform(int x) {
+  x = warp_uniform(x);
+  asm volatile("" : "+s"(x));
+  return x;
+}
 template <int kFrom, int kTo> DEVICE void resize_registers() { static_assert(kFrom == kTo, "waves keep their registers"); }
 DEVICE void relax() { __builtin_amdgcn_s_sleep(0); }  // Called once in every turn of a wait.
 // A volatile word would be reached by a flat instruction, which waits for every load of the wave.
@@ -144,6 +161,14 @@ DEVICE u32 global_atomic_add(u32* to, u32 x) { return __hip_atomic_fetch_add(to,
 DEVICE u32 ds_add(u32& to, u32 x) { return __hip_atomic_fetch_add(&to, x, __ATOMIC_ACQ_REL, __HIP_MEMORY_SCOPE_WORKGROUP); }
 DEVICE u32 ds_read(const u32& from) { return __hip_atomic_load(&from, __ATOMIC_ACQUIRE, __HIP_MEMORY_SCOPE_WORKGROUP); }
 
+// Each byte of `selectors` picks one of eight: 0 to 3 of `low` and 4 to 7 of `high`. 8 to 11 spread an odd one's sign.
+DEVICE u32 perm(u32 high, u32 low, u32 selectors) { return __builtin_amdgcn_perm(high, low, selectors); }
+// Subtracts two pairs of signed 16-bit numbers, and saturates.
+DEVICE u32 pk_sub_i16_clamp(u32 a, u32 b) {
+  using Shorts = short __attribute__((ext_vector_type(2)));
+  return __builtin_bit_cast(u32, __builtin_elementwise_sub_sat(__builtin_bit_cast(Shorts, a), __builtin_bit_cast(Shorts, b)));
+}
+
 template <int kControl> DEVICE u32 dpp(u32 word) { return __builtin_amdgcn_mov_dpp(word, kControl, 0xf, 0xf, true); }
 template <int kPattern> DEVICE u32 ds_swizzle(u32 word) { return __builtin_amdgcn_ds_swizzle(word, kPattern); }
 DEVICE u32 ds_bpermute(int byte, u32 word) { return __builtin_amdgcn_ds_bpermute(byte, word); }
@@ -151,7 +176,9 @@ DEVICE u32 read_first_lane(u32 word) { return __builtin_amdgcn_readfirstlane(wor
 DEVICE u32 xcc_id() { return __builtin_amdgcn_s_getreg(20 | 3 << 11); }  // Bits 0 to 3 of HW_REG_XCC_ID.
 
 using Floats = float __attribute__((ext_vector_type(4)));
-template <Type16 kType> DEVICE Floats mfma_16x16x16(u64 a, u64 b, Floats c) {
+// The compiler would split a u64 with shifts and join it again, in twice the registers.
+using WordPair = u32 __attribute__((ext_vector_type(2)));
+template <Type16 kType> DEVICE Floats mfma_16x16x16(WordPair a, WordPair b, Floats c) {
   using Brains = short __attribute__((ext_vector_type(4)));
   using Halves = _Float16 __attribute__((ext_vector_type(4)));
   if constexpr (kType == Type16::bf16)
@@ -223,7 +250,7 @@ template <int kThreads> DEVICE void sync_threads(u32& gate) {
   constexpr u32 kWaves = kThreads / kLanes;
   u32 before = 0;
   sync_warp();
-  if (thread_index() % kLanes == 0) before = gcn::ds_add(gate, 1);
+  if (opaque(thread_index() % kLanes) == 0) before = gcn::ds_add(gate, 1);  // Or its mask would keep two registers.
   const u32 all = (gcn::read_first_lane(before) / kWaves + 1) * kWaves;
   while (int(warp_uniform(gcn::ds_read(gate)) - all) < 0) relax();
 }
@@ -251,7 +278,7 @@ DEVICE constexpr int operand_word(int pair) { return pair; }  // Where `x` holds
 template <Type16 kType> DEVICE void inner_product(Dots& dots, Words x, Words w) {
 #pragma unroll
   for (int i = 0; i < 4; i += 2)
-    dots.sums = gcn::mfma_16x16x16<kType>(u64(w.at[i + 1]) << 32 | w.at[i], u64(x.at[i + 1]) << 32 | x.at[i], dots.sums);
+    dots.sums = gcn::mfma_16x16x16<kType>(gcn::WordPair{w.at[i], w.at[i + 1]}, gcn::WordPair{x.at[i], x.at[i + 1]}, dots.sums);
 }
 DEVICE Products finish(const Dots& dots) {
   const bool odd = thread_index() & 2;
@@ -549,8 +576,7 @@ struct RingState {
   }
 };
 
-struct Block {
-  const Launch& launch;
+struct Block : WithArgument<Launch> {
   Shared& shared;
   int index, thread, warp, lane;  // `index` is the block's role.
   u32 near = 0;
@@ -601,7 +627,11 @@ struct Block {
     thread = opaque(thread);
     lane = u32(thread) % kLanes;
   }
-  DEVICE void next_task(u32 number) { task = number, next_task(); }
+  // What tasks make of these would keep scalar registers from one task to the next.
+  DEVICE void next_task(u32 number) {
+    rows = opaque_uniform(rows), member = opaque_uniform(member), uses = opaque_uniform(uses), near = opaque_uniform(near);
+    task = number, next_task();
+  }
   DEVICE Scratch& coming_scratch() { return shared.scratch[scratch_turn ^ 1]; }
   DEVICE Scratch& next_scratch() { return shared.scratch[scratch_turn ^= 1]; }
   template <class T> DEVICE const T* weights(WeightPlace place) const {
@@ -3449,7 +3479,7 @@ DEVICE void serve(Block& b) {
 
 KERNEL(generate, kThreads, Launch) {
   const int thread = thread_index();
-  Block b{launch, *(Shared*)shared_memory(), block_index(), thread, warp_uniform(thread / kLanes), thread % kLanes};
+  Block b{WithArgument<Launch>(0), *(Shared*)shared_memory(), block_index(), thread, warp_uniform(thread / kLanes), thread % kLanes};
   // One thread sets up the ring's barriers and the block's state.
   if (thread == 0) {
     open_ring(b.shared);
@@ -3474,4 +3504,4 @@ KERNEL(generate, kThreads, Launch) {
   serve(b);
   if (thread == 0) b.shared.leaving = 1;  // This stops the producer warps.
 }
-// kogen-sha256:e32406fefe0f9813d302a31fea6cfc7cad5f9e6fabcb3edf516178d68515d399
+// kogen-sha256:d496381e1eb3495e9f6c7881663a955da1f90a12800fcef47a6360a851c019b3

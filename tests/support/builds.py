@@ -2,6 +2,7 @@
 
 import json
 import re
+import struct
 import subprocess
 
 from click.testing import CliRunner
@@ -11,6 +12,7 @@ from kogen.compiler.pipeline import render
 from kogen.compiler.spec import BuildSpec
 from kogen.target.loading import load_target
 from kogen.toolchain import clang
+from kogen.toolchain.elf import EXECUTABLE
 from kogen.toolchain.fetching import fetch_clang
 from kogen.toolchain.kernels import Compiled
 from kogen.toolchain.usage import Usage
@@ -49,8 +51,9 @@ def save_build(folder, target="h200", arch=None, knobs=None, **changes):
 
 
 def instant_compiler(source, schedule):
-    """In place of `compile_kernel`, for tests of what is written and where."""
-    return Compiled(f"binary of {len(source)}".encode(), Usage("some compiler 1.0", 96, 0, 0), "listing\n")
+    """In place of `compile_kernel`, for tests of what is written and where. Its ELF has one empty section of code."""
+    elf = struct.pack("<40xQ10xHH2x", 64, 64, 1) + struct.pack("<4xIQ48x", 1, EXECUTABLE)
+    return Compiled(elf + f"binary of {len(source)}".encode(), Usage("some compiler 1.0", 96, 0, 0), "listing\n")
 
 
 def require_compiler(target):

@@ -82,7 +82,11 @@ def test_attention_split_over_blocks(tiny, device, case, knobs):
 def test_the_work_split_does_not_change_the_bits(tiny, device, knobs):
     folder = tiny("llama")
     ids = random_ids(folder, 6)
-    np.testing.assert_array_equal(logits_of(folder, ids, device, knobs=knobs), logits_of(folder, ids, device))
+    with kogen.load(folder, device=device, simulation=SHUFFLED) as engine:
+        expected, strategy = engine.logits(ids), engine._runner.resident.schedule.stream.strategy
+    if strategy == "direct":  # It has no prefetch into L2.
+        knobs = {name: value for name, value in knobs.items() if name != "prefetch_stages"}
+    np.testing.assert_array_equal(logits_of(folder, ids, device, knobs=knobs), expected)
 
 
 @pytest.mark.parametrize("rows", [8, pytest.param(1, marks=pytest.mark.full)])
@@ -103,7 +107,7 @@ def test_the_full_grid_in_the_simulator(tiny):
 
 
 @pytest.mark.parametrize(
-    "size", [1, 8, 9, *(pytest.param(n, marks=pytest.mark.full) for n in (7, 31, 32, 33, 1023, 1024, 1025))]
+    "size", [1, 9, *(pytest.param(n, marks=pytest.mark.full) for n in (7, 8, 31, 32, 33, 1023, 1024, 1025))]
 )
 def test_sizes_at_the_edge_of_a_tile(tmp_path, device, size):
     sizes = {"hidden_size": 4 * (size // 4 + 2), "intermediate_size": size, "vocab_size": size + 8, "head_dim": 2}

@@ -30,13 +30,13 @@ def gpus(shape):
 
 
 def test_a_build_for_mi300x_gives_a_gfx942_code_object():
-    built = kogen.build("llama-3.2-1b", target="mi300x")
+    built = kogen.build("qwen3-0.6b", target="mi300x")
     assert_gfx942(built.binary)
     assert built.resources.compiler.startswith("hiprtc") and "v_mfma_f32_16x16x16_bf16" in built.listing
     assert (built.resources.spill_bytes, built.resources.stack_bytes) == (0, 0)
 
 
-@pytest.mark.parametrize("shape", cases(SHAPES, quick=["llama-3.2-1b"]))
+@pytest.mark.parametrize("shape", cases(SHAPES, quick=["qwen3-0.6b"]))
 def test_every_bundled_shape_gives_a_listing_for_h200(shape):
     listing = kogen.build(shape, target="h200", tp=gpus(shape)).listing
     assert ("STG.E.64.STRONG.SYS" in listing or "STG.E.128.STRONG.SYS" in listing) == (

@@ -23,7 +23,7 @@ def logits_of(folder, ids, simulation=None, **options):
         return engine.logits(ids)
 
 
-@pytest.mark.parametrize("case", cases(CASES, quick=["llama", "qwen2-14-over-2"]))
+@pytest.mark.parametrize("case", cases(CASES, quick=["qwen2-14-over-2"]))
 def test_matches_transformers(tiny, case):
     folder, number = tiny(case), list(CASES).index(case)
     ids = random_ids(folder, 41)

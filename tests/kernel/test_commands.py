@@ -12,6 +12,7 @@ from tokenizer_files import add_tokenizer
 import kogen
 from kogen.engine.launches import Launches
 from kogen.io.digests import without_digest
+from kogen.models.shapes import SHAPES
 from kogen.runtime.cuda import find_card
 
 
@@ -71,8 +72,9 @@ def test_verify_finds_a_nan_that_its_tokens_miss_and_survives_transformers_refus
     assert "not finite: model.embed_tokens.weight" in result.stdout
 
 
-def test_build_writes_a_versioned_folder(tiny, tmp_path):
-    result = invoke("build", tiny("qwen2-two-classes"), "--target", "H100", "-o", tmp_path / "out")
+def test_build_writes_a_versioned_folder(tmp_path):
+    (model := tmp_path / "model.json").write_text(json.dumps(SHAPES["qwen3-0.6b"]))
+    result = invoke("build", model, "--target", "H200", "-o", tmp_path / "out")
     files = {file.name: file.read_bytes() for file in (tmp_path / "out").iterdir()}
     assert sorted(files) == [
         "compiler.json",
@@ -88,7 +90,7 @@ def test_build_writes_a_versioned_folder(tiny, tmp_path):
     assert report["format"] == compiled["format"] == 1
     assert compiled["registers"] > 0 and report.keys() & compiled.keys() == {"format", "digest"}
     assert without_digest(files["schedule.txt"].decode()) in result.stdout
-    assert str(tiny("qwen2-two-classes").parent).encode() not in files["kernel.cu"]
+    assert str(tmp_path).encode() not in files["kernel.cu"]
 
 
 @pytest.mark.full

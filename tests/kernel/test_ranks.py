@@ -54,6 +54,7 @@ def test_a_reply_is_one_launch_with_transformers_tokens(engine, tiny):
 
 
 @pytest.mark.parametrize("filters", FILTERS, ids=str)
+@quick_on("mi300x")
 def test_sampling_finds_the_token_that_one_rank_would(engine, tiny, filters):
     """The noise is keyed on the token's id, and these logits differ too little to change a draw."""
     with kogen.load(tiny(MODEL), device="sim") as alone:

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from checkpoints import random_ids, save_checkpoint
+from combinations import on_devices
 
 import kogen
 from kogen.bench.accuracy import judge, transformers_logits
@@ -76,8 +77,14 @@ def test_a_copy_of_new_keys_needs_their_fence(tmp_path, plant):
     assert bits() != expected
 
 
-@pytest.mark.full_on_cpu
-@pytest.mark.parametrize("window", [None, 90, 97, 300])
+WINDOWS = (None, 90, 97, 300)
+
+
+@on_devices(
+    ["window"],
+    quick=[("gpu", window) for window in WINDOWS],
+    also=[*(("h200", window) for window in WINDOWS), ("mi300x", None), ("mi300x", 97)],
+)
 def test_the_number_of_sharers_does_not_change_the_bits(tmp_path, device, window):
     folder = save_checkpoint(tmp_path, "mistral", **ONE_HEAD, sliding_window=window)
     ids = random_ids(folder, 600)

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from builds import invoke
+from builds import invoke, with_fault
 
 import kogen
 from kogen.bench import speed
@@ -45,8 +45,8 @@ def test_verify_checks_drafts_even_with_a_full_batch(tiny, plant):
 @pytest.mark.full
 def test_verify_fails_on_a_fault_in_either(tiny, plant, monkeypatch):
     plant(r"slot, b.position_of\(row\) \+ 1", r"\g<0> + 1", batch=True)
-    sound = pipeline.render_prefill
-    monkeypatch.setattr(pipeline, "render_prefill", lambda *given: sound(*given).replace("i <= own", "i <= own + 1"))
+    sound, sees_the_next = pipeline.render_prefill, (r"newest\(lane_row\(\d\)\) - own", r"\g<0> + 1")
+    monkeypatch.setattr(pipeline, "render_prefill", lambda *given: with_fault(sound(*given), *sees_the_next))
     result = invoke("verify", tiny(MODEL), *ALL, "--tokens", 16, "--device", "sim", "--json")
     figures = json.loads(result.stdout)
     assert result.exit_code == 1 and figures["same_replies"] is False and figures["first_difference"] is None

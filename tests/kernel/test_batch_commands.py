@@ -45,8 +45,8 @@ def test_verify_checks_drafts_even_with_a_full_batch(tiny, plant):
 @pytest.mark.full
 def test_verify_fails_on_a_fault_in_either(tiny, plant, monkeypatch):
     plant(r"slot, b.position_of\(row\) \+ 1", r"\g<0> + 1", batch=True)
-    sound, sees_the_next = pipeline.render_prefill, (r"newest\(lane_row\(\d\)\) - own", r"\g<0> + 1")
-    monkeypatch.setattr(pipeline, "render_prefill", lambda *given: with_fault(sound(*given), *sees_the_next))
+    sound, doubled_scores = pipeline.render_prefill, (r"soften\((Task::kScalesLate .*)\);", r"soften(2 * (\1));")
+    monkeypatch.setattr(pipeline, "render_prefill", lambda *given: with_fault(sound(*given), *doubled_scores))
     result = invoke("verify", tiny(MODEL), *ALL, "--tokens", 16, "--device", "sim", "--json")
     figures = json.loads(result.stdout)
     assert result.exit_code == 1 and figures["same_replies"] is False and figures["first_difference"] is None

@@ -100,7 +100,7 @@ def test_compiler_errors_are_kogen_errors(tiny, monkeypatch):
 def test_defaults_that_spill_give_way_to_lighter_ones(monkeypatch, caplog):
     monkeypatch.setattr(lowering, "_PROJECTION_REGISTERS", -100)
     monkeypatch.setattr(lowering, "_MAX_HELD_STAGES", 12)
-    built = kogen.build("qwen3-0.6b", "h200")
+    built = kogen.build("llama-3.2-1b", "h200")  # It has tuned knobs, which spill too.
     assert built.resources.spill_bytes == 0 and "held_stages=0" in str(built.schedule)
     assert "the default knobs spill" in caplog.text and "--set held_fragments=" in built.source.splitlines()[0]
     assert "--no-tuned" in built.source.splitlines()[0] and "do not fit" not in caplog.text

@@ -33,7 +33,7 @@ def load(folder, machine, tp, knobs, **options):
     [
         ("router", 2, {"split_k": 3, "rows": 3}),
         ("router", 4, {"split_k": 6, "rows": 16}),
-        ("router", 1, {"split_k": 2, "exchange": "counter"}),
+        ("router", 1, {"split_k": 3, "exchange": "counter"}),
         ("streams", 2, {"split_k": 3}),
         ("streams", 1, {"split_k": 30, "rows": 9}),
         ("streams", 1, {"split_k": 15, "warps": 4}),

@@ -153,10 +153,9 @@ def _plan(spec: BuildSpec, model: Model, draft: Model | None, tuning: Tuning | N
         held = default.grid.held_fragments
         unfiltered: KnobSettings = {"head_filter": "none"} if default.models[-1].head_filter else {}
         not_early: KnobSettings = {"early_stages": 0} if default.stream.early_stages else {}
-        for less in (
-            {"held_fragments": max(1, held * 3 // 4), **not_early},
-            {"held_fragments": max(1, held // 2), "held_stages": 0, "attention_slices": 1, **unfiltered},
-        ):
+        light: KnobSettings = {"held_fragments": max(1, held * 3 // 4), **not_early}
+        bare: KnobSettings = {"held_fragments": max(1, held // 2), "held_stages": 0, "attention_slices": 1}
+        for less in (light, {**bare, **unfiltered}, {**bare, **unfiltered, "register_use": "least"}):
             if (knobs := {**less, **explicit}) != explicit:
                 yield planned(replace(spec, knobs=knobs, tuned=spec.tuned and not tuning), knobs)
 

@@ -64,6 +64,7 @@ class Knobs:
     most_copies: int | None = _knob(0, 64)
     prefetch_stages: int | None = _knob(0, 256)
     held_fragments: int | None = _knob(1, 64)
+    register_use: Literal["auto", "least"] = _choice("auto", "least")
     exchange: Literal["tags", "counter"] = _choice("tags", "counter")
     operand: Literal["auto", "polled", "relayed"] = _choice("auto", "polled", "relayed")
     mixture: Literal["auto", "columns", "experts"] = _choice("auto", "columns", "experts")

@@ -86,6 +86,7 @@ class Grid:
     routed: bool = False  # Whether it streams experts.
     encodings: tuple[Encoding, ...] = ()  # Of its quantised weights.
     long_places: bool = False  # Whether the ring's places have grown for an encoding whose bits do not divide 16.
+    saves_registers: bool = False  # Whether tasks give up overlap to need fewer registers.
 
     @property
     def quantised(self) -> bool:

@@ -30,6 +30,7 @@ Space = Mapping[str, Axis]
 def derive_space(workload: Workload) -> Space:
     # What the head filter gains depends on the weights, and a sweep's are random.
     fixed = {"rows", "head_filter", "projections"}  # The last would lay out the weights anew.
+    fixed.add("register_use")  # It only serves a kernel that spills.
     if not workload.default.routes:  # Layers without experts are mostly chains of large tasks.
         fixed.update(("mixture", "split_k", "task_order", "task_blocks"))
     if not workload.default.routes or workload.default.batch:

@@ -64,6 +64,22 @@ def test_producers_and_consumers_count_the_same_stages_of_the_cache(tmp_path, de
 
 
 @pytest.mark.full
+def test_the_least_use_of_registers_changes_no_bit(tmp_path):
+    """One warp has two tiles of values, and the last positions reach the second half of a turn."""
+    folder = save_checkpoint(tmp_path, "mixtral", **ONE_HEAD | {"head_dim": 72}, num_local_experts=2)
+    ids = random_ids(folder, 170)
+
+    def logits(use):
+        knobs = {"blocks": 3, "attention_slices": 1, "register_use": use}
+        with kogen.load(folder, "a100", device="sim", prefill=False, knobs=knobs) as engine:
+            listing = str(engine._runner.resident.schedule)
+            assert "teams" in listing and ("register_use=least" in listing) == (use == "least")
+            return engine.logits(ids)
+
+    np.testing.assert_array_equal(logits("least"), logits("auto"))
+
+
+@pytest.mark.full
 def test_a_copy_of_new_keys_needs_their_fence(tmp_path, plant):
     folder = save_checkpoint(tmp_path, "llama", **ONE_HEAD)
     ids = random_ids(folder, 200)

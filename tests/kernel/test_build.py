@@ -104,8 +104,9 @@ def test_defaults_that_spill_give_way_to_lighter_ones(monkeypatch, caplog):
     assert built.resources.spill_bytes == 0 and "held_stages=0" in str(built.schedule)
     assert "the default knobs spill" in caplog.text and "--set held_fragments=" in built.source.splitlines()[0]
     assert "--no-tuned" in built.source.splitlines()[0] and "do not fit" not in caplog.text
+    heavy = {"held_fragments": 4, "held_stages": 12, "attention_slices": 1, "register_use": "auto"}
     with pytest.raises(kogen.ToolchainError, match="it spills"):
-        kogen.build("qwen3-0.6b", "a100", knobs={"held_fragments": 4, "held_stages": 12, "attention_slices": 1})
+        kogen.build("qwen3-0.6b", "a100", knobs=heavy)
 
 
 def test_the_banner_does_not_pass_an_edited_descriptor_off_as_the_bundled_one(tmp_path):

@@ -112,7 +112,7 @@ def test_a_link_with_the_wrong_access_fails_the_check(tiny, target, shared, old,
 
 @pytest.mark.full
 def test_knobs_that_spill_are_a_build_error():
-    lightest = {"held_stages": 0, "attention_slices": 1}  # So that there is nothing to fall back to.
+    lightest = {"held_stages": 0, "attention_slices": 1, "register_use": "auto"}  # Nothing is left to fall back to.
     with pytest.raises(kogen.ToolchainError, match=r"it spills .* lower warps \(now 16\)"):
         kogen.build("qwen3-0.6b", target="h200", knobs={"warps": 16, "held_fragments": 32, **lightest})
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from kogen.errors import ScheduleError
 from kogen.ir.geometry import QUAD, SET_ROWS, TILE_ROWS, ceil_div, round_up
@@ -80,7 +81,8 @@ def choose_grid(
     producer = needed if registers > launch else launch
     loads = registers * 2 // 7 // QUAD
     held = knobs.held_fragments or max(2, min(loads, (registers - _WORKING_REGISTERS) // QUAD))
-    return Grid(blocks, warps, banks, compute.lanes, knobs.rows, launch, producer, registers, loads, held, routed)
+    grid = Grid(blocks, warps, banks, compute.lanes, knobs.rows, launch, producer, registers, loads, held, routed)
+    return replace(grid, saves_registers=knobs.register_use == "least")
 
 
 def operand_stages(residual_width: int, grid: Grid, target: Target) -> int:

@@ -11,6 +11,7 @@ from architectures import hashed, unusual
 from builds import with_fault
 from checkpoints import CASES, EXAMPLES, EXPERT_CASES, SMOL, save_checkpoint
 from combinations import in_turn
+from int4_checkpoints import save_int4
 from quantised_checkpoints import QUANTISED_CASES
 
 import kogen
@@ -71,6 +72,13 @@ def test_odd_sizes_pass_the_binary_check(tiny, case, target):
 def test_quantised_weights_pass_the_binary_check(tiny_quantised, case, target):
     """Each encoding meets both compilers."""
     assert kogen.build(tiny_quantised(case)[0], target, prefill=True).resources.spill_bytes == 0
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("target", VENDORS)
+def test_act_order_passes_the_binary_check(tmp_path, target):
+    """Its gather is a lambda, which NVRTC refuses if it is generic."""
+    assert kogen.build(save_int4(tmp_path, "gptq-act-order")[0], target, prefill=True).resources.spill_bytes == 0
 
 
 @pytest.mark.full

@@ -257,7 +257,8 @@ def test_warps_that_divide_an_experts_columns_match_transformers_with_any_rows(t
     ids = random_ids(folder, 9)
     for rows in (1, 3, 9):
         with kogen.load(folder, knobs={"mixture": "columns", "rows": rows}, **machine) as engine:
-            assert "teams count" not in str(engine._runner.resident.schedule)
+            tasks = str(engine._runner.resident.schedule).split("\n  task ")
+            assert {"teams count" in task for task in tasks if "template=mixture" in task} == {False}
             assert rows > 1 or routed_accuracy(engine, folder, ids).passed
             logits.append(engine.logits(ids))
         np.testing.assert_array_equal(logits[-1], logits[0])

@@ -29,7 +29,7 @@ def job_of(prompt, tokens, seed):
     return Job(list(prompt), len(prompt) + tokens, Sampling(temperature=1.0, seed=seed, logprobs=0), ())
 
 
-def crowd(runner, draw, count):
+def crowd(runner, draw, count, vocabulary):
     """Prompts end near the ends of pages, and start with a part of an earlier request."""
     running, jobs = [], []
     while len(jobs) < count or running:
@@ -37,7 +37,7 @@ def crowd(runner, draw, count):
             earlier = draw.choice(jobs).tokens if jobs else []
             start = earlier[: draw.choice([0, 200, 256, CONTEXT, CONTEXT])]
             length = draw.choice([30, 236, 254, 270, 270, 500])
-            prompt = (start + draw.choices(range(200), k=length))[:length]
+            prompt = (start + draw.choices(range(min(200, vocabulary)), k=length))[:length]
             jobs.append(job_of(prompt, draw.choice([3, 12, 24]), len(jobs)))
             running.append(jobs[-1])
         runner.wait(running)
@@ -64,7 +64,7 @@ def test_random_joins_cancels_and_evictions_give_each_request_its_reply_alone(ti
     with kogen.load(tiny(case), context=CONTEXT, cache_tokens=5 * 256, batch=3, **options) as engine:
         runner = engine._runner
         monkeypatch.setattr(runner.launches, "_doubt", lambda *_: pytest.fail("the logits were not finite"))
-        jobs = crowd(runner, random.Random(1), 10 if device == "sim" else 30)
+        jobs = crowd(runner, random.Random(1), 10 if device == "sim" else 30, engine._model.graph.vocabulary)
         assert not any(job.error for job in jobs) and any(job.reused >= 200 for job in jobs)
         assert len(runner.launches.cache.prefixes) <= 5
         for job in (job for job in jobs if job.made):

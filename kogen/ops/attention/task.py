@@ -245,9 +245,7 @@ class AttentionTask(Task):
             head["quads"] = takes_quads(head, self.head_dim)
         # One warp makes the heads of a list, after one wait for all that they need.
         holds_keys, holds_values = (self.head_dim <= most * grid.lanes for most in _MOST_LANE_ELEMENTS)
-        if (
-            grid.saves_registers and not self.stage_spans
-        ):  # As for the largest heads, values are loaded after the scores.
+        if grid.saves_registers and not self.stage_spans:  # As for the largest heads, values load after the scores.
             holds_keys = holds_values = False
         at_once = bool(fresh) and grid.rows == 1 and self.unit_heads == grid.warps and holds_keys
         holds_values &= not at_once or self.head_dim <= _AT_ONCE_LANE_ELEMENTS * grid.lanes

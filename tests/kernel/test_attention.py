@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from checkpoints import random_ids, save_checkpoint
+from checkpoints import DEEPSEEK_CASES, random_ids, save_checkpoint
 from combinations import on_devices
 
 import kogen
@@ -64,19 +64,37 @@ def test_producers_and_consumers_count_the_same_stages_of_the_cache(tmp_path, de
 
 
 @pytest.mark.full
-def test_the_least_use_of_registers_changes_no_bit(tmp_path):
+@pytest.mark.parametrize("rows", [1, 16])
+def test_the_least_use_of_registers_changes_no_bit(tmp_path, rows):
     """One warp has two tiles of values, and the last positions reach the second half of a turn."""
     folder = save_checkpoint(tmp_path, "mixtral", **ONE_HEAD | {"head_dim": 72}, num_local_experts=2)
     ids = random_ids(folder, 170)
 
     def logits(use):
-        knobs = {"blocks": 3, "attention_slices": 1, "register_use": use}
+        knobs = {"blocks": 3, "rows": rows, "attention_slices": 1, "register_use": use}
         with kogen.load(folder, "a100", device="sim", prefill=False, knobs=knobs) as engine:
             listing = str(engine._runner.resident.schedule)
             assert "teams" in listing and ("register_use=least" in listing) == (use == "least")
             return engine.logits(ids)
 
     np.testing.assert_array_equal(logits("least"), logits("auto"))
+
+
+@pytest.mark.full
+def test_nor_does_it_in_latent_attention_with_several_rows(tmp_path):
+    """One block takes all spans of a window, and the indexer chooses."""
+    layers = {"num_hidden_layers": 1, "layer_types": ["compressed_sparse_attention"], "mlp_layer_types": ["moe"]}
+    folder = save_checkpoint(tmp_path, **DEEPSEEK_CASES["deepseek-v4"] | layers | {"sliding_window": 70})
+    ids = random_ids(folder, 78)
+
+    def logits(use):
+        knobs = {"blocks": 3, "rows": 4, "attention_splits": 1, "register_use": use}
+        with kogen.load(folder, "h200", device="sim", prefill=False, knobs=knobs) as engine:
+            return engine.logits(ids)
+
+    least = logits("least")
+    assert np.isfinite(least).all()
+    np.testing.assert_array_equal(least, logits("auto"))
 
 
 @pytest.mark.full

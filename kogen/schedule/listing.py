@@ -34,7 +34,7 @@ def listing(schedule: Schedule) -> str:
         f"schedule format {FORMAT}",
         f"target {target.name} {target.architecture}",
         f"grid blocks={grid.blocks}/{target.compute.sms} warps={grid.warps}+{grid.producer_warps} lanes={grid.lanes} "
-        f"rows={grid.rows} registers<={grid.registers}{' register_use=least' * grid.saves_registers}",
+        f"rows={grid.rows} registers<={grid.registers}{' register_use=least' if grid.saves_registers else ''}",
         *_batch(schedule),
         *_ranks(schedule),
         *_placement(schedule),
